@@ -1,0 +1,9 @@
+"""The one way in which preparing a chat fails."""
+
+
+class ChatError(Exception):
+    """A fault in the request or the template. `field` names the request field to change."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(" ".join(message.split()))
+        self.field = field

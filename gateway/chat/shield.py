@@ -1,0 +1,98 @@
+"""Keeps client text from becoming special tokens.
+
+Before rendering, a placeholder goes into each marker that client text spells, so that only the
+template's own markers are whole. The prompt is split at those, and the placeholders are taken out.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
+from typing import Any
+
+from protocol.model import SpecialToken
+
+# Some vocabularies have user-defined tokens for runs of whitespace, words and HTML tags.
+_LOOKS_ORDINARY = re.compile(r"\s+|\w+|</?[a-z]+\d?>")
+
+
+class Shield:
+    def __init__(self, special: Iterable[SpecialToken], own_text: str) -> None:
+        """`own_text` holds whatever the template and its formats write themselves."""
+        self.tokens = {token.text: token for token in special if token.text}
+        self.ordinary = {text for text, t in self.tokens.items() if _is_ordinary(t, own_text)}
+        markers = self.tokens.keys() - self.ordinary
+        self._marker = re.compile(_any_of(markers))
+        self._marker_start = re.compile(f"(?=({self._marker.pattern})).", re.DOTALL)
+        self._beginnings = {text[:end] for text in markers for end in range(1, len(text))}
+        self._longest = max(map(len, markers), default=1)
+        # Digits come through every filter unchanged. The lone 9 keeps it from overlapping itself.
+        self._placeholder = "9" + "".join(secrets.choice("012345678") for _ in range(24))
+        self._whole_token = re.compile(f"({_any_of(self.tokens)})(?!{self._placeholder})")
+
+    def text(self, text: str, exempt: Collection[str] = ()) -> str:
+        """Breaks every marker in `text`, but for those that are part of an `exempt` string."""
+
+        def broken(match: re.Match[str]) -> str:
+            spared = any(match[1] in tag for tag in exempt)
+            return match[0] if spared else match[0] + self._placeholder
+
+        return self._break_ending(self._marker_start.sub(broken, text))
+
+    def data(self, value: Any) -> Any:
+        """Breaks the markers in all the strings and keys of a JSON value."""
+        match value:
+            case str():
+                return self.text(value)
+            case Mapping():
+                return {self._key(key): self.data(item) for key, item in value.items()}
+            case list() | tuple():
+                return [self.data(item) for item in value]
+            case _:
+                return value
+
+    def restore(self, text: str) -> str:
+        return text.replace(self._placeholder, "")
+
+    def split(self, text: str) -> tuple[str | int, ...]:
+        """Restored text, and a token id wherever a special token is spelled whole."""
+        return tuple(
+            self.tokens[part].id if position % 2 else self.restore(part)
+            for position, part in enumerate(self._whole_token.split(text))
+            if part
+        )
+
+    def _break_ending(self, text: str) -> str:
+        """What follows `text` in the prompt could complete a marker that its end begins."""
+        end = len(text.rstrip())
+        for start in range(end - 1, max(end - self._longest, -1), -1):
+            if text[start:end] in self._beginnings:
+                text = text[: start + 1] + self._placeholder + text[start + 1 :]
+                return text
+        return text
+
+    def _key(self, key: str) -> str:
+        """Some templates write a key as an XML tag, which would complete a marker around it."""
+        if self._marker.match(f"<{key}>") or self._marker.match(f"</{key}>"):
+            return self.text(key[:1]) + self._placeholder + self.text(key[1:])
+        return self.text(key)
+
+
+def _is_ordinary(token: SpecialToken, own_text: str) -> bool:
+    """Whether the model reads this token as text, so that breaking it would change the text."""
+    if token.control or token.ends_generation or not _LOOKS_ORDINARY.fullmatch(token.text):
+        return False
+    return token.text.isspace() or token.text not in own_text
+
+
+def _any_of(texts: Collection[str]) -> str:
+    """A pattern for the longest of `texts`, shaped as a trie because there can be thousands."""
+    branches = [
+        re.escape(first) + _any_of([text[1:] for text in group])
+        for first, group in groupby(sorted(filter(None, texts)), key=lambda text: text[0])
+    ]
+    if "" in texts:
+        branches.append("")
+    if len(branches) == 1:
+        return branches[0]
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"

@@ -1,0 +1,150 @@
+"""A Jinja chat template, rendered as transformers does, within limits on size and work."""
+
+import json
+from collections.abc import Iterable, Mapping, Sized
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from gateway.chat.errors import ChatError
+
+MAX_PROMPT_CHARACTERS = 32 * 2**20
+MAX_STEPS = 4_000_000  # loop turns and calls; some real templates are quadratic in the messages
+MAX_POWER_BITS = 4096
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_METER = "the meter"  # no template can spell this variable
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        self.source = CHATML if source.strip() in ("", "chatml") else source
+        try:
+            tree = _Instrument().visit(_SANDBOX.parse(self.source))
+            self._compiled = _SANDBOX.from_string(tree.set_environment(_SANDBOX))
+        except TemplateSyntaxError as error:
+            problem = f"the chat template is invalid at line {error.lineno}: {error.message}"
+            raise ChatError(problem, "chat_template") from error
+        except (RecursionError, SyntaxError) as error:
+            raise ChatError(f"the chat template is invalid: {error}", "chat_template") from error
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        parts, size = [], 0
+        try:
+            for part in self._compiled.generate({**variables, _METER: _Meter()}):
+                size += len(part)
+                _check_size(size)
+                parts.append(part)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ChatError(f"the chat template failed: {error}", "messages") from error
+        return "".join(parts)
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def charge(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise TemplateError(f"it takes more than {MAX_STEPS} steps")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_PROMPT_CHARACTERS:
+        raise TemplateError(f"it makes more than {MAX_PROMPT_CHARACTERS} characters")
+
+
+@pass_context
+def _metered(context: Context, items: Iterable[Any] | None) -> list[Any]:
+    # Templates meant only for tool use loop over `tools` without asking whether there are any.
+    turns = [] if items is None else list(items)
+    context[_METER].charge(len(turns))
+    return turns
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, Sized):
+        _check_size(len(value))
+    return value
+
+
+class _Instrument(NodeTransformer):
+    """Passes loops and `~` through filters, since the sandbox has no hook for either."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = self._through("metered", node.iter)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        return self._through("bounded", self.generic_visit(node))
+
+    @staticmethod
+    def _through(name: str, node: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's tokens for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context[_METER].charge(1)
+        return _bounded(super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        match operator, left, right:
+            case ("*", Sized() as items, int(count)) | ("*", int(count), Sized() as items):
+                _check_size(len(items) * count)
+            case "**", int(base), int(power) if base.bit_length() * power > MAX_POWER_BITS:
+                raise TemplateError(f"it makes a number of more than {MAX_POWER_BITS} bits")
+        return _bounded(super().call_binop(context, operator, left, right))
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+_SANDBOX.filters.update(tojson=_tojson, from_json=json.loads, metered=_metered, bounded=_bounded)
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
