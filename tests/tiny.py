@@ -1,0 +1,125 @@
+"""Tiny GGUF files with seeded random weights, for tests that need a model but not its wits.
+
+Token ids 0 to 255 are the bytes, the merges follow, and the control tokens come last. A control
+token's logit is always 0, far below the best, so a greedy reply runs on until a limit stops it.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFWriter, TokenType
+from gguf.vocab import bytes_to_unicode
+
+from worker.models.convert.weights import Floats
+from worker.models.convert.writer import Metadata, Value, add_metadata
+
+N_LAYER, N_EMBD, N_FF, N_HEAD, N_HEAD_KV = 2, 64, 128, 2, 1
+LOGIT_SPREAD = 4.0
+LORA_RANK = 4
+
+MERGES = ["Ġ t", "h e", "Ġt he", "i n", "e r", "Ġ a", "o n", "l l"]
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+FILL_IN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
+CHATML = (
+    "{% for turn in messages %}"
+    "<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>{{ '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+
+_N_KV = N_EMBD // N_HEAD * N_HEAD_KV
+_MATRICES = {
+    "attn_q": (N_EMBD, N_EMBD),
+    "attn_k": (_N_KV, N_EMBD),
+    "attn_v": (_N_KV, N_EMBD),
+    "attn_output": (N_EMBD, N_EMBD),
+    "ffn_gate": (N_FF, N_EMBD),
+    "ffn_up": (N_FF, N_EMBD),
+    "ffn_down": (N_EMBD, N_FF),
+}
+
+
+def tiny_model(
+    path: Path,
+    *,
+    seed: int = 0,
+    n_ctx_train: int = 256,
+    fill_in: bool = False,
+    chat_template: str | None = None,
+    metadata: Mapping[str, Value] | None = None,
+) -> Path:
+    """Write a Llama model. `chat_template=""` leaves it with no template at all."""
+    byte_spellings = [spelling for _, spelling in sorted(bytes_to_unicode().items())]
+    ordinary = byte_spellings + [merge.replace(" ", "") for merge in MERGES]
+    control = CONTROL + (FILL_IN if fill_in else [])
+    tokens = ordinary + control
+    types = [TokenType.NORMAL] * len(ordinary) + [TokenType.CONTROL] * len(control)
+    keys: Metadata = {
+        "general.name": "tiny",
+        "llama.context_length": n_ctx_train,
+        "llama.block_count": N_LAYER,
+        "llama.embedding_length": N_EMBD,
+        "llama.feed_forward_length": N_FF,
+        "llama.attention.head_count": N_HEAD,
+        "llama.attention.head_count_kv": N_HEAD_KV,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": list(map(int, types)),
+        "tokenizer.ggml.merges": MERGES,
+        "tokenizer.ggml.bos_token_id": tokens.index("<|endoftext|>"),
+        "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
+        "tokenizer.ggml.add_bos_token": False,
+    }
+    if template := CHATML if chat_template is None else chat_template:
+        keys["tokenizer.chat_template"] = template
+
+    rng = np.random.default_rng(seed)
+    norm = np.ones(N_EMBD, np.float32)
+    tensors = {"output_norm.weight": norm}
+    for layer in range(N_LAYER):
+        tensors |= {f"blk.{layer}.{name}.weight": norm for name in ("attn_norm", "ffn_norm")}
+        for name, shape in _MATRICES.items():
+            # Large queries make attention selective, so that early tokens sway the reply too.
+            gain = 3.0 if name == "attn_q" else 1.0
+            tensors[f"blk.{layer}.{name}.weight"] = _matrix(rng, shape, gain)
+    output = _matrix(rng, (len(ordinary), N_EMBD), LOGIT_SPREAD)
+    tensors["output.weight"] = np.pad(output, [(0, len(control)), (0, 0)])
+    tensors["token_embd.weight"] = _matrix(rng, (len(tokens), N_EMBD), 4.0)
+    return _write(path, keys | dict(metadata or {}), tensors)
+
+
+def tiny_lora(path: Path, *, seed: int) -> Path:
+    """Write an adapter for any `tiny_model`, about as strong as the weights that it adapts."""
+    rng = np.random.default_rng(seed)
+    tensors = {}
+    for layer in range(N_LAYER):
+        for name in ("attn_v", "attn_output", "ffn_down"):
+            rows, columns = _MATRICES[name]
+            tensors[f"blk.{layer}.{name}.weight.lora_a"] = _matrix(rng, (LORA_RANK, columns), 1.0)
+            tensors[f"blk.{layer}.{name}.weight.lora_b"] = _matrix(rng, (rows, LORA_RANK), 1.0)
+    keys: Metadata = {
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(LORA_RANK),
+    }
+    return _write(path, keys, tensors)
+
+
+def _matrix(rng: np.random.Generator, shape: tuple[int, int], gain: float) -> Floats:
+    """Random weights that scale the spread of their input by `gain`."""
+    return rng.normal(0, gain / np.sqrt(shape[1]), shape).astype(np.float32)
+
+
+def _write(path: Path, metadata: Metadata, tensors: Mapping[str, Floats]) -> Path:
+    with closing(GGUFWriter(path, "llama")) as writer:
+        add_metadata(writer, metadata)
+        for name, tensor in tensors.items():
+            writer.add_tensor(name, tensor)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    return path

@@ -1,0 +1,145 @@
+"""BERT, as a sentence-transformers embedder or as a cross-encoder."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gguf import PoolingType
+
+from worker.models.convert.config import Config, read_config, read_json
+from worker.models.convert.vocabulary import wordpiece_vocabulary
+from worker.models.convert.weights import Floats, Tensor, Weights
+from worker.models.convert.writer import Metadata, Model
+from worker.models.errors import ModelError
+from worker.models.source import Source
+
+# Older pooling configs have a flag for each mode; newer ones name it.
+POOLING_MODES = {
+    "mean_tokens": PoolingType.MEAN,
+    "mean": PoolingType.MEAN,
+    "cls_token": PoolingType.CLS,
+    "cls": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
+
+
+def describe_bert(source: Source, config: Config) -> Model:
+    config.require("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh")
+    config.require("position_embedding_type", "absolute")
+    config.require("is_decoder", False)
+    n_vocab, n_embd = config.count("vocab_size"), config.count("hidden_size")
+    n_ctx, n_types = config.count("max_position_embeddings"), config.count("type_vocab_size", 2)
+    n_layer, n_ff = config.count("num_hidden_layers"), config.count("intermediate_size")
+    if n_embd % config.count("num_attention_heads"):
+        raise config.refuse("num_attention_heads", f"a divisor of the hidden size, {n_embd}")
+    ranks = config.values["architectures"][0] == "BertForSequenceClassification"
+    if ranks and len(config.section("id2label").values) > 1:
+        raise config.refuse("id2label", "one label, as a reranker has")
+    offset = n_vocab if ranks and n_types > 1 else 0
+    metadata: Metadata = {
+        "bert.context_length": n_ctx,
+        "bert.block_count": n_layer,
+        "bert.embedding_length": n_embd,
+        "bert.feed_forward_length": n_ff,
+        "bert.attention.head_count": config.count("num_attention_heads"),
+        "bert.attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
+        "bert.attention.causal": False,
+        "bert.pooling_type": int(PoolingType.RANK if ranks else _pooling(source)),
+        "tokenizer.ggml.token_type_count": n_types,
+        **wordpiece_vocabulary(source, n_vocab, spare=offset),
+    }
+    if offset:
+        metadata["slotpool.second_segment_offset"] = offset
+
+    weights = Weights(source)
+    weights.rename(r"^bert\.", "")
+    weights.rename(r"\.gamma$", ".weight")
+    weights.rename(r"\.beta$", ".bias")
+    words = weights.take("embeddings.word_embeddings.weight", n_vocab, n_embd)
+    types = weights.take("embeddings.token_type_embeddings.weight", n_types, n_embd)
+    positions = weights.take("embeddings.position_embeddings.weight", n_ctx, n_embd)
+    tensors = {
+        "token_embd.weight": _with_second_segment(words, types) if offset else words,
+        "token_types.weight": replace(types, exact=True),
+        "position_embd.weight": replace(positions, exact=True),
+        **_module(weights, "token_embd_norm", "embeddings.LayerNorm", n_embd),
+    }
+    for layer in range(n_layer):
+        tensors |= _layer_tensors(weights, layer, n_embd, n_ff)
+    if ranks:
+        # llama.cpp computes cls.output(tanh(cls(x))), which is BERT's pooler, then its classifier.
+        head = _module(weights, "cls", "pooler.dense", n_embd, n_embd)
+        head |= _module(weights, "cls.output", "classifier", 1, n_embd)
+        tensors |= {name: replace(tensor, exact=True) for name, tensor in head.items()}
+    weights.finish(unused=r"^(pooler|cls)\.|_ids$")
+    return Model("bert", metadata, tensors, weights.lossless_type)
+
+
+def _pooling(source: Source) -> PoolingType:
+    """The pooling in a sentence-transformers pipeline. A bare encoder leaves it to --pooling."""
+    modules = read_json(source, "modules.json", list) if "modules.json" in source.files else []
+    pooling = PoolingType.NONE
+    for entry in modules:
+        module = Config(f"{source.name}/modules.json", entry if isinstance(entry, dict) else {})
+        match module.get("type", "").rpartition(".")[2]:
+            case "Pooling":
+                pooling = _pooling_mode(
+                    read_config(source, f"{module.get('path', '')}/config.json")
+                )
+            case "Transformer" | "Normalize":
+                pass
+            case _:
+                raise module.refuse("type", "only Transformer, Pooling and Normalize modules")
+    return pooling
+
+
+def _pooling_mode(config: Config) -> PoolingType:
+    prefix = "pooling_mode_"
+    flagged = [key for key, on in config.values.items() if on and key.startswith(prefix)]
+    mode = config.get("pooling_mode", " and ".join(key.removeprefix(prefix) for key in flagged))
+    if mode not in POOLING_MODES:
+        raise ModelError(
+            f"{config.origin} pools by {mode!r}; mean, CLS and last-token pooling work"
+        )
+    return POOLING_MODES[mode]
+
+
+def _with_second_segment(words: Tensor, types: Tensor) -> Tensor:
+    """The embedding table twice over, the second time for the second text of a pair.
+
+    llama.cpp adds the embedding of token type 0 to every token. Row `id + n_vocab` holds the
+    word's embedding plus the step from type 0 to type 1, so that the sum comes out right.
+    """
+
+    def blocks() -> Iterator[Floats]:
+        first, second = types.load()[:2]
+        yield from words.blocks()
+        yield from (block + (second - first) for block in words.blocks())
+
+    n_vocab, n_embd = words.shape
+    return Tensor((2 * n_vocab, n_embd), blocks)
+
+
+def _layer_tensors(weights: Weights, layer: int, n_embd: int, n_ff: int) -> dict[str, Tensor]:
+    modules: list[tuple[str, str, tuple[int, ...]]] = [
+        ("attn_q", "attention.self.query", (n_embd, n_embd)),
+        ("attn_k", "attention.self.key", (n_embd, n_embd)),
+        ("attn_v", "attention.self.value", (n_embd, n_embd)),
+        ("attn_output", "attention.output.dense", (n_embd, n_embd)),
+        ("attn_output_norm", "attention.output.LayerNorm", (n_embd,)),
+        ("ffn_up", "intermediate.dense", (n_ff, n_embd)),
+        ("ffn_down", "output.dense", (n_embd, n_ff)),
+        ("layer_output_norm", "output.LayerNorm", (n_embd,)),
+    ]
+    tensors: dict[str, Tensor] = {}
+    for ours, theirs, shape in modules:
+        tensors |= _module(
+            weights, f"blk.{layer}.{ours}", f"encoder.layer.{layer}.{theirs}", *shape
+        )
+    return tensors
+
+
+def _module(weights: Weights, ours: str, theirs: str, *shape: int) -> dict[str, Tensor]:
+    return {
+        f"{ours}.weight": weights.take(f"{theirs}.weight", *shape),
+        f"{ours}.bias": weights.take(f"{theirs}.bias", shape[0]),
+    }

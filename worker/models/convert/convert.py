@@ -1,0 +1,84 @@
+"""One conversion, from a checkpoint to a GGUF file in the quant asked for."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gguf import GGML_QUANT_VERSION
+
+from worker.models.cache import FORMAT_VERSION
+from worker.models.convert.bert import describe_bert
+from worker.models.convert.config import Config, read_config
+from worker.models.convert.llama import describe_llama
+from worker.models.convert.writer import FILE_TYPES, Model, write_gguf
+from worker.models.errors import ModelError
+from worker.models.progress import progress_bar
+from worker.models.source import Source
+
+# Each checks the small files before it opens the weights, so a refusal costs no long download.
+ARCHITECTURES: dict[str, Callable[[Source, Config], Model]] = {
+    "LlamaForCausalLM": describe_llama,
+    "MistralForCausalLM": describe_llama,
+    "BertModel": describe_bert,
+    "BertForMaskedLM": describe_bert,
+    "BertForSequenceClassification": describe_bert,
+}
+# What llama.cpp's quantiser makes without an importance matrix.
+NATIVE_QUANTS = (
+    *("Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
+    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
+)
+
+
+def convert(source: Source, quant: str, target: Path) -> None:
+    """Write `target`, and perhaps an intermediate file beside it."""
+    if quant not in FILE_TYPES and quant not in NATIVE_QUANTS:
+        choices = ", ".join([*FILE_TYPES, *NATIVE_QUANTS])
+        raise ModelError(f"cannot convert {source.name} to {quant}: choose one of {choices}")
+    model = _describe(source)
+    model.metadata.update(
+        {
+            "general.type": "model",
+            "general.name": Path(source.name).name.encode(errors="replace").decode(),
+            "general.quantization_version": GGML_QUANT_VERSION,
+            "slotpool.format_version": FORMAT_VERSION,
+        }
+    )
+    if quant in FILE_TYPES:
+        write_gguf(model, quant, target)
+    else:
+        unquantized = target.with_name("unquantized.gguf")
+        write_gguf(model, model.lossless_type, unquantized)
+        _quantize(unquantized, target, quant)
+
+
+def _describe(source: Source) -> Model:
+    if not any(file.endswith(".safetensors") for file in source.files):
+        raise ModelError(f"{source.name} has no GGUF or safetensors weights")
+    config = read_config(source, "config.json")
+    architecture = str(next(iter(config.get("architectures", list[str]())), "unnamed"))
+    if architecture not in ARCHITECTURES:
+        raise ModelError(
+            f"cannot convert the {architecture} architecture of {source.name}: use a GGUF version "
+            f"of it (those that convert are {', '.join(ARCHITECTURES)})"
+        )
+    if config.values.get("quantization_config"):
+        raise ModelError(f"{source.name} is already quantised: use its original or a GGUF version")
+    return ARCHITECTURES[architecture](source, config)
+
+
+def _quantize(unquantized: Path, target: Path, quant: str) -> None:
+    from worker.engine.quantize import QuantizeError, quantize  # Loads the native library.
+
+    with progress_bar(desc=f"Quantising to {quant}", unit=" tensors", unit_scale=False) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        try:
+            quantize(unquantized, target, quant, show)
+        except QuantizeError as error:
+            raise ModelError(
+                f"llama.cpp could not write {quant} to {target.parent.parent} ({error}): "
+                "check the free space there, or use :Q8_0"
+            ) from error

@@ -1,0 +1,106 @@
+"""Repositories on the Hugging Face hub, and the copies in its client's cache."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, hf_hub_download, model_info
+from huggingface_hub.file_download import repo_folder_name
+
+from worker.models.errors import ModelError, reading, reason
+from worker.models.names import RepoSpec
+from worker.models.progress import progress_bar
+from worker.models.source import Folder
+
+LISTING_TIMEOUT = 10.0
+DISK_ERRORS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    *(errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT),
+)
+
+
+class HubError(ModelError):
+    """The hub did not deliver, so a copy from an earlier start is worth looking for."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One commit of a repository, so that a push cannot mix two versions in a download."""
+
+    name: str
+    revision: str
+    files: Sequence[str]
+    token: str | None
+
+    def fetch(self, file: str) -> Path:
+        bar: Any = partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
+        with _explained(self.name):
+            path = hf_hub_download(
+                self.name, file, revision=self.revision, token=self.token, tqdm_class=bar
+            )
+        return Path(path)
+
+
+def open_repository(spec: RepoSpec, token: str) -> Repository:
+    """List a repository. With no token, the client uses HF_TOKEN or the saved login."""
+    credential = token.strip() or None
+    if credential and not (credential.isascii() and credential.isprintable()):
+        raise ModelError("the hub token holds characters that no token has: copy it again")
+    revision = None if spec.revision == "main" else spec.revision
+    with _explained(spec.repo):
+        info = model_info(spec.repo, revision=revision, token=credential, timeout=LISTING_TIMEOUT)
+    files = sorted(sibling.rfilename for sibling in info.siblings or ())
+    return Repository(spec.repo, info.sha or spec.revision, files, credential)
+
+
+def cached_snapshots(spec: RepoSpec) -> list[Folder]:
+    """What any program has downloaded of a repository, the latest download first."""
+    root = Path(constants.HF_HUB_CACHE)
+    with _explained(spec.repo):
+        root /= repo_folder_name(repo_id=spec.repo, repo_type="model")
+    with reading(root):
+        paths = sorted(root.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
+        if spec.revision != "main":
+            ref = root / "refs" / spec.revision
+            commit = ref.read_text().strip() if ref.is_file() else spec.revision
+            paths = [path for path in paths if path.name == commit]
+        return [Folder(path, spec.repo, path.name, _files_under(path)) for path in paths]
+
+
+def _files_under(path: Path) -> list[str]:
+    return sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise ModelError(f"{repo!r} is not a repository's name: {reason(error)}") from error
+    except errors.GatedRepoError as error:
+        raise HubError(
+            f"{repo} is gated: accept its terms at {constants.ENDPOINT}/{repo}, "
+            "then set HF_TOKEN to a token of that account"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise HubError(
+            f"the hub has no repository {repo}: check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = "try again later" if status == 429 or status >= 500 else "check it and HF_TOKEN"
+        raise HubError(f"the hub answered HTTP {status} for {repo}: {advice}") from error
+    # The client passes on the exceptions of its transports, which differ between its releases.
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            raise ModelError(
+                f"cannot download {repo} to {constants.HF_HUB_CACHE}: {reason(error)}; "
+                "set HF_HOME to a writable folder with room for the model"
+            ) from error
+        raise HubError(
+            f"cannot get {repo} from {constants.ENDPOINT} ({reason(error)}): check the network"
+        ) from error
