@@ -1,0 +1,122 @@
+"""Dataclasses as msgpack arrays: a tag, then the fields by position.
+
+Decoding follows the type annotations, so what comes out has the declared types or is refused.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+import msgpack
+
+from protocol.messages import ToGateway, ToWorker
+from protocol.results import Result
+from protocol.tasks import Task
+
+VERSION = 1  # the first byte of every frame; raise it with any change to a class on the wire
+
+_TAGGED = [kind for union in (ToGateway, ToWorker, Task, Result) for kind in get_args(union)]
+_TAGS = {kind: tag for tag, kind in enumerate(_TAGGED)}
+
+T = TypeVar("T")
+_Reader = Callable[[Any], Any]
+
+
+class BadFrame(ValueError):
+    pass
+
+
+class WrongVersion(BadFrame):
+    pass
+
+
+def encode(message: object) -> bytes:
+    return bytes([VERSION]) + msgpack.packb(message, default=_flatten)
+
+
+def decode(kind: type[T], frame: bytes) -> T:
+    if frame and frame[0] != VERSION:
+        raise WrongVersion(f"protocol version {frame[0]} where this side speaks {VERSION}")
+    try:
+        return cast(T, _reader(cast(Any, kind))(msgpack.unpackb(frame[1:], use_list=False)))
+    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
+        raise BadFrame(f"malformed frame: {type(error).__name__}: {str(error)[:100]}") from None
+
+
+def decode_to_gateway(frame: bytes) -> ToGateway:
+    return decode(cast(type[ToGateway], ToGateway), frame)
+
+
+def decode_to_worker(frame: bytes) -> ToWorker:
+    return decode(cast(type[ToWorker], ToWorker), frame)
+
+
+@cache
+def _layout(kind: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """A class's tag, if it needs one, and its field names."""
+    return (_TAGS[kind],) if kind in _TAGS else (), tuple(field.name for field in fields(kind))
+
+
+def _flatten(value: Any) -> list[Any]:
+    tag, names = _layout(value.__class__)
+    return [*tag, *[getattr(value, name) for name in names]]
+
+
+@cache
+def _reader(hint: Any) -> _Reader:
+    if get_origin(hint) in (UnionType, Union):
+        return _union_reader(get_args(hint))
+    if get_origin(hint) is tuple:
+        return _tuple_reader(get_args(hint))
+    if is_dataclass(hint):
+        return _dataclass_reader(hint)
+    if issubclass(hint, Enum):
+        return cast(_Reader, hint)
+    return lambda value: _exactly(hint, value)
+
+
+def _exactly(kind: type, value: Any) -> Any:
+    if type(value) is kind:
+        return value
+    if kind is float and type(value) is int:
+        return float(value)
+    raise TypeError(f"{type(value).__name__} in place of {kind.__name__}")
+
+
+def _union_reader(members: tuple[Any, ...]) -> _Reader:
+    if all(member in _TAGS for member in members):
+        by_tag = {_TAGS[member]: _reader(member) for member in members}
+        return lambda value: by_tag[value[0]](value)
+    by_type = {member: _reader(member) for member in members}
+    return lambda value: by_type.get(type(value), by_type[members[0]])(value)
+
+
+def _tuple_reader(items: tuple[Any, ...]) -> _Reader:
+    if items[-1] is Ellipsis:
+        read = _reader(items[0])
+        return lambda values: tuple(map(read, _exactly(tuple, values)))
+    readers = [_reader(item) for item in items]
+    return lambda values: tuple(
+        read(value) for read, value in zip(readers, _exactly(tuple, values), strict=True)
+    )
+
+
+def _dataclass_reader(kind: Any) -> _Reader:
+    tag, names = _layout(kind)
+    hints = get_type_hints(kind)
+    columns = [(name, hints[name], _reader(hints[name])) for name in names]
+
+    def read(values: Any) -> Any:
+        if _exactly(tuple, values)[: len(tag)] != tag:
+            raise TypeError(f"another class in place of {kind.__name__}")
+        return kind(
+            **{
+                name: value if type(value) is hint else convert(value)
+                for (name, hint, convert), value in zip(columns, values[len(tag) :], strict=True)
+            }
+        )
+
+    return read

@@ -1,0 +1,63 @@
+"""The frames on the socket. A worker speaks first, and then sends one frame a step."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from protocol.model import ModelInfo
+from protocol.results import Result
+from protocol.tasks import Task
+
+TOKENIZER = -1  # in place of a worker's id
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    model: str
+    worker: int
+    pid: int
+    info: ModelInfo | None  # a tokenizer has only the vocabulary, and sends none
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    results: tuple[Result, ...]
+    cached: tuple[int, ...] = ()  # tokens in each slot's cache
+    n_tokens: int = 0  # decoded in this step
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """The gateway will not use this worker, which ends."""
+
+    reason: str
+
+
+class State(StrEnum):
+    LOADING = "loading"
+    READY = "ready"
+    DRAINING = "draining"
+    RESTARTING = "restarting"
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """What a launcher knows of one of its processes."""
+
+    model: str
+    worker: int
+    host: str
+    device: str
+    state: State = State.LOADING
+    pid: int | None = None
+    restarts: int = 0
+    last_error: str | None = None
+
+
+ToGateway = Hello | Step
+ToWorker = Orders | Refusal

@@ -1,0 +1,93 @@
+"""All that the gateway knows of a model. It comes in a hello, so the gateway needs no model file."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+from protocol.params import Params
+
+NO_TOKEN = -1
+
+
+class Purpose(StrEnum):
+    COMPLETION = "completion"
+    EMBEDDING = "embedding"
+    RERANK = "rerank"
+
+
+class Pooling(IntEnum):
+    """Numbered as in llama.h."""
+
+    NONE = 0
+    MEAN = 1
+    CLS = 2
+    LAST = 3
+    RANK = 4
+
+
+@dataclass(frozen=True, slots=True)
+class SpecialToken:
+    """A token that is matched by its spelling before ordinary text is tokenized.
+
+    A control token is left out of generated text unless the task asks to keep it. The others
+    (llama.cpp calls them user-defined) always show.
+    """
+
+    id: int
+    text: str
+    control: bool
+    ends_generation: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FillInTokens:
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int
+    file_separator: int
+
+
+@dataclass(frozen=True, slots=True)
+class VocabularyInfo:
+    size: int
+    type: int
+    special: tuple[SpecialToken, ...]
+    bos: int
+    eos: int
+    sep: int
+    bos_text: str
+    eos_text: str
+    add_bos: bool
+    add_eos: bool
+    add_sep: bool
+    fill_in: FillInTokens | None
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    path: str
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    path: str
+    fingerprint: str
+    purpose: Purpose
+    pooling: Pooling
+    n_slots: int
+    n_ctx: int  # of one slot
+    n_ctx_total: int  # of one worker; below n_slots * n_ctx when the slots share a cache
+    n_ctx_train: int
+    n_batch: int
+    n_embd: int
+    n_params: int
+    n_bytes: int
+    vocabulary: VocabularyInfo
+    chat_template: str
+    tool_template: str
+    rerank_template: str
+    second_segment_offset: int  # what a converted cross-encoder adds to a document's token ids
+    adapters: tuple[Adapter, ...]
+    defaults: Params  # with what the model's file recommends
+    build: str

@@ -1,0 +1,67 @@
+"""One declaration for a value that users set by flag, variable, config key or request field."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, get_type_hints
+
+INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """Annotates a dataclass field. Spellings are separated by spaces."""
+
+    help: str
+    flags: str = ""
+    negations: str = ""  # flags that turn a switch off
+    file_flags: str = ""  # flags whose argument is a file that holds the value
+    env: str = ""
+    low: float | None = None
+    high: float | None = None
+    clamp: bool = False  # whether a value out of range is brought in, rather than refused
+    parse: Callable[[str], Any] | None = None
+    repeats: bool = False  # whether each use of the flag adds to a tuple
+
+    def bounded(self, value: Any) -> Any:
+        if self.low is not None and not value >= self.low:
+            if not self.clamp:
+                raise ValueError(f"must be at least {self.low}")
+            return type(value)(self.low)
+        if self.high is not None and value > self.high:
+            if not self.clamp:
+                raise ValueError(f"must be at most {self.high}")
+            return type(value)(self.high)
+        return value
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    owner: type
+    name: str
+    type: Any
+    default: Any
+    option: Option
+
+
+@cache
+def declared(owner: Any) -> tuple[Declared, ...]:
+    """The fields of a dataclass that carry an Option."""
+    hints = get_type_hints(owner, include_extras=True)
+    return tuple(
+        Declared(owner, field.name, hints[field.name].__origin__, field.default, option)
+        for field in fields(owner)
+        for option in getattr(hints[field.name], "__metadata__", ())
+    )
+
+
+def comma_list(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def unescape(text: str) -> str:
+    """Turn the escapes that people type in a shell into their characters."""
+    parts = text.split("\\\\")
+    for typed, meant in (("\\n", "\n"), ("\\r", "\r"), ("\\t", "\t"), ('\\"', '"'), ("\\'", "'")):
+        parts = [part.replace(typed, meant) for part in parts]
+    return "\\".join(parts)

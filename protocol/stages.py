@@ -1,0 +1,53 @@
+"""The stages of a sampler chain, and the ways that people spell them."""
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum
+
+
+class Stage(StrEnum):
+    PENALTIES = "penalties"
+    DRY = "dry"
+    TOP_N_SIGMA = "top_n_sigma"
+    TOP_K = "top_k"
+    TYPICAL = "typ_p"
+    TOP_P = "top_p"
+    MIN_P = "min_p"
+    XTC = "xtc"
+    TEMPERATURE = "temperature"
+    INFILL = "infill"
+
+
+DEFAULT_STAGES = tuple(stage for stage in Stage if stage is not Stage.INFILL)
+MAX_STAGES = 32
+
+_LETTERS = dict(zip("edskypmxti", Stage, strict=True))
+_NAMES = {stage.value.replace("_", ""): stage for stage in Stage} | {
+    "nucleus": Stage.TOP_P,
+    "temp": Stage.TEMPERATURE,
+    "typ": Stage.TYPICAL,
+    "typical": Stage.TYPICAL,
+    "typicalp": Stage.TYPICAL,
+}
+# Frontends list these whether or not they use them. Without their parameters they do nothing.
+_IDLE_NAMES = {"tfs", "tfsz", "adaptivep"}
+
+
+def stages_named(names: Iterable[str]) -> tuple[Stage, ...]:
+    stages = []
+    for name in names:
+        key = re.sub(r"[-_\s]", "", name.lower())
+        if key in _NAMES:
+            stages.append(_NAMES[key])
+        elif key and key not in _IDLE_NAMES:
+            raise ValueError(f"{name!r} is no sampler; use {', '.join(Stage)}")
+    if len(stages) > MAX_STAGES:
+        raise ValueError(f"the limit is {MAX_STAGES} samplers")
+    return tuple(stages)
+
+
+def stages_in(text: str) -> tuple[Stage, ...]:
+    """Read `top_k;temperature`, or its short form `kt`."""
+    if set(text) <= _LETTERS.keys() and text not in _NAMES:
+        return stages_named(_LETTERS[letter] for letter in text)
+    return stages_named(re.split("[;,]", text))

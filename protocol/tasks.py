@@ -1,0 +1,122 @@
+"""What the gateway asks of a worker. Each task ends in exactly one terminal result.
+
+A task's id is never used again: one that is resumed elsewhere gets a new id. The gateway sends a
+task only to a slot that it knows to be free.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from protocol.params import Params
+
+Scales = tuple[float, ...]  # one for each loaded LoRA adapter
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """Where a completion stood when it lost its slot."""
+
+    tokens: bytes = b""  # generated so far
+    delivered: int = 0  # characters of their text that the gateway already has
+    mu: float | None = None  # Mirostat's state
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """Continue a prompt. A chat or an infill is a completion by the time it is tokens."""
+
+    id: int = 0
+    slot: int = 0
+    index: int = 0  # within its request; with the seed, it decides the random numbers
+    tokens: bytes
+    params: Params
+    guide: str = ""  # an llguidance grammar
+    keep_tokens: bytes = b""  # control tokens that stay in the text
+    scales: Scales = ()
+    salt: str = ""  # caches are shared only between tasks with the same salt
+    score_output: bool = False
+    score_prompt: bool = False
+    resume: Resume = Resume()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Embedding:
+    id: int = 0
+    slot: int = 0
+    index: int = 0
+    tokens: bytes
+    scales: Scales = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rerank:
+    id: int = 0
+    slot: int = 0
+    index: int = 0
+    tokens: bytes  # the query and one document, joined
+    scales: Scales = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlotSave:
+    id: int = 0
+    slot: int = 0
+    filename: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlotRestore:
+    id: int = 0
+    slot: int = 0
+    filename: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlotErase:
+    id: int = 0
+    slot: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """End the task with this id now. It is harmless once that task has ended."""
+
+    id: int
+
+
+class Spelling(IntEnum):
+    """What becomes of text that spells a special token."""
+
+    PARSED = 0
+    CONTROL_AS_TEXT = 1  # llama.cpp's parse_special=false: user-defined tokens still match
+    ALL_AS_TEXT = 2
+
+
+Piece = str | bytes  # text, or packed token ids
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tokenize:
+    id: int = 0
+    prompts: tuple[tuple[Piece, ...], ...]
+    add_special: bool = False  # to a prompt that begins with text
+    spelling: Spelling = Spelling.PARSED
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Detokenize:
+    id: int = 0
+    sequences: tuple[bytes, ...]
+    as_pieces: bool = False  # spell each token on its own
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckGrammar:
+    id: int = 0
+    grammar: str = ""
+    guide: str = ""
+
+
+SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase
+VocabularyTask = Tokenize | Detokenize | CheckGrammar
+Task = SlotTask | VocabularyTask | Cancel
