@@ -11,6 +11,7 @@ from worker.models.container import Part, read_parts
 from worker.models.errors import ModelError, reading
 
 SAMPLE_BYTES = 4096
+MAX_LAYERS = 4096
 # llama.cpp treats these as non-causal whether or not the file says so.
 ENCODERS = ("t5encoder", "gemma-embedding")
 
@@ -41,6 +42,8 @@ def read_header(path: Path) -> Header:
     if not isinstance(architecture, str):
         raise ModelError(f"{path} is a GGUF file but not a model: it names no architecture")
     figures = _Figures(path, architecture, metadata)
+    if (n_layer := figures.get("block_count")) > MAX_LAYERS:
+        raise ModelError(f"{path} is damaged: it claims {n_layer:,} layers; download it again")
     causal = bool(metadata.get(f"{architecture}.attention.causal", architecture not in ENCODERS))
     k_elements, v_elements = _cache_elements(figures) if causal else (0, 0)
     tokens = metadata.get("tokenizer.ggml.tokens")
@@ -48,7 +51,7 @@ def read_header(path: Path) -> Header:
     return Header(
         architecture=architecture,
         n_ctx_train=figures.get("context_length"),
-        n_layer=figures.get("block_count"),
+        n_layer=n_layer,
         n_embd=figures.get("embedding_length"),
         n_head=figures.get("attention.head_count"),
         n_ff=figures.get("feed_forward_length") or experts_width,

@@ -53,19 +53,14 @@ def steps(stage: Step | None) -> list[Step]:
 
 
 def byte_level_splitting(tokenizer: Config) -> Metadata:
-    normalizers = [step["type"] for step in steps(tokenizer.values.get("normalizer"))]
-    if normalizers not in ([], ["NFC"]):
-        raise tokenizer.refuse("normalizer", "none, or NFC")
+    if steps(tokenizer.values.get("normalizer")):
+        raise tokenizer.refuse("normalizer", "none, as llama.cpp does not normalize for BPE")
     splitters = steps(tokenizer.values.get("pre_tokenizer"))
     patterns = tuple(pattern for step in splitters if (pattern := _pattern(step)))
     name = NAMES.get((patterns, tokenizer.section("model").get("ignore_merges", False)))
     if name is None or splitters[-1]["type"] != "ByteLevel":
         raise tokenizer.refuse("pre_tokenizer", "that of GPT-2, SmolLM, Llama 3, Qwen 2 or Tekken")
-    return {
-        "tokenizer.ggml.pre": name,
-        "tokenizer.ggml.normalizer.nfc": bool(normalizers),
-        "tokenizer.ggml.clean_spaces": False,
-    }
+    return {"tokenizer.ggml.pre": name, "tokenizer.ggml.clean_spaces": False}
 
 
 def _pattern(step: Step) -> str | None:

@@ -23,7 +23,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 BLOCK_ELEMENTS = 1 << 20
 # numpy has no bfloat16, which is why the safetensors package cannot read these for us.
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,8 @@ def _shard_names(source: Source) -> list[str]:
         return [SINGLE_FILE]
     if INDEX_FILE not in source.files:
         raise ModelError(f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}")
-    shards = sorted(
-        set(map(str, read_config(source, INDEX_FILE).section("weight_map").values.values()))
-    )
+    shard_of = read_config(source, INDEX_FILE).section("weight_map").values
+    shards = sorted(set(map(str, shard_of.values())))
     if missing := [shard for shard in shards if shard not in source.files]:
         raise ModelError(f"{source.name} lacks the shard {missing[0]}: download it again")
     return shards
@@ -101,7 +100,8 @@ def _read_shard(path: Path) -> dict[str, LocalTensor]:
 
 
 def _read_blocks(stored: LocalTensor) -> Iterator[Floats]:
-    storage, width, elements = _STORAGE[stored.dtype], stored.shape[-1], math.prod(stored.shape)
+    storage = np.dtype(_STORAGE[stored.dtype])
+    width, elements = stored.shape[-1], math.prod(stored.shape)
     step = max(BLOCK_ELEMENTS // width, 1) * width
     path = stored.data_range.filename
     with reading(path), path.open("rb") as file:

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from gguf.quants import quantize
 
-from worker.models.convert.weights import Tensor
+from worker.models.convert.weights import Floats, Tensor
 from worker.models.errors import ModelError
 from worker.models.progress import progress_bar
 
@@ -23,6 +23,8 @@ FILE_TYPES = {
     "BF16": LlamaFileType.MOSTLY_BF16,
     "F32": LlamaFileType.ALL_F32,
 }
+# Q8_0 stores a float16 scale, and multiples of it up to 127.
+LIMITS = {GGMLQuantizationType.F16: 65_504, GGMLQuantizationType.Q8_0: 65_504 * 127}
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,20 @@ def write_gguf(model: Model, quant: str, path: Path) -> None:
     with (
         path.open("ab") as file,
         progress_bar(desc=f"Converting to {quant}", total=sum(sizes.values())) as bar,
-        np.errstate(over="raise"),
     ):
         for name, tensor in model.tensors.items():
             writer.write_padding(file, file.tell())
-            try:
-                for block in tensor.blocks():
-                    bar.update(file.write(quantize(block, types[name]).tobytes()))
-            except FloatingPointError as error:
-                raise ModelError(f"{name} has values too large for {quant}: use :BF16") from error
+            for block in tensor.blocks():
+                bar.update(file.write(_encode(name, block, types[name])))
         writer.write_padding(file, file.tell())
+
+
+def _encode(name: str, block: Floats, kind: GGMLQuantizationType) -> bytes:
+    if kind in LIMITS and np.abs(block).max() > LIMITS[kind]:
+        raise ModelError(f"the tensor {name} has values too large for {kind.name}: use :BF16")
+    # Dead rows hold values near 1e-38, whose Q8_0 scale has no inverse. They come out as zeros.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return quantize(block, kind).tobytes()
 
 
 def _tensor_type(tensor: Tensor, quant: str) -> GGMLQuantizationType:

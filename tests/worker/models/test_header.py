@@ -1,0 +1,158 @@
+"""Reading GGUF files: their figures, their fingerprints, and each way of being unfit to load."""
+
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gguf import GGUFReader, GGUFWriter
+
+from tests.tiny import tiny_lora, tiny_model
+from worker.models.convert.writer import Metadata, add_metadata
+from worker.models.errors import ModelError
+from worker.models.header import Header, read_header
+from worker.models.resolve import resolve
+
+
+@pytest.fixture
+def model(tmp_path: Path) -> Path:
+    return tiny_model(tmp_path / "tiny.gguf")
+
+
+@pytest.fixture
+def parts(tmp_path: Path) -> list[Path]:
+    with closing(GGUFWriter(tmp_path / "split.gguf", "llama", split_max_tensors=1)) as writer:
+        add_metadata(writer, {"llama.block_count": 3})
+        for layer in range(3):
+            writer.add_tensor(f"blk.{layer}.attn_norm.weight", np.ones(64, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    return sorted(tmp_path.glob("split-*"))
+
+
+def test_the_figures_of_a_model(model: Path) -> None:
+    assert replace(read_header(model), fingerprint="") == Header(
+        architecture="llama",
+        n_ctx_train=256,
+        n_layer=2,
+        n_embd=64,
+        n_head=2,
+        n_ff=128,
+        n_vocab=267,
+        causal=True,
+        weights_bytes=sum(tensor.n_bytes for tensor in GGUFReader(model).tensors),
+        k_elements=64,
+        v_elements=64,
+        fingerprint="",
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "elements"),
+    [
+        ({"attention.head_count_kv": [0, 2]}, (64, 64)),
+        ({"attention.head_count": [0, 2]}, (32, 32)),
+        ({"attention.head_count": 0}, (0, 0)),
+        ({"attention.key_length": 48, "attention.value_length": 16}, (96, 32)),
+        ({"attention.key_length": 576, "attention.key_length_mla": 192}, (1152, 0)),
+        ({"block_count": 8, "full_attention_interval": 4}, (64, 64)),
+        ({"block_count": 8, "attention.shared_kv_layers": 5}, (96, 96)),
+        ({"attention.sliding_window_pattern": [1, 0], "attention.key_length_swa": 8}, (40, 64)),
+        ({"attention.causal": False}, (0, 0)),
+    ],
+)
+def test_the_cache_per_token(tmp_path: Path, keys: Metadata, elements: tuple[int, int]) -> None:
+    metadata = {f"llama.{key}": value for key, value in keys.items()}
+    header = read_header(tiny_model(tmp_path / "tiny.gguf", metadata=metadata))
+    assert (header.k_elements, header.v_elements) == elements
+
+
+def test_a_fingerprint_follows_the_weights_and_not_the_path(model: Path, tmp_path: Path) -> None:
+    copy = Path(shutil.copy(model, tmp_path / "copy.gguf"))
+    tuned = tiny_model(tmp_path / "tuned.gguf", seed=1)
+    original, copied, other = (read_header(path).fingerprint for path in (model, copy, tuned))
+    assert original == copied != other
+
+
+def test_an_adapter_has_a_fingerprint_but_is_no_model(tmp_path: Path) -> None:
+    first, second = (tiny_lora(tmp_path / f"{seed}.gguf", seed=seed) for seed in (1, 2))
+    assert read_header(first).fingerprint != read_header(second).fingerprint
+    assert (read_header(first).n_layer, read_header(first).k_elements) == (0, 0)
+    with pytest.raises(ModelError, match="pass it to --lora"):
+        resolve(path=str(first))
+
+
+def test_any_part_of_a_split_model_stands_for_all(parts: list[Path]) -> None:
+    assert resolve(path=str(parts[2])) == parts[0]
+    assert read_header(parts[0]).weights_bytes == 3 * 64 * 4
+
+
+def test_a_split_model_needs_every_part_whole_and_under_its_name(parts: list[Path]) -> None:
+    parts[2].write_bytes(parts[2].read_bytes()[:-1])
+    with pytest.raises(ModelError, match=r"00003-of-00003\.gguf is truncated"):
+        read_header(parts[0])
+    parts[1].unlink()
+    with pytest.raises(ModelError, match=r"00002-of-00003\.gguf is missing"):
+        read_header(parts[0])
+    with pytest.raises(ModelError, match="restore the original names"):
+        read_header(parts[0].rename(parts[0].with_name("renamed.gguf")))
+
+
+def test_a_file_cut_anywhere_is_refused(model: Path) -> None:
+    whole = model.read_bytes()
+    for size in [*range(4, 7000, 13), len(whole) // 2, len(whole) - 1]:
+        model.write_bytes(whole[:size])
+        with pytest.raises(ModelError, match="truncated"):
+            read_header(model)
+
+
+def test_a_flipped_header_byte_raises_nothing_but_a_model_error(model: Path) -> None:
+    whole, refused = model.read_bytes(), 0
+    for position in [*range(300), *range(300, 7000, 37)]:
+        model.write_bytes(whole[:position] + bytes([whole[position] ^ 255]) + whole[position + 1 :])
+        try:
+            read_header(model)
+        except ModelError:
+            refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"<!DOCTYPE html>", "not a GGUF file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"GGUF\x01\0\0\0" + bytes(16), "GGUF version 1"),
+        (b"GGUF\x03\0\0\0" + bytes(16), "holds no weights"),
+    ],
+)
+def test_a_file_that_is_not_a_model(model: Path, content: bytes, message: str) -> None:
+    model.write_bytes(content)
+    with pytest.raises(ModelError, match=f"{model} .*{message}"):
+        resolve(path=str(model))
+
+
+def test_a_home_relative_path(model: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("HOME", str(model.parent))
+    assert resolve(path="~/tiny.gguf") == model
+
+
+def test_a_near_miss_says_what_would_work(model: Path) -> None:
+    model.with_suffix(".safetensors").touch()
+    (model.parent / "gguf").mkdir()
+    shutil.copy(model, model.parent / "gguf")
+    for path, message in [
+        ("", "no model given"),
+        ("absent.gguf", "absent.gguf does not exist"),
+        ("owner/name:Q4_0", "use -hf owner/name:Q4_0"),
+        (model.parent / "gguf", "name a file in it, as in -m .*gguf/tiny.gguf"),
+        (model.with_suffix(".safetensors"), "give its folder"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            resolve(path=str(path))
+    with pytest.raises(ModelError, match="add -hf"):
+        resolve(file="tiny.gguf")

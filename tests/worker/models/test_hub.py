@@ -1,0 +1,159 @@
+"""`-hf`, through the real client, against a hub on loopback."""
+
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tests.tiny import tiny_model
+from tests.worker.models.standin import TOKEN, Hub
+from tests.worker.models.synthetic import write_checkpoint
+from worker.models.errors import ModelError
+from worker.models.header import read_header
+from worker.models.resolve import resolve
+
+SPLIT = [f"big/m-F16-0000{n}-of-00002.gguf" for n in (1, 2)]
+
+
+@pytest.fixture
+def hub(tmp_path: Path, cache: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Hub]:
+    root = tmp_path / "hub"
+    (root / "me/gguf/big").mkdir(parents=True)
+    for seed, file in enumerate(["m-Q4_K_M.gguf", "m-Q8_0.gguf", "a-mmproj-Q4_K_M.gguf", *SPLIT]):
+        tiny_model(
+            root / "me/gguf" / file, seed=seed, metadata={"split.count": 2 * (file in SPLIT)}
+        )
+    shutil.copytree(root / "me/gguf", root / "gated/gguf")
+    write_checkpoint(root / "me/llama", shards=2)
+    with Hub(root) as server:
+        # The client reads its environment once, on import.
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def go_down(hub: Hub) -> None:
+    hub.shutdown()
+    hub.server_close()
+
+
+def test_only_the_default_file_is_downloaded_once_with_a_bar(
+    hub: Hub, capsys: pytest.CaptureFixture[str]
+) -> None:
+    path = resolve(repo="me/gguf")
+    assert path.read_bytes() == (hub.root / "me/gguf/m-Q4_K_M.gguf").read_bytes()
+    assert "m-Q4_K_M.gguf: 100%" in capsys.readouterr().err
+    assert resolve(repo="me/gguf") == path
+    assert hub.downloads == ["m-Q4_K_M.gguf"]
+
+
+def test_every_part_of_a_split_file_is_downloaded(hub: Hub) -> None:
+    assert resolve(repo="me/gguf:f16").name == Path(SPLIT[0]).name
+    assert hub.downloads == SPLIT
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_named_file_wins_over_the_quant() -> None:
+    assert resolve(repo="me/gguf:F16", file="m-Q8_0.gguf").name == "m-Q8_0.gguf"
+    assert resolve(repo="me/gguf", path="m-Q8_0.gguf").name == "m-Q8_0.gguf"
+
+
+@pytest.mark.parametrize("repo", ["me/gguf:F16", "me/llama"])
+def test_a_cached_model_starts_without_the_hub(
+    hub: Hub, repo: str, caplog: pytest.LogCaptureFixture
+) -> None:
+    path = resolve(repo=repo)
+    hub.failing = True
+    assert resolve(repo=repo) == path
+    assert "HTTP 503" in caplog.text
+    go_down(hub)
+    assert resolve(repo=repo) == path
+    assert "check the network" in caplog.text
+    caplog.clear()
+    assert resolve(repo=repo, offline=True) == path
+    assert not caplog.text
+
+
+def test_offline_another_quant_is_made_from_the_downloaded_weights(hub: Hub) -> None:
+    default = read_header(resolve(repo="me/llama"))
+    go_down(hub)
+    wider = read_header(resolve(repo="me/llama:F32", offline=True))
+    assert wider.weights_bytes > 3 * default.weights_bytes
+
+
+def test_a_converted_model_no_longer_needs_its_downloads(hub: Hub) -> None:
+    path = resolve(repo="me/llama")
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    hub.downloads.clear()
+    assert resolve(repo="me/llama") == resolve(repo="me/llama", offline=True) == path
+    assert not hub.downloads
+
+
+def test_a_new_commit_is_converted_anew(hub: Hub) -> None:
+    assert read_header(resolve(repo="me/llama")).n_layer == 2
+    write_checkpoint(hub.root / "me/llama", shards=2, num_hidden_layers=1)
+    hub.commit = "2" * 40
+    assert read_header(resolve(repo="me/llama")).n_layer == 1
+    assert read_header(resolve(repo="me/llama", offline=True)).n_layer == 1
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub: Hub) -> None:
+    write_checkpoint(hub.root / "me/other", architectures=["MambaForCausalLM"])
+    with pytest.raises(ModelError, match="MambaForCausalLM architecture of me/other"):
+        resolve(repo="me/other")
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_gated_repository_needs_a_token() -> None:
+    with pytest.raises(ModelError, match=r"gated/gguf is gated.*HF_TOKEN"):
+        resolve(repo="gated/gguf")
+    assert resolve(repo="gated/gguf", token=f"{TOKEN}\n").is_file()
+
+
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize(
+    ("repo", "file", "message"),
+    [
+        ("me/absent", "", "no repository me/absent"),
+        ("me/a--b", "", "not a repository's name"),
+        ("me/gguf:Q5_0", "", "no Q5_0 file; it has .*m-Q8_0.gguf"),
+        ("me/gguf", "absent.gguf", "no file absent.gguf; it has"),
+        ("me/llama", "config.json", "not a GGUF file; name the repository alone"),
+    ],
+)
+def test_asking_for_what_is_not_there(repo: str, file: str, message: str) -> None:
+    with pytest.raises(ModelError, match=message):
+        resolve(repo=repo, file=file)
+
+
+def test_a_repository_that_lacks_a_part(hub: Hub) -> None:
+    (hub.root / "me/gguf" / SPLIT[1]).unlink()
+    with pytest.raises(ModelError, match=f"lacks the part {SPLIT[1]}"):
+        resolve(repo="me/gguf:F16")
+
+
+def test_an_uncached_model_needs_the_hub(hub: Hub) -> None:
+    resolve(repo="me/gguf")
+    go_down(hub)
+    with pytest.raises(ModelError, match=f"cannot get me/gguf from {hub.url}"):
+        resolve(repo="me/gguf:Q8_0")
+    with pytest.raises(ModelError, match="me/gguf:Q8_0 is not cached"):
+        resolve(repo="me/gguf:Q8_0", offline=True)
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_download_folder_that_cannot_be_made() -> None:
+    Path(constants.HF_HUB_CACHE).write_text("a file in the way")
+    with pytest.raises(ModelError, match="set HF_HOME"):
+        resolve(repo="me/gguf")
