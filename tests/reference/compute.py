@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-import transformers
+import torch  # type: ignore[import-not-found]
+import transformers  # type: ignore[import-not-found]
 from huggingface_hub import model_info
 
 from tests.checkpoints import CHAT, EMBEDDER, RERANKER
@@ -30,6 +30,7 @@ TEXTS = [
     "A kitten rests on a rug.",
     "Quarterly revenue rose 12% to $4.3 billion, beating forecasts!",
     "Crème brûlée in São Paulo, or 寿司 in Tokyo?",
+    "?",  # The shortest texts suffer most from quantisation.
 ]
 QUERIES = {
     "How many people live in Berlin?": [

@@ -11,11 +11,10 @@ from pathlib import Path
 
 from worker.models.cache import build_once, cache_key, recall, remember
 from worker.models.container import read_parts
+from worker.models.convert.config import read_config
 from worker.models.errors import ModelError, reading
 from worker.models.names import RepoSpec, choose_gguf, gguf_models, parse_spec, part_names
 from worker.models.source import Source, open_folder
-
-DEFAULT_QUANT = "Q8_0"
 
 log = logging.getLogger(__name__)
 
@@ -123,8 +122,14 @@ def _has_safetensors(source: Source) -> bool:
     return any(file.endswith(".safetensors") for file in source.files)
 
 
+def _default_quant(source: Source) -> str:
+    config = read_config(source, "config.json", optional=True)
+    # In Q8_0, BERT's embeddings of short texts fall below a cosine of 0.999 to the checkpoint's.
+    return "F16" if config.get("model_type", "") == "bert" else "Q8_0"
+
+
 def _converted(source: Source, quant: str) -> Path:
-    quant = quant or DEFAULT_QUANT
+    quant = quant or _default_quant(source)
 
     def build(target: Path) -> None:
         from worker.models.convert.convert import convert

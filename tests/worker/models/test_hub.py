@@ -91,12 +91,12 @@ def test_offline_another_quant_is_made_from_the_downloaded_weights(hub: Hub) -> 
     assert wider.weights_bytes > 3 * default.weights_bytes
 
 
-def test_a_converted_model_no_longer_needs_its_downloads(hub: Hub) -> None:
+def test_a_converted_model_no_longer_needs_its_weights(hub: Hub) -> None:
     path = resolve(repo="me/llama")
     shutil.rmtree(constants.HF_HUB_CACHE)
     hub.downloads.clear()
-    assert resolve(repo="me/llama") == resolve(repo="me/llama", offline=True) == path
-    assert not hub.downloads
+    assert resolve(repo="me/llama", offline=True) == resolve(repo="me/llama") == path
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_new_commit_is_converted_anew(hub: Hub) -> None:
