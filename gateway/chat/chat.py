@@ -1,15 +1,28 @@
 """A model's template and vocabulary, ready to turn conversations into prompts."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from gateway.chat.conversation import Conversation
+from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
-from gateway.chat.parser import Parser
-from gateway.chat.schema import schema_grammar
+from gateway.chat.history import History
+from gateway.chat.lark import Lark
+from gateway.chat.parameters import Parameters
+from gateway.chat.parser import FormatParser, Parser
+from gateway.chat.prefill import end_prompt
+from gateway.chat.reasoning import Stage, find_tags
+from gateway.chat.reply import Reply
+from gateway.chat.schema import check_depth, close
 from gateway.chat.shield import Shield
 from gateway.chat.template import Template
+from gateway.chat.traits import find_traits
 from protocol.model import VocabularyInfo
+
+_TOOL_NAME = re.compile(r'[^\s"\\<>\x00-\x1f]+')
+_RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,30 +38,164 @@ class Turn:
 
 
 class Chat:
+    """Never changes once it is made, so any number of threads may use it."""
+
     def __init__(self, template: str, vocabulary: VocabularyInfo, tool_template: str = "") -> None:
-        self._template = Template(template)
-        self._vocabulary = vocabulary
-        self._shield = Shield(vocabulary.special, self._template.source)
-        self.source = self._template.source
-        self.capabilities: dict[str, bool] = {"supports_tools": False}
+        self._plain = _Prompter(Template(template), vocabulary)
+        self._for_tools = self._plain
+        if tool_template:
+            self._for_tools = _Prompter(Template(tool_template), vocabulary)
+        plain, for_tools = self._plain.traits, self._for_tools.traits
+        self.source = self._plain.template.source
+        self.format = for_tools.format.name
+        self.capabilities = {
+            "supports_system_role": plain.system_role,
+            "supports_string_content": True,
+            "supports_typed_content": False,
+            "supports_preserve_reasoning": plain.keeps_reasoning,
+            "supports_reasoning_effort": plain.reasoning_effort,
+            "supports_tools": for_tools.lists_tools,
+            "supports_tool_calls": for_tools.native,
+            "supports_parallel_tool_calls": for_tools.native and for_tools.parallel_calls,
+            "supports_object_arguments": for_tools.native and for_tools.object_arguments,
+        }
 
     def prepare(self, conversation: Conversation) -> Turn:
-        if conversation.tools:
-            raise ChatError("tools are not supported", "tools")
-        messages = [
-            {"role": message.role, "content": self._shield.text(message.content)}
-            for message in conversation.messages
-        ]
-        prompt = self._template.render(
+        uses_tools = conversation.tools or any(m.tool_calls for m in conversation.messages)
+        try:
+            return (self._for_tools if uses_tools else self._plain).prepare(conversation)
+        except RecursionError as error:
+            raise ChatError("a schema in tools has too long a chain of $ref", "tools") from error
+
+
+class _Prompter:
+    """One template, with all that was found out about it."""
+
+    def __init__(self, template: Template, vocabulary: VocabularyInfo) -> None:
+        self.template = template
+        self._vocabulary = vocabulary
+        self.traits = find_traits(self._render)
+        self._format = self.traits.format
+        spellings = {token.text for token in vocabulary.special}
+        self._tags = self._format.own_tags or find_tags(template.source, spellings)
+        own_text = template.source + vocabulary.bos_text + vocabulary.eos_text
+        self._shield = Shield(vocabulary.special, own_text)
+        self._history = History(self.traits, self._shield, self._tags)
+        self._stops = _missing_stops(template.source, vocabulary)
+
+    def prepare(self, conversation: Conversation) -> Turn:
+        tools = _callable_tools(conversation)
+        settings = _settings(conversation)
+        may_think = settings.get("enable_thinking") is not False
+        prompt, begun = self._prompt(conversation, settings)
+        prompt, stage = end_prompt(prompt, begun, self._tags, may_think)
+        if conversation.schema is not None and stage is Stage.ANSWERING and begun and begun.content:
+            problem = "response_format cannot be enforced on an assistant message already begun"
+            raise ChatError(problem, "response_format")
+        named = isinstance(conversation.tool_choice, NamedTool)
+        schema = conversation.schema
+        reply = Reply(
+            tags=self._tags,
+            stage=stage,
+            budget=conversation.reasoning_budget if may_think else 0,
+            tools=tools,
+            must_call=named or conversation.tool_choice == "required",
+            parallel=conversation.parallel_tool_calls and self.traits.parallel_calls and not named,
+            schema=None if schema is None else close(schema, "response_format"),
+        )
+        lark = Lark(self._shield)
+        plain = not (reply.tools or reply.may_think or self._format.own_tags)
+        parser = partial(FormatParser, self._format, reply, conversation.reasoning_format)
+        return Turn(
+            text=self._shield.restore(prompt),
+            pieces=tuple(p if isinstance(p, str) else p.id for p in self._shield.split(prompt)),
+            grammar=lark.finish(self._format.rule(lark, reply)) if reply.constrained else "",
+            keep_tokens=self._keep_tokens(reply),
+            stops=() if reply.schema or reply.must_call else self._stops,
+            parser=Parser if plain else parser,
+        )
+
+    def _prompt(
+        self, conversation: Conversation, settings: dict[str, Any]
+    ) -> tuple[str, Message | None]:
+        """The template's text, and the assistant message to continue after it, both shielded."""
+        messages, begun = _take_prefill(conversation)
+        offered = () if conversation.tool_choice == "none" else conversation.tools
+        prompt = self._render(
             {
-                **self._shield.data(conversation.template_kwargs),
-                "messages": messages,
-                "add_generation_prompt": conversation.add_generation_prompt,
-                "bos_token": self._vocabulary.bos_text,
-                "eos_token": self._vocabulary.eos_text,
+                **{name: self._shield.data(value) for name, value in settings.items()},
+                **self._history.variables(messages, offered),
+                "add_generation_prompt": conversation.add_generation_prompt or begun is not None,
             }
         )
-        schema = conversation.schema
-        grammar = "" if schema is None else schema_grammar(schema, "response_format")
-        pieces = self._shield.split(prompt)
-        return Turn(self._shield.restore(prompt), pieces, grammar, (), (), Parser)
+        return prompt, begun and self._history.shielded(begun)
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        defaults = {
+            "bos_token": self._vocabulary.bos_text,
+            "eos_token": self._vocabulary.eos_text,
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+        return self.template.render(defaults | variables)
+
+    def _keep_tokens(self, reply: Reply) -> tuple[int, ...]:
+        markers = self._format.markers if reply.tools or self._format.own_tags else ""
+        if self._tags and reply.may_think:
+            markers += self._tags.open + self._tags.close
+        tokens = {piece for piece in self._shield.split(markers) if not isinstance(piece, str)}
+        return tuple(sorted(t.id for t in tokens if t.control and not t.ends_generation))
+
+
+def _missing_stops(source: str, vocabulary: VocabularyInfo) -> tuple[str, ...]:
+    """A model that is given ChatML and has no token for its end of turn will spell it out."""
+    end = "<|im_end|>"
+    has_token = any(token.text == end and token.ends_generation for token in vocabulary.special)
+    return (end,) if end in source and not has_token else ()
+
+
+def _take_prefill(conversation: Conversation) -> tuple[tuple[Message, ...], Message | None]:
+    if not conversation.messages:
+        raise ChatError("messages must hold at least one message", "messages")
+    last = conversation.messages[-1]
+    if conversation.prefill and last.role == "assistant" and not last.tool_calls:
+        return tuple(conversation.messages[:-1]), last
+    return conversation.messages, None
+
+
+def _settings(conversation: Conversation) -> dict[str, Any]:
+    """The template's variables that the request sets. Its own `template_kwargs` come last."""
+    kwargs = dict(conversation.template_kwargs)
+    check_depth(kwargs, "chat_template_kwargs")
+    if reserved := [name for name in _RESERVED if name in kwargs]:
+        raise ChatError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+    settings: dict[str, Any] = {}
+    thinking = False if conversation.reasoning_budget == 0 else conversation.thinking
+    if (thinking := kwargs.get("enable_thinking", thinking)) is not None:
+        settings |= {"enable_thinking": thinking, "thinking": thinking}
+    if conversation.reasoning_effort:
+        settings["reasoning_effort"] = conversation.reasoning_effort
+    return settings | kwargs
+
+
+def _callable_tools(conversation: Conversation) -> dict[str, Parameters]:
+    tools = {tool.name: tool for tool in conversation.tools}
+    if len(tools) < len(conversation.tools):
+        raise ChatError("tools has two tools of one name; each needs its own", "tools")
+    for name in tools:
+        if not _TOOL_NAME.fullmatch(name):
+            rule = "must not be empty, nor hold whitespace, quotes, backslashes or angle brackets"
+            raise ChatError(f"tools has the name {name!r}; a name {rule}", "tools")
+    parameters = {name: Parameters(tool) for name, tool in tools.items()}
+    match conversation.tool_choice:
+        case "none":
+            return {}
+        case "required" if not tools:
+            raise ChatError("tool_choice is 'required', but tools is empty", "tool_choice")
+        case NamedTool(name) if name not in tools:
+            raise ChatError(f"tool_choice names {name!r}, which is not in tools", "tool_choice")
+        case NamedTool(name):
+            return {name: parameters[name]}
+        case _:
+            return parameters

@@ -1,6 +1,10 @@
 """Generated text to events, as it arrives."""
 
+from gateway.chat.conversation import ReasoningFormat
+from gateway.chat.cursor import Cursor
 from gateway.chat.events import ChatEvent, Text
+from gateway.chat.output import Output
+from gateway.chat.reply import Format, Reply
 
 
 class Parser:
@@ -11,3 +15,23 @@ class Parser:
 
     def finish(self) -> list[ChatEvent]:
         return []
+
+
+class FormatParser(Parser):
+    """Drives a format's reader, which runs until it needs more text."""
+
+    def __init__(self, format: Format, reply: Reply, reasoning_format: ReasoningFormat) -> None:
+        self._cursor = Cursor()
+        self._output = Output(reasoning_format, expect_calls=bool(reply.tools))
+        self._reader = format.read(self._cursor, reply, self._output)
+
+    def feed(self, text: str) -> list[ChatEvent]:
+        self._cursor.extend(text)
+        next(self._reader, None)
+        return self._output.take()
+
+    def finish(self) -> list[ChatEvent]:
+        self._cursor.ended = True
+        next(self._reader, None)
+        self._output.close()
+        return self._output.take()

@@ -28,6 +28,7 @@ class Schema:
 
     root: Node
     definitions: dict[str, Node]
+    lenient: bool = False  # skip the keywords that llguidance cannot enforce, instead of failing
 
     def target(self, reference: str) -> Node:
         return self.definitions[reference.removeprefix(_DEFINITIONS)]
@@ -38,10 +39,10 @@ class Schema:
 
     def expression(self, node: Node) -> str:
         """`node`, which is the root or lies within it, in llguidance's Lark syntax."""
-        body = dict(node) if isinstance(node, dict) else {"allOf": [node]}
+        body: dict[str, Any] = dict(node) if isinstance(node, dict) else {"allOf": [node]}
         if '"$ref"' in json.dumps(body):
             body["$defs"] = self.definitions
-        body["x-guidance"] = {"whitespace_pattern": WHITESPACE}
+        body["x-guidance"] = {"whitespace_pattern": WHITESPACE, "lenient": self.lenient}
         return f"%json {json.dumps(body)}"
 
 
@@ -131,6 +132,8 @@ class _Closer:
             raise LookupError("properties must be an object")
         if not named:
             return result
+        if not any({"type", "anyOf", "oneOf"} & part.keys() for part in parts):
+            result["type"] = "object"
         if any("additionalProperties" in part for part in parts):
             return {"properties": own, **result}
         required = [name for part in parts for name in _listed(part, "required")]

@@ -13,22 +13,28 @@ from typing import Any
 from protocol.model import SpecialToken
 
 # Some vocabularies have user-defined tokens for runs of whitespace, words and HTML tags.
-_LOOKS_ORDINARY = re.compile(r"\s+|\w+|</?[a-z]+\d?>")
+_HTML = (
+    "a|b|i|s|u|em|h[1-6]|li|t[dhr]|ul|div|img|su[bp]|body|code|html|span|table|tbody|tfoot|thead"
+    "|footer|iframe|strong|caption|blockquote"
+)
+_LOOKS_ORDINARY = re.compile(rf"\s+|\w+|</?(?:{_HTML})>")
 
 
 class Shield:
     def __init__(self, special: Iterable[SpecialToken], own_text: str) -> None:
-        """`own_text` holds whatever the template and its formats write themselves."""
-        self.tokens = {token.text: token for token in special if token.text}
-        self.ordinary = {text for text, t in self.tokens.items() if _is_ordinary(t, own_text)}
-        markers = self.tokens.keys() - self.ordinary
+        """`own_text` is what the template writes itself. No token in it is ordinary text."""
+        self._tokens = {token.text: token for token in special if token.text}
+        self.ordinary = [token for token in self._tokens.values() if _is_ordinary(token, own_text)]
+        markers = self._tokens.keys() - {token.text for token in self.ordinary}
         self._marker = re.compile(_any_of(markers))
         self._marker_start = re.compile(f"(?=({self._marker.pattern})).", re.DOTALL)
         self._beginnings = {text[:end] for text in markers for end in range(1, len(text))}
         self._longest = max(map(len, markers), default=1)
         # Digits come through every filter unchanged. The lone 9 keeps it from overlapping itself.
         self._placeholder = "9" + "".join(secrets.choice("012345678") for _ in range(24))
-        self._whole_token = re.compile(f"({_any_of(self.tokens)})(?!{self._placeholder})")
+        self._whole_token = re.compile(
+            f"{self._placeholder}|({_any_of(self._tokens)})(?!{self._placeholder})"
+        )
 
     def text(self, text: str, exempt: Collection[str] = ()) -> str:
         """Breaks every marker in `text`, but for those that are part of an `exempt` string."""
@@ -37,7 +43,9 @@ class Shield:
             spared = any(match[1] in tag for tag in exempt)
             return match[0] if spared else match[0] + self._placeholder
 
-        return self._break_ending(self._marker_start.sub(broken, text))
+        if self._marker.search(text):  # much the faster scan, and it seldom finds one
+            text = self._marker_start.sub(broken, text)
+        return self._break_ending(text)
 
     def data(self, value: Any) -> Any:
         """Breaks the markers in all the strings and keys of a JSON value."""
@@ -54,21 +62,22 @@ class Shield:
     def restore(self, text: str) -> str:
         return text.replace(self._placeholder, "")
 
-    def split(self, text: str) -> tuple[str | int, ...]:
-        """Restored text, and a token id wherever a special token is spelled whole."""
-        return tuple(
-            self.tokens[part].id if position % 2 else self.restore(part)
-            for position, part in enumerate(self._whole_token.split(text))
-            if part
-        )
+    def split(self, text: str) -> list[str | SpecialToken]:
+        """Restored text, and a token wherever a special one is spelled whole."""
+        pieces: list[str | SpecialToken] = []
+        start = 0
+        for match in self._whole_token.finditer(text):
+            if match[1]:
+                pieces += self.restore(text[start : match.start()]), self._tokens[match[1]]
+                start = match.end()
+        return [piece for piece in (*pieces, self.restore(text[start:])) if piece]
 
     def _break_ending(self, text: str) -> str:
         """What follows `text` in the prompt could complete a marker that its end begins."""
         end = len(text.rstrip())
         for start in range(end - 1, max(end - self._longest, -1), -1):
             if text[start:end] in self._beginnings:
-                text = text[: start + 1] + self._placeholder + text[start + 1 :]
-                return text
+                return text[: start + 1] + self._placeholder + text[start + 1 :]
         return text
 
     def _key(self, key: str) -> str:
@@ -87,7 +96,7 @@ def _is_ordinary(token: SpecialToken, own_text: str) -> bool:
 
 def _any_of(texts: Collection[str]) -> str:
     """A pattern for the longest of `texts`, shaped as a trie because there can be thousands."""
-    branches = [
+    branches: list[str] = [
         re.escape(first) + _any_of([text[1:] for text in group])
         for first, group in groupby(sorted(filter(None, texts)), key=lambda text: text[0])
     ]

@@ -1,0 +1,33 @@
+"""The end of a prompt: where the template leaves off, and what the client has begun after it."""
+
+from gateway.chat.conversation import Message
+from gateway.chat.reasoning import Stage, Tags
+
+
+def end_prompt(
+    prompt: str, begun: Message | None, tags: Tags | None, may_think: bool
+) -> tuple[str, Stage]:
+    """Continues a prompt that ends where the assistant speaks, and tells what comes next."""
+    if tags is None:
+        return prompt + (begun.content if begun else ""), Stage.ANSWERING
+    stage = tags.stage_after(prompt)
+    thought, answer = _divide(begun, tags) if begun else (None, None)
+    if thought is not None:
+        if stage is not Stage.OPENED:
+            prompt += tags.open + tags.after_open
+        prompt, stage = prompt + thought, Stage.THINKING
+    if answer is None and (may_think or stage is not Stage.OPENED):
+        return prompt, stage
+    if stage in (Stage.OPENED, Stage.THINKING):
+        prompt += tags.close + tags.after_close
+    return prompt + tags.before_answer + (answer or ""), Stage.ANSWERING
+
+
+def _divide(begun: Message, tags: Tags) -> tuple[str | None, str | None]:
+    """A message's thought and its answer, each None if it is not begun."""
+    inline = begun.content.lstrip()
+    if not inline.startswith(tags.open):
+        return begun.reasoning or None, begun.content or None
+    inline = inline.removeprefix(tags.open).removeprefix(tags.after_open)
+    thought, closed, answer = inline.partition(tags.close)
+    return thought, answer.removeprefix(tags.after_close) if closed else None
