@@ -10,34 +10,6 @@ from protocol.tasks import Task
 TOKENIZER = -1  # in place of a worker's id
 
 
-@dataclass(frozen=True, slots=True)
-class Hello:
-    model: str
-    worker: int
-    pid: int
-    info: ModelInfo | None  # a tokenizer has only the vocabulary, and sends none
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    results: tuple[Result, ...]
-    cached: tuple[int, ...] = ()  # tokens in each slot's cache
-    n_tokens: int = 0  # decoded in this step
-    seconds: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
-class Orders:
-    tasks: tuple[Task, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Refusal:
-    """The gateway will not use this worker, which ends."""
-
-    reason: str
-
-
 class State(StrEnum):
     LOADING = "loading"
     READY = "ready"
@@ -59,5 +31,46 @@ class Status:
     last_error: str | None = None
 
 
-ToGateway = Hello | Step
-ToWorker = Orders | Refusal
+@dataclass(frozen=True, slots=True)
+class Hello:
+    status: Status
+    fingerprint: str
+    info: ModelInfo | None  # a tokenizer has only the vocabulary, and sends none
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    results: tuple[Result, ...]
+    cached: tuple[int, ...] = ()  # tokens in each slot's cache
+    held: tuple[int, ...] | None = None  # when it changes: the tasks whose tokens are still cached
+    n_tokens: int = 0  # decoded in this step
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """Sent every few seconds, to show that the link still carries."""
+
+    device_free: int = 0  # bytes on its GPUs
+    device_total: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stranger:
+    """The gateway does not know this worker, which drops its tasks and says hello again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """The gateway will not use this worker, which ends."""
+
+    reason: str
+
+
+ToGateway = Hello | Step | Pulse
+ToWorker = Orders | Stranger | Refusal

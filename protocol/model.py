@@ -1,4 +1,4 @@
-"""All that the gateway knows of a model. It comes in a hello, so the gateway needs no model file."""
+"""All that the gateway knows of a model. It comes in a hello: the gateway needs no model file."""
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -90,4 +90,6 @@ class ModelInfo:
     second_segment_offset: int  # what a converted cross-encoder adds to a document's token ids
     adapters: tuple[Adapter, ...]
     defaults: Params  # with what the model's file recommends
+    speculates: bool
+    saves_slots: bool
     build: str

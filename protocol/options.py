@@ -23,6 +23,10 @@ class Option:
     parse: Callable[[str], Any] | None = None
     repeats: bool = False  # whether each use of the flag adds to a tuple
 
+    @property
+    def spellings(self) -> list[str]:
+        return f"{self.flags} {self.negations} {self.file_flags}".split()
+
     def bounded(self, value: Any) -> Any:
         if self.low is not None and not value >= self.low:
             if not self.clamp:

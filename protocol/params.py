@@ -175,6 +175,31 @@ class Params:
     ] = 0
     n_discard: Annotated[int, _count("tokens that a context shift drops; 0 is half")] = 0
 
+    speculative_n_max: Annotated[
+        int,
+        _count(
+            "most tokens in a draft; 0 is none",
+            "--spec-draft-n-max --draft-max --draft --draft-n",
+            "LLAMA_ARG_SPEC_DRAFT_N_MAX",
+        ),
+    ] = 16
+    speculative_n_min: Annotated[
+        int,
+        _count(
+            "shortest draft worth checking",
+            "--spec-draft-n-min --draft-min --draft-n-min",
+            "LLAMA_ARG_SPEC_DRAFT_N_MIN",
+        ),
+    ] = 0
+    speculative_p_min: Annotated[
+        float,
+        _fraction(
+            "how sure a draft model must be",
+            "--spec-draft-p-min --draft-p-min",
+            "LLAMA_ARG_SPEC_DRAFT_P_MIN",
+        ),
+    ] = 0.75
+
     n_probs: Annotated[
         int, Option("likeliest tokens to report for each", low=0, high=MAX_PROBS)
     ] = 0

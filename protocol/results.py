@@ -1,4 +1,4 @@
-"""What a worker answers. Progress, PromptScores and Partial flow; every other result ends a task."""
+"""What a worker answers. Progress, PromptScores and Partial flow; any other result ends a task."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -62,6 +62,8 @@ class Final:
     stopping_word: str
     truncated: bool
     seconds: float  # spent generating
+    n_drafted: int = 0
+    n_accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,8 @@ from enum import IntEnum
 
 from protocol.params import Params
 
+EVERY_TASK = 0  # ids count from 1
+
 Scales = tuple[float, ...]  # one for each loaded LoRA adapter
 
 
@@ -27,7 +29,8 @@ class Completion:
 
     id: int = 0
     slot: int = 0
-    index: int = 0  # within its request; with the seed, it decides the random numbers
+    index: int = 0  # within its request
+    choice: int = 0  # among those of its prompt; with the seed, it decides the random numbers
     tokens: bytes
     params: Params
     guide: str = ""  # an llguidance grammar
@@ -82,6 +85,9 @@ class Cancel:
     """End the task with this id now. It is harmless once that task has ended."""
 
     id: int
+
+    def ends(self, task: int) -> bool:
+        return self.id in (task, EVERY_TASK)
 
 
 class Spelling(IntEnum):

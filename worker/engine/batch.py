@@ -1,0 +1,47 @@
+"""llama.cpp's input buffers, allocated once and filled through numpy."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from worker.engine.native import Pointer
+from worker.engine.plan import Chunk
+
+
+class Batch:
+    def __init__(self, capacity: int, n_sequences: int) -> None:
+        self._tokens = np.zeros(capacity, np.int32)
+        self._positions = np.zeros(capacity, np.int32)
+        self._wanted = np.zeros(capacity, np.int8)
+        self._ones = np.ones(capacity, np.int32)
+        # Each token points at the id of its one sequence.
+        self._ids = np.arange(n_sequences, dtype=np.int32)
+        self._id_addresses = np.zeros(capacity, np.uintp)
+        self._first_id = self._ids.ctypes.data
+        integers = ctypes.POINTER(ctypes.c_int32)
+        self._struct = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(integers),
+            pos=self._positions.ctypes.data_as(integers),
+            n_seq_id=self._ones.ctypes.data_as(integers),
+            seq_id=self._id_addresses.ctypes.data_as(ctypes.POINTER(integers)),
+            logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def fill(self, chunks: Sequence[Chunk]) -> Pointer:
+        tokens: list[int] = []
+        positions: list[int] = []
+        addresses: list[int] = []
+        wanted: list[int] = []
+        for sequence, position, own, n_outputs in chunks:
+            tokens += own
+            positions += range(position, position + len(own))
+            addresses += [self._first_id + 4 * sequence] * len(own)
+            wanted += [0] * (len(own) - n_outputs) + [1] * n_outputs
+        n = self._struct.n_tokens = len(tokens)
+        self._tokens[:n] = tokens
+        self._positions[:n] = positions
+        self._id_addresses[:n] = addresses
+        self._wanted[:n] = wanted
+        return self._struct

@@ -1,0 +1,76 @@
+"""The KV cache, by sequence."""
+
+import ctypes
+
+import llama_cpp
+import numpy as np
+
+from worker.engine import native
+from worker.engine.native import Pointer
+from worker.engine.weights import Weights
+
+_WHOLE, _PARTIAL = 0, 1  # llama_state_seq_flags
+
+State = bytes | bytearray | memoryview
+
+
+class KvCache:
+    def __init__(self, weights: Weights, context: Pointer, swa_full: bool) -> None:
+        self._context = context
+        self._memory = llama_cpp.llama_get_memory(context)
+        model = weights.pointer
+        self._window: int = 0 if swa_full else llama_cpp.llama_model_n_swa(model)
+        recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(
+            model
+        )
+        self.rewinds: bool = not (recurrent or self._window)
+        """Whether any suffix of a sequence can be dropped."""
+        self.shifts: bool = bool(self._memory) and llama_cpp.llama_memory_can_shift(self._memory)
+
+    def clear(self, sequence: int) -> None:
+        if self._memory:
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+
+    def truncate(self, sequence: int, n: int) -> bool:
+        """Keep the first n tokens. False if what they need is gone, and decoding on is wrong."""
+        if n > llama_cpp.llama_memory_seq_pos_max(self._memory, sequence):
+            return True
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
+        if oldest > max(0, n - max(self._window, 1)):
+            return False
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
+
+    def rewind(self, sequence: int, n: int, partial_state: State) -> bool:
+        """Go back to the first n tokens, through a partial state that was saved there."""
+        loaded = self.load(sequence, partial_state, partial=True)
+        return loaded and bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
+
+    def cut(self, sequence: int, start: int, n: int) -> None:
+        """Drop n tokens from the middle, and close the gap."""
+        llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, start + n)
+        llama_cpp.llama_memory_seq_add(self._memory, sequence, start + n, -1, -n)
+
+    def copy(self, source: int, target: int) -> None:
+        """Always whole: between separate caches, copying a part asserts."""
+        self.clear(target)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def save(self, sequence: int, *, partial: bool = False) -> bytearray:
+        """A sequence's state. A partial one holds only what cannot be rewound."""
+        flags = _PARTIAL if partial else _WHOLE
+        state = bytearray(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags))
+        target = (ctypes.c_uint8 * len(state)).from_buffer(state)
+        llama_cpp.llama_state_seq_get_data_ext(self._context, target, len(state), sequence, flags)
+        return state
+
+    def load(self, sequence: int, state: State, *, partial: bool = False) -> bool:
+        """False, with the sequence left empty, when the state does not fit."""
+        source = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        flags = _PARTIAL if partial else _WHOLE
+        with native.captured_errors():
+            read = llama_cpp.llama_state_seq_set_data_ext(
+                self._context, source, len(state), sequence, flags
+            )
+        if not read:
+            self.clear(sequence)
+        return bool(read)

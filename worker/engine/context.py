@@ -1,0 +1,69 @@
+"""Settings as llama.cpp's context parameters."""
+
+import llama_cpp
+
+from protocol.model import Purpose
+from worker.engine import native
+from worker.engine.native import Pointer
+from worker.engine.weights import Weights
+from worker.settings.model import CacheType, PoolingName, RopeScaling, Switch
+from worker.settings.spec import Spec
+
+_GGML_TYPES = {
+    CacheType.F32: 0,
+    CacheType.F16: 1,
+    CacheType.Q4_0: 2,
+    CacheType.Q4_1: 3,
+    CacheType.Q5_0: 6,
+    CacheType.Q5_1: 7,
+    CacheType.Q8_0: 8,
+    CacheType.IQ4_NL: 20,
+    CacheType.BF16: 30,
+    CacheType.F8_E4M3: 43,
+}
+_FLASH_ATTENTION = {Switch.AUTO: -1, Switch.OFF: 0, Switch.ON: 1}
+_SAME_NAME = (
+    "swa_full",
+    "op_offload",
+    "rope_freq_base",
+    "yarn_orig_ctx",
+    "yarn_ext_factor",
+    "yarn_attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+)
+
+
+def create_context(weights: Weights, spec: Spec, n_outputs: int) -> Pointer:
+    settings, sizes = spec.settings, spec.sizes
+    params = llama_cpp.llama_context_default_params()
+    for name in _SAME_NAME:
+        setattr(params, name, getattr(settings, name))
+    params.n_ctx, params.n_seq_max, params.kv_unified = (
+        sizes.n_ctx_total,
+        sizes.n_slots,
+        sizes.unified,
+    )
+    params.n_batch, params.n_ubatch = sizes.n_batch, sizes.n_ubatch
+    params.n_outputs_max = params.n_outputs_max_per_seq = n_outputs
+    params.n_threads = params.n_threads_batch = spec.placement.threads
+    if settings.threads_batch > 0:
+        params.n_threads_batch = settings.threads_batch
+    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+    params.type_k = _GGML_TYPES[settings.cache_type_k]
+    params.type_v = _GGML_TYPES[settings.cache_type_v]
+    params.offload_kqv = settings.kv_offload
+    params.no_perf = True
+    params.rope_freq_scale = (
+        1 / settings.rope_scale if settings.rope_scale else settings.rope_freq_scale
+    )
+    if settings.rope_scaling:
+        params.rope_scaling_type = list(RopeScaling).index(settings.rope_scaling)
+    params.embeddings = not settings.generates
+    if pooling := PoolingName.RANK if settings.purpose is Purpose.RERANK else settings.pooling:
+        params.pooling_type = list(PoolingName).index(pooling)
+    with native.captured_errors() as errors:
+        context = llama_cpp.llama_init_from_model(weights.pointer, params)
+    if not context:
+        raise native.explained(f"cannot make a context of {sizes.n_ctx_total} tokens", errors)
+    return context

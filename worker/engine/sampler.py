@@ -1,0 +1,163 @@
+"""From a row of logits to a token, for one task."""
+
+import math
+import weakref
+from dataclasses import replace
+
+import llama_cpp
+import numpy as np
+
+from protocol.params import Params
+from protocol.results import Score
+from protocol.stages import Stage
+from protocol.tasks import Completion
+from worker.engine import chance
+from worker.engine.candidates import Candidates, Logits, shortlist
+from worker.engine.constraints import Gbnf, Guide
+from worker.engine.native import Pointer
+from worker.engine.scores import score
+from worker.engine.stages import RECIPES, REMEMBERING, stages_in_use
+from worker.engine.vocabulary import Vocabulary
+
+_COLDEST = 1e-5  # below this, dividing logits by the temperature could overflow
+
+
+class Sampler:
+    """Raises ValueError for a grammar that is bad, or that leaves no token to pick."""
+
+    def __init__(
+        self,
+        task: Completion,
+        prompt: list[int],
+        vocabulary: Vocabulary,
+        candidates: Candidates,
+        n_ctx: int,
+    ) -> None:
+        self._task, self._vocabulary, self._candidates = task, vocabulary, candidates
+        self._params = params = _bounded(task.params, n_ctx)
+        self._gbnf = Gbnf(params.grammar, vocabulary, candidates) if params.grammar else None
+        self._guide = Guide(task.guide, vocabulary) if task.guide else None
+        self._bias_ids, self._biases = _biases(params, vocabulary)
+        stages = stages_in_use(params)
+        self._chain = [(stage, self._make(stage)) for stage in stages]
+        self._remembering = [sampler for stage, sampler in self._chain if stage in REMEMBERING]
+        self._top_k = params.top_k if stages[:1] == [Stage.TOP_K] else 0
+        self._greedy = _is_greedy(params, stages) and not params.post_sampling_probs
+        self._place = 0
+        self.mu: float | None = None
+        """Mirostat's state."""
+        if params.mirostat:
+            self.mu = 2 * params.mirostat_tau if task.resume.mu is None else task.resume.mu
+        if self._remembering:
+            for token in prompt[-max(params.repeat_last_n, params.dry_penalty_last_n) :]:
+                self._remember(token)
+
+    def sample(self, raw: Logits) -> tuple[int, Score | None]:
+        logits = self._guide.mask(raw) if self._guide else raw
+        if len(self._bias_ids):
+            logits = logits.copy()
+            logits[self._bias_ids] += self._biases
+        token, surprise, scored = self._attempt(raw, logits, 0)
+        # Masking the vocabulary with GBNF takes milliseconds; checking one token, microseconds.
+        if self._gbnf and not self._gbnf.allows(token):
+            token, surprise, scored = self._attempt(raw, self._gbnf.mask(logits), 1)
+        if self.mu is not None:
+            self.mu -= self._params.mirostat_eta * (surprise - self._params.mirostat_tau)
+        return token, scored
+
+    def accept(self, token: int) -> None:
+        """Take in a token of the output: one just sampled, forced or replayed."""
+        self._place += 1
+        self._remember(token)
+        if token not in self._vocabulary.ending and (grammar := self._guide or self._gbnf):
+            grammar.accept(token)
+
+    def forced(self) -> list[int]:
+        """Next tokens that need no logits, because the schema allows no other text."""
+        if not self._guide or self._task.score_output:
+            return []
+        return self._guide.forced()
+
+    def _attempt(
+        self, raw: Logits, logits: Logits, attempt: int
+    ) -> tuple[int, float, Score | None]:
+        params, candidates, surprise = self._params, self._candidates, 0.0
+        if self._greedy:
+            token = int(logits.argmax())
+        else:
+            dice = chance.roll(params.seed, self._task.choice, self._place, attempt)
+            self._narrow(logits, dice)
+            place = chance.draw(candidates, dice.draw)
+            token = int(candidates.ids[place])
+            if params.mirostat:
+                surprise = -math.log2(candidates.probabilities()[place])
+        if not math.isfinite(logits[token]):
+            raise ValueError(_NO_TOKEN_LEFT)
+        if not self._task.score_output:
+            return token, surprise, None
+        among = (candidates.logits, candidates.ids) if params.post_sampling_probs else (raw, None)
+        return token, surprise, score(self._vocabulary, token, params.n_probs, *among)
+
+    def _narrow(self, logits: Logits, dice: chance.Dice) -> None:
+        params, candidates = self._params, self._candidates
+        ids = shortlist(logits, self._top_k) if self._top_k else None
+        if self._guide or self._gbnf:
+            allowed = (logits > -np.inf).nonzero()[0]
+            ids = allowed if ids is None or len(allowed) < len(ids) else ids
+        candidates.set(logits if ids is None else logits[ids], ids)
+        if not len(candidates.ids) or not math.isfinite(candidates.logits.max()):
+            raise ValueError(_NO_TOKEN_LEFT)
+        for stage, sampler in self._chain:
+            if stage is not Stage.XTC:
+                candidates.apply(sampler)
+            elif dice.xtc < params.xtc_probability:
+                chance.exclude_top_choices(candidates, params.xtc_threshold, params.min_keep)
+        if self.mu is not None:
+            chance.limit_surprise(candidates, params.mirostat, self.mu)
+
+    def _make(self, stage: Stage) -> Pointer:
+        if stage is Stage.XTC:
+            return None
+        sampler = RECIPES[stage].make(self._params, self._vocabulary)
+        weakref.finalize(self, llama_cpp.llama_sampler_free, sampler)
+        return sampler
+
+    def _remember(self, token: int) -> None:
+        for sampler in self._remembering:
+            llama_cpp.llama_sampler_accept(sampler, token)
+
+
+_NO_TOKEN_LEFT = "no token is left to pick: the grammar, logit_bias and ignore_eos rule out all"
+
+
+def _bounded(params: Params, n_ctx: int) -> Params:
+    """llama.cpp allocates a window of whatever length it is given."""
+
+    def window(n: int) -> int:
+        return n_ctx if n < 0 else min(n, n_ctx)
+
+    return replace(
+        params,
+        repeat_last_n=window(params.repeat_last_n),
+        dry_penalty_last_n=window(params.dry_penalty_last_n),
+        temperature=params.temperature if params.temperature >= _COLDEST else 0.0,
+        dynatemp_range=0.0 if params.mirostat else params.dynatemp_range,
+    )
+
+
+def _is_greedy(params: Params, stages: list[Stage]) -> bool:
+    """Whether the chain can only ever pick the best logit."""
+    keep_the_best = {Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TOP_N_SIGMA, Stage.TEMPERATURE}
+    cold = Stage.TEMPERATURE in stages and params.temperature == 0 and params.dynatemp_range <= 0
+    single = Stage.TOP_K in stages and params.top_k == 1
+    return (cold or single) and keep_the_best.issuperset(stages)
+
+
+def _biases(params: Params, vocabulary: Vocabulary) -> tuple[np.ndarray, Logits]:
+    total: dict[int, float] = {}
+    for token, bias in params.logit_bias:
+        total[token] = total.get(token, 0.0) + bias
+    vocabulary.check(list(total))
+    banned = [*vocabulary.suppressed, *(vocabulary.ending if params.ignore_eos else ())]
+    total |= dict.fromkeys(banned, -math.inf)
+    return np.array(list(total), np.intp), np.array(list(total.values()), np.float32)

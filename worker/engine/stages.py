@@ -1,0 +1,80 @@
+"""The deterministic sampler stages, which llama.cpp runs."""
+
+import ctypes
+from collections.abc import Callable
+from typing import NamedTuple
+
+import llama_cpp as lib
+
+from protocol.params import Params
+from protocol.stages import Stage
+from worker.engine.native import Pointer, c_array
+from worker.engine.vocabulary import Vocabulary
+
+
+class Recipe(NamedTuple):
+    in_use: Callable[[Params], bool]
+    make: Callable[[Params, Vocabulary], Pointer]
+
+
+def _penalizes(p: Params) -> bool:
+    return bool(
+        p.repeat_last_n and (p.repeat_penalty != 1 or p.frequency_penalty or p.presence_penalty)
+    )
+
+
+def _penalties(p: Params, vocabulary: Vocabulary) -> Pointer:
+    return lib.llama_sampler_init_penalties(
+        vocabulary.size, p.repeat_last_n, p.repeat_penalty, p.frequency_penalty, p.presence_penalty
+    )
+
+
+def _dry(p: Params, vocabulary: Vocabulary) -> Pointer:
+    breakers = c_array(ctypes.c_char_p, [text.encode() for text in p.dry_sequence_breakers])
+    base = p.dry_base if p.dry_base >= 1 else Params().dry_base
+    return lib.llama_sampler_init_dry(
+        vocabulary.pointer,
+        p.dry_multiplier,
+        base,
+        p.dry_allowed_length,
+        p.dry_penalty_last_n,
+        breakers,
+        len(breakers),
+    )
+
+
+RECIPES = {
+    Stage.PENALTIES: Recipe(_penalizes, _penalties),
+    Stage.DRY: Recipe(lambda p: bool(p.dry_multiplier and p.dry_penalty_last_n), _dry),
+    Stage.TOP_N_SIGMA: Recipe(
+        lambda p: p.top_n_sigma > 0, lambda p, _: lib.llama_sampler_init_top_n_sigma(p.top_n_sigma)
+    ),
+    Stage.TOP_K: Recipe(lambda p: p.top_k > 0, lambda p, _: lib.llama_sampler_init_top_k(p.top_k)),
+    Stage.TYPICAL: Recipe(
+        lambda p: p.typical_p < 1,
+        lambda p, _: lib.llama_sampler_init_typical(p.typical_p, p.min_keep),
+    ),
+    Stage.TOP_P: Recipe(
+        lambda p: p.top_p < 1, lambda p, _: lib.llama_sampler_init_top_p(p.top_p, p.min_keep)
+    ),
+    Stage.MIN_P: Recipe(
+        lambda p: p.min_p > 0, lambda p, _: lib.llama_sampler_init_min_p(p.min_p, p.min_keep)
+    ),
+    Stage.TEMPERATURE: Recipe(
+        lambda p: p.temperature != 1 or p.dynatemp_range > 0,
+        lambda p, _: lib.llama_sampler_init_temp_ext(
+            p.temperature, p.dynatemp_range, p.dynatemp_exponent
+        ),
+    ),
+    Stage.INFILL: Recipe(
+        lambda _: True, lambda _, vocabulary: lib.llama_sampler_init_infill(vocabulary.pointer)
+    ),
+}
+REMEMBERING = {Stage.PENALTIES, Stage.DRY}  # the stages that must be told of each token
+
+
+def stages_in_use(params: Params) -> list[Stage]:
+    """The stages that change anything, in order. Mirostat replaces all but the temperature."""
+    order = [Stage.TEMPERATURE] if params.mirostat else params.samplers
+    xtc = params.xtc_probability > 0 and params.xtc_threshold <= 0.5
+    return [s for s in order if (xtc if s is Stage.XTC else RECIPES[s].in_use(params))]

@@ -1,0 +1,135 @@
+"""A loaded model: its weights, metadata and LoRA adapters."""
+
+import ctypes
+from dataclasses import replace
+from typing import Any
+
+import llama_cpp
+
+from protocol.options import declared
+from protocol.params import Params
+from protocol.stages import stages_in
+from worker.engine import devices, native
+from worker.engine.native import Pointer, address, c_array
+from worker.settings.model import LoadMode, ModelSettings, SplitMode
+from worker.settings.spec import Spec
+from worker.settings.values import MetadataValue
+
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+_RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
+    "sequence": "samplers",
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+} | {
+    name: name
+    for name in (
+        "top_k",
+        "top_p",
+        "min_p",
+        "xtc_probability",
+        "xtc_threshold",
+        "mirostat",
+        "mirostat_tau",
+        "mirostat_eta",
+    )
+}
+
+
+class Weights:
+    def __init__(self, path: str, spec: Spec, *, vocabulary_only: bool = False) -> None:
+        native.start()
+        settings = spec.settings
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = vocabulary_only
+        # llama.cpp keeps pointers into these arrays for as long as the model lives.
+        self._metadata = params.kv_overrides = _metadata_overrides(settings)
+        names = spec.placement.devices
+        self._devices = c_array(ctypes.c_void_p, [*map(devices.device_named, names), None])
+        params.devices = address(self._devices)
+        if not vocabulary_only:
+            self._tensors = _tensor_overrides(settings)
+            self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
+            params.tensor_buft_overrides = address(self._tensors)
+            params.tensor_split = self._shares
+            params.n_gpu_layers = spec.sizes.n_gpu_layers if names else 0
+            if names:
+                params.split_mode = list(SplitMode).index(settings.split_mode)
+                params.main_gpu = settings.main_gpu if len(names) > 1 else 0
+            params.load_mode = _load_mode(settings)
+            params.use_extra_bufts = settings.repack
+            params.no_host = settings.no_host
+            params.check_tensors = settings.check_tensors
+        with native.captured_errors() as errors:
+            self.pointer: Pointer = llama_cpp.llama_model_load_from_file(path.encode(), params)
+        if not self.pointer:
+            raise native.explained(f"llama.cpp cannot load {path}", errors)
+
+    def metadata(self, key: str) -> str:
+        size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
+        if size < 0:
+            return ""
+        buffer = ctypes.create_string_buffer(size + 1)
+        llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
+        return buffer.value.decode(errors="replace")
+
+    def template(self, name: str | None = None) -> str:
+        text = llama_cpp.llama_model_chat_template(self.pointer, name and name.encode())
+        return str((text or b"").decode(errors="replace"))
+
+    def recommended_params(self) -> Params:
+        fields = {field.name: field for field in declared(Params)}
+        params = Params()
+        for key, name in _RECOMMENDED.items():
+            if text := self.metadata(f"general.sampling.{key}"):
+                field = fields[name]
+                try:
+                    value: Any = stages_in(text) if name == "samplers" else field.type(float(text))
+                    params = replace(params, **{name: field.option.bounded(value)})
+                except (ValueError, OverflowError) as error:
+                    native.log.warning("ignoring the model's general.sampling.%s: %s", key, error)
+        return params
+
+    def load_adapter(self, path: str) -> Pointer:
+        with native.captured_errors() as errors:
+            adapter = llama_cpp.llama_adapter_lora_init(self.pointer, path.encode())
+        if not adapter:
+            raise native.explained(f"cannot load the LoRA adapter {path}", errors)
+        return adapter
+
+
+def _load_mode(settings: ModelSettings) -> int:
+    mode = settings.load_mode
+    if mode is LoadMode.AUTO and settings.mlock:
+        mode = LoadMode.MMAP_MLOCK if settings.mmap else LoadMode.MLOCK
+    elif mode is LoadMode.AUTO and not settings.mmap:
+        mode = LoadMode.NONE
+    return -1 if mode is LoadMode.AUTO else list(LoadMode).index(mode)
+
+
+class _TensorOverride(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _tensor_overrides(settings: ModelSettings) -> Any:
+    on_cpu = [rf"blk\.{layer}{_EXPERTS}" for layer in range(settings.n_cpu_moe)]
+    on_cpu += [_EXPERTS] * settings.cpu_moe
+    pairs = [*settings.tensor_overrides, *((pattern, "CPU") for pattern in on_cpu)]
+    entries = [(pattern.encode(), devices.buffer_type_named(buffer)) for pattern, buffer in pairs]
+    return c_array(_TensorOverride, [*entries, (None, None)]) if entries else None
+
+
+def _metadata_overrides(settings: ModelSettings) -> Any:
+    members: dict[type[MetadataValue], str] = {  # in the order of their tags
+        int: "val_i64",
+        float: "val_f64",
+        bool: "val_bool",
+        str: "val_str",
+    }
+    entries = (llama_cpp.llama_model_kv_override * (len(settings.metadata_overrides) + 1))()
+    for entry, (key, value) in zip(entries, settings.metadata_overrides, strict=False):
+        entry.key, entry.tag = key.encode(), list(members).index(type(value))
+        setattr(
+            entry.value, members[type(value)], value.encode() if isinstance(value, str) else value
+        )
+    return entries

@@ -1,0 +1,118 @@
+"""A worker's end of the socket."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from protocol.codec import BadFrame, WrongVersion, decode_to_worker, encode
+from protocol.messages import Hello, Orders, Pulse, Refusal, Stranger, ToGateway
+from protocol.tasks import EVERY_TASK, Cancel, Task
+from worker.settings.spec import Route
+
+log = logging.getLogger(__name__)
+
+_IDLE_MILLISECONDS = 250
+_PULSE_SECONDS = 1.0
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic is slow
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+_HANDSHAKE_TRIES = 3  # a gateway that is going down also breaks one off
+
+
+REFUSED = "refused by the gateway: "
+
+
+class Refused(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(REFUSED + reason)
+
+
+class Link:
+    def __init__(
+        self, route: Route, on_turn: Callable[[], None], pulse: Callable[[], Pulse] = Pulse
+    ) -> None:
+        """`on_turn` is called once a step, and a few times a second when idle."""
+        self._route, self._on_turn, self._pulse = route, on_turn, pulse
+        self._socket = _dealer(route)
+        self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
+            _HANDSHAKE_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        )
+        self._connected = False
+        self._broken_handshakes = 0
+        self._next_pulse = 0.0
+
+    def introduce(self, hello: Hello) -> None:
+        self._hello = hello
+        self._socket.connect(self._route.endpoint)
+        self.send(hello)
+
+    def send(self, message: ToGateway) -> None:
+        self._socket.send(encode(message))
+
+    def receive(self, *, wait: bool) -> list[Task]:
+        self._on_turn()
+        if (now := time.monotonic()) > self._next_pulse:
+            self._next_pulse = now + _PULSE_SECONDS
+            self._watch_connection()
+            if self._connected:
+                self.send(self._pulse())
+        if wait:
+            self._socket.poll(_IDLE_MILLISECONDS)
+        tasks: list[Task] = []
+        while int(self._socket.getsockopt(_EVENTS)) & _READABLE:
+            tasks += self._tasks_in(self._socket.recv())
+        return tasks
+
+    def _tasks_in(self, frame: bytes) -> tuple[Task, ...]:
+        try:
+            message = decode_to_worker(frame)
+        except WrongVersion as error:
+            raise Refused(f"it speaks {error}") from None
+        except BadFrame as error:
+            log.warning("dropped a frame: %s", error)
+            return ()
+        match message:
+            case Orders():
+                return message.tasks
+            case Stranger():
+                self.send(self._hello)
+                return (Cancel(EVERY_TASK),)
+            case Refusal():
+                raise Refused(message.reason)
+
+    def _watch_connection(self) -> None:
+        while self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)["event"]
+            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                raise Refused("this worker's key is not among its --allowed-keys")
+            self._broken_handshakes += bool(event & _HANDSHAKE_FAILED)
+            if self._connected:
+                self._broken_handshakes = 0
+            elif self._broken_handshakes >= _HANDSHAKE_TRIES:
+                raise Refused("it breaks off the handshake, so --gateway-key is not its key")
+
+
+def _dealer(route: Route) -> zmq.Socket[bytes]:
+    options: dict[int, int | bytes] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.LINGER: 0}
+    if route.gateway_key:
+        options |= {
+            zmq.CURVE_SERVERKEY: route.gateway_key.encode(),
+            zmq.CURVE_PUBLICKEY: route.public_key.encode(),
+            zmq.CURVE_SECRETKEY: route.secret_key.encode(),
+            zmq.IPV6: "[" in route.endpoint,
+            zmq.CONNECT_TIMEOUT: 3000,
+            # Without heartbeats, a connection across a partition would stay open for hours.
+            zmq.HEARTBEAT_IVL: 1000,
+            zmq.HEARTBEAT_TIMEOUT: 10_000,
+        }
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    for option, value in options.items():
+        socket.setsockopt(option, value)
+    return socket

@@ -1,0 +1,1 @@
+"""Flags, variables and config files, and the model and worker settings that they fill."""

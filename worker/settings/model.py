@@ -1,0 +1,372 @@
+"""Which model to serve, and how its workers run it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from protocol.model import Adapter, Purpose
+from protocol.options import INT32_MAX, Option, comma_list
+from worker.settings import values
+from worker.settings.values import AUTO, MetadataValue
+
+MAX_SLOTS = 256  # llama.cpp's most sequences in one context
+
+
+class Switch(StrEnum):
+    ON = "on"
+    OFF = "off"
+    AUTO = "auto"
+
+
+class CacheType(StrEnum):
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    F8_E4M3 = "f8_e4m3"
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
+    Q4_1 = "q4_1"
+    IQ4_NL = "iq4_nl"
+    Q5_0 = "q5_0"
+    Q5_1 = "q5_1"
+
+
+# The members of the next four stand in the order of their numbers in llama.h.
+class SplitMode(StrEnum):
+    NONE = "none"
+    LAYER = "layer"
+    ROW = "row"
+    TENSOR = "tensor"
+
+
+class RopeScaling(StrEnum):
+    NONE = "none"
+    LINEAR = "linear"
+    YARN = "yarn"
+
+
+class PoolingName(StrEnum):
+    NONE = "none"
+    MEAN = "mean"
+    CLS = "cls"
+    LAST = "last"
+    RANK = "rank"
+
+
+class LoadMode(StrEnum):
+    NONE = "none"
+    MMAP = "mmap"
+    MLOCK = "mlock"
+    MMAP_MLOCK = "mmap+mlock"
+    DIRECT = "dio"
+    AUTO = "auto"
+
+
+def _arg(help: str, flags: str, env: str, low: float | None = None, negations: str = "") -> Option:
+    high = None if low is None else INT32_MAX
+    return Option(help, flags, negations, env=f"LLAMA_ARG_{env}", low=low, high=high)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSettings:
+    model: Annotated[str, _arg("a GGUF file or a safetensors folder", "-m --model", "MODEL")] = ""
+    hf_repo: Annotated[
+        str, _arg("a hub repository, owner/name[:quant]", "-hf -hfr --hf-repo", "HF_REPO")
+    ] = ""
+    hf_file: Annotated[str, _arg("the file to take from it", "-hff --hf-file", "HF_FILE")] = ""
+    hf_token: Annotated[str, Option("hub access token", "-hft --hf-token")] = ""
+    offline: Annotated[bool, _arg("use only what is cached", "--offline", "OFFLINE")] = False
+    aliases: Annotated[
+        tuple[str, ...],
+        Option(
+            "the model's names in the API",
+            "-a --alias",
+            env="LLAMA_ARG_ALIAS",
+            parse=comma_list,
+            repeats=True,
+        ),
+    ] = ()
+
+    embeddings: Annotated[
+        bool, _arg("serve embeddings", "--embedding --embeddings", "EMBEDDINGS")
+    ] = False
+    reranking: Annotated[bool, _arg("serve reranking", "--rerank --reranking", "RERANKING")] = False
+    pooling: Annotated[
+        PoolingName | None, _arg("pooling, if not the model's own", "--pooling", "POOLING")
+    ] = None
+
+    workers: Annotated[
+        int, Option("how many workers; 0 is one for each GPU", "--workers", low=0, high=1024)
+    ] = 0
+    gpus: Annotated[
+        tuple[int, ...],
+        Option("which visible GPUs to use, as in 0-2", "--gpus", parse=values.gpu_numbers),
+    ] = ()
+    gpus_per_worker: Annotated[
+        int, Option("GPUs that share one copy", "--gpus-per-worker", low=1, high=16)
+    ] = 1
+    devices: Annotated[
+        tuple[str, ...],
+        Option(
+            "devices of one split model, or none",
+            "-dev --device",
+            env="LLAMA_ARG_DEVICE",
+            parse=comma_list,
+        ),
+    ] = ()
+    n_gpu_layers: Annotated[
+        int,
+        Option(
+            "layers on the GPU: a number, auto or all",
+            "-ngl --gpu-layers --n-gpu-layers",
+            env="LLAMA_ARG_N_GPU_LAYERS",
+            parse=values.layers,
+            high=INT32_MAX,
+        ),
+    ] = AUTO
+    split_mode: Annotated[
+        SplitMode, _arg("how GPUs share a model", "-sm --split-mode", "SPLIT_MODE")
+    ] = SplitMode.LAYER
+    tensor_split: Annotated[
+        tuple[float, ...],
+        Option(
+            "each GPU's share",
+            "-ts --tensor-split",
+            env="LLAMA_ARG_TENSOR_SPLIT",
+            parse=values.proportions,
+        ),
+    ] = ()
+    main_gpu: Annotated[int, _arg("a worker's main GPU", "-mg --main-gpu", "MAIN_GPU", 0)] = 0
+    threads: Annotated[
+        int,
+        Option("threads of each worker", "-t --threads", env="LLAMA_ARG_THREADS", low=-1, high=512),
+    ] = AUTO
+    threads_batch: Annotated[
+        int, Option("threads for batches", "-tb --threads-batch", low=-1, high=512)
+    ] = AUTO
+    worker_timeout: Annotated[
+        float,
+        Option("seconds of silence after which a worker is replaced", "--worker-timeout", low=1),
+    ] = 30.0
+
+    n_ctx: Annotated[
+        int, _arg("context of each worker; 0 fits it", "-c --ctx-size", "CTX_SIZE", 0)
+    ] = 0
+    n_slots: Annotated[
+        int,
+        Option(
+            "slots of each worker",
+            "-np --parallel",
+            env="LLAMA_ARG_N_PARALLEL",
+            low=-1,
+            high=MAX_SLOTS,
+        ),
+    ] = AUTO
+    kv_unified: Annotated[
+        bool | None,
+        _arg(
+            "let each slot use the whole context",
+            "-kvu --kv-unified",
+            "KV_UNIFIED",
+            negations="-no-kvu --no-kv-unified",
+        ),
+    ] = None
+    n_batch: Annotated[int | None, _arg("most tokens in a step", "-b --batch-size", "BATCH", 1)] = (
+        None
+    )
+    n_ubatch: Annotated[
+        int | None, _arg("most tokens computed at once", "-ub --ubatch-size", "UBATCH", 1)
+    ] = None
+    flash_attention: Annotated[
+        Switch, _arg("flash attention", "-fa --flash-attn", "FLASH_ATTN")
+    ] = Switch.AUTO
+    cache_type_k: Annotated[
+        CacheType, _arg("type of cached keys", "-ctk --cache-type-k", "CACHE_TYPE_K")
+    ] = CacheType.F16
+    cache_type_v: Annotated[
+        CacheType, _arg("type of cached values", "-ctv --cache-type-v", "CACHE_TYPE_V")
+    ] = CacheType.F16
+    swa_full: Annotated[bool, _arg("cache beyond a sliding window", "--swa-full", "SWA_FULL")] = (
+        False
+    )
+    kv_offload: Annotated[
+        bool,
+        _arg(
+            "keep the cache on the GPU",
+            "-kvo --kv-offload",
+            "KV_OFFLOAD",
+            negations="-nkvo --no-kv-offload",
+        ),
+    ] = True
+    context_shift: Annotated[
+        bool,
+        _arg(
+            "drop old tokens at a full context",
+            "--context-shift",
+            "CONTEXT_SHIFT",
+            negations="--no-context-shift",
+        ),
+    ] = False
+    slot_save_path: Annotated[
+        str, _arg("folder for slot files", "--slot-save-path", "SLOT_SAVE_PATH")
+    ] = ""
+    special: Annotated[bool, Option("show control tokens in the output", "-sp --special")] = False
+
+    cache_ram: Annotated[
+        int | None,
+        _arg(
+            "MiB of host memory for caches that lost their slot; -1 is no limit",
+            "-cram --cache-ram",
+            "CACHE_RAM",
+            -1,
+        ),
+    ] = None
+    n_checkpoints: Annotated[
+        int,
+        _arg(
+            "places that a hybrid or sliding-window slot can go back to",
+            "-ctxcp --ctx-checkpoints --swa-checkpoints",
+            "CTX_CHECKPOINTS",
+            0,
+        ),
+    ] = 8
+    speculation: Annotated[
+        bool,
+        Option(
+            "none turns speculative decoding off",
+            "--spec-type",
+            env="LLAMA_ARG_SPEC_TYPE",
+            parse=values.speculation,
+        ),
+    ] = True
+    draft_model: Annotated[
+        str,
+        _arg(
+            "a small model that drafts tokens",
+            "-md --model-draft --spec-draft-model",
+            "SPEC_DRAFT_MODEL",
+        ),
+    ] = ""
+    draft_hf_repo: Annotated[
+        str,
+        _arg(
+            "the same, from the hub",
+            "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+            "SPEC_DRAFT_HF_REPO",
+        ),
+    ] = ""
+
+    adapters: Annotated[
+        tuple[Adapter, ...], Option("LoRA adapters", "--lora", parse=values.adapters, repeats=True)
+    ] = ()
+    scaled_adapters: Annotated[
+        tuple[Adapter, ...],
+        Option(
+            "LoRA adapters as FILE:SCALE",
+            "--lora-scaled",
+            parse=values.scaled_adapters,
+            repeats=True,
+        ),
+    ] = ()
+    adapters_off: Annotated[
+        bool, Option("load adapters at scale 0", "--lora-init-without-apply")
+    ] = False
+
+    rope_scaling: Annotated[
+        RopeScaling | None, _arg("RoPE scaling", "--rope-scaling", "ROPE_SCALING_TYPE")
+    ] = None
+    rope_scale: Annotated[
+        float, _arg("stretch the context by this", "--rope-scale", "ROPE_SCALE", 0)
+    ] = 0.0
+    rope_freq_base: Annotated[
+        float, _arg("RoPE base frequency", "--rope-freq-base", "ROPE_FREQ_BASE", 0)
+    ] = 0.0
+    rope_freq_scale: Annotated[
+        float, _arg("RoPE frequency scale", "--rope-freq-scale", "ROPE_FREQ_SCALE", 0)
+    ] = 0.0
+    yarn_orig_ctx: Annotated[
+        int, _arg("context before YaRN", "--yarn-orig-ctx", "YARN_ORIG_CTX", 0)
+    ] = 0
+    yarn_ext_factor: Annotated[
+        float, _arg("YaRN extrapolation", "--yarn-ext-factor", "YARN_EXT_FACTOR")
+    ] = -1.0
+    yarn_attn_factor: Annotated[
+        float, _arg("YaRN attention scale", "--yarn-attn-factor", "YARN_ATTN_FACTOR")
+    ] = -1.0
+    yarn_beta_slow: Annotated[
+        float, _arg("YaRN high correction", "--yarn-beta-slow", "YARN_BETA_SLOW")
+    ] = -1.0
+    yarn_beta_fast: Annotated[
+        float, _arg("YaRN low correction", "--yarn-beta-fast", "YARN_BETA_FAST")
+    ] = -1.0
+
+    load_mode: Annotated[
+        LoadMode, _arg("how weights are loaded", "-lm --load-mode", "LOAD_MODE")
+    ] = LoadMode.AUTO
+    mmap: Annotated[bool, _arg("map the weights", "--mmap", "MMAP", negations="--no-mmap")] = True
+    mlock: Annotated[bool, _arg("lock the weights in memory", "--mlock", "MLOCK")] = False
+    repack: Annotated[
+        bool, _arg("repack weights for this CPU", "--repack", "REPACK", negations="-nr --no-repack")
+    ] = True
+    no_host: Annotated[bool, _arg("bypass the host buffer", "--no-host", "NO_HOST")] = False
+    op_offload: Annotated[
+        bool, Option("run host tensors' operations on the GPU", "--op-offload", "--no-op-offload")
+    ] = True
+    check_tensors: Annotated[bool, Option("check the weights while loading", "--check-tensors")] = (
+        False
+    )
+    tensor_overrides: Annotated[
+        tuple[tuple[str, str], ...],
+        Option(
+            "place tensors, as PATTERN=BUFFER",
+            "-ot --override-tensor",
+            env="LLAMA_ARG_OVERRIDE_TENSOR",
+            parse=values.tensor_overrides,
+            repeats=True,
+        ),
+    ] = ()
+    cpu_moe: Annotated[bool, _arg("keep all experts on the CPU", "-cmoe --cpu-moe", "CPU_MOE")] = (
+        False
+    )
+    n_cpu_moe: Annotated[
+        int,
+        Option(
+            "keep the first layers' experts there",
+            "-ncmoe --n-cpu-moe",
+            env="LLAMA_ARG_N_CPU_MOE",
+            low=0,
+            high=1024,
+        ),
+    ] = 0
+    metadata_overrides: Annotated[
+        tuple[tuple[str, MetadataValue], ...],
+        Option(
+            "override metadata, as KEY=TYPE:VALUE",
+            "--override-kv",
+            parse=values.metadata_overrides,
+            repeats=True,
+        ),
+    ] = ()
+
+    @property
+    def purpose(self) -> Purpose:
+        if self.reranking or (self.embeddings and self.pooling is PoolingName.RANK):
+            return Purpose.RERANK
+        return Purpose.EMBEDDING if self.embeddings else Purpose.COMPLETION
+
+    @property
+    def generates(self) -> bool:
+        return self.purpose is Purpose.COMPLETION
+
+    @property
+    def all_adapters(self) -> tuple[Adapter, ...]:
+        return self.adapters + self.scaled_adapters
+
+    @property
+    def name(self) -> str:
+        """What the API calls the model."""
+        return (
+            self.aliases[0]
+            if self.aliases
+            else self.hf_repo or self.model.rstrip("/").rpartition("/")[2]
+        )

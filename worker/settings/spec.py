@@ -1,0 +1,51 @@
+"""What a launcher hands a process that it starts: the settings, with every choice made."""
+
+from dataclasses import dataclass
+
+from protocol.messages import Status
+from worker.settings.model import ModelSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    """The same for every worker of a model, and across restarts."""
+
+    n_slots: int
+    n_ctx: int  # of one slot
+    n_ctx_total: int
+    unified: bool
+    n_batch: int
+    n_ubatch: int
+    n_gpu_layers: int  # negative for all
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    label: str = "CPU"
+    devices: tuple[str, ...] = ()  # ggml's names, as the worker sees them
+    cuda_visible: str = ""  # its CUDA_VISIBLE_DEVICES
+    cores: tuple[int, ...] = ()  # empty for all that the launcher may use
+    threads: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """The way to the gateway. The keys are for CURVE, over TCP."""
+
+    endpoint: str
+    gateway_key: str = ""
+    public_key: str = ""
+    secret_key: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    status: Status
+    route: Route
+    path: str
+    settings: ModelSettings
+    sizes: Sizes
+    placement: Placement
+    draft_path: str = ""
+    shelf_bytes: int = 0  # its share of --cache-ram
+    verbose: bool = False

@@ -1,0 +1,81 @@
+"""Readers for the flag values that have a syntax of their own."""
+
+import math
+import re
+
+from protocol.model import Adapter
+from protocol.options import comma_list
+
+AUTO = -1
+ALL_LAYERS = -2
+_METADATA_BYTES = 127  # llama.cpp's buffers for an overriding key and string
+
+MetadataValue = int | float | bool | str
+
+
+def layers(text: str) -> int:
+    named = {"auto": AUTO, "all": ALL_LAYERS}
+    if text.lower() in named:
+        return named[text.lower()]
+    if not re.fullmatch(r"-?\d+", text):
+        raise ValueError("write a number, auto or all")
+    return max(int(text), ALL_LAYERS)
+
+
+def speculation(text: str) -> bool:
+    """llama-server's n-gram variants all stand for our one lookup."""
+    kinds = set(comma_list(text.lower()))
+    if not all(kind in ("none", "draft-simple") or kind.startswith("ngram") for kind in kinds):
+        raise ValueError("choose from none, ngram and draft-simple")
+    return kinds != {"none"}
+
+
+def proportions(text: str) -> tuple[float, ...]:
+    shares = tuple(float(share) for share in comma_list(text.replace("/", ",")))
+    if not any(shares) or not all(0 <= share < math.inf for share in shares):
+        raise ValueError("write proportions, as in 3,1")
+    return shares
+
+
+def gpu_numbers(text: str) -> tuple[int, ...]:
+    numbers: list[int] = []
+    for item in comma_list(text):
+        match = re.fullmatch(r"(\d{1,3})(?:\s*-\s*(\d{1,3}))?", item)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError("write GPU numbers, as in 0,1 or 0-2")
+        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return tuple(dict.fromkeys(numbers))
+
+
+def adapters(text: str) -> tuple[Adapter, ...]:
+    return tuple(Adapter(path, 1.0) for path in comma_list(text))
+
+
+def scaled_adapters(text: str) -> tuple[Adapter, ...]:
+    pairs = [item.rpartition(":") for item in comma_list(text)]
+    if not all(path and re.fullmatch(r"\s*-?(\d+\.?\d*|\.\d+)", scale) for path, _, scale in pairs):
+        raise ValueError("write FILE:SCALE, as in style.gguf:0.5")
+    return tuple(Adapter(path, float(scale)) for path, _, scale in pairs)
+
+
+def tensor_overrides(text: str) -> tuple[tuple[str, str], ...]:
+    pairs = [item.rpartition("=") for item in comma_list(text)]
+    if not all(pattern and buffer for pattern, _, buffer in pairs):
+        raise ValueError("write PATTERN=BUFFER, as in exps=CPU")
+    return tuple((pattern, buffer) for pattern, _, buffer in pairs)
+
+
+def metadata_overrides(text: str) -> tuple[tuple[str, MetadataValue], ...]:
+    return tuple(map(_metadata_override, comma_list(text)))
+
+
+def _metadata_override(text: str) -> tuple[str, MetadataValue]:
+    match = re.fullmatch(r"([^=]+)=(?:(int|float|str):(.*)|bool:(true|false))", text)
+    if not match:
+        raise ValueError("write KEY=TYPE:VALUE, where TYPE is int, float, bool or str")
+    key, kind, value, switch = match.groups()
+    if max(len(key.encode()), len((value or "").encode())) > _METADATA_BYTES:
+        raise ValueError(f"a key or value holds at most {_METADATA_BYTES} bytes")
+    if switch:
+        return key, switch == "true"
+    return key, {"int": int, "float": float, "str": str}[kind](value)

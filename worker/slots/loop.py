@@ -1,0 +1,190 @@
+"""The slot loop of a worker that generates text."""
+
+import time
+
+from protocol.messages import Step
+from protocol.model import ModelInfo
+from protocol.results import (
+    Cancelled,
+    Failure,
+    Preempted,
+    Progress,
+    PromptScores,
+    Result,
+    SlotErased,
+)
+from protocol.tasks import Cancel, Completion, SlotErase, SlotRestore, SlotSave, Task
+from worker.engine.candidates import Logits
+from worker.engine.engine import Engine
+from worker.engine.plan import CacheFull, Chunk, Plan
+from worker.link import Link
+from worker.settings.spec import Spec
+from worker.slots.drafting import Drafter, Wish
+from worker.slots.extend import Extender
+from worker.slots.generation import Generation
+from worker.slots.pace import Pace
+from worker.slots.reuse import Reuse
+from worker.slots.scheduler import Budget, Turn, next_turn, schedule
+from worker.slots.shelf import Shelf
+from worker.slots.slot import CacheKey, Phase, Slot, token_array
+from worker.slots.store import SlotStore
+
+
+class SlotLoop:
+    def __init__(
+        self,
+        link: Link,
+        engine: Engine,
+        info: ModelInfo,
+        spec: Spec,
+        store: SlotStore,
+        drafter: Drafter | None,
+    ) -> None:
+        self._link, self._engine, self._info, self._settings = link, engine, info, spec.settings
+        self._store, self._drafter = store, drafter
+        self._slots = [Slot(id) for id in range(info.n_slots)]
+        self._generations: dict[Slot, Generation] = {}  # oldest first
+        self._reuse = Reuse(
+            self._slots, engine.cache, Shelf(spec.shelf_bytes), spec.settings.n_checkpoints
+        )
+        self._extender = Extender(engine.cache, shares_cells=spec.sizes.unified)
+        seconds = engine.warm_up()
+        self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
+        self._turn = Turn()
+        self._results: list[Result] = []
+        self._caches_changed = False
+
+    def step(self) -> None:
+        for task in self._link.receive(wait=not self._generations):
+            self._admit(task)
+        self._place()
+        budget = self._budget()
+        plan = schedule(self._slots, self._turn.scales, budget)
+        seconds = self._run(plan, budget) if plan.chunks else 0.0
+        self._report(plan, seconds)
+
+    def _admit(self, task: Task) -> None:
+        self._caches_changed = True
+        try:
+            match task:
+                case Completion():
+                    self._start(task)
+                case Cancel():
+                    for slot in [slot for slot in self._generations if task.ends(slot.task)]:
+                        self._release(slot, Cancelled(slot.task))
+                case SlotSave():
+                    self._results.append(self._store.save(task, self._slots[task.slot]))
+                case SlotRestore():
+                    self._results.append(self._store.restore(task, self._slots[task.slot]))
+                case SlotErase():
+                    self._results.append(SlotErased(task.id, self._slots[task.slot].position))
+                    self._reuse.erase(self._slots[task.slot])
+                case _:
+                    raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
+        except (ValueError, OSError) as error:
+            self._results.append(Failure(task.id, str(error), isinstance(error, ValueError)))
+
+    def _start(self, task: Completion) -> None:
+        generation = Generation(task, self._engine, self._info, self._settings)
+        slot = self._slots[task.slot]
+        self._generations[slot] = generation
+        slot.phase, slot.task, slot.key = Phase.WAITING, task.id, CacheKey(task.scales, task.salt)
+        slot.pending.extend(generation.opening)
+        slot.scores_prompt = task.score_prompt
+
+    def _place(self) -> None:
+        waiting = [
+            (slot, generation.task.params.cache_prompt and not slot.scores_prompt)
+            for slot, generation in self._generations.items()
+            if slot.phase is Phase.WAITING
+        ]
+        for slot in self._reuse.place(waiting) if waiting else ():
+            self._generations[slot].n_cached = slot.position
+            self._caches_changed = True
+
+    def _budget(self) -> Budget:
+        """Also settles whose turn it is, and what the streams would like to have checked."""
+        self._turn = next_turn(self._slots, self._turn)
+        streams = [slot for slot in self._generations if slot.phase is Phase.DECODE]
+        if self._drafter and streams:
+            self._draft(self._drafter, streams)
+        prefill = self._pace.prefill_budget(streaming=bool(streams))
+        return Budget(self._engine.n_batch, prefill, self._engine.n_outputs)
+
+    def _draft(self, drafter: Drafter, streams: list[Slot]) -> None:
+        wishes = []
+        for slot in streams:
+            params, room = self._generations[slot].task.params, self._generations[slot].room
+            wishes.append(Wish(slot, params, min(params.speculative_n_max, room - 1)))
+        for (slot, params, _), draft in zip(wishes, drafter.draft(wishes), strict=True):
+            slot.draft = draft if len(draft) >= params.speculative_n_min else []
+
+    def _run(self, plan: Plan, budget: Budget) -> float:
+        prompts = [c for c in plan.chunks if self._slots[c.sequence].phase is Phase.PREFILL]
+        started = time.monotonic()
+        try:
+            outputs = self._engine.run(plan)
+        except CacheFull:
+            self._make_room()
+            return 0.0
+        seconds = time.monotonic() - started
+        self._pace.record(seconds, sum(len(chunk.tokens) for chunk in prompts), budget.prefill)
+        for chunk, rows in zip(plan.chunks, outputs, strict=True):
+            self._advance(self._slots[chunk.sequence], chunk, rows)
+        return seconds
+
+    def _advance(self, slot: Slot, chunk: Chunk, rows: Logits) -> None:
+        generation = self._generations[slot]
+        draft = chunk.tokens[len(slot.pending) :]
+        slot.consume(len(chunk.tokens) - len(draft))
+        if slot.phase is Phase.PREFILL:
+            self._prefilled(slot, generation, chunk, rows)
+        if slot.pending:
+            return
+        try:
+            self._extender.extend(slot, generation, draft, rows[-1 - len(draft) :])
+        except ValueError as error:
+            self._reuse.erase(slot)
+            self._release(slot, Failure(slot.task, str(error), bad_input=True))
+            return
+        self._results += generation.report()
+        if generation.ended:
+            self._release(slot)
+
+    def _prefilled(self, slot: Slot, generation: Generation, chunk: Chunk, rows: Logits) -> None:
+        now = time.monotonic()
+        self._reuse.checkpoint(slot)
+        if slot.scores_prompt:
+            generation.score_prompt(chunk.position, rows)
+        self._results.append(
+            Progress(slot.task, generation.n_cached, slot.position, now - generation.since)
+        )
+        if not slot.pending:
+            slot.phase, generation.since = Phase.DECODE, now
+            if slot.scores_prompt:
+                self._results.append(PromptScores(slot.task, tuple(generation.prompt_scores)))
+
+    def _make_room(self) -> None:
+        """The shared cache is full. Free what no task is using, or else preempt the youngest."""
+        self._caches_changed = True
+        unused = [s for s in self._slots if s.position and s.phase in (Phase.IDLE, Phase.WAITING)]
+        if unused:
+            self._reuse.evict(min(unused, key=lambda slot: slot.cached.task))
+            return
+        *others, youngest = (slot for slot in self._generations if slot.phase is not Phase.WAITING)
+        self._reuse.evict(youngest)
+        full = Failure(youngest.task, "the KV cache cannot hold this task alone", bad_input=False)
+        self._release(youngest, Preempted(youngest.task) if others else full)
+
+    def _release(self, slot: Slot, *results: Result) -> None:
+        del self._generations[slot]
+        slot.phase, slot.pending, slot.draft, slot.marks = Phase.IDLE, token_array(), [], set()
+        self._results += results
+
+    def _report(self, plan: Plan, seconds: float) -> None:
+        if self._results or self._caches_changed:
+            cached = tuple([slot.position for slot in self._slots])
+            held = self._reuse.held() if self._caches_changed else None
+            n_tokens = plan.n_tokens if seconds else 0
+            self._link.send(Step(tuple(self._results), cached, held, n_tokens, seconds))
+            self._results, self._caches_changed = [], False

@@ -1,0 +1,130 @@
+"""Compute a prefix once: a new task starts from the best cache that its worker holds or makes."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from protocol.tokens import common_prefix
+from worker.engine.cache import KvCache
+from worker.slots.shelf import Shelf
+from worker.slots.slot import Cached, Checkpoint, Phase, Slot
+
+WORTH_A_COPY = 32  # tokens; fewer are computed again
+_COPY_SECONDS = 0.05  # once a step has copied for this long, further tasks wait for the next
+_TEMPLATE_TAIL = 8  # a chat's next prompt may differ from this one in its last few tokens
+
+
+class Offer(NamedTuple):
+    usable: int  # tokens that need no computing
+    shared: int  # tokens that match; more, where the cache cannot go back that far
+    cached: Cached
+
+
+class Reuse:
+    def __init__(
+        self, slots: Sequence[Slot], cache: KvCache, shelf: Shelf, n_checkpoints: int
+    ) -> None:
+        self._slots, self._cache, self._shelf = slots, cache, shelf
+        self._n_checkpoints = 0 if cache.rewinds else n_checkpoints
+
+    def held(self) -> tuple[int, ...]:
+        """The tasks whose tokens are still at hand."""
+        in_slots = [slot.cached for slot in self._slots if slot.cached.tokens]
+        return tuple(cached.task for cached in (*in_slots, *self._shelf))
+
+    def place(self, waiting: Sequence[tuple[Slot, bool]]) -> list[Slot]:
+        """Start the slots that can start now. Each comes with whether it may reuse a cache."""
+        deadline = time.monotonic() + _COPY_SECONDS
+        return [
+            slot for slot, may in waiting if time.monotonic() < deadline and self._place(slot, may)
+        ]
+
+    def checkpoint(self, slot: Slot) -> None:
+        """Call after each prefill chunk."""
+        if slot.position in slot.marks:
+            slot.marks.remove(slot.position)
+            checkpoints = slot.cached.checkpoints
+            checkpoints.append(Checkpoint(slot.position, self._cache.save(slot.id, partial=True)))
+            if len(checkpoints) > self._n_checkpoints:
+                # The first is most likely the end of a system prompt that others share.
+                del checkpoints[1 if len(checkpoints) > 2 else 0]
+
+    def evict(self, slot: Slot) -> None:
+        self._shelve(slot, 0)
+        self.erase(slot)
+
+    def erase(self, slot: Slot) -> None:
+        self._cache.clear(slot.id)
+        slot.cached = Cached()
+
+    def _place(self, slot: Slot, may_reuse: bool) -> bool:
+        # The last prompt token is always decoded again: its logits are not kept in the cache.
+        prompt = slot.pending[:-1].tobytes() if may_reuse else b""
+        own = self._offer(slot.cached, slot, prompt)
+        homes = {other.cached: other for other in self._slots if other is not slot}
+        offers = [self._offer(cached, slot, prompt) for cached in (*homes, *self._shelf)]
+        best = max(offers, key=lambda offer: offer.usable, default=own)
+        best = best if best.usable >= own.usable + WORTH_A_COPY else own
+        if self._follows(slot, prompt, best.usable):
+            return False
+
+        state = None if best is own or best.cached in homes else self._shelf.take(best.cached)
+        self._shelve(slot, own.shared)
+        if state is not None:
+            self._cache.clear(slot.id)
+            best = best if self._cache.load(slot.id, state) else Offer(0, 0, best.cached)
+            if len(best.cached.tokens) - best.shared >= WORTH_A_COPY:
+                self._shelf.put(best.cached, state)  # another conversation, with the same start
+        elif best is not own:
+            self._cache.copy(homes[best.cached].id, slot.id)
+
+        n = self._go_back(slot, best)
+        checkpoints = [c for c in best.cached.checkpoints if c.position <= n]
+        slot.cached = Cached(slot.task, slot.key, slot.pending[:n], checkpoints)
+        if self._n_checkpoints and may_reuse:
+            fork = max(offer.shared for offer in (own, *offers))
+            marks = (fork if fork >= n + WORTH_A_COPY else 0, len(slot.pending) - _TEMPLATE_TAIL)
+            slot.marks = {mark for mark in marks if mark > n}
+        del slot.pending[:n]
+        slot.phase = Phase.PREFILL
+        return True
+
+    def _offer(self, cached: Cached, slot: Slot, prompt: bytes) -> Offer:
+        shared = common_prefix(cached.tokens.tobytes(), prompt) if cached.key == slot.key else 0
+        if self._cache.rewinds or shared == len(cached.tokens):
+            return Offer(shared, shared, cached)
+        reached = [c.position for c in cached.checkpoints if c.position <= shared]
+        return Offer(max(reached, default=0), shared, cached)
+
+    def _follows(self, slot: Slot, prompt: bytes, usable: int) -> bool:
+        """Whether another slot is about to compute much of this prompt."""
+        if not (self._cache.rewinds or self._n_checkpoints):
+            return False
+        for leader in self._slots:
+            if leader.phase is Phase.PREFILL and leader.key == slot.key:
+                shared = common_prefix((leader.cached.tokens + leader.pending).tobytes(), prompt)
+                if shared > leader.position and shared >= usable + WORTH_A_COPY:
+                    if self._n_checkpoints:
+                        leader.marks.add(shared)
+                    return True
+        return False
+
+    def _go_back(self, slot: Slot, offer: Offer) -> int:
+        """Cut the slot's sequence, which holds the offer's tokens. Returns how many are left."""
+        if offer.shared and self._cache.truncate(slot.id, offer.shared):
+            return offer.shared
+        for checkpoint in offer.cached.checkpoints:
+            if checkpoint.position == offer.usable and self._cache.rewind(slot.id, *checkpoint):
+                return offer.usable
+        self._cache.clear(slot.id)
+        return 0
+
+    def _shelve(self, slot: Slot, n_staying: int) -> None:
+        cached = slot.cached
+        if not self._shelf.capacity or len(cached.tokens) - n_staying < WORTH_A_COPY:
+            return
+        packed = cached.tokens.tobytes()
+        for other in [other for other in self._shelf if other.key == cached.key]:
+            if packed.startswith(other.tokens.tobytes()):
+                self._shelf.take(other)
+        self._shelf.put(cached, self._cache.save(slot.id))

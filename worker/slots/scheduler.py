@@ -1,0 +1,73 @@
+"""What to decode in the next step: pure functions of the slots."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from protocol.tasks import Scales
+from worker.engine.plan import Chunk, Plan
+from worker.slots.slot import Phase, Slot
+
+TURN_STEPS = 16  # switching adapters reserves the graph again, so a set keeps the engine a while
+
+
+class Budget(NamedTuple):
+    tokens: int
+    prefill: int  # of those, how many may be prompt tokens
+    outputs: int
+
+
+class Turn(NamedTuple):
+    """Which adapter set has the engine, and for how many steps it has had it."""
+
+    scales: Scales = ()
+    steps: int = 0
+
+
+def next_turn(slots: Sequence[Slot], turn: Turn) -> Turn:
+    wanted = {slot.key.scales for slot in slots if slot.phase in (Phase.PREFILL, Phase.DECODE)}
+    if not wanted or (turn.scales in wanted and turn.steps < TURN_STEPS):
+        return Turn(turn.scales, turn.steps + 1)
+    return Turn(min((scales for scales in wanted if scales > turn.scales), default=min(wanted)), 1)
+
+
+def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
+    """Every stream advances, then prompts share what is left, then drafts do."""
+    running = [slot for slot in slots if slot.key.scales == scales]
+    streams = [slot for slot in running if slot.phase is Phase.DECODE]
+    prompts = [slot for slot in running if slot.phase is Phase.PREFILL]
+    tokens, outputs = budget.tokens - len(streams), budget.outputs - len(streams)
+    chunks = []
+    for slot, share in _shares(prompts, min(tokens, budget.prefill)):
+        n = min(share, outputs) if slot.scores_prompt else share
+        if n > 0 and outputs > 0:
+            n_outputs = n if slot.scores_prompt else int(n == len(slot.pending))
+            chunks.append(Chunk(slot.id, slot.position, slot.pending[:n].tolist(), n_outputs))
+            tokens, outputs = tokens - n, outputs - n_outputs
+    for slot in streams:
+        own = slot.pending[: 1 + tokens].tolist()  # more than one when a schema forced them
+        tokens -= len(own) - 1
+        draft = slot.draft[: min(tokens, outputs)]
+        tokens, outputs = tokens - len(draft), outputs - len(draft)
+        n_outputs = 1 + len(draft) if len(own) == len(slot.pending) else 0
+        chunks.append(Chunk(slot.id, slot.position, own + draft, n_outputs))
+    return Plan(sorted(chunks), scales)
+
+
+def _shares(prompts: list[Slot], tokens: int) -> list[tuple[Slot, int]]:
+    """Shortest first, but the oldest is sure of a quarter, so that it cannot starve."""
+    if not prompts:
+        return []
+    oldest = min(prompts, key=lambda slot: slot.task)
+    reserved = min(tokens // 4, _ahead(oldest))
+    tokens -= reserved
+    shares = []
+    for slot in sorted(prompts, key=lambda slot: (len(slot.pending), slot.task)):
+        tokens += reserved if slot is oldest else 0
+        shares.append((slot, share := min(tokens, _ahead(slot))))
+        tokens -= share
+    return shares
+
+
+def _ahead(slot: Slot) -> int:
+    """How far a prompt may go in one chunk: to its end, or to its next checkpoint."""
+    return min([len(slot.pending), *(mark - slot.position for mark in slot.marks)])

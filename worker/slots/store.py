@@ -1,0 +1,98 @@
+"""Save a slot under --slot-save-path, and bring it back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from protocol.model import ModelInfo
+from protocol.results import SlotRestored, SlotSaved
+from protocol.tasks import Scales, SlotRestore, SlotSave
+from protocol.tokens import count, unpack
+from worker.engine.engine import Engine
+from worker.settings.spec import Spec
+from worker.slots import slotfile
+from worker.slots.slot import Cached, CacheKey, Slot, token_array
+from worker.slots.slotfile import SlotFile
+
+_NAME_BYTES = 255
+_LAYOUT_SETTINGS = """
+    cache_type_k cache_type_v flash_attention swa_full metadata_overrides rope_scaling rope_scale
+    rope_freq_base rope_freq_scale yarn_orig_ctx yarn_ext_factor yarn_attn_factor yarn_beta_slow
+    yarn_beta_fast
+"""
+
+
+class SlotStore:
+    """Its methods raise ValueError for a bad name or file, and then leave the slot as it was."""
+
+    def __init__(
+        self, engine: Engine, info: ModelInfo, spec: Spec, adapters: Sequence[str]
+    ) -> None:
+        self._engine, self._info = engine, info
+        self._adapters = list(adapters)  # their fingerprints
+        self._folder = Path(spec.settings.slot_save_path).resolve()
+        n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
+        settings = [str(getattr(spec.settings, name)) for name in _LAYOUT_SETTINGS.split()]
+        self._layout = " ".join([info.build, str(n_streams), *settings])
+
+    def save(self, task: SlotSave, slot: Slot) -> SlotSaved:
+        path, (scales, salt) = self._path(task.filename), slot.cached.key
+        content = SlotFile(
+            fingerprint=self._info.fingerprint,
+            layout=self._layout,
+            tokens=slot.cached.tokens.tobytes(),
+            adapters=tuple(pair for pair in zip(self._adapters, scales, strict=False) if pair[1]),
+            salt=salt,
+            state=self._engine.cache.save(slot.id) if slot.position else b"",
+        )
+        return SlotSaved(task.id, slot.position, slotfile.write(path, content))
+
+    def restore(self, task: SlotRestore, slot: Slot) -> SlotRestored:
+        path = self._path(task.filename)
+        try:
+            if not path.is_file():
+                raise ValueError("does not exist")
+            data = path.read_bytes()
+            content = slotfile.parse(data)
+            self._check(content)
+            key = CacheKey(self._scales(content), content.salt)
+        except ValueError as error:
+            raise ValueError(f"the slot file {task.filename!r} {error}") from None
+        cache = self._engine.cache
+        cache.clear(slot.id)
+        loaded = not content.tokens or (
+            content.layout == self._layout and cache.load(slot.id, content.state)
+        )
+        slot.cached = Cached(task.id, key, token_array(content.tokens if loaded else b""))
+        return SlotRestored(task.id, content.tokens, key.scales, key.salt, len(data), loaded)
+
+    def _check(self, content: SlotFile) -> None:
+        if content.fingerprint != self._info.fingerprint:
+            raise ValueError("was saved from another model")
+        if (n := count(content.tokens)) >= self._info.n_ctx:
+            raise ValueError(
+                f"holds {n} tokens, and a slot here has room for {self._info.n_ctx - 1}"
+            )
+        self._engine.vocabulary.check(unpack(content.tokens))
+
+    def _scales(self, content: SlotFile) -> Scales:
+        saved = dict(content.adapters)
+        scales = tuple(saved.pop(fingerprint, 0.0) for fingerprint in self._adapters)
+        if saved:
+            raise ValueError("was saved with a LoRA adapter that is not loaded")
+        return scales
+
+    def _path(self, name: str) -> Path:
+        if not self._info.saves_slots:
+            raise ValueError("this slot's worker was started without --slot-save-path")
+        plain = (
+            name.isprintable() and not set(name) & {"/", "\\"} and len(name.encode()) <= _NAME_BYTES
+        )
+        if (
+            not plain
+            or (self._folder / name).resolve().parent != self._folder
+            or (self._folder / name).is_dir()
+        ):
+            raise ValueError(
+                f"Invalid filename {name[:80]!r}: give a plain file name, with no folder"
+            )
+        return self._folder / name
