@@ -1,0 +1,1 @@
+"""Everything that runs a model: settings, the launcher, the slot loop and the engine."""

@@ -1,0 +1,100 @@
+"""slotpool-worker --connect tcp://HOST:PORT --key FILE --gateway-key FILE -m MODEL  [FLAGS]
+slotpool-worker --make-keys DIR
+
+Run this host's workers for a gateway on another, which was started with --listen-workers.
+"""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from protocol.messages import TOKENIZER, State, Status
+from protocol.options import Option
+from worker.launcher.facts import LaunchError
+from worker.launcher.launcher import Launcher
+from worker.launcher.signals import run_until_signal
+from worker.link import REFUSED
+from worker.settings.command import Command, answer_help, read_command
+from worker.settings.flags import SettingsError, build
+from worker.settings.keys import make_keys, read_route
+from worker.settings.logs import LogSettings, start_logging
+from worker.settings.model import ModelSettings
+
+log = logging.getLogger("slotpool")
+
+
+@dataclass(frozen=True, slots=True)
+class HostSettings:
+    connect: Annotated[str, Option("the gateway, as tcp://HOST:PORT", "--connect")] = ""
+    key_file: Annotated[str, Option("this host's secret key", "--key")] = ""
+    gateway_key_file: Annotated[str, Option("the gateway's public key", "--gateway-key")] = ""
+    make_keys: Annotated[
+        str, Option("write a set of keys to this folder, and exit", "--make-keys")
+    ] = ""
+    config: Annotated[str, Option("a TOML file that lists several models", "--config")] = ""
+
+
+class _Host:
+    """The gateway moves a stopped worker's tasks elsewhere, so nothing is waited for here."""
+
+    def __init__(self) -> None:
+        self._refusals: asyncio.Queue[str] = asyncio.Queue()
+
+    def report(self, status: Status) -> None:
+        error = status.last_error or ""
+        if status.state is State.RESTARTING and error.startswith(REFUSED):
+            self._refusals.put_nowait(error)
+        elif status.state is State.READY and status.worker != TOKENIZER:
+            log.info(
+                "worker %d of %s has loaded, and dials the gateway", status.worker, status.model
+            )
+
+    async def drained(self, status: Status | None = None) -> None:
+        return
+
+    async def end_on_refusal(self) -> None:
+        raise LaunchError(await self._refusals.get())
+
+
+def parse(arguments: Sequence[str]) -> Command:
+    command = read_command(arguments, HostSettings)
+    if not command.models and not build(HostSettings, command.shared).make_keys:
+        raise SettingsError("name a model with -m FILE or -hf OWNER/NAME; --help lists the flags")
+    return command
+
+
+async def _work(command: Command, settings: HostSettings) -> None:
+    route, host = (
+        read_route(settings.connect, settings.key_file, settings.gateway_key_file),
+        _Host(),
+    )
+    models = [build(ModelSettings, given) for given in command.models]
+    launcher = Launcher(models, route, host, build(LogSettings, command.shared).shows_everything)
+    command.log_ignored()
+    try:
+        await run_until_signal(launcher, host.drained, host.end_on_refusal)
+    finally:
+        await launcher.stop()
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    answer_help(arguments, __doc__, HostSettings)
+    try:
+        command = parse(arguments)
+        settings = build(HostSettings, command.shared)
+        if settings.make_keys:
+            print(make_keys(Path(settings.make_keys).expanduser()))
+            return
+        start_logging(build(LogSettings, command.shared))
+        asyncio.run(_work(command, settings))
+    except (SettingsError, LaunchError) as error:
+        sys.exit(f"slotpool-worker: {error}")
+
+
+if __name__ == "__main__":
+    main()

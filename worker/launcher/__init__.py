@@ -1,0 +1,1 @@
+"""Find devices, size and place workers, start them, and start them again."""

@@ -1,0 +1,136 @@
+"""A child process, from the launcher's side: its signals, its log and its end."""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+from protocol.codec import decode, encode
+from worker.launcher.facts import LaunchError
+from worker.parent import PARENT_VARIABLE, Signal
+
+log = logging.getLogger("slotpool")
+
+T = TypeVar("T")
+
+_LINE_BYTES = 2**20
+
+
+class Child:
+    def __init__(self, process: Process, label: str) -> None:
+        self._process = process
+        self._failure = self._hung = self._last_line = ""
+        self._relay = asyncio.create_task(self._relay_log(label))
+        self.pid = process.pid
+
+    @classmethod
+    async def start(
+        cls,
+        command: str,
+        label: str,
+        request: object,
+        environment: Mapping[str, str],
+        *,
+        relayed: bool = True,
+    ) -> "Child":
+        """The child has a session of its own, so that Ctrl-C reaches only the launcher."""
+        process = await asyncio.create_subprocess_exec(
+            # -P keeps a worker.py in the user's folder from shadowing ours.
+            *(sys.executable, "-P", "-m", *command.split()),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE if relayed else None,
+            env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
+            start_new_session=True,
+            limit=_LINE_BYTES,
+        )
+        child = cls(process, label)
+        child.write(encode(request).hex())
+        return child
+
+    @property
+    def died_of(self) -> int:
+        """The signal that ended it, or 0."""
+        return max(-(self._process.returncode or 0), 0)
+
+    @property
+    def gave_reason(self) -> bool:
+        return bool(self._failure)
+
+    def write(self, line: str = "") -> None:
+        if self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(f"{line}\n".encode())
+
+    async def listen(self, timeout: float | None) -> tuple[Signal, str] | None:  # noqa: ASYNC109
+        """Its next signal. None when it has ended, or has been silent for too long."""
+        assert self._process.stdout
+        # Two halves, so that a pause of this process alone does not condemn the child.
+        for _half in range(2):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout and timeout / 2):
+                    line = await self._process.stdout.readline()
+                if not line:
+                    with suppress(TimeoutError):  # let it finish dying, to learn of what
+                        await asyncio.wait_for(self._process.wait(), timeout)
+                    return None
+                word, _, detail = line.decode(errors="replace").strip().partition(" ")
+                if word == Signal.FAILED:
+                    self._failure = detail
+                return Signal(word), detail
+        self._hung = f"it hung: no sign of life for {timeout:g} s"
+        return None
+
+    async def end(self) -> str:
+        """Kill it if it still lives. Returns what ended it."""
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        status = await self._process.wait()
+        await self._relay
+        how = (
+            f"it was killed by {signal.Signals(-status).name}"
+            if status < 0
+            else f"it exited with status {status}"
+        )
+        last_words = (
+            f" ({self._last_line})" if self._last_line and status != -signal.SIGKILL else ""
+        )
+        return self._failure or self._hung or how + last_words
+
+    async def _relay_log(self, label: str) -> None:
+        while self._process.stderr:
+            try:
+                line = await self._process.stderr.readline()
+            except ValueError:  # longer than any line worth logging
+                continue
+            if not line:
+                return
+            level, text = re.findall(r"(?:<(\d\d)>)?(.*)", line.decode(errors="replace"))[0]
+            if text.strip():
+                log.log(int(level or logging.WARNING), "[%s] %s", label, text)
+                self._last_line = self._last_line if level else text.strip()[:300]
+
+
+async def ask(
+    kind: type[T],
+    topic: str,
+    request: object,
+    environment: Mapping[str, str],
+    patience: float | None = None,
+) -> T:
+    """Run a probe and return its answer. Progress bars of a model's download go to the user."""
+    child = await Child.start(
+        f"worker.probe {topic}", "probe", request, environment, relayed=topic != "model"
+    )
+    try:
+        while heard := await child.listen(patience):
+            if heard[0] is Signal.ANSWER:
+                return decode(kind, bytes.fromhex(heard[1]))
+    finally:
+        reason = await child.end()
+    raise LaunchError(reason if child.gave_reason else f"looking for the {topic} failed: {reason}")

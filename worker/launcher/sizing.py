@@ -1,0 +1,158 @@
+"""Slots, context and batch sizes that fit the model and the memory, estimated from metadata."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from worker.launcher.facts import LaunchError, ModelFiles
+from worker.models.header import Header
+from worker.settings.model import CacheType, ModelSettings, Switch
+from worker.settings.spec import Sizes
+from worker.settings.values import AUTO
+
+log = logging.getLogger("slotpool")
+
+MIB = 2**20
+GPU_MARGIN = 1024 * MIB  # for the driver's context, and for what the estimate misses
+_PAGE = 256  # llama.cpp rounds a cache up to this many tokens
+_SMALLEST_FIT = 4096  # tokens; rather than go below, move layers off the GPU
+_GENERATING_SLOTS, _ENCODING_SLOTS = 4, 128
+_BITS = {
+    CacheType.F32: 32,
+    CacheType.F16: 16,
+    CacheType.BF16: 16,
+    CacheType.F8_E4M3: 8,
+    CacheType.Q8_0: 8.5,
+    CacheType.Q5_1: 6,
+    CacheType.Q5_0: 5.5,
+    CacheType.Q4_1: 5,
+    CacheType.Q4_0: 4.5,
+    CacheType.IQ4_NL: 4.5,
+}
+
+
+def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu: bool) -> Sizes:
+    """One size for all workers. `rooms` holds the free bytes of each.
+
+    A GPU that has less than half the room of the best is taken as occupied, and does not shrink
+    the context of the others. Its worker fails, and tries again later.
+    """
+    header = files.header
+    if settings.generates and not header.causal:
+        raise LaunchError(
+            f"{files.path} is an encoder, and cannot generate: add --embeddings or --reranking"
+        )
+    full = _sizes(settings, header, settings.n_ctx)
+    sizes = _shrinking(settings, header, full)
+    smallest = next((s for s in reversed(sizes) if s.n_ctx >= _SMALLEST_FIT), full)
+
+    def need(size: Sizes) -> int:
+        return footprint(settings, files, size)
+
+    if on_gpu:
+        usable = [room for room in rooms if room >= max(need(smallest), max(rooms) // 2)]
+        if usable:
+            return _noted(next(size for size in sizes if need(size) <= min(usable)), full)
+        return _partly_offloaded(settings, header, smallest, need(smallest), max(rooms))
+    # Mapped weights are shared between workers, and can be paged in from the file.
+    weights = header.weights_bytes
+    comfortable = max(min(rooms) - weights // len(rooms), 0) * 0.8
+    if chosen := next((size for size in sizes if need(size) - weights <= comfortable), None):
+        return _noted(chosen, full)
+    chosen = next((s for s in (smallest, sizes[-1]) if need(s) - weights <= min(rooms)), None)
+    if not chosen:
+        raise LaunchError(
+            f"too little memory: a context of {sizes[-1].n_ctx_total} tokens needs about"
+            f" {(need(sizes[-1]) - weights) // MIB} MiB a worker beside the weights, and"
+            f" {min(rooms) // MIB} MiB are free; lower -c or --workers, or use -ctk q8_0 -ctv q8_0"
+        )
+    log.warning("memory is tight: the weights may be read from disk again and again")
+    return _noted(chosen, full)
+
+
+def footprint(settings: ModelSettings, files: ModelFiles, sizes: Sizes) -> int:
+    """Bytes that one worker needs: weights, KV cache and the buffers of a step."""
+    total = 0.0
+    for header in filter(None, (files.header, files.draft_header)):
+        bits = (
+            header.k_elements * _BITS[settings.cache_type_k]
+            + header.v_elements * _BITS[settings.cache_type_v]
+        )
+        attended = sizes.n_ctx if header.causal else sizes.n_ubatch
+        heads = header.n_head if settings.flash_attention is Switch.OFF else 1
+        step = 4 * sizes.n_ubatch * (8 * header.n_embd + 3 * header.n_ff + heads * attended)
+        total += header.weights_bytes + sizes.n_ctx_total * bits / 8 + step
+    return int(total)
+
+
+def _sizes(settings: ModelSettings, header: Header, n_ctx: int) -> Sizes:
+    """As in llama-server: -c is divided among the slots, unless they share it."""
+    generates = settings.generates
+    automatic = settings.n_slots < 1
+    n_slots = (
+        settings.n_slots if not automatic else _GENERATING_SLOTS if generates else _ENCODING_SLOTS
+    )
+    unified = automatic or not generates if settings.kv_unified is None else settings.kv_unified
+    n_streams = 1 if unified else n_slots
+    each = -(-(n_ctx // n_streams or (1 if n_ctx else _longest(settings, header))) // _PAGE) * _PAGE
+    if generates:
+        n_batch, n_ubatch = settings.n_batch or 2048, settings.n_ubatch or 512
+    else:  # an input must fit one physical batch
+        n_batch = n_ubatch = settings.n_ubatch or settings.n_batch or each
+    n_batch = max(n_batch, n_slots if generates or not automatic else 1)
+    return Sizes(
+        n_slots=min(n_slots, n_batch),
+        n_ctx=each,
+        n_ctx_total=each * n_streams,
+        unified=unified,
+        n_batch=n_batch,
+        n_ubatch=min(n_ubatch, n_batch),
+        n_gpu_layers=max(settings.n_gpu_layers, -1),
+    )
+
+
+def _longest(settings: ModelSettings, header: Header) -> int:
+    overrides = dict(settings.metadata_overrides)
+    trained = overrides.get(f"{header.architecture}.context_length", header.n_ctx_train)
+    return trained if isinstance(trained, int) and trained > 0 else _SMALLEST_FIT
+
+
+def _shrinking(settings: ModelSettings, header: Header, full: Sizes) -> list[Sizes]:
+    """The sizes to try, largest first. A context that the user chose is the only one."""
+    sizes, n_streams = [full], full.n_ctx_total // full.n_ctx
+    while not settings.n_ctx and (n_ctx := sizes[-1].n_ctx * 7 // 8 // _PAGE * _PAGE):
+        n_ctx = _SMALLEST_FIT if n_ctx < _SMALLEST_FIT < sizes[-1].n_ctx else n_ctx
+        sizes.append(_sizes(settings, header, n_ctx * n_streams))
+    return sizes
+
+
+def _noted(sizes: Sizes, full: Sizes) -> Sizes:
+    if sizes != full:
+        log.warning(
+            "memory allows %d tokens of context a slot, of the model's %d", sizes.n_ctx, full.n_ctx
+        )
+    return sizes
+
+
+def _partly_offloaded(
+    settings: ModelSettings, header: Header, sizes: Sizes, need: int, room: int
+) -> Sizes:
+    placed_by_hand = (
+        settings.tensor_overrides
+        or settings.cpu_moe
+        or settings.n_cpu_moe
+        or not settings.kv_offload
+    )
+    if settings.n_gpu_layers != AUTO or placed_by_hand:
+        return sizes  # the estimate does not cover this; loading will tell
+    n_layers = header.n_layer * max(room, 0) // need
+    shortage = f"a worker needs about {need // MIB} MiB, and has {max(room, 0) // MIB} to spare"
+    if not n_layers:
+        raise LaunchError(
+            f"too little GPU memory: {shortage}; free some, or pass -ngl 0 for the CPU"
+        )
+    log.warning(
+        "%s: %d of its %d layers run on the CPU. --gpus-per-worker splits it over more GPUs.",
+        *(shortage, header.n_layer - n_layers, header.n_layer),
+    )
+    return replace(sizes, n_gpu_layers=n_layers)

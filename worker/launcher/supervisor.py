@@ -1,0 +1,156 @@
+"""One worker's life: start it, watch it, and start it again when it dies or hangs."""
+
+import asyncio
+import logging
+import signal
+import time
+from dataclasses import replace
+from typing import Protocol
+
+from protocol.messages import TOKENIZER, State, Status
+from worker.launcher.child import Child
+from worker.launcher.facts import LaunchError
+from worker.parent import Signal
+from worker.settings.spec import Spec
+
+log = logging.getLogger("slotpool")
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0
+_STEADY_SECONDS = 10.0  # a process that served this long was not in a crash loop
+_FIRST_TRIES = 3  # unexplained deaths before the first load counts as failed
+_SIGILL_ADVICE = (
+    "llama.cpp died of an illegal instruction, as GCC 12's default build does on CPUs with AMX."
+    " Starting again without weight repacking, which is slower. To mend it, reinstall"
+    " llama-cpp-python with CXXFLAGS='-fno-tree-dse -fno-dse', or build it with make."
+)
+
+
+class Watcher(Protocol):
+    def report(self, status: Status) -> None: ...
+
+    async def drained(self, status: Status) -> None:
+        """Return when the worker has finished its tasks, or has had long enough."""
+
+
+class Supervisor:
+    def __init__(self, spec: Spec, watcher: Watcher) -> None:
+        self.spec, self._watcher = spec, watcher
+        self._status = spec.status
+        self._role = (
+            "tokenizer" if spec.status.worker == TOKENIZER else f"worker {spec.status.worker}"
+        )
+        self._task: asyncio.Task[None] | None = None
+        self.first_load: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Empty once it has loaded, or why it cannot."""
+
+    def start(self, loaded: Child | None = None) -> None:
+        self._task = asyncio.create_task(self._keep_running(loaded))
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def replace(self, spec: Spec, *, side_by_side: bool) -> None:
+        """Raises LaunchError if the new one does not load, and then the old spec stays in force."""
+        child = await self._load(spec, announce=False) if side_by_side else None
+        try:
+            if self._status.state is State.READY:
+                self._report(state=State.DRAINING)
+                await self._watcher.drained(self._status)
+            await self.stop()
+            child = child or await self._load(spec, announce=True)
+        except LaunchError as error:
+            self._report(state=State.RESTARTING, pid=None, last_error=str(error))
+            self.start()
+            raise
+        except asyncio.CancelledError:
+            if child:
+                await child.end()
+            raise
+        self.spec = spec
+        self._serve(child)
+        self.start(child)
+
+    async def _keep_running(self, child: Child | None) -> None:
+        delay = _FIRST_DELAY
+        while True:
+            try:
+                child = child or self._serve(await self._load(self.spec, announce=True))
+                since = time.monotonic()
+                try:
+                    while await child.listen(self.spec.settings.worker_timeout):
+                        pass
+                finally:
+                    reason = await child.end()
+                if time.monotonic() - since > _STEADY_SECONDS:
+                    delay = _FIRST_DELAY
+            except _LoadFailed as failure:
+                reason = str(failure)
+                self._after(failure)
+            child = None
+            self._report(
+                state=State.RESTARTING,
+                pid=None,
+                restarts=self._status.restarts + 1,
+                last_error=reason,
+            )
+            await asyncio.sleep(0.05)  # if this ends the command, its one message says it all
+            log.warning(
+                "%s of %s is down: %s; next try in %g s",
+                self._role,
+                self._status.model,
+                reason,
+                delay,
+            )
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    async def _load(self, spec: Spec, *, announce: bool) -> Child:
+        # numpy's BLAS would start a thread for each core, and a worker never uses it.
+        environment = {
+            "CUDA_VISIBLE_DEVICES": spec.placement.cuda_visible,
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        child = await Child.start(
+            "worker.main", self._role, replace(spec, status=self._status), environment
+        )
+        try:
+            if announce:
+                self._report(state=State.LOADING, pid=child.pid)
+            while heard := await child.listen(spec.settings.worker_timeout):
+                if heard[0] is Signal.LOADED:
+                    return child
+        except asyncio.CancelledError:
+            await child.end()
+            raise
+        raise _LoadFailed(await child.end(), child)
+
+    def _serve(self, child: Child) -> Child:
+        self._report(state=State.READY, pid=child.pid)
+        child.write()
+        if not self.first_load.done():
+            self.first_load.set_result("")
+        return child
+
+    def _after(self, failure: "_LoadFailed") -> None:
+        settings = self.spec.settings
+        if failure.child.died_of == signal.SIGILL and settings.repack:
+            log.warning(_SIGILL_ADVICE)
+            self.spec = replace(self.spec, settings=replace(settings, repack=False))
+        elif not self.first_load.done() and (
+            failure.child.gave_reason or self._status.restarts + 1 >= _FIRST_TRIES
+        ):
+            hint = "; there may be too little memory" * (failure.child.died_of == signal.SIGKILL)
+            unexplained = f"{self._role} failed to load: {failure}{hint}"
+            self.first_load.set_result(str(failure) if failure.child.gave_reason else unexplained)
+
+    def _report(self, **changes: object) -> None:
+        self._status = replace(self._status, **changes)  # type: ignore[arg-type]
+        self._watcher.report(self._status)
+
+
+class _LoadFailed(LaunchError):
+    def __init__(self, reason: str, child: Child) -> None:
+        super().__init__(reason)
+        self.child = child
