@@ -1,0 +1,66 @@
+"""The gateway's picture of a worker and its slots. It outlives the worker's process."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gateway.pool.request import Job
+from gateway.pool.tally import SlotTally, WorkerTally
+from protocol.messages import State, Status, ToWorker
+from protocol.tasks import Task
+
+
+class Peer(Protocol):
+    """The far end of one connection."""
+
+    @property
+    def remote(self) -> bool: ...
+
+    def send(self, message: ToWorker) -> bool:
+        """False if the connection is gone."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    id: int  # across the model's workers, and stable across restarts
+    number: int  # within its worker
+    job: Job | None = None
+    since: float = 0.0  # when its job started
+    n_done: int = 0  # tokens that the job has prefilled or found cached
+    last: Job | None = None
+    prompt: bytes = b""  # that its cache is thought to start with
+    used: int = 0  # the id of its latest task
+    tally: SlotTally = field(default_factory=SlotTally)
+
+    @property
+    def activity(self) -> str:
+        if self.job is None:
+            return "idle"
+        return "generating" if self.job.last_token_at > self.since else "prefill"
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    status: Status
+    place: int  # among its model's workers
+    remote: bool = False
+    peer: Peer | None = None
+    fingerprint: str = ""
+    slots: list[Slot] = field(default_factory=list)
+    running: dict[int, Slot] = field(default_factory=dict)  # by task id
+    cached: tuple[int, ...] = ()  # tokens in each slot
+    n_tokens: int = 0  # in the prompts of its running tasks
+    full: bool = False  # it has preempted a task, and none has ended since
+    outbox: list[Task] = field(default_factory=list)
+    tally: WorkerTally = field(default_factory=WorkerTally)
+
+    @property
+    def state(self) -> State:
+        on_its_way = self.status.state is State.READY and not self.peer
+        return State.LOADING if on_its_way else self.status.state
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.place
+
+    def n_cached(self, slot: Slot) -> int:
+        return self.cached[slot.number] if slot.number < len(self.cached) else 0

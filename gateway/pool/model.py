@@ -1,0 +1,304 @@
+"""One model's workers and requests. Every request ends exactly once, whatever its workers do."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gateway.pool import ledger
+from gateway.pool.dispatch import Dispatcher
+from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
+from gateway.pool.members import Peer, Slot, Worker
+from gateway.pool.request import Job, Request
+from gateway.pool.tally import ModelTally
+from gateway.pool.tokenizer import Tokenizer
+from protocol.messages import Orders, State, Status, Step
+from protocol.model import ModelInfo
+from protocol.results import (
+    Cancelled,
+    Failure,
+    Partial,
+    Preempted,
+    Progress,
+    PromptScores,
+    Result,
+    SlotRestored,
+)
+from protocol.tasks import Cancel, Completion, SlotErase, SlotRestore, SlotSave, SlotTask
+from protocol.tokens import count
+
+MAX_STRIKES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    max_queue: int
+    queue_timeout: float
+
+
+class ModelPool:
+    def __init__(
+        self,
+        name: str,
+        admission: Admission,
+        ids: Iterator[int],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.name = name
+        self.info: ModelInfo | None = None  # from the latest hello
+        self.workers: list[Worker] = []
+        self.tokenizer = Tokenizer(ids)
+        self.tally = ModelTally()
+        self._admission, self._ids, self._clock = admission, ids, clock
+        self._dispatcher = Dispatcher(self.workers, self._start)
+        self._unsent: set[Worker] = set()  # those with something in their outbox
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.tokenizer.peers) and any(w.state is State.READY for w in self.workers)
+
+    @property
+    def has_served(self) -> bool:
+        return self.info is not None and self.tokenizer.has_served
+
+    @property
+    def slots(self) -> list[tuple[Worker, Slot]]:
+        return [(worker, slot) for worker in self.workers for slot in worker.slots]
+
+    @property
+    def n_waiting(self) -> int:
+        return len(self._dispatcher.queue)
+
+    @property
+    def n_running(self) -> int:
+        return sum(len(worker.running) for worker in self.workers)
+
+    @contextmanager
+    def submit(
+        self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
+    ) -> Iterator[Request]:
+        """Leaving the block cancels whatever has not ended."""
+        request = Request(tasks, self._clock(), pin, pin_is_hint)
+        if tasks:
+            self._dispatcher.enqueue(request)
+            self._settle()
+        try:
+            if (
+                request.waiting
+                and not request.n_running
+                and self.n_waiting > self._admission.max_queue
+            ):
+                self.tally.queue_full += 1
+                raise Overloaded(
+                    f"the queue is full, at its limit of {self._admission.max_queue} requests"
+                )
+            yield request
+        finally:
+            if request.n_ended == len(request.jobs):
+                self.tally.request_time.observe(self._clock() - request.arrived)
+            self._close(request)
+            self._settle()
+            request.discard()
+
+    def add_worker(self, status: Status, *, remote: bool = False) -> Worker:
+        self.workers.append(worker := Worker(status, len(self.workers), remote))
+        self._lay_out_slots()
+        return worker
+
+    def update(self, worker: Worker, status: Status) -> None:
+        worker.status = status
+        self._refresh(worker)
+
+    def join(self, worker: Worker, peer: Peer, info: ModelInfo) -> None:
+        self.info = self.info if info == self.info else info
+        worker.peer, worker.fingerprint = peer, info.fingerprint
+        self._lay_out_slots()
+        self._refresh(worker)
+        self._fail_orphans()
+        self._settle()
+
+    def lose(self, worker: Worker, *, expected: bool) -> None:
+        """Its jobs go to the front of the queue, to be resumed from what they have delivered."""
+        worker.peer, worker.full, worker.cached = None, False, ()
+        worker.outbox.clear()
+        for id in sorted(worker.running, reverse=True):
+            job = self._vacate(worker, id)
+            job.strikes += not expected
+            job.struck_at = len(job.generated)
+            if isinstance(job.task, SlotSave | SlotErase):
+                self._fail(
+                    job.request, Unavailable("the slot's worker was lost, and its cache with it")
+                )
+            elif job.strikes >= MAX_STRIKES:
+                self._fail(
+                    job.request,
+                    PoolError(f"a worker died {MAX_STRIKES} times while running this request"),
+                )
+            elif not job.request.closed:
+                self.tally.failovers += 1
+                job.pin = job.pin if isinstance(job.task, SlotRestore) else None
+                self._requeue(job)
+        for slot in worker.slots:
+            slot.prompt = b""
+        self._dispatcher.index.keep_only(worker.bit, ())
+        self._refresh(worker)
+        self._settle()
+
+    def receive(self, worker: Worker, step: Step) -> None:
+        now, n_running = self._clock(), len(worker.running)
+        if step.n_tokens:
+            totals = worker.tally
+            totals.steps += 1
+            totals.step_seconds += step.seconds
+            totals.step_tokens += step.n_tokens
+            totals.busy_slots += n_running
+        worker.cached = step.cached
+        for result in step.results:
+            slot = worker.running.get(result.id)
+            if slot is None or (job := slot.job) is None:
+                continue
+            match result:
+                case Partial():
+                    job.fingerprint = worker.fingerprint
+                    ledger.book_partial(job, slot, result, self.tally, now)
+                case Progress():
+                    ledger.book_progress(job, slot, result, self.tally)
+                case PromptScores():
+                    ledger.book_prompt_scores(job, result)
+                case _:
+                    self._end(worker, slot, result)
+        if step.held is not None:
+            self._dispatcher.index.keep_only(worker.bit, (*step.held, *worker.running))
+        if len(worker.running) < n_running:
+            self._refresh(worker)
+            self._settle()
+
+    def tick(self, elapsed: float) -> None:
+        timeout = self._admission.queue_timeout
+        self.tokenizer.tick(elapsed, timeout)
+        deadline = self._clock() - timeout
+        for request in list(self._dispatcher.queue):
+            if not request.n_running and request.stalled_since < deadline:
+                self.tally.queue_timeouts += 1
+                self._fail(
+                    request,
+                    Unavailable(f"no slot came free within the queue's limit of {timeout:g} s"),
+                )
+        self._settle()
+
+    def abandon(self, error: PoolError) -> None:
+        """Fail every request that has not ended."""
+        running = [slot.job.request for _, slot in self.slots if slot.job]
+        for request in [*self._dispatcher.queue, *running]:
+            self._fail(request, error)
+        self._settle()
+
+    def _start(self, job: Job, worker: Worker, slot: Slot) -> None:
+        now = self._clock()
+        if not job.id:
+            job.started_at = now
+            self.tally.queue_time.observe(now - job.request.arrived)
+        job.id, job.slot, job.worker, job.running = (
+            next(self._ids),
+            slot.id,
+            worker.status.worker,
+            True,
+        )
+        job.request.n_running += 1
+        slot.job, slot.since, slot.n_done, slot.used = job, now, 0, job.id
+        if not isinstance(job.task, SlotSave):
+            slot.prompt = job.prompt
+        worker.running[job.id] = slot
+        worker.n_tokens += count(job.prompt)
+        self._dispatcher.remember(job, worker)
+        self._order(worker, job.as_task(slot.number))
+        self._refresh(worker)
+
+    def _end(self, worker: Worker, slot: Slot, result: Result) -> None:
+        job = self._vacate(worker, result.id)
+        worker.full = isinstance(result, Preempted) and bool(worker.running)
+        match result:
+            case Preempted() | Cancelled():
+                self.tally.preemptions += isinstance(result, Preempted)
+                if not job.request.closed:
+                    self._requeue(job)
+            case Failure():
+                self._fail(
+                    job.request, (BadTask if result.bad_input else PoolError)(result.message)
+                )
+            case _:
+                ledger.book_end(job, slot, result, self.tally)
+        if isinstance(result, SlotRestored):
+            slot.prompt = result.tokens
+            self._dispatcher.remember_restored(result, worker)
+        elif isinstance(job.task, Completion) and job.end:
+            self._dispatcher.remember(job, worker)
+        else:
+            self._dispatcher.index.drop(worker.bit, result.id)
+
+    def _vacate(self, worker: Worker, id: int) -> Job:
+        slot, now = worker.running.pop(id), self._clock()
+        job, slot.job = slot.job, None
+        assert job
+        if job.prompt:
+            slot.last = job
+        slot.tally.busy_seconds += now - slot.since
+        worker.n_tokens -= count(job.prompt)
+        job.running = False
+        job.request.n_running -= 1
+        job.request.stalled_since = now
+        return job
+
+    def _requeue(self, job: Job) -> None:
+        job.request.waiting.appendleft(job)
+        self._dispatcher.enqueue(job.request, first=True)
+
+    def _fail(self, request: Request, error: PoolError) -> None:
+        if not request.closed:
+            request.error = error
+            request.wake()
+            self._close(request)
+
+    def _fail_orphans(self) -> None:
+        """A stream never moves to other weights, and its own may be gone for good."""
+        present = {worker.fingerprint for worker in self.workers}
+        for request in list(self._dispatcher.queue):
+            if any(job.fingerprint and job.fingerprint not in present for job in request.waiting):
+                self._fail(
+                    request,
+                    Unavailable("the model was replaced while this reply was being written"),
+                )
+
+    def _close(self, request: Request) -> None:
+        if request.closed:
+            return
+        request.closed = True
+        self._dispatcher.remove(request)
+        for job in request.jobs if request.n_running else ():
+            if job.running:
+                worker = self.workers[job.slot // len(self.workers[0].slots)]
+                self._order(worker, Cancel(job.id))
+
+    def _order(self, worker: Worker, task: SlotTask | Cancel) -> None:
+        worker.outbox.append(task)
+        self._unsent.add(worker)
+
+    def _settle(self) -> None:
+        """Start what can start, and send each worker its orders in one frame."""
+        self._dispatcher.dispatch()
+        while self._unsent:
+            worker = self._unsent.pop()
+            tasks, worker.outbox = tuple(worker.outbox), []
+            if worker.peer and tasks:
+                worker.peer.send(Orders(tasks))
+
+    def _refresh(self, worker: Worker) -> None:
+        if self.info:
+            self._dispatcher.refresh(worker, self.info)
+
+    def _lay_out_slots(self) -> None:
+        n = self.info.n_slots if self.info else 0
+        for worker in self.workers:
+            worker.slots = worker.slots or [
+                Slot(worker.place * n + number, number) for number in range(n)
+            ]

@@ -1,0 +1,214 @@
+"""All models and who serves them: reports from the launcher and frames from the socket end here."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+
+from gateway.pool.members import Peer, Worker
+from gateway.pool.model import Admission, ModelPool
+from protocol.messages import (
+    TOKENIZER,
+    Hello,
+    Orders,
+    Pulse,
+    Refusal,
+    State,
+    Status,
+    Step,
+    Stranger,
+    ToGateway,
+)
+from protocol.model import ModelInfo
+
+log = logging.getLogger("slotpool")
+
+TICK_SECONDS = 0.1
+_ALIKE = ("purpose", "n_slots", "n_ctx", "vocabulary")  # on all workers of a model
+
+
+class Pool:
+    def __init__(
+        self, names: Iterable[str], admission: Admission, drain_timeout: float, first_id: int = 1
+    ) -> None:
+        """With no names, it serves whatever models the workers of other hosts bring."""
+        self._admission, self._drain_timeout, self._ids = admission, drain_timeout, count(first_id)
+        self.models = {name: ModelPool(name, admission, self._ids) for name in names}
+        self._open = not self.models
+        self._members: dict[Peer, tuple[ModelPool, Worker | None]] = {}  # None for a tokenizer
+        self._tokenizers: dict[str, Status] = {}  # this host's, by model
+
+    def report(self, status: Status) -> None:
+        """This host's launcher says that a process has changed state."""
+        model = self.models[status.model]
+        worker = None if status.worker == TOKENIZER else self._local_worker(model, status)
+        before = worker.status if worker else self._tokenizers.get(model.name, status)
+        if status.pid != before.pid:
+            for peer in [
+                p
+                for p, member in self._members.items()
+                if member == (model, worker) and not p.remote
+            ]:
+                self._lose(peer, expected=status.restarts == before.restarts)
+        if worker:
+            model.update(worker, status)
+        else:
+            self._tokenizers[model.name] = status
+
+    async def drained(self, status: Status) -> None:
+        deadline = time.monotonic() + self._drain_timeout
+        worker = (
+            None
+            if status.worker == TOKENIZER
+            else self._local_worker(self.models[status.model], status)
+        )
+        while worker and worker.running and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(TICK_SECONDS)
+
+    def receive(self, peer: Peer, message: ToGateway) -> None:
+        if peer not in self._members:
+            if isinstance(message, Hello):
+                self._greet(peer, message)
+            elif peer.remote:
+                peer.send(Stranger())
+            return
+        model, worker = self._members[peer]
+        match message:
+            case Step() if worker:
+                model.receive(worker, message)
+            case Step():
+                model.tokenizer.receive(message.results)
+            case Pulse() if worker:
+                worker.tally.device_free, worker.tally.device_total = (
+                    message.device_free,
+                    message.device_total,
+                )
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._check_links()
+            for model in self.models.values():
+                model.tick(TICK_SECONDS)
+
+    def _check_links(self) -> None:
+        """No launcher tells us of another host's workers: only their connections do."""
+        for peer in [peer for peer in self._members if peer.remote and not peer.send(Orders(()))]:
+            model, worker = self._members[peer]
+            if worker:
+                log.warning(
+                    "worker %d on %s is lost: its link is down",
+                    worker.status.worker,
+                    worker.status.host,
+                )
+                status = replace(
+                    worker.status, state=State.RESTARTING, pid=None, last_error="its link is down"
+                )
+                model.update(worker, replace(status, restarts=status.restarts + 1))
+            self._lose(peer, expected=False)
+
+    def _lose(self, peer: Peer, *, expected: bool) -> None:
+        model, worker = self._members.pop(peer)
+        if worker:
+            model.lose(worker, expected=expected)
+        else:
+            model.tokenizer.lose(peer, expected=expected)
+
+    def _greet(self, peer: Peer, hello: Hello) -> None:
+        try:
+            model = self._model_for_remote(hello) if peer.remote else self._model_for_local(hello)
+            if model and model.info and hello.info:
+                _check_alike(model.info, hello.info)
+        except _Unwelcome as reason:
+            log.warning("refused a worker on %r: %s", hello.status.host, reason)
+            peer.send(Refusal(str(reason)))
+            return
+        if model and hello.info:
+            status = hello.status
+            worker = (
+                self._remote_worker(model, status)
+                if peer.remote
+                else self._local_worker(model, status)
+            )
+            self._members[peer] = model, worker
+            model.join(worker, peer, hello.info)
+        elif model:
+            self._members[peer] = model, None
+            model.tokenizer.join(peer)
+
+    def _model_for_local(self, hello: Hello) -> ModelPool | None:
+        """None for a process that died while its hello was on the way."""
+        model = self.models.get(hello.status.model)
+        if model is None:
+            raise _Unwelcome(f"this gateway does not serve {hello.status.model!r}")
+        living = [
+            worker.status for worker in model.workers if not worker.remote and not worker.peer
+        ]
+        living += filter(None, [self._tokenizers.get(model.name)])
+        known = any((s.worker, s.pid) == (hello.status.worker, hello.status.pid) for s in living)
+        return model if known else None
+
+    def _model_for_remote(self, hello: Hello) -> ModelPool | None:
+        """None while it is too early to tell. The worker will say hello again."""
+        name = hello.status.model
+        same = [
+            m for m in self.models.values() if m.info and m.info.fingerprint == hello.fingerprint
+        ]
+        model = self.models.get(name) or next(iter(same), None)
+        if model in same:
+            return model
+        if self._open and not (model and any(worker.peer for worker in model.workers)):
+            if model or hello.info:
+                return self.models.setdefault(name, ModelPool(name, self._admission, self._ids))
+            return None
+        if any(m.info is None for m in self.models.values()):
+            return None
+        if model:
+            raise _Unwelcome(
+                f"its model has other weights than the {name!r} that this gateway serves"
+            )
+        raise _Unwelcome(
+            f"its model {name!r} is not one that this gateway serves: {', '.join(self.models)}"
+        )
+
+    def _local_worker(self, model: ModelPool, status: Status) -> Worker:
+        known = (w for w in model.workers if not w.remote and w.status.worker == status.worker)
+        return next(known, None) or model.add_worker(status)
+
+    def _remote_worker(self, model: ModelPool, status: Status) -> Worker:
+        """It takes the place of one that is gone, its own if it can, so that ids stay few."""
+        self._check_links()
+        gone = [worker for worker in model.workers if worker.remote and not worker.peer]
+        gone.sort(key=lambda w: (w.status.host != status.host, w.status.device != status.device))
+        if not gone:
+            ids = [w.status.worker for each in self.models.values() for w in each.workers]
+            gone = [model.add_worker(replace(status, worker=max(ids, default=-1) + 1), remote=True)]
+        before = gone[0].status
+        last_error = status.last_error or before.last_error
+        model.update(
+            gone[0],
+            replace(
+                status,
+                model=model.name,
+                worker=before.worker,
+                restarts=before.restarts,
+                last_error=last_error,
+            ),
+        )
+        log.info("worker %d on %r has joined", before.worker, status.host)
+        return gone[0]
+
+
+class _Unwelcome(Exception):
+    pass
+
+
+def _check_alike(known: ModelInfo, offered: ModelInfo) -> None:
+    for name in _ALIKE:
+        if (ours := getattr(known, name)) != (theirs := getattr(offered, name)):
+            figures = "" if name == "vocabulary" else f" ({theirs} against {ours})"
+            raise _Unwelcome(f"its {name} differs from that of the model's other workers{figures}")
+    if len(known.adapters) != len(offered.adapters):
+        raise _Unwelcome("its LoRA adapters differ from those of the model's other workers")

@@ -1,0 +1,58 @@
+"""Which worker and slot a task gets. Sets of workers are integers, as in the prefix index."""
+
+from collections.abc import Sequence
+
+from gateway.pool.members import Slot
+from protocol.tokens import common_prefix, count
+
+LOAD_IN_TOKENS = 128  # one more busy slot on a worker is as bad as computing this much of a prompt
+_SPARE_TOKENS = 32  # a slot whose last prompt differs by less is this conversation's own
+
+
+class Vacancies:
+    """The workers that can take a task now, by how many they are running."""
+
+    def __init__(self) -> None:
+        self.all = 0
+        self._by_load: dict[int, int] = {}
+        self._loads: dict[int, int] = {}
+        self._last = 0
+
+    def set(self, worker: int, load: int | None) -> None:
+        """A load of None means that it takes nothing."""
+        if (before := self._loads.pop(worker, None)) is not None:
+            self.all &= ~worker
+            if others := self._by_load.pop(before) & ~worker:
+                self._by_load[before] = others
+        if load is not None:
+            self.all |= worker
+            self._loads[worker] = load
+            self._by_load[load] = self._by_load.get(load, 0) | worker
+
+    def best(self, matches: Sequence[tuple[int, int]]) -> int:
+        """The place of the worker with the least to do: its load, less what it has cached."""
+        loads = sorted(self._by_load)
+        costs = []
+        for n_cached, holders in matches:
+            load = next(load for load in loads if self._by_load[load] & holders)
+            costs.append((load * LOAD_IN_TOKENS - n_cached, self._by_load[load] & holders))
+        equals = min(costs)[1]
+        in_turn = equals >> self._last + 1 << self._last + 1 or equals
+        self._last = (in_turn & -in_turn).bit_length() - 1
+        return self._last
+
+
+def choose_slot(free: Sequence[Slot], prompt: bytes) -> Slot:
+    """The slot whose conversation this prompt continues, or else the one idle longest.
+
+    Any choice finds the same cache, because a worker copies between slots. This one saves copies.
+    """
+    shared = {
+        slot: common_prefix(slot.prompt, prompt) for slot in free if slot.prompt[:4] == prompt[:4]
+    }
+    own = [
+        s
+        for s, n in shared.items()
+        if 10 * n > count(prompt) and count(s.prompt) - n < _SPARE_TOKENS
+    ]
+    return max(own, key=shared.__getitem__) if own else min(free, key=lambda slot: slot.used)
