@@ -43,7 +43,7 @@ def output_of(*command: str) -> str:
 
 
 def pinned_version() -> str:
-    return re.findall(rf"^{PACKAGE}==(\S+)", CONSTRAINTS.read_text(), re.MULTILINE)[0]
+    return str(re.findall(rf"^{PACKAGE}==(\S+)", CONSTRAINTS.read_text(), re.MULTILINE)[0])
 
 
 def cache_folder() -> Path:
@@ -143,7 +143,7 @@ def wheel() -> Path:
         cuda = "-DGGML_CUDA=ON" in flags
         cost = "for CUDA: tens of minutes" if cuda else "for this CPU: about 4 minutes on 2 cores"
         say(f"Compiling llama.cpp {cost}. This happens once; the log is {log}")
-        # The bindings force llama.cpp's common library on. We never load it, and it is slow to build.
+        # The bindings force on llama.cpp's common library, which is slow to build and unused.
         override = scratch / "no-common.cmake"
         override.write_text('set(LLAMA_BUILD_COMMON OFF CACHE BOOL "" FORCE)\n')
         lean = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={override}"]
@@ -159,7 +159,7 @@ def peer() -> Path:
     flags = cmake_flags()
 
     def build(scratch: Path, log: Path) -> Path:
-        say(f"Compiling llama-server: about 12 minutes on 2 cores, once. The log is {log}")
+        say(f"Compiling llama-server: about 15 minutes on 2 cores, once. The log is {log}")
         options = [
             "-DCMAKE_BUILD_TYPE=Release",
             "-DBUILD_SHARED_LIBS=ON",

@@ -1,0 +1,41 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+export MODEL
+
+.PHONY: .venv serve test lint bench soak test-deploy
+
+# Serve MODEL: a hub repository, a GGUF file or a safetensors folder. ARGS adds flags.
+serve: .venv
+	@case "$$MODEL" in /*|.*|~*|*.gguf) flag=-m;; *) [ -e "$$MODEL" ] && flag=-m || flag=-hf;; esac; \
+	exec $(BIN)/slotpool $$flag "$$MODEL" $(ARGS)
+
+test: .venv
+	$(BIN)/pytest --ignore tests/deploy $(ARGS)
+
+# Needs the programs that .ci/run installs.
+test-deploy: .venv
+	$(BIN)/pytest tests/deploy $(ARGS)
+
+# The first run compiles llama-server, the peer.
+bench: .venv
+	$(BIN)/python -m bench $(if $(filter file,$(origin MODEL)),,--model "$$MODEL") $(ARGS)
+
+soak: .venv
+	$(BIN)/python -m bench.soak $(ARGS)
+
+lint: .venv
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt scripts/native.py
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "slotpool needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv .venv
+	@wheel=$$($(BIN)/python scripts/native.py wheel) && echo "Installing the packages: about a minute." && \
+	$(BIN)/pip install --quiet --no-deps --force-reinstall "$$wheel"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

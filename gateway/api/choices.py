@@ -1,0 +1,124 @@
+"""A choice is the fold of its deltas, so a streamed reply and a whole one cannot disagree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
+from gateway.chat.parser import Parser
+from gateway.pool.request import Job, News
+from protocol.results import Final, Score, StopType
+from protocol.tasks import Completion
+from protocol.tokens import count
+
+
+class Delta(NamedTuple):
+    events: list[ChatEvent]
+    news: News
+
+
+@dataclass(slots=True)
+class Called:
+    id: str
+    name: str
+    arguments: str  # JSON text, which is cut short if the choice ran into a limit
+
+
+class Choice:
+    def __init__(self, job: Job, parser: Parser) -> None:
+        assert isinstance(job.task, Completion)
+        self.job, self.task, self.index = job, job.task, job.task.index
+        self._parser = parser
+        self.events: list[ChatEvent] = []
+        self.scores: list[Score] = []
+        self.prompt_scores: tuple[Score, ...] = ()
+        self.final: Final | None = None
+
+    def take(self, news: News) -> Delta:
+        events = self._parser.feed(news.text) if news.text else []
+        if news.ended:
+            assert isinstance(self.job.end, Final)
+            self.final = self.job.end
+            events = events + self._parser.finish()
+        self.events += events
+        self.scores += news.scores
+        self.prompt_scores += news.prompt_scores
+        return Delta(events, news)
+
+    @property
+    def text(self) -> str:
+        return text_of(self.events)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Reasoning))
+
+    @property
+    def calls(self) -> list[Called]:
+        starts = [event for event in self.events if isinstance(event, CallStart)]
+        pieces: dict[int, list[str]] = {start.index: [] for start in starts}
+        for event in self.events:
+            if isinstance(event, CallArguments):
+                pieces[event.index].append(event.text)
+        return [Called(start.id, start.name, "".join(pieces[start.index])) for start in starts]
+
+    @property
+    def stop_type(self) -> StopType:
+        return self.final.stop_type if self.final else StopType.NONE
+
+    @property
+    def finish_reason(self) -> str:
+        if self.stop_type not in (StopType.EOS, StopType.WORD):
+            return "length"
+        return "tool_calls" if any(isinstance(e, CallStart) for e in self.events) else "stop"
+
+    @property
+    def n_prompt(self) -> int:
+        return count(self.task.tokens)
+
+    @property
+    def n_cached(self) -> int:
+        return self.job.n_cached
+
+    @property
+    def n_generated(self) -> int:
+        return count(self.job.generated)
+
+    def timings(self) -> dict[str, Any]:
+        """In llama-server's shape. The first token comes with the prompt, and takes no time."""
+        job = self.job
+        timings: dict[str, Any] = {"cache_n": self.n_cached}
+        timings |= _rates("prompt", self.n_prompt - self.n_cached, job.prompt_seconds, 0)
+        timings |= _rates("predicted", self.n_generated, job.last_token_at - job.first_token_at, 1)
+        if self.final and self.final.n_drafted:
+            timings |= {"draft_n": self.final.n_drafted, "draft_n_accepted": self.final.n_accepted}
+        return timings
+
+
+class Usage(NamedTuple):
+    prompt: int  # each prompt once, however many choices it has
+    cached: int
+    generated: int
+
+    @classmethod
+    def of(cls, choices: Sequence[Choice]) -> "Usage":
+        firsts = [choice for choice in choices if choice.task.choice == 0]
+        return cls(
+            prompt=sum(choice.n_prompt for choice in firsts),
+            cached=sum(choice.n_cached for choice in firsts),
+            generated=sum(choice.n_generated for choice in choices),
+        )
+
+
+def text_of(events: Sequence[ChatEvent]) -> str:
+    return "".join([event.text for event in events if isinstance(event, Text)])
+
+
+def _rates(name: str, n: int, seconds: float, n_untimed: int) -> dict[str, float]:
+    timed = n - n_untimed
+    return {
+        f"{name}_n": n,
+        f"{name}_ms": seconds * 1000,
+        f"{name}_per_token_ms": seconds * 1000 / timed if timed > 0 else 0.0,
+        f"{name}_per_second": timed / seconds if seconds > 0 else 0.0,
+    }

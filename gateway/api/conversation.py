@@ -1,0 +1,73 @@
+"""From a conversation to a generation, for every chat dialect."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from gateway.api.generation import Generation
+from gateway.api.prompts import Prompt, tokenize
+from gateway.api.service import Served
+from gateway.chat.chat import Turn
+from gateway.chat.conversation import Conversation
+from gateway.settings import Thinking
+from protocol.params import Params
+from protocol.tasks import Spelling
+from protocol.tokens import pack
+
+_SHORT_MESSAGES, _SHORT_CHARACTERS = 16, 20_000  # these render sooner than a thread starts
+
+
+def conversation_for(served: Served, **given: Any) -> Conversation:
+    """The operator's defaults, under the fields that the request gives other than as None."""
+    own = served.offer.presentation
+    defaults: dict[str, Any] = {
+        "prefill": own.prefill,
+        "reasoning_format": own.reasoning_format.value,
+        "thinking": None if own.thinking is Thinking.AUTO else own.thinking is Thinking.ON,
+        "reasoning_effort": "" if own.reasoning_effort == "default" else own.reasoning_effort,
+        "reasoning_budget": own.reasoning_budget,
+    }
+    given["template_kwargs"] = (own.template_kwargs or {}) | (given.get("template_kwargs") or {})
+    return Conversation(
+        **defaults | {name: value for name, value in given.items() if value is not None}
+    )
+
+
+async def prepare(conversation: Conversation, served: Served) -> Turn:
+    messages, chat = conversation.messages, served.chat
+    short = (
+        len(messages) <= _SHORT_MESSAGES
+        and sum(len(m.content) for m in messages) <= _SHORT_CHARACTERS
+    )
+    simple = not (conversation.tools or conversation.schema or any(m.tool_calls for m in messages))
+    return (
+        chat.prepare(conversation)
+        if short and simple
+        else await asyncio.to_thread(chat.prepare, conversation)
+    )
+
+
+async def prompt_tokens(turn: Turn, served: Served) -> bytes:
+    vocabulary = served.info.vocabulary
+    lacks_bos = vocabulary.add_bos and turn.pieces[:1] != (vocabulary.bos,)
+    pieces = (vocabulary.bos, *turn.pieces) if lacks_bos else turn.pieces
+    prompt: Prompt = [piece if isinstance(piece, str) else pack([piece]) for piece in pieces]
+    [tokens] = await tokenize(
+        [prompt], "messages", served, add_special=False, spelling=Spelling.ALL_AS_TEXT
+    )
+    return tokens
+
+
+async def chat_generation(conversation: Conversation, params: Params, served: Served) -> Generation:
+    turn = await prepare(conversation, served)
+    only_shapes_thought = conversation.schema is None and not conversation.tools
+    return Generation(
+        prompts=[await prompt_tokens(turn, served)],
+        field="messages",
+        params=replace(params, stop=params.stop + turn.stops) if turn.stops else params,
+        # A client's own grammar covers the whole output, thinking included.
+        guide="" if params.grammar and only_shapes_thought else turn.grammar,
+        guide_field="tools" if conversation.schema is None else "response_format",
+        keep_tokens=turn.keep_tokens,
+        parser=turn.parser,
+    )

@@ -1,0 +1,1 @@
+"""OpenAI's dialects: chat completions, text completions and responses."""

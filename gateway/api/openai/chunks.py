@@ -1,0 +1,97 @@
+"""The envelope that OpenAI's chat and text completions share."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from gateway.api.body import Body
+from gateway.api.choices import Choice, Delta, Usage
+from gateway.api.formats import FormatBody
+from gateway.api.generation import Renderer
+from gateway.api.native import progress_json
+from gateway.api.service import Served
+
+Part = dict[str, Any]  # one entry of `choices`
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class OpenAiBody(FormatBody):
+    stream_options: StreamOptions = StreamOptions()
+
+
+class ChunkRenderer(Renderer):
+    def __init__(
+        self, body: OpenAiBody, served: Served, prefix: str, whole: str, chunk: str
+    ) -> None:
+        self._body = body
+        self._envelope = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": whole,
+            "created": int(time.time()),
+            "model": served.name,
+            "system_fingerprint": served.info.fingerprint[:16],
+        }
+        self._head = b"data: " + orjson.dumps(self._envelope | {"object": chunk})[:-1] + b","
+
+    @abstractmethod
+    def whole_part(self, choice: Choice) -> Part: ...
+
+    @abstractmethod
+    def parts(self, choice: Choice, delta: Delta) -> list[Part]: ...
+
+    @abstractmethod
+    def empty_part(self, choice: Choice) -> Part: ...
+
+    def whole(self, choices: Sequence[Choice]) -> Any:
+        parts = [
+            self.whole_part(choice) | {"finish_reason": choice.finish_reason} for choice in choices
+        ]
+        return self._envelope | {
+            "choices": parts,
+            "usage": _usage(choices),
+            "timings": choices[0].timings(),
+        }
+
+    def delta(self, choice: Choice, delta: Delta) -> bytes:
+        body, news, data = self._body, delta.news, b""
+        if news.progress and body.return_progress:
+            data += self.chunk(
+                [self.empty_part(choice)], prompt_progress=progress_json(choice, news.progress)
+            )
+        for part in self.parts(choice, delta):
+            data += (
+                self.chunk([part], timings=choice.timings())
+                if body.timings_per_token
+                else self.chunk([part])
+            )
+        if news.ended:
+            last = self.empty_part(choice) | {"finish_reason": choice.finish_reason}
+            data += self.chunk([last], timings=choice.timings())
+        return data
+
+    def closing(self, choices: Sequence[Choice]) -> bytes:
+        asked = self._body.stream_options.include_usage
+        usage = (
+            self.chunk([], usage=_usage(choices), timings=choices[0].timings()) if asked else b""
+        )
+        return usage + b"data: [DONE]\n\n"
+
+    def chunk(self, parts: list[Part], **extra: Any) -> bytes:
+        return self._head + orjson.dumps({"choices": parts, **extra})[1:] + b"\n\n"
+
+
+def _usage(choices: Sequence[Choice]) -> dict[str, Any]:
+    usage = Usage.of(choices)
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.generated,
+        "total_tokens": usage.prompt + usage.generated,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+    }

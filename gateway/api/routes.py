@@ -1,0 +1,18 @@
+"""Every route. A new dialect is one module, and one entry here."""
+
+from gateway.api import adapters, embeddings, infill, native, openapi, rerank, slots, status, tokens
+from gateway.api.openai import chat, completions
+
+_API = (
+    *chat.ROUTES,
+    *completions.ROUTES,
+    *native.ROUTES,
+    *infill.ROUTES,
+    *embeddings.ROUTES,
+    *rerank.ROUTES,
+    *tokens.ROUTES,
+    *slots.ROUTES,
+    *adapters.ROUTES,
+    *status.ROUTES,
+)
+ROUTES = (*_API, openapi.describing(_API))

@@ -1,0 +1,121 @@
+"""slotpool -m MODEL | -hf OWNER/NAME[:QUANT] | --config FILE  [FLAGS]
+
+Serve models over HTTP from one worker process for each GPU. The flags are llama-server's.
+"""
+
+import asyncio
+import gc
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+import uvloop
+
+from gateway.api.service import Offer, Service
+from gateway.chat.errors import ChatError
+from gateway.chat.template import Template
+from gateway.pool.link import Link
+from gateway.pool.model import Admission
+from gateway.pool.pool import Pool
+from gateway.pool.remote import RemoteDoor
+from gateway.server import ListenError, Server
+from gateway.settings import Presentation, ServerSettings
+from protocol.params import Params
+from worker.launcher.discovery import list_devices
+from worker.launcher.facts import LaunchError
+from worker.launcher.launcher import Launcher
+from worker.launcher.signals import run_until_signal
+from worker.settings.command import Command, answer_help, read_command
+from worker.settings.flags import Given, SettingsError, build, values_for
+from worker.settings.logs import LogSettings, start_logging
+from worker.settings.model import ModelSettings
+from worker.settings.spec import Route
+
+_OWNERS = (ServerSettings, Presentation, Params)
+_SOCKET_FOLDER_BYTES = 80  # the whole path of a socket has room for 107
+
+
+def parse(arguments: Sequence[str]) -> Command:
+    command = read_command(arguments, *_OWNERS)
+    if not command.models and not build(ServerSettings, command.shared).listen_workers:
+        raise SettingsError("name a model with -m FILE or -hf OWNER/NAME; --help lists the flags")
+    return command
+
+
+def _offer(given: Given, model: ModelSettings | None) -> Offer:
+    presentation = build(Presentation, given)
+    try:
+        if presentation.template:
+            Template(presentation.template)
+    except ChatError as error:
+        raise SettingsError(f"--chat-template: {error}") from None
+    params = values_for(Params, given)
+    return (
+        Offer(presentation, params, model.aliases, model.purpose)
+        if model
+        else Offer(presentation, params)
+    )
+
+
+async def _serve(command: Command) -> None:
+    settings = build(ServerSettings, command.shared)
+    models = [build(ModelSettings, given) for given in command.models]
+    offers = {
+        model.name: _offer(given, model)
+        for given, model in zip(command.models, models, strict=True)
+    }
+    # A worker of another host outlives this gateway, and must never see a task id twice.
+    first_id = time.time_ns() // 1000 if settings.listen_workers else 1
+    pool = Pool(
+        offers,
+        Admission(settings.max_queue, settings.queue_timeout),
+        settings.drain_timeout,
+        first_id,
+    )
+    server = Server(Service(settings, pool, offers, _offer(command.shared, None)))
+    async with AsyncExitStack() as opened:
+        too_deep = len(tempfile.gettempdir().encode()) > _SOCKET_FOLDER_BYTES
+        folder = opened.enter_context(
+            tempfile.TemporaryDirectory(prefix="slotpool-", dir="/tmp" if too_deep else None)
+        )
+        route = Route(f"ipc://{folder}/pool")
+        opened.callback(Link(route.endpoint, pool.receive).close)
+        if endpoint := settings.listen_workers:
+            try:
+                opened.callback(
+                    RemoteDoor(endpoint, settings.key_file, settings.allowed_keys, pool).close
+                )
+            except ValueError as error:
+                raise ListenError(f"--listen-workers {endpoint}: {error}") from None
+        launcher = Launcher(
+            models, route, pool, build(LogSettings, command.shared).shows_everything
+        )
+        opened.push_async_callback(launcher.stop)
+        opened.push_async_callback(server.close)
+        await server.listen()
+        command.log_ignored()
+        gc.freeze()
+        await run_until_signal(launcher, server.drain, pool.keep_time, server.announce)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    answer_help(arguments, __doc__, *_OWNERS)
+    try:
+        if "--list-devices" in arguments:
+            print(asyncio.run(list_devices()))
+            return
+        command = parse(arguments)
+        start_logging(build(LogSettings, command.shared))
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream is a file
+        uvloop.run(_serve(command))
+    except (SettingsError, LaunchError, ListenError) as error:
+        sys.exit(f"slotpool: {error}")
+
+
+if __name__ == "__main__":
+    main()

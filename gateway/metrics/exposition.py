@@ -1,0 +1,84 @@
+"""The pool's figures in Prometheus's text format. No label comes from a client's text."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from gateway.metrics import series
+from gateway.metrics.series import Series, SlotView, WorkerView
+from gateway.pool.model import ModelPool
+from gateway.pool.tally import BOUNDS
+
+T = TypeVar("T")
+Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
+
+
+def scrape(models: Sequence[ModelPool], outcomes: Outcomes) -> bytes:
+    return generate_latest(_Snapshot(models, outcomes))
+
+
+class _Snapshot(Collector):
+    def __init__(self, models: Sequence[ModelPool], outcomes: Outcomes) -> None:
+        self._models, self._outcomes = models, outcomes
+
+    def collect(self) -> Iterator[Metric]:
+        models = [([model.name], model) for model in self._models]
+        workers = [
+            ([m.name, str(w.status.worker)], WorkerView(m, w))
+            for m in self._models
+            for w in m.workers
+        ]
+        slots = [
+            ([*labels, str(s.id)], SlotView(*view, s))
+            for labels, view in workers
+            for s in view.worker.slots
+        ]
+        yield from _families(series.OF_SLOTS, ["model", "worker", "slot"], slots)
+        yield from _families(series.OF_WORKERS, ["model", "worker"], workers)
+        yield from _families(series.OF_MODELS, ["model"], models)
+        yield from self._histograms()
+        yield from self._requests()
+        # Dashboards made for llama-server expect these without labels.
+        yield from _families(series.LLAMA_SERVER, ["model"] if len(models) > 1 else [], models)
+        yield from _families(series.VLLM, ["model_name"], models)
+        yield from PROCESS_COLLECTOR.collect()
+
+    def _histograms(self) -> Iterator[Metric]:
+        bounds = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
+        for name, help, read in series.HISTOGRAMS:
+            family = HistogramMetricFamily(name, help, labels=["model"])
+            for model in self._models:
+                buckets = list(zip(bounds, accumulate(read(model).buckets), strict=True))
+                family.add_metric([model.name], buckets, read(model).sum)
+            yield family
+
+    def _requests(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "slotpool_requests_total", "Requests that ended.", labels=["model", "route", "outcome"]
+        )
+        for labels, n in self._outcomes.items():
+            requests.add_metric(labels, n)
+        refusals = CounterMetricFamily(
+            "slotpool_refusals_total",
+            "Requests that the queue turned away.",
+            labels=["model", "reason"],
+        )
+        for model in self._models:
+            refusals.add_metric([model.name, "queue_full"], model.tally.queue_full)
+            refusals.add_metric([model.name, "queue_timeout"], model.tally.queue_timeouts)
+        yield from (requests, refusals)
+
+
+def _families(
+    table: Iterable[Series[T]], names: list[str], rows: Sequence[tuple[list[str], T]]
+) -> Iterator[Metric]:
+    for name, help, read in table:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(name, help, labels=names)
+        for labels, row in rows:
+            family.add_metric(labels[: len(names)], float(read(row)))
+        yield family

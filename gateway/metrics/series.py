@@ -1,0 +1,219 @@
+"""Every metric: its name, its meaning, and where its value is read. docs/metrics.md lists them."""
+
+import time
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from gateway.pool.members import Slot, Worker
+from gateway.pool.model import ModelPool
+from gateway.pool.tally import Durations
+from protocol.messages import State
+
+T = TypeVar("T")
+
+
+class Series(NamedTuple, Generic[T]):
+    """A counter if its name ends in _total, and otherwise a gauge."""
+
+    name: str
+    help: str
+    read: Callable[[T], float]
+
+
+class SlotView(NamedTuple):
+    model: ModelPool
+    worker: Worker
+    slot: Slot
+
+
+class WorkerView(NamedTuple):
+    model: ModelPool
+    worker: Worker
+
+
+def _busy_seconds(view: SlotView) -> float:
+    slot = view.slot
+    return slot.tally.busy_seconds + (time.monotonic() - slot.since if slot.job else 0)
+
+
+def _state(view: SlotView) -> int:
+    return ("idle", "prefill", "generating").index(view.slot.activity) if view.worker.peer else -1
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _kv_use(model: ModelPool, workers: list[Worker]) -> float:
+    """Only running tasks count, because an idle slot's cache gives way."""
+    used = sum(w.n_cached(slot) for w in workers for slot in w.running.values())
+    return min(_ratio(used, len(workers) * model.info.n_ctx_total), 1.0) if model.info else 0.0
+
+
+def _generated(model: ModelPool) -> int:
+    return sum(slot.tally.generated_tokens for _, slot in model.slots)
+
+
+def _prompted(model: ModelPool) -> int:
+    return sum(slot.tally.prompt_tokens for _, slot in model.slots)
+
+
+def _steps(model: ModelPool) -> int:
+    return sum(worker.tally.steps for worker in model.workers)
+
+
+OF_SLOTS: list[Series[SlotView]] = [
+    Series(
+        "slotpool_slot_generated_tokens_total",
+        "Tokens generated.",
+        lambda v: v.slot.tally.generated_tokens,
+    ),
+    Series(
+        "slotpool_slot_prompt_tokens_total",
+        "Prompt tokens computed.",
+        lambda v: v.slot.tally.prompt_tokens,
+    ),
+    Series(
+        "slotpool_slot_cached_tokens_total",
+        "Prompt tokens found in a cache.",
+        lambda v: v.slot.tally.cached_tokens,
+    ),
+    Series("slotpool_slot_busy_seconds_total", "Time spent on tasks.", _busy_seconds),
+    Series("slotpool_slot_state", "-1 down, 0 idle, 1 prefill, 2 generating.", _state),
+    Series(
+        "slotpool_slot_context_tokens",
+        "Tokens in the slot's cache.",
+        lambda v: v.worker.n_cached(v.slot),
+    ),
+    Series(
+        "slotpool_slot_context_limit_tokens",
+        "Tokens that it has room for.",
+        lambda v: v.model.info.n_ctx if v.model.info else 0,
+    ),
+]
+
+OF_WORKERS: list[Series[WorkerView]] = [
+    Series("slotpool_worker_up", "1 if it takes work.", lambda v: v.worker.state is State.READY),
+    Series(
+        "slotpool_worker_restarts_total",
+        "Times that it died, hung or was cut off.",
+        lambda v: v.worker.status.restarts,
+    ),
+    Series("slotpool_worker_steps_total", "Steps run.", lambda v: v.worker.tally.steps),
+    Series(
+        "slotpool_worker_step_seconds_total",
+        "Time that they took.",
+        lambda v: v.worker.tally.step_seconds,
+    ),
+    Series(
+        "slotpool_worker_batch_tokens_total",
+        "Tokens in their batches.",
+        lambda v: v.worker.tally.step_tokens,
+    ),
+    Series(
+        "slotpool_worker_kv_usage_ratio",
+        "Share of the KV cache that tasks use.",
+        lambda v: _kv_use(v.model, [v.worker]),
+    ),
+    Series(
+        "slotpool_worker_device_memory_used_bytes",
+        "Memory in use on its GPUs; 0 on a CPU.",
+        lambda v: v.worker.tally.device_total - v.worker.tally.device_free,
+    ),
+    Series(
+        "slotpool_worker_device_memory_limit_bytes",
+        "Memory of its GPUs.",
+        lambda v: v.worker.tally.device_total,
+    ),
+]
+
+OF_MODELS: list[Series[ModelPool]] = [
+    Series(
+        "slotpool_queue_depth", "Requests with a task that waits for a slot.", lambda m: m.n_waiting
+    ),
+    Series(
+        "slotpool_failovers_total",
+        "Tasks resumed after their worker was lost.",
+        lambda m: m.tally.failovers,
+    ),
+    Series(
+        "slotpool_preemptions_total",
+        "Tasks put back by a full KV cache.",
+        lambda m: m.tally.preemptions,
+    ),
+    Series(
+        "slotpool_cache_hits_total",
+        "Tasks that found some of their prompt cached.",
+        lambda m: m.tally.cache_hits,
+    ),
+    Series("slotpool_draft_tokens_total", "Tokens drafted.", lambda m: m.tally.drafted_tokens),
+    Series(
+        "slotpool_draft_accepted_tokens_total",
+        "Drafted tokens that were kept.",
+        lambda m: m.tally.accepted_tokens,
+    ),
+]
+
+HISTOGRAMS: list[tuple[str, str, Callable[[ModelPool], Durations]]] = [
+    ("slotpool_queue_seconds", "From admission to a slot.", lambda m: m.tally.queue_time),
+    (
+        "slotpool_time_to_first_token_seconds",
+        "From admission to the first token.",
+        lambda m: m.tally.first_token_time,
+    ),
+    (
+        "slotpool_time_between_tokens_seconds",
+        "From a token to the next.",
+        lambda m: m.tally.between_tokens_time,
+    ),
+    ("slotpool_request_seconds", "From admission to the end.", lambda m: m.tally.request_time),
+]
+
+LLAMA_SERVER: list[Series[ModelPool]] = [
+    Series("llamacpp:prompt_tokens_total", "Prompt tokens computed.", _prompted),
+    Series(
+        "llamacpp:prompt_tokens_cached_total",
+        "Prompt tokens found in a cache.",
+        lambda m: sum(slot.tally.cached_tokens for _, slot in m.slots),
+    ),
+    Series(
+        "llamacpp:prompt_seconds_total", "Time spent on prompts.", lambda m: m.tally.prompt_seconds
+    ),
+    Series(
+        "llamacpp:prompt_tokens_seconds",
+        "Prompt tokens a second, since the start.",
+        lambda m: _ratio(_prompted(m), m.tally.prompt_seconds),
+    ),
+    Series("llamacpp:tokens_predicted_total", "Tokens generated.", _generated),
+    Series(
+        "llamacpp:tokens_predicted_seconds_total",
+        "Time spent generating.",
+        lambda m: m.tally.generating_seconds,
+    ),
+    Series(
+        "llamacpp:predicted_tokens_seconds",
+        "Tokens a second of one stream, since the start.",
+        lambda m: _ratio(_generated(m), m.tally.generating_seconds),
+    ),
+    Series("llamacpp:requests_processing", "Tasks in a slot.", lambda m: m.n_running),
+    Series("llamacpp:requests_deferred", "Requests that wait for a slot.", lambda m: m.n_waiting),
+    Series(
+        "llamacpp:n_tokens_max", "The longest context so far.", lambda m: m.tally.longest_context
+    ),
+    Series("llamacpp:n_decode_total", "Steps run.", _steps),
+    Series(
+        "llamacpp:n_busy_slots_per_decode",
+        "Busy slots in the average step.",
+        lambda m: _ratio(sum(worker.tally.busy_slots for worker in m.workers), _steps(m)),
+    ),
+]
+
+VLLM: list[Series[ModelPool]] = [
+    Series("vllm:num_requests_waiting", "Requests that wait for a slot.", lambda m: m.n_waiting),
+    Series("vllm:num_requests_running", "Tasks in a slot.", lambda m: m.n_running),
+    Series(
+        "vllm:kv_cache_usage_perc",
+        "Share of the KV cache that tasks use, from 0 to 1.",
+        lambda m: _kv_use(m, [worker for worker in m.workers if worker.peer]),
+    ),
+]

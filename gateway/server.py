@@ -1,0 +1,148 @@
+"""The HTTP server: listen, say where, and drain."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import ssl
+import time
+
+import orjson
+from aiohttp import web
+
+from gateway.api.app import make_app
+from gateway.api.routes import ROUTES
+from gateway.api.service import Service
+from gateway.pool.errors import Unavailable
+from gateway.settings import ServerSettings
+from protocol.model import Purpose
+
+log = logging.getLogger("slotpool")
+
+_POLL_SECONDS = 0.02
+_BACKLOG = 4096
+_EXAMPLES = {
+    Purpose.COMPLETION: ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    Purpose.EMBEDDING: ("embeddings", {"input": "Hello!"}),
+    Purpose.RERANK: ("rerank", {"query": "A fruit", "documents": ["A car", "A pear"]}),
+}
+
+
+class ListenError(Exception):
+    pass
+
+
+class Server:
+    def __init__(self, service: Service) -> None:
+        self._service, self._settings = service, service.settings
+        self._runner = web.AppRunner(
+            make_app(service, ROUTES),
+            access_log=None,
+            handler_cancellation=True,  # a client that leaves frees its place
+            keepalive_timeout=service.settings.client_timeout,  # also the time to send the headers
+            shutdown_timeout=0.5,
+        )
+
+    async def listen(self) -> None:
+        settings = self._settings
+        secure = _tls(settings)
+        await self._runner.setup()
+        for host in settings.hosts:
+            site: web.BaseSite
+            if host.endswith(".sock"):
+                site = web.UnixSite(self._runner, host, ssl_context=secure, backlog=_BACKLOG)
+            else:
+                site = web.TCPSite(
+                    self._runner,
+                    host.strip("[]"),
+                    settings.port,
+                    ssl_context=secure,
+                    backlog=_BACKLOG,
+                    reuse_port=settings.reuse_port,
+                )
+            try:
+                await site.start()
+            except OSError as error:
+                in_use = error.errno == errno.EADDRINUSE
+                why = (
+                    "it is already in use; choose another with --port" if in_use else error.strerror
+                )
+                raise ListenError(f"cannot listen on {host} port {settings.port}: {why}") from None
+            if not (_is_local(host) or settings.api_keys or settings.file_keys):
+                log.warning(
+                    "listening on %s with no --api-key: anyone who reaches it can use it", host
+                )
+
+    async def announce(self) -> None:
+        """Once every model is ready, print a command to try."""
+        models = self._service.pool.models
+        log.debug("listening on %s", self._url())
+        while not (models and all(model.ready for model in models.values())):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        first = next(iter(self._service.models))
+        route, body = _EXAMPLES[first.info.purpose]
+        for model in self._service.models:
+            n_workers, info = len(model.pool.workers), model.info
+            log.info(
+                "serving %s on %d worker(s), each with %d slots of %d tokens",
+                model.name,
+                n_workers,
+                info.n_slots,
+                info.n_ctx,
+            )
+        options = ' -H "Authorization: Bearer $KEY"' * bool(
+            self._settings.api_keys + self._settings.file_keys
+        )
+        if isinstance(address := self._runner.addresses[0], str):
+            options += f" --unix-socket {address}"
+        print(f"slotpool is ready at {self._url()}. Try:")
+        print(
+            f"  curl{options} {self._url()}/v1/{route} -d '{orjson.dumps(body).decode()}'",
+            flush=True,
+        )
+
+    async def drain(self) -> None:
+        """The port stays open, so that a load balancer sees readiness fail and liveness hold."""
+        service, deadline = self._service, time.monotonic() + self._settings.drain_timeout
+        service.draining = True
+        log.info("draining %d request(s); a second signal ends it now", service.n_working)
+        while service.n_working and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def close(self) -> None:
+        for model in self._service.pool.models.values():
+            model.abandon(Unavailable("the server was shut down before this request ended"))
+        await self._runner.cleanup()
+
+    def _url(self) -> str:
+        address, settings = self._runner.addresses[0], self._settings
+        scheme = "https" if settings.ssl_cert_file else "http"
+        if isinstance(address, str):
+            return f"{scheme}://localhost{settings.api_prefix}"
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
+        return (
+            f"{scheme}://{f'[{host}]' if ':' in host else host}:{address[1]}{settings.api_prefix}"
+        )
+
+
+def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
+    certificate, key = settings.ssl_cert_file, settings.ssl_key_file
+    if not (certificate or key):
+        return None
+    if not (certificate and key):
+        raise ListenError("TLS needs both --ssl-cert-file and --ssl-key-file")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ListenError(
+            f"cannot use --ssl-cert-file {certificate} with --ssl-key-file {key}: {error}"
+        ) from None
+    return context
+
+
+def _is_local(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".sock")

@@ -1,0 +1,244 @@
+"""The gateway's own flags: those of the server, and those of how one model is presented."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any
+
+import orjson
+
+from protocol.options import Option, comma_list
+
+
+class ReasoningFormat(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    DEEPSEEK = "deepseek"
+    DEEPSEEK_LEGACY = "deepseek-legacy"
+
+
+class Thinking(StrEnum):
+    ON = "on"
+    OFF = "off"
+    AUTO = "auto"
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    value = orjson.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError("write a JSON object")
+    return value
+
+
+def _keys(text: str) -> tuple[str, ...]:
+    """Separated by commas or lines. With none, the server would be open by mistake."""
+    lines = [line for line in text.splitlines() if not line.strip().startswith("#")]
+    if not (keys := comma_list(",".join(lines))):
+        raise ValueError("it holds no key")
+    return keys
+
+
+def _prefix(text: str) -> str:
+    if set(text) & set("{}?# "):
+        raise ValueError("write a plain path, as in /llm")
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+@dataclass(frozen=True, slots=True)
+class ServerSettings:
+    config: Annotated[str, Option("a TOML file that lists several models", "--config")] = ""
+    hosts: Annotated[
+        tuple[str, ...],
+        Option(
+            "addresses or .sock paths; default 127.0.0.1",
+            "--host",
+            env="LLAMA_ARG_HOST",
+            parse=comma_list,
+        ),
+    ] = ("127.0.0.1",)
+    port: Annotated[
+        int, Option("port; 0 picks one", "--port", env="LLAMA_ARG_PORT", low=0, high=65535)
+    ] = 8080
+    reuse_port: Annotated[
+        bool, Option("share the port", "--reuse-port", env="LLAMA_ARG_REUSE_PORT")
+    ] = False
+    api_prefix: Annotated[
+        str,
+        Option(
+            "path before every route", "--api-prefix", env="LLAMA_ARG_API_PREFIX", parse=_prefix
+        ),
+    ] = ""
+
+    api_keys: Annotated[
+        tuple[str, ...],
+        Option(
+            "keys that clients must give",
+            "--api-key",
+            env="LLAMA_API_KEY",
+            parse=_keys,
+            repeats=True,
+        ),
+    ] = ()
+    file_keys: Annotated[
+        tuple[str, ...],
+        Option(
+            "a file of such keys, one a line",
+            file_flags="--api-key-file",
+            env="LLAMA_ARG_API_KEY_FILE",
+            parse=_keys,
+            repeats=True,
+        ),
+    ] = ()
+    admin_keys: Annotated[
+        tuple[str, ...],
+        Option(
+            "key for the routes that change the server",
+            "--admin-key",
+            env="SLOTPOOL_ADMIN_KEY",
+            parse=_keys,
+            repeats=True,
+        ),
+    ] = ()
+    ssl_cert_file: Annotated[
+        str, Option("PEM certificate", "--ssl-cert-file", env="LLAMA_ARG_SSL_CERT_FILE")
+    ] = ""
+    ssl_key_file: Annotated[
+        str, Option("its private key", "--ssl-key-file", env="LLAMA_ARG_SSL_KEY_FILE")
+    ] = ""
+    cors_origins: Annotated[
+        tuple[str, ...],
+        Option(
+            "origins of pages that may call; default *",
+            "--cors-origins",
+            env="LLAMA_ARG_CORS_ORIGINS",
+            parse=comma_list,
+        ),
+    ] = ("*",)
+
+    max_queue: Annotated[
+        int, Option("requests that may wait for a model", "--max-queue", low=0)
+    ] = 1024
+    queue_timeout: Annotated[
+        float, Option("seconds that one may wait", "--queue-timeout", low=0)
+    ] = 300.0
+    drain_timeout: Annotated[
+        float, Option("seconds to finish requests after SIGTERM", "--drain-timeout", low=0)
+    ] = 60.0
+    client_timeout: Annotated[
+        float,
+        Option(
+            "seconds that a client may take to send, or not read",
+            "-to --timeout",
+            env="LLAMA_ARG_TIMEOUT",
+            low=1,
+        ),
+    ] = 120.0
+    ping_interval: Annotated[
+        float,
+        Option(
+            "seconds between keep-alives in a silent stream; -1 for none",
+            "--sse-ping-interval",
+            env="LLAMA_ARG_SSE_PING_INTERVAL",
+            low=-1,
+        ),
+    ] = 15.0
+
+    no_slots: Annotated[
+        bool, Option("turn /slots off", "--no-slots", env="LLAMA_ARG_NO_ENDPOINT_SLOTS")
+    ] = False
+    show_prompts: Annotated[bool, Option("show prompts in /slots", "--slots-show-prompts")] = False
+    ui: Annotated[
+        bool,
+        Option("serve the console at /", "--ui --webui", "--no-ui --no-webui", env="LLAMA_ARG_UI"),
+    ] = True
+
+    listen_workers: Annotated[
+        str, Option("accept workers of other hosts at tcp://ADDRESS:PORT", "--listen-workers")
+    ] = ""
+    key_file: Annotated[str, Option("this gateway's secret key, for that link", "--key")] = ""
+    allowed_keys: Annotated[
+        str, Option("a folder of the workers' public keys", "--allowed-keys")
+    ] = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Presentation:
+    tags: Annotated[
+        tuple[str, ...],
+        Option(
+            "tags shown in /v1/models",
+            "--tags",
+            env="LLAMA_ARG_TAGS",
+            parse=comma_list,
+            repeats=True,
+        ),
+    ] = ()
+    chat_template: Annotated[
+        str, Option("Jinja text, or chatml", "--chat-template", env="LLAMA_ARG_CHAT_TEMPLATE")
+    ] = ""
+    file_template: Annotated[
+        str,
+        Option(
+            "a file of Jinja text",
+            file_flags="--chat-template-file",
+            env="LLAMA_ARG_CHAT_TEMPLATE_FILE",
+        ),
+    ] = ""
+    template_kwargs: Annotated[
+        dict[str, Any] | None,
+        Option(
+            "the template's variables, as JSON",
+            "--chat-template-kwargs",
+            env="LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
+            parse=_json_object,
+        ),
+    ] = None
+    prefill: Annotated[
+        bool,
+        Option(
+            "continue a last assistant message",
+            "--prefill-assistant",
+            "--no-prefill-assistant",
+            env="LLAMA_ARG_PREFILL_ASSISTANT",
+        ),
+    ] = True
+    reasoning_format: Annotated[
+        ReasoningFormat, Option("where thinking goes", "--reasoning-format", env="LLAMA_ARG_THINK")
+    ] = ReasoningFormat.AUTO
+    thinking: Annotated[
+        Thinking, Option("whether to think", "-rea --reasoning", env="LLAMA_ARG_REASONING")
+    ] = Thinking.AUTO
+    reasoning_effort: Annotated[
+        str,
+        Option(
+            "effort that the template is told",
+            "--reasoning-effort",
+            env="LLAMA_ARG_REASONING_EFFORT",
+        ),
+    ] = ""
+    reasoning_budget: Annotated[
+        int,
+        Option(
+            "most tokens of thinking; -1 for any",
+            "--reasoning-budget",
+            env="LLAMA_ARG_THINK_BUDGET",
+            low=-1,
+        ),
+    ] = -1
+    json_schema: Annotated[
+        dict[str, Any] | None,
+        Option(
+            "schema for requests with none",
+            "-j --json-schema",
+            file_flags="-jf --json-schema-file",
+            parse=_json_object,
+        ),
+    ] = None
+    spm_infill: Annotated[bool, Option("put the suffix before the prefix", "--spm-infill")] = False
+    embd_normalize: Annotated[
+        int,
+        Option("norm of embeddings: -1 none, 0 int16, or p", "--embd-normalize", low=-1, high=64),
+    ] = 2
+
+    @property
+    def template(self) -> str:
+        return self.file_template or self.chat_template
