@@ -1,0 +1,1 @@
+"""Benchmarks and the soak test. They drive real servers, on loopback only."""

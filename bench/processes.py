@@ -1,0 +1,65 @@
+"""Start a server on a free loopback port, wait for it, and end it."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SLOTPOOL = (sys.executable, "-m", "gateway.cli")
+_START_SECONDS = 1800  # a first start may download and convert
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    process: psutil.Process
+    log: Path
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serving(command: Sequence[object]) -> Iterator[Running]:
+    """The command takes --port, and answers /health with 200 when it is ready."""
+    port = free_port()
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            [*map(str, command), "--port", str(port)], stdout=log, stderr=log
+        )
+        try:
+            running = Running(
+                f"http://127.0.0.1:{port}", psutil.Process(process.pid), Path(log.name)
+            )
+            deadline = time.monotonic() + _START_SECONDS
+            while not _is_ready(running.url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(
+                        f"{command[0]} did not start:\n{running.log.read_text()[-2000:]}"
+                    )
+                time.sleep(0.1)
+            yield running
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+            process.wait()
+
+
+def _is_ready(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), direct.open(f"{url}/health", timeout=5):
+        return True
+    return False

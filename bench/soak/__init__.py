@@ -1,0 +1,1 @@
+"""Mixed clients against a pool whose processes keep being killed."""

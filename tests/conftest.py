@@ -1,0 +1,39 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.checkpoints import CHAT
+from tests.server import Server
+from tests.tiny import tiny_model
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real model, called `smol`, on two workers with two slots of 1,024 tokens each."""
+    with Server("-hf", CHAT, "-a", "smol", "--workers", 2, "-c", 2048, "-np", 2) as server:
+        yield server
+        assert [worker["restarts"] for worker in server.workers] == [0, 0], server.log
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    """Random weights, and a context so long that an endless generation lasts for minutes."""
+    return tiny_model(
+        tmp_path_factory.mktemp("tiny") / "tiny.gguf", n_ctx_train=65536, fill_in=True
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_path):
+    """That model, on one worker with four slots of 2,048 tokens."""
+    with Server("-m", tiny_path, "-c", 8192, "-np", 4) as server:
+        yield server
+        assert [worker["restarts"] for worker in server.workers] == [0], server.log
