@@ -141,13 +141,10 @@ async def _soak(server: Running, options: argparse.Namespace) -> list[str]:
         [median(sample[n] for sample in part) for part in (warm, last)] for n in (0, 1)
     )
     print(f"{soak.done.total()} right replies in {options.seconds:g} s: {dict(soak.done)}")
-    print(
-        f"{len(soak.faults)} failed or corrupted; {soak.kills} kills; {failovers:g} tasks failed over"
-    )
-    print(
-        f"gateway memory: {memory[0] / _MIB:.1f} MiB after the warm-up, {memory[1] / _MIB:.1f} at the end"
-    )
-    print(f"gateway open files: {files[0]:g} after the warm-up, {files[1]:g} at the end")
+    print(f"{len(soak.faults)} wrong or failed; {soak.kills} kills; {failovers:g} tasks resumed")
+    print("the gateway, after the warm-up and at the end:")
+    print(f"  memory {memory[0] / _MIB:.1f} and {memory[1] / _MIB:.1f} MiB")
+    print(f"  open files {files[0]:g} and {files[1]:g}")
     checks = {
         "a reply failed or was corrupted": soak.faults,
         "no task was failed over, so the run shows nothing": not failovers,
@@ -163,9 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3600)
     parser.add_argument("--clients", type=int, default=24)
-    parser.add_argument(
-        "--pause", type=float, default=10, help="a client's mean seconds between requests"
-    )
+    parser.add_argument("--pause", type=float, default=20, help="mean seconds between requests")
     parser.add_argument("--kill-every", type=float, default=30, help="mean seconds between kills")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

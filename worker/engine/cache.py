@@ -55,6 +55,17 @@ class KvCache:
         self.clear(target)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
+    def swap(self, first: int, second: int) -> None:
+        """Through the host, which moves only the cells in use."""
+        held = [
+            s for s in (first, second) if llama_cpp.llama_memory_seq_pos_max(self._memory, s) >= 0
+        ]
+        states = {first + second - sequence: self.save(sequence) for sequence in held}
+        self.clear(first)
+        self.clear(second)
+        if not all(self.load(sequence, state) for sequence, state in states.items()):
+            raise native.EngineError("llama.cpp cannot read back a sequence's state")
+
     def save(self, sequence: int, *, partial: bool = False) -> bytearray:
         """A sequence's state. A partial one holds only what cannot be rewound."""
         flags = _PARTIAL if partial else _WHOLE

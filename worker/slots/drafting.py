@@ -17,7 +17,7 @@ from worker.slots.slot import Slot, token_array
 
 _NGRAM = 3
 _MEMORY = 0.9  # how much of the record of hits and misses each new guess leaves standing
-_STEP_OVERHEAD = 3  # on a CPU, a step costs about as much again as this many tokens in it
+_STEP_OVERHEAD = 1.5  # on a CPU, a step costs as much as this many more tokens in it
 
 
 class Wish(NamedTuple):

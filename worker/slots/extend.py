@@ -30,7 +30,7 @@ class Extender:
         generation.n_drafted += len(draft)
         generation.n_accepted += n_accepted
         if n_accepted < len(draft):
-            self._cache.truncate(slot.id, slot.position)
+            self._cache.truncate(slot.sequence, slot.position)
         self._shift_if_full(slot, generation)
         for token in forced:
             if not generation.ended:
@@ -49,10 +49,10 @@ class Extender:
         context = slot.cached.tokens + slot.pending
         del context[start : start + n]
         if start + n <= slot.position and self._cache.shifts and self._unshare(slot):
-            self._cache.cut(slot.id, start, n)
+            self._cache.cut(slot.sequence, start, n)
             n_cached = slot.position - n
         else:
-            self._cache.clear(slot.id)
+            self._cache.clear(slot.sequence)
             n_cached = 0
         slot.cached = replace(slot.cached, tokens=context[:n_cached], checkpoints=[])
         slot.pending = context[n_cached:]
@@ -63,6 +63,6 @@ class Extender:
             return False
         if not self._shares_cells:
             return True
-        state = self._cache.save(slot.id)
-        self._cache.clear(slot.id)
-        return self._cache.load(slot.id, state)
+        state = self._cache.save(slot.sequence)
+        self._cache.clear(slot.sequence)
+        return self._cache.load(slot.sequence, state)

@@ -19,12 +19,11 @@ from worker.engine.engine import Engine
 from worker.engine.plan import CacheFull, Chunk, Plan
 from worker.link import Link
 from worker.settings.spec import Spec
-from worker.slots.drafting import Drafter, Wish
+from worker.slots.drafting import Drafter
 from worker.slots.extend import Extender
 from worker.slots.generation import Generation
-from worker.slots.pace import Pace
+from worker.slots.planner import Planner
 from worker.slots.reuse import Reuse
-from worker.slots.scheduler import Budget, Turn, next_turn, schedule
 from worker.slots.shelf import Shelf
 from worker.slots.slot import CacheKey, Phase, Slot, token_array
 from worker.slots.store import SlotStore
@@ -41,16 +40,14 @@ class SlotLoop:
         drafter: Drafter | None,
     ) -> None:
         self._link, self._engine, self._info, self._settings = link, engine, info, spec.settings
-        self._store, self._drafter = store, drafter
-        self._slots = [Slot(id) for id in range(info.n_slots)]
+        self._store = store
+        self._slots = [Slot(id, sequence=id) for id in range(info.n_slots)]
         self._generations: dict[Slot, Generation] = {}  # oldest first
         self._reuse = Reuse(
             self._slots, engine.cache, Shelf(spec.shelf_bytes), spec.settings.n_checkpoints
         )
         self._extender = Extender(engine.cache, shares_cells=spec.sizes.unified)
-        seconds = engine.warm_up()
-        self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
-        self._turn = Turn()
+        self._planner = Planner(self._slots, engine, spec, drafter)
         self._results: list[Result] = []
         self._caches_changed = False
 
@@ -58,9 +55,8 @@ class SlotLoop:
         for task in self._link.receive(wait=not self._generations):
             self._admit(task)
         self._place()
-        budget = self._budget()
-        plan = schedule(self._slots, self._turn.scales, budget)
-        seconds = self._run(plan, budget) if plan.chunks else 0.0
+        plan = self._planner.plan(self._generations)
+        seconds = self._run(plan) if plan.chunks else 0.0
         self._report(plan, seconds)
 
     def _admit(self, task: Task) -> None:
@@ -102,25 +98,7 @@ class SlotLoop:
             self._generations[slot].n_cached = slot.position
             self._caches_changed = True
 
-    def _budget(self) -> Budget:
-        """Also settles whose turn it is, and what the streams would like to have checked."""
-        self._turn = next_turn(self._slots, self._turn)
-        streams = [slot for slot in self._generations if slot.phase is Phase.DECODE]
-        if self._drafter and streams:
-            self._draft(self._drafter, streams)
-        prefill = self._pace.prefill_budget(streaming=bool(streams))
-        return Budget(self._engine.n_batch, prefill, self._engine.n_outputs)
-
-    def _draft(self, drafter: Drafter, streams: list[Slot]) -> None:
-        wishes = []
-        for slot in streams:
-            params, room = self._generations[slot].task.params, self._generations[slot].room
-            wishes.append(Wish(slot, params, min(params.speculative_n_max, room - 1)))
-        for (slot, params, _), draft in zip(wishes, drafter.draft(wishes), strict=True):
-            slot.draft = draft if len(draft) >= params.speculative_n_min else []
-
-    def _run(self, plan: Plan, budget: Budget) -> float:
-        prompts = [c for c in plan.chunks if self._slots[c.sequence].phase is Phase.PREFILL]
+    def _run(self, plan: Plan) -> float:
         started = time.monotonic()
         try:
             outputs = self._engine.run(plan)
@@ -128,9 +106,10 @@ class SlotLoop:
             self._make_room()
             return 0.0
         seconds = time.monotonic() - started
-        self._pace.record(seconds, sum(len(chunk.tokens) for chunk in prompts), budget.prefill)
+        self._planner.record(seconds)
+        by_sequence = {slot.sequence: slot for slot in self._generations}
         for chunk, rows in zip(plan.chunks, outputs, strict=True):
-            self._advance(self._slots[chunk.sequence], chunk, rows)
+            self._advance(by_sequence[chunk.sequence], chunk, rows)
         return seconds
 
     def _advance(self, slot: Slot, chunk: Chunk, rows: Logits) -> None:
@@ -167,11 +146,11 @@ class SlotLoop:
     def _make_room(self) -> None:
         """The shared cache is full. Free what no task is using, or else preempt the youngest."""
         self._caches_changed = True
-        unused = [s for s in self._slots if s.position and s.phase in (Phase.IDLE, Phase.WAITING)]
+        unused = [s for s in self._slots if s.position and not s.running]
         if unused:
             self._reuse.evict(min(unused, key=lambda slot: slot.cached.task))
             return
-        *others, youngest = (slot for slot in self._generations if slot.phase is not Phase.WAITING)
+        *others, youngest = (slot for slot in self._generations if slot.running)
         self._reuse.evict(youngest)
         full = Failure(youngest.task, "the KV cache cannot hold this task alone", bad_input=False)
         self._release(youngest, Preempted(youngest.task) if others else full)

@@ -44,7 +44,9 @@ class Reuse:
         if slot.position in slot.marks:
             slot.marks.remove(slot.position)
             checkpoints = slot.cached.checkpoints
-            checkpoints.append(Checkpoint(slot.position, self._cache.save(slot.id, partial=True)))
+            checkpoints.append(
+                Checkpoint(slot.position, self._cache.save(slot.sequence, partial=True))
+            )
             if len(checkpoints) > self._n_checkpoints:
                 # The first is most likely the end of a system prompt that others share.
                 del checkpoints[1 if len(checkpoints) > 2 else 0]
@@ -54,7 +56,7 @@ class Reuse:
         self.erase(slot)
 
     def erase(self, slot: Slot) -> None:
-        self._cache.clear(slot.id)
+        self._cache.clear(slot.sequence)
         slot.cached = Cached()
 
     def _place(self, slot: Slot, may_reuse: bool) -> bool:
@@ -71,12 +73,12 @@ class Reuse:
         state = None if best is own or best.cached in homes else self._shelf.take(best.cached)
         self._shelve(slot, own.shared)
         if state is not None:
-            self._cache.clear(slot.id)
-            best = best if self._cache.load(slot.id, state) else Offer(0, 0, best.cached)
+            self._cache.clear(slot.sequence)
+            best = best if self._cache.load(slot.sequence, state) else Offer(0, 0, best.cached)
             if len(best.cached.tokens) - best.shared >= WORTH_A_COPY:
                 self._shelf.put(best.cached, state)  # another conversation, with the same start
         elif best is not own:
-            self._cache.copy(homes[best.cached].id, slot.id)
+            self._cache.copy(homes[best.cached].sequence, slot.sequence)
 
         n = self._go_back(slot, best)
         checkpoints = [c for c in best.cached.checkpoints if c.position <= n]
@@ -111,12 +113,14 @@ class Reuse:
 
     def _go_back(self, slot: Slot, offer: Offer) -> int:
         """Cut the slot's sequence, which holds the offer's tokens. Returns how many are left."""
-        if offer.shared and self._cache.truncate(slot.id, offer.shared):
+        if offer.shared and self._cache.truncate(slot.sequence, offer.shared):
             return offer.shared
         for checkpoint in offer.cached.checkpoints:
-            if checkpoint.position == offer.usable and self._cache.rewind(slot.id, *checkpoint):
+            if checkpoint.position == offer.usable and self._cache.rewind(
+                slot.sequence, *checkpoint
+            ):
                 return offer.usable
-        self._cache.clear(slot.id)
+        self._cache.clear(slot.sequence)
         return 0
 
     def _shelve(self, slot: Slot, n_staying: int) -> None:
@@ -127,4 +131,4 @@ class Reuse:
         for other in [other for other in self._shelf if other.key == cached.key]:
             if packed.startswith(other.tokens.tobytes()):
                 self._shelf.take(other)
-        self._shelf.put(cached, self._cache.save(slot.id))
+        self._shelf.put(cached, self._cache.save(slot.sequence))

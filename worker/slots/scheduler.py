@@ -14,6 +14,7 @@ class Budget(NamedTuple):
     tokens: int
     prefill: int  # of those, how many may be prompt tokens
     outputs: int
+    streams: bool = True  # false for a step that only prefills
 
 
 class Turn(NamedTuple):
@@ -24,7 +25,7 @@ class Turn(NamedTuple):
 
 
 def next_turn(slots: Sequence[Slot], turn: Turn) -> Turn:
-    wanted = {slot.key.scales for slot in slots if slot.phase in (Phase.PREFILL, Phase.DECODE)}
+    wanted = {slot.key.scales for slot in slots if slot.running}
     if not wanted or (turn.scales in wanted and turn.steps < TURN_STEPS):
         return Turn(turn.scales, turn.steps + 1)
     return Turn(min((scales for scales in wanted if scales > turn.scales), default=min(wanted)), 1)
@@ -33,7 +34,7 @@ def next_turn(slots: Sequence[Slot], turn: Turn) -> Turn:
 def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     """Every stream advances, then prompts share what is left, then drafts do."""
     running = [slot for slot in slots if slot.key.scales == scales]
-    streams = [slot for slot in running if slot.phase is Phase.DECODE]
+    streams = [slot for slot in running if slot.phase is Phase.DECODE and budget.streams]
     prompts = [slot for slot in running if slot.phase is Phase.PREFILL]
     tokens, outputs = budget.tokens - len(streams), budget.outputs - len(streams)
     chunks = []
@@ -41,7 +42,7 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
         n = min(share, outputs) if slot.scores_prompt else share
         if n > 0 and outputs > 0:
             n_outputs = n if slot.scores_prompt else int(n == len(slot.pending))
-            chunks.append(Chunk(slot.id, slot.position, slot.pending[:n].tolist(), n_outputs))
+            chunks.append(Chunk(slot.sequence, slot.position, slot.pending[:n].tolist(), n_outputs))
             tokens, outputs = tokens - n, outputs - n_outputs
     for slot in streams:
         own = slot.pending[: 1 + tokens].tolist()  # more than one when a schema forced them
@@ -49,7 +50,7 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
         draft = slot.draft[: min(tokens, outputs)]
         tokens, outputs = tokens - len(draft), outputs - len(draft)
         n_outputs = 1 + len(draft) if len(own) == len(slot.pending) else 0
-        chunks.append(Chunk(slot.id, slot.position, own + draft, n_outputs))
+        chunks.append(Chunk(slot.sequence, slot.position, own + draft, n_outputs))
     return Plan(sorted(chunks), scales)
 
 

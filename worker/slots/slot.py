@@ -45,7 +45,8 @@ class Cached:
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    id: int  # also its sequence id
+    id: int
+    sequence: int  # in the KV cache
     cached: Cached = field(default_factory=Cached)
     phase: Phase = Phase.IDLE
     task: int = 0  # ids grow, so this is also its age
@@ -54,6 +55,10 @@ class Slot:
     draft: list[int] = field(default_factory=list)  # guesses at what follows them
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
     scores_prompt: bool = False
+
+    @property
+    def running(self) -> bool:
+        return self.phase is Phase.DECODE or self.phase is Phase.PREFILL
 
     @property
     def position(self) -> int:

@@ -42,7 +42,7 @@ class SlotStore:
             tokens=slot.cached.tokens.tobytes(),
             adapters=tuple(pair for pair in zip(self._adapters, scales, strict=False) if pair[1]),
             salt=salt,
-            state=self._engine.cache.save(slot.id) if slot.position else b"",
+            state=self._engine.cache.save(slot.sequence) if slot.position else b"",
         )
         return SlotSaved(task.id, slot.position, slotfile.write(path, content))
 
@@ -58,9 +58,9 @@ class SlotStore:
         except ValueError as error:
             raise ValueError(f"the slot file {task.filename!r} {error}") from None
         cache = self._engine.cache
-        cache.clear(slot.id)
+        cache.clear(slot.sequence)
         loaded = not content.tokens or (
-            content.layout == self._layout and cache.load(slot.id, content.state)
+            content.layout == self._layout and cache.load(slot.sequence, content.state)
         )
         slot.cached = Cached(task.id, key, token_array(content.tokens if loaded else b""))
         return SlotRestored(task.id, content.tokens, key.scales, key.salt, len(data), loaded)

@@ -1,0 +1,63 @@
+"""All that goes into a step's plan: whose turn it is, drafts, and how much may be prefilled."""
+
+from collections.abc import Mapping, Sequence
+
+from worker.engine.engine import Engine
+from worker.engine.plan import Plan
+from worker.settings.spec import Spec
+from worker.slots.drafting import Drafter, Wish
+from worker.slots.generation import Generation
+from worker.slots.pace import TILE, Pace
+from worker.slots.packing import Packer
+from worker.slots.scheduler import Budget, Turn, next_turn, schedule
+from worker.slots.slot import Phase, Slot
+
+
+class Planner:
+    def __init__(
+        self, slots: Sequence[Slot], engine: Engine, spec: Spec, drafter: Drafter | None
+    ) -> None:
+        self._engine, self._drafter = engine, drafter
+        self._packer = None if spec.sizes.unified else Packer(slots, engine.cache)
+        # In a shared cache on a CPU, each prompt token of a mixed batch pays for the streams'
+        # contexts too. Two steps are then twice as fast as one.
+        self._alternates = spec.sizes.unified and not spec.placement.devices
+        seconds = engine.warm_up()
+        self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
+        self._turn = Turn()
+        self._prefill_budget = self._n_prefilled = 0
+
+    def plan(self, generations: Mapping[Slot, Generation]) -> Plan:
+        if self._packer:
+            self._packer.pack()
+        slots = list(generations)
+        self._turn = next_turn(slots, self._turn)
+        streams = [slot for slot in slots if slot.phase is Phase.DECODE]
+        self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
+        budget = Budget(self._engine.n_batch, self._prefill_budget, self._engine.n_outputs)
+        prompts = [
+            s for s in slots if s.phase is Phase.PREFILL and s.key.scales == self._turn.scales
+        ]
+        if self._alternates and streams and sum(len(slot.pending) for slot in prompts) >= TILE:
+            budget = (
+                budget._replace(prefill=0) if self._n_prefilled else budget._replace(streams=False)
+            )
+        if self._drafter and streams and budget.streams:
+            _draft(self._drafter, {slot: generations[slot] for slot in streams})
+        plan = schedule(slots, self._turn.scales, budget)
+        prefilling = {slot.sequence for slot in prompts}
+        self._n_prefilled = sum(len(c.tokens) for c in plan.chunks if c.sequence in prefilling)
+        return plan
+
+    def record(self, seconds: float) -> None:
+        """How long the last plan took."""
+        self._pace.record(seconds, self._n_prefilled, self._prefill_budget)
+
+
+def _draft(drafter: Drafter, streams: Mapping[Slot, Generation]) -> None:
+    wishes = [
+        Wish(slot, own.task.params, min(own.task.params.speculative_n_max, own.room - 1))
+        for slot, own in streams.items()
+    ]
+    for (slot, params, _), draft in zip(wishes, drafter.draft(wishes), strict=True):
+        slot.draft = draft if len(draft) >= params.speculative_n_min else []
