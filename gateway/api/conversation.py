@@ -1,14 +1,19 @@
 """From a conversation to a generation, for every chat dialect."""
 
 import asyncio
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from gateway.api.errors import ApiError, as_api_error
 from gateway.api.generation import Generation
 from gateway.api.prompts import Prompt, tokenize
 from gateway.api.service import Served
 from gateway.chat.chat import Turn
-from gateway.chat.conversation import Conversation
+from gateway.chat.conversation import Conversation, Message, ReasoningFormat
+from gateway.chat.errors import ChatError
 from gateway.settings import Thinking
 from protocol.params import Params
 from protocol.tasks import Spelling
@@ -31,6 +36,40 @@ def conversation_for(served: Served, **given: Any) -> Conversation:
     return Conversation(
         **defaults | {name: value for name, value in given.items() if value is not None}
     )
+
+
+def one_place_for_thoughts(served: Served) -> ReasoningFormat:
+    """A dialect whose blocks follow one another cannot stream a thought in two at once."""
+    return "none" if served.offer.presentation.reasoning_format.value == "none" else "deepseek"
+
+
+def as_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Joins neighbours of one role, for dialects that send a turn in parts."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        parts = list(group)
+        if role == "tool":
+            turns += parts
+            continue
+        content = "\n\n".join(part.content for part in parts if part.content)
+        reasoning = "\n\n".join(part.reasoning for part in parts if part.reasoning)
+        calls = tuple(call for part in parts for call in part.tool_calls)
+        turns.append(Message(role, content, reasoning, calls))
+    return tuple(turns)
+
+
+@contextmanager
+def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Shared code names fields as chat completions do. This gives errors a dialect's own names."""
+    try:
+        yield
+    except (ApiError, ChatError) as cause:
+        error = as_api_error(cause)
+        shared = (error.param or "").partition("[")[0]
+        if not error.param or shared not in names:
+            raise
+        message, param = (t.replace(shared, names[shared], 1) for t in (error.message, error.param))
+        raise ApiError(error.status, message, param, **error.extra) from None
 
 
 async def prepare(conversation: Conversation, served: Served) -> Turn:

@@ -41,8 +41,8 @@ class History:
             messages = list(self._calls_as_text(messages))
         elif not self.traits.parallel_calls:
             messages = list(_one_call_at_a_time(messages))
-        if not self.traits.system_role:
-            messages = _without_system_role(messages)
+        if not (self.traits.system_role and self.traits.later_system):
+            messages = _with_system_text_joined(messages, keep_first=self.traits.system_role)
         return {"messages": [self._entry(m) for m in messages], "tools": definitions or None}
 
     def shielded(self, message: Message) -> Message:
@@ -152,23 +152,25 @@ def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
     return [Message("system", text), *messages]
 
 
-def _without_system_role(messages: Sequence[Message]) -> list[Message]:
-    result: list[Message] = []
-    joining = False
+def _with_system_text_joined(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
+    """System text stays in its place: moved to the top, it would spoil the cached prefix."""
+    groups: list[list[Message]] = []
     for message in messages:
-        was_system = message.role == "system"
-        if was_system:
-            message = replace(message, role="user")
-        if (
-            message.role == "user"
-            and result
-            and result[-1].role == "user"
-            and (joining or was_system)
+        last = groups[-1] if groups else None
+        if message.role == "system" and last and last[0].role != "assistant":
+            last.append(message)
+        elif message.role == "system" and (last or not keep_first):
+            groups.append([Message("user"), message])
+        elif (
+            message.role == "user" and last and (last[0].role, last[-1].role) == ("user", "system")
         ):
-            message = replace(message, content=f"{result.pop().content}\n\n{message.content}")
-        result.append(message)
-        joining = was_system
-    return result
+            last.append(message)
+        else:
+            groups.append([message])
+    return [
+        replace(group[0], content="\n\n".join(m.content for m in group if m.content))
+        for group in groups
+    ]
 
 
 def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:

@@ -32,6 +32,7 @@ _TOOL = {
 @dataclass(frozen=True, slots=True)
 class Traits:
     system_role: bool
+    later_system: bool  # whether a system message may stand anywhere but first
     keeps_reasoning: bool
     reasoning_effort: bool
     format: Format = GENERIC
@@ -53,8 +54,10 @@ def find_traits(render: Render) -> Traits:
             return ""
 
     thought = {"role": "assistant", "content": "Hi", "reasoning_content": _SIGN}
+    system, answer = {"role": "system", "content": _SIGN}, {"role": "assistant", "content": "Hi"}
     traits = Traits(
-        system_role=_SIGN in attempt({"role": "system", "content": _SIGN}, _USER),
+        system_role=_SIGN in attempt(system, _USER),
+        later_system=_SIGN in attempt(system | {"content": "Hi"}, _USER, answer, system, _USER),
         keeps_reasoning=_SIGN in attempt(_USER, thought, _USER),
         reasoning_effort=attempt(_USER, reasoning_effort="low")
         != attempt(_USER, reasoning_effort="high"),

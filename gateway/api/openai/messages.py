@@ -22,6 +22,8 @@ from gateway.chat.conversation import (
 )
 from protocol.params import MAX_PROBS
 
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+
 
 class ContentPart(Body):
     type: str = "text"
@@ -121,7 +123,7 @@ def _message(message: ChatMessage, field: str) -> Message:
         raise invalid(field, f"a {message.role} message needs it")
     return Message(
         role="system" if message.role == "developer" else message.role,
-        content=_text(message.content or "", field),
+        content=content_text(message.content or "", field),
         reasoning=message.reasoning_content,
         tool_calls=tuple(
             ToolCall(c.id, c.function.name, _json_text(c.function.arguments))
@@ -132,11 +134,11 @@ def _message(message: ChatMessage, field: str) -> Message:
     )
 
 
-def _text(content: str | list[ContentPart], field: str) -> str:
+def content_text(content: str | list[ContentPart], field: str) -> str:
     if isinstance(content, str):
         return content
     for index, part in enumerate(content):
-        if part.type not in ("text", "input_text", "output_text", "refusal"):
+        if part.type not in _TEXT_PARTS:
             raise text_only(
                 f"{field}[{index}]", part.type[:40].removeprefix("input_").removesuffix("_url")
             )

@@ -1,0 +1,45 @@
+"""/v1/messages, and the route that counts its prompt."""
+
+from aiohttp import web
+
+from gateway.api.anthropic.reply import MessageRenderer, as_anthropic
+from gateway.api.anthropic.request import MessagesBody, read_conversation
+from gateway.api.call import Call, Route, reply
+from gateway.api.conversation import chat_generation, fields_renamed, prepare, prompt_tokens
+from gateway.api.generation import generate
+from gateway.api.params import ParamFields, read_params
+from protocol.model import Purpose
+from protocol.tokens import count
+
+
+async def messages(call: Call) -> web.StreamResponse:
+    """The assistant's next message, in Anthropic's dialect."""
+    body = await call.body(MessagesBody)
+    served = call.model(body.model, Purpose.COMPLETION)
+    with fields_renamed({"stop": "stop_sequences", "response_format": body.schema_field}):
+        params = await read_params(call.data | {"stop": body.stop_sequences}, served)
+        generation = await chat_generation(read_conversation(body, served), params, served)
+        return await generate(call, body, generation, MessageRenderer(body, served.name))
+
+
+async def count_tokens(call: Call) -> web.Response:
+    """How many tokens the prompt of a Messages request has."""
+    body = await call.body(MessagesBody)
+    served = call.model(body.model, Purpose.COMPLETION)
+    with fields_renamed({"response_format": body.schema_field}):
+        turn = await prepare(read_conversation(body, served), served)
+    return reply({"input_tokens": count(await prompt_tokens(turn, served))})
+
+
+ROUTES = (
+    Route(
+        "POST", ("/v1/messages",), messages, (MessagesBody, ParamFields), error_shape=as_anthropic
+    ),
+    Route(
+        "POST",
+        ("/v1/messages/count_tokens",),
+        count_tokens,
+        (MessagesBody,),
+        error_shape=as_anthropic,
+    ),
+)

@@ -1,0 +1,22 @@
+"""A thinking block's signature. It proves nothing, but clients drop a block that has none.
+
+It also carries a thought that the client asked not to see, so that the next turn has it again.
+"""
+
+import base64
+
+_MARK = "slotpool:"
+
+
+def sign(hidden_thought: str) -> str:
+    return _MARK + base64.b64encode(hidden_thought.encode()).decode()
+
+
+def thought_in(signature: str) -> str:
+    """Empty for a signature that another server made."""
+    if not signature.startswith(_MARK):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_MARK)).decode()
+    except ValueError:
+        return ""
