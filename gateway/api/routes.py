@@ -1,6 +1,17 @@
 """Every route. A new dialect is one module, and one entry here."""
 
-from gateway.api import adapters, embeddings, infill, native, openapi, rerank, slots, status, tokens
+from gateway.api import (
+    adapters,
+    console,
+    embeddings,
+    infill,
+    native,
+    openapi,
+    rerank,
+    slots,
+    status,
+    tokens,
+)
 from gateway.api.anthropic import messages
 from gateway.api.openai import chat, completions
 from gateway.api.openai.responses import responses
@@ -19,4 +30,4 @@ _API = (
     *adapters.ROUTES,
     *status.ROUTES,
 )
-ROUTES = (*_API, openapi.describing(_API))
+ROUTES = (*_API, openapi.describing(_API), *console.ROUTES)
