@@ -37,6 +37,16 @@ def _keys(text: str) -> tuple[str, ...]:
     return keys
 
 
+def _template(text: str) -> str:
+    """As Jinja, a name such as llama3 would render to itself, and be every chat's whole prompt."""
+    if len(text.split()) == 1 and "{" not in text and text.strip() != "chatml":
+        raise ValueError(
+            "the only built-in template is chatml; leave the flag out for the model's own,"
+            " or give a file to --chat-template-file"
+        )
+    return text
+
+
 def _prefix(text: str) -> str:
     if set(text) & set("{}?# "):
         raise ValueError("write a plain path, as in /llm")
@@ -45,7 +55,9 @@ def _prefix(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
-    config: Annotated[str, Option("a TOML file that lists several models", "--config")] = ""
+    config: Annotated[
+        str, Option("a TOML file that lists several models", "--config", is_path=True)
+    ] = ""
     hosts: Annotated[
         tuple[str, ...],
         Option(
@@ -99,10 +111,11 @@ class ServerSettings:
         ),
     ] = ()
     ssl_cert_file: Annotated[
-        str, Option("PEM certificate", "--ssl-cert-file", env="LLAMA_ARG_SSL_CERT_FILE")
+        str,
+        Option("PEM certificate", "--ssl-cert-file", env="LLAMA_ARG_SSL_CERT_FILE", is_path=True),
     ] = ""
     ssl_key_file: Annotated[
-        str, Option("its private key", "--ssl-key-file", env="LLAMA_ARG_SSL_KEY_FILE")
+        str, Option("its private key", "--ssl-key-file", env="LLAMA_ARG_SSL_KEY_FILE", is_path=True)
     ] = ""
     cors_origins: Annotated[
         tuple[str, ...],
@@ -143,7 +156,13 @@ class ServerSettings:
     ] = 15.0
 
     no_slots: Annotated[
-        bool, Option("turn /slots off", "--no-slots", env="LLAMA_ARG_NO_ENDPOINT_SLOTS")
+        bool,
+        Option(
+            "turn /slots off, or on again",
+            "--no-slots",
+            "--slots",
+            env="LLAMA_ARG_NO_ENDPOINT_SLOTS",
+        ),
     ] = False
     show_prompts: Annotated[bool, Option("show prompts in /slots", "--slots-show-prompts")] = False
     ui: Annotated[
@@ -154,9 +173,11 @@ class ServerSettings:
     listen_workers: Annotated[
         str, Option("accept workers of other hosts at tcp://ADDRESS:PORT", "--listen-workers")
     ] = ""
-    key_file: Annotated[str, Option("this gateway's secret key, for that link", "--key")] = ""
+    key_file: Annotated[
+        str, Option("this gateway's secret key, for that link", "--key", is_path=True)
+    ] = ""
     allowed_keys: Annotated[
-        str, Option("a folder of the workers' public keys", "--allowed-keys")
+        str, Option("a folder of the workers' public keys", "--allowed-keys", is_path=True)
     ] = ""
 
 
@@ -173,7 +194,13 @@ class Presentation:
         ),
     ] = ()
     chat_template: Annotated[
-        str, Option("Jinja text, or chatml", "--chat-template", env="LLAMA_ARG_CHAT_TEMPLATE")
+        str,
+        Option(
+            "Jinja text, or chatml",
+            "--chat-template",
+            env="LLAMA_ARG_CHAT_TEMPLATE",
+            parse=_template,
+        ),
     ] = ""
     file_template: Annotated[
         str,

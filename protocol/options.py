@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 INT32_MAX = 2**31 - 1
 
@@ -22,6 +23,7 @@ class Option:
     clamp: bool = False  # whether a value out of range is brought in, rather than refused
     parse: Callable[[str], Any] | None = None
     repeats: bool = False  # whether each use of the flag adds to a tuple
+    is_path: bool = False  # if so, ~ is expanded, and a config file's own folder is the base
 
     @property
     def spellings(self) -> list[str]:
@@ -46,6 +48,16 @@ class Declared:
     type: Any
     default: Any
     option: Option
+
+    @property
+    def plain_type(self) -> Any:
+        """Without `| None`."""
+        members = get_args(self.type) if get_origin(self.type) is UnionType else (self.type,)
+        return next(member for member in members if member is not NoneType)
+
+    @property
+    def is_switch(self) -> bool:
+        return self.plain_type is bool and not self.option.parse
 
 
 @cache

@@ -18,7 +18,7 @@ _HUGE = 1e6  # beyond any use, and far from overflowing a float32
 
 
 def _bias(text: str) -> tuple[tuple[int, float]]:
-    match = re.fullmatch(r"(\d+)([+-](?:[\d.]+|inf))", text.strip())
+    match = re.fullmatch(r"(\d+)([+-](?:\d{1,6}\.?\d*|\.\d+)|-inf)", text.strip())
     if not match:
         raise ValueError("write a token id and a signed bias, as in 15043+1")
     return ((int(match[1]), float(match[2])),)
@@ -29,7 +29,7 @@ def _breaker(text: str) -> tuple[str, ...]:
 
 
 def _stop(text: str) -> tuple[str, ...]:
-    return (unescape(text),)
+    return (unescape(text),) if text else ()
 
 
 def _fraction(help: str, flags: str, env: str = "") -> Option:
@@ -47,7 +47,13 @@ def _count(help: str, flags: str = "", env: str = "", low: int = 0) -> Option:
 @dataclass(frozen=True, slots=True)
 class Params:
     seed: Annotated[
-        int, Option("seed for sampling; -1 picks one", "-s --seed", low=-(2**63), high=2**63 - 1)
+        int,
+        Option(
+            "seed; by default, or with -1, a new one each time",
+            "-s --seed",
+            low=-(2**63),
+            high=2**63 - 1,
+        ),
     ] = RANDOM_SEED
     samplers: Annotated[
         tuple[Stage, ...],
@@ -105,7 +111,13 @@ class Params:
         int, _count("tokens that penalties look back on; -1 is all", "--repeat-last-n", low=-1)
     ] = 64
     repeat_penalty: Annotated[
-        float, _amount("1 is off", "--repeat-penalty", "LLAMA_ARG_REPEAT_PENALTY", low=1e-6)
+        float,
+        _amount(
+            "penalty for repeats; 1 is off",
+            "--repeat-penalty",
+            "LLAMA_ARG_REPEAT_PENALTY",
+            low=1e-6,
+        ),
     ] = 1.0
     presence_penalty: Annotated[
         float,

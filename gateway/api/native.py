@@ -1,9 +1,11 @@
 """llama-server's own dialect: /completion."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from aiohttp import web
+from pydantic import Field
 
 from gateway.api.call import Call, Route
 from gateway.api.choices import Choice, Delta, text_of
@@ -16,15 +18,23 @@ from gateway.api.service import Served
 from gateway.api.stream import event
 from gateway.chat.schema import schema_grammar
 from protocol.model import Purpose
-from protocol.params import Params
+from protocol.params import MAX_PROBS, Params
 from protocol.results import Progress
 from protocol.tasks import Scales
 from protocol.tokens import unpack
+
+_ALWAYS_OFF = {  # settings of llama-server that its clients look for
+    "adaptive_target": -1.0,
+    "adaptive_decay": 0.9,
+    "grammar_lazy": False,
+    "backend_sampling": False,
+}
 
 
 class NativeBody(FormatBody):
     return_tokens: bool = False
     response_fields: list[str] = []
+    logprobs: int | None = Field(None, ge=0, le=MAX_PROBS)  # another name for n_probs
 
 
 class CompletionBody(NativeBody):
@@ -37,7 +47,8 @@ def guide_for(body: FormatBody, served: Served) -> str:
 
 
 def settings_json(params: Params, scales: Scales) -> dict[str, Any]:
-    return params_json(params) | {"lora": [{"id": id, "scale": s} for id, s in enumerate(scales)]}
+    lora = [{"id": id, "scale": scale} for id, scale in enumerate(scales)]
+    return params_json(params) | _ALWAYS_OFF | {"lora": lora}
 
 
 def progress_json(choice: Choice, progress: Progress) -> dict[str, int]:
@@ -135,6 +146,8 @@ def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
 async def complete(call: Call, body: NativeBody, generation: Generation) -> web.StreamResponse:
     assert call.served
     check_lengths(generation.prompts, generation.field, call.served, room_after=1)
+    if body.logprobs and not generation.params.n_probs:
+        generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
     texts = await call.served.pool.tokenizer.detokenize(generation.prompts)
     return await generate(call, body, generation, NativeRenderer(body, call.served.name, texts))
 

@@ -57,6 +57,8 @@ def _bias_pairs(value: Any) -> list[tuple[int | str, float]]:
 
 def _bias_pair(pair: Any) -> tuple[int | str, float]:
     match pair:
+        case {"token": token, "bias": bias}:  # as generation_settings shows it
+            return _bias_pair([token, bias])
         case [int() | str() as token, False]:
             return token, -math.inf
         case [int() | str() as token, int() | float() as bias] if bias is not True:
@@ -99,6 +101,8 @@ async def read_params(data: dict[str, Any], served: Served) -> Params:
     given = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if given.get("n_predict", 0) < 0:
         del given["n_predict"]  # as in llama-server, -1 asks for the server's own limit
+    if given.get("dry_base", 1) < 1:  # it would turn DRY off; llama-server takes its default too
+        del given["dry_base"]
     for name in ("stop", "logit_bias", "grammar"):
         if not given.get(name, True):
             del given[name]

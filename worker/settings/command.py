@@ -63,7 +63,7 @@ def read_command(
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
     """For --help and --version: print, and exit."""
     if {"-h", "--help", "--usage"} & set(arguments):
-        print(f"{usage}\n{Flags(ModelSettings, *owners, LogSettings).help()}")
+        print(f"{usage.rstrip()}\n{Flags(ModelSettings, *owners, LogSettings).help()}")
         sys.exit(0)
     if "--version" in arguments:
         print(f"slotpool {version('slotpool')}, llama-cpp-python {version('llama-cpp-python')}")

@@ -5,19 +5,24 @@ argparse cannot: it takes `-mm x` for `-m m`, and refuses a value that begins wi
 
 import difflib
 import math
+import os
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from protocol.options import Declared, declared
-from worker.settings.inert import INERT_FLAGS
+from worker.settings.help import help_text
+from worker.settings.inert import INERT_FLAGS, REFUSAL_ADVICE
+from worker.settings.presets import PRESETS
 
 T = TypeVar("T")
 Given = dict[tuple[type, str], Any]  # values by their class and field
 
+_PREFIX, _NEGATIVE_PREFIX = "LLAMA_ARG_", "LLAMA_ARG_NO_"
+_VALUE_IS_OPTIONAL = {"-fa", "--flash-attn", "-fit", "--fit"}
 _TRUE = {"1", "true", "on", "yes", "enabled"}
 _FALSE = {"0", "false", "off", "no", "disabled"}
 
@@ -40,17 +45,23 @@ class Flags:
     def __init__(self, *owners: type) -> None:
         self._fields = [field for owner in owners for field in declared(owner)]
         self._by_flag = {flag: field for field in self._fields for flag in field.option.spellings}
-        self.ignored: list[str] = []  # flags seen that change nothing here
+        self.ignored: list[str] = []  # flags and variables seen that change nothing here
 
     def from_environment(self, environment: Mapping[str, str]) -> Given:
         given: Given = {}
+        unread = {name for name, text in environment.items() if name.startswith(_PREFIX) and text}
         for field in self._fields:
-            variable = field.option.env
-            negated = variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
-            if field.option.negations and negated in environment:
-                given[field.owner, field.name] = False
+            variable, key = field.option.env, (field.owner, field.name)
+            negative = variable.startswith(_NEGATIVE_PREFIX) and field.option.negations
+            variable = variable.replace(_NEGATIVE_PREFIX, _PREFIX) if negative else variable
+            negated = variable.replace(_PREFIX, _NEGATIVE_PREFIX) if field.option.negations else ""
+            unread -= {variable, negated}
+            if negated in environment:  # whatever its value, as in llama-server
+                given[key] = bool(negative)
             elif text := environment.get(variable, ""):
                 _put(given, field, variable, text if field.option.flags else _read(variable, text))
+                given[key] = not given[key] if negative else given[key]
+        self.ignored += sorted(unread)
         return given
 
     def from_arguments(self, arguments: Sequence[str]) -> Given:
@@ -59,9 +70,12 @@ class Flags:
         while waiting:
             flag, attached, text = waiting.pop().partition("=")
             flag = flag.replace("_", "-") if flag.startswith("--") else flag
+            if flag in PRESETS and not attached:
+                waiting += reversed(PRESETS[flag])
+                continue
             if not attached and self._takes_value(flag):
-                if flag in ("-fa", "--flash-attn") and (not waiting or waiting[-1][:1] == "-"):
-                    waiting.append("on")  # it used to be a plain switch
+                if flag in _VALUE_IS_OPTIONAL and (not waiting or waiting[-1][:1] == "-"):
+                    waiting.append("on")
                 if not waiting:
                     raise SettingsError(f"{flag} needs a value")
                 text = waiting.pop()
@@ -70,22 +84,30 @@ class Flags:
             self.assign(given, flag, text)
         return given
 
-    def assign(self, given: Given, flag: str, text: str) -> None:
-        if flag in INERT_FLAGS:
+    def assign(self, given: Given, flag: str, text: str, folder: str = "") -> None:
+        """Relative paths start from `folder`."""
+        if flag in INERT_FLAGS and flag not in self._by_flag:
             self.ignored.append(flag)
             return
         field = self._field(flag)
+        key = field.owner, field.name
+        before = given.get(key, field.default)
         if flag in field.option.file_flags.split():
-            text = _read(flag, text)
-        _put(given, field, flag, text)
+            text = _read(flag, _locate(text, folder))
+        _put(given, field, flag, text, folder)
         if flag in field.option.negations.split():
-            given[field.owner, field.name] = not given[field.owner, field.name]
+            given[key] = not given[key]
+        if flag in INERT_FLAGS and given[key] == before:  # --slots, unless it undoes --no-slots
+            self.ignored.append(flag)
 
     def knows(self, flag: str) -> bool:
         return flag in self._by_flag or flag in INERT_FLAGS
 
     def repeats(self, flag: str) -> bool:
         return flag not in INERT_FLAGS and self._field(flag).option.repeats
+
+    def takes_object(self, flag: str) -> bool:
+        return flag not in INERT_FLAGS and self._field(flag).plain_type == dict[str, Any]
 
     def _field(self, flag: str) -> Declared:
         if flag in self._by_flag:
@@ -94,46 +116,48 @@ class Flags:
             raise SettingsError(f"{flag!r} is not a flag; name a model with -m or -hf")
         close = difflib.get_close_matches(flag, self._by_flag, 1, 0.85)
         hint = f"did you mean {close[0]}?" if close else "--help lists those that are"
-        raise SettingsError(f"the flag {flag} is not supported; {hint}")
+        raise SettingsError(f"the flag {flag} is not supported; {REFUSAL_ADVICE.get(flag, hint)}")
 
     def _takes_value(self, flag: str) -> bool:
         if flag in INERT_FLAGS:
             return INERT_FLAGS[flag]
-        return not _is_switch(self._field(flag))
+        return not self._field(flag).is_switch
 
     def help(self) -> str:
-        return "\n".join(line for field in self._fields for line in _help_lines(field))
+        return help_text(self._fields)
 
 
 def _read(source: str, path: str) -> str:
     try:
-        return Path(path).expanduser().read_text("utf-8-sig")
+        return Path(_locate(path, "")).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"{source}: cannot read {path}: {error}") from None
 
 
-def _put(given: Given, field: Declared, source: str, text: str) -> None:
+def _locate(value: Any, folder: str) -> Any:
+    """A path, or adapters with theirs."""
+    if isinstance(value, tuple):
+        return tuple(replace(each, path=_locate(each.path, folder)) for each in value)
+    # pathlib would raise on ~nobody, and respell a path that needs no change.
+    return value and os.path.join(folder, os.path.expanduser(value))  # noqa: PTH111, PTH118
+
+
+def _put(given: Given, field: Declared, source: str, text: str, folder: str = "") -> None:
     try:
         value = field.option.bounded(_convert(field, text))
     except ValueError as error:
         raise SettingsError(f"{source} {textwrap.shorten(text, 80)!r}: {error}") from None
-    key = field.owner, field.name
+    key, value = (
+        (field.owner, field.name),
+        _locate(value, folder) if field.option.is_path else value,
+    )
     given[key] = given.get(key, ()) + value if field.option.repeats else value
-
-
-def _plain_type(hint: Any) -> Any:
-    members = get_args(hint) if get_origin(hint) is UnionType else (hint,)
-    return next(member for member in members if member is not NoneType)
-
-
-def _is_switch(field: Declared) -> bool:
-    return _plain_type(field.type) is bool and not field.option.parse
 
 
 def _convert(field: Declared, text: str) -> Any:
     if field.option.parse:
         return field.option.parse(text)
-    kind, word = _plain_type(field.type), text.strip().lower()
+    kind, word = field.plain_type, text.strip().lower()
     if kind is str:
         return text
     if kind is bool:
@@ -153,19 +177,3 @@ def _convert(field: Declared, text: str) -> Any:
     except (ValueError, OverflowError):
         pass
     raise ValueError("write a whole number" if kind is int else "write a number")
-
-
-def _help_lines(field: Declared) -> Iterable[str]:
-    option, kind = field.option, _plain_type(field.type)
-    flags = option.spellings
-    if not flags:
-        return
-    notes = []
-    if isinstance(kind, type) and issubclass(kind, Enum):
-        notes.append("|".join(member.value for member in kind))
-    if field.default and not option.parse and field.default != -1:
-        notes.append(f"default {field.default}".lower())
-    if option.env:
-        notes.append(option.env)
-    yield f"  {', '.join(flags)}{'' if _is_switch(field) else ' VALUE'}"
-    yield f"        {option.help}" + (f" ({'; '.join(notes)})" if notes else "")

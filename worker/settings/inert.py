@@ -1,14 +1,33 @@
-"""llama-server flags that are accepted and change nothing here, with whether each takes a value."""
+"""llama-server flags that are not honoured: the harmless ones, and advice for some of the rest."""
 
 _SWITCHES = """
-    --metrics --slots --jinja --no-jinja -cb --cont-batching -bs --backend-sampling
-    --warmup --no-warmup --perf --no-perf --no-mmproj --no-mmproj-auto -e --escape
+    --metrics --slots --props --jinja --no-jinja -cb --cont-batching -bs --backend-sampling
+    --warmup --no-warmup --perf --no-perf -e --escape --spec-default
+    --no-mmproj --no-mmproj-auto --no-mmproj-offload -no-ag --no-agent
+    --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     --cache-idle-slots --no-cache-idle-slots
 """
 _WITH_VALUES = """
     --threads-http --log-colors --cache-reuse -sps --slot-prompt-similarity -dt --defrag-thold
-    --poll --poll-batch
+    --poll --poll-batch -cms --checkpoint-min-step -fit --fit -fitt --fit-target -fitc --fit-ctx
+    -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl
+    -td --threads-draft --spec-draft-threads -tbd --threads-batch-draft --spec-draft-threads-batch
+    -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
+    --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match
 """
+_ADVICE = {
+    "-mm --mmproj -mmu --mmproj-url --media-path": "this server reads only text",
+    "--models-dir --models-preset --models-max": "list the models in a file for --config",
+    "-mu --model-url -dr --docker-repo": "use -hf, or download the file and give it to -m",
+    "--rpc": "run slotpool-worker on the other hosts",
+    "-C --cpu-mask -Cr --cpu-range --cpu-strict": "start the command under taskset",
+    "--numa": "start the command under numactl",
+    "--prio --prio-batch": "start the command under nice",
+    "-nocb --no-cont-batching": "batching is always continuous, but -np 1 runs one at a time",
+    "--log-jsonl": "use --log-format json",
+}
 
 INERT_FLAGS = dict.fromkeys(_SWITCHES.split(), False) | dict.fromkeys(_WITH_VALUES.split(), True)
+"""Accepted, and changing nothing here; with whether each takes a value."""
+REFUSAL_ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}

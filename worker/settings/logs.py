@@ -39,7 +39,7 @@ class LogSettings:
     disabled: Annotated[bool, Option("log nothing", "--log-disable")] = False
     format: Annotated[LogFormat, Option("the log's format", "--log-format")] = LogFormat.TEXT
     file: Annotated[
-        str, Option("also log to this file", "--log-file", env="LLAMA_ARG_LOG_FILE")
+        str, Option("also log to this file", "--log-file", env="LLAMA_ARG_LOG_FILE", is_path=True)
     ] = ""
 
     @property

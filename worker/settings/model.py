@@ -67,14 +67,20 @@ def _arg(help: str, flags: str, env: str, low: float | None = None, negations: s
     return Option(help, flags, negations, env=f"LLAMA_ARG_{env}", low=low, high=high)
 
 
+def _path(help: str, flags: str, env: str) -> Option:
+    return Option(help, flags, env=f"LLAMA_ARG_{env}", is_path=True)
+
+
 @dataclass(frozen=True, slots=True)
 class ModelSettings:
-    model: Annotated[str, _arg("a GGUF file or a safetensors folder", "-m --model", "MODEL")] = ""
+    model: Annotated[str, _path("a GGUF file or a safetensors folder", "-m --model", "MODEL")] = ""
     hf_repo: Annotated[
         str, _arg("a hub repository, owner/name[:quant]", "-hf -hfr --hf-repo", "HF_REPO")
     ] = ""
     hf_file: Annotated[str, _arg("the file to take from it", "-hff --hf-file", "HF_FILE")] = ""
-    hf_token: Annotated[str, Option("hub access token", "-hft --hf-token")] = ""
+    hf_token: Annotated[str, Option("hub access token; by default HF_TOKEN", "-hft --hf-token")] = (
+        ""
+    )
     offline: Annotated[bool, _arg("use only what is cached", "--offline", "OFFLINE")] = False
     aliases: Annotated[
         tuple[str, ...],
@@ -208,7 +214,7 @@ class ModelSettings:
         ),
     ] = False
     slot_save_path: Annotated[
-        str, _arg("folder for slot files", "--slot-save-path", "SLOT_SAVE_PATH")
+        str, _path("folder for slot files", "--slot-save-path", "SLOT_SAVE_PATH")
     ] = ""
     special: Annotated[bool, Option("show control tokens in the output", "-sp --special")] = False
 
@@ -241,7 +247,7 @@ class ModelSettings:
     ] = True
     draft_model: Annotated[
         str,
-        _arg(
+        _path(
             "a small model that drafts tokens",
             "-md --model-draft --spec-draft-model",
             "SPEC_DRAFT_MODEL",
@@ -257,7 +263,8 @@ class ModelSettings:
     ] = ""
 
     adapters: Annotated[
-        tuple[Adapter, ...], Option("LoRA adapters", "--lora", parse=values.adapters, repeats=True)
+        tuple[Adapter, ...],
+        Option("LoRA adapters", "--lora", parse=values.adapters, repeats=True, is_path=True),
     ] = ()
     scaled_adapters: Annotated[
         tuple[Adapter, ...],
@@ -266,6 +273,7 @@ class ModelSettings:
             "--lora-scaled",
             parse=values.scaled_adapters,
             repeats=True,
+            is_path=True,
         ),
     ] = ()
     adapters_off: Annotated[

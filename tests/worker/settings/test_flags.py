@@ -1,0 +1,219 @@
+import logging
+import math
+from pathlib import Path
+
+import pytest
+
+from gateway.settings import Presentation, ServerSettings
+from protocol.model import Adapter, Purpose
+from protocol.options import declared
+from protocol.params import Params
+from protocol.stages import Stage
+from worker.settings.command import answer_help, read_command
+from worker.settings.flags import SettingsError, build
+from worker.settings.inert import INERT_FLAGS, REFUSAL_ADVICE
+from worker.settings.logs import LogSettings
+from worker.settings.model import CacheType, ModelSettings, Switch
+from worker.settings.values import ALL_LAYERS
+
+OWNERS = (ServerSettings, Presentation, Params)
+FIELDS = [field for owner in (ModelSettings, LogSettings, *OWNERS) for field in declared(owner)]
+
+
+def command(line, **environment):
+    arguments = line.split() if isinstance(line, str) else line
+    return read_command(arguments, *OWNERS, environment=environment)
+
+
+def read(owner, line, **environment):
+    return build(owner, command(line, **environment).shared)
+
+
+def refusal(line, **environment):
+    with pytest.raises(SettingsError) as caught:
+        command(line, **environment)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "text", "name", "value"),
+    [
+        ("-m", "--model", "a.gguf", "model", "a.gguf"),
+        ("-hf", "--hf-repo", "o/n:Q4_0", "hf_repo", "o/n:Q4_0"),
+        ("-a", "--alias", "one,two", "aliases", ("one", "two")),
+        ("-c", "--ctx-size", "2048", "n_ctx", 2048),
+        ("-np", "--parallel", "4", "n_slots", 4),
+        ("-b", "--batch-size", "64", "n_batch", 64),
+        ("-ub", "--ubatch-size", "32", "n_ubatch", 32),
+        ("-t", "--threads", "-1", "threads", -1),
+        ("-ngl", "--n-gpu-layers", "all", "n_gpu_layers", ALL_LAYERS),
+        ("-fa", "--flash-attn", "0", "flash_attention", Switch.OFF),
+        ("-ctk", "--cache-type-k", "Q8_0", "cache_type_k", CacheType.Q8_0),
+        ("-ts", "--tensor-split", "3/1", "tensor_split", (3, 1)),
+        ("-ot", "--override-tensor", "exps=CPU", "tensor_overrides", (("exps", "CPU"),)),
+    ],
+)
+def test_every_spelling_of_a_flag_means_the_same(short, long, text, name, value):
+    underscored = "--" + long[2:].replace("-", "_")
+    for line in ([short, text], [long, text], [underscored, text], [f"{underscored}={text}"]):
+        assert read(ModelSettings, line) == ModelSettings(**{name: value})
+
+
+def test_no_spelling_or_variable_has_two_meanings():
+    names = [name for f in FIELDS for name in (*f.option.spellings, f.option.env) if name]
+    assert len(names) == len(set(names))
+    assert set(names) & {*INERT_FLAGS, *REFUSAL_ADVICE} == {"--slots"}
+
+
+def test_sampling_flags_set_the_defaults_of_requests():
+    line = r"--temp 0.2 -n -1 -l 5+1 -l 6-inf --sampling-seq kt -r a\nb -r --x --top-p 7"
+    assert read(Params, line) == Params(
+        temperature=0.2,
+        logit_bias=((5, 1), (6, -math.inf)),
+        samplers=(Stage.TOP_K, Stage.TEMPERATURE),
+        stop=("a\nb", "--x"),
+        top_p=1,
+    )
+
+
+def test_an_empty_reverse_prompt_is_no_stop_string():
+    assert read(Params, ["-r", ""]).stop == ()
+
+
+def test_flash_attention_may_stand_alone_as_in_old_scripts():
+    assert read(ModelSettings, "-fa -c 512") == ModelSettings(flash_attention=Switch.ON, n_ctx=512)
+    assert read(ModelSettings, "-fa").flash_attention is Switch.ON
+
+
+def test_the_last_use_of_a_flag_wins_and_lists_add_up():
+    model = read(ModelSettings, "-c 1 -c 2 --no-mmap --mmap --lora a,b --lora-scaled c:-0.5")
+    assert (model.n_ctx, model.mmap) == (2, True)
+    assert model.all_adapters == (Adapter("a", 1), Adapter("b", 1), Adapter("c", -0.5))
+
+
+def test_rank_pooling_makes_an_embedder_a_reranker():
+    assert read(ModelSettings, "--embeddings").purpose is Purpose.EMBEDDING
+    assert read(ModelSettings, "--embeddings --pooling rank").purpose is Purpose.RERANK
+
+
+def test_a_preset_stands_for_flags_that_later_ones_override():
+    line = "--fim-qwen-7b-spec -ub 256"
+    assert read(ServerSettings, line).port == 8012
+    assert read(ModelSettings, line) == ModelSettings(
+        hf_repo="ggml-org/Qwen2.5-Coder-7B-Q8_0-GGUF",
+        draft_hf_repo="ggml-org/Qwen2.5-Coder-0.5B-Q8_0-GGUF",
+        n_batch=1024,
+        n_ubatch=256,
+    )
+
+
+def test_a_tilde_that_the_shell_left_alone_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    model = read(
+        ModelSettings, "--lora ~/a,~/b --model=~/m.gguf", LLAMA_ARG_SLOT_SAVE_PATH="~/slots"
+    )
+    assert (model.model, model.slot_save_path) == ("/home/me/m.gguf", "/home/me/slots")
+    assert [adapter.path for adapter in model.adapters] == ["/home/me/a", "/home/me/b"]
+
+
+def test_variables_set_values_and_flags_override_them():
+    environment = {"LLAMA_ARG_CTX_SIZE": "512", "LLAMA_ARG_N_PARALLEL": "2", "LLAMA_ARG_BATCH": ""}
+    assert read(ModelSettings, "-np 8", **environment) == ModelSettings(n_ctx=512, n_slots=8)
+
+
+def test_a_model_on_the_command_line_replaces_the_whole_source_in_the_environment():
+    model = read(ModelSettings, "-m a.gguf", LLAMA_ARG_HF_REPO="o/n", LLAMA_ARG_HF_FILE="b.gguf")
+    assert model == ModelSettings(model="a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("environment", "mapped"),
+    [
+        ({"LLAMA_ARG_MMAP": "enabled"}, True),
+        ({"LLAMA_ARG_MMAP": "OFF"}, False),
+        ({"LLAMA_ARG_NO_MMAP": "0"}, False),
+        ({"LLAMA_ARG_NO_MMAP": "1", "LLAMA_ARG_MMAP": "1"}, False),
+    ],
+)
+def test_a_negative_variable_turns_a_switch_off_whatever_its_value(environment, mapped):
+    assert read(ModelSettings, "", **environment).mmap is mapped
+
+
+@pytest.mark.parametrize(
+    ("line", "environment", "off"),
+    [
+        ("--slots", {}, False),
+        ("--no-slots --slots", {}, False),
+        ("--slots --no-slots", {}, True),
+        ("", {"LLAMA_ARG_ENDPOINT_SLOTS": "0"}, True),
+        ("", {"LLAMA_ARG_ENDPOINT_SLOTS": "1"}, False),
+        ("", {"LLAMA_ARG_NO_ENDPOINT_SLOTS": "1"}, True),
+        ("--slots", {"LLAMA_ARG_ENDPOINT_SLOTS": "0"}, False),
+    ],
+)
+def test_the_slots_route_is_on_unless_the_last_word_turns_it_off(line, environment, off):
+    assert read(ServerSettings, line, **environment).no_slots is off
+
+
+def test_what_changes_nothing_is_accepted_with_one_log_line(caplog):
+    line = "--metrics --slots --jinja --jinja --backend_sampling --fit --cache-reuse 256 -ngld 99"
+    given = command(f"{line} -c 512", LLAMA_ARG_JINJA="1", LLAMA_ARG_THREADS="2", HOME="/")
+    with caplog.at_level(logging.INFO, "slotpool"):
+        given.log_ignored()
+    assert build(ModelSettings, given.shared) == ModelSettings(n_ctx=512, threads=2)
+    assert caplog.messages == [
+        "accepted, and changing nothing here: --metrics --slots --jinja --backend-sampling"
+        " --fit --cache-reuse -ngld LLAMA_ARG_JINJA"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("-mm a.gguf", "the flag -mm is not supported; this server reads only text"),
+        ("--models-dir x", "the flag --models-dir is not supported; list the models in a file"),
+        ("--control-vector x", "the flag --control-vector is not supported"),
+        ("--ctx-sise 5", "did you mean --ctx-size?"),
+        ("a.gguf", "'a.gguf' is not a flag; name a model with -m"),
+        ("-c", "-c needs a value"),
+        ("-c 8k", "-c '8k': write a whole number"),
+        ("-c -5", "-c '-5': must be at least 0"),
+        ("--port 70000", "--port '70000': must be at most 65535"),
+        ("--temp nan", "--temp 'nan': write a number"),
+        ("-ctk q3", "-ctk 'q3': choose from f32, f16"),
+        ("-ngl many", "write a number, auto or all"),
+        ("-ts 0,0", "write proportions"),
+        ("--gpus 2-1", "write GPU numbers"),
+        ("-l 5+inf", "write a token id and a signed bias"),
+        ("--lora-scaled a.gguf 0.5", "write FILE:SCALE"),
+        ("--override-kv a=1", "write KEY=TYPE:VALUE"),
+        ("--samplers top_k;best", "'best' is no sampler"),
+        ("--chat-template llama3", "the only built-in template is chatml"),
+        ("--chat-template ./chat.jinja", "--chat-template-file"),
+        ("--chat-template-kwargs []", "write a JSON object"),
+        ("--api-key=", "it holds no key"),
+        ("--grammar-file nowhere.gbnf", "--grammar-file: cannot read nowhere.gbnf"),
+    ],
+)
+def test_a_refusal_names_the_flag_and_what_would_work(line, words):
+    assert words in refusal(line)
+
+
+def test_a_bad_variable_is_refused_by_its_own_name():
+    assert refusal("", LLAMA_ARG_MLOCK="maybe") == "LLAMA_ARG_MLOCK 'maybe': write true or false"
+
+
+def test_a_key_file_reads_the_same_from_windows(tmp_path: Path):
+    (path := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfone\r\n# two\r\n\r\nthree \r\n")
+    assert read(ServerSettings, ["--api-key-file", str(path)]).file_keys == ("one", "three")
+    assert read(ServerSettings, "", LLAMA_ARG_API_KEY_FILE=str(path)).file_keys == ("one", "three")
+
+
+def test_help_lists_every_flag_and_variable_within_100_columns(capsys):
+    with pytest.raises(SystemExit) as ended:
+        answer_help(["-c", "bad", "--help"], "usage", *OWNERS)
+    text = capsys.readouterr().out
+    assert ended.value.code == 0
+    assert max(map(len, text.splitlines())) <= 100
+    words = set(text.translate(str.maketrans(",;()", "    ")).split())
+    assert {name for f in FIELDS for name in (*f.option.spellings, f.option.env) if name} <= words

@@ -1,0 +1,70 @@
+"""The text of --help."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from enum import Enum
+
+from protocol.options import Declared
+from protocol.params import RANDOM_SEED
+from worker.settings.inert import INERT_FLAGS
+from worker.settings.presets import PRESETS
+
+_WIDTH = 100
+_HEADINGS = {  # by the flag that opens each section
+    "-m": "Model",
+    "--workers": "Workers and devices",
+    "-c": "Context and cache",
+    "--spec-type": "Speculative decoding",
+    "--lora": "Adapters",
+    "--rope-scaling": "RoPE",
+    "-lm": "Loading weights",
+    "--config": "Server",
+    "--connect": "Link to the gateway",
+    "--api-key": "Access",
+    "--max-queue": "Queue and timeouts",
+    "--no-slots": "Routes",
+    "--listen-workers": "Workers on other hosts",
+    "--tags": "Chats and replies",
+    "-s": "Defaults for requests",
+    "-v": "Log",
+}
+
+
+def help_text(fields: Iterable[Declared]) -> str:
+    lines = [line for field in fields if field.option.spellings for line in _lines(field)]
+    inert = ", ".join(flag for flag in INERT_FLAGS if flag.startswith("--"))
+    lines += ["", "Models for editor plug-ins, on port 8012:", _wrapped(", ".join(PRESETS), 2)]
+    lines += ["", "Accepted, and changing nothing here:", _wrapped(inert, 2)]
+    return "\n".join([*lines, "", "-h, --help and --version print and exit."])
+
+
+def _lines(field: Declared) -> Iterator[str]:
+    option = field.option
+    if heading := _HEADINGS.get(option.spellings[0]):
+        yield f"\n{heading}:"
+    own = ", ".join(f"{option.flags} {option.negations}".split())
+    spellings = [own + _placeholder(field)] if own else []
+    spellings += [f"{', '.join(option.file_flags.split())} FILE"] if option.file_flags else []
+    yield f"  {'; '.join(spellings)}"
+    notes = "; ".join(filter(None, (_default(field), option.env)))
+    yield _wrapped(f"{option.help} ({notes})" if notes else option.help, 8)
+
+
+def _placeholder(field: Declared) -> str:
+    kind = field.plain_type
+    if field.is_switch:
+        return ""
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return " " + "|".join(member.value for member in kind)
+    return " PATH" if field.option.is_path else " N" if kind in (int, float) else " VALUE"
+
+
+def _default(field: Declared) -> str:
+    if field.option.parse or field.default in (None, "", 0, -1, RANDOM_SEED):
+        return ""
+    return "on by default" if field.default is True else f"default {field.default}"
+
+
+def _wrapped(text: str, indent: int) -> str:
+    lines = textwrap.fill(text, _WIDTH - indent, break_on_hyphens=False)
+    return textwrap.indent(lines, " " * indent)
