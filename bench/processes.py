@@ -1,5 +1,6 @@
 """Start a server on a free loopback port, wait for it, and end it."""
 
+import shlex
 import socket
 import subprocess
 import sys
@@ -22,6 +23,16 @@ class Running:
     url: str
     process: psutil.Process
     log: Path
+
+    @property
+    def cpu_seconds(self) -> float:
+        """Of all its threads, and none of its children."""
+        times = self.process.cpu_times()
+        return times.user + times.system
+
+    @property
+    def megabytes(self) -> float:
+        return self.process.memory_info().rss / 1e6
 
 
 def free_port() -> int:
@@ -46,7 +57,8 @@ def serving(command: Sequence[object]) -> Iterator[Running]:
             while not _is_ready(running.url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(
-                        f"{command[0]} did not start:\n{running.log.read_text()[-2000:]}"
+                        f"{shlex.join(map(str, command))} did not start:\n"
+                        + running.log.read_text()[-2000:]
                     )
                 time.sleep(0.1)
             yield running

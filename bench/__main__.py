@@ -1,0 +1,127 @@
+"""Measure slotpool against llama-server and against bare loops. docs/performance.md says how."""
+
+import argparse
+import asyncio
+import json
+import resource
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from bench import machine, plot, row
+from bench.client import BadReply
+from bench.report import Result, as_text
+from bench.rig import Rig, model_file
+from bench.rows import ROWS
+from scripts import native
+from worker.launcher.discovery import discover
+from worker.launcher.facts import LaunchError
+from worker.models.errors import ModelError
+
+
+def _row_names(text: str) -> list[str]:
+    if unknown := [name for name in text.split(",") if name not in ROWS]:
+        raise argparse.ArgumentTypeError(f"no row is {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    return text.split(",")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _existing(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return Path(text).absolute()
+
+
+def _output(text: str) -> Path:
+    if not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {Path(text).parent}")
+    return Path(text)
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="repository, file or folder")
+    add("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="the same, for embed")
+    add("--rows", type=_row_names, default=list(ROWS), help=f"some of {','.join(ROWS)}")
+    add("--runs", type=_count, default=3, help="runs of each contender (default 3)")
+    add("--threads", type=_count, default=0, help="of each worker and peer (default: slotpool's)")
+    add("--quick", action="store_true", help="small sizes, only to see that the rows work")
+    add("--peer", type=_existing, help="a llama-server (default: built from our source and flags)")
+    add("--json", type=_output, metavar="FILE", help="save every sample, after each row")
+    add("--plot", type=_output, metavar="FILE.svg", help="draw the results against their targets")
+    add("--load", type=_existing, metavar="FILE", help="show a saved --json, and measure nothing")
+    return parser.parse_args()
+
+
+def _show_setup(setup: dict[str, str]) -> None:
+    print(*(f"{name:>12}: {value}" for name, value in setup.items()), sep="\n")
+    print("\nMedians, with the lowest and highest run. A ratio above 1 is better.\n", flush=True)
+
+
+def _save(options: argparse.Namespace, setup: dict[str, str], results: list[Result]) -> None:
+    if options.json:
+        saved = {"setup": setup, "results": [asdict(result) for result in results]}
+        options.json.write_text(json.dumps(saved, indent=1) + "\n")
+    if options.plot:
+        caption = f"{setup['model']} on {setup['hardware']}; medians of {setup['runs']}"
+        options.plot.write_text(plot.draw(caption, results), encoding="utf-8")
+
+
+def _load(options: argparse.Namespace) -> None:
+    try:
+        saved = json.loads(options.load.read_text())
+        setup, results = saved["setup"], [Result.from_json(each) for each in saved["results"]]
+    except (ValueError, LookupError, TypeError) as error:
+        sys.exit(f"bench: {options.load} is not what --json writes: {error!r}")
+    results = [result for result in results if result.row in options.rows]
+    _show_setup(setup)
+    print(*map(as_text, results), sep="\n")
+    _save(options, setup, results)
+
+
+def _measure(options: argparse.Namespace) -> None:
+    """A row that fails does not cost the others their figures. A missed target is no failure."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream is a file
+    model, peer = model_file(options.model), options.peer or native.peer()
+    rig = Rig(
+        model, options.embedder, peer, asyncio.run(discover()), options.threads, options.quick
+    )
+    runs = f"{options.runs} {'quick ' * options.quick}run(s)"
+    _show_setup(setup := machine.describe(rig) | {"runs": runs})
+    results, failed = [], []
+    for name in options.rows:
+        try:
+            results.append(row.run(name, ROWS[name](rig), options.runs))
+        except (BadReply, ModelError) as error:
+            failed.append(name)
+            print(f"{name}: FAILED: {error}\n", flush=True)
+        else:
+            print(as_text(results[-1]), flush=True)
+            _save(options, setup, results)
+    outcomes = [v.outcome for result in results for v in result.verdicts if v.outcome]
+    print(f"{outcomes.count('met')} of {len(outcomes)} targets met")
+    if failed:
+        sys.exit(f"bench: these rows failed: {', '.join(failed)}")
+
+
+def main() -> None:
+    options = _options()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
+    try:
+        (_load if options.load else _measure)(options)
+    except (ModelError, LaunchError) as error:
+        sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit("bench: interrupted")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Prompts and sampling that leave speculation nothing to copy."""
+
+from random import Random
+from typing import Any
+
+from bench.report import Metric
+
+DRAFTS = Metric("drafts accepted")
+
+# Each is one token in the usual vocabularies, so a count of words is about a count of tokens.
+_WORDS = """
+time year people way day man thing woman life child world school state family student group
+country problem hand part place case week company system program question work government number
+night point home water room mother area money story fact month lot right study book eye job word
+business issue side kind head house service friend father power hour game line end member law car
+city community name president team minute idea body information back parent face level office door
+health person art war history party result change morning reason research girl moment air teacher
+force education foot boy age policy music market sense nation plan college interest experience
+effect class control care field development role effort rate heart show leader light voice wife
+police mind price report decision son view town road arm value building action model season society
+tax director position player record paper space ground form event matter center couple site project
+activity star table need court oil situation cost industry figure street image phone data picture
+practice piece land product doctor wall patient worker news test movie north love support step baby
+computer type attention film tree source hair window evidence population truth song river garden
+"""
+WORDS = _WORDS.split()
+
+# A small model repeats itself when greedy, and also once top-p and min-p leave it one choice.
+_VARIED = {"temperature": 1.5, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
+
+
+def words(rng: Random, n: int) -> str:
+    return " ".join(rng.choices(WORDS, k=n))
+
+
+def varied(rng: Random, n_tokens: int) -> dict[str, Any]:
+    """The fields of a request for a stream of exactly so many tokens."""
+    return _VARIED | {"stream": True, "n_predict": n_tokens, "seed": rng.getrandbits(31)}

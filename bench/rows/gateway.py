@@ -1,0 +1,120 @@
+"""The gateway alone, on scripted workers: its cost for a token, and for a request."""
+
+import asyncio
+import sys
+from random import Random
+from statistics import median
+
+from bench.client import CHAT, Client, Json
+from bench.prompts import words
+from bench.report import OURS, Metric, Target
+from bench.rig import Command, Rig, served
+from bench.row import Contender, Row, Sample
+
+EVENTS = Metric("events/CPU s")
+EVENT_BYTES = Metric("bytes an event")
+RSS = Metric("RSS (MB)", lower_is_better=True)
+IDLE = Metric("idle first token (ms)", lower_is_better=True)
+COST = Metric("CPU µs a request", lower_is_better=True)
+
+_WRITER = "bare writer"
+_FLAT = 0.8  # a cost is flat if it grows by no more than a quarter
+_SLOTS = 25  # of each worker that streams
+_CHUNK_FRAMING = 6  # bytes around an event
+
+
+def _gateway(n_workers: int, n_slots: int, pace: float) -> Command:
+    return sys.executable, "-m", "bench.scripted.gateway", n_workers, n_slots, pace
+
+
+def _chat(n_tokens: int, question: str, system: str = "Be brief.") -> Json:
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    return {"messages": messages, "stream": True, "max_tokens": n_tokens}
+
+
+def streams(rig: Rig) -> Row:
+    """Few streams run faster than many, so that only the number of open streams differs."""
+    many, few, events_a_second, seconds = rig.size((1000, 100, 10_000, 3.0), (100, 25, 2000, 0.5))
+    with_few = f"{OURS} at {few} streams"
+    sizes: list[float] = []  # of the gateway's events; it is the first to run
+
+    async def hold(client: Client, rng: Random, n_streams: int) -> Sample:
+        [server] = client.servers
+        calls = [await client.start(CHAT, _chat(-1, words(rng, 16))) for _ in range(n_streams)]
+        for call in calls:
+            await call.flowing(4)
+
+        def counters() -> tuple[float, float, float]:
+            return server.cpu_seconds, sum(c.n_events for c in calls), sum(c.n_bytes for c in calls)
+
+        before = counters()
+        await asyncio.sleep(seconds)
+        cpu, n_events, n_bytes = (now - then for now, then in zip(counters(), before, strict=True))
+        sample = {EVENTS: n_events / cpu, EVENT_BYTES: n_bytes / n_events, RSS: server.megabytes}
+        for call in calls:
+            call.hang_up()
+        return sample
+
+    async def crowded(client: Client, rng: Random) -> Sample:
+        idle = await _idle_first_token(client, rng)
+        sample = await hold(client, rng, many)
+        sizes.append(sample[EVENT_BYTES])
+        return sample | {IDLE: idle * 1000}
+
+    def writer(rng: Random) -> Sample:
+        size, pace = round(sizes[-1]) - _CHUNK_FRAMING, many / events_a_second
+        command = sys.executable, "-m", "bench.scripted.writer", many // _SLOTS, size, pace
+        return served(_WRITER, "", [command], lambda c, rng: hold(c, rng, many)).measure(rng)
+
+    def gateway(n_streams: int) -> list[Command]:
+        return [_gateway(n_streams // _SLOTS, _SLOTS, n_streams / events_a_second)]
+
+    return Row(
+        f"the gateway alone, with {many:,} open streams",
+        [
+            served(OURS, "", gateway(many), crowded),
+            Contender(_WRITER, "", writer),
+            served(with_few, "", gateway(few), lambda client, rng: hold(client, rng, few)),
+        ],
+        [
+            Target(EVENTS, 0.7, _WRITER),
+            Target(EVENTS, _FLAT, with_few),
+            Target(RSS, 300),
+            Target(IDLE, 3),
+        ],
+    )
+
+
+async def _idle_first_token(client: Client, rng: Random) -> float:
+    times = []
+    for _ in range(50):
+        await asyncio.sleep(0.005)
+        times.append((await client.post(CHAT, _chat(1, words(rng, 16)))).first_token_seconds)
+    return median(times)
+
+
+def routing(rig: Rig) -> Row:
+    n_clients, n_each = 8, rig.size(128, 16)
+
+    async def workload(client: Client, rng: Random) -> Sample:
+        systems = [words(rng, 400) for _ in range(64)]
+
+        async def ask(n: int) -> None:
+            for _ in range(n):
+                await client.post(CHAT, _chat(1, words(rng, 48), rng.choice(systems)))
+
+        [server] = client.servers
+        await asyncio.gather(*(ask(n_each // 2) for _ in range(n_clients)))  # fills the index
+        before = server.cpu_seconds
+        await asyncio.gather(*(ask(n_each) for _ in range(n_clients)))
+        return {COST: (server.cpu_seconds - before) / (n_clients * n_each) * 1e6}
+
+    few, many = "2 workers", "64 workers"
+    return Row(
+        "the gateway's cost to route a request",
+        [
+            served(few, "", [_gateway(2, 4, 1.0)], workload),
+            served(many, "", [_gateway(64, 4, 1.0)], workload),
+        ],
+        [Target(COST, _FLAT, few, subject=many)],
+    )

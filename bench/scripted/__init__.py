@@ -1,0 +1,1 @@
+"""Processes for measuring the gateway alone: it, workers with no model, and a bare writer."""

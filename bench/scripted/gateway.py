@@ -1,0 +1,44 @@
+"""gateway.py N_WORKERS N_SLOTS PACE [FLAGS]: the real command, launching scripted workers."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from functools import partial
+from unittest.mock import patch
+
+from bench.scripted.workers import MODEL, statuses
+from gateway import cli
+from worker.launcher.supervisor import Watcher
+from worker.settings.spec import Route
+
+
+class ScriptedLauncher:
+    def __init__(
+        self, script: Sequence[str], _models: object, route: Route, watcher: Watcher, _verbose: bool
+    ) -> None:
+        self._script, self._route, self._watcher = script, route, watcher
+
+    async def start(self) -> None:
+        self._process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "bench.scripted.workers", self._route.endpoint, *self._script
+        )
+        for status in statuses(int(self._script[0]), self._process.pid):
+            self._watcher.report(status)
+
+    async def roll(self) -> None:
+        """There is no file to load again."""
+
+    async def stop(self) -> None:
+        self._process.kill()
+        await self._process.wait()
+
+
+def main() -> None:
+    script, flags = sys.argv[1:4], sys.argv[4:]
+    sys.argv[1:] = ["-m", MODEL, "-a", MODEL, "--chat-template", "chatml", *flags]
+    with patch.object(cli, "Launcher", partial(ScriptedLauncher, script)):
+        cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""workers.py ENDPOINT N_WORKERS N_SLOTS PACE: workers and a tokenizer that need no model.
+
+Each has a socket of its own and speaks the real protocol. A task gets its first token at once,
+and then one every PACE seconds.
+"""
+
+import math
+import os
+import sys
+import time
+from zlib import crc32
+
+import zmq
+
+from protocol.codec import decode_to_worker, encode
+from protocol.messages import TOKENIZER, Hello, Orders, State, Status, Step
+from protocol.model import NO_TOKEN, ModelInfo, Pooling, Purpose, SpecialToken, VocabularyInfo
+from protocol.params import Params
+from protocol.results import Cancelled, Final, Partial, Progress, Result, StopType, Tokenized
+from protocol.tasks import Cancel, Completion, Piece, Task, Tokenize
+from protocol.tokens import count, pack
+
+MODEL = "scripted"
+_N_CTX = 32_768
+_TOKEN = pack([1000])
+_VOCABULARY = VocabularyInfo(
+    size=50_000,
+    type=2,
+    special=(
+        SpecialToken(1, "<|im_start|>", True, False),
+        SpecialToken(2, "<|im_end|>", True, True),
+    ),
+    bos=1,
+    eos=2,
+    sep=NO_TOKEN,
+    bos_text="<|im_start|>",
+    eos_text="<|im_end|>",
+    add_bos=False,
+    add_eos=False,
+    add_sep=False,
+    fill_in=None,
+)
+
+
+def statuses(n_workers: int, pid: int) -> list[Status]:
+    """The tokenizer is last, so that the gateway is not ready before the workers are there."""
+    return [
+        Status(MODEL, id, "", "none", State.READY, pid) for id in (*range(n_workers), TOKENIZER)
+    ]
+
+
+def _info(n_slots: int) -> ModelInfo:
+    return ModelInfo(
+        path=MODEL,
+        fingerprint=MODEL.ljust(16, "-"),
+        purpose=Purpose.COMPLETION,
+        pooling=Pooling.NONE,
+        n_slots=n_slots,
+        n_ctx=_N_CTX,
+        n_ctx_total=_N_CTX * n_slots,
+        n_ctx_train=_N_CTX,
+        n_batch=2048,
+        n_embd=0,
+        n_params=0,
+        n_bytes=0,
+        vocabulary=_VOCABULARY,
+        chat_template="",
+        tool_template="",
+        rerank_template="",
+        second_segment_offset=0,
+        adapters=(),
+        defaults=Params(),
+        speculates=False,
+        saves_slots=False,
+        build=MODEL,
+    )
+
+
+class ScriptedWorker:
+    def __init__(self, endpoint: str, status: Status, info: ModelInfo) -> None:
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.connect(endpoint)
+        self._tokenizes = status.worker == TOKENIZER
+        self.socket.send(encode(Hello(status, info.fingerprint, None if self._tokenizes else info)))
+        self._left: dict[int, float] = {}  # tokens, by task
+        self._held = [0] * info.n_slots
+        self._cached = [0] * info.n_slots
+
+    def obey(self) -> None:
+        orders = decode_to_worker(self.socket.recv())
+        if not isinstance(orders, Orders):
+            sys.exit(f"the gateway answered {orders}")
+        results = tuple(result for task in orders.tasks for result in self._admit(task))
+        held = tuple(filter(None, self._held))
+        step = Step(results) if self._tokenizes else Step(results, tuple(self._cached), held)
+        self.socket.send(encode(step))
+
+    def step(self, seconds: float) -> None:
+        if results := tuple(result for id in list(self._left) for result in self._advance(id)):
+            self.socket.send(
+                encode(Step(results, tuple(self._cached), None, len(results), seconds))
+            )
+
+    def _admit(self, task: Task) -> list[Result]:
+        match task:
+            case Tokenize():
+                prompts = (b"".join(map(_tokens_of, prompt)) for prompt in task.prompts)
+                return [Tokenized(task.id, tuple(prompts))]
+            case Completion():
+                n_prompt, limit = count(task.tokens), task.params.n_predict
+                self._left[task.id] = limit if limit > 0 else math.inf
+                self._held[task.slot], self._cached[task.slot] = task.id, n_prompt
+                return [Progress(task.id, 0, n_prompt, 0.0), *self._advance(task.id)]
+            case Cancel():
+                return [Cancelled(task.id)] if self._left.pop(task.id, None) else []
+            case _:
+                sys.exit(f"a scripted worker takes no {type(task).__name__} task")
+
+    def _advance(self, id: int) -> list[Result]:
+        results: list[Result] = [Partial(id, _TOKEN, " word")]
+        self._left[id] -= 1
+        if not self._left[id]:
+            del self._left[id]
+            results.append(Final(id, StopType.LIMIT, "", False, 0.0))
+        return results
+
+
+def _tokens_of(piece: Piece) -> bytes:
+    if isinstance(piece, bytes):
+        return piece
+    return pack([3 + crc32(word) % (_VOCABULARY.size - 3) for word in piece.encode().split()])
+
+
+def main() -> None:
+    endpoint, n_workers, n_slots = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    pace, info, gateway = float(sys.argv[4]), _info(n_slots), os.getppid()
+    workers = [
+        ScriptedWorker(endpoint, status, info) for status in statuses(n_workers, os.getpid())
+    ]
+    by_socket, poller = {worker.socket: worker for worker in workers}, zmq.Poller()
+    for socket in by_socket:
+        poller.register(socket, zmq.POLLIN)
+    due, turn = time.monotonic(), 0
+    while os.getppid() == gateway:
+        for socket, _ in poller.poll(max(math.ceil((due - time.monotonic()) * 1000), 0)):
+            by_socket[socket].obey()
+        if time.monotonic() >= due:  # the workers' steps are spread evenly over the pace
+            workers[turn].step(pace)
+            due, turn = due + pace / n_workers, (turn + 1) % n_workers
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""writer.py N_GROUPS EVENT_BYTES PACE --port PORT: aiohttp, writing one ready-made event.
+
+The streams wake in groups, as the streams of one worker do in the gateway.
+"""
+
+import asyncio
+import gc
+import sys
+import time
+from itertools import cycle
+
+import uvloop
+from aiohttp import web
+
+from bench.client import CHAT
+
+
+async def serve(n_groups: int, size: int, pace: float, port: int) -> None:
+    event = b"data: ".ljust(size - 2, b"x") + b"\n\n"
+    steps = [asyncio.Event() for _ in range(n_groups)]
+    groups = cycle(steps)
+
+    async def stream(request: web.Request) -> web.StreamResponse:
+        step, response = next(groups), web.StreamResponse()
+        response.content_type = "text/event-stream"
+        await response.prepare(request)
+        while await step.wait():
+            await response.write(event)
+        return response
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    app = web.Application()
+    app.add_routes([web.post(CHAT, stream), web.get("/health", health)])
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+    gc.freeze()
+    due = time.monotonic()
+    for step in cycle(steps):
+        due += pace / n_groups
+        await asyncio.sleep(due - time.monotonic())
+        step.set()
+        step.clear()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[5])))
