@@ -5,12 +5,14 @@ import { sum } from "./snapshot.js";
 
 export const SPAN_SECONDS = 120;
 const GAP_SECONDS = (3 * LONGEST_MS) / 1000;
+const LEAST_SECONDS = 0.5; // over less, a rate is noise
 const COUNTERS = ["generated", "prompted", "firstTokens", "firstTokenSeconds"];
 
 let readings = [];
 
 export function record({ at, models }) {
   readings = readings.filter((reading) => reading.at < at && at - reading.at <= SPAN_SECONDS);
+  if (at - readings.at(-1)?.at < LEAST_SECONDS) return;
   readings.push({ at, models: models.map(({ name, figures }) => ({ name, figures })) });
 }
 

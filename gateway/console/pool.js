@@ -45,10 +45,10 @@ function drawWorker(row, worker) {
 }
 
 function drawSlot(tile, { id, state, tokens, limit }) {
+  const [name, activity, fill, tip] = tile.children;
   const title = `Slot ${id}: ${state}, ${whole(tokens)} of ${whole(limit)} tokens`;
-  if (tile.title === title) return;
-  const [name, activity, fill] = tile.children;
-  tile.title = title;
+  if (tip.title === title) return;
+  tip.title = title;
   tile.dataset.state = state;
   tile.style.setProperty("--fill", limit ? Math.min(tokens / limit, 1) : 0);
   setText(name, `Slot ${id}`);

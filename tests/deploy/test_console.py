@@ -15,6 +15,11 @@ from tests.tiny import CHATML
 
 MARKUP = '<img src="x" onerror="alert(1)"> \\n &amp; <b>bold</b>'
 KEY = "sésame"
+MODELS = [
+    {"alias": "tiny", "c": 65536, "np": 2},
+    {"alias": MARKUP, "c": 512, "np": 1, "chat_template": "{# <think> #}" + CHATML},
+    {"alias": "embedder", "c": 256, "np": 128, "embeddings": True, "pooling": "mean"},
+]
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 OFFLINE = [
     "--disable-gpu",
@@ -31,14 +36,7 @@ expect.set_options(timeout=PATIENCE * 1000)
 def servers(tiny_path, tmp_path_factory):
     """They start side by side, and alongside the browser."""
     config = tmp_path_factory.mktemp("console") / "models.toml"
-    thinker = json.dumps("{# <think> #}" + CHATML)
-    config.write_text(f"""
-        models = [
-            {{ m = "{tiny_path}", alias = "tiny", c = 65536, np = 2 }},
-            {{ m = "{tiny_path}", alias = '{MARKUP}', c = 512, np = 1, chat-template = {thinker} }},
-            {{ m = "{tiny_path}", alias = "embedder", c = 256, np = 128, embeddings = true, pooling = "mean" }},
-        ]
-    """)  # noqa: E501
+    config.write_text("".join(f"[[models]]\n{_toml(m=str(tiny_path), **keys)}" for keys in MODELS))
     small = ("-m", tiny_path, "-c", 512, "-np", 2)
     flags = {
         "pool": ("--config", config),
@@ -49,20 +47,27 @@ def servers(tiny_path, tmp_path_factory):
         yield {name: stack.enter_context(Server(*f, wait=False)) for name, f in flags.items()}
 
 
+def _toml(**keys):
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+
+
 def ready(server):
     server.wait_until_ready()
     return server
 
 
 @pytest.fixture(scope="module")
-def browser(servers):
+def tab(servers):
+    """One for all the tests, because a new one costs more than most of them do."""
     chromium = shutil.which("chromium")
     assert chromium, "these tests need chromium on PATH"
     with (
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=chromium, args=OFFLINE)) as browser,
     ):
-        yield browser
+        tab = browser.new_page()
+        tab.set_default_timeout(PATIENCE * 1000)
+        yield tab
 
 
 @pytest.fixture
@@ -76,18 +81,28 @@ def guarded(servers):
 
 
 @pytest.fixture
-def page(browser):
+def page(tab):
     """Every test also shows that no script fails, and that nothing leaves the page's origin."""
-    with closing(browser.new_context(viewport={"width": 1280, "height": 800})) as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        context.clock.install()
-        page, origins, faults = context.new_page(), set(), []
-        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-        page.on("pageerror", faults.append)
-        page.on("console", lambda m: "Content Security Policy" in m.text and faults.append(m.text))
-        yield page
-        assert origins == {page.url.split("/")[2]}
-        assert faults == []
+    origins, faults = set(), []
+    listeners = {
+        "request": lambda request: origins.add(request.url.split("/")[2]),
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda line: "Content Security Policy" in line.text and faults.append(line.text),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1024, "height": 600})
+    tab.emulate_media(color_scheme="light", reduced_motion="reduce")
+    yield tab
+    origin = tab.url.split("/")[2]
+    tab.evaluate("localStorage.clear(), sessionStorage.clear()")
+    tab.goto("about:blank")
+    tab.unroute_all(behavior="ignoreErrors")
+    tab.context.set_offline(False)
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert origins == {origin}
+    assert faults == []
 
 
 @pytest.fixture
@@ -99,12 +114,10 @@ def console(page, pool):
 
 def after_polls(page, locator):
     """Wait for something to appear, with the pauses between readings cut short."""
-
-    def appeared():
-        page.clock.fast_forward(250)
-        return locator.count()
-
-    eventually(appeared)
+    hurry = "setInterval(() => document.dispatchEvent(new Event('visibilitychange')), 300)"
+    timer = page.evaluate(hurry)
+    expect(locator).to_be_visible()
+    page.evaluate("timer => clearInterval(timer)", timer)
 
 
 def card(page, model):
@@ -138,7 +151,7 @@ def enter_key(page, key):
 def test_every_model_is_shown_with_all_of_its_slots(console):
     expect(console.locator(".model h3")).to_have_text(["tiny", MARKUP, "embedder"])
     expect(card(console, "tiny").get_by_role("listitem")).to_have_text(
-        [re.compile(rf"Slot {n} idle [\d,]+ / 32,768") for n in range(2)]
+        [re.compile(rf"Slot {n}\s+idle\s+[\d,]+ / 32,768") for n in range(2)]
     )
     expect(card(console, MARKUP).get_by_role("listitem")).to_have_count(1)
     expect(card(console, "embedder").locator(".dense .slot")).to_have_count(128)
@@ -152,7 +165,7 @@ def test_load_lights_up_the_slots_and_moves_the_plots(console, pool):
         for _ in range(3):
             stack.enter_context(closing(pool.open("/completion", prompt="The", **ENDLESS)))
         after_polls(console, card(console, "tiny").get_by_text("2 of 2 slots busy · 1 waiting"))
-        after_polls(console, console.get_by_text(re.compile(r"^Slot 1 generating [1-9]")))
+        after_polls(console, console.get_by_text(re.compile(r"Slot 1\s+generating\s+[1-9]")))
         after_polls(console, console.get_by_role("img", name=re.compile("Generation: peak [1-9]")))
         after_polls(console, console.get_by_role("img", name=re.compile("First token: peak")))
         queue = console.locator("[data-plot=waiting] .value")
@@ -234,6 +247,9 @@ def test_a_narrow_window_needs_no_sideways_scrolling(console):
 
 
 def test_a_hidden_page_reads_nothing_until_it_is_shown(console):
+    console.clock.install()
+    console.reload()
+    expect(console.locator("#health")).to_have_text("Ready")
     hide = """hidden => {
         Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
         document.dispatchEvent(new Event("visibilitychange"));
