@@ -94,6 +94,7 @@ OF_SLOTS: list[Series[SlotView]] = [
 
 OF_WORKERS: list[Series[WorkerView]] = [
     Series("slotpool_worker_up", "1 if it takes work.", lambda v: v.worker.state is State.READY),
+    Series("slotpool_worker_remote", "1 if it is on another host.", lambda v: v.worker.remote),
     Series(
         "slotpool_worker_restarts_total",
         "Times that it died, hung or was cut off.",

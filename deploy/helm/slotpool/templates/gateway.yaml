@@ -1,0 +1,66 @@
+{{- if eq .Values.shape "pool" }}
+{{- $name := include "slotpool.name" . }}
+{{- $labels := include "slotpool.labels" (list . "gateway") }}
+{{- $link := include "slotpool.linkPort" . -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-gateway
+  labels: {{- $labels | nindent 4 }}
+spec:
+  replicas: 1
+  # A new gateway cannot become ready while the old one holds the workers.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+      annotations:
+        slotpool/link: {{ include "slotpool.link" . }} # a new link restarts the gateway
+    spec:
+      {{- include "slotpool.pod" . | nindent 6 }}
+      nodeSelector: {{ toJson .Values.gateway.nodeSelector }}
+      tolerations: {{ toJson .Values.gateway.tolerations }}
+      containers:
+        - name: gateway
+          {{- include "slotpool.container" . | nindent 10 }}
+          command: [slotpool]
+          args:
+            - --listen-workers=tcp://0.0.0.0:{{ $link }}
+            - --key=/keys/gateway.key_secret
+            - --allowed-keys=/keys/allowed
+            - --log-format=json
+            {{- include "slotpool.gatewayArgs" . | nindent 12 }}
+          env:
+            # NVIDIA's images otherwise ask for every GPU of the host.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- include "slotpool.apiKey" . | nindent 12 }}
+          resources: {{ toJson .Values.gateway.resources }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: link, containerPort: {{ $link }}}
+          {{- include "slotpool.http" . | nindent 10 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: keys, mountPath: /keys, readOnly: true}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - name: keys
+          secret:
+            secretName: {{ include "slotpool.linkKeys" . }}
+            items:
+              - {key: gateway.key_secret, path: gateway.key_secret}
+              - {key: worker.key, path: allowed/worker.key}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "slotpool.link" . }}
+spec:
+  # The gateway is not ready until a worker has reached it here.
+  publishNotReadyAddresses: true
+  selector: {{- $labels | nindent 4 }}
+  ports:
+    - {name: link, port: {{ $link }}, targetPort: link}
+{{- end }}

@@ -1,0 +1,129 @@
+{{- $name := include "slotpool.name" . }}
+{{- $component := include "slotpool.holder" . }}
+{{- $labels := include "slotpool.labels" (list . $component) }}
+{{- $remote := eq $component "worker" }}
+{{- $gpus := dict }}
+{{- if int .Values.gpus }}
+{{- $gpus = dict "limits" (dict .Values.gpuResource (int .Values.gpus)) }}
+{{- end -}}
+# A StatefulSet gives each pod a cache that outlives it, and needs no spare GPU to roll.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}-{{ $component }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  serviceName: {{ $name }}-{{ $component }}
+  podManagementPolicy: Parallel
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ int .Values.replicas }}
+  {{- end }}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      {{- include "slotpool.pod" . | nindent 6 }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      containers:
+        - name: {{ $component }}
+          {{- include "slotpool.container" . | nindent 10 }}
+          command: [{{ ternary "slotpool-worker" "slotpool" $remote }}]
+          args:
+            - {{ hasPrefix "/" .Values.model | ternary "--model" "--hf-repo" }}
+            - {{ quote .Values.model }}
+            - --ctx-size={{ int .Values.contextSize }}
+            - --parallel={{ int .Values.slots }}
+            - --log-format=json
+            {{- range .Values.modelArgs }}
+            - {{ quote . }}
+            {{- end }}
+            {{- if $remote }}
+            - --connect=tcp://{{ include "slotpool.link" . }}:{{ include "slotpool.linkPort" . }}
+            - --key=/keys/worker.key_secret
+            - --gateway-key=/keys/gateway.key
+            {{- else }}
+            {{- include "slotpool.gatewayArgs" . | nindent 12 }}
+            {{- end }}
+          env:
+            {{- with .Values.secrets.hubToken }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: token}
+            {{- end }}
+            {{- if not $remote }}
+            {{- include "slotpool.apiKey" . | nindent 12 }}
+            {{- end }}
+          resources: {{ merge $gpus .Values.resources | toJson }}
+          {{- if $remote }}
+          # A process dials the gateway once it has loaded: ready is the tokenizer and one worker.
+          readinessProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - test $(cat /proc/net/tcp* | grep -c ':{{ include "slotpool.linkPort" . | int | printf "%04X" }} 01 ') -ge 2
+            periodSeconds: 5
+          {{- else }}
+          ports:
+            - {name: http, containerPort: 8080}
+          {{- include "slotpool.http" . | nindent 10 }}
+          {{- end }}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: tmp, mountPath: /tmp}
+            {{- if $remote }}
+            - {name: keys, mountPath: /keys, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- with .Values.cache.existingClaim }}
+        - name: cache
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
+        {{- if $remote }}
+        - name: keys
+          secret:
+            secretName: {{ include "slotpool.linkKeys" . }}
+            items:
+              - {key: worker.key_secret, path: worker.key_secret}
+              - {key: gateway.key, path: gateway.key}
+        {{- end }}
+  {{- if not .Values.cache.existingClaim }}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.cache.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ .Values.cache.size }}}
+  {{- end }}
+---
+# A lasting name for each pod, which a load balancer with affinity can list.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-{{ $component }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- $labels | nindent 4 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}-{{ $component }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: {{ .Values.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}

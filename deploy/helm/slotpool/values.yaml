@@ -1,0 +1,75 @@
+# nodes: every pod is a gateway with its own GPUs.
+# pool: one gateway without a GPU, and worker pods that dial it.
+shape: nodes
+
+# Build it from deploy/docker, and push it where the cluster can pull it.
+image: slotpool:cuda
+imagePullSecrets: []
+
+# A hub repository, owner/name[:quant], or the absolute path of a model in the cache volume.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+# Fixed here, because a gateway takes only workers whose slots are alike.
+contextSize: 32768
+slots: 4
+# More flags for the model's processes (-ctk, --lora), and for the gateway (--max-queue).
+modelArgs: []
+gatewayArgs: []
+
+# Names of Secrets that you have made.
+secrets:
+  apiKey: "" # holds api-key; without it, anyone who reaches the Service can use it
+  hubToken: "" # holds token
+  linkKeys: "" # the pool shape needs it: the four files of slotpool-worker --make-keys
+
+# The pods that hold the model: nodes, or workers.
+replicas: 2
+gpus: 1 # for each pod; 0 runs on the CPU
+gpuResource: nvidia.com/gpu
+resources:
+  requests: {cpu: 2, memory: 8Gi}
+runtimeClassName: ""
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+maxUnavailable: 1
+
+# Downloaded and converted models, mounted at /cache.
+cache:
+  size: 100Gi # a claim for each pod
+  storageClass: ""
+  existingClaim: "" # instead, one ReadWriteMany claim for all
+
+# The gateway of the pool shape.
+gateway:
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+
+service:
+  type: ClusterIP
+  port: 8080
+  sessionAffinity: None # ClientIP keeps a client on one node
+
+# A gateway that is told to stop serves on for `delay` seconds, while Services forget it, and then
+# has `timeout` seconds to finish its requests.
+drain:
+  delay: 5
+  timeout: 120
+
+# These two need the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+alerts: "" # --set-file alerts=deploy/prometheus/alerts.yml
+
+# Needs KEDA, and serviceMonitor.enabled.
+autoscaling:
+  enabled: false
+  prometheus: http://prometheus-operated.monitoring.svc:9090
+  minReplicas: 1
+  maxReplicas: 8
+  queueDepth: 4 # waiting requests for each pod
+  scaleDownSeconds: 600

@@ -1,0 +1,93 @@
+groups:
+  # Clients are failing now.
+  - name: slotpool-pages
+    rules:
+      - alert: SlotpoolUnreachable
+        expr: absent(up{job="slotpool"} == 1)
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No gateway answers Prometheus.
+
+      - alert: SlotpoolModelDown
+        expr: sum by (model) (slotpool_worker_up) == 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.model }} has no worker on any node."
+
+      # A gateway with no model of its own has no worker series until a worker joins.
+      - alert: SlotpoolNoWorkerJoined
+        expr: up{job="slotpool"} == 1 unless on (instance) slotpool_worker_up
+        for: 15m
+        labels: {severity: page}
+        annotations:
+          summary: "No worker has joined {{ $labels.instance }}."
+
+      - alert: SlotpoolRequestsFailing
+        expr: |
+          sum by (model) (rate(slotpool_requests_total{outcome="error"}[5m]))
+            / sum by (model) (rate(slotpool_requests_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.model }} fail."
+
+      - alert: SlotpoolOverloaded
+        expr: |
+          sum by (model) (rate(slotpool_refusals_total[5m]))
+            / sum by (model) (rate(slotpool_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "The queue turns away {{ $value | humanizePercentage }} of requests to {{ $labels.model }}."
+
+  # Clients are served, with less to spare.
+  - name: slotpool-tickets
+    rules:
+      - alert: SlotpoolNodeDown
+        expr: up{job="slotpool"} == 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer Prometheus, or refuses its key."
+
+      # A remote worker that was scaled away stays listed, so it counts only while it is missed.
+      - alert: SlotpoolWorkerDown
+        expr: |
+          slotpool_worker_up == 0
+            and (slotpool_worker_remote == 0
+              or slotpool_worker_remote and on (instance, model) slotpool_queue_depth > 0)
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Worker {{ $labels.worker }} of {{ $labels.instance }} is down; /workers says why."
+
+      - alert: SlotpoolWorkerRestarting
+        expr: increase(slotpool_worker_restarts_total[30m]) > 2.5
+        labels: {severity: ticket}
+        annotations:
+          summary: "Worker {{ $labels.worker }} of {{ $labels.instance }} keeps restarting; /workers says why."
+
+      - alert: SlotpoolSlowFirstToken
+        expr: |
+          histogram_quantile(0.95,
+            sum by (model, le) (rate(slotpool_time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "One request to {{ $labels.model }} in twenty waits over 10 s for its first token."
+
+      - alert: SlotpoolKvCacheFull
+        expr: rate(slotpool_preemptions_total[5m]) > 0.1
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} keeps preempting tasks; raise -c or lower -np."
+
+      - alert: SlotpoolGatewayBusy
+        expr: rate(process_cpu_seconds_total{job="slotpool"}[5m]) > 0.7
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} nears the limit of its one core; add a node."

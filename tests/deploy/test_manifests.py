@@ -1,0 +1,179 @@
+"""The chart, images, compose file and units: every command in them is one that we can run."""
+
+import json
+import re
+import shlex
+import subprocess
+from string import Template
+
+import pytest
+import yaml
+
+from gateway import cli as gateway
+from gateway.settings import ServerSettings
+from tests.deploy.programs import (
+    CHART,
+    DEPLOY,
+    ROOT,
+    container_of,
+    localised,
+    output_of,
+    rendered_chart,
+)
+from tests.server import BIN
+from worker import cli as worker
+from worker.settings.flags import build
+from worker.settings.model import ModelSettings
+
+PARSERS = {"slotpool": gateway.parse, "slotpool-worker": worker.parse}
+EVERYTHING = (
+    *("--set", "secrets.apiKey=api,secrets.hubToken=hub,secrets.linkKeys=keys"),
+    *("--set", "serviceMonitor.enabled=true,autoscaling.enabled=true,gpus=2"),
+    *("--set", "modelArgs={-ctk,q8_0},gatewayArgs={--max-queue,64}"),
+    *("--set-file", f"alerts={DEPLOY / 'prometheus' / 'alerts.yml'}"),
+)
+
+
+def parse(program, *arguments):
+    """Gives the settings of the server, and those of each model."""
+    command = PARSERS[program.rpartition("/")[2]](arguments)
+    assert not command.ignored
+    return build(ServerSettings, command.shared), [build(ModelSettings, m) for m in command.models]
+
+
+@pytest.fixture
+def key_file(tmp_path):
+    (tmp_path / "api-key").write_text("the-key\n")
+    return tmp_path / "api-key"
+
+
+@pytest.fixture(scope="module", params=["nodes", "pool"])
+def shape(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def objects(shape):
+    return rendered_chart("--set", f"shape={shape}", *EVERYTHING)
+
+
+def of_kind(objects, *kinds):
+    return [each for each in objects if each["kind"] in kinds]
+
+
+def selected(objects, labels):
+    (workload,) = [
+        each
+        for each in of_kind(objects, "StatefulSet", "Deployment")
+        if labels.items() <= each["spec"]["template"]["metadata"]["labels"].items()
+    ]
+    return workload
+
+
+@pytest.mark.parametrize("options", [("--set", "secrets.linkKeys=keys"), EVERYTHING])
+def test_helm_lint_passes(shape, options):
+    report = output_of("helm", "lint", "--strict", CHART, "--set", f"shape={shape}", *options)
+    assert "0 chart(s) failed" in report
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("shape=ring", "write nodes or pool"),
+        ("shape=pool", "needs secrets.linkKeys"),
+        ("autoscaling.enabled=true", "needs serviceMonitor.enabled"),
+    ],
+)
+def test_values_that_cannot_work_are_refused_by_name(values, cause):
+    done = subprocess.run(["helm", "template", CHART, "--set", values], capture_output=True)
+    assert cause in done.stderr.decode()
+
+
+def test_the_pods_that_hold_the_model_get_its_flags_their_gpus_and_a_budget(objects):
+    (budget,) = of_kind(objects, "PodDisruptionBudget")
+    (scaler,) = of_kind(objects, "ScaledObject")
+    pods = selected(objects, budget["spec"]["selector"]["matchLabels"])
+    container = container_of(pods)
+    _, (model,) = parse(*container["command"], *container["args"])
+    assert model.cache_type_k == "q8_0"
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    assert scaler["spec"]["scaleTargetRef"]["name"] == pods["metadata"]["name"]
+    assert "replicas" not in pods["spec"]  # or each upgrade would undo the scaling
+
+
+def test_the_monitored_service_leads_to_a_gateway_that_has_time_to_drain(objects):
+    (monitor,) = of_kind(objects, "ServiceMonitor")
+    watched = monitor["spec"]["selector"]["matchLabels"]
+    (service,) = [s for s in of_kind(objects, "Service") if s["metadata"].get("labels") == watched]
+    pods = selected(objects, service["spec"]["selector"])
+    container = container_of(pods)
+    server, _ = parse(*container["command"], *container["args"])
+    assert {"name": "http", "containerPort": server.port} in container["ports"]
+    assert (server.hosts, server.max_queue) == (("0.0.0.0",), 64)
+    delay = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
+    grace = pods["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert grace > delay + server.drain_timeout
+
+
+def test_workers_reach_a_gateway_that_is_not_ready_yet():
+    objects = rendered_chart("--set", "shape=pool", *EVERYTHING)
+    (workers,) = of_kind(objects, "StatefulSet")
+    connect = build(worker.HostSettings, worker.parse(container_of(workers)["args"]).shared).connect
+    name, port = connect.removeprefix("tcp://").split(":")
+    (link,) = [each["spec"] for each in objects if each["metadata"]["name"] == name]
+    server, models = parse("slotpool", *container_of(selected(objects, link["selector"]))["args"])
+    assert link["publishNotReadyAddresses"]
+    assert (server.listen_workers, models) == (f"tcp://0.0.0.0:{port}", [])
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_an_image_is_portable_and_serves_its_port_as_a_plain_user(kind, monkeypatch):
+    lines = (DEPLOY / "docker" / f"Dockerfile.{kind}").read_text().splitlines()
+    last = dict(line.split(" ", 1) for line in lines if re.match("[A-Z]+ ", line))
+    for name, value in (pair.split("=") for pair in last["ENV"].split()):
+        if name.startswith("LLAMA_"):
+            monkeypatch.setenv(name, value)
+    server, _ = parse(*json.loads(last["ENTRYPOINT"]), "-hf", "owner/name")
+    assert (server.hosts, server.port) == (("0.0.0.0",), int(last["EXPOSE"]))
+    assert int(last["USER"].partition(":")[0]) > 0
+    assert any(line.startswith('ENV CMAKE_ARGS="-DGGML_NATIVE=OFF ') for line in lines)
+
+
+def test_the_compose_file_serves_where_prometheus_looks_and_has_time_to_drain(key_file):
+    text = localised(
+        "compose.yaml", key_file.parent, {"/run/secrets/api-key": key_file}
+    ).read_text()
+    services = yaml.safe_load(re.sub(r"\$\{\w+:-(.*)\}", r"\1", text))["services"]
+    server, _ = parse("slotpool", *services["slotpool"]["command"])
+    scraping = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
+    assert scraping["scrape_configs"][0]["static_configs"][0]["targets"] == [
+        f"slotpool:{server.port}"
+    ]
+    assert server.file_keys == ("the-key",)
+    assert int(services["slotpool"]["stop_grace_period"].removesuffix("s")) > server.drain_timeout
+    mounts = [volume.partition(":")[0] for each in services.values() for volume in each["volumes"]]
+    assert all((DEPLOY / mount).exists() for mount in mounts if mount.startswith("."))
+
+
+@pytest.mark.parametrize("name", ["slotpool", "slotpool-worker"])
+def test_systemd_accepts_a_unit_and_we_its_command(name, key_file):
+    path = localised(f"systemd/{name}.service", key_file.parent, {"/opt/slotpool/.venv/bin": BIN})
+    verdict = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    assert (verdict.returncode, path.name in verdict.stderr) == (0, False), verdict.stderr
+    unit = dict(re.findall(r"^(\w+)=(.*)", path.read_text(), re.M))
+    (arguments,) = re.findall(r'^Environment="ARGS=(.*)"', path.read_text(), re.M)
+    line = Template(unit["ExecStart"]).substitute(
+        ARGS=arguments, CREDENTIALS_DIRECTORY=key_file.parent
+    )
+    server, models = parse(*shlex.split(line))
+    assert len(models) == 1
+    assert unit["KillMode"] == "mixed"
+    assert int(unit.get("TimeoutStopSec", 90)) > server.drain_timeout
+
+
+def test_the_commands_in_the_manual_parse():
+    text = (ROOT / "docs" / "deploy.md").read_text().replace("\\\n", " ")
+    commands = re.findall(r"^slotpool(?:-worker)? -.*", text, re.M)
+    assert len(commands) >= 3
+    for command in commands:
+        parse(*shlex.split(command, comments=True))
