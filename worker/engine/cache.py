@@ -15,8 +15,8 @@ State = bytes | bytearray | memoryview
 
 
 class KvCache:
-    def __init__(self, weights: Weights, context: Pointer, swa_full: bool) -> None:
-        self._context = context
+    def __init__(self, weights: Weights, context: Pointer, swa_full: bool, unified: bool) -> None:
+        self._context, self._unified = context, unified
         self._memory = llama_cpp.llama_get_memory(context)
         model = weights.pointer
         self._window: int = 0 if swa_full else llama_cpp.llama_model_n_swa(model)
@@ -25,7 +25,6 @@ class KvCache:
         )
         self.rewinds: bool = not (recurrent or self._window)
         """Whether any suffix of a sequence can be dropped."""
-        self.shifts: bool = bool(self._memory) and llama_cpp.llama_memory_can_shift(self._memory)
 
     def clear(self, sequence: int) -> None:
         if self._memory:
@@ -45,26 +44,37 @@ class KvCache:
         loaded = self.load(sequence, partial_state, partial=True)
         return loaded and bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
 
-    def cut(self, sequence: int, start: int, n: int) -> None:
-        """Drop n tokens from the middle, and close the gap."""
+    def cut(self, sequence: int, start: int, n: int) -> bool:
+        """Drop n tokens from the middle and close the gap. False if it cannot be done."""
+        if not (self.rewinds and llama_cpp.llama_memory_can_shift(self._memory)):
+            return False
+        # Moving a cell moves it for every sequence that shares it, so take cells of its own first.
+        if self._unified and not self.load(sequence, self.save(sequence)):
+            return False
         llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, start + n)
         llama_cpp.llama_memory_seq_add(self._memory, sequence, start + n, -1, -n)
+        return True
 
     def copy(self, source: int, target: int) -> None:
-        """Always whole: between separate caches, copying a part asserts."""
-        self.clear(target)
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        """In a shared cache the two then share their cells.
+
+        Between separate caches llama.cpp would put the copy off until the next decode, after any
+        state that is saved or loaded in between. So that one goes through the host.
+        """
+        if self._unified:
+            self.clear(target)
+            llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        else:
+            self._put({target: self.save(source)})
 
     def swap(self, first: int, second: int) -> None:
-        """Through the host, which moves only the cells in use."""
-        held = [
-            s for s in (first, second) if llama_cpp.llama_memory_seq_pos_max(self._memory, s) >= 0
-        ]
+        """Between separate caches."""
+        last = llama_cpp.llama_memory_seq_pos_max
+        held = [sequence for sequence in (first, second) if last(self._memory, sequence) >= 0]
         states = {first + second - sequence: self.save(sequence) for sequence in held}
         self.clear(first)
         self.clear(second)
-        if not all(self.load(sequence, state) for sequence, state in states.items()):
-            raise native.EngineError("llama.cpp cannot read back a sequence's state")
+        self._put(states)
 
     def save(self, sequence: int, *, partial: bool = False) -> bytearray:
         """A sequence's state. A partial one holds only what cannot be rewound."""
@@ -76,6 +86,8 @@ class KvCache:
 
     def load(self, sequence: int, state: State, *, partial: bool = False) -> bool:
         """False, with the sequence left empty, when the state does not fit."""
+        if not partial:
+            self.clear(sequence)
         source = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         flags = _PARTIAL if partial else _WHOLE
         with native.captured_errors():
@@ -85,3 +97,7 @@ class KvCache:
         if not read:
             self.clear(sequence)
         return bool(read)
+
+    def _put(self, states: dict[int, bytearray]) -> None:
+        if not all(self.load(sequence, state) for sequence, state in states.items()):
+            raise native.EngineError("llama.cpp cannot read back a sequence's state")

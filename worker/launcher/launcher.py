@@ -109,6 +109,8 @@ class Launcher:
             tokenizer, *workers = await asyncio.gather(*(s.first_load for s in model.supervisors))
         if all(workers) or tokenizer:
             raise LaunchError(workers[0] if all(workers) else tokenizer)
+        for supervisor in model.supervisors:
+            supervisor.may_retry.set()
 
     async def _roll(self, model: _Model) -> None:
         assert model.files

@@ -42,6 +42,7 @@ class Supervisor:
         self._task: asyncio.Task[None] | None = None
         self.first_load: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Empty once it has loaded, or why it cannot."""
+        self.may_retry = asyncio.Event()
 
     def start(self, loaded: Child | None = None) -> None:
         self._task = asyncio.create_task(self._keep_running(loaded))
@@ -95,7 +96,8 @@ class Supervisor:
                 restarts=self._status.restarts + 1,
                 last_error=reason,
             )
-            await asyncio.sleep(0.05)  # if this ends the command, its one message says it all
+            if self.first_load.done() and self.first_load.result():
+                await self.may_retry.wait()  # if none loads, the command ends with one message
             log.warning(
                 "%s of %s is down: %s; next try in %g s",
                 self._role,

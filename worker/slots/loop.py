@@ -20,7 +20,7 @@ from worker.engine.plan import CacheFull, Chunk, Plan
 from worker.link import Link
 from worker.settings.spec import Spec
 from worker.slots.drafting import Drafter
-from worker.slots.extend import Extender
+from worker.slots.extend import extend
 from worker.slots.generation import Generation
 from worker.slots.planner import Planner
 from worker.slots.reuse import Reuse
@@ -46,7 +46,6 @@ class SlotLoop:
         self._reuse = Reuse(
             self._slots, engine.cache, Shelf(spec.shelf_bytes), spec.settings.n_checkpoints
         )
-        self._extender = Extender(engine.cache, shares_cells=spec.sizes.unified)
         self._planner = Planner(self._slots, engine, spec, drafter)
         self._results: list[Result] = []
         self._caches_changed = False
@@ -121,7 +120,7 @@ class SlotLoop:
         if slot.pending:
             return
         try:
-            self._extender.extend(slot, generation, draft, rows[-1 - len(draft) :])
+            extend(slot, generation, self._engine.cache, draft, rows[-1 - len(draft) :])
         except ValueError as error:
             self._reuse.erase(slot)
             self._release(slot, Failure(slot.task, str(error), bad_input=True))

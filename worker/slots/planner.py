@@ -6,6 +6,7 @@ from worker.engine.engine import Engine
 from worker.engine.plan import Plan
 from worker.settings.spec import Spec
 from worker.slots.drafting import Drafter, Wish
+from worker.slots.extend import shift_if_full
 from worker.slots.generation import Generation
 from worker.slots.pace import TILE, Pace
 from worker.slots.packing import Packer
@@ -25,6 +26,7 @@ class Planner:
         seconds = engine.warm_up()
         self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
         self._turn = Turn()
+        self._shifts = spec.settings.context_shift
         self._prefill_budget = self._n_prefilled = 0
 
     def plan(self, generations: Mapping[Slot, Generation]) -> Plan:
@@ -33,15 +35,16 @@ class Planner:
         slots = list(generations)
         self._turn = next_turn(slots, self._turn)
         streams = [slot for slot in slots if slot.phase is Phase.DECODE]
+        for slot in streams if self._shifts else ():
+            shift_if_full(slot, generations[slot], self._engine.cache)
         self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
         budget = Budget(self._engine.n_batch, self._prefill_budget, self._engine.n_outputs)
         prompts = [
             s for s in slots if s.phase is Phase.PREFILL and s.key.scales == self._turn.scales
         ]
         if self._alternates and streams and sum(len(slot.pending) for slot in prompts) >= TILE:
-            budget = (
-                budget._replace(prefill=0) if self._n_prefilled else budget._replace(streams=False)
-            )
+            just_prefilled = self._n_prefilled > 0
+            budget = budget._replace(streams=just_prefilled, prompts=not just_prefilled)
         if self._drafter and streams and budget.streams:
             _draft(self._drafter, {slot: generations[slot] for slot in streams})
         plan = schedule(slots, self._turn.scales, budget)

@@ -73,7 +73,6 @@ class Reuse:
         state = None if best is own or best.cached in homes else self._shelf.take(best.cached)
         self._shelve(slot, own.shared)
         if state is not None:
-            self._cache.clear(slot.sequence)
             best = best if self._cache.load(slot.sequence, state) else Offer(0, 0, best.cached)
             if len(best.cached.tokens) - best.shared >= WORTH_A_COPY:
                 self._shelf.put(best.cached, state)  # another conversation, with the same start

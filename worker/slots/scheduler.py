@@ -14,7 +14,8 @@ class Budget(NamedTuple):
     tokens: int
     prefill: int  # of those, how many may be prompt tokens
     outputs: int
-    streams: bool = True  # false for a step that only prefills
+    streams: bool = True  # these two are false in a step that leaves one kind of work out
+    prompts: bool = True
 
 
 class Turn(NamedTuple):
@@ -35,7 +36,7 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     """Every stream advances, then prompts share what is left, then drafts do."""
     running = [slot for slot in slots if slot.key.scales == scales]
     streams = [slot for slot in running if slot.phase is Phase.DECODE and budget.streams]
-    prompts = [slot for slot in running if slot.phase is Phase.PREFILL]
+    prompts = [slot for slot in running if slot.phase is Phase.PREFILL and budget.prompts]
     tokens, outputs = budget.tokens - len(streams), budget.outputs - len(streams)
     chunks = []
     for slot, share in _shares(prompts, min(tokens, budget.prefill)):
@@ -45,11 +46,13 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
             chunks.append(Chunk(slot.sequence, slot.position, slot.pending[:n].tolist(), n_outputs))
             tokens, outputs = tokens - n, outputs - n_outputs
     for slot in streams:
-        own = slot.pending[: 1 + tokens].tolist()  # more than one when a schema forced them
+        # There are several when a schema forced them, or when a shifted context is computed again.
+        own = slot.pending[: 1 + min(tokens, budget.prefill)].tolist()
         tokens -= len(own) - 1
-        draft = slot.draft[: min(tokens, outputs)]
+        whole = len(own) == len(slot.pending)
+        draft = slot.draft[: min(tokens, outputs)] if whole else []
         tokens, outputs = tokens - len(draft), outputs - len(draft)
-        n_outputs = 1 + len(draft) if len(own) == len(slot.pending) else 0
+        n_outputs = 1 + len(draft) if whole else 0
         chunks.append(Chunk(slot.sequence, slot.position, own + draft, n_outputs))
     return Plan(sorted(chunks), scales)
 
