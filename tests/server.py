@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 BIN = Path(sys.executable).parent
 PATIENCE = 180  # seconds; only a failing test waits this long
+EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")  # rounding stays far below any real fault
 
 
 def eventually(condition, patience=PATIENCE):

@@ -49,8 +49,12 @@ def tiny_model(
     fill_in: bool = False,
     chat_template: str | None = None,
     metadata: Mapping[str, Value] | None = None,
+    architecture: str = "llama",
 ) -> Path:
-    """Write a Llama model. `chat_template=""` leaves it with no template at all."""
+    """Write a model: `llama`, the hybrid `lfm2`, or `gemma2` with its sliding window.
+
+    `chat_template=""` leaves it with no template at all.
+    """
     byte_spellings = [spelling for _, spelling in sorted(bytes_to_unicode().items())]
     ordinary = byte_spellings + [merge.replace(" ", "") for merge in MERGES]
     control = CONTROL + (FILL_IN if fill_in else [])
@@ -58,13 +62,13 @@ def tiny_model(
     types = [TokenType.NORMAL] * len(ordinary) + [TokenType.CONTROL] * len(control)
     keys: Metadata = {
         "general.name": "tiny",
-        "llama.context_length": n_ctx_train,
-        "llama.block_count": N_LAYER,
-        "llama.embedding_length": N_EMBD,
-        "llama.feed_forward_length": N_FF,
-        "llama.attention.head_count": N_HEAD,
-        "llama.attention.head_count_kv": N_HEAD_KV,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        f"{architecture}.context_length": n_ctx_train,
+        f"{architecture}.block_count": N_LAYER,
+        f"{architecture}.embedding_length": N_EMBD,
+        f"{architecture}.feed_forward_length": N_FF,
+        f"{architecture}.attention.head_count": N_HEAD,
+        f"{architecture}.attention.head_count_kv": N_HEAD_KV,
+        f"{architecture}.attention.layer_norm_rms_epsilon": 1e-5,
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": tokens,
@@ -89,7 +93,30 @@ def tiny_model(
     output = _matrix(rng, (len(ordinary), N_EMBD), LOGIT_SPREAD)
     tensors["output.weight"] = np.pad(output, [(0, len(control)), (0, 0)])
     tensors["token_embd.weight"] = _matrix(rng, (len(tokens), N_EMBD), 4.0)
-    return _write(path, keys | dict(metadata or {}), tensors)
+    if architecture != "llama":
+        {"lfm2": _make_hybrid, "gemma2": _make_sliding}[architecture](keys, tensors, rng)
+    return _write(path, keys | dict(metadata or {}), tensors, architecture)
+
+
+def _make_hybrid(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
+    """The first layer becomes a short convolution, whose state cannot be rewound."""
+    keys |= {"lfm2.attention.head_count_kv": [0, N_HEAD_KV], "lfm2.shortconv.l_cache": 8}
+    tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
+    for name in ("q", "k", "v", "output"):
+        del tensors[f"blk.0.attn_{name}.weight"]
+    shapes = {"conv": (N_EMBD, 8), "in_proj": (3 * N_EMBD, N_EMBD), "out_proj": (N_EMBD, N_EMBD)}
+    for name, shape in shapes.items():
+        tensors[f"blk.0.shortconv.{name}.weight"] = _matrix(rng, shape, 1.0)
+    for name in ("q", "k"):
+        tensors[f"blk.1.attn_{name}_norm.weight"] = np.full(N_EMBD // N_HEAD, 1.7, np.float32)
+
+
+def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Generator) -> None:
+    keys["gemma2.attention.sliding_window"] = 16
+    tensors["token_embd.weight"] = tensors.pop("output.weight") / LOGIT_SPREAD
+    for layer in range(N_LAYER):
+        for name in ("post_attention_norm", "post_ffw_norm"):
+            tensors[f"blk.{layer}.{name}.weight"] = np.full(N_EMBD, 2.0, np.float32)
 
 
 def tiny_lora(path: Path, *, seed: int) -> Path:
@@ -114,8 +141,10 @@ def _matrix(rng: np.random.Generator, shape: tuple[int, int], gain: float) -> Fl
     return rng.normal(0, gain / np.sqrt(shape[1]), shape).astype(np.float32)
 
 
-def _write(path: Path, metadata: Metadata, tensors: Mapping[str, Floats]) -> Path:
-    with closing(GGUFWriter(path, "llama")) as writer:
+def _write(
+    path: Path, metadata: Metadata, tensors: Mapping[str, Floats], architecture: str = "llama"
+) -> Path:
+    with closing(GGUFWriter(path, architecture)) as writer:
         add_metadata(writer, metadata)
         for name, tensor in tensors.items():
             writer.add_tensor(name, tensor)

@@ -1,0 +1,80 @@
+"""Faults for real worker processes, at exact moments. Python imports this at start-up.
+
+Each fault is a file in the folder TEST_FAULTS. Those that strike once are taken by one process.
+"""
+
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def _fault(name):
+    try:
+        return Path(os.environ["TEST_FAULTS"], name).read_text()
+    except FileNotFoundError:
+        return None
+
+
+def _take(name):
+    try:
+        Path(os.environ["TEST_FAULTS"], name).unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _die(number=signal.SIGKILL):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.kill(os.getpid(), number)
+
+
+def _before(owner, name):
+    def wrap(hook):
+        original = getattr(owner, name)
+
+        def hooked(*arguments):
+            hook(*arguments)
+            return original(*arguments)
+
+        setattr(owner, name, hooked)
+
+    return wrap
+
+
+def _install():
+    from worker.engine.engine import Engine
+    from worker.tokenizer.prompts import PromptTokenizer
+
+    @_before(Engine, "__init__")
+    def load(_, spec, _path):
+        while _fault("hold-load") is not None:
+            time.sleep(0.01)
+        if _take("die-loading") or _fault(f"broken-{spec.status.worker}") is not None:
+            _die()
+        if _fault("illegal") is not None and spec.settings.repack:
+            _die(signal.SIGILL)
+
+    @_before(Engine, "_decode")
+    def decode(_, plan):
+        reached = max(chunk.position + len(chunk.tokens) for chunk in plan.chunks)
+        if reached >= int(_fault("die-at") or 10**9) and _take("die-at"):
+            _die()
+        if reached >= int(_fault("hang-at") or 10**9) and _take("hang-at"):
+            time.sleep(10**6)
+        if (token := _fault("poison")) and any(int(token) in chunk.tokens for chunk in plan.chunks):
+            _die(signal.SIGABRT)
+        while reached >= int(_fault("hold-at") or 10**9):
+            time.sleep(0.01)
+        time.sleep(plan.n_tokens * float(_fault("seconds-a-token") or 0))
+
+    @_before(PromptTokenizer, "tokenize")
+    def tokenize(_, pieces, *_options):
+        if _fault("poison-text") in pieces:
+            _die(signal.SIGSEGV)
+
+
+if "worker.main" in sys.orig_argv:
+    _install()

@@ -1,0 +1,40 @@
+"""Deaths before a worker is ready."""
+
+from tests.dying.faults import FaultyServer
+from tests.server import eventually
+
+
+def test_a_death_while_loading_is_tried_again(tiny_path):
+    with FaultyServer("-m", tiny_path, "-c", 256, faults={"die-loading": ""}) as server:
+        assert (server.complete().ok["tokens_predicted"], server.workers[0]["restarts"]) == (16, 1)
+
+
+def test_one_bad_worker_backs_off_in_plain_sight_and_stops_no_other(tiny_path):
+    with FaultyServer(
+        "-m", tiny_path, "-c", 256, "--workers", 2, faults={"broken-0": ""}, wait=False
+    ) as server:
+        eventually(lambda: "next try in 1 s" in server.log and "ready at" in server.log)
+        bad, good = server.workers
+        assert (bad["state"] != "ready", bad["restarts"] >= 3, good["state"]) == (
+            True,
+            True,
+            "ready",
+        )
+        assert "SIGKILL" in bad["last_error"]
+        assert server.complete().ok["id_slot"] >= 4
+        server.disarm("broken-0")
+        server.wait_for_workers()
+
+
+def test_a_worker_that_can_never_load_ends_the_command(tiny_path):
+    with FaultyServer("-m", tiny_path, "-c", 256, faults={"broken-0": ""}, wait=False) as server:
+        assert server.wait() == 1
+        assert (
+            "failed to load: it was killed by SIGKILL; there may be too little memory" in server.log
+        )
+
+
+def test_an_illegal_instruction_is_worked_around_with_advice(tiny_path):
+    with FaultyServer("-m", tiny_path, "-c", 256, faults={"illegal": ""}) as server:
+        assert server.complete().ok["tokens_predicted"] == 16
+        assert "-fno-tree-dse" in server.log

@@ -1,0 +1,127 @@
+"""Workers that dial in over TCP, here on loopback."""
+
+import subprocess
+
+import pytest
+import zmq
+from zmq.auth import load_certificate
+
+from protocol.codec import decode_to_worker
+from tests.dying.faults import FORCED, assert_whole
+from tests.server import BIN, Command, Server, eventually, free_port
+from tests.tiny import tiny_model
+
+
+def make_keys(folder):
+    subprocess.run(
+        [BIN / "slotpool-worker", "--make-keys", folder], check=True, capture_output=True
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    return make_keys(tmp_path_factory.mktemp("keys"))
+
+
+def gateway(keys, door, *flags, **options):
+    link = [
+        "--listen-workers",
+        door,
+        "--key",
+        keys / "gateway.key_secret",
+        "--allowed-keys",
+        keys / "allowed",
+    ]
+    return Server(*link, *flags, **options)
+
+
+def host(door, own, gateways, *flags):
+    link = [
+        "--connect",
+        door,
+        "--key",
+        own / "worker.key_secret",
+        "--gateway-key",
+        gateways / "gateway.key",
+    ]
+    return Command(BIN / "slotpool-worker", *link, "-t", 1, "-c", 256, *flags)
+
+
+def assert_serves(server):
+    stream = server.open("/completion", **FORCED)
+    assert_whole(next(stream), stream)
+
+
+def test_a_host_serves_a_gateway_with_no_model_and_rejoins_after_either_restarts(keys, tiny_path):
+    door = f"tcp://127.0.0.1:{free_port()}"
+    with host(door, keys, keys, "-m", tiny_path) as first:
+        with gateway(keys, door) as server:
+            assert_serves(server)
+        with gateway(keys, door) as server:
+            assert_serves(server)
+            first.process.kill()
+            eventually(lambda: server.get("/health").status == 503)
+            waiting = server.open("/completion", **FORCED)
+            with host(door, keys, keys, "-m", tiny_path):
+                assert_whole(next(waiting), waiting)
+                assert [(w["id"], w["state"], w["restarts"]) for w in server.workers] == [
+                    (0, "ready", 1)
+                ]
+
+
+@pytest.fixture(scope="module")
+def door():
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture(scope="module")
+def server(keys, door, tiny_path):
+    with gateway(keys, door, "-m", tiny_path, "-c", 256, "-a", "tiny") as server:
+        yield server
+
+
+def test_a_host_adds_its_slots_to_the_local_ones(server, keys, door, tiny_path):
+    with host(door, keys, keys, "-m", tiny_path):
+        eventually(lambda: server.get("/props").ok["total_slots"] == 8)
+        assert server.complete(id_slot=7).ok["id_slot"] == 7
+
+
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ("own key", "key is not among"),
+        ("gateway key", "--gateway-key is not its key"),
+        ("weights", "other weights"),
+        ("context", "n_ctx differs"),
+    ],
+)
+def test_a_refusal_says_what_is_wrong(keys, door, tiny_path, tmp_path, wrong, words):
+    own, gateways = (
+        make_keys(tmp_path) if wrong == name else keys for name in ("own key", "gateway key")
+    )
+    path = tiny_model(tmp_path / "other.gguf", seed=9) if wrong == "weights" else tiny_path
+    with host(
+        door, own, gateways, "-m", path, "-a", "tiny", "-c", 512 if wrong == "context" else 256
+    ) as refused:
+        assert refused.wait() == 1
+        assert words in refused.log.splitlines()[-1]
+
+
+def test_malformed_frames_are_dropped_and_another_version_is_told_so(server, keys, door):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+        peer.curve_publickey, peer.curve_secretkey = load_certificate(keys / "worker.key_secret")
+        peer.curve_serverkey = load_certificate(keys / "gateway.key")[0]
+        peer.connect(door)
+        for parts in ([b"\x01\xc1"], [b""], [b"\x01", b"more"], [b"\x63hello"]):
+            peer.send_multipart(parts)
+        assert "protocol version 99" in decode_to_worker(peer.recv()).reason
+    assert server.log.count("dropped a frame") == 3
+    assert_serves(server)
+
+
+def test_keys_are_private_and_never_overwritten(keys):
+    assert (keys / "gateway.key_secret").stat().st_mode & 0o077 == 0
+    with Command(BIN / "slotpool-worker", "--make-keys", keys) as again:
+        assert (again.wait(), "already exists" in again.log) == (1, True)

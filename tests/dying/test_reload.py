@@ -1,0 +1,76 @@
+"""SIGHUP."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.dying.faults import FaultyServer, assert_whole
+from tests.server import eventually
+from tests.tiny import tiny_model
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("reload") / "m.gguf")
+
+
+@pytest.fixture(scope="module")
+def server(path):
+    with FaultyServer("-m", path, "--workers", 2, "-np", 1, "--worker-timeout", 120) as server:
+        yield server
+
+
+def reload(server, words):
+    """Returns a condition that holds once the log has the words once more."""
+    before = server.log.count(words)
+    server.process.send_signal(signal.SIGHUP)
+    return lambda: server.log.count(words) > before
+
+
+def pids(server):
+    return [worker["pid"] for worker in server.workers]
+
+
+def test_a_reload_under_load_replaces_every_process_and_drops_nothing(server):
+    old, done = set(server.children), reload(server, "reload is complete")
+
+    def keep_asking(_):
+        while not done():
+            assert_whole(*server.begun())
+            assert any(worker["state"] == "ready" for worker in server.workers)
+
+    with server.fault("seconds-a-token", 0.002), ThreadPoolExecutor(3) as clients:
+        list(clients.map(keep_asking, range(3)))
+    assert old.isdisjoint(server.children)
+    assert (
+        server.metric("slotpool_failovers_total"),
+        server.metric("slotpool_worker_restarts_total"),
+    ) == (0, 0)
+
+
+def test_a_replacement_that_fails_to_load_stops_the_roll(server):
+    server.wait_for_workers()
+    before = pids(server)
+    server.arm("die-loading")
+    eventually(reload(server, "reload stopped"))
+    assert pids(server) == before
+    assert_whole(*server.begun())
+
+
+def test_a_stream_ends_on_the_weights_that_it_began_with(server, path):
+    def tokens(events):
+        return [token for event in events for token in event["tokens"]]
+
+    free = {"grammar": "", "temperature": 0, "n_predict": 30, "id_slot": 0, "cache_prompt": False}
+    first, rest = server.begun(**free)
+    old = tokens([first, *rest])
+    with server.fault("hold-at", 12):
+        first, rest = server.begun(**free)
+        tiny_model(path.with_name("new.gguf"), seed=1).replace(path)
+        done = reload(server, "reload is complete")
+        eventually(lambda: server.workers[0]["state"] == "draining")
+    assert tokens([first, *rest]) == old
+    eventually(done)
+    first, rest = server.begun(**free)
+    assert tokens([first, *rest]) != old

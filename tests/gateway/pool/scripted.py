@@ -1,0 +1,95 @@
+"""A pool with no sockets, and workers that do as the test says."""
+
+from contextlib import ExitStack
+from dataclasses import MISSING, fields
+from itertools import count
+
+from gateway.pool.model import Admission, ModelPool
+from protocol.messages import State, Status, Step
+from protocol.model import ModelInfo, Purpose
+from protocol.params import Params
+from protocol.results import Cancelled, Final, Partial, StopType
+from protocol.tasks import Cancel, Completion
+from protocol.tokens import pack, unpack
+
+
+def model_info(**given):
+    blank = {field.name: None for field in fields(ModelInfo) if field.default is MISSING}
+    return ModelInfo(
+        **blank | {"fingerprint": "one", "purpose": Purpose.COMPLETION, "n_slots": 2} | given
+    )
+
+
+class ScriptedWorker:
+    """Its task's k-th token is k, and spells the letter x."""
+
+    remote = False
+
+    def __init__(self, pool):
+        self.pool = pool
+        self.member = pool.add_worker(Status("m", len(pool.workers), "host", "CPU", State.READY))
+        self.tasks, self.places, self.cancelled = {}, {}, set()
+
+    def send(self, orders):
+        for task in orders.tasks:
+            if isinstance(task, Cancel):
+                self.cancelled |= {task.id} & self.tasks.keys()
+                continue
+            assert task.slot not in [other.slot for other in self.tasks.values()]
+            assert task.resume.delivered == len(unpack(task.resume.tokens))
+            self.tasks[task.id], self.places[task.id] = task, task.resume.delivered
+        return True
+
+    def join(self, **info):
+        self.pool.join(self.member, self, model_info(**info))
+
+    def die(self, expected=False):
+        self.tasks, self.cancelled = {}, set()
+        self.pool.lose(self.member, expected=expected)
+
+    def end(self, result):
+        del self.tasks[result.id]
+        self.cancelled.discard(result.id)
+        self.pool.receive(self.member, Step((result,)))
+
+    def step(self):
+        results = []
+        for id, task in list(self.tasks.items()):
+            if id in self.cancelled:
+                results.append(Cancelled(self.tasks.pop(id).id))
+                continue
+            results.append(Partial(id, pack([self.places[id]]), "x"))
+            self.places[id] += 1
+            if self.places[id] == task.params.n_predict:
+                results.append(Final(self.tasks.pop(id).id, StopType.LIMIT, "", False, 0.0))
+        self.cancelled = set()
+        self.pool.receive(self.member, Step(tuple(results)))
+
+
+class ScriptedPool:
+    def __init__(self, n_workers, max_queue=100, **info):
+        self.now = 1.0
+        self.pool = ModelPool("m", Admission(max_queue, 10), count(1), lambda: self.now)
+        self.workers = [ScriptedWorker(self.pool) for _ in range(n_workers)]
+        for worker in self.workers:
+            worker.join(**info)
+        self.open = {}
+
+    def submit(self, prompt=(1,), n_tasks=1, n_predict=3, pin=None, **fields):
+        tasks = [
+            Completion(index=i, tokens=pack(prompt), params=Params(n_predict=n_predict), **fields)
+            for i in range(n_tasks)
+        ]
+        stack = ExitStack()
+        request = stack.enter_context(self.pool.submit(tasks, pin))
+        self.open[request] = stack
+        return request
+
+    def leave(self, request):
+        self.open.pop(request).close()
+
+    def finish(self):
+        while any(worker.tasks for worker in self.workers):
+            for worker in self.workers:
+                if worker.tasks:
+                    worker.step()

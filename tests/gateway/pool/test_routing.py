@@ -1,0 +1,120 @@
+import pytest
+
+from gateway.pool.errors import PoolError, Unavailable
+from gateway.pool.model import MAX_STRIKES
+from protocol.messages import Step
+from tests.gateway.pool.scripted import ScriptedPool
+
+
+def prompt(token, n=400):
+    return [token] * n
+
+
+def worker_of(request):
+    return request.jobs[0].worker
+
+
+def test_requests_go_to_the_least_loaded_worker_and_the_rest_wait():
+    scripted = ScriptedPool(3)
+    requests = [scripted.submit([n]) for n in range(7)]
+    assert (
+        sorted(map(worker_of, requests[:3])) == sorted(map(worker_of, requests[3:6])) == [0, 1, 2]
+    )
+    assert (worker_of(requests[6]), scripted.pool.n_waiting) == (-1, 1)
+
+
+def test_a_prompt_goes_to_the_worker_that_holds_the_most_of_it():
+    scripted = ScriptedPool(4)
+    homes = [worker_of(scripted.submit(prompt(0, 40) + prompt(n))) for n in (1, 2, 3, 4)]
+    scripted.finish()
+    for n in (3, 1, 4, 2):
+        assert worker_of(scripted.submit(prompt(0, 40) + prompt(n) + [9])) == homes[n - 1]
+    assert sorted(homes) == [0, 1, 2, 3]
+
+
+def test_a_burst_follows_its_first_request_until_the_load_outweighs_the_prefix():
+    scripted = ScriptedPool(2, n_slots=8)
+    workers = [worker_of(scripted.submit([*prompt(1, 300), n])) for n in range(4)]
+    assert workers == [workers[0]] * 3 + [1 - workers[0]]
+
+
+@pytest.mark.parametrize("other", [{"salt": "other"}, {"scales": (1.0,)}])
+def test_a_cache_under_another_salt_or_adapter_does_not_attract(other):
+    scripted = ScriptedPool(2)
+    assert worker_of(scripted.submit(prompt(1))) != worker_of(scripted.submit(prompt(1), **other))
+
+
+def test_what_a_worker_has_dropped_no_longer_attracts():
+    scripted = ScriptedPool(2)
+    home = worker_of(scripted.submit(prompt(1)))
+    scripted.finish()
+    scripted.pool.receive(scripted.workers[home].member, Step((), held=()))
+    scripted.submit([5], pin=2 * home)
+    assert worker_of(scripted.submit(prompt(1))) != home
+
+
+def test_a_freed_slot_goes_to_a_waiting_request_whose_cache_is_there():
+    scripted = ScriptedPool(2, n_slots=1)
+    first, _ = scripted.submit(prompt(1), n_predict=1), scripted.submit(prompt(2))
+    elsewhere, here = scripted.submit(prompt(2, 500)), scripted.submit(prompt(1, 500))
+    scripted.workers[worker_of(first)].step()
+    assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), -1)
+
+
+def test_a_pinned_request_waits_without_blocking_the_queue():
+    scripted = ScriptedPool(1)
+    _, pinned, free = scripted.submit(pin=0), scripted.submit(pin=0), scripted.submit()
+    assert (pinned.n_running, free.n_running) == (0, 1)
+    scripted.finish()
+    assert pinned.jobs[0].slot == 0
+
+
+def test_a_large_batch_is_admitted_and_takes_turns_with_a_chat():
+    scripted = ScriptedPool(1, max_queue=2)
+    batch, chat = scripted.submit(n_tasks=2000, n_predict=1), scripted.submit()
+    scripted.workers[0].step()
+    assert (chat.n_running, len(batch.waiting)) == (1, 1997)
+
+
+def test_a_poisonous_request_is_given_up_and_its_batch_mates_finish():
+    scripted = ScriptedPool(1, n_slots=4)
+    [worker] = scripted.workers
+    innocent, poison, other = scripted.submit(), scripted.submit([13]), scripted.submit()
+    deaths = 0
+    while worker.tasks:
+        if poison.n_running:
+            deaths += 1
+            worker.die()
+            worker.join()
+        else:
+            worker.step()
+    assert (deaths, innocent.n_ended, other.n_ended) == (MAX_STRIKES, 1, 1)
+    with pytest.raises(PoolError, match=f"died {MAX_STRIKES} times"):
+        poison.take()
+
+
+def test_a_long_stream_that_makes_headway_outlives_any_number_of_deaths():
+    scripted = ScriptedPool(1)
+    [worker], request = scripted.workers, scripted.submit(n_predict=200)
+    for place in range(199):
+        worker.step()
+        if place % 20 == 0:
+            worker.die()
+            worker.join()
+    scripted.finish()
+    assert [len(news.text) for news in request.take()] == [200]
+
+
+def test_a_stream_never_moves_to_other_weights():
+    scripted = ScriptedPool(2)
+    request = scripted.submit(pin=0)
+    old, new = scripted.workers
+    old.step()
+    new.die(expected=True)
+    new.join(fingerprint="two")
+    old.die()
+    assert not new.tasks
+    old.join(fingerprint="two")
+    request.take()
+    with pytest.raises(Unavailable, match="replaced"):
+        request.take()

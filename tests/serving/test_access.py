@@ -1,0 +1,171 @@
+"""Keys, origins, TLS, request ids and the log."""
+
+import json
+import re
+import ssl
+import subprocess
+import urllib.request
+
+import pytest
+
+from gateway.api.routes import ROUTES
+from tests.server import Server, eventually
+
+FOREIGN = {"Origin": "https://elsewhere.example"}
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_path, tmp_path_factory):
+    (keys := tmp_path_factory.mktemp("keys") / "keys").write_bytes(
+        b"\xef\xbb\xbffiled\r\n# not this\r\n\r\n"
+    )
+    flags = [
+        "--api-key",
+        "one,two",
+        "--api-key-file",
+        keys,
+        "--admin-key",
+        "root",
+        "--log-format",
+        "json",
+    ]
+    flags += ["--cors-origins", "https://app.example/"]
+    with Server("-m", tiny_path, "-c", 512, *flags, headers={"x-api-key": "one"}) as server:
+        yield server
+
+
+def test_only_health_and_the_console_are_open(guarded):
+    paths = [(r.method, re.sub("{.*}", "0", path)) for r in ROUTES for path in r.paths]
+    opened = {path for method, path in paths if guarded.send(method, path, "{}", {}).status != 401}
+    assert {path for path in opened if "console" not in path} - {"/", ""} == {
+        "/health",
+        "/v1/health",
+        "/livez",
+    }
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": "Bearer two"}, 200),
+        ({"Authorization": "bearer  filed"}, 200),
+        ({"x-api-key": "root"}, 200),
+        ({"Authorization": "Bearer on"}, 401),
+        ({"Authorization": "Bearer "}, 401),
+        ({"x-api-key": "# not this"}, 401),
+        ({"x-api-key": "oné"}, 401),
+    ],
+)
+def test_a_key_is_a_bearer_token_or_in_x_api_key(guarded, headers, status):
+    assert guarded.send("GET", "/props", None, headers).status == status
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("/slots/0?action=erase", None), ("/lora-adapters", "[]")]
+)
+def test_routes_that_change_the_server_need_the_admin_key_and_no_foreign_page(
+    guarded, tiny, path, body
+):
+    assert [
+        guarded.send("POST", path, body, {"x-api-key": key}).status for key in ("no", "one", "root")
+    ] == [401, 403, 200]
+    assert (
+        guarded.send(
+            "POST", path, body, {"x-api-key": "root", "Origin": "https://app.example"}
+        ).status
+        == 200
+    )
+    assert [
+        tiny.send("POST", path, body, {"Origin": o}).status
+        for o in (FOREIGN["Origin"], "null", tiny.url)
+    ] == [403, 403, 200]
+
+
+def test_cors_allows_any_origin_by_default_and_only_those_listed_otherwise(guarded, tiny):
+    def allowed(server, method, origin):
+        asking = {"Origin": origin, "Access-Control-Request-Headers": "authorization"}
+        return server.send(method, "/v1/chat/completions", None, asking).headers
+
+    preflight = allowed(tiny, "OPTIONS", FOREIGN["Origin"])
+    assert (
+        preflight["Access-Control-Allow-Origin"],
+        preflight["Access-Control-Allow-Headers"],
+    ) == (FOREIGN["Origin"], "authorization")
+    assert "Access-Control-Allow-Credentials" not in preflight
+    assert (
+        allowed(guarded, "POST", "https://app.example")["Access-Control-Allow-Origin"]
+        == "https://app.example"
+    )
+    assert "Access-Control-Allow-Origin" not in allowed(guarded, "OPTIONS", FOREIGN["Origin"])
+
+
+def test_a_request_has_one_log_line_with_its_id_and_figures(guarded):
+    body = json.dumps({"prompt": "0123456789", "n_predict": 3, "stream": True})
+    reply = guarded.send(
+        "POST", "/completion", body, {"x-api-key": "one", "X-Request-Id": 'trace"7'}
+    )
+    assert (reply.headers["X-Request-Id"], reply.headers["X-Accel-Buffering"]) == ('trace"7', "no")
+    [line] = eventually(
+        lambda: [json.loads(line) for line in guarded.log.splitlines() if "trace" in line]
+    )
+    wanted = {
+        "id": 'trace"7',
+        "status": 200,
+        "worker": "0",
+        "prompt_tokens": 10,
+        "cached_tokens": 0,
+        "generated_tokens": 3,
+    }
+    assert wanted.items() <= line.items()
+    assert line["queue_ms"] <= line["first_token_ms"] <= line["total_ms"]
+    assert "0123456789" not in guarded.log
+
+
+@pytest.mark.parametrize("given", ["two words", "caf\xe9", "x" * 200])
+def test_an_id_that_is_not_plain_is_replaced(tiny, given):
+    assert (
+        len(
+            bytes.fromhex(
+                tiny.send("GET", "/nothing", None, {"X-Request-Id": given}).headers["X-Request-Id"]
+            )
+        )
+        == 8
+    )
+
+
+def test_openapi_describes_the_routes_from_their_models(tiny):
+    document = tiny.get("/openapi.json").ok
+    parts = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]["content"][
+        "application/json"
+    ]["schema"]["allOf"]
+    schemas = [document["components"]["schemas"][part["$ref"].rpartition("/")[2]] for part in parts]
+    assert {"messages", "tools", "temperature", "n_predict"} <= {
+        name for schema in schemas for name in schema["properties"]
+    }
+    assert {"/completion", "/v1/messages", "/slots/{id}", "/health"} <= document["paths"].keys()
+
+
+def test_tls_under_a_prefix_and_a_warning_when_open_to_all(tiny_path, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    make += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
+    )
+    flags = [
+        "--ssl-cert-file",
+        certificate,
+        "--ssl-key-file",
+        key,
+        "--host",
+        "0.0.0.0",
+        "--api-prefix",
+        "llm/",
+    ]
+    with Server("-m", tiny_path, "-c", 256, *flags) as server:
+        trusting = ssl.create_default_context(cafile=certificate)
+        with urllib.request.urlopen(
+            f"https://127.0.0.1:{server.port}/llm/health", context=trusting
+        ) as response:
+            assert json.load(response) == {"status": "ok"}
+        assert "with no --api-key" in server.log

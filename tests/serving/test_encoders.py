@@ -1,0 +1,157 @@
+"""Embeddings and reranking, on one server that has several models."""
+
+import base64
+import json
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+
+from tests.checkpoints import EMBEDDER, RERANKER
+from tests.server import Server, user
+from tests.tiny import N_EMBD
+
+REFERENCE = json.loads((Path(__file__).parents[1] / "reference" / "checkpoints.json").read_text())
+BERLIN = REFERENCE["reranker"][0]
+
+
+@pytest.fixture(scope="module")
+def several(tmp_path_factory, tiny_path):
+    tables = [
+        f'alias = ["chat", "gpt-4o"]\nmodel = "{tiny_path}"\nctx_size = 512\ntemp = 0.5',
+        f'alias = "embedder"\nhf-repo = "{EMBEDDER}"\nembeddings = true',
+        f'alias = "reranker"\nhf-repo = "{RERANKER}"\nreranking = true',
+        f'alias = "per-token"\nmodel = "{tiny_path}"\nembeddings = true\npooling = "none"\nc = 256',
+    ]
+    config = tmp_path_factory.mktemp("config") / "pool.toml"
+    config.write_text(
+        "".join(f"[[models]]\n{table}\n" for table in tables), "utf-8-sig", newline="\r\n"
+    )
+    with Server("--config", config) as server:
+        yield server
+
+
+def vectors(server, input, **fields):
+    return np.array(
+        [
+            entry["embedding"]
+            for entry in server.post("/v1/embeddings", input=input, **fields).ok["data"]
+        ]
+    )
+
+
+def test_embeddings_agree_with_the_checkpoint_through_the_sdk(several):
+    cases = REFERENCE["embedder"]
+    client = openai.OpenAI(base_url=f"{several.url}/v1", api_key="none")
+    reply = client.embeddings.create(model="embedder", input=[case["text"] for case in cases])
+    assert (
+        min(
+            np.dot(entry.embedding, case["embedding"])
+            for entry, case in zip(reply.data, cases, strict=True)
+        )
+        >= 0.999
+    )
+    assert reply.usage.prompt_tokens == sum(len(case["tokens"]) for case in cases)
+
+
+def test_token_arrays_base64_and_the_native_route_give_the_same_vector(several):
+    case = REFERENCE["embedder"][0]
+    [floats] = vectors(several, case["text"])
+    packed = several.post("/v1/embeddings", input=case["tokens"], encoding_format="base64").ok[
+        "data"
+    ][0]["embedding"]
+    assert np.frombuffer(base64.b64decode(packed), "<f4") == pytest.approx(floats, abs=1e-6)
+    assert several.post("/embedding", content=case["text"]).ok == [
+        {"index": 0, "embedding": [pytest.approx(floats, abs=1e-6)]}
+    ]
+    assert (
+        several.post("/tokenize", model="embedder", content=case["text"], add_special=True).ok[
+            "tokens"
+        ]
+        == case["tokens"]
+    )
+
+
+def test_dimensions_are_cut_before_the_norm_is_taken(several):
+    [whole], [cut] = (
+        vectors(several, "pear", embd_normalize=-1),
+        vectors(several, "pear", dimensions=64),
+    )
+    assert cut == pytest.approx(whole[:64] / np.linalg.norm(whole[:64]), abs=1e-6)
+    assert np.abs(vectors(several, "pear", embd_normalize=1)).sum() == pytest.approx(1)
+    assert (
+        several.post("/v1/embeddings", input="pear", dimensions=385).error()["param"]
+        == "dimensions"
+    )
+
+
+def test_many_inputs_share_batches_and_keep_their_order(several):
+    steps = several.metric("slotpool_worker_steps_total", model="embedder")
+    many = vectors(several, ["pear", "stone", "river"] * 100)
+    assert several.metric("slotpool_worker_steps_total", model="embedder") - steps < 100
+    assert (many * np.tile(many[:3], (100, 1))).sum(axis=1).min() > 0.9999 > 0.9 > many[0] @ many[1]
+
+
+def test_only_the_models_context_bounds_an_input(several):
+    assert vectors(several, "word " * 510).shape == (1, 384)
+    error = several.post("/v1/embeddings", input=["fine", "word " * 511]).error()
+    assert (error["param"], error["n_prompt_tokens"], error["n_ctx"]) == ("input[1]", 513, 512)
+
+
+def test_without_pooling_each_token_has_a_vector(several):
+    first, second = several.post("/embedding", model="per-token", input=["123", "12345"]).ok
+    assert np.shape(second["embedding"]) == (5, N_EMBD)
+    assert np.array(first["embedding"]) == pytest.approx(
+        np.array(second["embedding"][:3]), abs=0.02
+    )
+    assert (
+        "pooling" in several.post("/v1/embeddings", model="per-token", input="1").error()["message"]
+    )
+
+
+@pytest.mark.parametrize("case", REFERENCE["reranker"], ids=lambda case: case["query"][:20])
+def test_rerank_scores_are_the_checkpoints_logits(several, case):
+    results = several.post("/v1/rerank", query=case["query"], documents=case["documents"]).ok[
+        "results"
+    ]
+    assert [r["relevance_score"] for r in results] == pytest.approx(
+        [case["logits"][r["index"]] for r in results], abs=0.2
+    )
+    assert [r["index"] for r in results] == np.argsort(case["logits"])[::-1].tolist()
+
+
+def test_the_texts_dialect_is_a_bare_list(several):
+    [best] = several.post(
+        "/rerank", query=BERLIN["query"], texts=BERLIN["documents"], top_n=1, return_text=True
+    ).ok
+    index = int(np.argmax(BERLIN["logits"]))
+    assert best == {
+        "index": index,
+        "score": pytest.approx(max(BERLIN["logits"]), abs=0.2),
+        "text": BERLIN["documents"][index],
+    }
+
+
+@pytest.mark.parametrize(
+    ("route", "model"),
+    [("/v1/chat/completions", "embedder"), ("/v1/embeddings", "chat"), ("/rerank", "embedder")],
+)
+def test_a_model_refuses_the_work_of_another_kind(several, route, model):
+    reply = several.post(
+        route, model=model, messages=[user("a")], input="a", query="a", documents=["a"]
+    )
+    assert reply.error(501)["type"] == "not_supported_error"
+
+
+def test_requests_route_by_model_and_each_model_has_its_own_flags(several):
+    reply = several.post("/completion", model="gpt-4o", prompt="a", n_predict=1).ok
+    assert (reply["model"], reply["generation_settings"]["temperature"]) == ("chat", 0.5)
+    assert {slot["non_causal"] for slot in several.get("/slots?model=embedder").ok} == {True}
+    assert (
+        "chat, embedder, reranker, per-token" in several.chat(model="gpt-5").error(404)["message"]
+    )
+    assert several.get("/health").ok["models"] == dict.fromkeys(
+        ["chat", "embedder", "reranker", "per-token"], "ready"
+    )
+    assert [worker["id"] for worker in several.workers] == [0, 1, 2, 3]
