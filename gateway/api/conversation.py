@@ -72,6 +72,20 @@ def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
         raise ApiError(error.status, message, param, **error.extra) from None
 
 
+def in_agents_words(error: ApiError) -> ApiError:
+    """Claude Code and LangChain know by these words that a chat must be shortened."""
+    extra = error.extra
+    if "n_ctx" not in extra:
+        return error
+    sizes = f"{extra['n_prompt_tokens']} tokens > {extra['n_ctx']} maximum"
+    message = f"prompt is too long: {sizes}; {error.message}"
+    return ApiError(error.status, message, error.param, **extra)
+
+
+def as_openai_chat(error: ApiError) -> dict[str, Any]:
+    return in_agents_words(error).as_openai()
+
+
 async def prepare(conversation: Conversation, served: Served) -> Turn:
     messages, chat = conversation.messages, served.chat
     short = (

@@ -10,6 +10,7 @@ from gateway.api.anthropic.request import MessagesBody
 from gateway.api.anthropic.signature import sign
 from gateway.api.blocks import Block, BlockRenderer, blocks_of, finished_members
 from gateway.api.choices import Choice
+from gateway.api.conversation import in_agents_words
 from gateway.api.errors import ApiError
 from gateway.api.stream import event
 from gateway.chat.events import CallStart, Reasoning, Text
@@ -27,12 +28,9 @@ _ERROR_TYPES = {
 
 
 def as_anthropic(error: ApiError) -> dict[str, Any]:
-    message, extra = error.message, error.extra
-    if "n_ctx" in extra:  # Claude Code looks for Anthropic's own words
-        sizes = f"{extra['n_prompt_tokens']} tokens > {extra['n_ctx']} maximum"
-        message = f"prompt is too long: {sizes}; {message}"
+    message = in_agents_words(error).message
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": extra | {"type": kind, "message": message}}
+    return {"type": "error", "error": error.extra | {"type": kind, "message": message}}
 
 
 class MessageRenderer(BlockRenderer):

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from gateway.api.call import Call, Route, reply
 from gateway.api.choices import Choice, Delta
-from gateway.api.conversation import chat_generation, prepare, prompt_tokens
+from gateway.api.conversation import as_openai_chat, chat_generation, prepare, prompt_tokens
 from gateway.api.errors import invalid
 from gateway.api.generation import generate
 from gateway.api.openai.chunks import ChunkRenderer, Part
@@ -125,6 +125,7 @@ ROUTES = (
         ("/v1/chat/completions", "/chat/completions"),
         chat_completions,
         (ChatBody, ParamFields),
+        error_shape=as_openai_chat,
     ),
     Route("POST", ("/apply-template",), apply_template, (ChatBody,)),
     Route(

@@ -3,7 +3,13 @@
 from aiohttp import web
 
 from gateway.api.call import Call, Route, reply
-from gateway.api.conversation import chat_generation, fields_renamed, prepare, prompt_tokens
+from gateway.api.conversation import (
+    as_openai_chat,
+    chat_generation,
+    fields_renamed,
+    prepare,
+    prompt_tokens,
+)
 from gateway.api.generation import generate
 from gateway.api.openai.responses.reply import ResponseRenderer
 from gateway.api.openai.responses.request import ResponsesBody, read_conversation
@@ -42,7 +48,13 @@ async def input_tokens(call: Call) -> web.Response:
 
 
 ROUTES = (
-    Route("POST", ("/v1/responses", "/responses"), responses, (ResponsesBody, ParamFields)),
+    Route(
+        "POST",
+        ("/v1/responses", "/responses"),
+        responses,
+        (ResponsesBody, ParamFields),
+        error_shape=as_openai_chat,
+    ),
     Route(
         "POST",
         ("/v1/responses/input_tokens", "/responses/input_tokens"),
