@@ -27,9 +27,7 @@ def packed_ids(ids: Sequence[Any], field: str, served: Served) -> bytes:
 
 def read_prompt(value: Any, field: str, served: Served) -> Prompt:
     """A text, token ids, or a mix of the two."""
-    if isinstance(value, dict) and value.get("multimodal_data"):
-        raise text_only(field, "image and audio")
-    value = value.get("prompt_string") if isinstance(value, dict) else value
+    value = _unwrapped(value, field) if isinstance(value, dict) else value
     if isinstance(value, str):
         return [value]
     if not isinstance(value, list):
@@ -39,6 +37,25 @@ def read_prompt(value: Any, field: str, served: Served) -> Prompt:
         items = list(group)
         prompt += items if is_text else [packed_ids(items, field, served)]
     return prompt
+
+
+def _unwrapped(entry: dict[str, Any], field: str) -> Any:
+    """The text in either of the objects that llama-server takes for multimodal input."""
+    if entry.get("multimodal_data"):
+        raise text_only(field, "image and audio")
+    parts = entry.get("content")
+    if not isinstance(parts, list):
+        return entry.get("prompt_string")
+    texts = []
+    for index, part in enumerate(parts):
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "image_url" | "input_audio" | "input_video" as kind}:
+                raise text_only(f"{field}.content[{index}]", kind)
+            case _:
+                raise invalid(f"{field}.content[{index}]", 'give {"type": "text", "text": ...}')
+    return "".join(texts)
 
 
 def read_prompts(value: Any, field: str, served: Served) -> list[Prompt]:

@@ -55,7 +55,11 @@ async def workers(call: Call) -> web.Response:
 async def metrics(call: Call) -> web.Response:
     """Prometheus metrics."""
     body = scrape(list(call.service.pool.models.values()), call.service.outcomes)
-    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    headers = {
+        "Content-Type": CONTENT_TYPE_PLAIN_0_0_4,
+        "Process-Start-Time-Unix": str(call.service.started),
+    }
+    return web.Response(body=body, headers=headers)
 
 
 async def models(call: Call) -> web.Response:

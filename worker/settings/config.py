@@ -20,7 +20,7 @@ def read_config(path: str, flags: Flags, shared_only: Barred) -> tuple[Given, li
         document = tomllib.loads(file.read_text("utf-8-sig"))
     except (OSError, RuntimeError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise SettingsError(f"--config {path}: {error}") from None
-    if (version := document.pop("version", VERSION)) != VERSION:
+    if (version := document.pop("version", VERSION)) not in (VERSION, str(VERSION)):
         raise SettingsError(f"{path}: version is {version!r}; this release reads {VERSION}")
     tables = document.pop("models", None)
     if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):

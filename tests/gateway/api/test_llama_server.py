@@ -44,3 +44,22 @@ def test_an_infill_prompt_has_the_repository_layout(tiny, extra, files):
         f"<|repo_name|>myproject\n{files}<|file_sep|>filename\n"
         "<|fim_prefix|>def f<|fim_suffix|>end<|fim_middle|>"
     )
+
+
+def test_text_parts_are_read_as_one_text_and_an_image_is_refused(tiny):
+    parts = [{"type": "text", "text": "t"}, {"type": "text", "text": "he"}]
+    tokens = tiny.post("/tokenize", content="the").ok
+    assert tiny.post("/tokenize", content={"content": parts}).ok == tokens
+    error = tiny.complete([{"content": [*parts, {"type": "image_url"}]}]).error()
+    assert error["param"] == "prompt[0].content[2]"
+    assert "reads only text" in error["message"]
+
+
+@pytest.mark.parametrize("shape", [{"grammar": 'root ::= "a"'}, {"json_schema": {"const": 1}}])
+def test_a_constrained_reply_cannot_ignore_the_end_of_the_text(tiny, shape):
+    assert "ignore_eos" in tiny.complete(ignore_eos=True, **shape).error()["message"]
+
+
+def test_metrics_say_when_the_server_started(tiny):
+    started = int(tiny.get("/metrics").headers["Process-Start-Time-Unix"])
+    assert started == tiny.get("/v1/models").ok["data"][0]["created"]

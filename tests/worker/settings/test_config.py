@@ -51,6 +51,11 @@ def test_a_key_is_any_spelling_of_its_flag(load, key, value):
     assert build(ModelSettings, load(f"{ONE_MODEL}{key} = {value}").models[0]).n_ctx == 512
 
 
+@pytest.mark.parametrize("version", ["1", '"1"'])
+def test_the_version_may_be_given_or_left_out(load, version):
+    assert load(f"version = {version}\n{ONE_MODEL}") == load(ONE_MODEL)
+
+
 def test_a_switch_takes_true_or_false_under_either_of_its_names(load):
     command = load(f"slots = false\n{ONE_MODEL}no-mmap = true\nno-kv-offload = false\njinja = true")
     model = build(ModelSettings, command.models[0])
