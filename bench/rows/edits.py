@@ -11,12 +11,13 @@ from bench.row import Row, Sample
 
 RATE = Metric("tokens/s")
 TOKENS = Metric("tokens")
+EDITS = Metric("edits made")
 LIKENESS = Metric("match with the wanted text")
 _SPECULATING = f"{PEER} n-gram"
 _SPEC_TYPES = ("ngram-simple", "ngram-mod")
 _SHAPE = Shape(n_slots=4, n_ctx=4096)
 _LEAST_LIKENESS = 0.9
-_VESSELS = ("ferry", "barge", "steamer", "trawler", "yacht")
+_OLD, _NEW = "trawler", "yacht"
 _SENTENCES = (
     "The {0} leaves the northern pier at seven, unless fog has closed the channel.",
     "Tickets are sold in a green hut beside the fish market, and bicycles travel for free.",
@@ -51,18 +52,22 @@ def row(rig: Rig) -> Row:
     sentences = rig.size(_SENTENCES, _SENTENCES[:5])
     text = "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(sentences, 1))
 
-    async def workload(client: Client, rng: Random) -> Sample:
-        old, new = rng.sample(_VESSELS, 2)
-        opening, _, wanted = text.format(new).partition("\n")
-        prompt = _PROMPT.format(original=text.format(old), opening=opening)
+    async def workload(client: Client, _rng: Random) -> Sample:
+        opening, _, wanted = text.format(_NEW).partition("\n")
+        prompt = _PROMPT.format(original=text.format(_OLD), opening=opening)
         body = {"prompt": prompt, "temperature": 0, "stop": ["\n\n"], "n_predict": 300}
         reply = await client.post(COMPLETION, body | {"stream": True})
         likeness = SequenceMatcher(None, reply.text.split(), wanted.split()).ratio()
         if likeness < _LEAST_LIKENESS:
             raise BadReply(f"the model did not return the text, but {reply.text!r}")
         n = reply.timing("predicted_n")
-        drafts = reply.timing("draft_n_accepted")
-        return {RATE: n / reply.seconds, TOKENS: n, DRAFTS: drafts, LIKENESS: likeness}
+        return {
+            RATE: n / reply.seconds,
+            TOKENS: n,
+            DRAFTS: reply.timing("draft_n_accepted"),
+            EDITS: reply.text.count(_NEW),
+            LIKENESS: likeness,
+        }
 
     contenders = [rig.slotpool(_SHAPE, workload), *rig.peers(_SHAPE, workload)]
     for kind in _SPEC_TYPES:

@@ -12,6 +12,7 @@ from bench.rig import Command, Rig, served
 from bench.row import Contender, Row, Sample
 
 EVENTS = Metric("events/CPU s")
+DELIVERED = Metric("events/s")
 EVENT_BYTES = Metric("bytes an event")
 RSS = Metric("RSS (MB)", lower_is_better=True)
 IDLE = Metric("idle first token (ms)", lower_is_better=True)
@@ -34,7 +35,7 @@ def _chat(n_tokens: int, question: str, system: str = "Be brief.") -> Json:
 
 def streams(rig: Rig) -> Row:
     """Few streams run faster than many, so that only the number of open streams differs."""
-    many, few, events_a_second, seconds = rig.size((1000, 100, 10_000, 3.0), (100, 25, 2000, 0.5))
+    many, few, events_a_second, seconds = rig.size((1000, 100, 5000, 4.0), (100, 25, 2000, 0.5))
     with_few = f"{OURS} at {few} streams"
     sizes: list[float] = []  # of the gateway's events; it is the first to run
 
@@ -50,7 +51,12 @@ def streams(rig: Rig) -> Row:
         before = counters()
         await asyncio.sleep(seconds)
         cpu, n_events, n_bytes = (now - then for now, then in zip(counters(), before, strict=True))
-        sample = {EVENTS: n_events / cpu, EVENT_BYTES: n_bytes / n_events, RSS: server.megabytes}
+        sample = {
+            EVENTS: n_events / cpu,
+            DELIVERED: n_events / seconds,  # below the pace, the machine did not keep up
+            EVENT_BYTES: n_bytes / n_events,
+            RSS: server.megabytes,
+        }
         for call in calls:
             call.hang_up()
         return sample
@@ -63,7 +69,7 @@ def streams(rig: Rig) -> Row:
 
     def writer(rng: Random) -> Sample:
         size, pace = round(sizes[-1]) - _CHUNK_FRAMING, many / events_a_second
-        command = sys.executable, "-m", "bench.scripted.writer", many // _SLOTS, size, pace
+        command = sys.executable, "-m", "bench.scripted.writer", many, many // _SLOTS, size, pace
         return served(_WRITER, "", [command], lambda c, rng: hold(c, rng, many)).measure(rng)
 
     def gateway(n_streams: int) -> list[Command]:

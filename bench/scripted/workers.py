@@ -1,7 +1,7 @@
 """workers.py ENDPOINT N_WORKERS N_SLOTS PACE: workers and a tokenizer that need no model.
 
-Each has a socket of its own and speaks the real protocol. A task gets its first token at once,
-and then one every PACE seconds.
+Each has a socket of its own and speaks the real protocol. A task gets its first token at once.
+While every slot is taken, and so not while clients still connect, it gets one every PACE seconds.
 """
 
 import math
@@ -86,6 +86,10 @@ class ScriptedWorker:
         self._held = [0] * info.n_slots
         self._cached = [0] * info.n_slots
 
+    @property
+    def full(self) -> bool:
+        return self._tokenizes or len(self._left) == len(self._held)
+
     def obey(self) -> None:
         orders = decode_to_worker(self.socket.recv())
         if not isinstance(orders, Orders):
@@ -145,7 +149,8 @@ def main() -> None:
         for socket, _ in poller.poll(max(math.ceil((due - time.monotonic()) * 1000), 0)):
             by_socket[socket].obey()
         if time.monotonic() >= due:  # the workers' steps are spread evenly over the pace
-            workers[turn].step(pace)
+            if all(worker.full for worker in workers):
+                workers[turn].step(pace)
             due, turn = due + pace / n_workers, (turn + 1) % n_workers
 
 

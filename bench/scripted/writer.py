@@ -1,6 +1,6 @@
-"""writer.py N_GROUPS EVENT_BYTES PACE --port PORT: aiohttp, writing one ready-made event.
+"""writer.py N_STREAMS N_GROUPS EVENT_BYTES PACE --port PORT: aiohttp, writing one ready-made event.
 
-The streams wake in groups, as the streams of one worker do in the gateway.
+Once all are open, the streams wake in groups, as the streams of one worker do in the gateway.
 """
 
 import asyncio
@@ -15,15 +15,16 @@ from aiohttp import web
 from bench.client import CHAT
 
 
-async def serve(n_groups: int, size: int, pace: float, port: int) -> None:
+async def serve(n_streams: int, n_groups: int, size: int, pace: float, port: int) -> None:
     event = b"data: ".ljust(size - 2, b"x") + b"\n\n"
     steps = [asyncio.Event() for _ in range(n_groups)]
-    groups = cycle(steps)
+    groups, all_open = cycle(steps), asyncio.Barrier(n_streams + 1)
 
     async def stream(request: web.Request) -> web.StreamResponse:
         step, response = next(groups), web.StreamResponse()
         response.content_type = "text/event-stream"
         await response.prepare(request)
+        await all_open.wait()
         while await step.wait():
             await response.write(event)
         return response
@@ -37,6 +38,7 @@ async def serve(n_groups: int, size: int, pace: float, port: int) -> None:
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
     gc.freeze()
+    await all_open.wait()
     due = time.monotonic()
     for step in cycle(steps):
         due += pace / n_groups
@@ -46,4 +48,5 @@ async def serve(n_groups: int, size: int, pace: float, port: int) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[5])))
+    n_streams, n_groups, size, pace, _, port = sys.argv[1:]
+    uvloop.run(serve(int(n_streams), int(n_groups), int(size), float(pace), int(port)))
