@@ -213,16 +213,27 @@ DIALECTS = {
 }
 
 
-@settings(max_examples=120)
-@given(outputs())
-def test_a_stream_folds_to_the_unstreamed_reply_in_every_dialect(output):
-    chunks, stop_type = output
+def assert_folds(chunks, stop_type):
     for name, (renderer, fold) in DIALECTS.items():
         parser = Parser if name in ("native", "text") else chat_parser()
         stream, _ = play(renderer(), parser, chunks, stop_type)
         _, unsplit = play(renderer(), parser, ["".join(chunks)], stop_type)
         whole = decoded(orjson.dumps(renderer().whole([unsplit])))
         assert fold(list(events_in(stream))) == whole, name
+
+
+@settings(max_examples=120)
+@given(outputs())
+def test_a_stream_folds_to_the_unstreamed_reply_in_every_dialect(output):
+    assert_folds(*output)
+
+
+@pytest.mark.parametrize("name", ["look", "patch"])
+def test_so_does_a_call_that_is_cut_short_anywhere(name):
+    opening = f'Hm</think>So<tool_call>{{"name": "{name}", "arguments": '
+    rest = '{"a": [-1.5e3, true], "input": "\\ud83c\\udf50\\n"}}</tool_call>'
+    for length in range(len(rest)):
+        assert_folds([opening, *rest[:length]], StopType.LIMIT)
 
 
 @pytest.mark.parametrize(
