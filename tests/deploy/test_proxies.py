@@ -149,6 +149,13 @@ def test_a_conversation_stays_on_one_node_with_no_help_from_its_client(proxy, no
     assert conversations(nodes, send) == set(nodes)
 
 
+def test_a_conversation_goes_to_its_node_even_if_that_is_the_busier_one(proxy, nodes):
+    with closing(proxy.open(CHAT, messages=[user("Hi.")], **ONLY_A)):
+        busy = busy_node(nodes)
+        assert {nodes[proxy.chat("Hi.", max_tokens=1).ok["model"]] for _ in range(12)} == {busy}
+    wait_until_idle(nodes)
+
+
 def test_a_session_header_keeps_raw_prompts_on_one_node(proxy, nodes):
     def send(number, turn):
         body = json.dumps({"prompt": "a" * (turn + 1), **SHORT})
@@ -165,8 +172,28 @@ def test_a_conversation_stays_on_its_node_when_it_grows_to_a_megabyte(proxy, nod
     assert conversations(nodes, send) == set(nodes)
 
 
+def test_haproxy_spreads_only_the_excess_of_a_popular_opening(nodes, tmp_path):
+    def loads():
+        names = "llamacpp:requests_processing", "llamacpp:requests_deferred"
+        return sorted(sum(map(node.metric, names)) for node in nodes.values())
+
+    def loads_with(total):
+        for _ in range(total - int(sum(loads()))):
+            stack.enter_context(closing(proxy.open(CHAT, messages=[user("Hi.")], **ONLY_A)))
+        eventually(lambda: sum(loads()) == total)
+        return loads()
+
+    with Proxy(haproxy, tmp_path, nodes.values()) as proxy, ExitStack() as stack:
+        wait_for_port(proxy, proxy.port)
+        for node in nodes.values():
+            stack.enter_context(paused(node))
+        assert loads_with(8) == [0, 8]
+        assert min(loads_with(40)) > 0
+    wait_until_idle(nodes)
+
+
 def test_requests_that_are_no_conversation_are_spread(proxy, nodes):
-    assert {proxy.complete(n_predict=1).ok["model"] for _ in range(30)} == set(nodes)
+    assert {proxy.complete(n_predict=1).ok["model"] for _ in range(40)} == set(nodes)
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"\xff\xfe", b'{"messages": [null, 7]}', b"null"])
