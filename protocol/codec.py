@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import msgpack
 
 from protocol.messages import ToGateway, ToWorker
-from protocol.results import Result
+from protocol.results import Partial, Result
 from protocol.tasks import Task
 
 VERSION = 1  # the first byte of every frame; raise it with any change to a class on the wire
@@ -107,16 +107,37 @@ def _tuple_reader(items: tuple[Any, ...]) -> _Reader:
 def _dataclass_reader(kind: Any) -> _Reader:
     tag, names = _layout(kind)
     hints = get_type_hints(kind)
-    columns = [(name, hints[name], _reader(hints[name])) for name in names]
+    columns = [(name, _plain_types(hints[name]), _reader(hints[name])) for name in names]
 
     def read(values: Any) -> Any:
-        if _exactly(tuple, values)[: len(tag)] != tag:
-            raise TypeError(f"another class in place of {kind.__name__}")
+        if type(values) is not tuple or values[: len(tag)] != tag:
+            raise TypeError(f"something else in place of {kind.__name__}")
         return kind(
             **{
-                name: value if type(value) is hint else convert(value)
-                for (name, hint, convert), value in zip(columns, values[len(tag) :], strict=True)
+                name: value if type(value) in plain else convert(value)
+                for (name, plain, convert), value in zip(columns, values[len(tag) :], strict=True)
             }
         )
 
+    return _partial_reader(read) if kind is Partial else read
+
+
+def _plain_types(hint: Any) -> set[Any]:
+    """Those of a hint's types that msgpack already gives as they are."""
+    members = get_args(hint) if get_origin(hint) is UnionType else (hint,)
+    return {int, float, bool, str, bytes, NoneType}.intersection(members)
+
+
+def _partial_reader(general: _Reader) -> _Reader:
+    """There is one of these for every token, so the usual kind takes a short cut."""
+
+    def read(values: Any) -> Any:
+        if len(values) == 6:
+            tag, id, tokens, text, scores, mu = values
+            types = type(id) is int and type(tokens) is bytes and type(text) is str
+            if types and scores == () and mu is None and tag == partial_tag:
+                return Partial(id, tokens, text)
+        return general(values)
+
+    partial_tag = _TAGS[Partial]
     return read

@@ -1,6 +1,5 @@
 """A reply as a series of blocks, each a thought, a text or a call: Messages and Responses."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 import pydantic_core
 from pydantic import field_validator
 
-from gateway.api.choices import Choice, Delta
+from gateway.api.choices import Choice, Delta, is_json
 from gateway.api.generation import GenerationBody, Renderer
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
 
@@ -34,7 +33,7 @@ class Block:
 
     @property
     def is_cut_call(self) -> bool:
-        return isinstance(self.start, CallStart) and not _is_json(self.text)
+        return isinstance(self.start, CallStart) and not is_json(self.text)
 
 
 class BlockRenderer(Renderer):
@@ -76,7 +75,7 @@ def finished_members(arguments: str) -> str | None:
 
     That is also what the anthropic SDK makes of such a stream. None if it is no such text.
     """
-    if _is_json(arguments):
+    if is_json(arguments):
         return arguments
     try:
         members = pydantic_core.from_json(arguments, allow_partial=True)
@@ -96,11 +95,3 @@ def _add(event: ChatEvent, blocks: list[Block]) -> bool:
     if not isinstance(event, CallStart):
         blocks[-1].pieces.append(event.text)
     return began
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

@@ -1,5 +1,6 @@
 """A choice is the fold of its deltas, so a streamed reply and a whole one cannot disagree."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from protocol.tasks import Completion
 from protocol.tokens import count
 
 
-class Delta(NamedTuple):
+@dataclass(slots=True)
+class Delta:
     events: list[ChatEvent]
     news: News
 
@@ -41,8 +43,9 @@ class Choice:
             self.final = self.job.end
             events = events + self._parser.finish()
         self.events += events
-        self.scores += news.scores
-        self.prompt_scores += news.prompt_scores
+        if news.scores or news.prompt_scores:
+            self.scores += news.scores
+            self.prompt_scores += news.prompt_scores
         return Delta(events, news)
 
     @property
@@ -70,7 +73,8 @@ class Choice:
     def finish_reason(self) -> str:
         if self.stop_type not in (StopType.EOS, StopType.WORD):
             return "length"
-        return "tool_calls" if any(isinstance(e, CallStart) for e in self.events) else "stop"
+        calls = self.calls  # a stop string may have cut the last one short
+        return "tool_calls" if calls and is_json(calls[-1].arguments) else "stop"
 
     @property
     def n_prompt(self) -> int:
@@ -108,6 +112,14 @@ class Usage(NamedTuple):
             cached=sum(choice.n_cached for choice in firsts),
             generated=sum(choice.n_generated for choice in choices),
         )
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def text_of(events: Sequence[ChatEvent]) -> str:

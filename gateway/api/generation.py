@@ -20,7 +20,7 @@ from gateway.api.service import Served
 from gateway.api.stream import EventStream, event
 from gateway.chat.parser import Parser
 from gateway.pool.errors import BadTask
-from gateway.pool.request import Request
+from gateway.pool.request import News, Request
 from protocol.params import RANDOM_SEED, Params
 from protocol.tasks import Completion
 from protocol.tokens import pack
@@ -123,15 +123,17 @@ async def _stream(
 ) -> web.StreamResponse:
     settings = call.service.settings
     interval = settings.ping_interval if body.sse_ping_interval is None else body.sse_ping_interval
-    stream = EventStream(call.http, request, interval, settings.client_timeout)
+
+    def render(batch: list[News]) -> bytes:
+        data = b""
+        for news in batch:
+            choice = choices[news.job.index]
+            data += renderer.delta(choice, choice.take(news))
+        return data + renderer.closing(choices) if request.n_ended == len(choices) else data
+
+    stream = EventStream(call.http, request, render, interval, settings.client_timeout)
     try:
-        while not request.finished:
-            batch = await request.read()
-            data = b"" if stream.response.prepared else renderer.opening(choices)
-            for news in batch:
-                choice = choices[news.job.index]
-                data += renderer.delta(choice, choice.take(news))
-            await stream.write(data + renderer.closing(choices) if request.finished else data)
+        await stream.follow(lambda: renderer.opening(choices))
     except ConnectionError:
         raise
     except Exception as cause:

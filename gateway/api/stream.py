@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import orjson
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
-from gateway.pool.request import Request
+from gateway.pool.request import News, Request
 
 _HEADERS = {
     "Content-Type": "text/event-stream",
@@ -26,41 +28,78 @@ def event(data: Any, name: str = "") -> bytes:
 class EventStream:
     """The status line waits for the first result or keep-alive, so an early error is a status.
 
-    One slow timer does all the timing, which keeps timers off the path of each token.
+    Waking the handler for a token costs more than rendering it. So while the client keeps up,
+    tokens go straight to its socket, and one slow timer does all the timing.
     """
 
     def __init__(
-        self, http: web.Request, request: Request, ping_interval: float, patience: float
+        self,
+        http: web.Request,
+        request: Request,
+        render: Callable[[list[News]], bytes],
+        ping_interval: float,
+        patience: float,
     ) -> None:
-        self._http, self._request = http, request
+        self._http, self._protocol, self._request, self._render = (
+            http,
+            http.protocol,
+            request,
+            render,
+        )
         self._ping_interval, self._patience = ping_interval, patience
+        self._loop = asyncio.get_running_loop()
         self.response = web.StreamResponse(headers=_HEADERS)
         self._written_at = time.monotonic()
-        self._writing = False
+        self._fault: Exception | None = None
         self._tick_seconds = (
             min(ping_interval, _TICK_SECONDS) if ping_interval > 0 else _TICK_SECONDS
         )
-        self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
+        self._timer = self._loop.call_later(self._tick_seconds, self._tick)
+
+    async def follow(self, opening: Callable[[], bytes]) -> None:
+        """Until the request has ended."""
+        while not self._request.finished:
+            news = await self._request.read()
+            if self._fault:
+                raise self._fault
+            await self.write((b"" if self.response.prepared else opening()) + self._render(news))
 
     async def write(self, data: bytes) -> None:
         """With no data, send a keep-alive if one is due."""
         if not self.response.prepared:
             await self.response.prepare(self._http)
+            if self._http.version == HttpVersion11:  # so aiohttp has announced chunks
+                self._request.on_news = partial(self._loop.call_soon, self._write_directly)
         if data or self._ping_is_due():
-            self._writing, self._written_at = True, time.monotonic()
+            self._written_at = time.monotonic()
             await self.response.write(data or _KEEP_ALIVE)
-            self._writing = False
+            await self._http.writer.drain()
 
     def close(self) -> None:
         self._timer.cancel()
+        self._request.on_news = None
+
+    def _write_directly(self) -> None:
+        request, protocol = self._request, self._protocol
+        transport = protocol.transport
+        if request.n_ended or request.closed or protocol.writing_paused or not transport:
+            request.wake()
+            return
+        try:
+            if data := self._render(request.take()):
+                self._written_at = time.monotonic()
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        except Exception as fault:
+            self._fault = ConnectionResetError() if transport.is_closing() else fault
+            request.wake()
 
     def _ping_is_due(self) -> bool:
         return 0 < self._ping_interval <= time.monotonic() - self._written_at
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
-        stuck = self._writing and time.monotonic() - self._written_at > self._patience
-        if stuck and self._http.transport:
-            self._http.transport.abort()
+        self._timer = self._loop.call_later(self._tick_seconds, self._tick)
+        if self._protocol.writing_paused and time.monotonic() - self._written_at > self._patience:
+            if transport := self._protocol.transport:
+                transport.abort()
         elif self._ping_is_due():
             self._request.wake()

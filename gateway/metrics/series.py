@@ -189,17 +189,27 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
     Series(
         "llamacpp:tokens_predicted_seconds_total",
         "Time spent generating.",
-        lambda m: m.tally.generating_seconds,
+        lambda m: m.tally.between_tokens_time.sum,
     ),
     Series(
         "llamacpp:predicted_tokens_seconds",
         "Tokens a second of one stream, since the start.",
-        lambda m: _ratio(_generated(m), m.tally.generating_seconds),
+        lambda m: _ratio(_generated(m), m.tally.between_tokens_time.sum),
     ),
     Series("llamacpp:requests_processing", "Tasks in a slot.", lambda m: m.n_running),
     Series("llamacpp:requests_deferred", "Requests that wait for a slot.", lambda m: m.n_waiting),
     Series(
         "llamacpp:n_tokens_max", "The longest context so far.", lambda m: m.tally.longest_context
+    ),
+    Series(
+        "llamacpp:spec_decode_num_draft_tokens_total",
+        "Tokens drafted.",
+        lambda m: m.tally.drafted_tokens,
+    ),
+    Series(
+        "llamacpp:spec_decode_num_accepted_tokens_total",
+        "Drafted tokens that were kept.",
+        lambda m: m.tally.accepted_tokens,
     ),
     Series("llamacpp:n_decode_total", "Steps run.", _steps),
     Series(

@@ -4,17 +4,16 @@ from gateway.pool.members import Slot
 from gateway.pool.request import Job
 from gateway.pool.tally import ModelTally
 from protocol.results import Embedded, Final, Partial, Progress, PromptScores, Ranked, Result
-from protocol.tokens import count
+from protocol.tokens import TOKEN_BYTES, count
 
 _HEADWAY_BYTES = 64  # a job that has generated 16 more tokens did not kill the worker before
 
 
 def book_partial(job: Job, slot: Slot, partial: Partial, tally: ModelTally, now: float) -> None:
-    n = count(partial.tokens)
+    n = len(partial.tokens) // TOKEN_BYTES
     slot.tally.generated_tokens += n
     if job.first_token_at:
-        tally.between_tokens_time.observe((now - job.last_token_at) / max(n, 1), n)
-        tally.generating_seconds += now - job.last_token_at
+        tally.between_tokens_time.observe((now - job.last_token_at) / (n or 1), n)
     else:
         job.first_token_at = now
         tally.first_token_time.observe(now - job.request.arrived)
@@ -25,7 +24,7 @@ def book_partial(job: Job, slot: Slot, partial: Partial, tally: ModelTally, now:
     job.mu = partial.mu
     if job.strikes and len(job.generated) >= job.struck_at + _HEADWAY_BYTES:
         job.strikes = 0
-    job.request.news_for(job).add(partial)
+    job.request.add(job, partial)
 
 
 def book_progress(job: Job, slot: Slot, progress: Progress, tally: ModelTally) -> None:

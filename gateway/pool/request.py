@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway.pool.errors import PoolError
@@ -13,6 +13,7 @@ from protocol.tasks import Completion, Embedding, Rerank, Resume, SlotTask
 @dataclass(eq=False, slots=True)
 class Job:
     request: "Request"
+    index: int  # within its request
     task: SlotTask
     pin: int | None  # the slot that it must have, or for an infill would like
     id: int = 0  # of its latest task; 0 until it has had a slot
@@ -35,10 +36,6 @@ class Job:
     end: Result | None = None
 
     @property
-    def index(self) -> int:
-        return self.task.index if isinstance(self.task, Completion | Embedding | Rerank) else 0
-
-    @property
     def prompt(self) -> bytes:
         return self.task.tokens if isinstance(self.task, Completion | Embedding | Rerank) else b""
 
@@ -57,15 +54,10 @@ class News:
     job: Job
     tokens: bytes = b""
     text: str = ""
-    scores: list[Score] = field(default_factory=list)
+    scores: Sequence[Score] = ()
     prompt_scores: tuple[Score, ...] = ()
     progress: Progress | None = None
     ended: bool = False
-
-    def add(self, partial: Partial) -> None:
-        self.tokens += partial.tokens
-        self.text += partial.text
-        self.scores += partial.scores
 
 
 class Request:
@@ -74,13 +66,14 @@ class Request:
     def __init__(
         self, tasks: Sequence[SlotTask], now: float, pin: int | None, pin_is_hint: bool
     ) -> None:
-        self.jobs = [Job(self, task, pin) for task in tasks]
+        self.jobs = [Job(self, index, task, pin) for index, task in enumerate(tasks)]
         self.waiting = deque(self.jobs)
         self.pin_is_hint = pin_is_hint
         self.arrived = self.stalled_since = now
         self.n_running = self.n_ended = self.times_passed = 0
         self.error: PoolError | None = None
         self.closed = False
+        self.on_news: Callable[[], object] | None = None  # in place of waking the reader
         self._news: dict[Job, News] = {}
         self._reader: asyncio.Future[None] | None = None
 
@@ -90,8 +83,17 @@ class Request:
         return self.n_ended == len(self.jobs) and not self._news
 
     def news_for(self, job: Job) -> News:
-        self.wake()
-        return self._news.get(job) or self._news.setdefault(job, News(job))
+        if job not in self._news:
+            self._post(News(job))
+        return self._news[job]
+
+    def add(self, job: Job, partial: Partial) -> None:
+        if (news := self._news.get(job)) is None:
+            self._post(News(job, partial.tokens, partial.text, partial.scores))
+        else:
+            news.tokens += partial.tokens
+            news.text += partial.text
+            news.scores = [*news.scores, *partial.scores] if partial.scores else news.scores
 
     def wake(self) -> None:
         if self._reader and not self._reader.done():
@@ -119,3 +121,8 @@ class Request:
         while not self.finished:
             await self.read()
         return [job.end for job in self.jobs if job.end]
+
+    def _post(self, news: News) -> None:
+        if not self._news:
+            (self.on_news or self.wake)()
+        self._news[news.job] = news

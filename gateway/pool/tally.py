@@ -39,7 +39,6 @@ class WorkerTally:
 @dataclass(slots=True)
 class ModelTally:
     prompt_seconds: float = 0.0
-    generating_seconds: float = 0.0
     longest_context: int = 0
     cache_hits: int = 0
     drafted_tokens: int = 0

@@ -14,6 +14,8 @@ from gateway.api.formats import FormatBody
 from gateway.api.generation import Renderer
 from gateway.api.native import progress_json
 from gateway.api.service import Served
+from gateway.chat.events import Text
+from gateway.pool.request import News
 
 Part = dict[str, Any]  # one entry of `choices`
 
@@ -30,7 +32,8 @@ class ChunkRenderer(Renderer):
     def __init__(
         self, body: OpenAiBody, served: Served, prefix: str, whole: str, chunk: str
     ) -> None:
-        self._body = body
+        self._body, self._timed = body, body.timings_per_token
+        self._frames: dict[int, tuple[bytes, bytes]] = {}
         self._envelope = {
             "id": f"{prefix}-{secrets.token_hex(12)}",
             "object": whole,
@@ -60,16 +63,18 @@ class ChunkRenderer(Renderer):
         }
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        body, news, data = self._body, delta.news, b""
+        body, events, news, data = self._body, delta.events, delta.news, b""
+        more = news.scores or news.progress or news.ended or news.prompt_scores or self._timed
+        if len(events) == 1 and isinstance(first := events[0], Text) and not more:
+            before, after = self._frames.get(choice.index) or self._frame(choice)
+            return b"%b%b%b" % (before, orjson.dumps(first.text), after)
         if news.progress and body.return_progress:
             data += self.chunk(
                 [self.empty_part(choice)], prompt_progress=progress_json(choice, news.progress)
             )
         for part in self.parts(choice, delta):
             data += (
-                self.chunk([part], timings=choice.timings())
-                if body.timings_per_token
-                else self.chunk([part])
+                self.chunk([part], timings=choice.timings()) if self._timed else self.chunk([part])
             )
         if news.ended:
             last = self.empty_part(choice) | {"finish_reason": choice.finish_reason}
@@ -85,6 +90,12 @@ class ChunkRenderer(Renderer):
 
     def chunk(self, parts: list[Part], **extra: Any) -> bytes:
         return self._head + orjson.dumps({"choices": parts, **extra})[1:] + b"\n\n"
+
+    def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
+        """What stands before and after the text in a chunk that has only text, as nearly all do."""
+        [part] = self.parts(choice, Delta([Text("\0")], News(choice.job)))
+        before, _, after = self.chunk([part]).rpartition(orjson.dumps("\0"))
+        return self._frames.setdefault(choice.index, (before, after))
 
 
 def _usage(choices: Sequence[Choice]) -> dict[str, Any]:
