@@ -1,6 +1,7 @@
 """Who may call: keys, and pages from other origins."""
 
 import hmac
+import re
 
 from aiohttp import web
 
@@ -9,15 +10,14 @@ from gateway.api.errors import ApiError
 from gateway.settings import ServerSettings
 
 _EXPOSED = "X-Request-Id, Retry-After"
+_ADDRESS = re.compile(r"(localhost|[\d.]+|\[[\da-fA-F:]+\])(:\d+)?")
 
 
 def check_access(request: web.Request, access: Access, settings: ServerSettings) -> None:
     if access is Access.OPEN:
         return
-    if access is Access.ADMIN and _is_foreign_page(request, settings):
-        raise ApiError(
-            403, "a page from another origin may not change the server; list it in --cors-origins"
-        )
+    if not _page_may_call(request, access, settings):
+        raise ApiError(403, "a page from this origin may not call this; list it in --cors-origins")
     api_keys = settings.api_keys + settings.file_keys
     if access is Access.ADMIN and settings.admin_keys:
         if not _gives(request, settings.admin_keys):
@@ -71,8 +71,12 @@ def _is_listed(origin: str, settings: ServerSettings) -> bool:
     )
 
 
-def _is_foreign_page(request: web.Request, settings: ServerSettings) -> bool:
+def _page_may_call(request: web.Request, access: Access, settings: ServerSettings) -> bool:
+    """CORS only hides a reply. A page can still send a request, unless it is refused here."""
     origin = request.headers.get("Origin")
     if origin is None or _is_listed(origin, settings):
-        return False
-    return origin.partition("://")[2].lower() != request.host.lower()
+        return True
+    own = origin.partition("://")[2].lower() == request.host.lower()
+    if access is Access.ADMIN:  # any site can point a name of its own at this address
+        return own and _ADDRESS.fullmatch(request.host) is not None
+    return own or "*" in settings.cors_origins

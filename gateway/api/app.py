@@ -26,7 +26,14 @@ def make_app(service: Service, routes: Sequence[Route]) -> web.Application:
         response.headers["Server"] = "slotpool"
         response.headers.update(cors_headers(request, service.settings))
 
-    app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[_unrouted])
+    @web.middleware
+    async def before_routes(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method == "OPTIONS":
+            return web.Response()
+        error = request.match_info.http_exception
+        return await handler(request) if error is None else _unrouted(request, error, routes)
+
+    app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[before_routes])
     app.on_response_prepare.append(add_headers)
     for route in routes:
         for path in route.paths:
@@ -36,23 +43,20 @@ def make_app(service: Service, routes: Sequence[Route]) -> web.Application:
     return app
 
 
-@web.middleware
-async def _unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.method == "OPTIONS":
-        return web.Response()
-    if error := request.match_info.http_exception:
-        allowed = error.headers.get("Allow")
-        problem = (
-            f"takes {allowed}, not {request.method}"
-            if allowed
-            else "is not a route; see /openapi.json"
-        )
-        response = reply(
-            ApiError(error.status, f"{request.path[:200]!a} {problem}").as_openai(), error.status
-        )
-        response.headers.update({"Allow": allowed} if allowed else {})
-        return response
-    return await handler(request)
+def _unrouted(
+    request: web.Request, error: web.HTTPException, routes: Sequence[Route]
+) -> web.Response:
+    allowed = error.headers.get("Allow")
+    problem = (
+        f"takes {allowed}, not {request.method}" if allowed else "is not a route; see /openapi.json"
+    )
+    nearby = (r for r in routes if r.access is not Access.OPEN and r.paths[0] in request.path)
+    shape = next((route.error_shape for route in nearby), ApiError.as_openai)
+    response = reply(
+        shape(ApiError(error.status, f"{request.path[:200]!a} {problem}")), error.status
+    )
+    response.headers.update({"Allow": allowed} if allowed else {})
+    return response
 
 
 async def _handle(service: Service, route: Route, request: web.Request) -> web.StreamResponse:

@@ -81,6 +81,13 @@ def test_routes_that_change_the_server_need_the_admin_key_and_no_foreign_page(
     ] == [403, 403, 200]
 
 
+def test_a_page_is_refused_and_not_only_kept_from_reading_the_reply(guarded, tiny):
+    assert guarded.send("POST", "/tokenize", "{}", FOREIGN | {"x-api-key": "one"}).status == 403
+    assert tiny.send("POST", "/tokenize", "{}", FOREIGN).status == 200
+    rebound = {"Host": "elsewhere.example", "Origin": "http://elsewhere.example"}
+    assert tiny.send("POST", "/lora-adapters", "[]", rebound).status == 403
+
+
 def test_cors_allows_any_origin_by_default_and_only_those_listed_otherwise(guarded, tiny):
     def allowed(server, method, origin):
         asking = {"Origin": origin, "Access-Control-Request-Headers": "authorization"}

@@ -163,6 +163,7 @@ def test_a_grammar_that_leaves_no_token_fails_that_request_alone(tiny):
 def test_unknown_routes_and_methods_get_json(tiny):
     assert tiny.get("/nothing").error(404)["type"] == "not_found_error"
     assert "takes POST" in tiny.get("/completion").error(405)["message"]
+    assert json.loads(tiny.get("/v1/messages").raw)["type"] == "error"
 
 
 async def test_an_unexpected_exception_is_a_json_500_and_a_logged_traceback(aiohttp_client, caplog):

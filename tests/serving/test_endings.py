@@ -45,6 +45,16 @@ def test_text_and_reason_are_exact(tiny, route, stream, output, fields, text, st
     assert ending(tiny, route, stream, grammar=literal(output), **fields) == (text, reason)
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(tiny):
+    parameters = {"type": "object", "properties": {"days": {"const": 1}}, "required": ["days"]}
+    tool = {"type": "function", "function": {"name": "wait", "parameters": parameters}}
+    replies = (
+        tiny.chat(tools=[tool], tool_choice=tool, max_tokens=200, stop=stop).ok
+        for stop in ("days", "weeks")
+    )
+    assert [reply["choices"][0]["finish_reason"] for reply in replies] == ["stop", "tool_calls"]
+
+
 def test_invalid_utf8_never_breaks_the_json(tiny):
     assert tiny.complete(logit_bias=[[0xFF, 100]], n_predict=3).ok["content"] == "\ufffd" * 3
 
