@@ -16,8 +16,9 @@ log = logging.getLogger("llama.cpp")
 Pointer = Any
 
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
-# Said of every encoder, and of a full cache that the slot loop then makes room in.
-_HARMLESS = re.compile("is not in special_eog_ids|failed to find a memory slot")
+# Said of every encoder, of a full cache that we then make room in, and by a process that is
+# meant to see no GPU.
+_HARMLESS = re.compile("not in special_eog_ids|failed to find a memory slot|no CUDA-capable device")
 
 
 class EngineError(Exception):

@@ -101,12 +101,14 @@ class Sampler:
     def _narrow(self, logits: Logits, dice: chance.Dice) -> None:
         params, candidates = self._params, self._candidates
         ids = shortlist(logits, self._top_k) if self._top_k else None
-        if self._guide or self._gbnf:
-            allowed = (logits > -np.inf).nonzero()[0]
-            ids = allowed if ids is None or len(allowed) < len(ids) else ids
-        candidates.set(logits if ids is None else logits[ids], ids)
-        if not len(candidates.ids) or not math.isfinite(candidates.logits.max()):
-            raise ValueError(_NO_TOKEN_LEFT)
+        own = logits if ids is None else logits[ids]
+        if not len(own) or not own.min() > -np.inf:
+            # Banned tokens must go: llama.cpp's typical sampler makes NaN of their entropy.
+            allowed = np.flatnonzero(own > -np.inf)
+            own, ids = own[allowed], allowed if ids is None else ids[allowed]
+            if not len(own):
+                raise ValueError(_NO_TOKEN_LEFT)
+        candidates.set(own, ids)
         for stage, sampler in self._chain:
             if stage is not Stage.XTC:
                 candidates.apply(sampler)

@@ -5,6 +5,7 @@ used anyway. So a draft changes how fast the output comes, and never what it is.
 """
 
 from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,24 +36,24 @@ class Drafter(Protocol):
 class Lookup:
     """Where the last few tokens stood before in one context, and how often what followed recurs."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._followers: dict[tuple[int, ...], int] = {}
-        self._source: int | None = None  # the position of the guess at the next token
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        ngrams = zip(*(tokens[start:-1] for start in range(_NGRAM)), strict=False)
+        self._followers: dict[tuple[int, ...], int] = dict(zip(ngrams, count(_NGRAM), strict=False))
+        self._source = self._index_end()  # the position of the guess at the next token
         self._hits, self._guesses = 0.0, 1.0
 
-    def extend(self, tokens: Sequence[int], *, judged: bool) -> None:
+    def extend(self, tokens: Sequence[int]) -> None:
         """A guess is judged whether or not it was drafted, so evidence costs nothing."""
-        known = self.tokens
         for token in tokens:
-            hit = self._source is not None and known[self._source] == token
-            if judged and self._source is not None:
+            source = self._source
+            hit = source is not None and self.tokens[source] == token
+            if source is not None:
                 self._hits = self._hits * _MEMORY + hit
                 self._guesses = self._guesses * _MEMORY + 1
-            known.append(token)
-            ngram = tuple(known[-_NGRAM:])
-            earlier, self._followers[ngram] = self._followers.get(ngram), len(known)
-            self._source = self._source + 1 if hit and self._source is not None else earlier
+            self.tokens.append(token)
+            earlier = self._index_end()
+            self._source = source + 1 if hit and source is not None else earlier
 
     def guess(self, longest: int, break_even: float) -> list[int]:
         """As many tokens as are each likely enough to pay for their place in the batch."""
@@ -62,6 +63,12 @@ class Lookup:
         while n < longest and rate ** (n + 1) > break_even:
             n += 1
         return self.tokens[self._source : self._source + n]
+
+    def _index_end(self) -> int | None:
+        """Returns what followed the same last tokens before."""
+        ngram = tuple(self.tokens[-_NGRAM:])
+        earlier, self._followers[ngram] = self._followers.get(ngram), len(self.tokens)
+        return earlier
 
 
 class LookupDrafter:
@@ -76,12 +83,11 @@ class LookupDrafter:
 
     def _lookup(self, slot: Slot) -> Lookup:
         owner, lookup = self._lookups.get(slot.id, (None, None))
-        fresh = owner is not slot.cached  # a new task, or a shifted context
-        if fresh or lookup is None:
-            self._lookups[slot.id] = slot.cached, (lookup := Lookup())
+        if lookup is None or owner is not slot.cached:  # a new task, or a shifted context
+            lookup = Lookup((slot.cached.tokens + slot.pending).tolist())
+            self._lookups[slot.id] = slot.cached, lookup
         n = len(lookup.tokens)
-        unseen = slot.cached.tokens[n:] + slot.pending[max(n - slot.position, 0) :]
-        lookup.extend(unseen, judged=not fresh)
+        lookup.extend(slot.cached.tokens[n:] + slot.pending[max(n - slot.position, 0) :])
         return lookup
 
 

@@ -65,7 +65,7 @@ def weights(*values):
         ({"top_p": 0.8}, weights(0.5, 0.25, 0.15)),
         ({"top_p": 0.1, "min_keep": 2}, weights(0.5, 0.25)),
         ({"min_p": 0.2}, weights(0.5, 0.25, 0.15)),
-        ({"typical_p": 0.3}, weights(0, 0.25, 0.15)),
+        ({"typical_p": 0.2}, weights(0, 1)),
         ({"top_n_sigma": 1.0}, weights(0.5, 0.25)),
         ({"temperature": 0.5}, weights(*(p**2 for p in ODDS.values()))),
         ({"temperature": 1e-30}, weights(1)),

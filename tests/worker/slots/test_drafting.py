@@ -6,10 +6,9 @@ from worker.slots.slot import Cached
 
 
 def test_drafts_grow_while_a_text_is_copied():
-    lookup, lengths = Lookup(), []
-    lookup.extend(range(100), judged=False)
+    lookup, lengths = Lookup(list(range(100))), []
     for token in range(40):
-        lookup.extend([token], judged=True)
+        lookup.extend([token])
         draft = lookup.guess(16, break_even=0.4)
         assert draft == list(range(token + 1, token + 1 + len(draft)))
         lengths.append(len(draft))
@@ -19,9 +18,9 @@ def test_drafts_grow_while_a_text_is_copied():
 
 
 def test_lookup_backs_off_where_its_guesses_fail():
-    lookup, random, drafted = Lookup(), Random(0), 0
+    lookup, random, drafted = Lookup([0]), Random(0), 0
     for _ in range(500):
-        lookup.extend([random.randrange(6)], judged=True)
+        lookup.extend([random.randrange(6)])
         drafted += len(lookup.guess(16, break_even=0.4))
     assert drafted < 15
 
