@@ -30,8 +30,10 @@ log = logging.getLogger("slotpool")
 @dataclass(frozen=True, slots=True)
 class HostSettings:
     connect: Annotated[str, Option("the gateway, as tcp://HOST:PORT", "--connect")] = ""
-    key_file: Annotated[str, Option("this host's secret key", "--key")] = ""
-    gateway_key_file: Annotated[str, Option("the gateway's public key", "--gateway-key")] = ""
+    key_file: Annotated[str, Option("this host's secret key", "--key", is_path=True)] = ""
+    gateway_key_file: Annotated[
+        str, Option("the gateway's public key", "--gateway-key", is_path=True)
+    ] = ""
     make_keys: Annotated[
         str, Option("write a set of keys to this folder, and exit", "--make-keys")
     ] = ""
@@ -54,6 +56,9 @@ class _Host:
             )
 
     async def drained(self, status: Status | None = None) -> None:
+        return
+
+    async def joined(self, status: Status) -> None:
         return
 
     async def end_on_refusal(self) -> None:

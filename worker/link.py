@@ -37,7 +37,7 @@ class Link:
     def __init__(
         self, route: Route, on_turn: Callable[[], None], pulse: Callable[[], Pulse] = Pulse
     ) -> None:
-        """`on_turn` is called once a step, and a few times a second when idle."""
+        """`on_turn` is called with each frame sent or looked for, which goes on when idle."""
         self._route, self._on_turn, self._pulse = route, on_turn, pulse
         self._socket = _dealer(route)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
@@ -54,6 +54,7 @@ class Link:
 
     def send(self, message: ToGateway) -> None:
         self._socket.send(encode(message))
+        self._on_turn()
 
     def receive(self, *, wait: bool) -> list[Task]:
         self._on_turn()

@@ -66,6 +66,10 @@ class Served:
             )
         return self._chat
 
+    def has_left(self) -> bool:
+        """A model that only other hosts brought may be gone for good."""
+        return self.offer.purpose is None and not self.pool.ready
+
     @property
     def scales(self) -> Scales:
         return self.chosen_scales or tuple(adapter.scale for adapter in self.info.adapters)
@@ -103,7 +107,7 @@ class Service:
                     404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
                 )
             models = named
-        for model in models:
+        for model in sorted(models, key=Served.has_left) if len(models) > 1 else models:
             if purpose is None or model.purpose is purpose:
                 return model
         assert purpose

@@ -27,9 +27,10 @@ async def health(call: Call) -> web.Response:
     each: dict[str, Any] = {"models": states} if len(states) > 1 else {}
     if service.draining:
         raise ApiError(503, "the server is shutting down", **each)
-    if not states or "loading" in states.values():
+    needed = [states[model.name] for model in models if not model.has_left()]
+    if not states or "loading" in (needed or states.values()):
         raise ApiError(503, "Loading model", **each)
-    if "down" in states.values():
+    if "down" in (needed or states.values()):
         raise ApiError(503, "no worker is up", **each)
     return reply({"status": "ok", **each})
 

@@ -55,7 +55,7 @@ class ModelPool:
 
     @property
     def ready(self) -> bool:
-        return bool(self.tokenizer.peers) and any(w.state is State.READY for w in self.workers)
+        return self.tokenizer.ready and any(w.state is State.READY for w in self.workers)
 
     @property
     def has_served(self) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
 
@@ -26,6 +26,7 @@ from protocol.model import ModelInfo
 log = logging.getLogger("slotpool")
 
 TICK_SECONDS = 0.1
+_HELLO_SECONDS = 10
 _ALIKE = ("purpose", "n_slots", "n_ctx", "vocabulary")  # on all workers of a model
 
 
@@ -58,14 +59,10 @@ class Pool:
             self._tokenizers[model.name] = status
 
     async def drained(self, status: Status) -> None:
-        deadline = time.monotonic() + self._drain_timeout
-        worker = (
-            None
-            if status.worker == TOKENIZER
-            else self._local_worker(self.models[status.model], status)
-        )
-        while worker and worker.running and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(TICK_SECONDS)
+        await self._until(status, lambda worker: not worker.running, self._drain_timeout)
+
+    async def joined(self, status: Status) -> None:
+        await self._until(status, lambda worker: worker.peer is not None, _HELLO_SECONDS)
 
     def receive(self, peer: Peer, message: ToGateway) -> None:
         if peer not in self._members:
@@ -92,6 +89,14 @@ class Pool:
             self._check_links()
             for model in self.models.values():
                 model.tick(TICK_SECONDS)
+
+    async def _until(self, status: Status, holds: Callable[[Worker], bool], seconds: float) -> None:
+        if status.worker == TOKENIZER:  # its tasks are simply asked again
+            return
+        worker = self._local_worker(self.models[status.model], status)
+        deadline = time.monotonic() + seconds
+        while not holds(worker) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(TICK_SECONDS)
 
     def _check_links(self) -> None:
         """No launcher tells us of another host's workers: only their connections do."""

@@ -25,8 +25,13 @@ class Tokenizer:
     def __init__(self, ids: Iterator[int]) -> None:
         self._ids = ids
         self.peers: list[Peer] = []  # one for each host; the first is asked
-        self.has_served = False
+        self.has_served = self._being_replaced = False
         self._open: dict[int, _Question] = {}  # oldest first
+
+    @property
+    def ready(self) -> bool:
+        """A reload's replacement has already loaded, so readiness does not blink."""
+        return bool(self.peers) or self._being_replaced
 
     async def tokenize(
         self,
@@ -59,13 +64,14 @@ class Tokenizer:
 
     def join(self, peer: Peer) -> None:
         self.peers.append(peer)
-        self.has_served = True
+        self.has_served, self._being_replaced = True, False
         if len(self.peers) == 1:
             self._resend()
 
     def lose(self, peer: Peer, *, expected: bool) -> None:
         was_asked = peer == self.peers[0]
         self.peers.remove(peer)
+        self._being_replaced = expected
         if not was_asked:
             return
         # It answers in order, so the oldest open task is the one that it died of.

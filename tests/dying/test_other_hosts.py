@@ -70,6 +70,17 @@ def test_a_host_serves_a_gateway_with_no_model_and_rejoins_after_either_restarts
                 ]
 
 
+def test_a_model_that_has_left_does_not_keep_the_gateway_unready(keys, tiny_path, tmp_path):
+    door = f"tcp://127.0.0.1:{free_port()}"
+    with host(door, keys, keys, "-m", tiny_path, "-a", "old") as old, gateway(keys, door) as server:
+        old.stop()
+        eventually(lambda: server.get("/health").status == 503)
+        with host(door, keys, keys, "-m", tiny_model(tmp_path / "new.gguf", seed=3), "-a", "new"):
+            eventually(lambda: server.get("/health").status == 200)
+            assert server.get("/health").ok["models"] == {"old": "down", "new": "ready"}
+            assert server.complete().ok["model"] == "new"
+
+
 @pytest.fixture(scope="module")
 def door():
     return f"tcp://127.0.0.1:{free_port()}"

@@ -38,7 +38,7 @@ def test_a_reload_under_load_replaces_every_process_and_drops_nothing(server):
     def keep_asking(_):
         while not done():
             assert_whole(*server.begun())
-            assert any(worker["state"] == "ready" for worker in server.workers)
+            assert server.get("/health").status == 200
 
     with server.fault("seconds-a-token", 0.002), ThreadPoolExecutor(3) as clients:
         list(clients.map(keep_asking, range(3)))

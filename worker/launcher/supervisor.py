@@ -31,6 +31,9 @@ class Watcher(Protocol):
     async def drained(self, status: Status) -> None:
         """Return when the worker has finished its tasks, or has had long enough."""
 
+    async def joined(self, status: Status) -> None:
+        """Return when the worker takes tasks, or has had long enough."""
+
 
 class Supervisor:
     def __init__(self, spec: Spec, watcher: Watcher) -> None:
@@ -72,6 +75,9 @@ class Supervisor:
         self.spec = spec
         self._serve(child)
         self.start(child)
+        await self._watcher.joined(self._status)
+        if self._status.pid != child.pid:
+            raise LaunchError(f"the new {self._role} is down: {self._status.last_error}")
 
     async def _keep_running(self, child: Child | None) -> None:
         delay = _FIRST_DELAY
