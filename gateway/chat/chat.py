@@ -170,7 +170,7 @@ def _settings(conversation: Conversation) -> dict[str, Any]:
     check_depth(kwargs, "chat_template_kwargs")
     if reserved := [name for name in _RESERVED if name in kwargs]:
         raise ChatError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"enable_thinking": True}  # some templates read unset as off
     thinking = False if conversation.reasoning_budget == 0 else conversation.thinking
     if (thinking := kwargs.get("enable_thinking", thinking)) is not None:
         settings |= {"enable_thinking": thinking, "thinking": thinking}
