@@ -11,7 +11,7 @@ serve: .venv
 	exec $(BIN)/slotpool $$flag "$$MODEL" $(ARGS)
 
 test: .venv
-	$(BIN)/pytest --ignore tests/deploy $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/deploy $(ARGS)
 
 # Needs the programs that .ci/run installs.
 test-deploy: .venv
