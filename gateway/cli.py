@@ -98,6 +98,7 @@ async def _serve(command: Command) -> None:
         await server.listen()
         command.log_ignored()
         gc.freeze()
+        gc.set_threshold(20_000)  # each token leaves an object, and none of them is in a cycle
         await run_until_signal(launcher, server.drain, pool.keep_time, server.announce)
 
 

@@ -17,7 +17,7 @@ _HEADERS = {
     "X-Accel-Buffering": "no",
 }
 _KEEP_ALIVE = b": keep-alive\n\n"
-_TICK_SECONDS = 1.0
+_SHORTEST_WAIT = 0.1
 
 
 def event(data: Any, name: str = "") -> bytes:
@@ -51,10 +51,8 @@ class EventStream:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._written_at = time.monotonic()
         self._fault: Exception | None = None
-        self._tick_seconds = (
-            min(ping_interval, _TICK_SECONDS) if ping_interval > 0 else _TICK_SECONDS
-        )
-        self._timer = self._loop.call_later(self._tick_seconds, self._tick)
+        self._period = min(ping_interval, patience) if ping_interval > 0 else patience
+        self._timer = self._loop.call_later(max(self._period, _SHORTEST_WAIT), self._tick)
 
     async def follow(self, opening: Callable[[], bytes]) -> None:
         """Until the request has ended."""
@@ -97,8 +95,10 @@ class EventStream:
         return 0 < self._ping_interval <= time.monotonic() - self._written_at
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(self._tick_seconds, self._tick)
-        if self._protocol.writing_paused and time.monotonic() - self._written_at > self._patience:
+        silent = time.monotonic() - self._written_at
+        wait = self._period - silent % self._period
+        self._timer = self._loop.call_later(max(wait, _SHORTEST_WAIT), self._tick)
+        if self._protocol.writing_paused and silent > self._patience:
             if transport := self._protocol.transport:
                 transport.abort()
         elif self._ping_is_due():

@@ -12,21 +12,26 @@ Logits = NDArray[np.float32]
 Ids = NDArray[np.integer]
 
 _ENTRY = np.dtype([("id", "<i4"), ("logit", "<f4"), ("p", "<f4")])
-_GROUP = 64
+_GROUP = 32
+_MEMBERS = np.arange(_GROUP)[:, None]
 
 
 def shortlist(logits: Logits, k: int) -> Ids | None:
     """A few ids that include the k best, or None where that would save nothing.
 
-    The k-th best of the groups' maxima is a floor under the k-th best logit. Finding it is ten
-    times cheaper than handing the whole vocabulary to top-k.
+    They lie in the k groups with the highest maxima, and at or above the lowest of those. That
+    takes one fast pass, where top-k over the whole vocabulary takes several slow ones.
     """
     n_groups = len(logits) // _GROUP
     if k > n_groups // 2:
         return None
-    maxima = logits[: n_groups * _GROUP].reshape(_GROUP, n_groups).max(axis=0)
-    maxima.partition(n_groups - k)
-    return np.flatnonzero(logits >= maxima[n_groups - k])
+    n_grouped = n_groups * _GROUP
+    maxima = logits[:n_grouped].reshape(_GROUP, n_groups).max(axis=0)
+    groups = maxima.argpartition(n_groups - k)[n_groups - k :]
+    ids: Ids = (_MEMBERS * n_groups + groups).ravel()
+    if n_grouped < len(logits):
+        ids = np.concatenate([ids, np.arange(n_grouped, len(logits))])
+    return ids[logits[ids] >= maxima[groups[0]]]
 
 
 class Candidates:

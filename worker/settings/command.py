@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -63,6 +64,7 @@ def read_command(
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
     """For --help and --version: print, and exit."""
     if {"-h", "--help", "--usage"} & set(arguments):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it is often piped into head
         print(f"{usage.rstrip()}\n{Flags(ModelSettings, *owners, LogSettings).help()}")
         sys.exit(0)
     if "--version" in arguments:

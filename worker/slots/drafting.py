@@ -42,6 +42,7 @@ class Lookup:
         self._followers: dict[tuple[int, ...], int] = dict(zip(ngrams, count(_NGRAM), strict=False))
         self._source = self._index_end()  # the position of the guess at the next token
         self._hits, self._guesses = 0.0, 1.0
+        self._streak = 0  # hits since the last miss
 
     def extend(self, tokens: Sequence[int]) -> None:
         """A guess is judged whether or not it was drafted, so evidence costs nothing."""
@@ -51,6 +52,7 @@ class Lookup:
             if source is not None:
                 self._hits = self._hits * _MEMORY + hit
                 self._guesses = self._guesses * _MEMORY + 1
+            self._streak = self._streak + 1 if hit else 0
             self.tokens.append(token)
             earlier = self._index_end()
             self._source = source + 1 if hit and source is not None else earlier
@@ -59,7 +61,7 @@ class Lookup:
         """As many tokens as are each likely enough to pay for their place in the batch."""
         if self._source is None:
             return []
-        rate, n = self._hits / (self._guesses + 1), 0
+        rate, n = max(self._hits / (self._guesses + 1), self._streak / (self._streak + 2)), 0
         while n < longest and rate ** (n + 1) > break_even:
             n += 1
         return self.tokens[self._source : self._source + n]
