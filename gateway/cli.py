@@ -21,7 +21,7 @@ from gateway.pool.link import Link
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteDoor
-from gateway.server import ListenError, Server
+from gateway.server import Server, StartError
 from gateway.settings import Presentation, ServerSettings
 from protocol.params import Params
 from worker.launcher.discovery import list_devices
@@ -89,7 +89,7 @@ async def _serve(command: Command) -> None:
                     RemoteDoor(endpoint, settings.key_file, settings.allowed_keys, pool).close
                 )
             except ValueError as error:
-                raise ListenError(f"--listen-workers {endpoint}: {error}") from None
+                raise StartError(f"--listen-workers {endpoint}: {error}") from None
         launcher = Launcher(
             models, route, pool, build(LogSettings, command.shared).shows_everything
         )
@@ -114,7 +114,7 @@ def main() -> None:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream is a file
         uvloop.run(_serve(command))
-    except (SettingsError, LaunchError, ListenError) as error:
+    except (SettingsError, LaunchError, StartError) as error:
         sys.exit(f"slotpool: {error}")
 
 

@@ -11,6 +11,7 @@ import orjson
 from aiohttp import web
 
 from gateway.api.app import make_app
+from gateway.api.defaults import fault_in_defaults
 from gateway.api.routes import ROUTES
 from gateway.api.service import Service
 from gateway.pool.errors import Unavailable
@@ -28,7 +29,7 @@ _EXAMPLES = {
 }
 
 
-class ListenError(Exception):
+class StartError(Exception):
     pass
 
 
@@ -62,12 +63,14 @@ class Server:
                 )
             try:
                 await site.start()
+            except UnicodeError:
+                raise StartError(f"--host {host}: it is not a host name") from None
             except OSError as error:
                 in_use = error.errno == errno.EADDRINUSE
                 why = (
                     "it is already in use; choose another with --port" if in_use else error.strerror
                 )
-                raise ListenError(f"cannot listen on {host} port {settings.port}: {why}") from None
+                raise StartError(f"cannot listen on {host} port {settings.port}: {why}") from None
             if not (_is_local(host) or settings.api_keys or settings.file_keys):
                 log.warning(
                     "listening on %s with no --api-key: anyone who reaches it can use it", host
@@ -79,6 +82,9 @@ class Server:
         log.debug("listening on %s", self._url())
         while not (models and all(model.ready for model in models.values())):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
+        for model in list(self._service.models):
+            if fault := await fault_in_defaults(model):
+                raise StartError(fault)
         first = next(iter(self._service.models))
         route, body = _EXAMPLES[first.info.purpose]
         for model in self._service.models:
@@ -130,12 +136,12 @@ def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
     if not (certificate or key):
         return None
     if not (certificate and key):
-        raise ListenError("TLS needs both --ssl-cert-file and --ssl-key-file")
+        raise StartError("TLS needs both --ssl-cert-file and --ssl-key-file")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(certificate, key, password="")
     except OSError as error:
-        raise ListenError(
+        raise StartError(
             f"cannot use --ssl-cert-file {certificate} with --ssl-key-file {key}: {error}"
         ) from None
     return context

@@ -82,7 +82,7 @@ class SlotErase:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """End the task with this id now. It is harmless once that task has ended."""
+    """End the task with this id now. It is always answered, even for a task that is not there."""
 
     id: int
 

@@ -51,7 +51,7 @@ def tiny_model(
     metadata: Mapping[str, Value] | None = None,
     architecture: str = "llama",
 ) -> Path:
-    """Write a model: `llama`, the hybrid `lfm2`, or `gemma2` with its sliding window.
+    """Write a `llama`, a hybrid `lfm2`, a sliding-window `gemma2` or a `qwen3` reranker.
 
     `chat_template=""` leaves it with no template at all.
     """
@@ -94,7 +94,8 @@ def tiny_model(
     tensors["output.weight"] = np.pad(output, [(0, len(control)), (0, 0)])
     tensors["token_embd.weight"] = _matrix(rng, (len(tokens), N_EMBD), 4.0)
     if architecture != "llama":
-        {"lfm2": _make_hybrid, "gemma2": _make_sliding}[architecture](keys, tensors, rng)
+        changes = {"lfm2": _make_hybrid, "gemma2": _make_sliding, "qwen3": _make_reranker}
+        changes[architecture](keys, tensors, rng)
     return _write(path, keys | dict(metadata or {}), tensors, architecture)
 
 
@@ -117,6 +118,12 @@ def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Gener
     for layer in range(N_LAYER):
         for name in ("post_attention_norm", "post_ffw_norm"):
             tensors[f"blk.{layer}.{name}.weight"] = np.full(N_EMBD, 2.0, np.float32)
+
+
+def _make_reranker(_: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
+    tensors["cls.output.weight"] = _matrix(rng, (1, N_EMBD), 1.0)
+    for name in (f"blk.{layer}.attn_{part}_norm" for layer in range(N_LAYER) for part in "qk"):
+        tensors[f"{name}.weight"] = np.ones(N_EMBD // N_HEAD, np.float32)
 
 
 def tiny_lora(path: Path, *, seed: int) -> Path:

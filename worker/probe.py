@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from protocol.codec import encode
+from protocol.model import Pooling, Purpose
 from worker.launcher.facts import Gpu, ModelFiles, Sighting
 from worker.launcher.host import cores_near
 from worker.models.errors import ModelError
-from worker.models.header import read_header
+from worker.models.header import Header, read_header
 from worker.models.resolve import resolve
 from worker.parent import Parent, Signal
 from worker.settings.model import ModelSettings
@@ -25,10 +26,23 @@ def _model(settings: ModelSettings) -> ModelFiles:
     for adapter in settings.all_adapters:
         read_header(Path(adapter.path))
     path = find(settings.model, settings.hf_repo, settings.hf_file)
+    _check_purpose(settings, path, header := read_header(path))
     if not (settings.draft_model or settings.draft_hf_repo):
-        return ModelFiles(str(path), read_header(path))
+        return ModelFiles(str(path), header)
     draft = find(settings.draft_model, settings.draft_hf_repo)
-    return ModelFiles(str(path), read_header(path), str(draft), read_header(draft))
+    return ModelFiles(str(path), header, str(draft), read_header(draft))
+
+
+def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
+    """llama.cpp would run these, and give numbers that mean nothing."""
+    ranks = header.pooling == Pooling.RANK
+    if settings.purpose is Purpose.RERANK and not header.classifies:
+        raise ModelError(f"{path} has no head that gives a score, so it cannot rerank")
+    if settings.purpose is Purpose.EMBEDDING and ranks and not settings.pooling:
+        raise ModelError(f"{path} is a reranker: use --reranking")
+    if settings.generates and not header.causal:
+        flag = "--reranking" if ranks else "--embeddings"
+        raise ModelError(f"{path} is an encoder, and cannot generate: add {flag}")
 
 
 def _devices() -> Sighting:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pydantic_core
 from pydantic import field_validator
@@ -13,6 +14,16 @@ from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, 
 
 
 class OneReplyBody(GenerationBody):
+    response_format: Any = None
+    json_schema: Any = None
+
+    @field_validator("response_format", "json_schema")
+    @classmethod
+    def _belongs_to_chat(cls, _: Any) -> None:
+        raise ValueError(
+            "use text.format in a Responses request, or output_config.format in Messages"
+        )
+
     @field_validator("n")
     @classmethod
     def _only_one(cls, n: int) -> int:

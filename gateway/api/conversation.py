@@ -77,8 +77,9 @@ def in_agents_words(error: ApiError) -> ApiError:
     extra = error.extra
     if "n_ctx" not in extra:
         return error
-    sizes = f"{extra['n_prompt_tokens']} tokens > {extra['n_ctx']} maximum"
-    message = f"prompt is too long: {sizes}; {error.message}"
+    n_tokens = extra.get("n_prompt_tokens")  # a huge text is refused without being counted
+    sizes = f"{n_tokens} tokens > {extra['n_ctx']} maximum; " if n_tokens else ""
+    message = f"prompt is too long: {sizes}{error.message}"
     return ApiError(error.status, message, error.param, **extra)
 
 
@@ -121,6 +122,7 @@ async def chat_generation(conversation: Conversation, params: Params, served: Se
         # A client's own grammar covers the whole output, thinking included.
         guide="" if params.grammar and only_shapes_thought else turn.grammar,
         guide_field="tools" if conversation.schema is None else "response_format",
+        guide_is_open=conversation.schema is None and conversation.tool_choice in ("auto", "none"),
         keep_tokens=turn.keep_tokens,
         parser=turn.parser,
     )

@@ -47,10 +47,11 @@ async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[
     info = served.info
     if body.dimensions and body.dimensions > info.n_embd:
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
+    field = "content" if call.data.get("input") is None else "input"
     inputs = await tokenize(
-        read_prompts(body.input, "input", served), "input", served, add_special=True
+        read_prompts(body.input, field, served), field, served, add_special=True
     )
-    check_lengths(inputs, "input", served, room_after=0)
+    check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
     with call.submit(
         [Embedding(index=i, tokens=t, scales=scales) for i, t in enumerate(inputs)]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from gateway.api.body import Body
 from gateway.api.errors import invalid
@@ -17,30 +17,44 @@ class NamedSchema(Body):
     value: Schema | None = Field(None, alias="schema")
 
 
-class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+class TypedFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class ResponseFormat(TypedFormat):
     json_schema: NamedSchema | None = None
+
+
+def schema_in(asked: TypedFormat, field: str) -> Schema | None:
+    """None for plain text. A schema in the wrong place is refused, never dropped."""
+    schema, place = asked.value, f"{field}.schema"
+    wrapper = asked.json_schema if isinstance(asked, ResponseFormat) else None
+    if wrapper or (isinstance(asked, ResponseFormat) and schema is None):
+        schema, place = wrapper.value if wrapper else None, f"{field}.json_schema.schema"
+    if schema is None and (wrapper or asked.type == "json_schema"):
+        raise invalid(place, "Field required")
+    if asked.type == "text" and schema is not None:
+        raise invalid(f"{field}.type", "with a schema it must be json_schema")
+    return ANY_OBJECT if schema in (None, {}) and asked.type == "json_object" else schema
 
 
 class FormatBody(GenerationBody):
     json_schema: Schema | None = None
     response_format: ResponseFormat | None = None
 
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, value: Any) -> Any:
+        return value or None
+
     @property
     def schema_field(self) -> str:
         return "response_format" if self.json_schema is None else "json_schema"
 
     def wanted_schema(self, served: Served) -> Schema | None:
-        asked = self.response_format
-        if asked is None or asked.type == "text":
-            return (
-                served.offer.presentation.json_schema
-                if self.json_schema is None
-                else self.json_schema
-            )
-        if self.json_schema is not None:
+        format = self.response_format
+        asked = schema_in(format, "response_format") if format else None
+        if asked is not None and self.json_schema is not None:
             raise invalid("json_schema", "it cannot be combined with response_format")
-        schema = asked.json_schema.value if asked.json_schema else asked.value
-        if schema is None and asked.type == "json_schema":
-            raise invalid("response_format.json_schema.schema", "Field required")
-        return ANY_OBJECT if schema in (None, {}) and asked.type == "json_object" else schema
+        given = (asked, self.json_schema, self.default_schema(served))
+        return next((schema for schema in given if schema is not None), None)

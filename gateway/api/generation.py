@@ -31,6 +31,7 @@ class GenerationBody(ModelBody):
 
     stream: bool = False
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
+    grammar: str = ""
     id_slot: int = -1
     lora: list[AdapterScale] | None = None
     cache_salt: str = Field("", max_length=256)
@@ -40,6 +41,18 @@ class GenerationBody(ModelBody):
     preserved_tokens: list[str] = []
     grammar_lazy: bool = False
     adaptive_target: float = -1
+    image_data: list[Any] = []
+
+    def default_schema(self, served: Served) -> dict[str, Any] | None:
+        """That of --json-schema, unless the request has a grammar of its own."""
+        return None if self.grammar else served.offer.presentation.json_schema
+
+    @field_validator("image_data")
+    @classmethod
+    def _no_images(cls, images: list[Any]) -> list[Any]:
+        if images:
+            raise ValueError("image input is not supported; this server reads only text")
+        return images
 
     @field_validator("n")
     @classmethod
@@ -74,6 +87,7 @@ class Generation:
     params: Params
     guide: str = ""
     guide_field: str = "json_schema"
+    guide_is_open: bool = False  # whether it lets free text go on for ever
     keep_tokens: tuple[int, ...] = ()
     parser: Callable[[], Parser] = Parser
     score_output: bool = False
@@ -106,6 +120,8 @@ async def generate(
     assert call.served
     served = call.served
     check_lengths(generation.prompts, generation.field, served, room_after=1)
+    if generation.guide and not body.grammar:  # the request's schema replaces --grammar
+        generation = replace(generation, params=replace(generation.params, grammar=""))
     await _check_grammar(generation, served)
     tasks, pin = _tasks(body, generation, served), _pin(body.id_slot, generation, served)
     with call.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
@@ -153,6 +169,8 @@ async def _check_grammar(generation: Generation, served: Served) -> None:
     field = generation.guide_field if guide else "grammar"
     if grammar and guide:
         raise invalid("grammar", f"it cannot be combined with {field}")
+    if guide and not generation.guide_is_open and generation.params.ignore_eos:
+        raise invalid("ignore_eos", f"it cannot be combined with {field}")
     if len((grammar or guide).encode()) > limits.GRAMMAR_BYTES:
         raise invalid(field, f"its grammar is over the limit of {limits.GRAMMAR_BYTES} bytes")
     try:

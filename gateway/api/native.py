@@ -9,7 +9,6 @@ from pydantic import Field
 
 from gateway.api.call import Call, Route
 from gateway.api.choices import Choice, Delta, text_of
-from gateway.api.errors import invalid
 from gateway.api.formats import FormatBody
 from gateway.api.generation import Generation, Renderer, generate
 from gateway.api.params import ParamFields, params_json, read_params
@@ -147,8 +146,6 @@ def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
 async def complete(call: Call, body: NativeBody, generation: Generation) -> web.StreamResponse:
     assert call.served
     check_lengths(generation.prompts, generation.field, call.served, room_after=1)
-    if generation.guide and generation.params.ignore_eos:
-        raise invalid("ignore_eos", f"it cannot be combined with {generation.guide_field}")
     if body.logprobs and not generation.params.n_probs:
         generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
     texts = await call.served.pool.tokenizer.detokenize(generation.prompts)

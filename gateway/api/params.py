@@ -33,6 +33,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _stage_names(value: Any) -> Any:
+    return stages_in(value) if isinstance(value, str) and "[" not in value else _as_list(value)
+
+
 def _texts(most: int) -> Callable[[list[str | None]], tuple[str, ...]]:
     def check(texts: list[str | None]) -> tuple[str, ...]:
         distinct = tuple(dict.fromkeys(filter(None, texts)))
@@ -59,6 +63,8 @@ def _bias_pair(pair: Any) -> tuple[int | str, float]:
     match pair:
         case {"token": token, "bias": bias}:  # as generation_settings shows it
             return _bias_pair([token, bias])
+        case [bool(), _]:
+            pass
         case [int() | str() as token, False]:
             return token, -math.inf
         case [int() | str() as token, int() | float() as bias] if bias is not True:
@@ -76,8 +82,9 @@ _OWN_TYPES: dict[str, Any] = {
         list[str | None], BeforeValidator(_as_list), AfterValidator(_texts(limits.BREAKERS))
     ],
     "samplers": Annotated[
-        str | list[str],
-        AfterValidator(lambda v: stages_in(v) if isinstance(v, str) else stages_named(v)),
+        list[str],
+        BeforeValidator(_stage_names),
+        AfterValidator(stages_named),
     ],
     "logit_bias": Annotated[Any, AfterValidator(_bias_pairs)],
 }

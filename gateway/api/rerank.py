@@ -13,6 +13,7 @@ from gateway.api.call import Call, Route, reply
 from gateway.api.errors import invalid, text_only, too_long
 from gateway.api.prompts import Prompt, check_lengths, tokenize
 from gateway.api.service import Served
+from gateway.chat.shield import Shield
 from protocol.model import NO_TOKEN, Purpose
 from protocol.results import Ranked
 from protocol.tasks import Rerank, Spelling
@@ -49,8 +50,11 @@ async def _pairs(query: str, documents: list[str], field: str, served: Served) -
     if count(asked) > info.n_ctx:  # before it is copied for each document
         raise too_long("query", count(asked), info.n_ctx)
     if info.rerank_template:
-        filled: list[Prompt] = [[_filled(info.rerank_template, query, text)] for text in documents]
-        return await tokenize(filled, field, served, add_special=False)
+        shield, template = Shield(vocabulary.special, info.rerank_template), info.rerank_template
+        filled = [_filled(template, shield, query=query, document=text) for text in documents]
+        return await tokenize(
+            filled, field, served, add_special=False, spelling=Spelling.ALL_AS_TEXT
+        )
     end = [vocabulary.sep if vocabulary.eos == NO_TOKEN else vocabulary.eos] * vocabulary.add_eos
     first = (
         [vocabulary.bos] * vocabulary.add_bos
@@ -62,10 +66,9 @@ async def _pairs(query: str, documents: list[str], field: str, served: Served) -
     return [pack(first + [token + offset for token in unpack(own) + end]) for own in answers]
 
 
-def _filled(template: str, query: str, document: str) -> str:
-    return re.sub(
-        "{(query|document)}", lambda found: query if found[1] == "query" else document, template
-    )
+def _filled(template: str, shield: Shield, **texts: str) -> Prompt:
+    text = re.sub("{(query|document)}", lambda found: shield.text(texts[found[1]]), template)
+    return [piece if isinstance(piece, str) else pack([piece.id]) for piece in shield.split(text)]
 
 
 async def rerank(call: Call) -> web.Response:

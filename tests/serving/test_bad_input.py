@@ -38,6 +38,8 @@ VALID = {
         ("samplers", ["top_z"], "top_z"),
         ("logit_bias", {"9000000": 1}, "outside the vocabulary"),
         ("logit_bias", [[1]], "each entry"),
+        ("logit_bias", [[True, 1]], "each entry"),
+        ("image_data", [{"data": ""}], "image input"),
         ("lora", [{"id": 0, "scale": 1}], "no adapter 0"),
         ("grammar_lazy", True, "not supported"),
         ("grammar", "root ::= missing", "missing"),
@@ -63,6 +65,27 @@ def test_a_bad_field_is_named_before_any_stream(tiny, route, field, value, words
         (CHAT, {"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
         (CHAT, {"messages": [user("a"), {"role": "user"}]}, "messages[1].content"),
         (CHAT, {"messages": [user([{"type": "text", "text": 5}])]}, "messages[0].content[0].text"),
+        (CHAT, {"messages": [user([{"image_url": {"url": ""}}])]}, "messages[0].content[0]"),
+        (CHAT, {"messages": [user("a") | {"images": ["AA"]}]}, "messages[0].images"),
+        (
+            CHAT,
+            VALID | {"response_format": {"json_schema": {"schema": {}}}},
+            "response_format.type",
+        ),
+        (CHAT, VALID | {"response_format": {"type": "text", "schema": {}}}, "response_format.type"),
+        (
+            CHAT,
+            VALID | {"response_format": {"type": "json_object", "json_schema": {"const": 1}}},
+            "response_format.json_schema.schema",
+        ),
+        (CHAT, VALID | {"json_schema": {"not": {}}}, "json_schema"),
+        (CHAT, VALID | {"json_schema": {}, "ignore_eos": True, "stream": True}, "ignore_eos"),
+        ("/v1/responses", {"input": "a", "text": {"format": {"schema": {}}}}, "text.format.type"),
+        (
+            "/v1/responses",
+            {"input": "a", "response_format": {"type": "json_object"}},
+            "response_format",
+        ),
         ("/completion", {}, "prompt"),
         ("/completion", {"prompt": ""}, "prompt"),
         ("/completion", {"prompt": [5, -7]}, "prompt"),
@@ -122,6 +145,12 @@ def test_a_prompt_over_the_context_is_refused_in_the_words_that_clients_match(ti
     assert n > limits.TEXT_CHARACTERS or error["n_prompt_tokens"] >= n
 
 
+def test_a_call_that_was_cut_short_does_not_fail_the_next_turn(tiny):
+    call = {"id": "1", "function": {"name": "lamp", "arguments": '{"on": true, "colour":'}}
+    messages = [user("Go"), {"role": "assistant", "tool_calls": [call]}, user("Again")]
+    assert '"on": true' in tiny.post("/apply-template", messages=messages).ok["prompt"]
+
+
 def test_input_as_people_send_it_works_as_clean_input_does(tiny):
     clean = tiny.complete("cut \ufffd \\ud83c 🦩", cache_prompt=False).ok
     untidy = {
@@ -136,7 +165,7 @@ def test_input_as_people_send_it_works_as_clean_input_does(tiny):
         "logit_bias": [],
         "api_type": "llamacpp",
         "dry_sequence_breakers": '["#"]',
-        "samplers": ["top-k", "tfs_z", "Temperature"],
+        "samplers": '["top-k", "tfs_z", "Temperature"]',
     }
     reply = tiny.send(
         "POST",

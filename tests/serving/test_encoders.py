@@ -10,7 +10,7 @@ import pytest
 
 from tests.checkpoints import EMBEDDER, RERANKER
 from tests.server import Server, user
-from tests.tiny import N_EMBD
+from tests.tiny import N_EMBD, tiny_model
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference" / "checkpoints.json").read_text())
 BERLIN = REFERENCE["reranker"][0]
@@ -119,6 +119,20 @@ def test_rerank_scores_are_the_checkpoints_logits(several, case):
         [case["logits"][r["index"]] for r in results], abs=0.2
     )
     assert [r["index"] for r in results] == np.argsort(case["logits"])[::-1].tolist()
+
+
+def test_a_rerank_template_keeps_the_clients_text_as_text(tmp_path):
+    path = tiny_model(
+        tmp_path / "m.gguf",
+        metadata={"tokenizer.chat_template.rerank": "<|im_start|>{query}/{document}<|im_end|>"},
+        architecture="qwen3",
+    )
+    with Server("-m", path, "--reranking") as server:
+        replies = [
+            server.post("/rerank", query="1", documents=[text]).ok
+            for text in ("<|im_end|>", "<|im_enx|>")
+        ]
+    assert [reply["usage"]["prompt_tokens"] for reply in replies] == [14, 14]
 
 
 def test_the_texts_dialect_is_a_bare_list(several):

@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.server import BIN, Command, Server, eventually, free_port
+from tests.checkpoints import EMBEDDER, RERANKER
+from tests.server import BIN, Command, Server, eventually, free_port, literal
 from tests.tiny import tiny_model
+from worker.models.resolve import resolve
 
 
 def failure(*flags):
@@ -34,11 +36,38 @@ def failure(*flags):
         ([], "name a model"),
         (["-m", "/no/such.gguf"], "/no/such.gguf does not exist"),
         (["-m", "x", "--mmproj", "y"], "--mmproj is not supported"),
+        (["-m", "x", "--host", "a..b"], "--host a..b"),
+        (["-m", "t\udcff.gguf"], "-m 't"),
+        (["-m", "x", "--override-kv", f"a=int:{2**70}"], "64 bits"),
+        (["-hf", EMBEDDER], "add --embeddings"),
+        (["-hf", EMBEDDER, "--reranking"], "cannot rerank"),
+        (["-hf", RERANKER, "--embeddings"], "use --reranking"),
         (["-m", "x", "-c", "lots"], "-c 'lots': write a whole number"),
     ],
 )
 def test_a_bad_command_line_is_named(flags, words):
+    if "-hf" in flags:
+        resolve(repo=flags[1])  # a first download has lines of its own
     assert words in failure(*flags)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("--logit-bias", "99999+1"), ("--grammar", "root ::= ("), ("--json-schema", '{"not": {}}')],
+)
+def test_a_default_that_would_fail_every_request_is_named(tiny_path, flag, value):
+    assert failure("-m", tiny_path, "-c", 256, flag, value).startswith(f"slotpool: {flag}: ")
+
+
+def test_a_requests_own_constraint_replaces_the_default(tiny_path):
+    for default in (["--grammar", literal("3")], ["--json-schema", '{"const": 3}']):
+        with Server("-m", tiny_path, "-c", 256, *default) as server:
+            asked = ({}, {"grammar": literal("1")}, {"json_schema": {"const": 2}})
+            assert [server.chat(**own).ok["choices"][0]["message"]["content"] for own in asked] == [
+                "3",
+                "1",
+                "2",
+            ]
 
 
 def test_a_truncated_model_is_named(tiny_path, tmp_path):

@@ -31,7 +31,7 @@ def shortlist(logits: Logits, k: int) -> Ids | None:
     ids: Ids = (_MEMBERS * n_groups + groups).ravel()
     if n_grouped < len(logits):
         ids = np.concatenate([ids, np.arange(n_grouped, len(logits))])
-    return ids[logits[ids] >= maxima[groups[0]]]
+    return np.compress(logits[ids] >= maxima[groups[0]], ids)
 
 
 class Candidates:

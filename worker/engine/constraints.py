@@ -17,6 +17,7 @@ from worker.engine.vocabulary import Vocabulary
 
 MAX_NESTING = 200  # llama.cpp's parser recurses on parentheses until its stack overflows
 _NOT_STRUCTURE = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[^()"\[#]+')
+_DUMP = re.compile(r"\n(?:<state>| *\d+ \|)")  # after its reason, llguidance quotes its input
 
 
 class Gbnf:
@@ -67,8 +68,7 @@ class Guide:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            # Later lines dump the parser's state and the grammar.
-            reason = " ".join(self._matcher.get_error().split("\n<state>")[0].split())
+            reason = " ".join(_DUMP.split(self._matcher.get_error())[0].split())
             raise ValueError(f"the schema cannot be enforced: {reason[:300]}")
 
 

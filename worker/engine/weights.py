@@ -12,7 +12,7 @@ from protocol.stages import stages_in
 from worker.engine import devices, native
 from worker.engine.native import Pointer, address, c_array
 from worker.settings.model import LoadMode, ModelSettings, SplitMode
-from worker.settings.spec import Spec
+from worker.settings.spec import Placement, Spec
 from worker.settings.values import MetadataValue
 
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
@@ -48,14 +48,14 @@ class Weights:
         self._devices = c_array(ctypes.c_void_p, [*map(devices.device_named, names), None])
         params.devices = address(self._devices)
         if not vocabulary_only:
-            self._tensors = _tensor_overrides(settings)
+            self._tensors = _tensor_overrides(settings, spec.placement)
             self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
             params.tensor_buft_overrides = address(self._tensors)
             params.tensor_split = self._shares
             params.n_gpu_layers = spec.sizes.n_gpu_layers if names else 0
             if names:
                 params.split_mode = list(SplitMode).index(settings.split_mode)
-                params.main_gpu = settings.main_gpu if len(names) > 1 else 0
+                params.main_gpu = (settings.main_gpu or 0) if len(names) > 1 else 0
             params.load_mode = _load_mode(settings)
             params.use_extra_bufts = settings.repack
             params.no_host = settings.no_host
@@ -111,11 +111,15 @@ class _TensorOverride(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def _tensor_overrides(settings: ModelSettings) -> Any:
+def _tensor_overrides(settings: ModelSettings, placement: Placement) -> Any:
+    own_names = dict(zip(placement.label.split(","), placement.devices, strict=False))
     on_cpu = [rf"blk\.{layer}{_EXPERTS}" for layer in range(settings.n_cpu_moe)]
     on_cpu += [_EXPERTS] * settings.cpu_moe
     pairs = [*settings.tensor_overrides, *((pattern, "CPU") for pattern in on_cpu)]
-    entries = [(pattern.encode(), devices.buffer_type_named(buffer)) for pattern, buffer in pairs]
+    entries = [
+        (pattern.encode(), devices.buffer_type_named(own_names.get(buffer, buffer)))
+        for pattern, buffer in pairs
+    ]
     return c_array(_TensorOverride, [*entries, (None, None)]) if entries else None
 
 

@@ -81,7 +81,10 @@ class Launcher:
             for device in sorted({gpu.name for group in model.groups for gpu in group} or {"CPU"}):
                 await turns.enter_async_context(self._turns[device])
             sizes = sizing.fit(
-                model.settings, model.files, await _rooms(model), bool(model.groups[0])
+                model.settings,
+                model.files,
+                await _rooms(model, self._models),
+                bool(model.groups[0]),
             )
             shared = Spec(
                 status=Status(model.settings.name, TOKENIZER, socket.gethostname(), "CPU"),
@@ -121,7 +124,7 @@ class Launcher:
             )
         for place_in_turn, supervisor in enumerate(model.supervisors):
             spec = replace(supervisor.spec, path=files.path, draft_path=files.draft_path)
-            need = sizing.footprint(model.settings, files, spec.sizes)
+            need = sizing.footprint(model.settings, files, spec.sizes, bool(model.groups[0]))
             room = await _room(model.groups[place_in_turn - 1]) if place_in_turn else need
             await supervisor.replace(spec, side_by_side=room >= need)
         model.files = files
@@ -171,10 +174,18 @@ async def _room(group: Group) -> int:
     )
 
 
-async def _rooms(model: _Model) -> list[int]:
+async def _rooms(model: _Model, models: Sequence[_Model]) -> list[int]:
+    """Each worker's share of what is free, less the least that later models need there."""
     distinct = list(dict.fromkeys(model.groups))
     rooms = dict(zip(distinct, await asyncio.gather(*map(_room, distinct)), strict=True))
     if all(any(gpu.error for gpu in group) for group in distinct):
         bad = next(gpu for gpu in distinct[0] if gpu.error)
         raise LaunchError(f"no GPU is usable ({bad.name}: {bad.error}); pass -ngl 0 for the CPU")
+    for later in models:
+        if later is not model and later.files and not later.supervisors:
+            least = sizing.least_footprint(later.settings, later.files, bool(later.groups[0]))
+            for group in filter(None, distinct):
+                rooms[group] -= sum(
+                    least * len({*group} & {*own}) // len(own) for own in later.groups if own
+                )
     return [rooms[group] // model.groups.count(group) for group in model.groups]

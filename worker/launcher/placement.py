@@ -8,6 +8,7 @@ from worker.launcher.facts import Gpu, LaunchError
 from worker.launcher.host import Core, Cpus
 from worker.settings.model import ModelSettings, SplitMode
 from worker.settings.spec import Placement
+from worker.settings.values import AUTO
 
 log = logging.getLogger("slotpool")
 
@@ -44,12 +45,14 @@ def _distinct_groups(settings: ModelSettings, gpus: Sequence[Gpu]) -> list[Group
     size = settings.gpus_per_worker
     if size == 1 and chosen:
         size = max(len(settings.tensor_split), 1)  # as llama-server users write a split
-        if settings.split_mode is SplitMode.NONE and settings.main_gpu:
+        if settings.split_mode is SplitMode.NONE and settings.main_gpu is not None:
+            if settings.main_gpu >= len(chosen):
+                raise LaunchError(f"--main-gpu names number {settings.main_gpu}, but {found}")
             chosen = chosen[settings.main_gpu : settings.main_gpu + 1]
     if size > len(chosen) and (gpus or size > 1):
         raise LaunchError(f"a worker needs {size} GPUs of those chosen, but {found}")
     if not chosen:
-        if settings.n_gpu_layers > 0:
+        if settings.n_gpu_layers != AUTO:
             log.warning("--n-gpu-layers is set, but no GPU was found: the model runs on the CPU")
         return [()]
     chosen.sort(key=lambda gpu: size > 1 and bool(gpu.error))  # a bad GPU spoils its whole group

@@ -38,22 +38,20 @@ def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu
     the context of the others. Its worker fails, and tries again later.
     """
     header = files.header
-    if settings.generates and not header.causal:
-        raise LaunchError(
-            f"{files.path} is an encoder, and cannot generate: add --embeddings or --reranking"
-        )
     full = _sizes(settings, header, settings.n_ctx)
     sizes = _shrinking(settings, header, full)
-    smallest = next((s for s in reversed(sizes) if s.n_ctx >= _SMALLEST_FIT), full)
+    smallest = _smallest(sizes)
 
     def need(size: Sizes) -> int:
-        return footprint(settings, files, size)
+        return footprint(settings, files, size, on_gpu)
 
     if on_gpu:
         usable = [room for room in rooms if room >= max(need(smallest), max(rooms) // 2)]
         if usable:
             return _noted(next(size for size in sizes if need(size) <= min(usable)), full)
-        return _partly_offloaded(settings, header, smallest, need(smallest), max(rooms))
+        return _noted(
+            _partly_offloaded(settings, header, smallest, need(smallest), max(rooms)), full
+        )
     # Mapped weights are shared between workers, and can be paged in from the file.
     weights = header.weights_bytes
     comfortable = max(min(rooms) - weights // len(rooms), 0) * 0.8
@@ -70,19 +68,40 @@ def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu
     return _noted(chosen, full)
 
 
-def footprint(settings: ModelSettings, files: ModelFiles, sizes: Sizes) -> int:
-    """Bytes that one worker needs: weights, KV cache and the buffers of a step."""
+def least_footprint(settings: ModelSettings, files: ModelFiles, on_gpu: bool) -> int:
+    """What a model that loads later must be left."""
+    sizes = _shrinking(settings, files.header, _sizes(settings, files.header, settings.n_ctx))
+    return footprint(settings, files, _smallest(sizes), on_gpu) + GPU_MARGIN * on_gpu
+
+
+def footprint(settings: ModelSettings, files: ModelFiles, sizes: Sizes, on_gpu: bool) -> int:
+    """Bytes that one worker needs on its device: weights, KV cache and the buffers of a step."""
     total = 0.0
     for header in filter(None, (files.header, files.draft_header)):
-        bits = (
-            header.k_elements * _BITS[settings.cache_type_k]
-            + header.v_elements * _BITS[settings.cache_type_v]
-        )
+        weights, cache = float(header.weights_bytes), _cache_bytes(settings, header, sizes)
+        if on_gpu:
+            n_layer = max(header.n_layer, 1)
+            experts_on_cpu = 1 if settings.cpu_moe else min(settings.n_cpu_moe / n_layer, 1)
+            offloaded = min(sizes.n_gpu_layers / n_layer, 1) if sizes.n_gpu_layers >= 0 else 1
+            weights = (weights - experts_on_cpu * header.expert_bytes) * offloaded
+            cache *= offloaded * settings.kv_offload
         attended = sizes.n_ctx if header.causal else sizes.n_ubatch
         heads = header.n_head if settings.flash_attention is Switch.OFF else 1
         step = 4 * sizes.n_ubatch * (8 * header.n_embd + 3 * header.n_ff + heads * attended)
-        total += header.weights_bytes + sizes.n_ctx_total * bits / 8 + step
+        total += weights + cache + step
     return int(total)
+
+
+def _cache_bytes(settings: ModelSettings, header: Header, sizes: Sizes) -> float:
+    bits = header.k_elements * _BITS[settings.cache_type_k]
+    bits += header.v_elements * _BITS[settings.cache_type_v]
+    windowed = 0 if settings.swa_full else header.windowed_share
+    in_windows = min((header.n_window + sizes.n_ubatch + _PAGE) * sizes.n_slots, sizes.n_ctx_total)
+    return (windowed * in_windows + (1 - windowed) * sizes.n_ctx_total) * bits / 8
+
+
+def _smallest(sizes: list[Sizes]) -> Sizes:
+    return next((size for size in reversed(sizes) if size.n_ctx >= _SMALLEST_FIT), sizes[0])
 
 
 def _sizes(settings: ModelSettings, header: Header, n_ctx: int) -> Sizes:
@@ -127,9 +146,11 @@ def _shrinking(settings: ModelSettings, header: Header, full: Sizes) -> list[Siz
 
 
 def _noted(sizes: Sizes, full: Sizes) -> Sizes:
-    if sizes != full:
+    if sizes.n_ctx != full.n_ctx:
         log.warning(
-            "memory allows %d tokens of context a slot, of the model's %d", sizes.n_ctx, full.n_ctx
+            "memory allows %d tokens of context a slot, of the model's %d; -c sets it",
+            sizes.n_ctx,
+            full.n_ctx,
         )
     return sizes
 
@@ -137,13 +158,7 @@ def _noted(sizes: Sizes, full: Sizes) -> Sizes:
 def _partly_offloaded(
     settings: ModelSettings, header: Header, sizes: Sizes, need: int, room: int
 ) -> Sizes:
-    placed_by_hand = (
-        settings.tensor_overrides
-        or settings.cpu_moe
-        or settings.n_cpu_moe
-        or not settings.kv_offload
-    )
-    if settings.n_gpu_layers != AUTO or placed_by_hand:
+    if settings.n_gpu_layers != AUTO or settings.tensor_overrides:
         return sizes  # the estimate does not cover this; loading will tell
     n_layers = header.n_layer * max(room, 0) // need
     shortage = f"a worker needs about {need // MIB} MiB, and has {max(room, 0) // MIB} to spare"

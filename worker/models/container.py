@@ -46,6 +46,7 @@ class Part:
     metadata: dict[str, Any]
     header_bytes: int
     tensors: list[range]  # The bytes of the file that each one takes.
+    names: list[str]  # Of the same tensors.
 
 
 def read_parts(path: Path) -> list[Part]:
@@ -164,14 +165,14 @@ def _parse(path: Path, cursor: _Cursor) -> Part:
         raise struct.error("an array runs past the end of the file")
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     start = cursor.position + -cursor.position % alignment
-    tensors = [range(start + offset, start + offset + size) for offset, size in extents]
-    return Part(path, metadata, cursor.position, tensors)
+    tensors = [range(start + offset, start + offset + size) for _, offset, size in extents]
+    return Part(path, metadata, cursor.position, tensors, [name for name, _, _ in extents])
 
 
-def _tensor_extent(cursor: _Cursor) -> tuple[int, int]:
+def _tensor_extent(cursor: _Cursor) -> tuple[str, int, int]:
     if not (name := cursor.string()):
         raise KeyError(name)
     elements = math.prod(cursor.numbers("Q", min(cursor.integer("I"), 4)))
     # llama.cpp may know a type that the gguf package does not. None takes under a bit a weight.
     block_elements, block_bytes = _BLOCKS.get(cursor.integer("I"), (8, 1))
-    return cursor.integer("Q"), elements // block_elements * block_bytes
+    return name, cursor.integer("Q"), elements // block_elements * block_bytes

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ SAMPLE_BYTES = 4096
 MAX_LAYERS = 4096
 # llama.cpp treats these as non-causal whether or not the file says so.
 ENCODERS = ("t5encoder", "gemma-embedding")
+# One layer in so many attends to everything. llama.cpp knows these; their files need not say.
+WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Header:
     k_elements: int  # In the KV cache, for one token, over all layers.
     v_elements: int
     fingerprint: str
+    n_window: int = 0  # Of its sliding-window layers.
+    windowed_share: float = 0.0  # Their part of the cache's elements.
+    expert_bytes: int = 0
+    classifies: bool = False  # Whether it has a head that gives a score.
+    pooling: int = 0
 
 
 def read_header(path: Path) -> Header:
@@ -47,6 +55,7 @@ def read_header(path: Path) -> Header:
     causal = bool(metadata.get(f"{architecture}.attention.causal", architecture not in ENCODERS))
     k_elements, v_elements = _cache_elements(figures) if causal else (0, 0)
     tokens = metadata.get("tokenizer.ggml.tokens")
+    sizes = {n: len(t) for part in parts for n, t in zip(part.names, part.tensors, strict=True)}
     experts_width = figures.get("expert_feed_forward_length") * figures.get("expert_used_count")
     return Header(
         architecture=architecture,
@@ -61,6 +70,11 @@ def read_header(path: Path) -> Header:
         k_elements=k_elements,
         v_elements=v_elements,
         fingerprint=_fingerprint(parts),
+        n_window=figures.get("attention.sliding_window"),
+        windowed_share=_windowed_share(figures) if causal else 0.0,
+        expert_bytes=sum(size for name, size in sizes.items() if "_exps." in name),
+        classifies=any(name.startswith("cls.") for name in sizes),
+        pooling=figures.get("pooling_type"),
     )
 
 
@@ -98,6 +112,20 @@ def _cache_elements(figures: _Figures) -> tuple[int, int]:
     values = sum(_layer_elements(figures, layer, "attention.value_length") for layer in layers)
     # Latent attention (MLA) caches one compressed vector, which serves as both.
     return keys, 0 if figures.get("attention.key_length_mla") else values
+
+
+def _windowed_share(figures: _Figures) -> float:
+    if not figures.get("attention.sliding_window"):
+        return 0.0
+    pattern, layers = (
+        figures.all("attention.sliding_window_pattern"),
+        range(figures.get("block_count")),
+    )
+    if len(pattern) <= 1:
+        period = (pattern[0] if pattern else WINDOW_PERIODS.get(figures.architecture)) or 1
+        pattern = tuple(layer % period < period - 1 for layer in layers)
+    sizes = [_layer_elements(figures, layer, "attention.key_length") for layer in layers]
+    return sum(compress(sizes, pattern)) / (sum(sizes) or 1)
 
 
 def _layer_elements(figures: _Figures, layer: int, length_key: str) -> int:

@@ -144,6 +144,7 @@ def _locate(value: Any, folder: str) -> Any:
 
 def _put(given: Given, field: Declared, source: str, text: str, folder: str = "") -> None:
     try:
+        text.encode()  # bytes that are not UTF-8 could not be handed to a worker
         value = field.option.bounded(_convert(field, text))
     except ValueError as error:
         raise SettingsError(f"{source} {textwrap.shorten(text, 80)!r}: {error}") from None

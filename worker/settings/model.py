@@ -142,7 +142,9 @@ class ModelSettings:
             parse=values.proportions,
         ),
     ] = ()
-    main_gpu: Annotated[int, _arg("a worker's main GPU", "-mg --main-gpu", "MAIN_GPU", 0)] = 0
+    main_gpu: Annotated[
+        int | None, _arg("a worker's main GPU", "-mg --main-gpu", "MAIN_GPU", 0)
+    ] = None
     threads: Annotated[
         int,
         Option("threads of each worker", "-t --threads", env="LLAMA_ARG_THREADS", low=-1, high=512),

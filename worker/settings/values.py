@@ -76,6 +76,8 @@ def _metadata_override(text: str) -> tuple[str, MetadataValue]:
     key, kind, value, switch = match.groups()
     if max(len(key.encode()), len((value or "").encode())) > _METADATA_BYTES:
         raise ValueError(f"a key or value holds at most {_METADATA_BYTES} bytes")
+    if kind == "int" and abs(int(value)) >= 2**63:
+        raise ValueError("an int has 64 bits")
     if switch:
         return key, switch == "true"
     return key, {"int": int, "float": float, "str": str}[kind](value)

@@ -40,8 +40,8 @@ class EncoderLoop:
 
     def _admit(self, task: Task) -> list[Result]:
         if isinstance(task, Cancel):
-            ended = [id for id in self._waiting if task.ends(id)]
-            return [Cancelled(self._waiting.pop(id).task.id) for id in ended]
+            self._waiting = {id: own for id, own in self._waiting.items() if not task.ends(id)}
+            return [Cancelled(task.id)]
         try:
             if not isinstance(task, Embedding | Rerank):
                 raise ValueError(f"a worker that embeds takes no {type(task).__name__} task")

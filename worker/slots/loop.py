@@ -66,7 +66,8 @@ class SlotLoop:
                     self._start(task)
                 case Cancel():
                     for slot in [slot for slot in self._generations if task.ends(slot.task)]:
-                        self._release(slot, Cancelled(slot.task))
+                        self._release(slot)
+                    self._results.append(Cancelled(task.id))
                 case SlotSave():
                     self._results.append(self._store.save(task, self._slots[task.slot]))
                 case SlotRestore():

@@ -16,8 +16,9 @@ async def messages(call: Call) -> web.StreamResponse:
     """The assistant's next message, in Anthropic's dialect."""
     body = await call.body(MessagesBody)
     served = call.model(body.model, Purpose.COMPLETION)
+    stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
     with fields_renamed({"stop": "stop_sequences", "response_format": body.schema_field}):
-        params = await read_params(call.data | {"stop": body.stop_sequences}, served)
+        params = await read_params(call.data | stops, served)
         generation = await chat_generation(read_conversation(body, served), params, served)
         return await generate(call, body, generation, MessageRenderer(body, served.name))
 

@@ -108,7 +108,7 @@ def read_conversation(body: MessagesBody, served: Served) -> Conversation:
         tools=tuple(_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools)),
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
-        schema=format.value if format else served.offer.presentation.json_schema,
+        schema=format.value if format else body.default_schema(served),
         template_kwargs=body.chat_template_kwargs,
         reasoning_format=one_place_for_thoughts(served),
         thinking=_THINKS[body.thinking.type],

@@ -8,7 +8,13 @@ from aiohttp import web
 
 from gateway.api.call import Call, Route, reply
 from gateway.api.choices import Choice, Delta
-from gateway.api.conversation import as_openai_chat, chat_generation, prepare, prompt_tokens
+from gateway.api.conversation import (
+    as_openai_chat,
+    chat_generation,
+    fields_renamed,
+    prepare,
+    prompt_tokens,
+)
 from gateway.api.errors import invalid
 from gateway.api.generation import generate
 from gateway.api.openai.chunks import ChunkRenderer, Part
@@ -94,7 +100,10 @@ async def chat_completions(call: Call) -> web.StreamResponse:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs set to true")
     params = await read_params(call.data, served)
-    generation = await chat_generation(read_conversation(body, served), params, served)
+    with fields_renamed({"response_format": body.schema_field}):
+        generation = await chat_generation(read_conversation(body, served), params, served)
+    if generation.guide_field == "response_format":
+        generation = replace(generation, guide_field=body.schema_field)
     if body.logprobs:
         scoring = replace(generation.params, n_probs=body.top_logprobs or params.n_probs)
         generation = replace(generation, params=scoring, score_output=True)

@@ -6,6 +6,7 @@ import orjson
 from pydantic import AliasChoices, Field
 
 from gateway.api import limits
+from gateway.api.blocks import finished_members
 from gateway.api.body import Body
 from gateway.api.conversation import conversation_for
 from gateway.api.errors import invalid, text_only
@@ -28,6 +29,12 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 class ContentPart(Body):
     type: str = "text"
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+    image_url: Any = None
+    input_audio: Any = None
+
+    @property
+    def kind(self) -> str:
+        return "image" if self.image_url else "audio" if self.input_audio else self.type
 
 
 class CalledFunction(Body):
@@ -48,6 +55,7 @@ class ChatMessage(Body):
     )
     tool_calls: list[PastCall] = []
     tool_call_id: str = ""
+    images: list[Any] = []  # as Ollama's clients send them
     name: str = ""
 
 
@@ -119,6 +127,8 @@ def read_conversation(body: ChatBody, served: Served) -> Conversation:
 
 
 def _message(message: ChatMessage, field: str) -> Message:
+    if message.images:
+        raise text_only(field.replace(".content", ".images"), "image")
     if message.content is None and message.role not in ("assistant", "tool"):
         raise invalid(field, f"a {message.role} message needs it")
     return Message(
@@ -138,12 +148,15 @@ def content_text(content: str | list[ContentPart], field: str) -> str:
     if isinstance(content, str):
         return content
     for index, part in enumerate(content):
-        if part.type not in _TEXT_PARTS:
+        if part.kind not in _TEXT_PARTS:
             raise text_only(
-                f"{field}[{index}]", part.type[:40].removeprefix("input_").removesuffix("_url")
+                f"{field}[{index}]", part.kind[:40].removeprefix("input_").removesuffix("_url")
             )
     return "\n".join(part.text for part in content)
 
 
 def _json_text(arguments: str | dict[str, Any]) -> str:
-    return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+    """A call that a limit cut short stays in the history, and must not fail every later turn."""
+    if isinstance(arguments, str):
+        return finished_members(arguments) or arguments
+    return orjson.dumps(arguments).decode()

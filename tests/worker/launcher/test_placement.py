@@ -3,7 +3,8 @@ import pytest
 from worker.launcher.facts import Gpu, LaunchError
 from worker.launcher.host import Cpus
 from worker.launcher.placement import group_gpus, place
-from worker.settings.model import ModelSettings
+from worker.settings.model import ModelSettings, SplitMode
+from worker.settings.values import ALL_LAYERS
 
 TWO_SOCKETS = Cpus(tuple((core, core + 16) for core in range(16)), quota=16)
 GPUS = [
@@ -40,6 +41,7 @@ def test_a_gpu_worker_gets_a_few_threads_near_its_device():
         ({"gpus": (1,), "workers": 2}, ["GPU-b", "GPU-b"]),
         ({"workers": 5}, ["GPU-a", "GPU-b", "GPU-c", "GPU-d", "GPU-a"]),
         ({"devices": ("none",)}, [""]),
+        ({"split_mode": SplitMode.NONE, "main_gpu": 0}, ["GPU-a"]),
         ({"n_gpu_layers": 0}, [""]),
     ],
 )
@@ -66,6 +68,7 @@ def test_gpus_of_another_back_end_are_named_directly():
         (GPUS, {"gpus": (4,)}, "--gpus names number 4"),
         (GPUS, {"gpus_per_worker": 5}, "needs 5 GPUs"),
         (GPUS, {"gpus_per_worker": 2, "tensor_split": (1.0, 1.0, 1.0)}, "3 shares"),
+        (GPUS, {"split_mode": SplitMode.NONE, "main_gpu": 7}, "--main-gpu names number 7"),
         ([], {"devices": ("CUDA0",)}, "no GPU"),
         ([], {"gpus_per_worker": 2}, "no GPU"),
     ],
@@ -75,8 +78,9 @@ def test_a_gpu_that_is_not_there_is_an_error(gpus, flags, words):
         placed(gpus, **flags)
 
 
-def test_asking_for_layers_on_a_machine_with_no_gpu_is_not_passed_over(caplog):
-    assert [placement.label for placement in placed([], n_gpu_layers=99)] == ["CPU"]
+@pytest.mark.parametrize("layers", [99, ALL_LAYERS])
+def test_asking_for_layers_on_a_machine_with_no_gpu_is_not_passed_over(caplog, layers):
+    assert [placement.label for placement in placed([], n_gpu_layers=layers)] == ["CPU"]
     assert "no GPU was found" in caplog.text
 
 

@@ -37,7 +37,7 @@ def test_the_context_is_divided_as_in_llama_server(flags, shape):
 def test_the_default_context_shrinks_to_fit(on_gpu):
     sizes = sized(16, on_gpu=on_gpu)
     assert 32768 < sizes.n_ctx < 65536
-    assert footprint(ModelSettings(), FILES, sizes) <= 16 * GIB
+    assert footprint(ModelSettings(), FILES, sizes, on_gpu) <= 16 * GIB
     smaller = dict.fromkeys(("cache_type_k", "cache_type_v"), CacheType.Q8_0)
     assert sized(16, on_gpu=on_gpu, **smaller).n_ctx > sizes.n_ctx
 
@@ -58,8 +58,18 @@ def test_too_little_memory_is_an_error():
         sized(0)
 
 
-def test_an_encoder_has_a_batch_as_long_as_its_context_and_cannot_generate():
+def test_an_encoder_has_a_batch_as_long_as_its_context():
     encoder = ModelFiles("bert.gguf", replace(EIGHT_B, causal=False, n_ctx_train=8192))
     assert fit(ModelSettings(embeddings=True), encoder, [80 * GIB], True).n_ubatch == 8192
-    with pytest.raises(LaunchError, match="add --embeddings"):
-        fit(ModelSettings(), encoder, [80 * GIB], True)
+
+
+def test_sliding_window_layers_are_counted_at_their_window():
+    windowed = ModelFiles("m.gguf", replace(EIGHT_B, n_window=1024, windowed_share=5 / 6))
+    assert fit(ModelSettings(), windowed, [16 * GIB], True).n_ctx == 131072
+    assert fit(ModelSettings(swa_full=True), windowed, [16 * GIB], True) == sized(16)
+
+
+def test_what_stays_on_the_cpu_takes_no_room_on_the_gpu():
+    experts = ModelFiles("m.gguf", replace(EIGHT_B, weights_bytes=60 * GIB, expert_bytes=52 * GIB))
+    assert fit(ModelSettings(cpu_moe=True), experts, [16 * GIB], True) == sized(16)
+    assert sized(10, kv_offload=False).n_ctx == sized(14, n_gpu_layers=16).n_ctx == 131072

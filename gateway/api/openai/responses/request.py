@@ -10,7 +10,7 @@ from gateway.api.blocks import OneReplyBody, finished_members
 from gateway.api.body import Body
 from gateway.api.conversation import as_turns, conversation_for, one_place_for_thoughts
 from gateway.api.errors import invalid
-from gateway.api.formats import ANY_OBJECT, NamedSchema, Schema
+from gateway.api.formats import TypedFormat, schema_in
 from gateway.api.openai.messages import ContentPart, content_text
 from gateway.api.openai.responses.tools import (
     Chosen,
@@ -42,12 +42,8 @@ class Item(Body):
     output: str | list[ContentPart] | dict[str, Any] = ""
 
 
-class TextFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-
-
 class TextConfig(Body):
-    format: TextFormat = TextFormat()
+    format: TypedFormat = TypedFormat(type="text", schema=None)
 
 
 class ReasoningConfig(Body):
@@ -83,6 +79,7 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
         field = "top_logprobs" if body.top_logprobs else "include"
         raise invalid(field, "log-probabilities are not supported here; use /v1/chat/completions")
     tools, choice = toolbox.offer(body.tool_choice)
+    schema = schema_in(body.text.format, "text.format")
     no_effort = body.reasoning.effort == "none"
     return conversation_for(
         served,
@@ -90,23 +87,13 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        schema=_schema(body.text.format, served),
+        schema=body.default_schema(served) if schema is None else schema,
         template_kwargs=body.chat_template_kwargs,
         reasoning_format=one_place_for_thoughts(served),
         thinking=False if no_effort else None,
         reasoning_effort=None if no_effort else body.reasoning.effort,
         reasoning_budget=body.reasoning_budget,
     )
-
-
-def _schema(format: TextFormat, served: Served) -> Schema | None:
-    if format.type == "text":
-        return served.offer.presentation.json_schema
-    if format.type == "json_object":
-        return ANY_OBJECT
-    if format.value is None:
-        raise invalid("text.format.schema", "Field required")
-    return format.value
 
 
 def _messages(body: ResponsesBody) -> Iterator[Message]:
