@@ -178,7 +178,9 @@ class ModelPool:
         self.tokenizer.tick(elapsed, timeout)
         deadline = self._clock() - timeout
         for request in list(self._dispatcher.queue):
-            if not request.n_running and request.stalled_since < deadline:
+            if self._will_resume(request.waiting[0]):
+                request.stalled_since = self._clock()
+            elif not request.n_running and request.stalled_since < deadline:
                 self.tally.queue_timeouts += 1
                 self._fail(
                     request,
@@ -220,6 +222,7 @@ class ModelPool:
         match result:
             case Preempted() | Cancelled():
                 self.tally.preemptions += isinstance(result, Preempted)
+                job.pin = None
                 if not job.request.closed:
                     self._requeue(job)
             case Failure():
@@ -248,6 +251,15 @@ class ModelPool:
         job.request.n_running -= 1
         job.request.stalled_since = now
         return job
+
+    def _will_resume(self, job: Job) -> bool:
+        """A job that has begun is first in line, and may wait for as long as a worker is up."""
+        ready = (worker for worker in self.workers if worker.state is State.READY)
+        return (
+            bool(job.id)
+            and job.pin is None
+            and any(job.fingerprint in ("", w.fingerprint) for w in ready)
+        )
 
     def _requeue(self, job: Job) -> None:
         job.request.waiting.appendleft(job)

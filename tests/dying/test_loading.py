@@ -1,5 +1,7 @@
 """Deaths before a worker is ready."""
 
+import psutil
+
 from tests.dying.faults import FaultyServer
 from tests.server import eventually
 
@@ -38,3 +40,14 @@ def test_an_illegal_instruction_is_worked_around_with_advice(tiny_path):
     with FaultyServer("-m", tiny_path, "-c", 256, faults={"illegal": ""}) as server:
         assert server.complete().ok["tokens_predicted"] == 16
         assert "-fno-tree-dse" in server.log
+
+
+def test_a_process_that_cannot_be_started_is_tried_again(tiny_path):
+    with FaultyServer("-m", tiny_path, "-c", 256) as server:
+        gateway, pid = psutil.Process(server.process.pid), server.workers[0]["pid"]
+        limits = gateway.rlimit(psutil.RLIMIT_NOFILE)
+        gateway.rlimit(psutil.RLIMIT_NOFILE, (8, limits[1]))
+        psutil.Process(pid).kill()
+        eventually(lambda: "cannot start a process" in server.log)
+        gateway.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert server.complete().ok["tokens_predicted"] == 16

@@ -74,3 +74,23 @@ def test_a_stream_ends_on_the_weights_that_it_began_with(server, path):
     eventually(done)
     first, rest = server.begun(**free)
     assert tokens([first, *rest]) != old
+
+
+@pytest.mark.parametrize(
+    "change", [{"n_ctx_train": 128}, {"metadata": {"tokenizer.ggml.eos_token_id": 265}}]
+)
+def test_a_file_that_the_pool_cannot_take_is_refused_before_any_worker_stops(server, path, change):
+    before = server.children
+    tiny_model(path.with_name("new.gguf"), **change).replace(path)
+    eventually(reload(server, "needs a restart"))
+    assert server.children == before
+    assert_whole(*server.begun())
+
+
+def test_a_lone_workers_streams_move_to_its_replacement(tiny_path):
+    flags = ["--drain-timeout", 3600, "--worker-timeout", 3600]
+    with FaultyServer("-m", tiny_path, "-c", 256, *flags) as server:
+        with server.fault("hold-at", 12):
+            stream = server.begun()
+            eventually(reload(server, "reload is complete"))
+        assert_whole(*stream)

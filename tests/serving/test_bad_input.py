@@ -189,6 +189,11 @@ def test_a_grammar_that_leaves_no_token_fails_that_request_alone(tiny):
     )
 
 
+def test_an_ambiguous_grammar_fails_its_request_before_it_hangs_the_worker(tiny):
+    grammar = 'root ::= "1" root "b" | "1" root "c" | "1" root "d"'
+    assert "limit of 1 s a token" in tiny.complete(grammar=grammar, n_predict=40).error()["message"]
+
+
 def test_unknown_routes_and_methods_get_json(tiny):
     assert tiny.get("/nothing").error(404)["type"] == "not_found_error"
     assert "takes POST" in tiny.get("/completion").error(405)["message"]

@@ -225,7 +225,9 @@ def test_a_context_shift_keeps_going_and_still_ends(tmp_path, layout):
         )
         assert first_odds(0) == (199, pytest.approx(before, abs=0.05))  # it shared those cells
         server.post("/slots/0?action=erase").ok
-        kept = server.complete([*prompt[:50], 7], id_slot=1, n_predict=-1).ok
+        once = {"id_slot": 1, "n_predict": 60, "n_keep": 50, "n_discard": 100}
+        server.complete(prompt, **once).ok
+        kept = server.complete(prompt[:50] + prompt[150:], id_slot=1, n_predict=-1).ok
         assert (kept["timings"]["cache_n"], kept["tokens_predicted"], kept["stop_type"]) == (
             50,
             256,

@@ -184,6 +184,18 @@ def test_hybrid_and_sliding_window_models_reuse_prefixes_through_checkpoints(
         assert {slot["speculative"] for slot in server.get("/slots").ok} == {False}
 
 
+@pytest.mark.parametrize("flags", [["-kvu", "-ub", 64], ["-no-kvu", "--swa-full"]], ids=str)
+def test_sliding_window_conversations_side_by_side_are_as_they_are_cold(tmp_path, flags):
+    path = tiny_model(tmp_path / "m.gguf", n_ctx_train=4096, architecture="gemma2")
+    with Server("-m", path, "-np", 4, "-c", 8192, *flags, *EXACT) as server:
+        chats = [text(0, 100) + text(seed, 150) for seed in range(8)]
+        for turn in range(3):
+            replies = run(server, chats)
+            for chat, reply in zip(chats, replies, strict=True):
+                assert_same(reply, run(server, chat, cache_prompt=False, cache_salt="cold"))
+            chats = [chat[: -20 * turn or None] + text(turn, 300) for chat in chats]
+
+
 def test_a_full_shared_cache_delays_tasks_and_fails_none(tiny_path):
     with Server("-m", tiny_path, "-np", 4, "-c", 512, "-kvu", *EXACT) as server:
         prompts, sampled = (

@@ -15,15 +15,16 @@ State = bytes | bytearray | memoryview
 
 
 class KvCache:
-    def __init__(self, weights: Weights, context: Pointer, swa_full: bool, unified: bool) -> None:
+    def __init__(self, weights: Weights, context: Pointer, unified: bool) -> None:
         self._context, self._unified = context, unified
         self._memory = llama_cpp.llama_get_memory(context)
         model = weights.pointer
-        self._window: int = 0 if swa_full else llama_cpp.llama_model_n_swa(model)
+        # Even with --swa-full, a saved state holds only the last window.
+        self.window: int = llama_cpp.llama_model_n_swa(model)
         recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(
             model
         )
-        self.rewinds: bool = not (recurrent or self._window)
+        self.rewinds: bool = not (recurrent or self.window)
         """Whether any suffix of a sequence can be dropped."""
 
     def clear(self, sequence: int) -> None:
@@ -35,7 +36,7 @@ class KvCache:
         if n > llama_cpp.llama_memory_seq_pos_max(self._memory, sequence):
             return True
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
-        if oldest > max(0, n - max(self._window, 1)):
+        if oldest > max(0, n - max(self.window, 1)):
             return False
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
 

@@ -5,7 +5,9 @@ meaning. Schemas and tool calls run on llguidance, whose mask is a thousand time
 """
 
 import re
+import time
 import weakref
+from collections.abc import Callable
 
 import llama_cpp
 import numpy as np
@@ -13,8 +15,10 @@ from llguidance import LLMatcher
 
 from worker.engine import native
 from worker.engine.candidates import Candidates, Logits
+from worker.engine.native import Pointer
 from worker.engine.vocabulary import Vocabulary
 
+TOKEN_SECONDS = 1.0
 MAX_NESTING = 200  # llama.cpp's parser recurses on parentheses until its stack overflows
 _NOT_STRUCTURE = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[^()"\[#]+')
 _DUMP = re.compile(r"\n(?:<state>| *\d+ \|)")  # after its reason, llguidance quotes its input
@@ -34,16 +38,25 @@ class Gbnf:
 
     def allows(self, token: int) -> bool:
         self._candidates.set(np.zeros(1, np.float32), np.array([token]))
-        self._candidates.apply(self._sampler)
+        self._within_limit(self._candidates.apply)
         return bool(self._candidates.logits[0] == 0)
 
     def mask(self, logits: Logits) -> Logits:
         self._candidates.set(logits)
-        self._candidates.apply(self._sampler)
+        self._within_limit(self._candidates.apply)
         return self._candidates.logits.copy()
 
     def accept(self, token: int) -> None:
-        llama_cpp.llama_sampler_accept(self._sampler, token)
+        self._within_limit(lambda sampler: llama_cpp.llama_sampler_accept(sampler, token))
+
+    def _within_limit(self, act: Callable[[Pointer], None]) -> None:
+        """The work of an ambiguous grammar multiplies with each token, until the worker hangs."""
+        started = time.thread_time()
+        act(self._sampler)
+        if time.thread_time() - started > TOKEN_SECONDS:
+            raise ValueError(
+                f"the grammar takes longer than the limit of {TOKEN_SECONDS:g} s a token"
+            )
 
 
 class Guide:

@@ -39,7 +39,7 @@ class Engine:
         self._context = create_context(self._weights, spec, self.n_outputs)
         self.n_batch: int = llama_cpp.llama_n_batch(self._context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
-        self.cache = KvCache(self._weights, self._context, spec.settings.swa_full, sizes.unified)
+        self.cache = KvCache(self._weights, self._context, sizes.unified)
         self._batch = Batch(self.n_batch, sizes.n_slots)
         self._adapters = [self._weights.load_adapter(a.path) for a in spec.settings.all_adapters]
         self._scales: Scales = ()

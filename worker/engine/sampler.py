@@ -39,8 +39,9 @@ class Sampler:
         self._guide = Guide(task.guide, vocabulary) if task.guide else None
         self._bias_ids, self._biases = _biases(params, vocabulary)
         stages = stages_in_use(params)
-        self._chain = [(stage, self._make(stage)) for stage in stages]
-        self._remembering = [sampler for stage, sampler in self._chain if stage in REMEMBERING]
+        made = {stage: self._make(stage) for stage in set(stages)}
+        self._chain = [(stage, made[stage]) for stage in stages]
+        self._remembering = [made[stage] for stage in REMEMBERING & made.keys()]
         self._top_k = params.top_k if stages[:1] == [Stage.TOP_K] else 0
         self._greedy = _is_greedy(params, stages) and not params.post_sampling_probs
         self._place = 0

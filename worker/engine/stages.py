@@ -1,7 +1,9 @@
 """The deterministic sampler stages, which llama.cpp runs."""
 
 import ctypes
+import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import llama_cpp as lib
@@ -29,17 +31,25 @@ def _penalties(p: Params, vocabulary: Vocabulary) -> Pointer:
     )
 
 
+class _Dry:
+    """Finding the breakers reads the whole vocabulary, so tasks clone one that has done it."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, numbers: tuple[float, ...], breakers: tuple[str, ...]
+    ) -> None:
+        texts = c_array(ctypes.c_char_p, [text.encode() for text in breakers])
+        self.pointer = lib.llama_sampler_init_dry(vocabulary.pointer, *numbers, texts, len(texts))
+        weakref.finalize(self, lib.llama_sampler_free, self.pointer)
+
+
+_unused_dry = lru_cache(maxsize=16)(_Dry)
+
+
 def _dry(p: Params, vocabulary: Vocabulary) -> Pointer:
-    breakers = c_array(ctypes.c_char_p, [text.encode() for text in p.dry_sequence_breakers])
     base = p.dry_base if p.dry_base >= 1 else Params().dry_base
-    return lib.llama_sampler_init_dry(
-        vocabulary.pointer,
-        p.dry_multiplier,
-        base,
-        p.dry_allowed_length,
-        p.dry_penalty_last_n,
-        breakers,
-        len(breakers),
+    numbers = p.dry_multiplier, base, p.dry_allowed_length, p.dry_penalty_last_n
+    return lib.llama_sampler_clone(
+        _unused_dry(vocabulary, numbers, p.dry_sequence_breakers).pointer
     )
 
 

@@ -20,6 +20,7 @@ log = logging.getLogger("slotpool")
 T = TypeVar("T")
 
 _LINE_BYTES = 2**20
+_SIGNAL_NAMES = {int(each): each.name for each in signal.Signals}
 
 
 class Child:
@@ -40,16 +41,19 @@ class Child:
         relayed: bool = True,
     ) -> "Child":
         """The child has a session of its own, so that Ctrl-C reaches only the launcher."""
-        process = await asyncio.create_subprocess_exec(
-            # -P keeps a worker.py in the user's folder from shadowing ours.
-            *(sys.executable, "-P", "-m", *command.split()),
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE if relayed else None,
-            env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
-            start_new_session=True,
-            limit=_LINE_BYTES,
-        )
+        try:
+            process = await asyncio.create_subprocess_exec(
+                # -P keeps a worker.py in the user's folder from shadowing ours.
+                *(sys.executable, "-P", "-m", *command.split()),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE if relayed else None,
+                env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
+                start_new_session=True,
+                limit=_LINE_BYTES,
+            )
+        except OSError as error:
+            raise LaunchError(f"cannot start a process: {error.strerror}") from None
         child = cls(process, label)
         child.write(encode(request).hex())
         return child
@@ -93,7 +97,7 @@ class Child:
         status = await self._process.wait()
         await self._relay
         how = (
-            f"it was killed by {signal.Signals(-status).name}"
+            f"it was killed by {_SIGNAL_NAMES.get(-status, -status)}"
             if status < 0
             else f"it exited with status {status}"
         )

@@ -118,15 +118,18 @@ class Launcher:
     async def _roll(self, model: _Model) -> None:
         assert model.files
         old, new = model.files.header, (files := await _fetch(model.settings)).header
-        if (old.architecture, old.n_vocab) != (new.architecture, new.n_vocab):
-            raise LaunchError(
-                f"{files.path} now holds another kind of model, which needs a restart"
-            )
+        n_ctx = model.supervisors[0].spec.sizes.n_ctx
+        if len({(h.vocabulary, min(h.n_ctx_train, n_ctx)) for h in (old, new)}) > 1:
+            raise LaunchError(f"{files.path} has another vocabulary or context: it needs a restart")
+        # While a lone worker drains, nothing new can start. Its streams can move instead.
+        lone = len(model.ids) == 1 and old.fingerprint == new.fingerprint
         for place_in_turn, supervisor in enumerate(model.supervisors):
             spec = replace(supervisor.spec, path=files.path, draft_path=files.draft_path)
             need = sizing.footprint(model.settings, files, spec.sizes, bool(model.groups[0]))
             room = await _room(model.groups[place_in_turn - 1]) if place_in_turn else need
-            await supervisor.replace(spec, side_by_side=room >= need)
+            await supervisor.replace(
+                spec, side_by_side=room >= need, drains=room < need or not lone
+            )
         model.files = files
 
     def _shelf_bytes(self, settings: ModelSettings) -> int:

@@ -55,11 +55,11 @@ class Supervisor:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def replace(self, spec: Spec, *, side_by_side: bool) -> None:
+    async def replace(self, spec: Spec, *, side_by_side: bool, drains: bool) -> None:
         """Raises LaunchError if the new one does not load, and then the old spec stays in force."""
         child = await self._load(spec, announce=False) if side_by_side else None
         try:
-            if self._status.state is State.READY:
+            if drains and self._status.state is State.READY:
                 self._report(state=State.DRAINING)
                 await self._watcher.drained(self._status)
             await self.stop()
@@ -120,9 +120,11 @@ class Supervisor:
             "CUDA_VISIBLE_DEVICES": spec.placement.cuda_visible,
             "OPENBLAS_NUM_THREADS": "1",
         }
-        child = await Child.start(
-            "worker.main", self._role, replace(spec, status=self._status), environment
-        )
+        spec = replace(spec, status=self._status)
+        try:
+            child = await Child.start("worker.main", self._role, spec, environment)
+        except LaunchError as error:
+            raise _LoadFailed(str(error), explained=True) from None
         try:
             if announce:
                 self._report(state=State.LOADING, pid=child.pid)
@@ -132,7 +134,7 @@ class Supervisor:
         except asyncio.CancelledError:
             await child.end()
             raise
-        raise _LoadFailed(await child.end(), child)
+        raise _LoadFailed(await child.end(), explained=child.gave_reason, died_of=child.died_of)
 
     def _serve(self, child: Child) -> Child:
         self._report(state=State.READY, pid=child.pid)
@@ -143,15 +145,15 @@ class Supervisor:
 
     def _after(self, failure: "_LoadFailed") -> None:
         settings = self.spec.settings
-        if failure.child.died_of == signal.SIGILL and settings.repack:
+        if failure.died_of == signal.SIGILL and settings.repack:
             log.warning(_SIGILL_ADVICE)
             self.spec = replace(self.spec, settings=replace(settings, repack=False))
         elif not self.first_load.done() and (
-            failure.child.gave_reason or self._status.restarts + 1 >= _FIRST_TRIES
+            failure.explained or self._status.restarts + 1 >= _FIRST_TRIES
         ):
-            hint = "; there may be too little memory" * (failure.child.died_of == signal.SIGKILL)
+            hint = "; there may be too little memory" * (failure.died_of == signal.SIGKILL)
             unexplained = f"{self._role} failed to load: {failure}{hint}"
-            self.first_load.set_result(str(failure) if failure.child.gave_reason else unexplained)
+            self.first_load.set_result(str(failure) if failure.explained else unexplained)
 
     def _report(self, **changes: object) -> None:
         self._status = replace(self._status, **changes)  # type: ignore[arg-type]
@@ -159,6 +161,6 @@ class Supervisor:
 
 
 class _LoadFailed(LaunchError):
-    def __init__(self, reason: str, child: Child) -> None:
+    def __init__(self, reason: str, *, explained: bool, died_of: int = 0) -> None:
         super().__init__(reason)
-        self.child = child
+        self.explained, self.died_of = explained, died_of

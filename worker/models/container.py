@@ -4,6 +4,7 @@
 vocabulary. This reader steps over long arrays and keeps only their length.
 """
 
+import hashlib
 import math
 import mmap
 import stat
@@ -47,6 +48,7 @@ class Part:
     header_bytes: int
     tensors: list[range]  # The bytes of the file that each one takes.
     names: list[str]  # Of the same tensors.
+    vocabulary: str  # A digest of the tokenizer's entries.
 
 
 def read_parts(path: Path) -> list[Part]:
@@ -155,18 +157,22 @@ def _parse(path: Path, cursor: _Cursor) -> Part:
         raise ModelError(f"{path} has GGUF version {version}; little-endian versions 2 and 3 work")
     n_tensors, n_keys = cursor.numbers("Q", 2)
     metadata: dict[str, Any] = {}
+    vocabulary = hashlib.sha256()
     for _ in range(n_keys):
         # The zeros of a preallocated download would otherwise read as keys without end.
         if not (key := cursor.string()):
             raise KeyError(key)
-        metadata[key] = cursor.value()
+        begins, metadata[key] = cursor.position, cursor.value()
+        if key.startswith("tokenizer.ggml."):
+            vocabulary.update(cursor.data[begins : cursor.position])
     extents = [_tensor_extent(cursor) for _ in range(n_tensors)]
     if cursor.position > len(cursor.data):
         raise struct.error("an array runs past the end of the file")
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     start = cursor.position + -cursor.position % alignment
     tensors = [range(start + offset, start + offset + size) for _, offset, size in extents]
-    return Part(path, metadata, cursor.position, tensors, [name for name, _, _ in extents])
+    names = [name for name, _, _ in extents]
+    return Part(path, metadata, cursor.position, tensors, names, vocabulary.hexdigest())
 
 
 def _tensor_extent(cursor: _Cursor) -> tuple[str, int, int]:

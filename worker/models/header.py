@@ -40,6 +40,7 @@ class Header:
     expert_bytes: int = 0
     classifies: bool = False  # Whether it has a head that gives a score.
     pooling: int = 0
+    vocabulary: str = ""  # A digest.
 
 
 def read_header(path: Path) -> Header:
@@ -74,6 +75,7 @@ def read_header(path: Path) -> Header:
         windowed_share=_windowed_share(figures) if causal else 0.0,
         expert_bytes=sum(size for name, size in sizes.items() if "_exps." in name),
         classifies=any(name.startswith("cls.") for name in sizes),
+        vocabulary=parts[0].vocabulary,
         pooling=figures.get("pooling_type"),
     )
 

@@ -44,9 +44,9 @@ def shift_if_full(slot: Slot, generation: Generation, cache: KvCache) -> None:
     context = slot.cached.tokens + slot.pending
     del context[start : start + n]
     if start + n <= slot.position and cache.cut(slot.sequence, start, n):
-        n_cached = slot.position - n
+        n_cached, cut_at = slot.position - n, start
     else:
         cache.clear(slot.sequence)  # and compute it all again
-        n_cached = 0
-    slot.cached = replace(slot.cached, tokens=context[:n_cached], checkpoints=[])
+        n_cached, cut_at = 0, None
+    slot.cached = replace(slot.cached, tokens=context[:n_cached], checkpoints=[], cut_at=cut_at)
     slot.pending = context[n_cached:]

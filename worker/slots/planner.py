@@ -23,6 +23,10 @@ class Planner:
         # In a shared cache on a CPU, each prompt token of a mixed batch pays for the streams'
         # contexts too. Two steps are then twice as fast as one.
         self._alternates = spec.sizes.unified and not spec.placement.devices
+        self._most_tokens = engine.n_batch
+        if spec.sizes.unified and engine.cache.window:
+            # Planning a second physical batch purges cells that the first one still needs.
+            self._most_tokens = max(engine.n_ubatch, spec.sizes.n_slots)
         seconds = engine.warm_up()
         self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
         self._turn = Turn()
@@ -38,7 +42,7 @@ class Planner:
         for slot in streams if self._shifts else ():
             shift_if_full(slot, generations[slot], self._engine.cache)
         self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
-        budget = Budget(self._engine.n_batch, self._prefill_budget, self._engine.n_outputs)
+        budget = Budget(self._most_tokens, self._prefill_budget, self._engine.n_outputs)
         prompts = [
             s for s in slots if s.phase is Phase.PREFILL and s.key.scales == self._turn.scales
         ]
@@ -46,7 +50,11 @@ class Planner:
             just_prefilled = self._n_prefilled > 0
             budget = budget._replace(streams=just_prefilled, prompts=not just_prefilled)
         if self._drafter and streams and budget.streams:
-            _draft(self._drafter, {slot: generations[slot] for slot in streams})
+            _draft(
+                self._drafter,
+                {slot: generations[slot] for slot in streams},
+                budget.outputs - len(streams),
+            )
         plan = schedule(slots, self._turn.scales, budget)
         prefilling = {slot.sequence for slot in prompts}
         self._n_prefilled = sum(len(c.tokens) for c in plan.chunks if c.sequence in prefilling)
@@ -57,9 +65,9 @@ class Planner:
         self._pace.record(seconds, self._n_prefilled, self._prefill_budget)
 
 
-def _draft(drafter: Drafter, streams: Mapping[Slot, Generation]) -> None:
+def _draft(drafter: Drafter, streams: Mapping[Slot, Generation], most: int) -> None:
     wishes = [
-        Wish(slot, own.task.params, min(own.task.params.speculative_n_max, own.room - 1))
+        Wish(slot, own.task.params, min(own.task.params.speculative_n_max, own.room - 1, most))
         for slot, own in streams.items()
     ]
     for (slot, params, _), draft in zip(wishes, drafter.draft(wishes), strict=True):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from protocol.tokens import common_prefix
+from protocol.tokens import common_prefix, count
 from worker.engine.cache import KvCache
 from worker.slots.shelf import Shelf
 from worker.slots.slot import Cached, Checkpoint, Phase, Slot
@@ -91,7 +91,8 @@ class Reuse:
         return True
 
     def _offer(self, cached: Cached, slot: Slot, prompt: bytes) -> Offer:
-        shared = common_prefix(cached.tokens.tobytes(), prompt) if cached.key == slot.key else 0
+        sound = cached.tokens[: cached.cut_at].tobytes() if cached.key == slot.key else b""
+        shared = common_prefix(sound, prompt)
         if self._cache.rewinds or shared == len(cached.tokens):
             return Offer(shared, shared, cached)
         reached = [c.position for c in cached.checkpoints if c.position <= shared]
@@ -124,9 +125,9 @@ class Reuse:
 
     def _shelve(self, slot: Slot, n_staying: int) -> None:
         cached = slot.cached
-        if not self._shelf.capacity or len(cached.tokens) - n_staying < WORTH_A_COPY:
+        packed = cached.tokens[: cached.cut_at].tobytes()
+        if not self._shelf.capacity or count(packed) - n_staying < WORTH_A_COPY:
             return
-        packed = cached.tokens.tobytes()
         for other in [other for other in self._shelf if other.key == cached.key]:
             if packed.startswith(other.tokens.tobytes()):
                 self._shelf.take(other)

@@ -41,6 +41,7 @@ class Cached:
     key: CacheKey = field(default_factory=CacheKey)
     tokens: "array[int]" = field(default_factory=token_array)
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    cut_at: int | None = None  # after a context shift: the rest still depends on dropped tokens
 
 
 @dataclass(eq=False, slots=True)

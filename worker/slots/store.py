@@ -36,13 +36,14 @@ class SlotStore:
 
     def save(self, task: SlotSave, slot: Slot) -> SlotSaved:
         path, (scales, salt) = self._path(task.filename), slot.cached.key
+        sound = slot.cached.cut_at is None
         content = SlotFile(
             fingerprint=self._info.fingerprint,
-            layout=self._layout,
+            layout=self._layout if sound else "",
             tokens=slot.cached.tokens.tobytes(),
             adapters=tuple(pair for pair in zip(self._adapters, scales, strict=False) if pair[1]),
             salt=salt,
-            state=self._engine.cache.save(slot.sequence) if slot.position else b"",
+            state=self._engine.cache.save(slot.sequence) if slot.position and sound else b"",
         )
         return SlotSaved(task.id, slot.position, slotfile.write(path, content))
 

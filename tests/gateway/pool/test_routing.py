@@ -3,6 +3,7 @@ import pytest
 from gateway.pool.errors import PoolError, Unavailable
 from gateway.pool.model import MAX_STRIKES
 from protocol.messages import Step
+from protocol.results import Preempted
 from tests.gateway.pool.scripted import ScriptedPool
 
 
@@ -103,6 +104,16 @@ def test_a_long_stream_that_makes_headway_outlives_any_number_of_deaths():
             worker.join()
     scripted.finish()
     assert [len(news.text) for news in request.take()] == [200]
+
+
+def test_a_preempted_stream_does_not_time_out_while_its_worker_is_up():
+    scripted = ScriptedPool(1)
+    [worker], _, young = scripted.workers, scripted.submit(), scripted.submit()
+    worker.end(Preempted(young.jobs[0].id))
+    scripted.now += 1000
+    scripted.pool.tick(1000)
+    scripted.finish()
+    assert [news.text for news in young.take()] == ["xxx"]
 
 
 def test_a_stream_never_moves_to_other_weights():

@@ -34,7 +34,7 @@ def parts(tmp_path: Path) -> list[Path]:
 
 
 def test_the_figures_of_a_model(model: Path) -> None:
-    assert replace(read_header(model), fingerprint="") == Header(
+    assert replace(read_header(model), fingerprint="", vocabulary="") == Header(
         architecture="llama",
         n_ctx_train=256,
         n_layer=2,
@@ -156,3 +156,8 @@ def test_a_near_miss_says_what_would_work(model: Path) -> None:
             resolve(path=str(path))
     with pytest.raises(ModelError, match="add -hf"):
         resolve(file="tiny.gguf")
+
+
+def test_sliding_window_layers_are_known_from_the_architecture(tmp_path):
+    header = read_header(tiny_model(tmp_path / "m.gguf", architecture="gemma2"))
+    assert (header.n_window, header.windowed_share) == (16, 0.5)
