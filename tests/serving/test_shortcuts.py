@@ -74,6 +74,11 @@ def test_any_mix_of_copies_and_restores_in_one_step_is_right(server):
             assert_same(reply, run(server, prompt, cache_prompt=False, cache_salt="cold"))
 
 
+def test_a_tail_of_nearly_a_tile_is_right_however_much_of_the_cache_it_takes(server):
+    run(server, text(15, 400))
+    assert cached_and_right(server, text(15, 400) + text(16, 60)) in (396, 400)
+
+
 def test_a_salt_keeps_caches_apart(server):
     run(server, text(14), cache_salt="ann")
     assert [

@@ -44,7 +44,11 @@ class SlotLoop:
         self._slots = [Slot(id, sequence=id) for id in range(info.n_slots)]
         self._generations: dict[Slot, Generation] = {}  # oldest first
         self._reuse = Reuse(
-            self._slots, engine.cache, Shelf(spec.shelf_bytes), spec.settings.n_checkpoints
+            self._slots,
+            engine.cache,
+            Shelf(spec.shelf_bytes),
+            spec.settings.n_checkpoints,
+            not spec.placement.devices,
         )
         self._planner = Planner(self._slots, engine, spec, drafter)
         self._results: list[Result] = []

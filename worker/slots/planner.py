@@ -13,6 +13,8 @@ from worker.slots.packing import Packer
 from worker.slots.scheduler import Budget, Turn, next_turn, schedule
 from worker.slots.slot import Phase, Slot
 
+_OLDEST_EVERY = 4  # prefill steps
+
 
 class Planner:
     def __init__(
@@ -20,9 +22,9 @@ class Planner:
     ) -> None:
         self._engine, self._drafter = engine, drafter
         self._packer = None if spec.sizes.unified else Packer(slots, engine.cache)
-        # In a shared cache on a CPU, each prompt token of a mixed batch pays for the streams'
-        # contexts too. Two steps are then twice as fast as one.
-        self._alternates = spec.sizes.unified and not spec.placement.devices
+        # On a CPU, prompt tokens that share a batch with streams lose the fast attention, or pay
+        # for the streams' contexts too. Two steps are then much quicker than one.
+        self._alternates = not spec.placement.devices
         self._most_tokens = engine.n_batch
         if spec.sizes.unified and engine.cache.window:
             # Planning a second physical batch purges cells that the first one still needs.
@@ -31,7 +33,7 @@ class Planner:
         self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
         self._turn = Turn()
         self._shifts = spec.settings.context_shift
-        self._prefill_budget = self._n_prefilled = 0
+        self._prefill_budget = self._n_prefilled = self._n_prefills = 0
 
     def plan(self, generations: Mapping[Slot, Generation]) -> Plan:
         if self._packer:
@@ -42,7 +44,13 @@ class Planner:
         for slot in streams if self._shifts else ():
             shift_if_full(slot, generations[slot], self._engine.cache)
         self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
-        budget = Budget(self._most_tokens, self._prefill_budget, self._engine.n_outputs)
+        oldest_first = self._n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1
+        budget = Budget(
+            self._most_tokens,
+            self._prefill_budget,
+            self._engine.n_outputs,
+            oldest_first=oldest_first,
+        )
         prompts = [
             s for s in slots if s.phase is Phase.PREFILL and s.key.scales == self._turn.scales
         ]
@@ -58,6 +66,7 @@ class Planner:
         plan = schedule(slots, self._turn.scales, budget)
         prefilling = {slot.sequence for slot in prompts}
         self._n_prefilled = sum(len(c.tokens) for c in plan.chunks if c.sequence in prefilling)
+        self._n_prefills += self._n_prefilled > 0
         return plan
 
     def record(self, seconds: float) -> None:

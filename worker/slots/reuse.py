@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from protocol.tokens import common_prefix, count
 from worker.engine.cache import KvCache
+from worker.slots.pace import TILE
 from worker.slots.shelf import Shelf
 from worker.slots.slot import Cached, Checkpoint, Phase, Slot
 
 WORTH_A_COPY = 32  # tokens; fewer are computed again
 _COPY_SECONDS = 0.05  # once a step has copied for this long, further tasks wait for the next
 _TEMPLATE_TAIL = 8  # a chat's next prompt may differ from this one in its last few tokens
+# After a long context, a whole tile takes less time than this part of one.
+_MOST_OF_A_TILE, _LONG_CONTEXT = 48, 384
 
 
 class Offer(NamedTuple):
@@ -22,8 +25,9 @@ class Offer(NamedTuple):
 
 class Reuse:
     def __init__(
-        self, slots: Sequence[Slot], cache: KvCache, shelf: Shelf, n_checkpoints: int
+        self, slots: Sequence[Slot], cache: KvCache, shelf: Shelf, n_checkpoints: int, on_cpu: bool
     ) -> None:
+        self._fills_tiles = on_cpu and cache.rewinds
         self._slots, self._cache, self._shelf = slots, cache, shelf
         self._n_checkpoints = 0 if cache.rewinds else n_checkpoints
 
@@ -79,6 +83,9 @@ class Reuse:
         elif best is not own:
             self._cache.copy(homes[best.cached].sequence, slot.sequence)
 
+        nearly_a_tile = _MOST_OF_A_TILE <= len(slot.pending) - best.shared < TILE
+        if self._fills_tiles and nearly_a_tile and best.shared >= _LONG_CONTEXT:
+            best = best._replace(shared=len(slot.pending) - TILE)
         n = self._go_back(slot, best)
         checkpoints = [c for c in best.cached.checkpoints if c.position <= n]
         slot.cached = Cached(slot.task, slot.key, slot.pending[:n], checkpoints)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from protocol.tasks import Scales
 from worker.engine.plan import Chunk, Plan
+from worker.slots.pace import TILE
 from worker.slots.slot import Phase, Slot
 
 TURN_STEPS = 16  # switching adapters reserves the graph again, so a set keeps the engine a while
@@ -16,6 +17,7 @@ class Budget(NamedTuple):
     outputs: int
     streams: bool = True  # these two are false in a step that leaves one kind of work out
     prompts: bool = True
+    oldest_first: bool = False  # now and then, so that short prompts cannot starve a long one
 
 
 class Turn(NamedTuple):
@@ -39,7 +41,7 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     prompts = [slot for slot in running if slot.phase is Phase.PREFILL and budget.prompts]
     tokens, outputs = budget.tokens - len(streams), budget.outputs - len(streams)
     chunks = []
-    for slot, share in _shares(prompts, min(tokens, budget.prefill)):
+    for slot, share in _shares(prompts, min(tokens, budget.prefill), budget.oldest_first):
         n = min(share, outputs) if slot.scores_prompt else share
         if n > 0 and outputs > 0:
             n_outputs = n if slot.scores_prompt else int(n == len(slot.pending))
@@ -57,18 +59,14 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     return Plan(sorted(chunks), scales)
 
 
-def _shares(prompts: list[Slot], tokens: int) -> list[tuple[Slot, int]]:
-    """Shortest first, but the oldest is sure of a quarter, so that it cannot starve."""
-    if not prompts:
-        return []
-    oldest = min(prompts, key=lambda slot: slot.task)
-    reserved = min(tokens // 4, _ahead(oldest))
-    tokens -= reserved
-    shares = []
-    for slot in sorted(prompts, key=lambda slot: (len(slot.pending), slot.task)):
-        tokens += reserved if slot is oldest else 0
-        shares.append((slot, share := min(tokens, _ahead(slot))))
-        tokens -= share
+def _shares(prompts: list[Slot], tokens: int, oldest_first: bool) -> list[tuple[Slot, int]]:
+    """Shortest first. A sliver of the next prompt would be computed slowly, so that one waits."""
+    shares: list[tuple[Slot, int]] = []
+    for slot in sorted(prompts, key=lambda s: (0 if oldest_first else len(s.pending), s.task)):
+        share = min(tokens, _ahead(slot))
+        if share >= TILE or share == _ahead(slot) or not shares:
+            shares.append((slot, share))
+            tokens -= share
     return shares
 
 

@@ -25,14 +25,15 @@ def test_streams_advance_while_a_prompt_is_prefilled_in_chunks():
 
 def test_a_short_prompt_does_not_wait_behind_a_long_one():
     plan = schedule(
-        [slot(0, Phase.PREFILL, 1000), slot(1, Phase.PREFILL, 20)], (), Budget(512, 64, 8)
+        [slot(0, Phase.PREFILL, 1000), slot(1, Phase.PREFILL, 20)], (), Budget(512, 128, 8)
     )
-    assert sizes(plan) == {0: 44, 1: 20}
+    assert sizes(plan) == {0: 108, 1: 20}
 
 
 def test_the_oldest_prompt_is_not_starved_by_short_ones():
     slots = [slot(0, Phase.PREFILL, 1000), *(slot(id, Phase.PREFILL, 40) for id in (1, 2, 3))]
-    assert sizes(schedule(slots, (), Budget(512, 64, 8))) == {0: 16, 1: 40, 2: 8}
+    assert sizes(schedule(slots, (), Budget(512, 100, 8))) == {1: 40, 2: 40}
+    assert sizes(schedule(slots, (), Budget(512, 100, 8, oldest_first=True))) == {0: 100}
 
 
 def test_a_chunk_ends_where_a_checkpoint_is_wanted():
