@@ -43,6 +43,7 @@ class Link:
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
             _HANDSHAKE_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
+        self._held: ToGateway | None = None
         self._connected = False
         self._broken_handshakes = 0
         self._next_pulse = 0.0
@@ -53,8 +54,19 @@ class Link:
         self.send(hello)
 
     def send(self, message: ToGateway) -> None:
+        self.flush()
         self._socket.send(encode(message))
         self._on_turn()
+
+    def hold(self, message: ToGateway) -> None:
+        """Send this at the next flush, and before anything else."""
+        self.flush()
+        self._held = message
+
+    def flush(self) -> None:
+        if held := self._held:
+            self._held = None
+            self._socket.send(encode(held))
 
     def receive(self, *, wait: bool) -> list[Task]:
         self._on_turn()

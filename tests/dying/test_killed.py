@@ -170,3 +170,9 @@ def test_workers_die_with_a_killed_gateway_even_when_stopped(tiny_path):
         os.kill(server.workers[0]["pid"], signal.SIGSTOP)
         server.process.kill()
         assert eventually(lambda: len(children) == 3 and not any(map(is_running, children)))
+
+
+def test_tokens_that_a_worker_with_several_threads_held_back_are_not_lost(tiny_path):
+    with FaultyServer("-m", tiny_path, "-c", 256, "-t", 2, faults={"die-at": 12}) as server:
+        assert_whole(*server.begun())
+        assert server.workers[0]["restarts"] == 1

@@ -1,6 +1,7 @@
 """The tokens still in the running, in a buffer that llama.cpp's samplers and numpy both work on."""
 
 import ctypes
+from functools import cache
 
 import llama_cpp
 import numpy as np
@@ -13,25 +14,28 @@ Ids = NDArray[np.integer]
 
 _ENTRY = np.dtype([("id", "<i4"), ("logit", "<f4"), ("p", "<f4")])
 _GROUP = 32
-_MEMBERS = np.arange(_GROUP)[:, None]
 
 
 def shortlist(logits: Logits, k: int) -> Ids | None:
     """A few ids that include the k best, or None where that would save nothing.
 
-    They lie in the k groups with the highest maxima, and at or above the lowest of those. That
-    takes one fast pass, where top-k over the whole vocabulary takes several slow ones.
+    They lie in the k groups with the highest maxima. Finding those takes one fast pass, where
+    top-k over the whole vocabulary takes several slow ones.
     """
     n_groups = len(logits) // _GROUP
     if k > n_groups // 2:
         return None
-    n_grouped = n_groups * _GROUP
-    maxima = logits[:n_grouped].reshape(_GROUP, n_groups).max(axis=0)
-    groups = maxima.argpartition(n_groups - k)[n_groups - k :]
-    ids: Ids = (_MEMBERS * n_groups + groups).ravel()
-    if n_grouped < len(logits):
-        ids = np.concatenate([ids, np.arange(n_grouped, len(logits))])
-    return np.compress(logits[ids] >= maxima[groups[0]], ids)
+    members, rest = _groups(len(logits))
+    maxima = np.maximum.reduce(logits[: n_groups * _GROUP].reshape(_GROUP, n_groups))
+    ids: Ids = members.take(maxima.argpartition(-k)[-k:], axis=0).ravel()
+    return np.concatenate([ids, rest]) if len(rest) else ids
+
+
+@cache
+def _groups(n_vocab: int) -> tuple[Ids, Ids]:
+    """The ids in each group, and the few that are left over."""
+    ids, n_grouped = np.arange(n_vocab), n_vocab // _GROUP * _GROUP
+    return ids[:n_grouped].reshape(_GROUP, -1).T.copy(), ids[n_grouped:]
 
 
 class Candidates:

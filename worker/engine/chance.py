@@ -8,12 +8,15 @@ speculation can change them.
 import hashlib
 import math
 import struct
-from typing import NamedTuple
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from worker.engine.candidates import Candidates
 
+_FEW = 64  # after a decode has emptied the CPU's caches, numpy is slower than Python on so few
 _MIROSTAT_SAMPLE = 100  # best tokens from which version 1 estimates the Zipf exponent
 
 
@@ -35,10 +38,14 @@ def roll(seed: int, choice: int, place: int, attempt: int) -> Dice:
 def draw(candidates: Candidates, number: float) -> int:
     """The place of the candidate that a uniform number lands on."""
     logits = candidates.logits
-    if len(logits) == 1:
-        return 0
-    running = np.exp(logits - logits.max()).cumsum(dtype=np.float64)
-    return min(int(running.searchsorted(number * running[-1], "right")), len(logits) - 1)
+    running: Any
+    if len(logits) <= _FEW:
+        values = logits.tolist()
+        best = max(values)
+        running = list(accumulate([math.exp(value - best) for value in values]))
+    else:
+        running = np.exp(logits - logits.max()).cumsum(dtype=np.float64)
+    return min(bisect_right(running, number * running[-1]), len(running) - 1)
 
 
 def exclude_top_choices(candidates: Candidates, threshold: float, min_keep: int) -> None:

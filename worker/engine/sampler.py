@@ -44,6 +44,8 @@ class Sampler:
         self._remembering = [made[stage] for stage in REMEMBERING & made.keys()]
         self._top_k = params.top_k if stages[:1] == [Stage.TOP_K] else 0
         self._greedy = _is_greedy(params, stages) and not params.post_sampling_probs
+        bans = self._gbnf or self._guide or len(self._bias_ids)
+        self._may_ban = bool(bans) or Stage.TYPICAL in stages
         self._place = 0
         self.mu: float | None = None
         """Mirostat's state."""
@@ -102,8 +104,8 @@ class Sampler:
     def _narrow(self, logits: Logits, dice: chance.Dice) -> None:
         params, candidates = self._params, self._candidates
         ids = shortlist(logits, self._top_k) if self._top_k else None
-        own = logits if ids is None else logits[ids]
-        if not len(own) or not own.min() > -np.inf:
+        own = logits if ids is None else logits.take(ids)
+        if self._may_ban:
             # Banned tokens must go: llama.cpp's typical sampler makes NaN of their entropy.
             allowed = np.flatnonzero(own > -np.inf)
             own, ids = own[allowed], allowed if ids is None else ids[allowed]

@@ -7,6 +7,7 @@ from protocol.model import ModelInfo
 from protocol.results import (
     Cancelled,
     Failure,
+    Partial,
     Preempted,
     Progress,
     PromptScores,
@@ -27,6 +28,8 @@ from worker.slots.reuse import Reuse
 from worker.slots.shelf import Shelf
 from worker.slots.slot import CacheKey, Phase, Slot, token_array
 from worker.slots.store import SlotStore
+
+_SHORT_STEP_SECONDS = 0.1
 
 
 class SlotLoop:
@@ -53,6 +56,7 @@ class SlotLoop:
         self._planner = Planner(self._slots, engine, spec, drafter)
         self._results: list[Result] = []
         self._caches_changed = False
+        self._decodes_on_cores = spec.placement.threads > 1 and not spec.placement.devices
 
     def step(self) -> None:
         for task in self._link.receive(wait=not self._generations):
@@ -110,6 +114,7 @@ class SlotLoop:
             self._make_room()
             return 0.0
         seconds = time.monotonic() - started
+        self._link.flush()
         self._planner.record(seconds)
         by_sequence = {slot.sequence: slot for slot in self._generations}
         for chunk, rows in zip(plan.chunks, outputs, strict=True):
@@ -169,5 +174,15 @@ class SlotLoop:
             cached = tuple([slot.position for slot in self._slots])
             held = self._reuse.held() if self._caches_changed else None
             n_tokens = plan.n_tokens if seconds else 0
-            self._link.send(Step(tuple(self._results), cached, held, n_tokens, seconds))
+            step = Step(tuple(self._results), cached, held, n_tokens, seconds)
+            (self._link.hold if self._may_wait(step) else self._link.send)(step)
             self._results, self._caches_changed = [], False
+
+    def _may_wait(self, step: Step) -> bool:
+        """Whether a frame has only tokens from the middle of streams, and can wait one short step.
+
+        Whoever reads it takes a core from the next decode, and so stalls all its threads. While
+        we sample after that decode, the other cores have nothing to do.
+        """
+        quick = self._decodes_on_cores and 0 < step.seconds < _SHORT_STEP_SECONDS
+        return quick and all(type(result) is Partial for result in step.results)

@@ -43,7 +43,8 @@ class Planner:
         streams = [slot for slot in slots if slot.phase is Phase.DECODE]
         for slot in streams if self._shifts else ():
             shift_if_full(slot, generations[slot], self._engine.cache)
-        self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
+        if len(streams) < len(slots):
+            self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
         oldest_first = self._n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1
         budget = Budget(
             self._most_tokens,
