@@ -16,7 +16,7 @@ from protocol.messages import ToGateway, ToWorker
 from protocol.results import Partial, Result
 from protocol.tasks import Task
 
-VERSION = 1  # the first byte of every frame; raise it with any change to a class on the wire
+VERSION = 2  # the first byte of every frame; raise it with any change to a class on the wire
 
 _TAGGED = [kind for union in (ToGateway, ToWorker, Task, Result) for kind in get_args(union)]
 _TAGS = {kind: tag for tag, kind in enumerate(_TAGGED)}

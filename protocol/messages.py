@@ -1,4 +1,4 @@
-"""The frames on the socket. A worker speaks first, and then sends one frame a step."""
+"""The frames on the socket. A worker speaks first, and then sends at most a frame a step."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -43,8 +43,9 @@ class Step:
     results: tuple[Result, ...]
     cached: tuple[int, ...] = ()  # tokens in each slot's cache
     held: tuple[int, ...] | None = None  # when it changes: the tasks whose tokens are still cached
-    n_tokens: int = 0  # decoded in this step
+    n_tokens: int = 0  # decoded since the last frame
     seconds: float = 0.0
+    n_steps: int = 1  # that did so
 
 
 @dataclass(frozen=True, slots=True)

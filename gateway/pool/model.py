@@ -148,10 +148,10 @@ class ModelPool:
         now, n_running = self._clock(), len(worker.running)
         if step.n_tokens:
             totals = worker.tally
-            totals.steps += 1
+            totals.steps += step.n_steps
             totals.step_seconds += step.seconds
             totals.step_tokens += step.n_tokens
-            totals.busy_slots += n_running
+            totals.busy_slots += n_running * step.n_steps
         worker.cached = step.cached
         for result in step.results:
             slot = worker.running.get(result.id)

@@ -6,7 +6,7 @@ import pytest
 import zmq
 from zmq.auth import load_certificate
 
-from protocol.codec import decode_to_worker
+from protocol.codec import VERSION, decode_to_worker
 from tests.dying.faults import FORCED, assert_whole
 from tests.server import BIN, Command, Server, eventually, free_port
 from tests.tiny import tiny_model
@@ -125,7 +125,7 @@ def test_malformed_frames_are_dropped_and_another_version_is_told_so(server, key
         peer.curve_publickey, peer.curve_secretkey = load_certificate(keys / "worker.key_secret")
         peer.curve_serverkey = load_certificate(keys / "gateway.key")[0]
         peer.connect(door)
-        for parts in ([b"\x01\xc1"], [b""], [b"\x01", b"more"], [b"\x63hello"]):
+        for parts in ([bytes([VERSION, 0xC1])], [b""], [bytes([VERSION]), b"more"], [b"\x63hello"]):
             peer.send_multipart(parts)
         assert "protocol version 99" in decode_to_worker(peer.recv()).reason
     assert server.log.count("dropped a frame") == 3

@@ -1,6 +1,7 @@
 """The KV cache, by sequence."""
 
 import ctypes
+from collections.abc import Callable
 
 import llama_cpp
 import numpy as np
@@ -15,17 +16,15 @@ State = bytes | bytearray | memoryview
 
 
 class KvCache:
-    def __init__(self, weights: Weights, context: Pointer, unified: bool) -> None:
+    def __init__(
+        self, weights: Weights, context: Pointer, unified: bool, spare_sequences: range
+    ) -> None:
         self._context, self._unified = context, unified
         self._memory = llama_cpp.llama_get_memory(context)
-        model = weights.pointer
-        # Even with --swa-full, a saved state holds only the last window.
-        self.window: int = llama_cpp.llama_model_n_swa(model)
-        recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(
-            model
-        )
-        self.rewinds: bool = not (recurrent or self.window)
-        """Whether any suffix of a sequence can be dropped."""
+        self.window, self.rewinds = weights.window, weights.rewinds
+        self.spare_sequences = spare_sequences  # beyond those of the slots
+        self.make_room: Callable[[], bool] = lambda: False
+        """Asked to free some cells when a state does not fit. False when it has no more to free."""
 
     def clear(self, sequence: int) -> None:
         if self._memory:
@@ -87,6 +86,12 @@ class KvCache:
 
     def load(self, sequence: int, state: State, *, partial: bool = False) -> bool:
         """False, with the sequence left empty, when the state does not fit."""
+        while not self._read(sequence, state, partial):
+            if not self.make_room():
+                return False
+        return True
+
+    def _read(self, sequence: int, state: State, partial: bool) -> bool:
         if not partial:
             self.clear(sequence)
         source = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

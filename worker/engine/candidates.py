@@ -14,21 +14,24 @@ Ids = NDArray[np.integer]
 
 _ENTRY = np.dtype([("id", "<i4"), ("logit", "<f4"), ("p", "<f4")])
 _GROUP = 32
+_LEAST = np.finfo(np.float32).min
 
 
 def shortlist(logits: Logits, k: int) -> Ids | None:
-    """A few ids that include the k best, or None where that would save nothing.
+    """A few ids that include the k best and no banned one, or None where that would save nothing.
 
-    They lie in the k groups with the highest maxima. Finding those takes one fast pass, where
-    top-k over the whole vocabulary takes several slow ones.
+    They lie in the k groups with the highest maxima, and reach the lowest of those. Finding the
+    groups takes one fast pass, where top-k over the whole vocabulary takes several slow ones.
     """
     n_groups = len(logits) // _GROUP
     if k > n_groups // 2:
         return None
     members, rest = _groups(len(logits))
     maxima = np.maximum.reduce(logits[: n_groups * _GROUP].reshape(_GROUP, n_groups))
-    ids: Ids = members.take(maxima.argpartition(-k)[-k:], axis=0).ravel()
-    return np.concatenate([ids, rest]) if len(rest) else ids
+    best = maxima.argpartition(-k)[-k:]
+    ids: Ids = members.take(best, axis=0).ravel()
+    ids = np.concatenate([ids, rest]) if len(rest) else ids
+    return ids[logits.take(ids) >= max(maxima[best[0]], _LEAST)]
 
 
 @cache

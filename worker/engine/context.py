@@ -34,16 +34,13 @@ _SAME_NAME = (
 )
 
 
-def create_context(weights: Weights, spec: Spec, n_outputs: int) -> Pointer:
+def create_context(weights: Weights, spec: Spec, n_outputs: int, n_sequences: int) -> Pointer:
     settings, sizes = spec.settings, spec.sizes
     params = llama_cpp.llama_context_default_params()
     for name in _SAME_NAME:
         setattr(params, name, getattr(settings, name))
-    params.n_ctx, params.n_seq_max, params.kv_unified = (
-        sizes.n_ctx_total,
-        sizes.n_slots,
-        sizes.unified,
-    )
+    params.n_ctx, params.kv_unified = sizes.n_ctx_total, sizes.unified
+    params.n_seq_max = n_sequences
     params.n_batch, params.n_ubatch = sizes.n_batch, sizes.n_ubatch
     params.n_outputs_max = params.n_outputs_max_per_seq = n_outputs
     params.n_threads = params.n_threads_batch = spec.placement.threads

@@ -16,11 +16,24 @@ from worker.engine.candidates import Candidates, Logits
 from worker.engine.context import create_context
 from worker.engine.native import EngineError, c_array
 from worker.engine.plan import CacheFull, Chunk, Plan
+from worker.engine.splitting import checks_worth_a_batch, split
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
+from worker.settings.model import MAX_SLOTS, Switch
 from worker.settings.spec import Spec
 
 _SPARE_OUTPUTS = 64  # rows of logits beyond one a slot, for drafts and for scoring prompts
+_SEQUENCES_A_SLOT = 4
+
+
+def _spare_sequences(spec: Spec, n_outputs: int) -> range:
+    """For caches that lost their slot. Only flash attention passes over their cells for free."""
+    settings, sizes = spec.settings, spec.sizes
+    if not settings.generates or settings.flash_attention is Switch.OFF:
+        return range(0)
+    end = min(_SEQUENCES_A_SLOT * sizes.n_slots, n_outputs, sizes.n_ubatch, MAX_SLOTS)
+    # With only one, parking a cache would push out the one that is being fetched.
+    return range(sizes.n_slots, end) if end > sizes.n_slots + 1 else range(0)
 
 
 class Engine:
@@ -36,30 +49,36 @@ class Engine:
         self.n_outputs = sizes.n_batch
         if not self._encodes:
             self.n_outputs = min(sizes.n_slots + _SPARE_OUTPUTS, sizes.n_batch)
-        self._context = create_context(self._weights, spec, self.n_outputs)
+        shares_on_cpu = sizes.unified and self._weights.rewinds and not spec.placement.devices
+        spare = _spare_sequences(spec, self.n_outputs) if shares_on_cpu else range(0)
+        self._context = create_context(
+            self._weights, spec, self.n_outputs, sizes.n_slots + len(spare)
+        )
         self.n_batch: int = llama_cpp.llama_n_batch(self._context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
-        self.cache = KvCache(self._weights, self._context, sizes.unified)
+        self.cache = KvCache(self._weights, self._context, sizes.unified, spare)
         self._batch = Batch(self.n_batch, sizes.n_slots)
         self._adapters = [self._weights.load_adapter(a.path) for a in spec.settings.all_adapters]
         self._scales: Scales = ()
         self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self._context), 0))
         self._n_embd: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
+        self._most_checks: int | None = None
+        if shares_on_cpu:
+            self._most_checks = checks_worth_a_batch(
+                llama_cpp.llama_model_n_params(self._weights.pointer),
+                llama_cpp.llama_model_n_head(self._weights.pointer),
+                llama_cpp.llama_model_n_layer(self._weights.pointer),
+            )
         self._logits_address = 0
         self._logits = np.empty((0, 0), np.float32)
 
     def run(self, plan: Plan) -> list[Logits]:
         """The logits that each chunk asked for, a row a token. The next run overwrites them."""
-        self._decode(plan)
-        if not any(chunk.n_outputs for chunk in plan.chunks):
-            llama_cpp.llama_synchronize(self._context)  # so that the step's time is its own
-        else:
-            self._view_logits()
-        outputs, row = [], 0
-        for chunk in plan.chunks:
-            outputs.append(self._logits[row : row + chunk.n_outputs])
-            row += chunk.n_outputs
-        return outputs
+        if self._most_checks is not None and len(plan.chunks) > 1:
+            batches = split(plan.chunks, self._most_checks)
+            if len(batches) > 1:
+                return self._run_in_turn(plan, batches)
+        return self._run_batch(plan)
 
     def embed(self, inputs: Sequence[list[int]], scales: Scales) -> list[bytes]:
         """Each input's pooled vector, its score, or without pooling a vector for each token."""
@@ -118,6 +137,32 @@ class Engine:
             saves_slots=bool(settings.slot_save_path),
             build=native.build(),
         )
+
+    def _run_in_turn(self, plan: Plan, batches: list[list[Chunk]]) -> list[Logits]:
+        outputs: dict[int, Logits] = {}
+        try:
+            for batch in batches:
+                for chunk, rows in zip(
+                    batch, self._run_batch(Plan(batch, plan.scales)), strict=True
+                ):
+                    outputs[chunk.sequence] = rows.copy()
+        except CacheFull:
+            for chunk in plan.chunks:
+                self.cache.truncate(chunk.sequence, chunk.position)
+            raise
+        return [outputs[chunk.sequence] for chunk in plan.chunks]
+
+    def _run_batch(self, plan: Plan) -> list[Logits]:
+        self._decode(plan)
+        if any(chunk.n_outputs for chunk in plan.chunks):
+            self._view_logits()
+        else:
+            llama_cpp.llama_synchronize(self._context)  # so that the step's time is its own
+        outputs, row = [], 0
+        for chunk in plan.chunks:
+            outputs.append(self._logits[row : row + chunk.n_outputs])
+            row += chunk.n_outputs
+        return outputs
 
     def _decode(self, plan: Plan) -> None:
         if plan.scales != self._scales:

@@ -16,9 +16,12 @@ log = logging.getLogger("llama.cpp")
 Pointer = Any
 
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
-# Said of every encoder, of a full cache that we then make room in, and by a process that is
-# meant to see no GPU.
-_HARMLESS = re.compile("not in special_eog_ids|failed to find a memory slot|no CUDA-capable device")
+_HARMLESS = re.compile(
+    "not in special_eog_ids"  # said of every encoder
+    "|failed to find a memory slot"  # we then make room
+    "|no CUDA-capable device"  # in a process that is meant to see none
+    "|possible training context overflow"  # no slot gets more than the training context
+)
 
 
 class EngineError(Exception):

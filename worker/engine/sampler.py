@@ -1,10 +1,8 @@
 """From a row of logits to a token, for one task."""
 
 import math
-import weakref
 from dataclasses import replace
 
-import llama_cpp
 import numpy as np
 
 from protocol.params import Params
@@ -14,9 +12,8 @@ from protocol.tasks import Completion
 from worker.engine import chance
 from worker.engine.candidates import Candidates, Logits, shortlist
 from worker.engine.constraints import Gbnf, Guide
-from worker.engine.native import Pointer
 from worker.engine.scores import score
-from worker.engine.stages import RECIPES, REMEMBERING, stages_in_use
+from worker.engine.stages import REMEMBERING, chains_around_xtc, stages_in_use
 from worker.engine.vocabulary import Vocabulary
 
 _COLDEST = 1e-5  # below this, dividing logits by the temperature could overflow
@@ -39,9 +36,8 @@ class Sampler:
         self._guide = Guide(task.guide, vocabulary) if task.guide else None
         self._bias_ids, self._biases = _biases(params, vocabulary)
         stages = stages_in_use(params)
-        made = {stage: self._make(stage) for stage in set(stages)}
-        self._chain = [(stage, made[stage]) for stage in stages]
-        self._remembering = [made[stage] for stage in REMEMBERING & made.keys()]
+        self._chain, *self._after_xtc = chains = chains_around_xtc(stages, params, vocabulary)
+        self._remembering = chains if REMEMBERING.intersection(stages) else []
         self._top_k = params.top_k if stages[:1] == [Stage.TOP_K] else 0
         self._greedy = _is_greedy(params, stages) and not params.post_sampling_probs
         bans = self._gbnf or self._guide or len(self._bias_ids)
@@ -56,9 +52,10 @@ class Sampler:
                 self._remember(token)
 
     def sample(self, raw: Logits) -> tuple[int, Score | None]:
+        """The row may be overwritten."""
         logits = self._guide.mask(raw) if self._guide else raw
         if len(self._bias_ids):
-            logits = logits.copy()
+            logits = logits.copy() if self._task.score_output else logits
             logits[self._bias_ids] += self._biases
         token, surprise, scored = self._attempt(raw, logits, 0)
         # Masking the vocabulary with GBNF takes milliseconds; checking one token, microseconds.
@@ -104,32 +101,23 @@ class Sampler:
     def _narrow(self, logits: Logits, dice: chance.Dice) -> None:
         params, candidates = self._params, self._candidates
         ids = shortlist(logits, self._top_k) if self._top_k else None
-        own = logits if ids is None else logits.take(ids)
-        if self._may_ban:
+        if ids is None and self._may_ban:
             # Banned tokens must go: llama.cpp's typical sampler makes NaN of their entropy.
-            allowed = np.flatnonzero(own > -np.inf)
-            own, ids = own[allowed], allowed if ids is None else ids[allowed]
-            if not len(own):
-                raise ValueError(_NO_TOKEN_LEFT)
-        candidates.set(own, ids)
-        for stage, sampler in self._chain:
-            if stage is not Stage.XTC:
-                candidates.apply(sampler)
-            elif dice.xtc < params.xtc_probability:
+            ids = np.flatnonzero(logits > -np.inf)
+        if ids is not None and not len(ids):
+            raise ValueError(_NO_TOKEN_LEFT)
+        candidates.set(logits if ids is None else logits.take(ids), ids)
+        candidates.apply(self._chain.pointer)
+        for chain in self._after_xtc:
+            if dice.xtc < params.xtc_probability:
                 chance.exclude_top_choices(candidates, params.xtc_threshold, params.min_keep)
+            candidates.apply(chain.pointer)
         if self.mu is not None:
             chance.limit_surprise(candidates, params.mirostat, self.mu)
 
-    def _make(self, stage: Stage) -> Pointer:
-        if stage is Stage.XTC:
-            return None
-        sampler = RECIPES[stage].make(self._params, self._vocabulary)
-        weakref.finalize(self, llama_cpp.llama_sampler_free, sampler)
-        return sampler
-
     def _remember(self, token: int) -> None:
-        for sampler in self._remembering:
-            llama_cpp.llama_sampler_accept(sampler, token)
+        for chain in self._remembering:
+            chain.accept(token)
 
 
 _NO_TOKEN_LEFT = "no token is left to pick: the grammar, logit_bias and ignore_eos rule out all"

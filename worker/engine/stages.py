@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -81,6 +81,30 @@ RECIPES = {
     ),
 }
 REMEMBERING = {Stage.PENALTIES, Stage.DRY}  # the stages that must be told of each token
+
+
+class Chain:
+    """Stages that follow one another, as one of llama.cpp's samplers."""
+
+    def __init__(self, stages: Iterable[Stage], params: Params, vocabulary: Vocabulary) -> None:
+        self.pointer = lib.llama_sampler_chain_init(lib.llama_sampler_chain_params(no_perf=True))
+        weakref.finalize(self, lib.llama_sampler_free, self.pointer)
+        for stage in stages:
+            lib.llama_sampler_chain_add(self.pointer, RECIPES[stage].make(params, vocabulary))
+
+    def accept(self, token: int) -> None:
+        lib.llama_sampler_accept(self.pointer, token)
+
+
+def chains_around_xtc(stages: list[Stage], params: Params, vocabulary: Vocabulary) -> list[Chain]:
+    """XTC is random and so ours. It runs between each of these and the next."""
+    runs: list[list[Stage]] = [[]]
+    for stage in stages:
+        if stage is Stage.XTC:
+            runs.append([])
+        else:
+            runs[-1].append(stage)
+    return [Chain(run, params, vocabulary) for run in runs]
 
 
 def stages_in_use(params: Params) -> list[Stage]:

@@ -65,6 +65,17 @@ class Weights:
         if not self.pointer:
             raise native.explained(f"llama.cpp cannot load {path}", errors)
 
+    @property
+    def window(self) -> int:
+        """Of its sliding-window layers. Even with --swa-full, a saved state holds only the last."""
+        return int(llama_cpp.llama_model_n_swa(self.pointer))
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether any suffix of a sequence can be dropped."""
+        recurrent = llama_cpp.llama_model_is_recurrent(self.pointer)
+        return not (recurrent or llama_cpp.llama_model_is_hybrid(self.pointer) or self.window)
+
     def metadata(self, key: str) -> str:
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
         if size < 0:

@@ -40,6 +40,8 @@ def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu
     header = files.header
     full = _sizes(settings, header, settings.n_ctx)
     sizes = _shrinking(settings, header, full)
+    if not on_gpu and _may_share_a_cache(settings, header):
+        sizes = [replace(size, unified=True) for size in sizes]
     smallest = _smallest(sizes)
 
     def need(size: Sizes) -> int:
@@ -85,7 +87,8 @@ def footprint(settings: ModelSettings, files: ModelFiles, sizes: Sizes, on_gpu: 
             offloaded = min(sizes.n_gpu_layers / n_layer, 1) if sizes.n_gpu_layers >= 0 else 1
             weights = (weights - experts_on_cpu * header.expert_bytes) * offloaded
             cache *= offloaded * settings.kv_offload
-        attended = sizes.n_ctx if header.causal else sizes.n_ubatch
+        n_cells = sizes.n_ctx_total if sizes.unified else sizes.n_ctx
+        attended = n_cells if header.causal else sizes.n_ubatch
         heads = header.n_head if settings.flash_attention is Switch.OFF else 1
         step = 4 * sizes.n_ubatch * (8 * header.n_embd + 3 * header.n_ff + heads * attended)
         total += weights + cache + step
@@ -128,6 +131,12 @@ def _sizes(settings: ModelSettings, header: Header, n_ctx: int) -> Sizes:
         n_ubatch=min(n_ubatch, n_batch),
         n_gpu_layers=max(settings.n_gpu_layers, -1),
     )
+
+
+def _may_share_a_cache(settings: ModelSettings, header: Header) -> bool:
+    """On a CPU one cache for all slots is the quicker, even where each may use only its part."""
+    ruled_out = settings.kv_unified is False or settings.flash_attention is Switch.OFF
+    return not (ruled_out or header.n_window or header.long_rope)
 
 
 def _longest(settings: ModelSettings, header: Header) -> int:

@@ -41,6 +41,7 @@ class Header:
     classifies: bool = False  # Whether it has a head that gives a score.
     pooling: int = 0
     vocabulary: str = ""  # A digest.
+    long_rope: bool = False  # Whether its rotations depend on the size of a sequence's cache.
 
 
 def read_header(path: Path) -> Header:
@@ -72,6 +73,7 @@ def read_header(path: Path) -> Header:
         v_elements=v_elements,
         fingerprint=_fingerprint(parts),
         n_window=figures.get("attention.sliding_window"),
+        long_rope=any("rope_factors_long" in name for name in sizes),
         windowed_share=_windowed_share(figures) if causal else 0.0,
         expert_bytes=sum(size for name, size in sizes.items() if "_exps." in name),
         classifies=any(name.startswith("cls.") for name in sizes),

@@ -156,6 +156,15 @@ class ModelSettings:
         float,
         Option("seconds of silence after which a worker is replaced", "--worker-timeout", low=1),
     ] = 30.0
+    stream_interval: Annotated[
+        float,
+        Option(
+            "milliseconds for which a CPU worker may gather a stream's tokens into one event",
+            "--stream-interval",
+            low=0,
+            high=1000,
+        ),
+    ] = 40.0
 
     n_ctx: Annotated[
         int, _arg("context of each worker; 0 fits it", "-c --ctx-size", "CTX_SIZE", 0)

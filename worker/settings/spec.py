@@ -13,7 +13,7 @@ class Sizes:
     n_slots: int
     n_ctx: int  # of one slot
     n_ctx_total: int
-    unified: bool
+    unified: bool  # whether the slots' tokens lie in one cache
     n_batch: int
     n_ubatch: int
     n_gpu_layers: int  # negative for all

@@ -5,7 +5,7 @@ used anyway. So a draft changes how fast the output comes, and never what it is.
 """
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from worker.engine.plan import CacheFull, Chunk, Plan
 from worker.slots.slot import Slot, token_array
 
 _NGRAM = 3
+_LOOK_BACK = 48  # tokens; a longer match is no better evidence
 _MEMORY = 0.9  # how much of the record of hits and misses each new guess leaves standing
 _STEP_OVERHEAD = 1.5  # on a CPU, a step costs as much as this many more tokens in it
 
@@ -40,9 +41,10 @@ class Lookup:
         self.tokens = tokens
         ngrams = zip(*(tokens[start:-1] for start in range(_NGRAM)), strict=False)
         self._followers: dict[tuple[int, ...], int] = dict(zip(ngrams, count(_NGRAM), strict=False))
-        self._source = self._index_end()  # the position of the guess at the next token
+        self._source: int | None = None  # the position of the guess at the next token
+        self._streak = 0  # how many tokens before the n-gram match there too
         self._hits, self._guesses = 0.0, 1.0
-        self._streak = 0  # hits since the last miss
+        self._follow(self._index_end())
 
     def extend(self, tokens: Sequence[int]) -> None:
         """A guess is judged whether or not it was drafted, so evidence costs nothing."""
@@ -52,19 +54,32 @@ class Lookup:
             if source is not None:
                 self._hits = self._hits * _MEMORY + hit
                 self._guesses = self._guesses * _MEMORY + 1
-            self._streak = self._streak + 1 if hit else 0
             self.tokens.append(token)
             earlier = self._index_end()
-            self._source = source + 1 if hit and source is not None else earlier
+            if hit and source is not None:
+                self._source, self._streak = source + 1, self._streak + 1
+            else:
+                self._follow(earlier)
 
-    def guess(self, longest: int, break_even: float) -> list[int]:
+    def guess(self, longest: int, break_even: float, alone: bool = False) -> list[int]:
         """As many tokens as are each likely enough to pay for their place in the batch."""
         if self._source is None:
             return []
         rate, n = max(self._hits / (self._guesses + 1), self._streak / (self._streak + 2)), 0
         while n < longest and rate ** (n + 1) > break_even:
             n += 1
+        if n < 2:  # on a CPU two tokens take twice as long as one
+            return []
+        if alone:  # and an odd batch takes as long as the next even one
+            n = (min(n + 1, longest) - 1) | 1
         return self.tokens[self._source : self._source + n]
+
+    def _follow(self, source: int | None) -> None:
+        self._source, self._streak = source, 0
+        if source is not None:
+            before = range(_NGRAM + 1, min(source, _LOOK_BACK) + 1)
+            matching = takewhile(lambda n: self.tokens[source - n] == self.tokens[-n], before)
+            self._streak = len(list(matching))
 
     def _index_end(self) -> int | None:
         """Returns what followed the same last tokens before."""
@@ -81,7 +96,8 @@ class LookupDrafter:
 
     def draft(self, wishes: Sequence[Wish]) -> list[list[int]]:
         break_even = len(wishes) / (len(wishes) + _STEP_OVERHEAD)
-        return [self._lookup(slot).guess(longest, break_even) for slot, _, longest in wishes]
+        alone = len(wishes) == 1
+        return [self._lookup(slot).guess(longest, break_even, alone) for slot, _, longest in wishes]
 
     def _lookup(self, slot: Slot) -> Lookup:
         owner, lookup = self._lookups.get(slot.id, (None, None))

@@ -2,12 +2,10 @@
 
 import time
 
-from protocol.messages import Step
 from protocol.model import ModelInfo
 from protocol.results import (
     Cancelled,
     Failure,
-    Partial,
     Preempted,
     Progress,
     PromptScores,
@@ -23,13 +21,12 @@ from worker.settings.spec import Spec
 from worker.slots.drafting import Drafter
 from worker.slots.extend import extend
 from worker.slots.generation import Generation
+from worker.slots.outbox import Outbox
 from worker.slots.planner import Planner
 from worker.slots.reuse import Reuse
 from worker.slots.shelf import Shelf
 from worker.slots.slot import CacheKey, Phase, Slot, token_array
 from worker.slots.store import SlotStore
-
-_SHORT_STEP_SECONDS = 0.1
 
 
 class SlotLoop:
@@ -54,9 +51,9 @@ class SlotLoop:
             not spec.placement.devices,
         )
         self._planner = Planner(self._slots, engine, spec, drafter)
-        self._results: list[Result] = []
-        self._caches_changed = False
-        self._decodes_on_cores = spec.placement.threads > 1 and not spec.placement.devices
+        decodes_on_cores = spec.placement.threads > 1 and not spec.placement.devices
+        interval = spec.settings.stream_interval / 1000 if decodes_on_cores else 0.0
+        self._outbox = Outbox(link, self._slots, self._reuse.held, interval)
 
     def step(self) -> None:
         for task in self._link.receive(wait=not self._generations):
@@ -64,10 +61,10 @@ class SlotLoop:
         self._place()
         plan = self._planner.plan(self._generations)
         seconds = self._run(plan) if plan.chunks else 0.0
-        self._report(plan, seconds)
+        self._outbox.end_step(seconds)
 
     def _admit(self, task: Task) -> None:
-        self._caches_changed = True
+        self._outbox.caches_changed = True
         try:
             match task:
                 case Completion():
@@ -75,18 +72,18 @@ class SlotLoop:
                 case Cancel():
                     for slot in [slot for slot in self._generations if task.ends(slot.task)]:
                         self._release(slot)
-                    self._results.append(Cancelled(task.id))
+                    self._outbox.add(Cancelled(task.id))
                 case SlotSave():
-                    self._results.append(self._store.save(task, self._slots[task.slot]))
+                    self._outbox.add(self._store.save(task, self._slots[task.slot]))
                 case SlotRestore():
-                    self._results.append(self._store.restore(task, self._slots[task.slot]))
+                    self._outbox.add(self._store.restore(task, self._slots[task.slot]))
                 case SlotErase():
-                    self._results.append(SlotErased(task.id, self._slots[task.slot].position))
+                    self._outbox.add(SlotErased(task.id, self._slots[task.slot].position))
                     self._reuse.erase(self._slots[task.slot])
                 case _:
                     raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
         except (ValueError, OSError) as error:
-            self._results.append(Failure(task.id, str(error), isinstance(error, ValueError)))
+            self._outbox.add(Failure(task.id, str(error), isinstance(error, ValueError)))
 
     def _start(self, task: Completion) -> None:
         generation = Generation(task, self._engine, self._info, self._settings)
@@ -104,7 +101,7 @@ class SlotLoop:
         ]
         for slot in self._reuse.place(waiting) if waiting else ():
             self._generations[slot].n_cached = slot.position
-            self._caches_changed = True
+            self._outbox.caches_changed = True
 
     def _run(self, plan: Plan) -> float:
         started = time.monotonic()
@@ -114,7 +111,7 @@ class SlotLoop:
             self._make_room()
             return 0.0
         seconds = time.monotonic() - started
-        self._link.flush()
+        self._outbox.decoded(plan.n_tokens, seconds)
         self._planner.record(seconds)
         by_sequence = {slot.sequence: slot for slot in self._generations}
         for chunk, rows in zip(plan.chunks, outputs, strict=True):
@@ -135,7 +132,7 @@ class SlotLoop:
             self._reuse.erase(slot)
             self._release(slot, Failure(slot.task, str(error), bad_input=True))
             return
-        self._results += generation.report()
+        self._outbox.gather(generation)
         if generation.ended:
             self._release(slot)
 
@@ -144,20 +141,18 @@ class SlotLoop:
         self._reuse.checkpoint(slot)
         if slot.scores_prompt:
             generation.score_prompt(chunk.position, rows)
-        self._results.append(
+        self._outbox.add(
             Progress(slot.task, generation.n_cached, slot.position, now - generation.since)
         )
         if not slot.pending:
             slot.phase, generation.since = Phase.DECODE, now
             if slot.scores_prompt:
-                self._results.append(PromptScores(slot.task, tuple(generation.prompt_scores)))
+                self._outbox.add(PromptScores(slot.task, tuple(generation.prompt_scores)))
 
     def _make_room(self) -> None:
         """The shared cache is full. Free what no task is using, or else preempt the youngest."""
-        self._caches_changed = True
-        unused = [s for s in self._slots if s.position and not s.running]
-        if unused:
-            self._reuse.evict(min(unused, key=lambda slot: slot.cached.task))
+        self._outbox.caches_changed = True
+        if self._reuse.make_room():
             return
         *others, youngest = (slot for slot in self._generations if slot.running)
         self._reuse.evict(youngest)
@@ -165,24 +160,6 @@ class SlotLoop:
         self._release(youngest, Preempted(youngest.task) if others else full)
 
     def _release(self, slot: Slot, *results: Result) -> None:
-        del self._generations[slot]
+        self._outbox.collect(self._generations.pop(slot))
+        self._outbox.add(*results)
         slot.phase, slot.pending, slot.draft, slot.marks = Phase.IDLE, token_array(), [], set()
-        self._results += results
-
-    def _report(self, plan: Plan, seconds: float) -> None:
-        if self._results or self._caches_changed:
-            cached = tuple([slot.position for slot in self._slots])
-            held = self._reuse.held() if self._caches_changed else None
-            n_tokens = plan.n_tokens if seconds else 0
-            step = Step(tuple(self._results), cached, held, n_tokens, seconds)
-            (self._link.hold if self._may_wait(step) else self._link.send)(step)
-            self._results, self._caches_changed = [], False
-
-    def _may_wait(self, step: Step) -> bool:
-        """Whether a frame has only tokens from the middle of streams, and can wait one short step.
-
-        Whoever reads it takes a core from the next decode, and so stalls all its threads. While
-        we sample after that decode, the other cores have nothing to do.
-        """
-        quick = self._decodes_on_cores and 0 < step.seconds < _SHORT_STEP_SECONDS
-        return quick and all(type(result) is Partial for result in step.results)

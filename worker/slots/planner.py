@@ -1,6 +1,7 @@
 """All that goes into a step's plan: whose turn it is, drafts, and how much may be prefilled."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 from worker.engine.engine import Engine
 from worker.engine.plan import Plan
@@ -10,7 +11,7 @@ from worker.slots.extend import shift_if_full
 from worker.slots.generation import Generation
 from worker.slots.pace import TILE, Pace
 from worker.slots.packing import Packer
-from worker.slots.scheduler import Budget, Turn, next_turn, schedule
+from worker.slots.scheduler import Budget, Turn, next_turn, schedule, taking_turns
 from worker.slots.slot import Phase, Slot
 
 _OLDEST_EVERY = 4  # prefill steps
@@ -22,57 +23,61 @@ class Planner:
     ) -> None:
         self._engine, self._drafter = engine, drafter
         self._packer = None if spec.sizes.unified else Packer(slots, engine.cache)
-        # On a CPU, prompt tokens that share a batch with streams lose the fast attention, or pay
-        # for the streams' contexts too. Two steps are then much quicker than one.
-        self._alternates = not spec.placement.devices
-        self._most_tokens = engine.n_batch
+        self._on_cpu = not spec.placement.devices
+        most_tokens = engine.n_batch
         if spec.sizes.unified and engine.cache.window:
             # Planning a second physical batch purges cells that the first one still needs.
-            self._most_tokens = max(engine.n_ubatch, spec.sizes.n_slots)
+            most_tokens = max(engine.n_ubatch, spec.sizes.n_slots)
+        # A CPU gains little from a batch of more than a tile for each thread.
+        enough = TILE * spec.placement.threads if self._on_cpu else math.inf
+        self._limits = Budget(most_tokens, most_tokens, engine.n_outputs, enough=enough)
         seconds = engine.warm_up()
         self._pace = Pace(engine.n_ubatch, spec.settings.worker_timeout / 4, seconds, seconds / 2)
         self._turn = Turn()
         self._shifts = spec.settings.context_shift
-        self._prefill_budget = self._n_prefilled = self._n_prefills = 0
+        self._last_budget = self._limits
+        self._n_prefilled = 0  # tokens, in the last plan
+        self._n_spent = 0  # the same, in all the plans that the streams have sat out
+        self._n_prefills = 0  # plans
 
     def plan(self, generations: Mapping[Slot, Generation]) -> Plan:
         if self._packer:
             self._packer.pack()
         slots = list(generations)
         self._turn = next_turn(slots, self._turn)
-        streams = [slot for slot in slots if slot.phase is Phase.DECODE]
-        for slot in streams if self._shifts else ():
-            shift_if_full(slot, generations[slot], self._engine.cache)
-        if len(streams) < len(slots):
-            self._prefill_budget = self._pace.prefill_budget(streaming=bool(streams))
-        oldest_first = self._n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1
-        budget = Budget(
-            self._most_tokens,
-            self._prefill_budget,
-            self._engine.n_outputs,
-            oldest_first=oldest_first,
-        )
-        prompts = [
-            s for s in slots if s.phase is Phase.PREFILL and s.key.scales == self._turn.scales
-        ]
-        if self._alternates and streams and sum(len(slot.pending) for slot in prompts) >= TILE:
-            just_prefilled = self._n_prefilled > 0
-            budget = budget._replace(streams=just_prefilled, prompts=not just_prefilled)
+        scales = self._turn.scales
+        streams = {slot: own for slot, own in generations.items() if slot.phase is Phase.DECODE}
+        prompts = [s for s in slots if s.phase is Phase.PREFILL and s.key.scales == scales]
+        for slot, generation in streams.items() if self._shifts else ():
+            shift_if_full(slot, generation, self._engine.cache)
+        budget = self._last_budget = self._budget(prompts, streams)
         if self._drafter and streams and budget.streams:
-            _draft(
-                self._drafter,
-                {slot: generations[slot] for slot in streams},
-                budget.outputs - len(streams),
-            )
-        plan = schedule(slots, self._turn.scales, budget)
-        prefilling = {slot.sequence for slot in prompts}
-        self._n_prefilled = sum(len(c.tokens) for c in plan.chunks if c.sequence in prefilling)
+            _draft(self._drafter, streams, budget.outputs - len(streams))
+        plan = schedule(slots, scales, budget)
+        self._n_prefilled = _n_tokens_of(prompts, plan) if prompts else 0
+        self._n_spent = 0 if budget.streams else self._n_spent + self._n_prefilled
         self._n_prefills += self._n_prefilled > 0
         return plan
 
     def record(self, seconds: float) -> None:
         """How long the last plan took."""
-        self._pace.record(seconds, self._n_prefilled, self._prefill_budget)
+        self._pace.record(seconds, self._n_prefilled, self._last_budget.prefill)
+
+    def _budget(self, prompts: Sequence[Slot], streams: Collection[Slot]) -> Budget:
+        if not prompts and all(len(slot.pending) == 1 for slot in streams):
+            return self._limits
+        budget = self._limits._replace(
+            prefill=self._pace.prefill_budget(streaming=bool(streams)),
+            oldest_first=self._n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1,
+        )
+        if not (self._on_cpu and streams):
+            return budget
+        return taking_turns(budget, sum(len(slot.pending) for slot in prompts), self._n_spent)
+
+
+def _n_tokens_of(slots: Sequence[Slot], plan: Plan) -> int:
+    sequences = {slot.sequence for slot in slots}
+    return sum(len(chunk.tokens) for chunk in plan.chunks if chunk.sequence in sequences)
 
 
 def _draft(drafter: Drafter, streams: Mapping[Slot, Generation], most: int) -> None:

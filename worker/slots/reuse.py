@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from protocol.tokens import common_prefix, count
+from protocol.tokens import common_prefix
 from worker.engine.cache import KvCache
 from worker.slots.pace import TILE
+from worker.slots.parking import Parking
 from worker.slots.shelf import Shelf
 from worker.slots.slot import Cached, Checkpoint, Phase, Slot
 
@@ -29,12 +30,14 @@ class Reuse:
     ) -> None:
         self._fills_tiles = on_cpu and cache.rewinds
         self._slots, self._cache, self._shelf = slots, cache, shelf
+        self._parking = Parking(cache, shelf)
+        cache.make_room = self._parking.make_room
         self._n_checkpoints = 0 if cache.rewinds else n_checkpoints
 
     def held(self) -> tuple[int, ...]:
         """The tasks whose tokens are still at hand."""
         in_slots = [slot.cached for slot in self._slots if slot.cached.tokens]
-        return tuple(cached.task for cached in (*in_slots, *self._shelf))
+        return tuple(cached.task for cached in (*in_slots, *self._parking.sequences, *self._shelf))
 
     def place(self, waiting: Sequence[tuple[Slot, bool]]) -> list[Slot]:
         """Start the slots that can start now. Each comes with whether it may reuse a cache."""
@@ -55,8 +58,19 @@ class Reuse:
                 # The first is most likely the end of a system prompt that others share.
                 del checkpoints[1 if len(checkpoints) > 2 else 0]
 
+    def make_room(self) -> bool:
+        """Move the oldest cache that no task is using out of the shared cache, if there is one."""
+        if self._parking.make_room():
+            return True
+        unused = [slot for slot in self._slots if slot.position and not slot.running]
+        if unused:
+            self.evict(min(unused, key=lambda slot: slot.cached.task))
+        return bool(unused)
+
     def evict(self, slot: Slot) -> None:
-        self._shelve(slot, 0)
+        if self._worth_keeping(slot.cached, 0):
+            self._forget_beginnings(slot.cached)
+            self._shelf.put(slot.cached, self._cache.save(slot.sequence))
         self.erase(slot)
 
     def erase(self, slot: Slot) -> None:
@@ -67,22 +81,15 @@ class Reuse:
         # The last prompt token is always decoded again: its logits are not kept in the cache.
         prompt = slot.pending[:-1].tobytes() if may_reuse else b""
         own = self._offer(slot.cached, slot, prompt)
-        homes = {other.cached: other for other in self._slots if other is not slot}
+        homes = {other.cached: other.sequence for other in self._slots if other is not slot}
+        homes |= self._parking.sequences
         offers = [self._offer(cached, slot, prompt) for cached in (*homes, *self._shelf)]
         best = max(offers, key=lambda offer: offer.usable, default=own)
         best = best if best.usable >= own.usable + WORTH_A_COPY else own
         if self._follows(slot, prompt, best.usable):
             return False
 
-        state = None if best is own or best.cached in homes else self._shelf.take(best.cached)
-        self._shelve(slot, own.shared)
-        if state is not None:
-            best = best if self._cache.load(slot.sequence, state) else Offer(0, 0, best.cached)
-            if len(best.cached.tokens) - best.shared >= WORTH_A_COPY:
-                self._shelf.put(best.cached, state)  # another conversation, with the same start
-        elif best is not own:
-            self._cache.copy(homes[best.cached].sequence, slot.sequence)
-
+        best = self._fetch(slot, own, best, homes.get(best.cached))
         nearly_a_tile = _MOST_OF_A_TILE <= len(slot.pending) - best.shared < TILE
         if self._fills_tiles and nearly_a_tile and best.shared >= _LONG_CONTEXT:
             best = best._replace(shared=len(slot.pending) - TILE)
@@ -96,6 +103,27 @@ class Reuse:
         del slot.pending[:n]
         slot.phase = Phase.PREFILL
         return True
+
+    def _fetch(self, slot: Slot, own: Offer, best: Offer, home: int | None) -> Offer:
+        """Keep what the slot holds, and put the best offer in its place. Returns what it got."""
+        state = self._shelf.take(best.cached) if best is not own and home is None else None
+        if parked := best.cached in self._parking.sequences:
+            self._parking.renew(best.cached)
+        if self._worth_keeping(slot.cached, own.shared):
+            self._forget_beginnings(slot.cached)
+            self._parking.put(slot.cached, slot.sequence)
+        # It may be another conversation, with the same start.
+        still_wanted = self._worth_keeping(best.cached, best.shared)
+        if home is not None:
+            self._cache.copy(home, slot.sequence)
+            if parked and not still_wanted:
+                self._parking.drop(best.cached)
+        elif state is not None:
+            loaded = self._cache.load(slot.sequence, state)
+            if still_wanted or not loaded:
+                self._shelf.put(best.cached, state)
+            return best if loaded else Offer(0, 0, best.cached)
+        return best
 
     def _offer(self, cached: Cached, slot: Slot, prompt: bytes) -> Offer:
         sound = cached.tokens[: cached.cut_at].tobytes() if cached.key == slot.key else b""
@@ -130,12 +158,15 @@ class Reuse:
         self._cache.clear(slot.sequence)
         return 0
 
-    def _shelve(self, slot: Slot, n_staying: int) -> None:
-        cached = slot.cached
+    def _worth_keeping(self, cached: Cached, n_staying: int) -> bool:
+        n_sound = len(cached.tokens) if cached.cut_at is None else cached.cut_at
+        return bool(self._shelf.capacity) and n_sound - n_staying >= WORTH_A_COPY
+
+    def _forget_beginnings(self, cached: Cached) -> None:
+        """What is about to be kept makes any kept beginning of it useless."""
         packed = cached.tokens[: cached.cut_at].tobytes()
-        if not self._shelf.capacity or count(packed) - n_staying < WORTH_A_COPY:
-            return
-        for other in [other for other in self._shelf if other.key == cached.key]:
-            if packed.startswith(other.tokens.tobytes()):
-                self._shelf.take(other)
-        self._shelf.put(cached, self._cache.save(slot.sequence))
+        for other in (*self._parking.sequences, *self._shelf):
+            if other.key == cached.key and packed.startswith(other.tokens.tobytes()):
+                (self._parking.drop if other in self._parking.sequences else self._shelf.take)(
+                    other
+                )

@@ -1,5 +1,6 @@
 """What to decode in the next step: pure functions of the slots."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Budget(NamedTuple):
     streams: bool = True  # these two are false in a step that leaves one kind of work out
     prompts: bool = True
     oldest_first: bool = False  # now and then, so that short prompts cannot starve a long one
+    enough: float = math.inf  # a prompt that ends past so many tokens does not wait for another
 
 
 class Turn(NamedTuple):
@@ -34,6 +36,18 @@ def next_turn(slots: Sequence[Slot], turn: Turn) -> Turn:
     return Turn(min((scales for scales in wanted if scales > turn.scales), default=min(wanted)), 1)
 
 
+def taking_turns(budget: Budget, n_pending: int, n_spent: int) -> Budget:
+    """For a CPU, where prompt tokens that share a batch with streams lose the fast attention.
+
+    Prompts get steps of their own, until the tokens spent since the streams' last step use up the
+    prefill budget. Less than a tile rides along with the streams.
+    """
+    left = budget.prefill - n_spent
+    if n_spent and left < min(n_pending, TILE):
+        return budget._replace(prompts=False)
+    return budget._replace(prefill=left, streams=False) if n_pending >= TILE else budget
+
+
 def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     """Every stream advances, then prompts share what is left, then drafts do."""
     running = [slot for slot in slots if slot.key.scales == scales]
@@ -41,7 +55,7 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     prompts = [slot for slot in running if slot.phase is Phase.PREFILL and budget.prompts]
     tokens, outputs = budget.tokens - len(streams), budget.outputs - len(streams)
     chunks = []
-    for slot, share in _shares(prompts, min(tokens, budget.prefill), budget.oldest_first):
+    for slot, share in _shares(prompts, min(tokens, budget.prefill), budget):
         n = min(share, outputs) if slot.scores_prompt else share
         if n > 0 and outputs > 0:
             n_outputs = n if slot.scores_prompt else int(n == len(slot.pending))
@@ -59,14 +73,19 @@ def schedule(slots: Sequence[Slot], scales: Scales, budget: Budget) -> Plan:
     return Plan(sorted(chunks), scales)
 
 
-def _shares(prompts: list[Slot], tokens: int, oldest_first: bool) -> list[tuple[Slot, int]]:
+def _shares(prompts: list[Slot], tokens: int, budget: Budget) -> list[tuple[Slot, int]]:
     """Shortest first. A sliver of the next prompt would be computed slowly, so that one waits."""
     shares: list[tuple[Slot, int]] = []
-    for slot in sorted(prompts, key=lambda s: (0 if oldest_first else len(s.pending), s.task)):
-        share = min(tokens, _ahead(slot))
+    n_given = 0
+    for slot in sorted(
+        prompts, key=lambda s: (0 if budget.oldest_first else len(s.pending), s.task)
+    ):
+        share = min(tokens - n_given, _ahead(slot))
         if share >= TILE or share == _ahead(slot) or not shares:
             shares.append((slot, share))
-            tokens -= share
+            n_given += share
+            if share == len(slot.pending) and n_given >= budget.enough:
+                break
     return shares
 
 
