@@ -96,8 +96,12 @@ def _union_reader(members: tuple[Any, ...]) -> _Reader:
 
 def _tuple_reader(items: tuple[Any, ...]) -> _Reader:
     if items[-1] is Ellipsis:
-        read = _reader(items[0])
-        return lambda values: tuple(map(read, _exactly(tuple, values)))
+        read, plain = _reader(items[0]), _plain_types(items[0])
+        return lambda values: (
+            values
+            if plain.issuperset(map(type, _exactly(tuple, values)))
+            else tuple(map(read, values))
+        )
     readers = [_reader(item) for item in items]
     return lambda values: tuple(
         read(value) for read, value in zip(readers, _exactly(tuple, values), strict=True)

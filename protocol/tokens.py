@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from struct import pack as _pack
 from struct import unpack as _unpack
 
-import numpy as np
-
 TOKEN_BYTES = 4
 
 
@@ -23,6 +21,12 @@ def count(packed: bytes | bytearray) -> int:
 
 def common_prefix(first: bytes, second: bytes) -> int:
     """How many tokens two packed sequences share at their start."""
-    n = min(count(first), count(second))
-    differs = np.frombuffer(first, "<i4", n) != np.frombuffer(second, "<i4", n)
-    return int(differs.argmax()) if differs.any() else n
+    low, high = 0, min(len(first), len(second)) // TOKEN_BYTES
+    middle = high  # often one continues the other
+    while low < high:
+        if first.startswith(second[low * TOKEN_BYTES : middle * TOKEN_BYTES], low * TOKEN_BYTES):
+            low = middle
+        else:
+            high = middle - 1
+        middle = (low + high + 1) // 2
+    return low

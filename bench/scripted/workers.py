@@ -6,6 +6,7 @@ While every slot is taken, and so not while clients still connect, it gets one e
 
 import math
 import os
+import selectors
 import sys
 import time
 from zlib import crc32
@@ -21,6 +22,7 @@ from protocol.tasks import Cancel, Completion, Piece, Task, Tokenize
 from protocol.tokens import count, pack
 
 MODEL = "scripted"
+_READABLE = int(zmq.POLLIN)
 _N_CTX = 32_768
 _TOKEN = pack([1000])
 _VOCABULARY = VocabularyInfo(
@@ -91,6 +93,11 @@ class ScriptedWorker:
         return self._tokenizes or len(self._left) == len(self._held)
 
     def obey(self) -> None:
+        """Call after any send too: the descriptor signals edges, and sending may take one."""
+        while int(self.socket.getsockopt(zmq.EVENTS)) & _READABLE:
+            self._answer()
+
+    def _answer(self) -> None:
         orders = decode_to_worker(self.socket.recv())
         if not isinstance(orders, Orders):
             sys.exit(f"the gateway answered {orders}")
@@ -104,6 +111,7 @@ class ScriptedWorker:
             self.socket.send(
                 encode(Step(results, tuple(self._cached), None, len(results), seconds))
             )
+            self.obey()
 
     def _admit(self, task: Task) -> list[Result]:
         match task:
@@ -141,13 +149,15 @@ def main() -> None:
     workers = [
         ScriptedWorker(endpoint, status, info) for status in statuses(n_workers, os.getpid())
     ]
-    by_socket, poller = {worker.socket: worker for worker in workers}, zmq.Poller()
-    for socket in by_socket:
-        poller.register(socket, zmq.POLLIN)
+    # ZeroMQ's own poller asks every socket each time, which would count as the gateway's delay.
+    selector = selectors.DefaultSelector()
+    for worker in workers:
+        selector.register(worker.socket.fileno(), selectors.EVENT_READ, worker)
+        worker.obey()
     due, turn = time.monotonic(), 0
     while os.getppid() == gateway:
-        for socket, _ in poller.poll(max(math.ceil((due - time.monotonic()) * 1000), 0)):
-            by_socket[socket].obey()
+        for key, _ in selector.select(due - time.monotonic()):
+            key.data.obey()
         if time.monotonic() >= due:  # the workers' steps are spread evenly over the pace
             if all(worker.full for worker in workers):
                 workers[turn].step(pace)

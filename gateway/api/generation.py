@@ -38,10 +38,10 @@ class GenerationBody(ModelBody):
     sse_ping_interval: float | None = None
     timings_per_token: bool = False
     return_progress: bool = False
-    preserved_tokens: list[str] = []
+    preserved_tokens: list[str] = Field(default_factory=list)
     grammar_lazy: bool = False
     adaptive_target: float = -1
-    image_data: list[Any] = []
+    image_data: list[Any] = Field(default_factory=list)
 
     def default_schema(self, served: Served) -> dict[str, Any] | None:
         """That of --json-schema, unless the request has a grammar of its own."""

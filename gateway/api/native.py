@@ -33,7 +33,7 @@ _ALWAYS_OFF = {  # settings of llama-server that its clients look for
 
 class NativeBody(FormatBody):
     return_tokens: bool = False
-    response_fields: list[str] = []
+    response_fields: list[str] = Field(default_factory=list)
     logprobs: int | None = Field(None, ge=0, le=MAX_PROBS)  # another name for n_probs
 
 

@@ -50,12 +50,11 @@ class History:
         exempt: tuple[str, ...] = ()
         if message.role == "assistant" and self.tags and not self.traits.format.own_tags:
             exempt = (self.tags.open, self.tags.close)
-        return replace(
-            message,
-            content=self.shield.text(message.content, exempt),
-            reasoning=self.shield.text(message.reasoning),
-            name=self.shield.text(message.name),
-        )
+        content = self.shield.text(message.content, exempt)
+        if content == message.content and not (message.reasoning or message.name):
+            return message
+        reasoning, name = self.shield.text(message.reasoning), self.shield.text(message.name)
+        return replace(message, content=content, reasoning=reasoning, name=name)
 
     def _definition(self, tool: Tool) -> Any:
         parameters = {"type": "object", "properties": {}} | (tool.parameters or {})

@@ -34,6 +34,7 @@ class Template:
         try:
             tree = _Instrument().visit(_SANDBOX.parse(self.source))
             self._compiled = _SANDBOX.from_string(tree.set_environment(_SANDBOX))
+            self._compiled.globals = dict(_SANDBOX.globals)  # its ChainMap is slow to copy
         except TemplateSyntaxError as error:
             problem = f"the chat template is invalid at line {error.lineno}: {error.message}"
             raise ChatError(problem, "chat_template") from error

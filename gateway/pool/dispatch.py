@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from gateway.pool.members import Slot, Worker
+from gateway.pool.patience import Patience
 from gateway.pool.prefixes import Blocks, PrefixIndex, blocks_of
 from gateway.pool.request import Job, Request
 from gateway.pool.routing import LOAD_IN_TOKENS, Vacancies, choose_slot
@@ -19,8 +20,10 @@ _LOOK_AHEAD = 4  # requests that may be passed over for one whose cache is on th
 class Dispatcher:
     """Requests take turns, a job each, so that a large batch starves no one."""
 
-    def __init__(self, workers: list[Worker], start: Callable[[Job, Worker, Slot], None]) -> None:
-        self._workers, self._start = workers, start
+    def __init__(
+        self, workers: list[Worker], start: Callable[[Job, Worker, Slot], None], patience: Patience
+    ) -> None:
+        self._workers, self._start, self.patience = workers, start, patience
         self.queue: dict[Request, None] = {}
         self.index = PrefixIndex()
         self._vacancies = Vacancies()
@@ -54,29 +57,55 @@ class Dispatcher:
             worker.bit, result.id, blocks_of(result.tokens, (result.scales, result.salt))
         )
 
-    def dispatch(self) -> None:
+    def dispatch(self, now: float) -> None:
+        self.patience.advance(now)
         while self._vacancies.all and self.queue:
+            holding_out: set[Request] = set()
             for request in self._in_order():
-                if seat := self._seat(request.waiting[0]):
-                    del self.queue[request]
-                    job = request.waiting.popleft()
-                    request.times_passed = 0
-                    if request.waiting:
-                        self.queue[request] = None
-                    self._start(job, *seat)
+                if self._holds_out(request):
+                    holding_out.add(request)
+                elif seat := self._seat(request.waiting[0]):
+                    for passed in holding_out | {next(iter(self.queue))}:
+                        passed.times_passed += 1
+                    self._start(self._take_turn(request), *seat)
                     break
             else:
+                self.patience.charge(holding_out)
                 return
+
+    def _take_turn(self, request: Request) -> Job:
+        del self.queue[request]
+        job = request.waiting.popleft()
+        request.times_passed = 0
+        if request.waiting:
+            self.queue[request] = None
+        return job
 
     def _in_order(self) -> Iterator[Request]:
         """First come, first served, but for a short step forward towards a cache."""
         first, *others = islice(self.queue, _LOOK_AHEAD + 1)
         if others and len(self._workers) > 1 and first.times_passed < _LOOK_AHEAD:
-            best = min((first, *others), key=self._regret)
-            if best is not first:
-                first.times_passed += 1
-                yield best
+            yield min((first, *others), key=self._regret)
         yield from self.queue
+
+    def _holds_out(self, request: Request) -> bool:
+        """Whether it goes on with a conversation on a full worker, and had better wait for that.
+
+        A prefix that several use, or that is still being computed, is worth a copy on each worker.
+        """
+        job = request.waiting[0]
+        if job.id or job.pin is not None or request.times_passed >= _LOOK_AHEAD:
+            return False
+        blocks = self._blocks_for(job)
+        n_held, holders = self.index.matches(blocks, -1)[-1]
+        if holders & self._vacancies.all or holders.bit_count() > 1:
+            return False
+        home = self._workers[holders.bit_length() - 1]
+        n_lost = n_held - self.index.matches(blocks, self._vacancies.all)[-1][0]
+        if home.state is not State.READY or not self.patience.lasts(request, n_lost):
+            return False
+        users = self.index.tasks_holding(home.bit, [b for b in blocks if b[0] <= n_held])
+        return len(users) == 1 and users[0] not in home.running
 
     def _regret(self, request: Request) -> int:
         """How much more of its prompt a busy worker holds than any free one, in coarse steps."""

@@ -15,6 +15,7 @@ log = logging.getLogger("slotpool")
 
 _FRAMES_A_TURN = 64  # then the clients get theirs
 _EVENTS, _READABLE, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
+_MORE_FOLLOWS = int(zmq.SNDMORE)  # plain integers, as enum arithmetic is slow
 
 
 class _Connection(NamedTuple):
@@ -54,8 +55,10 @@ class Link:
         self._read_soon()
 
     def send(self, identity: bytes, message: ToWorker) -> bool:
+        frame = encode(message)
         try:
-            self._socket.send_multipart((identity, encode(message)))
+            self._socket.send(identity, _MORE_FOLLOWS)
+            self._socket.send(frame)
         except zmq.ZMQError:
             return False
         finally:

@@ -9,6 +9,7 @@ from gateway.pool import ledger
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
 from gateway.pool.members import Peer, Slot, Worker
+from gateway.pool.patience import Patience
 from gateway.pool.request import Job, Request
 from gateway.pool.tally import ModelTally
 from gateway.pool.tokenizer import Tokenizer
@@ -50,7 +51,7 @@ class ModelPool:
         self.tokenizer = Tokenizer(ids)
         self.tally = ModelTally()
         self._admission, self._ids, self._clock = admission, ids, clock
-        self._dispatcher = Dispatcher(self.workers, self._start)
+        self._dispatcher = Dispatcher(self.workers, self._start, Patience(admission.queue_timeout))
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
     @property
@@ -152,6 +153,7 @@ class ModelPool:
             totals.step_seconds += step.seconds
             totals.step_tokens += step.n_tokens
             totals.busy_slots += n_running * step.n_steps
+            self._dispatcher.patience.observe(step, n_running)
         worker.cached = step.cached
         for result in step.results:
             slot = worker.running.get(result.id)
@@ -297,7 +299,7 @@ class ModelPool:
 
     def _settle(self) -> None:
         """Start what can start, and send each worker its orders in one frame."""
-        self._dispatcher.dispatch()
+        self._dispatcher.dispatch(self._clock())
         while self._unsent:
             worker = self._unsent.pop()
             tasks, worker.outbox = tuple(worker.outbox), []

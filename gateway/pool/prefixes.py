@@ -10,9 +10,8 @@ from collections.abc import Hashable, Iterable
 from protocol.tokens import TOKEN_BYTES, count
 
 _BLOCK = 32
-Blocks = list[
-    tuple[int, int]
-]  # for each block of a prompt: where it ends, and the hash up to there
+# For each block of a prompt: where it ends, and the hash up to there.
+Blocks = list[tuple[int, int]]
 
 
 def blocks_of(tokens: bytes, key: Hashable) -> Blocks:
@@ -27,9 +26,8 @@ def blocks_of(tokens: bytes, key: Hashable) -> Blocks:
 class PrefixIndex:
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}  # by hash
-        self._entries: defaultdict[int, dict[int, list[int]]] = defaultdict(
-            dict
-        )  # by worker and task
+        # The hashes of each task, by worker.
+        self._entries: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
         self._uses: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by worker and hash
 
     def __len__(self) -> int:
@@ -57,6 +55,11 @@ class PrefixIndex:
                 found.pop()
             found.append((end, holders))
         return found
+
+    def tasks_holding(self, worker: int, blocks: Blocks) -> list[int]:
+        last, running = len(blocks) - 1, blocks[-1][1]
+        entries = self._entries[worker].items()
+        return [task for task, hashes in entries if hashes[last : last + 1] == [running]]
 
     def drop(self, worker: int, task: int) -> None:
         uses = self._uses[worker]

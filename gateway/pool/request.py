@@ -71,6 +71,7 @@ class Request:
         self.pin_is_hint = pin_is_hint
         self.arrived = self.stalled_since = now
         self.n_running = self.n_ended = self.times_passed = 0
+        self.held_out = 0.0  # seconds for which it left a slot empty, to be near its cache
         self.error: PoolError | None = None
         self.closed = False
         self.on_news: Callable[[], object] | None = None  # in place of waking the reader

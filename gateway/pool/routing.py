@@ -1,9 +1,10 @@
 """Which worker and slot a task gets. Sets of workers are integers, as in the prefix index."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from gateway.pool.members import Slot
-from protocol.tokens import common_prefix, count
+from protocol.tokens import TOKEN_BYTES, common_prefix, count
 
 LOAD_IN_TOKENS = 128  # one more busy slot on a worker is as bad as computing this much of a prompt
 _SPARE_TOKENS = 32  # a slot whose last prompt differs by less is this conversation's own
@@ -47,12 +48,10 @@ def choose_slot(free: Sequence[Slot], prompt: bytes) -> Slot:
 
     Any choice finds the same cache, because a worker copies between slots. This one saves copies.
     """
-    shared = {
-        slot: common_prefix(slot.prompt, prompt) for slot in free if slot.prompt[:4] == prompt[:4]
-    }
-    own = [
-        s
-        for s, n in shared.items()
-        if 10 * n > count(prompt) and count(s.prompt) - n < _SPARE_TOKENS
-    ]
-    return max(own, key=shared.__getitem__) if own else min(free, key=lambda slot: slot.used)
+    own, most = None, count(prompt) // 10
+    for slot in free:
+        # It must hold all but the last few tokens of its own prompt, and beat the best so far.
+        least = max(most + 1, count(slot.prompt) - _SPARE_TOKENS + 1) * TOKEN_BYTES
+        if least <= len(prompt) and slot.prompt.startswith(prompt[:least]):
+            own, most = slot, common_prefix(slot.prompt, prompt)
+    return own or min(free, key=attrgetter("used"))

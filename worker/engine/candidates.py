@@ -13,32 +13,37 @@ Logits = NDArray[np.float32]
 Ids = NDArray[np.integer]
 
 _ENTRY = np.dtype([("id", "<i4"), ("logit", "<f4"), ("p", "<f4")])
-_GROUP = 32
-_LEAST = np.finfo(np.float32).min
+_LEAST = float(np.finfo(np.float32).min)
+_SHORT_ROW = 2**16  # logits; one that stays in a core's cache is cheap to read twice
+_SHORT_GROUPS = 512  # how many groups a short row has
+_LONG_GROUP = 32  # how many logits each group of a long row has
 
 
 def shortlist(logits: Logits, k: int) -> Ids | None:
     """A few ids that include the k best and no banned one, or None where that would save nothing.
 
-    They lie in the k groups with the highest maxima, and reach the lowest of those. Finding the
-    groups takes one fast pass, where top-k over the whole vocabulary takes several slow ones.
+    The k-th highest of the groups' maxima is a bar that at least k logits reach, and few more do.
+    Finding it takes one fast pass, where top-k over the whole vocabulary takes several slow ones.
     """
-    n_groups = len(logits) // _GROUP
-    if k > n_groups // 2:
+    n = len(logits)
+    n_groups = _SHORT_GROUPS if n <= _SHORT_ROW else n // _LONG_GROUP
+    if not k <= n_groups <= n:
         return None
-    members, rest = _groups(len(logits))
-    maxima = np.maximum.reduce(logits[: n_groups * _GROUP].reshape(_GROUP, n_groups))
+    maxima = np.maximum.reduce(logits[: n - n % n_groups].reshape(-1, n_groups))
+    if n <= _SHORT_ROW:
+        maxima.sort()
+        return (logits >= max(maxima.item(-k), _LEAST)).nonzero()[0]
     best = maxima.argpartition(-k)[-k:]
-    ids: Ids = members.take(best, axis=0).ravel()
-    ids = np.concatenate([ids, rest]) if len(rest) else ids
-    return ids[logits.take(ids) >= max(maxima[best[0]], _LEAST)]
+    members, rest = _groups(n)
+    ids: Ids = np.concatenate([members.take(best, axis=0).ravel(), rest])
+    return ids[logits.take(ids) >= max(maxima.item(best[0]), _LEAST)]
 
 
 @cache
 def _groups(n_vocab: int) -> tuple[Ids, Ids]:
-    """The ids in each group, and the few that are left over."""
-    ids, n_grouped = np.arange(n_vocab), n_vocab // _GROUP * _GROUP
-    return ids[:n_grouped].reshape(_GROUP, -1).T.copy(), ids[n_grouped:]
+    """The ids in each group of a long row, and the few that are left over."""
+    ids, n_grouped = np.arange(n_vocab), n_vocab - n_vocab % _LONG_GROUP
+    return ids[:n_grouped].reshape(_LONG_GROUP, -1).T.copy(), ids[n_grouped:]
 
 
 class Candidates:
@@ -65,6 +70,9 @@ class Candidates:
         self._ids[:n] = self._all if ids is None else ids
         self._logits[:n] = logits
         self._array.size, self._array.selected, self._array.sorted = n, -1, False
+
+    def id_at(self, place: int) -> int:
+        return self._ids.item(place)
 
     def keep(self, places: Ids) -> None:
         self.set(self.logits[places], self.ids[places])

@@ -47,9 +47,9 @@ class Sampler:
         """Mirostat's state."""
         if params.mirostat:
             self.mu = 2 * params.mirostat_tau if task.resume.mu is None else task.resume.mu
-        if self._remembering:
+        for chain in self._remembering:
             for token in prompt[-max(params.repeat_last_n, params.dry_penalty_last_n) :]:
-                self._remember(token)
+                chain.accept(token)
 
     def sample(self, raw: Logits) -> tuple[int, Score | None]:
         """The row may be overwritten."""
@@ -68,8 +68,9 @@ class Sampler:
     def accept(self, token: int) -> None:
         """Take in a token of the output: one just sampled, forced or replayed."""
         self._place += 1
-        self._remember(token)
-        if token not in self._vocabulary.ending and (grammar := self._guide or self._gbnf):
+        for chain in self._remembering:
+            chain.accept(token)
+        if (grammar := self._guide or self._gbnf) and token not in self._vocabulary.ending:
             grammar.accept(token)
 
     def forced(self) -> list[int]:
@@ -88,10 +89,10 @@ class Sampler:
             dice = chance.roll(params.seed, self._task.choice, self._place, attempt)
             self._narrow(logits, dice)
             place = chance.draw(candidates, dice.draw)
-            token = int(candidates.ids[place])
+            token = candidates.id_at(place)
             if params.mirostat:
                 surprise = -math.log2(candidates.probabilities()[place])
-        if not math.isfinite(logits[token]):
+        if not math.isfinite(logits.item(token)):
             raise ValueError(_NO_TOKEN_LEFT)
         if not self._task.score_output:
             return token, surprise, None
@@ -114,10 +115,6 @@ class Sampler:
             candidates.apply(chain.pointer)
         if self.mu is not None:
             chance.limit_surprise(candidates, params.mirostat, self.mu)
-
-    def _remember(self, token: int) -> None:
-        for chain in self._remembering:
-            chain.accept(token)
 
 
 _NO_TOKEN_LEFT = "no token is left to pick: the grammar, logit_bias and ignore_eos rule out all"

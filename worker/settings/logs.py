@@ -13,6 +13,7 @@ from worker.settings.flags import SettingsError
 
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_PLAIN = re.compile(r"[\w.:/,-]+")
 
 
 class LogFormat(StrEnum):
@@ -78,7 +79,8 @@ class _Json(logging.Formatter):
 
 
 def _plain(value: object) -> str:
-    return str(value) if re.fullmatch(r"[\w.:/,-]+", str(value)) else json.dumps(value)
+    text = str(value)
+    return text if _PLAIN.fullmatch(text) else json.dumps(value)
 
 
 def start_logging(settings: LogSettings) -> None:

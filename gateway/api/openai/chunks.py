@@ -20,7 +20,7 @@ from gateway.pool.request import News
 Part = dict[str, Any]  # one entry of `choices`
 
 
-class StreamOptions(Body):
+class StreamOptions(Body, frozen=True):  # so that the default is not copied for each request
     include_usage: bool = False
 
 

@@ -53,9 +53,9 @@ class ChatMessage(Body):
     reasoning_content: str = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[PastCall] = []
+    tool_calls: list[PastCall] = Field(default_factory=list)
     tool_call_id: str = ""
-    images: list[Any] = []  # as Ollama's clients send them
+    images: list[Any] = Field(default_factory=list)  # as Ollama's clients send them
     name: str = ""
 
 
@@ -72,12 +72,12 @@ class FunctionTool(Body):
 
 class ChatBody(OpenAiBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
-    tools: list[FunctionTool] = Field([], max_length=limits.TOOLS)
+    tools: list[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_PROBS)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
     reasoning_format: ReasoningFormat | None = None
@@ -89,8 +89,8 @@ class ChatBody(OpenAiBody):
             "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
         ),
     )
-    modalities: list[str] = []
-    functions: list[Any] = []
+    modalities: list[str] = Field(default_factory=list)
+    functions: list[Any] = Field(default_factory=list)
 
 
 def read_conversation(body: ChatBody, served: Served) -> Conversation:
