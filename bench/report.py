@@ -42,6 +42,7 @@ class Verdict:
     value: float  # a ratio, or for a limit the figure itself
     bound: float | None
     is_limit: bool
+    spread: str = ""  # of a ratio: its lowest and highest round
 
     @property
     def margin(self) -> float | None:
@@ -88,13 +89,16 @@ def best(series: Sequence[Series], family: str, metric: Metric) -> tuple[Series,
 
 def judge(target: Target, series: Sequence[Series]) -> Verdict:
     metric = target.metric
-    _, ours = best(series, target.subject, metric)
+    subject, ours = best(series, target.subject, metric)
     label = metric.name if target.subject == OURS else f"{metric.name}, {target.subject}"
     if not target.against:
         return Verdict(label, ours, target.bound, is_limit=True)
-    rival, theirs = best(series, target.against, metric)
-    ratio = theirs / ours if metric.lower_is_better else ours / theirs
-    return Verdict(f"{label}, against {rival.name}", ratio, target.bound, is_limit=False)
+    # The runs of one round had the same prompts, and much the same machine.
+    rival, _ = best(series, target.against, metric)
+    rounds = zip(subject.values[metric.name], rival.values[metric.name], strict=True)
+    ratios = [other / own if metric.lower_is_better else own / other for own, other in rounds]
+    extremes = f"({min(ratios):.2f}–{max(ratios):.2f})"
+    return Verdict(f"{label}, against {rival.name}", median(ratios), target.bound, False, extremes)
 
 
 def figure(value: float) -> str:
@@ -112,7 +116,7 @@ def as_text(result: Result) -> str:
         [own.name, *(spread(own.values[name]) if name in own.values else "" for name in metrics)]
         for own in result.series
     ]
-    verdicts = [[v.label, v.result, v.goal, v.outcome] for v in result.verdicts]
+    verdicts = [[v.label, v.result, v.spread, v.goal, v.outcome] for v in result.verdicts]
     heading = f"{result.row}: {result.title} [{result.seconds:.0f} s]"
     return "\n".join([heading, *_aligned(table), "", *_aligned(verdicts), ""])
 

@@ -29,7 +29,7 @@ class Called:
 class Choice:
     def __init__(self, job: Job, parser: Parser) -> None:
         assert isinstance(job.task, Completion)
-        self.job, self.task, self.index = job, job.task, job.task.index
+        self.job, self.task, self.index = job, job.task, job.index
         self._parser = parser
         self.events: list[ChatEvent] = []
         self.scores: list[Score] = []

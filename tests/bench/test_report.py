@@ -48,6 +48,15 @@ def test_a_ratio_must_reach_its_target_and_a_figure_stay_within_its_limit(target
     assert judge(target, SERIES).outcome == outcome
 
 
+def test_a_ratio_compares_the_runs_of_one_round_so_that_a_slow_spell_cancels_out():
+    drifting = [
+        Series(OURS, "", {"rate": [100, 50, 45]}),
+        Series(PEER, "", {"rate": [100, 90, 45]}),
+    ]
+    verdict = judge(Target(RATE, 1, PEER), drifting)
+    assert (verdict.value, verdict.spread) == (1, "(0.56–1.00)")
+
+
 def test_contenders_take_turns_and_get_the_same_fresh_numbers_in_each_run():
     order = []
 
@@ -68,7 +77,7 @@ def test_a_saved_result_reads_as_it_did():
     result = result_for(Target(RATE, 0.95, PEER), Target(WAIT, None))
     loaded = Result.from_json(json.loads(json.dumps(asdict(result))))
     assert loaded == result
-    assert "0.90×   at least 0.95×   MISSED" in as_text(loaded)
+    assert "0.90×   (0.10–0.95)   at least 0.95×   MISSED" in as_text(loaded)
 
 
 def test_the_plot_puts_a_miss_left_of_the_target_and_a_success_right_of_it():

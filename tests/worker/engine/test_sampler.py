@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from protocol.params import Params
@@ -70,6 +70,10 @@ def weights(*values):
         ({"temperature": 0.5}, weights(*(p**2 for p in ODDS.values()))),
         ({"temperature": 1e-30}, weights(1)),
         ({"xtc_probability": 1.0, "xtc_threshold": 0.2}, weights(0, 0.25, 0.15, 0.07, 0.03)),
+        (
+            {"xtc_probability": 1.0, "xtc_threshold": 0.2, "top_k": 3, "temperature": 0.5},
+            weights(0, 0.25**2, 0.15**2),
+        ),
         ({"logit_bias": ((10, -math.inf), (11, math.log(2)))}, weights(0, 0.5, 0.15, 0.07, 0.03)),
         (
             {"prompt": (10, 10), "presence_penalty": math.log(2)},
@@ -151,7 +155,18 @@ def test_ruling_out_every_token_is_an_error_and_not_a_crash(make, temperature):
         make(grammar='root ::= "z"', temperature=temperature).sample(logits())
 
 
-@given(st.integers(0, 2**32 - 1), st.integers(1, 40), st.integers(5200, 9000))
-def test_the_shortlist_holds_the_k_best(seed, k, n_vocab):
-    row = np.random.default_rng(seed).normal(size=n_vocab).astype(np.float32)
-    assert set(np.argsort(row)[-k:]) <= set(shortlist(row, k))
+@pytest.mark.parametrize("n_vocab", [600, 49_152, 50_257, 151_936, 151_665])
+@settings(max_examples=25)
+@given(st.integers(0, 2**32 - 1), st.integers(1, 200), st.sampled_from([0, 0.5, 0.999, 1]))
+def test_the_shortlist_holds_the_k_best_and_no_banned_token(n_vocab, seed, k, banned):
+    random = np.random.default_rng(seed)
+    row = random.normal(size=n_vocab).astype(np.float32).round(2)
+    row[-1] = 9  # in no group
+    row[random.random(n_vocab) < banned] = -np.inf
+    best = np.sort(row[np.isfinite(row)])[-k:]
+    assert np.sort(row[shortlist(row, k)])[-k:].tolist() == best.tolist()
+
+
+def test_a_bias_does_not_reach_the_reported_probabilities(make):
+    _, scored = make(logit_bias=((10, -math.inf),), n_probs=1).sample(logits())
+    assert (scored.top[0].token, math.exp(scored.top[0].logprob)) == (10, pytest.approx(0.5))

@@ -5,7 +5,7 @@ import pytest
 from worker.launcher.facts import LaunchError, ModelFiles
 from worker.launcher.sizing import fit, footprint
 from worker.models.header import Header
-from worker.settings.model import CacheType, ModelSettings
+from worker.settings.model import CacheType, ModelSettings, Switch
 
 GIB = 2**30
 # The shape of an 8B model with a context of 128k: 16 GiB of cache in F16.
@@ -73,3 +73,19 @@ def test_what_stays_on_the_cpu_takes_no_room_on_the_gpu():
     experts = ModelFiles("m.gguf", replace(EIGHT_B, weights_bytes=60 * GIB, expert_bytes=52 * GIB))
     assert fit(ModelSettings(cpu_moe=True), experts, [16 * GIB], True) == sized(16)
     assert sized(10, kv_offload=False).n_ctx == sized(14, n_gpu_layers=16).n_ctx == 131072
+
+
+@pytest.mark.parametrize(
+    ("flags", "traits", "shared"),
+    [
+        ({}, {}, True),
+        ({"kv_unified": False}, {}, False),
+        ({"flash_attention": Switch.OFF}, {}, False),
+        ({}, {"n_window": 1024}, False),
+        ({}, {"long_rope": True}, False),
+    ],
+)
+def test_slots_on_a_cpu_share_a_cache_and_keep_their_limit(flags, traits, shared):
+    files = ModelFiles("m.gguf", replace(EIGHT_B, **traits))
+    sizes = fit(ModelSettings(n_ctx=2048, n_slots=4, **flags), files, [80 * GIB], on_gpu=False)
+    assert (sizes.n_ctx, sizes.n_ctx_total, sizes.unified) == (512, 2048, shared)

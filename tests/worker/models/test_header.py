@@ -161,3 +161,12 @@ def test_a_near_miss_says_what_would_work(model: Path) -> None:
 def test_sliding_window_layers_are_known_from_the_architecture(tmp_path):
     header = read_header(tiny_model(tmp_path / "m.gguf", architecture="gemma2"))
     assert (header.n_window, header.windowed_share) == (16, 0.5)
+
+
+def test_a_model_with_long_rope_factors_is_known_by_them(tmp_path: Path) -> None:
+    with closing(GGUFWriter(tmp_path / "m.gguf", "phi3")) as writer:
+        writer.add_tensor("rope_factors_long.weight", np.ones(32, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    assert read_header(tmp_path / "m.gguf").long_rope

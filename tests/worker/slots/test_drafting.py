@@ -17,6 +17,19 @@ def test_drafts_grow_while_a_text_is_copied():
     assert lengths[-1] >= 8
 
 
+def test_a_long_match_is_trusted_at_once_and_a_short_one_is_not():
+    text = list(range(100))
+    assert Lookup([*text, 999, *text[10:50]]).guess(16, break_even=0.4) == text[50:66]
+    assert Lookup([*text, 999, *text[46:50]]).guess(16, break_even=0.4) == []
+
+
+def test_a_lone_stream_and_its_draft_make_an_even_batch():
+    text = list(range(100))
+    lookups = [Lookup(text + text[:n]) for n in range(3, 60)]
+    assert {len(each.guess(16, 0.4, alone=True)) for each in lookups} == {0, *range(3, 16, 2)}
+    assert [len(lookups[-1].guess(most, 0.4, alone=True)) for most in range(5)] == [0, 0, 1, 3, 3]
+
+
 def test_lookup_backs_off_where_its_guesses_fail():
     lookup, random, drafted = Lookup([0]), Random(0), 0
     for _ in range(500):

@@ -1,9 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from worker.slots.pace import TILE, Pace
 from worker.slots.packing import gap_to_close
-from worker.slots.scheduler import TURN_STEPS, Budget, Turn, next_turn, schedule
+from worker.slots.scheduler import TURN_STEPS, Budget, Turn, next_turn, schedule, taking_turns
 from worker.slots.slot import CacheKey, Phase, Slot
 
 
@@ -34,6 +35,28 @@ def test_the_oldest_prompt_is_not_starved_by_short_ones():
     slots = [slot(0, Phase.PREFILL, 1000), *(slot(id, Phase.PREFILL, 40) for id in (1, 2, 3))]
     assert sizes(schedule(slots, (), Budget(512, 100, 8))) == {1: 40, 2: 40}
     assert sizes(schedule(slots, (), Budget(512, 100, 8, oldest_first=True))) == {0: 100}
+
+
+def test_a_prompt_that_fills_the_cores_does_not_wait_for_the_next():
+    slots = [slot(id, Phase.PREFILL, n) for id, n in enumerate((30, 70, 80))]
+    assert sizes(schedule(slots, (), Budget(512, 512, 8))) == {0: 30, 1: 70, 2: 80}
+    assert sizes(schedule(slots, (), Budget(512, 512, 8, enough=64))) == {0: 30, 1: 70}
+
+
+@pytest.mark.parametrize(
+    ("n_pending", "n_spent", "turn"),
+    [
+        (20, 0, {0: 20, 1: 1}),
+        (500, 0, {0: 128}),
+        (500, 64, {0: 64}),
+        (500, 70, {1: 1}),
+        (20, 70, {0: 20, 1: 1}),
+        (20, 128, {1: 1}),
+    ],
+)
+def test_prompts_on_a_cpu_hold_up_streams_for_one_budget_at_most(n_pending, n_spent, turn):
+    slots = [slot(0, Phase.PREFILL, n_pending), slot(1, Phase.DECODE)]
+    assert sizes(schedule(slots, (), taking_turns(Budget(512, 128, 8), n_pending, n_spent))) == turn
 
 
 def test_a_chunk_ends_where_a_checkpoint_is_wanted():

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from protocol.messages import Status
+from worker.engine.engine import Engine
+from worker.engine.plan import CacheFull, Chunk, Plan
+from worker.engine.splitting import split
+from worker.settings.model import CacheType, ModelSettings, Switch
+from worker.settings.spec import Placement, Route, Sizes, Spec
+
+
+def chunk(sequence, position, n):
+    return Chunk(sequence, position, [sequence + 1] * n, 1)
+
+
+def sequences(batches):
+    return [[each.sequence for each in batch] for batch in batches]
+
+
+def test_a_prompt_joins_short_streams_and_stays_apart_from_long_ones():
+    def step(position):
+        return [chunk(0, position, 1), chunk(1, 0, 20), chunk(2, position, 1)]
+
+    assert sequences(split(step(50), 10_000)) == [[0, 2, 1]]
+    assert sequences(split(step(500), 10_000)) == [[0, 2], [1]]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 500), st.integers(1, 5)), max_size=12), st.integers(0, 9999)
+)
+def test_each_chunk_is_in_one_batch_with_all_of_its_length(shapes, most_checks):
+    chunks = [chunk(sequence, *shape) for sequence, shape in enumerate(shapes)]
+    batches = split(chunks, most_checks)
+    assert sorted(each for batch in batches for each in batch) == chunks
+    lengths = [n for batch in batches for n in {len(each.tokens) for each in batch}]
+    assert len(lengths) == len(set(lengths))
+
+
+@pytest.fixture
+def engine(tiny_path):
+    """Its cache has 256 cells, of which two sequences hold 100 each."""
+    settings = ModelSettings(
+        cache_type_k=CacheType.F32, cache_type_v=CacheType.F32, flash_attention=Switch.OFF
+    )
+    status, sizes = Status("", 0, "", "CPU"), Sizes(2, 256, 256, True, 256, 256, 0)
+    engine = Engine(Spec(status, Route(""), "", settings, sizes, Placement()), str(tiny_path))
+    engine.run(Plan([chunk(0, 0, 100), chunk(1, 0, 100)], ()))
+    return engine
+
+
+def test_a_split_step_gives_each_chunk_its_own_logits(engine):
+    chunks = [Chunk(0, 100, list(range(50)), 3), chunk(1, 100, 1)]
+    assert len(split(chunks, engine._most_checks)) == 2
+    for own, rows in zip(chunks, engine.run(Plan(chunks, ())), strict=True):
+        engine.cache.truncate(own.sequence, own.position)
+        np.testing.assert_allclose(rows, engine.run(Plan([own], ()))[0], atol=1e-3)
+
+
+def test_a_split_step_that_does_not_fit_leaves_the_cache_as_it_was(engine):
+    with pytest.raises(CacheFull):
+        engine.run(Plan([chunk(0, 100, 60), chunk(1, 100, 1)], ()))
+    assert [len(rows) for rows in engine.run(Plan([chunk(0, 100, 55), chunk(1, 100, 1)], ()))] == [
+        1,
+        1,
+    ]
