@@ -1,5 +1,6 @@
 """The queue, and the moment when a waiting job gets a slot."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -65,7 +66,7 @@ class Dispatcher:
                 if self._holds_out(request):
                     holding_out.add(request)
                 elif seat := self._seat(request.waiting[0]):
-                    for passed in holding_out | {next(iter(self.queue))}:
+                    for passed in {*holding_out, next(iter(self.queue))} - {request}:
                         passed.times_passed += 1
                     self._start(self._take_turn(request), *seat)
                     break
@@ -94,26 +95,29 @@ class Dispatcher:
         A prefix that several use, or that is still being computed, is worth a copy on each worker.
         """
         job = request.waiting[0]
-        if job.id or job.pin is not None or request.times_passed >= _LOOK_AHEAD:
+        if job.id or job.pin is not None or len(request.waiting) > 1:
             return False
-        blocks = self._blocks_for(job)
-        n_held, holders = self.index.matches(blocks, -1)[-1]
-        if holders & self._vacancies.all or holders.bit_count() > 1:
+        n_held, n_lost, holders = self._at_stake(job)
+        patient = self.patience.lasts(request, n_lost, len(self.queue))
+        if not patient or request.times_passed >= _LOOK_AHEAD or holders.bit_count() > 1:
             return False
         home = self._workers[holders.bit_length() - 1]
-        n_lost = n_held - self.index.matches(blocks, self._vacancies.all)[-1][0]
-        if home.state is not State.READY or not self.patience.lasts(request, n_lost):
-            return False
-        users = self.index.tasks_holding(home.bit, [b for b in blocks if b[0] <= n_held])
-        return len(users) == 1 and users[0] not in home.running
+        held = [block for block in self._blocks_for(job) if block[0] <= n_held]
+        users = self.index.tasks_holding(home.bit, held)
+        return home.state is State.READY and len(users) == 1 and users[0] not in home.running
 
     def _regret(self, request: Request) -> int:
-        """How much more of its prompt a busy worker holds than any free one, in coarse steps."""
-        blocks = self._blocks_for(request.waiting[0])
-        anywhere, free = (
-            self.index.matches(blocks, among)[-1][0] for among in (-1, self._vacancies.all)
-        )
-        return -((free - anywhere) // LOAD_IN_TOKENS)
+        """In coarse steps, so that a few tokens do not reorder the queue."""
+        _, n_lost, _ = self._at_stake(request.waiting[0])
+        return math.ceil(n_lost / LOAD_IN_TOKENS)
+
+    def _at_stake(self, job: Job) -> tuple[int, int, int]:
+        """The most of its prompt that is held, what free workers lack of it, and its holders."""
+        blocks = self._blocks_for(job)
+        n_held, holders = self.index.matches(blocks, -1)[-1]
+        if holders & self._vacancies.all:
+            return n_held, 0, holders
+        return n_held, n_held - self.index.matches(blocks, self._vacancies.all)[-1][0], holders
 
     def _seat(self, job: Job) -> tuple[Worker, Slot] | None:
         if job.pin is not None:

@@ -51,7 +51,9 @@ class ModelPool:
         self.tokenizer = Tokenizer(ids)
         self.tally = ModelTally()
         self._admission, self._ids, self._clock = admission, ids, clock
-        self._dispatcher = Dispatcher(self.workers, self._start, Patience(admission.queue_timeout))
+        self._dispatcher = Dispatcher(
+            self.workers, self._start, Patience(admission.max_queue, admission.queue_timeout)
+        )
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
     @property
@@ -178,6 +180,7 @@ class ModelPool:
     def tick(self, elapsed: float) -> None:
         timeout = self._admission.queue_timeout
         self.tokenizer.tick(elapsed, timeout)
+        self._settle()  # a request that was waiting for its own worker may take another now
         deadline = self._clock() - timeout
         for request in list(self._dispatcher.queue):
             if self._will_resume(request.waiting[0]):

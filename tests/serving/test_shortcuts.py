@@ -76,7 +76,9 @@ def test_any_mix_of_copies_and_restores_in_one_step_is_right(server):
 
 def test_a_tail_of_nearly_a_tile_is_right_however_much_of_the_cache_it_takes(server):
     run(server, text(15, 400))
-    assert cached_and_right(server, text(15, 400) + text(16, 60)) in (396, 400)
+    assert cached_and_right(server, text(15, 400) + text(16, 60)) == (
+        400 if server.workers[0]["device"] != "CPU" else 396
+    )
 
 
 def test_a_salt_keeps_caches_apart(server):

@@ -23,7 +23,7 @@ class KvCache:
         self._memory = llama_cpp.llama_get_memory(context)
         self.window, self.rewinds = weights.window, weights.rewinds
         self.spare_sequences = spare_sequences  # beyond those of the slots
-        self.make_room: Callable[[], bool] = lambda: False
+        self.on_full: Callable[[], bool] = lambda: False
         """Asked to free some cells when a state does not fit. False when it has no more to free."""
 
     def clear(self, sequence: int) -> None:
@@ -87,7 +87,7 @@ class KvCache:
     def load(self, sequence: int, state: State, *, partial: bool = False) -> bool:
         """False, with the sequence left empty, when the state does not fit."""
         while not self._read(sequence, state, partial):
-            if not self.make_room():
+            if not self.on_full():
                 return False
         return True
 

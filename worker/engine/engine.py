@@ -32,8 +32,7 @@ def _spare_sequences(spec: Spec, n_outputs: int) -> range:
     if not settings.generates or settings.flash_attention is Switch.OFF:
         return range(0)
     end = min(_SEQUENCES_A_SLOT * sizes.n_slots, n_outputs, sizes.n_ubatch, MAX_SLOTS)
-    # With only one, parking a cache would push out the one that is being fetched.
-    return range(sizes.n_slots, end) if end > sizes.n_slots + 1 else range(0)
+    return range(sizes.n_slots, end)
 
 
 class Engine:

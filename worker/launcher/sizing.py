@@ -40,8 +40,6 @@ def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu
     header = files.header
     full = _sizes(settings, header, settings.n_ctx)
     sizes = _shrinking(settings, header, full)
-    if not on_gpu and _may_share_a_cache(settings, header):
-        sizes = [replace(size, unified=True) for size in sizes]
     smallest = _smallest(sizes)
 
     def need(size: Sizes) -> int:
@@ -58,7 +56,9 @@ def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu
     weights = header.weights_bytes
     comfortable = max(min(rooms) - weights // len(rooms), 0) * 0.8
     if chosen := next((size for size in sizes if need(size) - weights <= comfortable), None):
-        return _noted(chosen, full)
+        shared = replace(chosen, unified=True)  # its steps need larger buffers
+        shares = _may_share_a_cache(settings, header) and need(shared) - weights <= comfortable
+        return _noted(shared if shares else chosen, full)
     chosen = next((s for s in (smallest, sizes[-1]) if need(s) - weights <= min(rooms)), None)
     if not chosen:
         raise LaunchError(

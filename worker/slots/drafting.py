@@ -61,18 +61,17 @@ class Lookup:
             else:
                 self._follow(earlier)
 
-    def guess(self, longest: int, break_even: float, alone: bool = False) -> list[int]:
+    def guess(self, longest: int, break_even: float) -> list[int]:
         """As many tokens as are each likely enough to pay for their place in the batch."""
         if self._source is None:
             return []
         rate, n = max(self._hits / (self._guesses + 1), self._streak / (self._streak + 2)), 0
         while n < longest and rate ** (n + 1) > break_even:
             n += 1
-        if n < 2:  # on a CPU two tokens take twice as long as one
-            return []
-        if alone:  # and an odd batch takes as long as the next even one
-            n = (min(n + 1, longest) - 1) | 1
-        return self.tokens[self._source : self._source + n]
+        return self.following(n)
+
+    def following(self, n: int) -> list[int]:
+        return [] if self._source is None else self.tokens[self._source : self._source + n]
 
     def _follow(self, source: int | None) -> None:
         self._source, self._streak = source, 0
@@ -96,8 +95,16 @@ class LookupDrafter:
 
     def draft(self, wishes: Sequence[Wish]) -> list[list[int]]:
         break_even = len(wishes) / (len(wishes) + _STEP_OVERHEAD)
-        alone = len(wishes) == 1
-        return [self._lookup(slot).guess(longest, break_even, alone) for slot, _, longest in wishes]
+        drafts = []
+        for slot, params, longest in wishes:
+            lookup = self._lookup(slot)
+            draft = lookup.guess(longest, break_even)
+            if len(draft) < 2:  # on a CPU, a batch of two takes twice as long as one token
+                draft = []
+            elif len(wishes) == 1:
+                draft = lookup.following(_odd(len(draft), params.speculative_n_min, longest))
+            drafts.append(draft)
+        return drafts
 
     def _lookup(self, slot: Slot) -> Lookup:
         owner, lookup = self._lookups.get(slot.id, (None, None))
@@ -107,6 +114,13 @@ class LookupDrafter:
         n = len(lookup.tokens)
         lookup.extend(slot.cached.tokens[n:] + slot.pending[max(n - slot.position, 0) :])
         return lookup
+
+
+def _odd(n: int, least: int, most: int) -> int:
+    """With its own token a lone stream then has an even batch. An odd one would take as long."""
+    if n | 1 <= most:
+        return n | 1
+    return n - 1 if n > max(least, 2) else n
 
 
 class ModelDrafter:

@@ -55,13 +55,13 @@ class Planner:
             _draft(self._drafter, streams, budget.outputs - len(streams))
         plan = schedule(slots, scales, budget)
         self._n_prefilled = _n_tokens_of(prompts, plan) if prompts else 0
-        self._n_spent = 0 if budget.streams else self._n_spent + self._n_prefilled
-        self._n_prefills += self._n_prefilled > 0
         return plan
 
     def record(self, seconds: float) -> None:
-        """How long the last plan took."""
+        """The last plan has run, and took so long."""
         self._pace.record(seconds, self._n_prefilled, self._last_budget.prefill)
+        self._n_spent = 0 if self._last_budget.streams else self._n_spent + self._n_prefilled
+        self._n_prefills += self._n_prefilled > 0
 
     def _budget(self, prompts: Sequence[Slot], streams: Collection[Slot]) -> Budget:
         if not prompts and all(len(slot.pending) == 1 for slot in streams):

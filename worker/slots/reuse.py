@@ -31,7 +31,7 @@ class Reuse:
         self._fills_tiles = on_cpu and cache.rewinds
         self._slots, self._cache, self._shelf = slots, cache, shelf
         self._parking = Parking(cache, shelf)
-        cache.make_room = self._parking.make_room
+        cache.on_full = self._parking.shelve_oldest
         self._n_checkpoints = 0 if cache.rewinds else n_checkpoints
 
     def held(self) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ class Reuse:
 
     def make_room(self) -> bool:
         """Move the oldest cache that no task is using out of the shared cache, if there is one."""
-        if self._parking.make_room():
+        if self._parking.shelve_oldest():
             return True
         unused = [slot for slot in self._slots if slot.position and not slot.running]
         if unused:
@@ -167,6 +167,7 @@ class Reuse:
         packed = cached.tokens[: cached.cut_at].tobytes()
         for other in (*self._parking.sequences, *self._shelf):
             if other.key == cached.key and packed.startswith(other.tokens.tobytes()):
-                (self._parking.drop if other in self._parking.sequences else self._shelf.take)(
-                    other
-                )
+                if other in self._parking.sequences:
+                    self._parking.drop(other)
+                else:
+                    self._shelf.take(other)

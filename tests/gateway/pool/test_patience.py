@@ -11,9 +11,9 @@ HISTORY = [1] * 320
 HOME, OTHER, NOWHERE = 0, 1, -1
 
 
-def crowded(token_seconds=0.01, blocker=(2,)):
+def crowded(token_seconds=0.01, blocker=(2,), **admission):
     """HISTORY is cached at home, whose one slot is busy. Computing it would take 3.2 s."""
-    scripted = ScriptedPool(2, n_slots=1)
+    scripted = ScriptedPool(2, n_slots=1, **admission)
     scripted.submit(HISTORY, pin=HOME)
     scripted.finish()
     prefill = Step((), n_tokens=320, seconds=320 * token_seconds)
@@ -46,6 +46,21 @@ def test_it_moves_well_before_the_queue_would_give_it_up():
     scripted = crowded(token_seconds=1)
     [job] = scripted.submit([*HISTORY, 9]).jobs
     assert [after(scripted, seconds, job) for seconds in (4.9, 0.2)] == [NOWHERE, OTHER]
+
+
+def test_a_late_timer_moves_it_and_does_not_time_it_out():
+    scripted = crowded(token_seconds=1)
+    request = scripted.submit([*HISTORY, 9])
+    assert (after(scripted, 11, request.jobs[0]), request.error) == (OTHER, None)
+
+
+@pytest.mark.parametrize("why", [{"max_queue": 0}, {"token_seconds": 1e-4}], ids=str)
+def test_it_moves_at_once_if_the_queue_has_no_room_or_computing_is_quick(why):
+    assert crowded(**why).submit([*HISTORY, 9]).jobs[0].worker == OTHER
+
+
+def test_it_does_not_hold_up_the_other_tasks_of_its_request():
+    assert crowded().submit([*HISTORY, 9], n_tasks=3).jobs[0].worker == OTHER
 
 
 def test_others_may_use_the_free_slot_but_do_not_starve_it():

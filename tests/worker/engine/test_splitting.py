@@ -1,14 +1,15 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.messages import Status
+from tests.engines import shared_cache_spec
 from worker.engine.engine import Engine
 from worker.engine.plan import CacheFull, Chunk, Plan
 from worker.engine.splitting import split
-from worker.settings.model import CacheType, ModelSettings, Switch
-from worker.settings.spec import Placement, Route, Sizes, Spec
+from worker.settings.model import CacheType, Switch
 
 
 def chunk(sequence, position, n):
@@ -41,19 +42,19 @@ def test_each_chunk_is_in_one_batch_with_all_of_its_length(shapes, most_checks):
 @pytest.fixture
 def engine(tiny_path):
     """Its cache has 256 cells, of which two sequences hold 100 each."""
-    settings = ModelSettings(
-        cache_type_k=CacheType.F32, cache_type_v=CacheType.F32, flash_attention=Switch.OFF
-    )
-    status, sizes = Status("", 0, "", "CPU"), Sizes(2, 256, 256, True, 256, 256, 0)
-    engine = Engine(Spec(status, Route(""), "", settings, sizes, Placement()), str(tiny_path))
+    exact = dict.fromkeys(("cache_type_k", "cache_type_v"), CacheType.F32)
+    spec = shared_cache_spec(tiny_path, 2, 256, flash_attention=Switch.OFF, **exact)
+    engine = Engine(spec, spec.path)
     engine.run(Plan([chunk(0, 0, 100), chunk(1, 0, 100)], ()))
     return engine
 
 
 def test_a_split_step_gives_each_chunk_its_own_logits(engine):
     chunks = [Chunk(0, 100, list(range(50)), 3), chunk(1, 100, 1)]
-    assert len(split(chunks, engine._most_checks)) == 2
-    for own, rows in zip(chunks, engine.run(Plan(chunks, ())), strict=True):
+    with patch.object(engine, "_decode", wraps=engine._decode) as decode:
+        outputs = engine.run(Plan(chunks, ()))
+    assert decode.call_count == 2
+    for own, rows in zip(chunks, outputs, strict=True):
         engine.cache.truncate(own.sequence, own.position)
         np.testing.assert_allclose(rows, engine.run(Plan([own], ()))[0], atol=1e-3)
 

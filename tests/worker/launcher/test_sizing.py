@@ -89,3 +89,8 @@ def test_slots_on_a_cpu_share_a_cache_and_keep_their_limit(flags, traits, shared
     files = ModelFiles("m.gguf", replace(EIGHT_B, **traits))
     sizes = fit(ModelSettings(n_ctx=2048, n_slots=4, **flags), files, [80 * GIB], on_gpu=False)
     assert (sizes.n_ctx, sizes.n_ctx_total, sizes.unified) == (512, 2048, shared)
+
+
+def test_slots_do_not_share_a_cache_whose_buffers_would_not_fit():
+    flags = {"n_ctx": 131072, "n_slots": 16, "n_ubatch": 2048}
+    assert [sized(room, on_gpu=False, **flags).unified for room in (29.5, 31)] == [False, True]

@@ -1,8 +1,9 @@
 from random import Random
 
-from worker.slots.drafting import Lookup
+from protocol.params import Params
+from worker.slots.drafting import Lookup, LookupDrafter, Wish
 from worker.slots.shelf import Shelf
-from worker.slots.slot import Cached
+from worker.slots.slot import Cached, Slot
 
 
 def test_drafts_grow_while_a_text_is_copied():
@@ -23,11 +24,17 @@ def test_a_long_match_is_trusted_at_once_and_a_short_one_is_not():
     assert Lookup([*text, 999, *text[46:50]]).guess(16, break_even=0.4) == []
 
 
-def test_a_lone_stream_and_its_draft_make_an_even_batch():
-    text = list(range(100))
-    lookups = [Lookup(text + text[:n]) for n in range(3, 60)]
-    assert {len(each.guess(16, 0.4, alone=True)) for each in lookups} == {0, *range(3, 16, 2)}
-    assert [len(lookups[-1].guess(most, 0.4, alone=True)) for most in range(5)] == [0, 0, 1, 3, 3]
+def lone_draft(n_matching, n_max=16, n_min=0):
+    slot = Slot(0, 0)
+    slot.pending.extend([*range(100), *range(n_matching)])
+    [draft] = LookupDrafter().draft([Wish(slot, Params(speculative_n_min=n_min), n_max)])
+    return len(draft)
+
+
+def test_a_lone_stream_and_its_draft_make_an_even_batch_where_the_limits_allow():
+    assert {lone_draft(n) for n in range(3, 60)} == {0, *range(3, 16, 2)}
+    assert [lone_draft(50, n_max) for n_max in range(6)] == [0, 0, 2, 3, 3, 5]
+    assert lone_draft(50, n_max=4, n_min=4) == 4
 
 
 def test_lookup_backs_off_where_its_guesses_fail():
