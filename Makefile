@@ -38,4 +38,6 @@ lint: .venv
 	@wheel=$$($(BIN)/python scripts/native.py wheel) && echo "Installing the packages: about a minute." && \
 	$(BIN)/pip install --quiet --no-deps --force-reinstall "$$wheel"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Where Python may not write bytecode, each of a server's processes would compile it anew.
+	@$(BIN)/python -m compileall -q gateway protocol worker
 	@touch $@
