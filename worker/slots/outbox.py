@@ -7,7 +7,7 @@ from protocol.messages import Step
 from protocol.results import Result
 from worker.link import Link
 from worker.slots.generation import Generation
-from worker.slots.slot import Slot
+from worker.slots.slot import Phase, Slot
 
 _SHORT_STEP_SECONDS = 0.1
 
@@ -56,14 +56,19 @@ class Outbox:
         self._seconds += seconds
 
     def end_step(self, seconds: float) -> None:
-        """`seconds` is how long the step decoded, which the next is taken to do too."""
+        """`seconds` is how long the step decoded."""
         if not (self._results or self._streams or self.caches_changed):
             return
-        may_wait = self._interval and 0 < seconds < _SHORT_STEP_SECONDS
-        if self._results or self.caches_changed or not may_wait:
+        if self._results or self.caches_changed or not self._may_wait(seconds):
             self._link.send(self._frame())
         elif time.monotonic() >= self._sent_at + self._interval:
             self._link.hold(self._frame())
+
+    def _may_wait(self, seconds: float) -> bool:
+        """Only through a short step. One that prefills is long, whatever the last one took."""
+        if not (self._interval and 0 < seconds < _SHORT_STEP_SECONDS):
+            return False
+        return Phase.PREFILL not in [slot.phase for slot in self._slots]
 
     def _frame(self) -> Step:
         for generation in self._streams:

@@ -5,6 +5,7 @@ import pytest
 from protocol.results import Cancelled, Partial
 from worker.slots import outbox
 from worker.slots.outbox import Outbox
+from worker.slots.slot import Phase, Slot
 
 
 class Stream:
@@ -19,7 +20,7 @@ class Stream:
 class Worker:
     """An outbox with its own clock, and a link that notes how each frame left."""
 
-    def __init__(self, monkeypatch, interval):
+    def __init__(self, monkeypatch, interval, slots=()):
         self.now, self.frames = 0.0, []
         monkeypatch.setattr(outbox, "time", SimpleNamespace(monotonic=lambda: self.now))
         link = SimpleNamespace(
@@ -27,7 +28,7 @@ class Worker:
             hold=lambda frame: self.frames.append(("later", frame)),
             flush=lambda: None,
         )
-        self.outbox = Outbox(link, [], tuple, interval)
+        self.outbox = Outbox(link, slots, tuple, interval)
 
     def steps(self, stream, text, seconds=0.015):
         for letter in text:
@@ -54,6 +55,11 @@ def test_tokens_leave_at_once_with_no_interval_after_a_slow_step_or_with_scores(
 ):
     frames = Worker(monkeypatch, interval).steps(Stream(scored), "ab", seconds)
     assert frames == [("now", "a"), ("now", "b")]
+
+
+def test_tokens_never_wait_through_a_prefill(monkeypatch):
+    worker = Worker(monkeypatch, 0.04, [Slot(0, 0, phase=Phase.PREFILL)])
+    assert worker.steps(Stream(), "ab") == [("now", "a"), ("now", "b")]
 
 
 def test_gathered_tokens_leave_before_their_tasks_end_and_take_the_others_along(monkeypatch):
