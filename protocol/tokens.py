@@ -21,7 +21,7 @@ def count(packed: bytes | bytearray) -> int:
 
 def common_prefix(first: bytes, second: bytes) -> int:
     """How many tokens two packed sequences share at their start."""
-    low, high = 0, min(len(first), len(second)) // TOKEN_BYTES
+    low, high = 0, min(count(first), count(second))
     middle = high  # often one continues the other
     while low < high:
         if first.startswith(second[low * TOKEN_BYTES : middle * TOKEN_BYTES], low * TOKEN_BYTES):

@@ -75,7 +75,7 @@ class Outbox:
             self._results += generation.report()
         step = Step(
             results=tuple(self._results),
-            cached=tuple([len(slot.cached.tokens) for slot in self._slots]),
+            cached=tuple([slot.position for slot in self._slots]),
             held=self._held() if self.caches_changed else None,
             n_tokens=self._n_tokens,
             seconds=self._seconds,

@@ -65,15 +65,13 @@ class IndentGuard:
 
 class OutputText:
     def __init__(self, stops: Iterable[str], n_indent: int = 0) -> None:
-        self._unread = b""  # the start of a character
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.stops = StopMatcher(stops)
         self.indent = IndentGuard(n_indent)
         self.has_new_line = False
 
     def feed(self, piece: bytes, *, last: bool = False) -> str:
-        text, n_read = codecs.utf_8_decode(data := self._unread + piece, "replace", last)
-        self._unread = data[n_read:]
-        text = self.stops.feed(self.indent.feed(text))
+        text = self.stops.feed(self.indent.feed(self._decoder.decode(piece, last)))
         self.has_new_line = self.has_new_line or "\n" in text
         return text
 
