@@ -16,7 +16,7 @@ class Ask(NamedTuple):
 
 def decode(spec: Spec, clients: Sequence[Sequence[Ask]]) -> float:
     """Seconds to answer all clients, each of which asks again as soon as it has its answer."""
-    engine = Engine(spec, spec.path)
+    engine = Engine(spec, spec.path, drafts=True)  # whole rows, in a batch of any shape
     engine.warm_up()
     # Those that end first get the last sequence ids, so that no batch has a gap in its ids.
     ordered = sorted(clients, key=lambda asks: -sum(ask.n_tokens for ask in asks))
@@ -24,10 +24,11 @@ def decode(spec: Spec, clients: Sequence[Sequence[Ask]]) -> float:
     started = time.perf_counter()
     chunks = [next(stream) for stream in streams]
     while chunks:
-        outputs = engine.run(Plan(chunks, ()))
+        engine.launch(Plan(chunks, ()))
+        outputs = engine.collect()
         following = (
-            streams[chunk.sequence].send(int(rows[0].argmax()))
-            for chunk, rows in zip(chunks, outputs, strict=True)
+            streams[chunk.sequence].send(int(outputs.row(row).argmax()))
+            for row, chunk in enumerate(chunks)
         )
         chunks = [chunk for chunk in following if chunk.tokens]
     return time.perf_counter() - started

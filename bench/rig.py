@@ -25,7 +25,7 @@ from worker.launcher.placement import group_gpus, place
 from worker.models.header import read_header
 from worker.models.resolve import resolve
 from worker.settings.model import ModelSettings
-from worker.settings.spec import Placement, Route, Spec
+from worker.settings.spec import GatewayAddress, Placement, Spec
 
 T = TypeVar("T")
 Workload = Callable[[Client, Random], Awaitable[Sample]]
@@ -84,7 +84,7 @@ class Rig:
 
     def slotpool(self, shape: Shape, workload: Workload) -> Contender:
         command = self.slotpool_command(self.model, shape.n_workers, *shape.flags)
-        return served(OURS, "", [command], _warmed(workload, shape))
+        return served(OURS, "", [command], warmed(workload, shape))
 
     def peers(
         self, shape: Shape, workload: Workload, *flags: str, family: str = PEER, variant: str = ""
@@ -95,7 +95,7 @@ class Rig:
                 family,
                 f"{variant} {layout}".strip(),
                 self.peer_commands(self.model, shape.n_workers, *shape.flags, layout, *flags),
-                _warmed(workload, shape),
+                warmed(workload, shape),
             )
             for layout in LAYOUTS
         ]
@@ -108,10 +108,10 @@ class Rig:
         group = group_gpus(replace(settings, workers=1), self.gpus)[0]
         room = sum(gpu.free - sizing.GPU_MARGIN for gpu in group) or host.available_memory()
         files = ModelFiles(str(model), read_header(model))
-        sizes = sizing.fit(settings, files, [room], bool(group))
         [placed] = self.placements(1)
+        sizes = sizing.fit(settings, files, [room], bool(group), placed.kv_rows)
         status = Status(settings.name, 0, "", placed.label)
-        return Spec(status, Route(""), str(model), settings, sizes, placed)
+        return Spec(status, GatewayAddress(""), str(model), settings, sizes, placed)
 
 
 def served(family: str, variant: str, commands: Sequence[Command], workload: Workload) -> Contender:
@@ -128,7 +128,7 @@ def served(family: str, variant: str, commands: Sequence[Command], workload: Wor
     return Contender(family, variant, measure)
 
 
-def _warmed(workload: Workload, shape: Shape) -> Workload:
+def warmed(workload: Workload, shape: Shape) -> Workload:
     async def run(client: Client, rng: Random) -> Sample:
         for number in range(shape.n_workers):  # both sides take idle workers in turn
             await client.post(COMPLETION, {"prompt": f"{number}. Hello"} | varied(Random(0), 4))

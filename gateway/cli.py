@@ -32,7 +32,7 @@ from worker.settings.command import Command, answer_help, read_command
 from worker.settings.flags import Given, SettingsError, build, values_for
 from worker.settings.logs import LogSettings, start_logging
 from worker.settings.model import ModelSettings
-from worker.settings.spec import Route
+from worker.settings.spec import GatewayAddress
 
 _OWNERS = (ServerSettings, Presentation, Params)
 _SOCKET_FOLDER_BYTES = 80  # the whole path of a socket has room for 107
@@ -81,7 +81,7 @@ async def _serve(command: Command) -> None:
         folder = opened.enter_context(
             tempfile.TemporaryDirectory(prefix="slotpool-", dir="/tmp" if too_deep else None)
         )
-        route = Route(f"ipc://{folder}/pool")
+        route = GatewayAddress(f"ipc://{folder}/pool")
         opened.callback(Link(route.endpoint, pool.receive).close)
         if endpoint := settings.listen_workers:
             try:

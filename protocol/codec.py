@@ -1,6 +1,10 @@
 """Dataclasses as msgpack arrays: a tag, then the fields by position.
 
 Decoding follows the type annotations, so what comes out has the declared types or is refused.
+
+A class may gain fields at its end, with defaults: a reader fills in those that a frame lacks, and
+passes over those that it does not know. A new class takes a new tag, and is sent only to a peer
+that has named the feature.
 """
 
 from collections.abc import Callable
@@ -12,14 +16,46 @@ from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hin
 
 import msgpack
 
+from protocol import messages, results, tasks
 from protocol.messages import ToGateway, ToWorker
-from protocol.results import Partial, Result
-from protocol.tasks import Task
+from protocol.results import Partial
 
-VERSION = 2  # the first byte of every frame; raise it with any change to a class on the wire
+VERSION = 2  # the first byte of every frame; only a change that old readers would misread raises it
 
-_TAGGED = [kind for union in (ToGateway, ToWorker, Task, Result) for kind in get_args(union)]
-_TAGS = {kind: tag for tag, kind in enumerate(_TAGGED)}
+_TAGS: dict[type, int] = {  # a number is never changed, or used again
+    messages.Hello: 0,
+    messages.Step: 1,
+    messages.Pulse: 2,
+    messages.Orders: 3,
+    messages.Stranger: 4,
+    messages.Refusal: 5,
+    tasks.Completion: 6,
+    tasks.Embedding: 7,
+    tasks.Rerank: 8,
+    tasks.SlotSave: 9,
+    tasks.SlotRestore: 10,
+    tasks.SlotErase: 11,
+    tasks.Tokenize: 12,
+    tasks.Detokenize: 13,
+    tasks.CheckGrammar: 14,
+    tasks.Cancel: 15,
+    results.Progress: 16,
+    results.PromptScores: 17,
+    results.Partial: 18,
+    results.Final: 19,
+    results.Preempted: 20,
+    results.Cancelled: 21,
+    results.Failure: 22,
+    results.Embedded: 23,
+    results.Ranked: 24,
+    results.SlotSaved: 25,
+    results.SlotRestored: 26,
+    results.SlotErased: 27,
+    results.Tokenized: 28,
+    results.Detokenized: 29,
+    results.GrammarChecked: 30,
+    messages.Gather: 31,
+}
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -119,7 +155,7 @@ def _dataclass_reader(kind: Any) -> _Reader:
         return kind(
             **{
                 name: value if type(value) in plain else convert(value)
-                for (name, plain, convert), value in zip(columns, values[len(tag) :], strict=True)
+                for (name, plain, convert), value in zip(columns, values[len(tag) :], strict=False)
             }
         )
 

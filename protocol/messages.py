@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from protocol.costs import Costs
 from protocol.model import ModelInfo
 from protocol.results import Result
 from protocol.tasks import Task
@@ -15,6 +16,13 @@ class State(StrEnum):
     READY = "ready"
     DRAINING = "draining"
     RESTARTING = "restarting"
+
+
+class Feature(StrEnum):
+    """What a worker can do beyond the first release."""
+
+    CACHE_DELTAS = "cache-deltas"  # it sends `stored` and `evicted` in place of `held`
+    GATHER = "gather"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +44,8 @@ class Hello:
     status: Status
     fingerprint: str
     info: ModelInfo | None  # a tokenizer has only the vocabulary, and sends none
+    features: tuple[str, ...] = ()  # text, since a later worker may name more than we know
+    costs: Costs | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +56,9 @@ class Step:
     n_tokens: int = 0  # decoded since the last frame
     seconds: float = 0.0
     n_steps: int = 1  # that did so
+    stored: tuple[tuple[int, int], ...] = ()  # tasks that end here, and how many tokens stay cached
+    evicted: tuple[int, ...] = ()  # tasks whose tokens have left every tier since the last frame
+    free_cells: int = 0  # of the KV cache on the device
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,5 +86,12 @@ class Refusal:
     reason: str
 
 
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """The gateway is short of time: let tokens from the middle of streams gather for so long."""
+
+    seconds: float
+
+
 ToGateway = Hello | Step | Pulse
-ToWorker = Orders | Stranger | Refusal
+ToWorker = Orders | Stranger | Refusal | Gather

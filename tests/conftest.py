@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.checkpoints import CHAT
 from tests.server import Server
+from tests.simgpu.device import SimulatedGpus
 from tests.tiny import tiny_model
 
 settings.register_profile(
@@ -21,6 +22,12 @@ def smol():
     with Server("-hf", CHAT, "-a", "smol", "--workers", 2, "-c", 2048, "-np", 2) as server:
         yield server
         assert [worker["restarts"] for worker in server.workers] == [0, 0], server.log
+
+
+@pytest.fixture(scope="module", params=["own device", "simulated GPU"])
+def device(request):
+    """A server's environment: the machine as it is, or with a simulated GPU that computes."""
+    return SimulatedGpus().environment if request.param == "simulated GPU" else {}
 
 
 @pytest.fixture(scope="session")

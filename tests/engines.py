@@ -1,10 +1,93 @@
-"""Engines on the CPU, in the test's own process."""
+"""Engines and slot loops in the test's own process, on the CPU or on a simulated GPU."""
 
+import os
+from ctypes import c_char_p, c_void_p
+from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
+
+from protocol.costs import Costs
 from protocol.messages import Status
-from worker.settings.model import ModelSettings
-from worker.settings.spec import Placement, Route, Sizes, Spec
+from tests.simgpu.device import SimulatedGpus
+from worker.engine import engine as engine_module
+from worker.engine import native
+from worker.engine.capabilities import capabilities_of
+from worker.engine.engine import Engine
+from worker.settings.model import CacheType, ModelSettings, Switch
+from worker.settings.spec import GatewayAddress, Placement, Sizes, Spec
+from worker.slots.assembly import slot_loop
+
+EXACT = {
+    "cache_type_k": CacheType.F32,
+    "cache_type_v": CacheType.F32,
+    "flash_attention": Switch.OFF,
+}
+# The shapes of a GPU's costs and of a CPU's. On both, copying is cheap.
+GPU_COSTS = Costs(((1, 4.6e-3), (512, 48e-3)), cell=3e-9, reshape=1e-3, copy=1e-5, copy_byte=4e-11)
+CPU_COSTS = Costs(((1, 0.012), (4, 0.03), (16, 0.07), (64, 0.2)), cell=1e-6, copy_byte=1e-9)
 
 
-def shared_cache_spec(path, n_slots, n_cells, **settings):
-    status, sizes = Status("", 0, "", "CPU"), Sizes(n_slots, n_cells, n_cells, True, 512, 512, 0)
-    return Spec(status, Route(""), str(path), ModelSettings(**settings), sizes, Placement())
+@cache
+def _plug_in_a_gpu():
+    native.start()
+    variables = SimulatedGpus(step_us=0, token_us=0, gb_s=0).environment
+    with patch.dict(os.environ, variables | {"CUDA_VISIBLE_DEVICES": "0"}):
+        load = native.ggml("backend_load", c_void_p, c_char_p)
+        assert load(variables["GGML_BACKEND_PATH"].encode())
+
+
+def spec_of(
+    path, n_slots, n_ctx, n_cells=None, *, unified=True, gpu=False, n_ubatch=64, **settings
+):
+    if gpu:
+        _plug_in_a_gpu()
+    sizes = Sizes(n_slots, n_ctx, n_cells or n_slots * n_ctx, unified, 512, n_ubatch, -gpu)
+    placement = Placement("CUDA0", ("CUDA0",)) if gpu else Placement()
+    settings = ModelSettings(**EXACT | settings)
+    return Spec(
+        Status("", 0, "", ""), GatewayAddress(""), str(path), settings, sizes, placement, "", 2**24
+    )
+
+
+def engine_of(spec, **capabilities):
+    """Exact attention gets no spare sequences, unless they are asked for here."""
+
+    def changed(*arguments, **options):
+        return replace(capabilities_of(*arguments, **options), **capabilities)
+
+    with patch.object(engine_module, "capabilities_of", changed):
+        return Engine(spec, spec.path)
+
+
+class Bench:
+    """A slot loop on an emptied engine, with the test in the gateway's place."""
+
+    gather_seconds = 0.0
+
+    def __init__(self, engine, spec, costs):
+        for id in range(engine.capabilities.n_slots + engine.capabilities.n_spare):
+            engine.cache.clear(id)
+        self.orders, self.frames = [], []
+        self.loop, self.kv = slot_loop(self, engine, engine.info(""), spec, costs)
+
+    def send(self, frame):
+        self.frames.append(frame)
+
+    def receive(self, *_):
+        tasks, self.orders = self.orders, []
+        return tasks
+
+    def step(self):
+        """Returns the results that have come."""
+        n = len(self.frames)
+        self.loop.step()
+        self.kv.check_integrity()
+        return [result for frame in self.frames[n:] for result in frame.results]
+
+    def run(self, *tasks, until):
+        """Step until a result is of this kind for each task. Returns all results."""
+        self.orders += tasks
+        results = []
+        while {task.id for task in tasks} - {r.id for r in results if isinstance(r, until)}:
+            results += self.step()
+        return results

@@ -133,7 +133,7 @@ class Command:
 
     @property
     def children(self):
-        return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
+        return [child.pid for child in psutil.Process(self.process.pid).children()]
 
     def wait(self):
         return self.process.wait(PATIENCE)

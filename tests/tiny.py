@@ -116,6 +116,8 @@ def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Gener
     keys["gemma2.attention.sliding_window"] = 16
     tensors["token_embd.weight"] = tensors.pop("output.weight") / LOGIT_SPREAD
     for layer in range(N_LAYER):
+        # ggml's GELU rounds to 16 bits, which would blur the comparison of a warm and a cold run.
+        tensors[f"blk.{layer}.ffn_gate.weight"] *= 0
         for name in ("post_attention_norm", "post_ffw_norm"):
             tensors[f"blk.{layer}.{name}.weight"] = np.full(N_EMBD, 2.0, np.float32)
 

@@ -1,6 +1,7 @@
 """A worker's end of the socket."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -8,13 +9,13 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from protocol.codec import BadFrame, WrongVersion, decode_to_worker, encode
-from protocol.messages import Hello, Orders, Pulse, Refusal, Stranger, ToGateway
+from protocol.messages import Gather, Hello, Orders, Pulse, Refusal, Stranger, ToGateway
 from protocol.tasks import EVERY_TASK, Cancel, Task
-from worker.settings.spec import Route
+from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger(__name__)
 
-_IDLE_MILLISECONDS = 250
+IDLE_SECONDS = 0.25  # then the launcher is told that the loop still turns
 _PULSE_SECONDS = 1.0
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic is slow
 _HANDSHAKE_FAILED = (
@@ -33,50 +34,40 @@ class Refused(Exception):
         super().__init__(REFUSED + reason)
 
 
-class Link:
-    def __init__(
-        self, route: Route, on_turn: Callable[[], None], pulse: Callable[[], Pulse] = Pulse
-    ) -> None:
+class GatewayLink:
+    def __init__(self, route: GatewayAddress, on_turn: Callable[[], None]) -> None:
         """`on_turn` is called with each frame sent or looked for, which goes on when idle."""
-        self._route, self._on_turn, self._pulse = route, on_turn, pulse
+        self._route, self._on_turn = route, on_turn
         self._socket = _dealer(route)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
             _HANDSHAKE_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
-        self._held: ToGateway | None = None
+        self.gather_seconds = 0.0
+        """For which the gateway wants streams' tokens gathered."""
         self._connected = False
         self._broken_handshakes = 0
         self._next_pulse = 0.0
 
-    def introduce(self, hello: Hello) -> None:
-        self._hello = hello
+    def introduce(self, hello: Hello, pulse: Callable[[], Pulse] = Pulse) -> None:
+        self._hello, self._pulse = hello, pulse
         self._socket.connect(self._route.endpoint)
         self.send(hello)
 
     def send(self, message: ToGateway) -> None:
-        self.flush()
         self._socket.send(encode(message))
         self._on_turn()
 
-    def hold(self, message: ToGateway) -> None:
-        """Send this at the next flush, and before anything else."""
-        self.flush()
-        self._held = message
-
-    def flush(self) -> None:
-        if held := self._held:
-            self._held = None
-            self._socket.send(encode(held))
-
-    def receive(self, *, wait: bool) -> list[Task]:
+    def receive(self, seconds: float = IDLE_SECONDS, bell: int | None = None) -> list[Task]:
+        """Wait so long for tasks, or until the file descriptor `bell` is readable."""
         self._on_turn()
         if (now := time.monotonic()) > self._next_pulse:
             self._next_pulse = now + _PULSE_SECONDS
             self._watch_connection()
             if self._connected:
                 self.send(self._pulse())
-        if wait:
-            self._socket.poll(_IDLE_MILLISECONDS)
+        if seconds:
+            sources = [(source, _READABLE) for source in (self._socket, bell) if source is not None]
+            zmq.zmq_poll(sources, math.ceil(1000 * min(seconds, IDLE_SECONDS)))
         tasks: list[Task] = []
         while int(self._socket.getsockopt(_EVENTS)) & _READABLE:
             tasks += self._tasks_in(self._socket.recv())
@@ -93,7 +84,11 @@ class Link:
         match message:
             case Orders():
                 return message.tasks
+            case Gather():
+                self.gather_seconds = message.seconds
+                return ()
             case Stranger():
+                self.gather_seconds = 0.0
                 self.send(self._hello)
                 return (Cancel(EVERY_TASK),)
             case Refusal():
@@ -112,7 +107,7 @@ class Link:
                 raise Refused("it breaks off the handshake, so --gateway-key is not its key")
 
 
-def _dealer(route: Route) -> zmq.Socket[bytes]:
+def _dealer(route: GatewayAddress) -> zmq.Socket[bytes]:
     options: dict[int, int | bytes] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.LINGER: 0}
     if route.gateway_key:
         options |= {

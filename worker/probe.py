@@ -8,7 +8,7 @@ from pathlib import Path
 
 from protocol.codec import encode
 from protocol.model import Pooling, Purpose
-from worker.launcher.facts import Gpu, ModelFiles, Sighting
+from worker.launcher.facts import Gpu, LaunchError, ModelFiles, Sighting
 from worker.launcher.host import cores_near
 from worker.models.errors import ModelError
 from worker.models.header import Header, read_header
@@ -47,8 +47,15 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
 
 def _devices() -> Sighting:
     from worker.engine import devices  # a cached model is found without the native library
+    from worker.engine.native import EngineError
 
-    gpus = (Gpu(d.name, d.description, d.free, cores_near(d.pci_id)) for d in devices.list_gpus())
+    try:
+        seen = devices.list_gpus()
+    except EngineError as error:
+        raise LaunchError(str(error)) from None
+    gpus = (
+        Gpu(d.name, d.description, d.free, cores_near(d.pci_id), kv_rows=d.kv_rows) for d in seen
+    )
     return Sighting(tuple(gpus), devices.has_cuda_backend())
 
 
@@ -57,7 +64,7 @@ def main() -> None:
     parent = Parent(relayed=not wants_model)
     try:
         answer = _model(parent.read(ModelSettings)) if wants_model else _devices()
-    except ModelError as error:
+    except (ModelError, LaunchError) as error:
         parent.tell(Signal.FAILED, str(error))
         sys.exit(1)
     parent.tell(Signal.ANSWER, encode(answer).hex())

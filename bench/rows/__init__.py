@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 from bench.rig import Rig
 from bench.row import Row
-from bench.rows import chats, edits, embeddings, gateway, host, long_prompt, schema, streams
+from bench.rows import (
+    chats,
+    edits,
+    embeddings,
+    gateway,
+    host,
+    long_prompt,
+    schema,
+    simulated,
+    streams,
+)
 
 ROWS: dict[str, Callable[[Rig], Row]] = {
     "one": streams.one,
@@ -18,4 +28,10 @@ ROWS: dict[str, Callable[[Rig], Row]] = {
     "gateway": gateway.streams,
     "routing": gateway.routing,
     "host": host.row,
+    "sim-one": simulated.one,
+    "sim-64": simulated.many,
+    "sim-penalty": simulated.penalty,
+    "sim-turnover": simulated.turnover,
+    "sim-schema": simulated.schema,
+    "sim-rows": simulated.whole_rows,
 }

@@ -19,15 +19,13 @@ from protocol.messages import Hello, Orders, Step
 from protocol.results import Progress
 from protocol.tasks import Completion
 from protocol.tokens import pack
-from worker.engine.candidates import Logits
 from worker.engine.engine import Engine
+from worker.engine.interface import Outputs
 from worker.engine.plan import Plan
-from worker.link import Link
+from worker.link import GatewayLink
 from worker.models.header import read_header
-from worker.settings.spec import Route, Spec
-from worker.slots.drafting import LookupDrafter
-from worker.slots.loop import SlotLoop
-from worker.slots.store import SlotStore
+from worker.settings.spec import GatewayAddress, Spec
+from worker.slots.assembly import slot_loop
 
 HOST = Metric("µs a slot", lower_is_better=True)
 _SHAPE = Shape(n_slots=32, n_ctx=8192)
@@ -39,10 +37,15 @@ class TimedEngine(Engine):
     seconds = 0.0
     n_chunks = 0
 
-    def run(self, plan: Plan) -> list[Logits]:
+    def launch(self, plan: Plan) -> None:
         started = time.perf_counter()
-        outputs = super().run(plan)
+        super().launch(plan)
         self.n_chunks += len(plan.chunks)
+        self.seconds += time.perf_counter() - started
+
+    def collect(self) -> Outputs:
+        started = time.perf_counter()
+        outputs = super().collect()
         self.seconds += time.perf_counter() - started
         return outputs
 
@@ -74,14 +77,13 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
     engine = TimedEngine(spec, spec.path)
     info = engine.info("")
     with tempfile.TemporaryDirectory() as folder:
-        route = Route(f"ipc://{folder}/pool")
+        route = GatewayAddress(f"ipc://{folder}/pool")
         gateway: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         gateway.bind(route.endpoint)
-        link = Link(route, lambda: None)
+        link = GatewayLink(route, lambda: None)
         link.introduce(Hello(spec.status, "", info))
         identity, _ = gateway.recv_multipart()
-        drafter = LookupDrafter() if info.speculates else None
-        loop = SlotLoop(link, engine, info, spec, SlotStore(engine, info, spec, []), drafter)
+        loop, _ = slot_loop(link, engine, info, spec, engine.calibrate())
         gc.freeze()
         tasks = tuple(
             Completion(
@@ -97,7 +99,6 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
         while prefilling:
             loop.step()
             prefilling -= _answered(gateway)
-        loop.step()  # the drafter reads each prompt
         engine.seconds, engine.n_chunks, started = 0.0, 0, time.perf_counter()
         for _ in range(n_steps):
             loop.step()

@@ -9,12 +9,17 @@ from unittest.mock import patch
 from bench.scripted.workers import MODEL, statuses
 from gateway import cli
 from worker.launcher.supervisor import Watcher
-from worker.settings.spec import Route
+from worker.settings.spec import GatewayAddress
 
 
 class ScriptedLauncher:
     def __init__(
-        self, script: Sequence[str], _models: object, route: Route, watcher: Watcher, _verbose: bool
+        self,
+        script: Sequence[str],
+        _models: object,
+        route: GatewayAddress,
+        watcher: Watcher,
+        _verbose: bool,
     ) -> None:
         self._script, self._route, self._watcher = script, route, watcher
 

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from gateway.metrics import series
 from gateway.metrics.series import Series, SlotView, WorkerView
 from gateway.pool.model import ModelPool
-from gateway.pool.tally import BOUNDS
+from gateway.pool.stats import BOUNDS
 
 T = TypeVar("T")
 Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
@@ -68,8 +68,8 @@ class _Snapshot(Collector):
             labels=["model", "reason"],
         )
         for model in self._models:
-            refusals.add_metric([model.name, "queue_full"], model.tally.queue_full)
-            refusals.add_metric([model.name, "queue_timeout"], model.tally.queue_timeouts)
+            refusals.add_metric([model.name, "queue_full"], model.stats.queue_full)
+            refusals.add_metric([model.name, "queue_timeout"], model.stats.queue_timeouts)
         yield from (requests, refusals)
 
 

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
-from gateway.pool.tally import Durations
+from gateway.pool.stats import Durations
 from protocol.messages import State
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class WorkerView(NamedTuple):
 
 def _busy_seconds(view: SlotView) -> float:
     slot = view.slot
-    return slot.tally.busy_seconds + (time.monotonic() - slot.since if slot.job else 0)
+    return slot.stats.busy_seconds + (time.monotonic() - slot.since if slot.job else 0)
 
 
 def _state(view: SlotView) -> int:
@@ -51,32 +51,32 @@ def _kv_use(model: ModelPool, workers: list[Worker]) -> float:
 
 
 def _generated(model: ModelPool) -> int:
-    return sum(slot.tally.generated_tokens for _, slot in model.slots)
+    return sum(slot.stats.generated_tokens for _, slot in model.slots)
 
 
 def _prompted(model: ModelPool) -> int:
-    return sum(slot.tally.prompt_tokens for _, slot in model.slots)
+    return sum(slot.stats.prompt_tokens for _, slot in model.slots)
 
 
 def _steps(model: ModelPool) -> int:
-    return sum(worker.tally.steps for worker in model.workers)
+    return sum(worker.stats.steps for worker in model.workers)
 
 
 OF_SLOTS: list[Series[SlotView]] = [
     Series(
         "slotpool_slot_generated_tokens_total",
         "Tokens generated.",
-        lambda v: v.slot.tally.generated_tokens,
+        lambda v: v.slot.stats.generated_tokens,
     ),
     Series(
         "slotpool_slot_prompt_tokens_total",
         "Prompt tokens computed.",
-        lambda v: v.slot.tally.prompt_tokens,
+        lambda v: v.slot.stats.prompt_tokens,
     ),
     Series(
         "slotpool_slot_cached_tokens_total",
         "Prompt tokens found in a cache.",
-        lambda v: v.slot.tally.cached_tokens,
+        lambda v: v.slot.stats.cached_tokens,
     ),
     Series("slotpool_slot_busy_seconds_total", "Time spent on tasks.", _busy_seconds),
     Series("slotpool_slot_state", "-1 down, 0 idle, 1 prefill, 2 generating.", _state),
@@ -100,16 +100,16 @@ OF_WORKERS: list[Series[WorkerView]] = [
         "Times that it died, hung or was cut off.",
         lambda v: v.worker.status.restarts,
     ),
-    Series("slotpool_worker_steps_total", "Steps run.", lambda v: v.worker.tally.steps),
+    Series("slotpool_worker_steps_total", "Steps run.", lambda v: v.worker.stats.steps),
     Series(
         "slotpool_worker_step_seconds_total",
         "Time that they took.",
-        lambda v: v.worker.tally.step_seconds,
+        lambda v: v.worker.stats.step_seconds,
     ),
     Series(
         "slotpool_worker_batch_tokens_total",
         "Tokens in their batches.",
-        lambda v: v.worker.tally.step_tokens,
+        lambda v: v.worker.stats.step_tokens,
     ),
     Series(
         "slotpool_worker_kv_usage_ratio",
@@ -117,14 +117,19 @@ OF_WORKERS: list[Series[WorkerView]] = [
         lambda v: _kv_use(v.model, [v.worker]),
     ),
     Series(
+        "slotpool_worker_kv_free_cells",
+        "Cells of the KV cache that neither a task nor a kept conversation holds.",
+        lambda v: v.worker.stats.free_cells,
+    ),
+    Series(
         "slotpool_worker_device_memory_used_bytes",
         "Memory in use on its GPUs; 0 on a CPU.",
-        lambda v: v.worker.tally.device_total - v.worker.tally.device_free,
+        lambda v: v.worker.stats.device_total - v.worker.stats.device_free,
     ),
     Series(
         "slotpool_worker_device_memory_limit_bytes",
         "Memory of its GPUs.",
-        lambda v: v.worker.tally.device_total,
+        lambda v: v.worker.stats.device_total,
     ),
 ]
 
@@ -135,39 +140,39 @@ OF_MODELS: list[Series[ModelPool]] = [
     Series(
         "slotpool_failovers_total",
         "Tasks resumed after their worker was lost.",
-        lambda m: m.tally.failovers,
+        lambda m: m.stats.failovers,
     ),
     Series(
         "slotpool_preemptions_total",
         "Tasks put back by a full KV cache.",
-        lambda m: m.tally.preemptions,
+        lambda m: m.stats.preemptions,
     ),
     Series(
         "slotpool_cache_hits_total",
         "Tasks that found some of their prompt cached.",
-        lambda m: m.tally.cache_hits,
+        lambda m: m.stats.cache_hits,
     ),
-    Series("slotpool_draft_tokens_total", "Tokens drafted.", lambda m: m.tally.drafted_tokens),
+    Series("slotpool_draft_tokens_total", "Tokens drafted.", lambda m: m.stats.drafted_tokens),
     Series(
         "slotpool_draft_accepted_tokens_total",
         "Drafted tokens that were kept.",
-        lambda m: m.tally.accepted_tokens,
+        lambda m: m.stats.accepted_tokens,
     ),
 ]
 
 HISTOGRAMS: list[tuple[str, str, Callable[[ModelPool], Durations]]] = [
-    ("slotpool_queue_seconds", "From admission to a slot.", lambda m: m.tally.queue_time),
+    ("slotpool_queue_seconds", "From admission to a slot.", lambda m: m.stats.queue_time),
     (
         "slotpool_time_to_first_token_seconds",
         "From admission to the first token.",
-        lambda m: m.tally.first_token_time,
+        lambda m: m.stats.first_token_time,
     ),
     (
         "slotpool_time_between_tokens_seconds",
         "From a token to the next.",
-        lambda m: m.tally.between_tokens_time,
+        lambda m: m.stats.between_tokens_time,
     ),
-    ("slotpool_request_seconds", "From admission to the end.", lambda m: m.tally.request_time),
+    ("slotpool_request_seconds", "From admission to the end.", lambda m: m.stats.request_time),
 ]
 
 LLAMA_SERVER: list[Series[ModelPool]] = [
@@ -175,47 +180,47 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
     Series(
         "llamacpp:prompt_tokens_cached_total",
         "Prompt tokens found in a cache.",
-        lambda m: sum(slot.tally.cached_tokens for _, slot in m.slots),
+        lambda m: sum(slot.stats.cached_tokens for _, slot in m.slots),
     ),
     Series(
-        "llamacpp:prompt_seconds_total", "Time spent on prompts.", lambda m: m.tally.prompt_seconds
+        "llamacpp:prompt_seconds_total", "Time spent on prompts.", lambda m: m.stats.prompt_seconds
     ),
     Series(
         "llamacpp:prompt_tokens_seconds",
         "Prompt tokens a second, since the start.",
-        lambda m: _ratio(_prompted(m), m.tally.prompt_seconds),
+        lambda m: _ratio(_prompted(m), m.stats.prompt_seconds),
     ),
     Series("llamacpp:tokens_predicted_total", "Tokens generated.", _generated),
     Series(
         "llamacpp:tokens_predicted_seconds_total",
         "Time spent generating.",
-        lambda m: m.tally.between_tokens_time.sum,
+        lambda m: m.stats.between_tokens_time.sum,
     ),
     Series(
         "llamacpp:predicted_tokens_seconds",
         "Tokens a second of one stream, since the start.",
-        lambda m: _ratio(_generated(m), m.tally.between_tokens_time.sum),
+        lambda m: _ratio(_generated(m), m.stats.between_tokens_time.sum),
     ),
     Series("llamacpp:requests_processing", "Tasks in a slot.", lambda m: m.n_running),
     Series("llamacpp:requests_deferred", "Requests that wait for a slot.", lambda m: m.n_waiting),
     Series(
-        "llamacpp:n_tokens_max", "The longest context so far.", lambda m: m.tally.longest_context
+        "llamacpp:n_tokens_max", "The longest context so far.", lambda m: m.stats.longest_context
     ),
     Series(
         "llamacpp:spec_decode_num_draft_tokens_total",
         "Tokens drafted.",
-        lambda m: m.tally.drafted_tokens,
+        lambda m: m.stats.drafted_tokens,
     ),
     Series(
         "llamacpp:spec_decode_num_accepted_tokens_total",
         "Drafted tokens that were kept.",
-        lambda m: m.tally.accepted_tokens,
+        lambda m: m.stats.accepted_tokens,
     ),
     Series("llamacpp:n_decode_total", "Steps run.", _steps),
     Series(
         "llamacpp:n_busy_slots_per_decode",
         "Busy slots in the average step.",
-        lambda m: _ratio(sum(worker.tally.busy_slots for worker in m.workers), _steps(m)),
+        lambda m: _ratio(sum(worker.stats.busy_slots for worker in m.workers), _steps(m)),
     ),
 ]
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from gateway.pool.affinity import Affinity
 from gateway.pool.members import Slot, Worker
-from gateway.pool.patience import Patience
 from gateway.pool.prefixes import Blocks, PrefixIndex, blocks_of
 from gateway.pool.request import Job, Request
-from gateway.pool.routing import LOAD_IN_TOKENS, Vacancies, choose_slot
+from gateway.pool.routing import Vacancies, choose_slot, load_in_tokens
+from protocol.costs import Costs
 from protocol.messages import State
 from protocol.model import ModelInfo, Purpose
 from protocol.results import SlotRestored
@@ -22,9 +23,9 @@ class Dispatcher:
     """Requests take turns, a job each, so that a large batch starves no one."""
 
     def __init__(
-        self, workers: list[Worker], start: Callable[[Job, Worker, Slot], None], patience: Patience
+        self, workers: list[Worker], start: Callable[[Job, Worker, Slot], None], affinity: Affinity
     ) -> None:
-        self._workers, self._start, self.patience = workers, start, patience
+        self._workers, self._start, self.affinity = workers, start, affinity
         self.queue: dict[Request, None] = {}
         self.index = PrefixIndex()
         self._vacancies = Vacancies()
@@ -50,8 +51,14 @@ class Dispatcher:
         )
         self._vacancies.set(worker.bit, load if free else None)
 
-    def remember(self, job: Job, worker: Worker) -> None:
-        self.index.add(worker.bit, job.id, self._blocks.pop(job, []) or _blocks_of(job))
+    def learn(self, costs: Costs) -> None:
+        self._vacancies.load_in_tokens = load_in_tokens(costs)
+        self.affinity.token_seconds = costs.prompt_token
+
+    def remember(self, job: Job, worker: Worker, n_tokens: float = math.inf) -> None:
+        """The worker holds so many of the job's tokens."""
+        blocks = self._blocks.pop(job, []) or _blocks_of(job)
+        self.index.add(worker.bit, job.id, [block for block in blocks if block[0] <= n_tokens])
 
     def remember_restored(self, result: SlotRestored, worker: Worker) -> None:
         self.index.add(
@@ -59,7 +66,7 @@ class Dispatcher:
         )
 
     def dispatch(self, now: float) -> None:
-        self.patience.advance(now)
+        self.affinity.advance(now)
         while self._vacancies.all and self.queue:
             holding_out: set[Request] = set()
             for request in self._in_order():
@@ -71,7 +78,7 @@ class Dispatcher:
                     self._start(self._take_turn(request), *seat)
                     break
             else:
-                self.patience.charge(holding_out)
+                self.affinity.charge(holding_out)
                 return
 
     def _take_turn(self, request: Request) -> Job:
@@ -98,7 +105,7 @@ class Dispatcher:
         if job.id or job.pin is not None or len(request.waiting) > 1:
             return False
         n_held, n_lost, holders = self._at_stake(job)
-        patient = self.patience.lasts(request, n_lost, len(self.queue))
+        patient = self.affinity.lasts(request, n_lost, len(self.queue))
         if not patient or request.times_passed >= _LOOK_AHEAD or holders.bit_count() > 1:
             return False
         home = self._workers[holders.bit_length() - 1]
@@ -109,7 +116,7 @@ class Dispatcher:
     def _regret(self, request: Request) -> int:
         """In coarse steps, so that a few tokens do not reorder the queue."""
         _, n_lost, _ = self._at_stake(request.waiting[0])
-        return math.ceil(n_lost / LOAD_IN_TOKENS)
+        return math.ceil(n_lost / self._vacancies.load_in_tokens)
 
     def _at_stake(self, job: Job) -> tuple[int, int, int]:
         """The most of its prompt that is held, what free workers lack of it, and its holders."""

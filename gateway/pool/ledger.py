@@ -2,21 +2,21 @@
 
 from gateway.pool.members import Slot
 from gateway.pool.request import Job
-from gateway.pool.tally import ModelTally
+from gateway.pool.stats import ModelStats
 from protocol.results import Embedded, Final, Partial, Progress, PromptScores, Ranked, Result
 from protocol.tokens import TOKEN_BYTES, count
 
 _HEADWAY_BYTES = 64  # a job that has generated 16 more tokens did not kill the worker before
 
 
-def book_partial(job: Job, slot: Slot, partial: Partial, tally: ModelTally, now: float) -> None:
+def book_partial(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now: float) -> None:
     n = len(partial.tokens) // TOKEN_BYTES
-    slot.tally.generated_tokens += n
+    slot.stats.generated_tokens += n
     if job.first_token_at:
-        tally.between_tokens_time.observe((now - job.last_token_at) / (n or 1), n)
+        stats.between_tokens_time.observe((now - job.last_token_at) / (n or 1), n)
     else:
         job.first_token_at = now
-        tally.first_token_time.observe(now - job.request.arrived)
+        stats.first_token_time.observe(now - job.request.arrived)
     job.last_token_at = now
     job.generated += partial.tokens
     job.n_characters += len(partial.text)
@@ -27,15 +27,15 @@ def book_partial(job: Job, slot: Slot, partial: Partial, tally: ModelTally, now:
     job.request.add(job, partial)
 
 
-def book_progress(job: Job, slot: Slot, progress: Progress, tally: ModelTally) -> None:
+def book_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -> None:
     if not slot.n_done:
         slot.n_done = progress.n_cached
-        slot.tally.cached_tokens += progress.n_cached
-        tally.cache_hits += progress.n_cached > 0
-    slot.tally.prompt_tokens += progress.n_done - slot.n_done
+        slot.stats.cached_tokens += progress.n_cached
+        stats.cache_hits += progress.n_cached > 0
+    slot.stats.prompt_tokens += progress.n_done - slot.n_done
     slot.n_done = progress.n_done
     if not job.generated:  # a resumed job's figures stay those of its own prompt
-        tally.prompt_seconds += max(progress.seconds - job.prompt_seconds, 0)
+        stats.prompt_seconds += max(progress.seconds - job.prompt_seconds, 0)
         job.n_cached, job.prompt_seconds = progress.n_cached, progress.seconds
         job.request.news_for(job).progress = progress
 
@@ -45,13 +45,13 @@ def book_prompt_scores(job: Job, result: PromptScores) -> None:
     job.request.news_for(job).prompt_scores = result.scores
 
 
-def book_end(job: Job, slot: Slot, result: Result, tally: ModelTally) -> None:
+def book_end(job: Job, slot: Slot, result: Result, stats: ModelStats) -> None:
     if isinstance(result, Final):
-        tally.drafted_tokens += result.n_drafted
-        tally.accepted_tokens += result.n_accepted
+        stats.drafted_tokens += result.n_drafted
+        stats.accepted_tokens += result.n_accepted
     elif isinstance(result, Embedded | Ranked):
-        slot.tally.prompt_tokens += count(job.prompt)
-    tally.longest_context = max(tally.longest_context, count(job.prompt) + count(job.generated))
+        slot.stats.prompt_tokens += count(job.prompt)
+    stats.longest_context = max(stats.longest_context, count(job.prompt) + count(job.generated))
     job.end = result
     job.request.n_ended += 1
     job.request.news_for(job).ended = True

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gateway.pool.request import Job
-from gateway.pool.tally import SlotTally, WorkerTally
+from gateway.pool.stats import SlotStats, WorkerStats
 from protocol.messages import State, Status, ToWorker
 from protocol.tasks import Task
 
@@ -29,7 +29,7 @@ class Slot:
     last: Job | None = None
     prompt: bytes = b""  # that its cache is thought to start with
     used: int = 0  # the id of its latest task
-    tally: SlotTally = field(default_factory=SlotTally)
+    stats: SlotStats = field(default_factory=SlotStats)
 
     @property
     def activity(self) -> str:
@@ -45,13 +45,15 @@ class Worker:
     remote: bool = False
     peer: Peer | None = None
     fingerprint: str = ""
+    features: tuple[str, ...] = ()
+    gathers_for: float = 0.0  # seconds, as it was last asked to
     slots: list[Slot] = field(default_factory=list)
     running: dict[int, Slot] = field(default_factory=dict)  # by task id
     cached: tuple[int, ...] = ()  # tokens in each slot
     n_tokens: int = 0  # in the prompts of its running tasks
     full: bool = False  # it has preempted a task, and none has ended since
     outbox: list[Task] = field(default_factory=list)
-    tally: WorkerTally = field(default_factory=WorkerTally)
+    stats: WorkerStats = field(default_factory=WorkerStats)
 
     @property
     def state(self) -> State:

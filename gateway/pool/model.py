@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gateway.pool import ledger
+from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
 from gateway.pool.members import Peer, Slot, Worker
-from gateway.pool.patience import Patience
 from gateway.pool.request import Job, Request
-from gateway.pool.tally import ModelTally
+from gateway.pool.stats import ModelStats
 from gateway.pool.tokenizer import Tokenizer
-from protocol.messages import Orders, State, Status, Step
+from protocol.costs import Costs
+from protocol.messages import Feature, Gather, Orders, State, Status, Step
 from protocol.model import ModelInfo
 from protocol.results import (
     Cancelled,
@@ -25,7 +26,7 @@ from protocol.results import (
     Result,
     SlotRestored,
 )
-from protocol.tasks import Cancel, Completion, SlotErase, SlotRestore, SlotSave, SlotTask
+from protocol.tasks import Cancel, SlotErase, SlotRestore, SlotSave, SlotTask
 from protocol.tokens import count
 
 MAX_STRIKES = 4
@@ -49,10 +50,10 @@ class ModelPool:
         self.info: ModelInfo | None = None  # from the latest hello
         self.workers: list[Worker] = []
         self.tokenizer = Tokenizer(ids)
-        self.tally = ModelTally()
+        self.stats = ModelStats()
         self._admission, self._ids, self._clock = admission, ids, clock
         self._dispatcher = Dispatcher(
-            self.workers, self._start, Patience(admission.max_queue, admission.queue_timeout)
+            self.workers, self._start, Affinity(admission.max_queue, admission.queue_timeout)
         )
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
@@ -91,14 +92,14 @@ class ModelPool:
                 and not request.n_running
                 and self.n_waiting > self._admission.max_queue
             ):
-                self.tally.queue_full += 1
+                self.stats.queue_full += 1
                 raise Overloaded(
                     f"the queue is full, at its limit of {self._admission.max_queue} requests"
                 )
             yield request
         finally:
             if request.n_ended == len(request.jobs):
-                self.tally.request_time.observe(self._clock() - request.arrived)
+                self.stats.request_time.observe(self._clock() - request.arrived)
             self._close(request)
             self._settle()
             request.discard()
@@ -112,9 +113,19 @@ class ModelPool:
         worker.status = status
         self._refresh(worker)
 
-    def join(self, worker: Worker, peer: Peer, info: ModelInfo) -> None:
+    def join(
+        self,
+        worker: Worker,
+        peer: Peer,
+        info: ModelInfo,
+        features: tuple[str, ...] = (),
+        costs: Costs | None = None,
+    ) -> None:
         self.info = self.info if info == self.info else info
         worker.peer, worker.fingerprint = peer, info.fingerprint
+        worker.features, worker.gathers_for = features, 0.0
+        if costs:
+            self._dispatcher.learn(costs)
         self._lay_out_slots()
         self._refresh(worker)
         self._fail_orphans()
@@ -138,7 +149,7 @@ class ModelPool:
                     PoolError(f"a worker died {MAX_STRIKES} times while running this request"),
                 )
             elif not job.request.closed:
-                self.tally.failovers += 1
+                self.stats.failovers += 1
                 job.pin = job.pin if isinstance(job.task, SlotRestore) else None
                 self._requeue(job)
         for slot in worker.slots:
@@ -150,13 +161,13 @@ class ModelPool:
     def receive(self, worker: Worker, step: Step) -> None:
         now, n_running = self._clock(), len(worker.running)
         if step.n_tokens:
-            totals = worker.tally
+            totals = worker.stats
             totals.steps += step.n_steps
             totals.step_seconds += step.seconds
             totals.step_tokens += step.n_tokens
             totals.busy_slots += n_running * step.n_steps
-            self._dispatcher.patience.observe(step, n_running)
-        worker.cached = step.cached
+            self._dispatcher.affinity.observe(step, n_running)
+        worker.cached, worker.stats.free_cells = step.cached, step.free_cells
         for result in step.results:
             slot = worker.running.get(result.id)
             if slot is None or (job := slot.job) is None:
@@ -164,13 +175,15 @@ class ModelPool:
             match result:
                 case Partial():
                     job.fingerprint = worker.fingerprint
-                    ledger.book_partial(job, slot, result, self.tally, now)
+                    ledger.book_partial(job, slot, result, self.stats, now)
                 case Progress():
-                    ledger.book_progress(job, slot, result, self.tally)
+                    ledger.book_progress(job, slot, result, self.stats)
                 case PromptScores():
                     ledger.book_prompt_scores(job, result)
                 case _:
-                    self._end(worker, slot, result)
+                    self._end(worker, slot, result, step)
+        for id in step.evicted:
+            self._dispatcher.index.drop(worker.bit, id)
         if step.held is not None:
             self._dispatcher.index.keep_only(worker.bit, (*step.held, *worker.running))
         if len(worker.running) < n_running:
@@ -186,12 +199,18 @@ class ModelPool:
             if self._will_resume(request.waiting[0]):
                 request.stalled_since = self._clock()
             elif not request.n_running and request.stalled_since < deadline:
-                self.tally.queue_timeouts += 1
+                self.stats.queue_timeouts += 1
                 self._fail(
                     request,
                     Unavailable(f"no slot came free within the queue's limit of {timeout:g} s"),
                 )
         self._settle()
+
+    def ask_to_gather(self, seconds: float) -> None:
+        for worker in self.workers:
+            if worker.peer and Feature.GATHER in worker.features and worker.gathers_for != seconds:
+                worker.gathers_for = seconds
+                worker.peer.send(Gather(seconds))
 
     def abandon(self, error: PoolError) -> None:
         """Fail every request that has not ended."""
@@ -204,7 +223,7 @@ class ModelPool:
         now = self._clock()
         if not job.id:
             job.started_at = now
-            self.tally.queue_time.observe(now - job.request.arrived)
+            self.stats.queue_time.observe(now - job.request.arrived)
         job.id, job.slot, job.worker, job.running = (
             next(self._ids),
             slot.id,
@@ -221,12 +240,12 @@ class ModelPool:
         self._order(worker, job.as_task(slot.number))
         self._refresh(worker)
 
-    def _end(self, worker: Worker, slot: Slot, result: Result) -> None:
+    def _end(self, worker: Worker, slot: Slot, result: Result, step: Step) -> None:
         job = self._vacate(worker, result.id)
         worker.full = isinstance(result, Preempted) and bool(worker.running)
         match result:
             case Preempted() | Cancelled():
-                self.tally.preemptions += isinstance(result, Preempted)
+                self.stats.preemptions += isinstance(result, Preempted)
                 job.pin = None
                 if not job.request.closed:
                     self._requeue(job)
@@ -235,14 +254,14 @@ class ModelPool:
                     job.request, (BadTask if result.bad_input else PoolError)(result.message)
                 )
             case _:
-                ledger.book_end(job, slot, result, self.tally)
+                ledger.book_end(job, slot, result, self.stats)
         if isinstance(result, SlotRestored):
             slot.prompt = result.tokens
             self._dispatcher.remember_restored(result, worker)
-        elif isinstance(job.task, Completion) and job.end:
+        elif Feature.CACHE_DELTAS in worker.features:
+            self._dispatcher.remember(job, worker, dict(step.stored).get(result.id, 0))
+        else:  # its next list of what it holds will correct this
             self._dispatcher.remember(job, worker)
-        else:
-            self._dispatcher.index.drop(worker.bit, result.id)
 
     def _vacate(self, worker: Worker, id: int) -> Job:
         slot, now = worker.running.pop(id), self._clock()
@@ -250,7 +269,7 @@ class ModelPool:
         assert job
         if job.prompt:
             slot.last = job
-        slot.tally.busy_seconds += now - slot.since
+        slot.stats.busy_seconds += now - slot.since
         worker.n_tokens -= count(job.prompt)
         job.running = False
         job.request.n_running -= 1

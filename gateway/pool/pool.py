@@ -9,6 +9,7 @@ from itertools import count
 
 from gateway.pool.members import Peer, Worker
 from gateway.pool.model import Admission, ModelPool
+from gateway.pool.pressure import Pressure
 from protocol.messages import (
     TOKENIZER,
     Hello,
@@ -78,17 +79,20 @@ class Pool:
             case Step():
                 model.tokenizer.receive(message.results)
             case Pulse() if worker:
-                worker.tally.device_free, worker.tally.device_total = (
+                worker.stats.device_free, worker.stats.device_total = (
                     message.device_free,
                     message.device_total,
                 )
 
     async def keep_time(self) -> None:
+        pressure = Pressure(time.monotonic(), time.thread_time())
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._check_links()
+            pressure.observe(time.monotonic(), time.thread_time())
             for model in self.models.values():
                 model.tick(TICK_SECONDS)
+                model.ask_to_gather(pressure.interval)
 
     async def _until(self, status: Status, holds: Callable[[Worker], bool], seconds: float) -> None:
         if status.worker == TOKENIZER:  # its tasks are simply asked again
@@ -138,7 +142,7 @@ class Pool:
                 else self._local_worker(model, status)
             )
             self._members[peer] = model, worker
-            model.join(worker, peer, hello.info)
+            model.join(worker, peer, hello.info, hello.features, hello.costs)
         elif model:
             self._members[peer] = model, None
             model.tokenizer.join(peer)

@@ -35,6 +35,8 @@ class PrefixIndex:
 
     def add(self, worker: int, task: int, blocks: Blocks) -> None:
         self.drop(worker, task)
+        if not blocks:
+            return
         hashes = self._entries[worker][task] = [running for _, running in blocks]
         self._uses[worker].update(hashes)
         for running in hashes:

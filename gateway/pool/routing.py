@@ -4,10 +4,18 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from gateway.pool.members import Slot
+from protocol.costs import Costs
 from protocol.tokens import TOKEN_BYTES, common_prefix, count
 
-LOAD_IN_TOKENS = 128  # one more busy slot on a worker is as bad as computing this much of a prompt
+_REPLY_STEPS = 128  # for which a new task is expected to share its worker's steps
+_FEW_STREAMS = 8
 _SPARE_TOKENS = 32  # a slot whose last prompt differs by less is this conversation's own
+
+
+def load_in_tokens(costs: Costs) -> int:
+    """One more busy slot on a worker is as bad as computing this much of a prompt."""
+    a_stream = (costs.step(_FEW_STREAMS) - costs.step(1)) / (_FEW_STREAMS - 1)
+    return round(_REPLY_STEPS * min(max(a_stream / costs.prompt_token, 1), 4))
 
 
 class Vacancies:
@@ -15,6 +23,7 @@ class Vacancies:
 
     def __init__(self) -> None:
         self.all = 0
+        self.load_in_tokens = _REPLY_STEPS  # until a worker tells its costs
         self._by_load: dict[int, int] = {}
         self._loads: dict[int, int] = {}
         self._last = 0
@@ -36,7 +45,7 @@ class Vacancies:
         costs = []
         for n_cached, holders in matches:
             load = next(load for load in loads if self._by_load[load] & holders)
-            costs.append((load * LOAD_IN_TOKENS - n_cached, self._by_load[load] & holders))
+            costs.append((load * self.load_in_tokens - n_cached, self._by_load[load] & holders))
         equals = min(costs)[1]
         in_turn = equals >> self._last + 1 << self._last + 1 or equals
         self._last = (in_turn & -in_turn).bit_length() - 1

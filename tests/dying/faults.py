@@ -12,12 +12,15 @@ FORCED = {"prompt": "Go", "grammar": literal(TEXT), "stream": True}
 
 
 class FaultyServer(Server):
-    def __init__(self, *flags, faults=None, **options):
+    def __init__(self, *flags, faults=None, env=None, **options):
         self._folder = tempfile.TemporaryDirectory()
         for name, value in (faults or {}).items():
             self.arm(name, value)
-        env = {"PYTHONPATH": str(Path(__file__).parent / "hooks"), "TEST_FAULTS": self._folder.name}
-        super().__init__(*flags, env=env, **options)
+        hooks = {
+            "PYTHONPATH": str(Path(__file__).parent / "hooks"),
+            "TEST_FAULTS": self._folder.name,
+        }
+        super().__init__(*flags, env=hooks | (env or {}), **options)
 
     def arm(self, name, value=""):
         draft = Path(self._folder.name, "draft")

@@ -13,9 +13,9 @@ from tests.server import EXACT, eventually, is_running, literal, user
 
 
 @pytest.fixture(scope="module")
-def server(tiny_path):
+def server(tiny_path, device):
     with FaultyServer(
-        "-m", tiny_path, "--workers", 2, "-np", 2, "-c", 2048, "-b", 64, *EXACT
+        "-m", tiny_path, "--workers", 2, "-np", 2, "-c", 2048, "-b", 64, *EXACT, env=device
     ) as server:
         yield server
 
@@ -62,6 +62,10 @@ MOMENTS = {
             "dry_multiplier": 1,
             "xtc_probability": 0.5,
         },
+    ),
+    "a seed and penalties, on the batched path": (
+        30,
+        SAMPLED | {"presence_penalty": 1.5, "repeat_penalty": 1.2, "ignore_eos": True},
     ),
     "mirostat": (30, SAMPLED | {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5}),
     "several choices": (30, SAMPLED | {"n_cmpl": 3}),

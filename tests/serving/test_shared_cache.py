@@ -1,4 +1,4 @@
-"""A CPU worker on its defaults: one cache for all slots, parked conversations, gathered tokens."""
+"""A worker on its defaults: one cache for all slots, spare sequences, gathered tokens."""
 
 import pytest
 
@@ -7,10 +7,10 @@ from tests.serving.test_shortcuts import logprobs, run, text
 
 
 @pytest.fixture(scope="module")
-def server(tiny_path, tmp_path_factory):
+def server(tiny_path, tmp_path_factory, device):
     """It has 512 cells, 256 for each slot, and six spare sequences."""
     flags = "-np", 2, "-c", 512, "--slot-save-path", tmp_path_factory.mktemp("slots")
-    with Server("-m", tiny_path, *flags, "-t", 2, "--stream-interval", 1000) as server:
+    with Server("-m", tiny_path, *flags, "-t", 2, "--stream-interval", 1000, env=device) as server:
         yield server
 
 
@@ -33,7 +33,7 @@ def test_a_slot_has_only_its_part_of_the_cache_and_is_never_preempted(server):
 @pytest.mark.parametrize(
     ("n_chats", "length"),
     [(4, 40), (12, 33), (6, 160)],
-    ids=["all parked", "too few spare sequences", "too few cells"],
+    ids=["all on the device", "too few spare sequences", "too few cells"],
 )
 def test_conversations_that_lost_their_slots_come_back(server, n_chats, length):
     chats = [text(n_chats, 20) + text(100 * n_chats + n, length) for n in range(n_chats)]
@@ -45,7 +45,7 @@ def test_conversations_that_lost_their_slots_come_back(server, n_chats, length):
             assert cached_and_right(server, chat) == n_before
 
 
-def test_parked_conversations_make_room_for_a_slot_file(server):
+def test_kept_conversations_make_room_for_a_slot_file(server):
     run(server, text(50, 200), id_slot=0, n_predict=1)
     assert server.post("/slots/0?action=save", filename="long").ok["n_saved"] == 200
     for seed in range(51, 59):
@@ -57,6 +57,8 @@ def test_parked_conversations_make_room_for_a_slot_file(server):
 
 
 def test_gathered_tokens_are_all_delivered_and_their_steps_all_counted(server):
+    if server.workers[0]["device"] != "CPU":
+        pytest.skip("a GPU's worker gathers only when the gateway asks")
     wanted, n_steps = "Größe: 🦩 0123456789", server.metric("llamacpp:n_decode_total")
     fields = {"grammar": literal(wanted), "n_predict": 99, "speculative.n_max": 0}
     *partials, final = server.complete("a", stream=True, **fields).events

@@ -40,8 +40,8 @@ def cached_and_right(server, prompt, **fields):
 
 
 @pytest.fixture(scope="module", params=["-kvu", "-no-kvu"])
-def server(request, tiny_path):
-    with Server("-m", tiny_path, "-np", 4, "-c", 4096, request.param, *EXACT) as server:
+def server(request, tiny_path, device):
+    with Server("-m", tiny_path, "-np", 4, "-c", 4096, request.param, *EXACT, env=device) as server:
         yield server
 
 
@@ -115,9 +115,9 @@ def test_lookup_speculation_changes_no_token_and_no_probability(server):
     assert run(server, "a", **copying | {"n_predict": 100})["tokens"] == plain["tokens"][:100]
 
 
-def test_a_draft_model_changes_no_token_and_no_probability(tiny_path):
+def test_a_draft_model_changes_no_token_and_no_probability(tiny_path, device):
     with Server(
-        "-m", tiny_path, "-md", tiny_path, "-c", 1024, "--draft-p-min", 0, *EXACT
+        "-m", tiny_path, "-md", tiny_path, "-c", 1024, "--draft-p-min", 0, *EXACT, env=device
     ) as server:
         sampled = {"n_predict": 80, "temperature": 0.8, "seed": 2, "repeat_penalty": 1.1}
         fast, plain = (
@@ -169,10 +169,10 @@ def test_limits_and_stops_cut_forced_tokens_exactly(server):
 @pytest.mark.parametrize("layout", ["-kvu", "-no-kvu"])
 @pytest.mark.parametrize("architecture", ["lfm2", "gemma2"])
 def test_hybrid_and_sliding_window_models_reuse_prefixes_through_checkpoints(
-    tmp_path, architecture, layout
+    tmp_path, architecture, layout, device
 ):
     path = tiny_model(tmp_path / "m.gguf", n_ctx_train=4096, architecture=architecture)
-    with Server("-m", path, "-np", 4, "-c", 8192, "-ub", 64, layout, *EXACT) as server:
+    with Server("-m", path, "-np", 4, "-c", 8192, "-ub", 64, layout, *EXACT, env=device) as server:
         system = text(1, 600)
         first = run(server, system + text(2, 600), id_slot=0)
         assert (
@@ -203,8 +203,28 @@ def test_sliding_window_conversations_side_by_side_are_as_they_are_cold(tmp_path
             chats = [chat[: -20 * turn or None] + text(turn, 300) for chat in chats]
 
 
-def test_a_full_shared_cache_delays_tasks_and_fails_none(tiny_path):
-    with Server("-m", tiny_path, "-np", 4, "-c", 512, "-kvu", *EXACT) as server:
+def test_conversations_that_outnumber_the_slots_and_the_cells_all_stay_cached(tmp_path, device):
+    with Server("-m", tiny_model(tmp_path / "m.gguf", n_ctx_train=4096), env=device) as server:
+        chats, cached = [text(seed, 1100) for seed in range(6)], []
+        for turn in range(3):
+            for chat in chats:
+                cached.append(run(server, chat, n_predict=1)["timings"]["cache_n"])
+                chat += text(turn, 10)
+        assert cached == [0] * 6 + [1100] * 6 + [1110] * 6
+
+
+def test_a_cancelled_request_that_is_sent_again_finds_its_cache(tiny_path, device):
+    with Server("-m", tiny_path, "--workers", 2, "-np", 2, "-c", 32768, env=device) as server:
+        for seed in range(4):
+            stream = server.open("/completion", prompt=text(seed, 1500), stream=True)
+            next(stream)
+            stream.close()
+            eventually(lambda: not server.busy_slots)
+            assert run(server, text(seed, 1500))["timings"]["cache_n"] == 1499
+
+
+def test_a_full_shared_cache_delays_tasks_and_fails_none(tiny_path, device):
+    with Server("-m", tiny_path, "-np", 4, "-c", 512, "-kvu", *EXACT, env=device) as server:
         prompts, sampled = (
             [text(seed, 100) for seed in range(6)],
             {"n_predict": 250, "temperature": 1, "seed": 3},

@@ -19,12 +19,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_path, folder, tmp_path_factory):
+def server(tiny_path, folder, tmp_path_factory, device):
     first, second = (
         tiny_lora(tmp_path_factory.mktemp("lora") / "a.gguf", seed=seed) for seed in (1, 2)
     )
     flags = ["--lora-scaled", f"{first}:0,{second}:0", "--slot-save-path", folder, "--cache-ram", 0]
-    with Server("-m", tiny_path, "--workers", 2, "-np", 2, "-c", 1024, *flags) as server:
+    with Server(
+        "-m", tiny_path, "--workers", 2, "-np", 2, "-c", 1024, *flags, env=device
+    ) as server:
         yield server
 
 

@@ -14,11 +14,13 @@ class Batch:
     def __init__(self, capacity: int, n_sequences: int) -> None:
         self._tokens = np.zeros(capacity, np.int32)
         self._positions = np.zeros(capacity, np.int32)
+        self._token_cells, self._position_cells = self._tokens.data, self._positions.data
         self._wanted = np.zeros(capacity, np.int8)
         self._ones = np.ones(capacity, np.int32)
         # Each token points at the id of its one sequence.
         self._ids = np.arange(n_sequences, dtype=np.int32)
         self._id_addresses = np.zeros(capacity, np.uintp)
+        self.n_outputs = 0
         self._first_id = self._ids.ctypes.data
         integers = ctypes.POINTER(ctypes.c_int32)
         self._struct = llama_cpp.llama_batch(
@@ -34,14 +36,29 @@ class Batch:
         positions: list[int] = []
         addresses: list[int] = []
         wanted: list[int] = []
-        for sequence, position, own, n_outputs in chunks:
-            tokens += own
-            positions += range(position, position + len(own))
-            addresses += [self._first_id + 4 * sequence] * len(own)
-            wanted += [0] * (len(own) - n_outputs) + [1] * n_outputs
+        for sequence, position, own, n_outputs, n_padding in chunks:
+            if len(own) == n_outputs == 1 and not n_padding:  # as nearly all are
+                tokens += own
+                positions.append(position)
+                addresses.append(self._first_id + 4 * sequence)
+                wanted.append(1)
+                continue
+            width = len(own) + n_padding
+            tokens += own + own[-1:] * n_padding
+            positions += range(position, position + width)
+            addresses += [self._first_id + 4 * sequence] * width
+            wanted += [0] * (len(own) - n_outputs) + [1] * n_outputs + [0] * n_padding
+        self.n_outputs = wanted.count(1)
         n = self._struct.n_tokens = len(tokens)
         self._tokens[:n] = tokens
         self._positions[:n] = positions
         self._id_addresses[:n] = addresses
         self._wanted[:n] = wanted
+        return self._struct
+
+    def advance(self, tokens: list[int]) -> Pointer:
+        """The last batch, which had one token for each sequence, a position further on."""
+        for place, token in enumerate(tokens):  # for a few, numpy would take longer
+            self._token_cells[place] = token
+            self._position_cells[place] += 1
         return self._struct

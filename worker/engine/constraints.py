@@ -5,27 +5,26 @@ meaning. Schemas and tool calls run on llguidance, whose mask is a thousand time
 """
 
 import re
-import time
 import weakref
-from collections.abc import Callable
 
 import llama_cpp
 import numpy as np
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 
 from worker.engine import native
-from worker.engine.candidates import Candidates, Logits
-from worker.engine.native import Pointer
+from worker.engine.candidates import Candidates
+from worker.engine.interface import Ids
 from worker.engine.vocabulary import Vocabulary
 
-TOKEN_SECONDS = 1.0
+_FEW = 2048  # allowed tokens; their logits are quicker picked out than the others masked
 MAX_NESTING = 200  # llama.cpp's parser recurses on parentheses until its stack overflows
 _NOT_STRUCTURE = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[^()"\[#]+')
 _DUMP = re.compile(r"\n(?:<state>| *\d+ \|)")  # after its reason, llguidance quotes its input
 
 
 class Gbnf:
-    def __init__(self, text: str, vocabulary: Vocabulary, candidates: Candidates) -> None:
+    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
         _check_nesting(text)
         with native.captured_errors() as errors:
             self._sampler = llama_cpp.llama_sampler_init_grammar(
@@ -34,52 +33,70 @@ class Gbnf:
         if not self._sampler or "\0" in text:
             raise ValueError(str(native.explained("the grammar is not valid GBNF", errors))[:300])
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._sampler)
-        self._candidates = candidates
+        self._n_vocab, self._candidates = vocabulary.size, Candidates(vocabulary.size)
 
     def allows(self, token: int) -> bool:
         self._candidates.set(np.zeros(1, np.float32), np.array([token]))
-        self._within_limit(self._candidates.apply)
+        self._candidates.apply(self._sampler)
         return bool(self._candidates.logits[0] == 0)
 
-    def mask(self, logits: Logits) -> Logits:
-        self._candidates.set(logits)
-        self._within_limit(self._candidates.apply)
-        return self._candidates.logits.copy()
+    def objection(self, token: int) -> NDArray[np.bool_] | None:
+        """None if the token is allowed, and else which are."""
+        if self.allows(token):
+            return None
+        self._candidates.set(np.zeros(self._n_vocab, np.float32))
+        self._candidates.apply(self._sampler)
+        return np.equal(self._candidates.logits, 0)
 
     def accept(self, token: int) -> None:
-        self._within_limit(lambda sampler: llama_cpp.llama_sampler_accept(sampler, token))
-
-    def _within_limit(self, act: Callable[[Pointer], None]) -> None:
-        """The work of an ambiguous grammar multiplies with each token, until the worker hangs."""
-        started = time.thread_time()
-        act(self._sampler)
-        if time.thread_time() - started > TOKEN_SECONDS:
-            raise ValueError(
-                f"the grammar takes longer than the limit of {TOKEN_SECONDS:g} s a token"
-            )
+        llama_cpp.llama_sampler_accept(self._sampler, token)
 
 
 class Guide:
-    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
-        self._matcher = LLMatcher(vocabulary.guidance, text, log_level=0)
-        self._bits = np.zeros((vocabulary.size + 31) // 32 * 4, np.uint8)
-        self._check()
+    def __init__(self, matcher: LLMatcher, n_vocab: int) -> None:
+        self._matcher, self._n_vocab = matcher, n_vocab
+        self._allowed: NDArray[np.bool_] | None = None  # as the next token, once it is known
+        self._few: Ids | None = None
 
-    def mask(self, logits: Logits) -> Logits:
-        self._matcher.unsafe_compute_mask_ptr(self._bits.ctypes.data, self._bits.nbytes)
-        self._check()
-        allowed = np.unpackbits(self._bits, count=len(logits), bitorder="little").view(np.bool_)
-        return np.where(allowed, logits, np.float32(-np.inf))
+    @classmethod
+    def compiled(cls, text: str, vocabulary: Vocabulary) -> "Guide":
+        """With its first mask, which is where some grammars explode."""
+        guide = cls(LLMatcher(vocabulary.guidance, text, log_level=0), vocabulary.size)
+        guide.allowed()
+        guide.check()
+        return guide
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._n_vocab)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Ask early, while the device works. If the grammar has failed, none is."""
+        if self._allowed is None:
+            bits = np.zeros((self._n_vocab + 31) // 32 * 4, np.uint8)
+            self._matcher.unsafe_compute_mask_ptr(bits.ctypes.data, bits.nbytes)
+            if self._matcher.is_error():
+                bits[:] = 0
+            self._allowed = np.unpackbits(bits, count=self._n_vocab, bitorder="little").view(
+                np.bool_
+            )
+            few = np.count_nonzero(self._allowed) <= _FEW
+            self._few = np.flatnonzero(self._allowed) if few else None
+        return self._allowed
+
+    def few_allowed(self) -> Ids | None:
+        self.allowed()
+        return self._few
 
     def accept(self, token: int) -> None:
+        self._allowed = None
         self._matcher.consume_token(token)
-        self._check()
+        self.check()
 
     def forced(self) -> list[int]:
         """The tokens that the grammar leaves no choice about."""
         return self._matcher.compute_ff_tokens()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._matcher.is_error():
             reason = " ".join(_DUMP.split(self._matcher.get_error())[0].split())
             raise ValueError(f"the schema cannot be enforced: {reason[:300]}")

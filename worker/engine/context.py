@@ -4,6 +4,7 @@ import llama_cpp
 
 from protocol.model import Purpose
 from worker.engine import native
+from worker.engine.interface import Capabilities
 from worker.engine.native import Pointer
 from worker.engine.weights import Weights
 from worker.settings.model import CacheType, PoolingName, RopeScaling, Switch
@@ -34,16 +35,19 @@ _SAME_NAME = (
 )
 
 
-def create_context(weights: Weights, spec: Spec, n_outputs: int, n_sequences: int) -> Pointer:
+def create_context(weights: Weights, spec: Spec, can: Capabilities) -> Pointer:
     settings, sizes = spec.settings, spec.sizes
     params = llama_cpp.llama_context_default_params()
     for name in _SAME_NAME:
         setattr(params, name, getattr(settings, name))
     params.n_ctx, params.kv_unified = sizes.n_ctx_total, sizes.unified
-    params.n_seq_max = n_sequences
+    params.n_seq_max = can.n_slots + can.n_spare
     params.n_batch, params.n_ubatch = sizes.n_batch, sizes.n_ubatch
-    params.n_outputs_max = params.n_outputs_max_per_seq = n_outputs
-    params.n_threads = params.n_threads_batch = spec.placement.threads
+    outputs = (can.n_outputs, can.n_outputs_each) if settings.generates else (sizes.n_batch,) * 2
+    params.n_outputs_max, params.n_outputs_max_per_seq = outputs
+    # Where the host only looks up embeddings, further threads would be woken and spin for nothing.
+    idle = can.asynchronous and settings.threads <= 0
+    params.n_threads = params.n_threads_batch = 1 if idle else spec.placement.threads
     if settings.threads_batch > 0:
         params.n_threads_batch = settings.threads_batch
     params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]

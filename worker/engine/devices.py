@@ -1,14 +1,16 @@
 """The devices that ggml sees. Asking initialises CUDA, so only children do."""
 
 import ctypes
-from collections.abc import Sequence
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
 
 from worker.engine import native
 from worker.engine.native import EngineError, Pointer, ggml
 
 _GPU_TYPES = (1, 2)  # ggml_backend_dev_type: with memory of its own, and integrated
+_F32, _F16, _I32 = 0, 1, 26  # ggml_type
 
 
 class _Properties(ctypes.Structure):
@@ -23,12 +25,17 @@ class _Properties(ctypes.Structure):
     )
 
 
+class _ContextParameters(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
 class Device(NamedTuple):
     name: str
     description: str
     pci_id: str
     free: int
     total: int
+    kv_rows: bool
 
 
 def _handles() -> list[Pointer]:
@@ -50,14 +57,40 @@ def list_gpus() -> list[Device]:
         if found.type in _GPU_TYPES:
             texts = (found.name, found.description, found.pci_id)
             name, description, pci_id = ((text or b"").decode() for text in texts)
-            gpus.append(Device(name, description, pci_id, found.free, found.total))
+            gpus.append(
+                Device(name, description, pci_id, found.free, found.total, _has_kv_rows(handle))
+            )
     return gpus
+
+
+@contextmanager
+def scratch_context() -> Iterator[Pointer]:
+    """For a few tensors that have a shape and no data."""
+    context = ggml("init", c_void_p, _ContextParameters)(_ContextParameters(2**14, None, True))
+    try:
+        yield context
+    finally:
+        ggml("free", None, c_void_p)(context)
+
+
+def _has_kv_rows(device: Pointer) -> bool:
+    """Whether its flash attention can read just one sequence's cells of a unified cache."""
+    tensor = ggml("new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)
+    attend = ggml("flash_attn_ext_rows", c_void_p, *[c_void_p] * 6, *[c_float] * 3)
+    supports = ggml("backend_dev_supports_op", c_bool, c_void_p, c_void_p)
+    with scratch_context() as context:
+        query, cells = tensor(context, _F32, 128, 1, 8, 2), tensor(context, _F16, 128, 512, 2, 1)
+        mask, rows = tensor(context, _F16, 256, 1, 1, 2), tensor(context, _I32, 256, 2, 1, 1)
+        return bool(supports(device, attend(context, query, cells, cells, mask, rows, 1, 0, 0)))
 
 
 def memory(names: Sequence[str]) -> tuple[int, int]:
     """Free and total bytes of these devices."""
-    gpus = [gpu for gpu in list_gpus() if gpu.name in names] if names else []
-    return sum(gpu.free for gpu in gpus), sum(gpu.total for gpu in gpus)
+    sizes = [(c_size_t(), c_size_t()) for _ in names]
+    ask = ggml("backend_dev_memory", None, c_void_p, c_void_p, c_void_p)
+    for name, (free, total) in zip(names, sizes, strict=True):
+        ask(device_named(name), ctypes.byref(free), ctypes.byref(total))
+    return sum(free.value for free, _ in sizes), sum(total.value for _, total in sizes)
 
 
 def device_named(name: str) -> Pointer:

@@ -1,88 +1,85 @@
-"""A model and its context: run a plan, or embed a batch."""
+"""A model and its context: launch a plan and collect its logits, or embed a batch."""
 
 import ctypes
-import time
 from collections.abc import Sequence
 
 import llama_cpp
 import numpy as np
 
+from protocol.costs import Costs
 from protocol.model import Adapter, ModelInfo, Pooling
 from protocol.tasks import Scales
 from worker.engine import native
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
-from worker.engine.candidates import Candidates, Logits
+from worker.engine.calibration import calibrate
+from worker.engine.capabilities import capabilities_of, picks_on_device
 from worker.engine.context import create_context
-from worker.engine.native import EngineError, c_array
-from worker.engine.plan import CacheFull, Chunk, Plan
-from worker.engine.splitting import checks_worth_a_batch, split
+from worker.engine.interface import HostRows, Outputs
+from worker.engine.native import EngineError, Pointer, c_array
+from worker.engine.plan import Chunk, Plan
+from worker.engine.top_k import DeviceTopK
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
-from worker.settings.model import MAX_SLOTS, Switch
 from worker.settings.spec import Spec
-
-_SPARE_OUTPUTS = 64  # rows of logits beyond one a slot, for drafts and for scoring prompts
-_SEQUENCES_A_SLOT = 4
-
-
-def _spare_sequences(spec: Spec, n_outputs: int) -> range:
-    """For caches that lost their slot. Only flash attention passes over their cells for free."""
-    settings, sizes = spec.settings, spec.sizes
-    if not settings.generates or settings.flash_attention is Switch.OFF:
-        return range(0)
-    end = min(_SEQUENCES_A_SLOT * sizes.n_slots, n_outputs, sizes.n_ubatch, MAX_SLOTS)
-    return range(sizes.n_slots, end)
 
 
 class Engine:
-    def __init__(self, spec: Spec, path: str) -> None:
+    def __init__(self, spec: Spec, path: str, *, drafts: bool = False) -> None:
+        """An engine that `drafts` gives whole rows, and keeps no cache beyond its slots."""
         self._spec = spec
-        self._weights = Weights(path, spec)
+        self._weights = Weights(path, spec.settings.metadata_overrides, spec)
         self.vocabulary = Vocabulary(self._weights)
-        self.candidates = Candidates(self.vocabulary.size)
-        sizes = spec.sizes
         self._encodes = not spec.settings.generates
         if not self._encodes and llama_cpp.llama_model_has_encoder(self._weights.pointer):
             raise EngineError(f"{path} is an encoder-decoder model, which is not supported")
-        self.n_outputs = sizes.n_batch
-        if not self._encodes:
-            self.n_outputs = min(sizes.n_slots + _SPARE_OUTPUTS, sizes.n_batch)
-        shares_on_cpu = sizes.unified and self._weights.rewinds and not spec.placement.devices
-        spare = _spare_sequences(spec, self.n_outputs) if shares_on_cpu else range(0)
-        self._context = create_context(
-            self._weights, spec, self.n_outputs, sizes.n_slots + len(spare)
+        serves = not (self._encodes or drafts)
+        picks = serves and picks_on_device(spec)
+        self.capabilities = can = capabilities_of(spec, self._weights, picks=picks, keeps=serves)
+        self._context = create_context(self._weights, spec, can)
+        self._top_k = (
+            DeviceTopK(self._context, can.n_slots, can.n_outputs, self.vocabulary.size)
+            if picks
+            else None
         )
         self.n_batch: int = llama_cpp.llama_n_batch(self._context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
-        self.cache = KvCache(self._weights, self._context, sizes.unified, spare)
-        self._batch = Batch(self.n_batch, sizes.n_slots)
+        self.cache = KvCache(self._context, can)
+        self._batch = Batch(self.n_batch, can.n_slots)
         self._adapters = [self._weights.load_adapter(a.path) for a in spec.settings.all_adapters]
         self._scales: Scales = ()
         self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self._context), 0))
         self._n_embd: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
-        self._most_checks: int | None = None
-        if shares_on_cpu:
-            self._most_checks = checks_worth_a_batch(
-                llama_cpp.llama_model_n_params(self._weights.pointer),
-                llama_cpp.llama_model_n_head(self._weights.pointer),
-                llama_cpp.llama_model_n_layer(self._weights.pointer),
-            )
         self._logits_address = 0
-        self._logits = np.empty((0, 0), np.float32)
+        self._rows = HostRows([])
 
-    def run(self, plan: Plan) -> list[Logits]:
-        """The logits that each chunk asked for, a row a token. The next run overwrites them."""
-        if self._most_checks is not None and len(plan.chunks) > 1:
-            batches = split(plan.chunks, self._most_checks)
-            if len(batches) > 1:
-                return self._run_in_turn(plan, batches)
-        return self._run_batch(plan)
+    def launch(self, plan: Plan) -> None:
+        if plan.scales != self._scales:
+            self._apply_adapters(plan.scales)
+        self._decode(self._batch.fill(plan.chunks))
+
+    def launch_again(self, tokens: list[int]) -> None:
+        self._decode(self._batch.advance(tokens))
+
+    def collect(self) -> Outputs:
+        if self._top_k:
+            llama_cpp.llama_synchronize(self._context)
+            self._top_k.read(self._batch.n_outputs)
+            return self._top_k
+        pointer = llama_cpp.llama_get_logits(self._context)
+        if (where := ctypes.addressof(pointer.contents)) != self._logits_address:
+            # Rows past this step's outputs may lie outside llama.cpp's buffer, and are never read.
+            shape = self.capabilities.n_outputs, self.vocabulary.size
+            self._rows, self._logits_address = (
+                HostRows(np.ctypeslib.as_array(pointer, shape)),
+                where,
+            )
+        return self._rows
 
     def embed(self, inputs: Sequence[list[int]], scales: Scales) -> list[bytes]:
         """Each input's pooled vector, its score, or without pooling a vector for each token."""
         chunks = [Chunk(sequence, 0, own, len(own)) for sequence, own in enumerate(inputs)]
-        self._decode(Plan(chunks, scales))
+        self.launch(Plan(chunks, scales))
         width = 1 if self._pooling is Pooling.RANK else self._n_embd
         outputs, row = [], 0
         for sequence, own in enumerate(inputs):
@@ -95,20 +92,26 @@ class Engine:
             self.cache.clear(sequence)
         return outputs
 
-    def warm_up(self) -> float:
-        """Decode, so that a broken build or device fails now. Returns the seconds it took."""
-        started, tokens = time.monotonic(), [0, 0][: self.n_batch]
+    def warm_up(self) -> None:
+        """Decode, so that a broken build or device fails now, and no buffer has to grow later."""
+        can = self.capabilities
         if self._encodes:
-            self.embed([tokens], ())
-        else:
-            self.run(Plan([Chunk(0, 0, tokens, 1)], ()))
-            self.cache.clear(0)
-        return time.monotonic() - started
+            self.embed([[0, 0][: self.n_batch]], ())
+            return
+        n_rows = min(can.n_outputs, can.n_ubatch) if can.asynchronous else 1
+        n_sequences = min(can.n_slots, n_rows)
+        width = min(n_rows // n_sequences, can.n_outputs_each, can.n_ctx)
+        self.launch(Plan([Chunk(id, 0, [0] * width, width) for id in range(n_sequences)], ()))
+        self.collect()
+        for id in range(n_sequences):
+            self.cache.clear(id)
+
+    def calibrate(self) -> Costs:
+        return calibrate(self, self.vocabulary.size, self._weights.cell_ratio)
 
     def info(self, fingerprint: str) -> ModelInfo:
         settings, sizes, weights = self._spec.settings, self._spec.sizes, self._weights
-        n_ctx_train = llama_cpp.llama_model_n_ctx_train(weights.pointer)
-        n_ctx = min(sizes.n_ctx, n_ctx_train or sizes.n_ctx)
+        n_ctx = self.capabilities.n_ctx
         return ModelInfo(
             path=self._spec.path,
             fingerprint=fingerprint,
@@ -117,7 +120,7 @@ class Engine:
             n_slots=sizes.n_slots,
             n_ctx=min(n_ctx, self.n_ubatch) if self._encodes else n_ctx,
             n_ctx_total=sizes.n_ctx_total,
-            n_ctx_train=n_ctx_train,
+            n_ctx_train=weights.n_ctx_train,
             n_batch=self.n_batch,
             n_embd=self._n_embd,
             n_params=llama_cpp.llama_model_n_params(weights.pointer),
@@ -132,45 +135,16 @@ class Engine:
                 for adapter in settings.all_adapters
             ),
             defaults=weights.recommended_params(),
-            speculates=settings.speculation and self.cache.rewinds and not self._encodes,
+            speculates=settings.speculation and self.capabilities.rewinds and not self._encodes,
             saves_slots=bool(settings.slot_save_path),
             build=native.build(),
         )
 
-    def _run_in_turn(self, plan: Plan, batches: list[list[Chunk]]) -> list[Logits]:
-        outputs: dict[int, Logits] = {}
-        try:
-            for batch in batches:
-                for chunk, rows in zip(
-                    batch, self._run_batch(Plan(batch, plan.scales)), strict=True
-                ):
-                    outputs[chunk.sequence] = rows.copy()
-        except CacheFull:
-            for chunk in plan.chunks:
-                self.cache.truncate(chunk.sequence, chunk.position)
-            raise
-        return [outputs[chunk.sequence] for chunk in plan.chunks]
-
-    def _run_batch(self, plan: Plan) -> list[Logits]:
-        self._decode(plan)
-        if any(chunk.n_outputs for chunk in plan.chunks):
-            self._view_logits()
-        else:
-            llama_cpp.llama_synchronize(self._context)  # so that the step's time is its own
-        outputs, row = [], 0
-        for chunk in plan.chunks:
-            outputs.append(self._logits[row : row + chunk.n_outputs])
-            row += chunk.n_outputs
-        return outputs
-
-    def _decode(self, plan: Plan) -> None:
-        if plan.scales != self._scales:
-            self._apply_adapters(plan.scales)
-        status = llama_cpp.llama_decode(self._context, self._batch.fill(plan.chunks))
-        if status == 1:
-            raise CacheFull
-        if status:
+    def _decode(self, batch: Pointer) -> None:
+        if status := llama_cpp.llama_decode(self._context, batch):
             raise EngineError(f"llama.cpp failed to decode, with status {status}")
+        if not self.capabilities.asynchronous:  # so that all of the step's time is spent here
+            llama_cpp.llama_synchronize(self._context)
 
     def _apply_adapters(self, scales: Scales) -> None:
         used = {index: scale for index, scale in enumerate(scales) if scale}
@@ -179,10 +153,3 @@ class Engine:
             self._context, adapters, len(used), c_array(ctypes.c_float, [*used.values()])
         )
         self._scales = scales
-
-    def _view_logits(self) -> None:
-        """Rows past this step's outputs may lie outside llama.cpp's buffer, and are never read."""
-        pointer = llama_cpp.llama_get_logits(self._context)
-        if (where := ctypes.addressof(pointer.contents)) != self._logits_address:
-            self._logits = np.ctypeslib.as_array(pointer, (self.n_outputs, self.vocabulary.size))
-            self._logits_address = where

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,6 @@ Pointer = Any
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
 _HARMLESS = re.compile(
     "not in special_eog_ids"  # said of every encoder
-    "|failed to find a memory slot"  # we then make room
     "|no CUDA-capable device"  # in a process that is meant to see none
     "|possible training context overflow"  # no slot gets more than the training context
 )
@@ -57,6 +57,12 @@ _callback = llama_cpp.llama_log_callback(_native_log.write)
 def start() -> None:
     llama_cpp.llama_log_set(_callback, None)
     llama_cpp.llama_backend_init()
+    # llama.cpp itself reads this variable only in a build that has no back end linked in.
+    if path := os.environ.get("GGML_BACKEND_PATH"):
+        with captured_errors() as errors:
+            loaded = ggml("backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path))
+        if not loaded:
+            raise explained(f"GGML_BACKEND_PATH names {path}, which is no ggml back end", errors)
 
 
 @contextmanager

@@ -12,6 +12,11 @@ class Chunk(NamedTuple):
     position: int
     tokens: list[int]
     n_outputs: int  # how many of the last tokens need their logits
+    n_padding: int = 0  # tokens after them, which only give the chunk the width of the others
+
+    @property
+    def width(self) -> int:
+        return len(self.tokens) + self.n_padding
 
 
 class Plan(NamedTuple):
@@ -20,8 +25,4 @@ class Plan(NamedTuple):
 
     @property
     def n_tokens(self) -> int:
-        return sum(len(chunk.tokens) for chunk in self.chunks)
-
-
-class CacheFull(Exception):
-    """The plan does not fit the KV cache, which is as it was before."""
+        return sum([len(chunk.tokens) + chunk.n_padding for chunk in self.chunks])

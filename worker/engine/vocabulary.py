@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import llama_cpp
+import numpy as np
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
@@ -21,7 +22,6 @@ class Vocabulary:
         self._weights = weights
         self.pointer: Pointer = llama_cpp.llama_model_get_vocab(weights.pointer)
         self.size: int = llama_cpp.llama_vocab_n_tokens(self.pointer)
-        self._buffer = ctypes.create_string_buffer(256)
         self._pieces: dict[int, bytes] = {}
         attributes = [llama_cpp.llama_vocab_get_attr(self.pointer, t) for t in range(self.size)]
         self._special = {token: bits for token, bits in enumerate(attributes) if bits & _SPECIAL}
@@ -50,7 +50,7 @@ class Vocabulary:
     def piece(self, token: int) -> bytes:
         """A token's bytes, a control token's spelling included."""
         if token not in self._pieces:
-            buffer = self._buffer
+            buffer = ctypes.create_string_buffer(256)
             while (
                 n := llama_cpp.llama_token_to_piece(
                     self.pointer, token, buffer, len(buffer), 0, True
@@ -68,7 +68,8 @@ class Vocabulary:
 
     def check(self, tokens: Sequence[int]) -> None:
         """An id out of range would end the process inside llama.cpp."""
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.size:
+        ids = np.asarray(tokens)
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self.size:
             raise ValueError(f"a token id is outside the vocabulary of {self.size}")
 
     @cached_property

@@ -15,6 +15,8 @@ from worker.settings.model import LoadMode, ModelSettings, SplitMode
 from worker.settings.spec import Placement, Spec
 from worker.settings.values import MetadataValue
 
+MetadataOverrides = tuple[tuple[str, MetadataValue], ...]
+
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
     "sequence": "samplers",
@@ -37,17 +39,18 @@ _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
 
 
 class Weights:
-    def __init__(self, path: str, spec: Spec, *, vocabulary_only: bool = False) -> None:
+    def __init__(self, path: str, overrides: MetadataOverrides, spec: Spec | None = None) -> None:
+        """Without a spec, only the vocabulary is loaded."""
         native.start()
-        settings = spec.settings
         params = llama_cpp.llama_model_default_params()
-        params.vocab_only = vocabulary_only
+        params.vocab_only = spec is None
         # llama.cpp keeps pointers into these arrays for as long as the model lives.
-        self._metadata = params.kv_overrides = _metadata_overrides(settings)
-        names = spec.placement.devices
+        self._metadata = params.kv_overrides = _metadata_overrides(overrides)
+        names = spec.placement.devices if spec else ()
         self._devices = c_array(ctypes.c_void_p, [*map(devices.device_named, names), None])
         params.devices = address(self._devices)
-        if not vocabulary_only:
+        if spec:
+            settings = spec.settings
             self._tensors = _tensor_overrides(settings, spec.placement)
             self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
             params.tensor_buft_overrides = address(self._tensors)
@@ -71,10 +74,27 @@ class Weights:
         return int(llama_cpp.llama_model_n_swa(self.pointer))
 
     @property
-    def rewinds(self) -> bool:
-        """Whether any suffix of a sequence can be dropped."""
-        recurrent = llama_cpp.llama_model_is_recurrent(self.pointer)
-        return not (recurrent or llama_cpp.llama_model_is_hybrid(self.pointer) or self.window)
+    def attends(self) -> bool:
+        return not llama_cpp.llama_model_is_recurrent(self.pointer)
+
+    @property
+    def recurrent(self) -> bool:
+        """In some layers or all."""
+        return not self.attends or bool(llama_cpp.llama_model_is_hybrid(self.pointer))
+
+    @property
+    def n_layers(self) -> int:
+        return int(llama_cpp.llama_model_n_layer(self.pointer))
+
+    @property
+    def n_ctx_train(self) -> int:
+        return int(llama_cpp.llama_model_n_ctx_train(self.pointer))
+
+    @property
+    def cell_ratio(self) -> float:
+        """The arithmetic of attending to one cell, as a share of that of a token."""
+        attention = 2 * llama_cpp.llama_model_n_embd(self.pointer) * self.n_layers * self.attends
+        return float(attention / llama_cpp.llama_model_n_params(self.pointer))
 
     def metadata(self, key: str) -> str:
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
@@ -134,15 +154,15 @@ def _tensor_overrides(settings: ModelSettings, placement: Placement) -> Any:
     return c_array(_TensorOverride, [*entries, (None, None)]) if entries else None
 
 
-def _metadata_overrides(settings: ModelSettings) -> Any:
+def _metadata_overrides(overrides: MetadataOverrides) -> Any:
     members: dict[type[MetadataValue], str] = {  # in the order of their tags
         int: "val_i64",
         float: "val_f64",
         bool: "val_bool",
         str: "val_str",
     }
-    entries = (llama_cpp.llama_model_kv_override * (len(settings.metadata_overrides) + 1))()
-    for entry, (key, value) in zip(entries, settings.metadata_overrides, strict=False):
+    entries = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()
+    for entry, (key, value) in zip(entries, overrides, strict=False):
         entry.key, entry.tag = key.encode(), list(members).index(type(value))
         setattr(
             entry.value, members[type(value)], value.encode() if isinstance(value, str) else value

@@ -25,6 +25,7 @@ class Gpu:
     cores: tuple[int, ...] = ()  # those near it
     selector: str = ""  # its entry in CUDA_VISIBLE_DEVICES; empty for another back end
     error: str = ""
+    kv_rows: bool = True  # whether attention in a unified cache reads only a sequence's own cells
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from worker.launcher.facts import Gpu, LaunchError, ModelFiles
 from worker.launcher.placement import Group, group_gpus, place, wants_gpus
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.settings.model import ModelSettings
-from worker.settings.spec import Placement, Route, Spec
+from worker.settings.spec import GatewayAddress, Placement, Spec
 
 log = logging.getLogger("slotpool")
 
@@ -36,7 +36,11 @@ class _Model:
 
 class Launcher:
     def __init__(
-        self, models: Sequence[ModelSettings], route: Route, watcher: Watcher, verbose: bool
+        self,
+        models: Sequence[ModelSettings],
+        route: GatewayAddress,
+        watcher: Watcher,
+        verbose: bool,
     ) -> None:
         self._settings, self._route, self._watcher, self._verbose = models, route, watcher, verbose
         self._models: list[_Model] = []
@@ -85,6 +89,7 @@ class Launcher:
                 model.files,
                 await _rooms(model, self._models),
                 bool(model.groups[0]),
+                all(placed.kv_rows for placed in model.placements),
             )
             shared = Spec(
                 status=Status(model.settings.name, TOKENIZER, socket.gethostname(), "CPU"),
@@ -94,7 +99,7 @@ class Launcher:
                 sizes=sizes,
                 placement=Placement(),
                 draft_path=model.files.draft_path,
-                shelf_bytes=self._shelf_bytes(model.settings),
+                host_bytes=self._host_bytes(model.settings),
                 verbose=self._verbose,
             )
             specs = [shared] + [
@@ -132,9 +137,12 @@ class Launcher:
             )
         model.files = files
 
-    def _shelf_bytes(self, settings: ModelSettings) -> int:
-        """--cache-ram is for the host, and its generating workers get equal parts."""
-        if settings.cache_ram is None:
+    def _host_bytes(self, settings: ModelSettings) -> int:
+        """--cache-ram is for the host, and its generating workers get equal parts.
+
+        With 0 they keep no conversation there, but still need the default room for checkpoints.
+        """
+        if not settings.cache_ram:
             total = min(_DEFAULT_CACHE_RAM, host.available_memory() // 4)
         else:
             total = settings.cache_ram * sizing.MIB if settings.cache_ram >= 0 else 2**62

@@ -101,6 +101,7 @@ def _near(group: Group, threads: int, cpus: Cpus, n_workers: int) -> Placement:
         cuda_visible=",".join(gpu.selector for gpu in group if gpu.selector),
         cores=_logical(cores),
         threads=threads if threads > 0 else few,
+        kv_rows=all(gpu.kv_rows for gpu in group),
     )
 
 

@@ -31,7 +31,13 @@ _BITS = {
 }
 
 
-def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu: bool) -> Sizes:
+def fit(
+    settings: ModelSettings,
+    files: ModelFiles,
+    rooms: Sequence[int],
+    on_gpu: bool,
+    kv_rows: bool = True,
+) -> Sizes:
     """One size for all workers. `rooms` holds the free bytes of each.
 
     A GPU that has less than half the room of the best is taken as occupied, and does not shrink
@@ -45,20 +51,25 @@ def fit(settings: ModelSettings, files: ModelFiles, rooms: Sequence[int], on_gpu
     def need(size: Sizes) -> int:
         return footprint(settings, files, size, on_gpu)
 
+    def largest(most: float) -> Sizes | None:
+        """A unified cache needs larger buffers. For those, our own choice may shrink a step."""
+        fitting = [size for size in sizes if need(size) <= most][:2]
+        if kv_rows and _may_share_a_cache(settings, header, on_gpu):
+            fitting[:0] = [replace(size, unified=True) for size in fitting]
+        return next((size for size in fitting if need(size) <= most), None)
+
     if on_gpu:
         usable = [room for room in rooms if room >= max(need(smallest), max(rooms) // 2)]
-        if usable:
-            return _noted(next(size for size in sizes if need(size) <= min(usable)), full)
+        if usable and (chosen := largest(min(usable))):
+            return _noted(chosen, full)
         return _noted(
             _partly_offloaded(settings, header, smallest, need(smallest), max(rooms)), full
         )
     # Mapped weights are shared between workers, and can be paged in from the file.
     weights = header.weights_bytes
     comfortable = max(min(rooms) - weights // len(rooms), 0) * 0.8
-    if chosen := next((size for size in sizes if need(size) - weights <= comfortable), None):
-        shared = replace(chosen, unified=True)  # its steps need larger buffers
-        shares = _may_share_a_cache(settings, header) and need(shared) - weights <= comfortable
-        return _noted(shared if shares else chosen, full)
+    if chosen := largest(comfortable + weights):
+        return _noted(chosen, full)
     chosen = next((s for s in (smallest, sizes[-1]) if need(s) - weights <= min(rooms)), None)
     if not chosen:
         raise LaunchError(
@@ -133,10 +144,12 @@ def _sizes(settings: ModelSettings, header: Header, n_ctx: int) -> Sizes:
     )
 
 
-def _may_share_a_cache(settings: ModelSettings, header: Header) -> bool:
-    """On a CPU one cache for all slots is the quicker, even where each may use only its part."""
+def _may_share_a_cache(settings: ModelSettings, header: Header, on_gpu: bool) -> bool:
+    """One cache for all slots is the quicker, even where each may use only its part."""
     ruled_out = settings.kv_unified is False or settings.flash_attention is Switch.OFF
-    return not (ruled_out or header.n_window or header.long_rope)
+    # There CUDA converts all used cells of any other type to F16, in every layer and step.
+    converted = on_gpu and {settings.cache_type_k, settings.cache_type_v} != {CacheType.F16}
+    return not (ruled_out or converted or header.long_rope)
 
 
 def _longest(settings: ModelSettings, header: Header) -> int:

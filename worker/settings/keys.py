@@ -6,7 +6,7 @@ from pathlib import Path
 from zmq.auth import create_certificates, load_certificate
 
 from worker.settings.flags import SettingsError
-from worker.settings.spec import Route
+from worker.settings.spec import GatewayAddress
 
 _METADATA = {"slotpool-format": "1"}
 
@@ -33,7 +33,7 @@ def make_keys(folder: Path) -> str:
     )
 
 
-def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> Route:
+def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> GatewayAddress:
     if not (endpoint and key_file and gateway_key_file):
         raise SettingsError(
             "give --connect, --key and --gateway-key; --make-keys DIR makes the keys"
@@ -51,4 +51,4 @@ def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> Route:
         raise SettingsError(f"cannot read a key: {error}") from None
     if not secret:
         raise SettingsError(f"--key {key_file} holds no secret key; give the *.key_secret file")
-    return Route(f"tcp://{address}", gateway.decode(), public.decode(), secret.decode())
+    return GatewayAddress(f"tcp://{address}", gateway.decode(), public.decode(), secret.decode())

@@ -159,7 +159,7 @@ class ModelSettings:
     stream_interval: Annotated[
         float,
         Option(
-            "milliseconds for which a CPU worker may gather a stream's tokens into one event",
+            "milliseconds for which a worker may gather a stream's tokens into one event",
             "--stream-interval",
             low=0,
             high=1000,
@@ -232,7 +232,7 @@ class ModelSettings:
     cache_ram: Annotated[
         int | None,
         _arg(
-            "MiB of host memory for caches that lost their slot; -1 is no limit",
+            "MiB of host memory for checkpoints and evicted caches; -1 is no limit",
             "-cram --cache-ram",
             "CACHE_RAM",
             -1,

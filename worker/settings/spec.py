@@ -26,10 +26,11 @@ class Placement:
     cuda_visible: str = ""  # its CUDA_VISIBLE_DEVICES
     cores: tuple[int, ...] = ()  # empty for all that the launcher may use
     threads: int = 1
+    kv_rows: bool = True  # whether attention in a unified cache reads only a sequence's own cells
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class GatewayAddress:
     """The way to the gateway. The keys are for CURVE, over TCP."""
 
     endpoint: str
@@ -41,11 +42,11 @@ class Route:
 @dataclass(frozen=True, slots=True)
 class Spec:
     status: Status
-    route: Route
+    route: GatewayAddress
     path: str
     settings: ModelSettings
     sizes: Sizes
     placement: Placement
     draft_path: str = ""
-    shelf_bytes: int = 0  # its share of --cache-ram
+    host_bytes: int = 0  # its share of --cache-ram, for the host tier
     verbose: bool = False

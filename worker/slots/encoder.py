@@ -10,7 +10,7 @@ from protocol.results import Cancelled, Embedded, Failure, Ranked, Result
 from protocol.tasks import Cancel, Embedding, Rerank, Task
 from protocol.tokens import unpack
 from worker.engine.engine import Engine
-from worker.link import Link
+from worker.link import IDLE_SECONDS, GatewayLink
 
 
 class _Input(NamedTuple):
@@ -19,12 +19,14 @@ class _Input(NamedTuple):
 
 
 class EncoderLoop:
-    def __init__(self, link: Link, engine: Engine, info: ModelInfo, batch_tokens: int) -> None:
+    def __init__(
+        self, link: GatewayLink, engine: Engine, info: ModelInfo, batch_tokens: int
+    ) -> None:
         self._link, self._engine, self._info, self._batch_tokens = link, engine, info, batch_tokens
         self._waiting: dict[int, _Input] = {}
 
     def step(self) -> None:
-        tasks = self._link.receive(wait=not self._waiting)
+        tasks = self._link.receive(0 if self._waiting else IDLE_SECONDS)
         results = [result for task in tasks for result in self._admit(task)]
         batch, started = self._take_batch(), time.monotonic()
         if batch:

@@ -1,165 +1,175 @@
 """The slot loop of a worker that generates text."""
 
 import time
+from functools import partial
 
-from protocol.model import ModelInfo
-from protocol.results import (
-    Cancelled,
-    Failure,
-    Preempted,
-    Progress,
-    PromptScores,
-    Result,
-    SlotErased,
-)
-from protocol.tasks import Cancel, Completion, SlotErase, SlotRestore, SlotSave, Task
-from worker.engine.candidates import Logits
-from worker.engine.engine import Engine
-from worker.engine.plan import CacheFull, Chunk, Plan
-from worker.link import Link
-from worker.settings.spec import Spec
-from worker.slots.drafting import Drafter
-from worker.slots.extend import extend
-from worker.slots.generation import Generation
+from protocol.costs import Costs
+from protocol.results import Failure
+from worker.engine.interface import Decoder, Outputs
+from worker.kv.files import SlotFolder
+from worker.kv.manager import KvManager
+from worker.link import IDLE_SECONDS, GatewayLink
+from worker.sampling.drafts import Drafter, Wish
+from worker.sampling.draws import Draw
+from worker.scheduling.scheduler import Decision, Recent, schedule
+from worker.scheduling.sequence import Phase
+from worker.scheduling.streams import drafts_would_pay
+from worker.slots.background import Background
+from worker.slots.continuation import Continuation, Language
+from worker.slots.flight import Flight
 from worker.slots.outbox import Outbox
-from worker.slots.planner import Planner
-from worker.slots.reuse import Reuse
-from worker.slots.shelf import Shelf
-from worker.slots.slot import CacheKey, Phase, Slot, token_array
-from worker.slots.store import SlotStore
+from worker.slots.roster import Roster
+
+_SLOW_DRAWS = 0.1  # of a step: how long quick draws wait for slow ones, which else sit one out
 
 
 class SlotLoop:
     def __init__(
         self,
-        link: Link,
-        engine: Engine,
-        info: ModelInfo,
-        spec: Spec,
-        store: SlotStore,
+        link: GatewayLink,
+        engine: Decoder,
+        costs: Costs,
+        kv: KvManager,
+        folder: SlotFolder,
+        language: Language,
         drafter: Drafter | None,
+        *,
+        shares_cores: bool = False,
     ) -> None:
-        self._link, self._engine, self._info, self._settings = link, engine, info, spec.settings
-        self._store = store
-        self._slots = [Slot(id, sequence=id) for id in range(info.n_slots)]
-        self._generations: dict[Slot, Generation] = {}  # oldest first
-        self._reuse = Reuse(
-            self._slots,
-            engine.cache,
-            Shelf(spec.shelf_bytes),
-            spec.settings.n_checkpoints,
-            not spec.placement.devices,
-        )
-        self._planner = Planner(self._slots, engine, spec, drafter)
-        decodes_on_cores = spec.placement.threads > 1 and not spec.placement.devices
-        interval = spec.settings.stream_interval / 1000 if decodes_on_cores else 0.0
-        self._outbox = Outbox(link, self._slots, self._reuse.held, interval)
+        """`shares_cores` is for a decode whose threads all stall if one loses its core."""
+        self._link, self._engine, self._costs, self._kv = link, engine, costs, kv
+        self._can, self._drafter, settings = engine.capabilities, drafter, language.settings
+        self._ending, self._shifts = language.vocabulary.ending, settings.context_shift
+        interval = settings.stream_interval / 1000
+        self._outbox = Outbox(link, kv, interval * shares_cores, interval)
+        self._background = Background(2 * self._can.n_slots + 2)
+        self._roster = Roster(kv, folder, language, self._outbox, self._background)
+        self._recent = Recent(settings.worker_timeout / 4, costs.step(1))
+        self._unspelled: list[Continuation] = []
+        self._sequel: Flight | None = None  # launched before the last step's tokens were booked
 
     def step(self) -> None:
-        for task in self._link.receive(wait=not self._generations):
-            self._admit(task)
-        self._place()
-        plan = self._planner.plan(self._generations)
-        seconds = self._run(plan) if plan.chunks else 0.0
-        self._outbox.end_step(seconds)
+        if not self._can.asynchronous:
+            self._spell()  # there will be no time while the engine works
+        flight, self._sequel = self._sequel or self._launch(self._decide()), None
+        launched = time.monotonic()
+        self._spell()
+        self._outbox.send_if_due(flight.decision.prefill_seconds if flight else 0.0)
+        self._roster.admit(self._link.receive(self._idle_seconds(flight), self._background.bell))
+        if flight:
+            self._land(flight, launched)
 
-    def _admit(self, task: Task) -> None:
-        self._outbox.caches_changed = True
-        try:
-            match task:
-                case Completion():
-                    self._start(task)
-                case Cancel():
-                    for slot in [slot for slot in self._generations if task.ends(slot.task)]:
-                        self._release(slot)
-                    self._outbox.add(Cancelled(task.id))
-                case SlotSave():
-                    self._outbox.add(self._store.save(task, self._slots[task.slot]))
-                case SlotRestore():
-                    self._outbox.add(self._store.restore(task, self._slots[task.slot]))
-                case SlotErase():
-                    self._outbox.add(SlotErased(task.id, self._slots[task.slot].position))
-                    self._reuse.erase(self._slots[task.slot])
-                case _:
-                    raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
-        except (ValueError, OSError) as error:
-            self._outbox.add(Failure(task.id, str(error), isinstance(error, ValueError)))
+    def _decide(self) -> Decision:
+        """A plan whose cells are free."""
+        continuations = self._roster.continuations
+        self._kv.pack()
+        streams = [own for own in continuations.values() if own.sequence.phase is Phase.DECODE]
+        for own in streams if self._shifts else ():
+            if span := own.shift():
+                self._kv.shift(own.sequence, *span)
+        self._draft(streams)
+        while True:
+            sequences = [own.sequence for own in continuations.values()]
+            decision = schedule(sequences, self._recent, self._costs, self._can, self._kv.n_free)
+            if self._kv.reserve(decision.plan.n_tokens):
+                return decision
+            if self._unspelled:
+                self._spell()  # some may have ended
+            else:
+                self._roster.preempt_youngest()
 
-    def _start(self, task: Completion) -> None:
-        generation = Generation(task, self._engine, self._info, self._settings)
-        slot = self._slots[task.slot]
-        self._generations[slot] = generation
-        slot.phase, slot.task, slot.key = Phase.WAITING, task.id, CacheKey(task.scales, task.salt)
-        slot.pending.extend(generation.opening)
-        slot.scores_prompt = task.score_prompt
+    def _draft(self, streams: list[Continuation]) -> None:
+        if self._drafter:
+            most = self._can.n_outputs_each - 1
+            wishes = [
+                Wish(
+                    own.sequence, p := own.task.params, min(p.speculative_n_max, own.room - 1, most)
+                )
+                for own in streams
+            ]
+            for wish, draft in zip(wishes, self._drafter.draft(wishes), strict=True):
+                wish.sequence.draft = draft
 
-    def _place(self) -> None:
-        waiting = [
-            (slot, generation.task.params.cache_prompt and not slot.scores_prompt)
-            for slot, generation in self._generations.items()
-            if slot.phase is Phase.WAITING
-        ]
-        for slot in self._reuse.place(waiting) if waiting else ():
-            self._generations[slot].n_cached = slot.position
-            self._outbox.caches_changed = True
-
-    def _run(self, plan: Plan) -> float:
+    def _launch(self, decision: Decision) -> Flight | None:
+        if not decision.plan.chunks:
+            return None
+        if not self._can.asynchronous:
+            self._outbox.send_before(decision.prefill_seconds or self._recent.stream_seconds)
         started = time.monotonic()
-        try:
-            outputs = self._engine.run(plan)
-        except CacheFull:
-            self._make_room()
-            return 0.0
-        seconds = time.monotonic() - started
-        self._outbox.decoded(plan.n_tokens, seconds)
-        self._planner.record(seconds)
-        by_sequence = {slot.sequence: slot for slot in self._generations}
-        for chunk, rows in zip(plan.chunks, outputs, strict=True):
-            self._advance(by_sequence[chunk.sequence], chunk, rows)
-        return seconds
-
-    def _advance(self, slot: Slot, chunk: Chunk, rows: Logits) -> None:
-        generation = self._generations[slot]
-        draft = chunk.tokens[len(slot.pending) :]
-        slot.consume(len(chunk.tokens) - len(draft))
-        if slot.phase is Phase.PREFILL:
-            self._prefilled(slot, generation, chunk, rows)
-        if slot.pending:
-            return
-        try:
-            extend(slot, generation, self._engine.cache, draft, rows[-1 - len(draft) :])
-        except ValueError as error:
-            self._reuse.erase(slot)
-            self._release(slot, Failure(slot.task, str(error), bad_input=True))
-            return
-        self._outbox.gather(generation)
-        if generation.ended:
-            self._release(slot)
-
-    def _prefilled(self, slot: Slot, generation: Generation, chunk: Chunk, rows: Logits) -> None:
-        now = time.monotonic()
-        self._reuse.checkpoint(slot)
-        if slot.scores_prompt:
-            generation.score_prompt(chunk.position, rows)
-        self._outbox.add(
-            Progress(slot.task, generation.n_cached, slot.position, now - generation.since)
+        self._engine.launch(decision.plan)
+        by_id = {own.sequence.id: own for own in self._roster.continuations.values()}
+        return self._commit(
+            Flight(decision, [by_id[c.sequence] for c in decision.plan.chunks], started)
         )
-        if not slot.pending:
-            slot.phase, generation.since = Phase.DECODE, now
-            if slot.scores_prompt:
-                self._outbox.add(PromptScores(slot.task, tuple(generation.prompt_scores)))
 
-    def _make_room(self) -> None:
-        """The shared cache is full. Free what no task is using, or else preempt the youngest."""
-        self._outbox.caches_changed = True
-        if self._reuse.make_room():
-            return
-        *others, youngest = (slot for slot in self._generations if slot.running)
-        self._reuse.evict(youngest)
-        full = Failure(youngest.task, "the KV cache cannot hold this task alone", bad_input=False)
-        self._release(youngest, Preempted(youngest.task) if others else full)
+    def _commit(self, flight: Flight) -> Flight:
+        for own, chunk in zip(flight.members, flight.decision.plan.chunks, strict=True):
+            own.sequence.last_step = self._recent.step + 1
+            self._kv.commit(own.sequence, chunk)
+        return flight
 
-    def _release(self, slot: Slot, *results: Result) -> None:
-        self._outbox.collect(self._generations.pop(slot))
-        self._outbox.add(*results)
-        slot.phase, slot.pending, slot.draft, slot.marks = Phase.IDLE, token_array(), [], set()
+    def _spell(self) -> None:
+        unspelled, self._unspelled = self._unspelled, []
+        for own in unspelled:
+            if own.sequence.phase is not Phase.CACHED:
+                own.spell()
+                (self._roster.end if own.ended else self._outbox.gather)(own)
+
+    def _idle_seconds(self, flight: Flight | None) -> float:
+        if flight or self._roster.has_backlog:
+            return 0.0
+        return IDLE_SECONDS if (due_in := self._outbox.due_in) is None else due_in
+
+    def _land(self, flight: Flight, launched: float) -> None:
+        """The device idles from `collect` until the next launch, so little is left for then."""
+        flight.prepare(self._ending, asynchronous=self._can.asynchronous)
+        for own, _ in flight.prompts:
+            if self._drafter and not own.sequence.n_pending and own.room > 1:
+                self._drafter.read(own.sequence)
+        repeats = self._would_repeat(flight)
+        outputs = self._engine.collect()
+        landed = time.monotonic()
+        if repeats and (repeats := flight.all_go_on(tokens := flight.draws.pick(outputs))):
+            self._engine.launch_again(tokens)
+        seconds = (landed if self._can.asynchronous else launched) - flight.started
+        self._recent = self._recent.after(flight.decision, seconds)
+        self._outbox.decoded(flight.decision.plan.n_tokens, seconds)
+        self._advance(flight, outputs)
+        if repeats:
+            self._sequel = self._commit(flight.sequel(tokens, landed))
+
+    def _would_repeat(self, flight: Flight) -> bool:
+        """Whether the scheduler would choose the same batch again, unless a stream ends."""
+        alone = len(flight.members) == len(self._roster.continuations) and not self._background
+        if not (self._can.asynchronous and alone and flight.is_plain):
+            return False
+        if self._drafter and self._drafter.uses_device:
+            return False
+        self._draft(flight.members)
+        streams, n_free = [own.sequence for own in flight.members], self._kv.n_free
+        pay = drafts_would_pay(streams, self._costs, self._can, n_free)
+        return not pay and self._kv.reserve(len(streams))
+
+    def _advance(self, flight: Flight, outputs: Outputs) -> None:
+        for own, rows in flight.prompts:
+            own.prefilled([outputs.row(row).copy() for row in rows])
+            self._unspelled.append(own)
+        for own, draw in flight.slow.items():
+            own.sequence.phase, work = Phase.SAMPLING, flight.detached(draw, outputs)
+            self._background.start(own.task.id, work, partial(self._take, own, draw))
+        flight.draws.finish(outputs)
+        for own, draw in flight.quick.items():
+            self._take(own, draw)
+        if flight.slow:
+            seconds = self._recent.stream_seconds * (_SLOW_DRAWS if flight.quick else 1)
+            self._background.wait([own.task.id for own in flight.slow], seconds)
+            self._roster.finish_background()
+
+    def _take(self, own: Continuation, draw: Draw, _: None = None) -> None:
+        own.sequence.phase = Phase.DECODE
+        own.take(draw)
+        if draw.error:
+            self._roster.end(own, Failure(own.task.id, str(draw.error), bad_input=True))
+        else:
+            self._kv.trim(own.sequence)
+            self._unspelled.append(own)

@@ -1,87 +1,83 @@
 """What a worker has yet to tell the gateway, and when the next frame leaves."""
 
 import time
-from collections.abc import Callable, Sequence
 
 from protocol.messages import Step
 from protocol.results import Result
-from worker.link import Link
-from worker.slots.generation import Generation
-from worker.slots.slot import Phase, Slot
-
-_SHORT_STEP_SECONDS = 0.1
+from worker.kv.manager import KvManager
+from worker.link import GatewayLink
+from worker.slots.continuation import Continuation
 
 
 class Outbox:
-    """A frame leaves after every step, unless decoding has all the cores.
+    """Tokens from the middle of streams may gather for an interval. All else leaves at once.
 
-    Whoever reads a frame then takes a core from the decode, and so stalls all its threads. So
-    tokens from the middle of streams gather for `interval` seconds, and leave after the next
-    decode: while we sample, the other cores have nothing to do. All else leaves at once.
+    They gather for `least` seconds where reading a frame would take a core from the decode, and for
+    up to `most` when the gateway asks.
     """
 
-    def __init__(
-        self,
-        link: Link,
-        slots: Sequence[Slot],
-        held: Callable[[], tuple[int, ...]],
-        interval: float,
-    ) -> None:
-        self._link, self._slots, self._held, self._interval = link, slots, held, interval
+    def __init__(self, link: GatewayLink, kv: KvManager, least: float, most: float) -> None:
+        self._link, self._kv, self._least, self._most = link, kv, least, most
         self._results: list[Result] = []
-        self._streams: dict[Generation, None] = {}  # those with tokens to report
+        self._streams: dict[Continuation, None] = {}  # those with something to report
         self._n_steps = self._n_tokens = 0
         self._seconds = self._sent_at = 0.0
-        self.caches_changed = False
+        self._urgent = False
+
+    @property
+    def interval(self) -> float:
+        return max(self._least, min(self._link.gather_seconds, self._most))
+
+    @property
+    def due_in(self) -> float | None:
+        """Seconds until the next frame is due. None if there is nothing to send."""
+        if self._urgent:
+            return 0.0
+        return max(self._sent_at + self.interval - time.monotonic(), 0.0) if self._streams else None
 
     def add(self, *results: Result) -> None:
         self._results += results
+        self._urgent = True
 
-    def gather(self, generation: Generation) -> None:
-        """It has new tokens, which may wait."""
-        self._streams[generation] = None
-        if generation.task.score_output:  # clients of llama-server expect one score an event
-            self.collect(generation)
+    def gather(self, continuation: Continuation) -> None:
+        self._streams[continuation] = None
+        self._urgent = self._urgent or continuation.is_urgent
 
-    def collect(self, generation: Generation) -> None:
-        """Its tokens go in the next frame, before whatever is added after this."""
-        if generation in self._streams:
-            del self._streams[generation]
-            self._results += generation.report()
+    def collect(self, continuation: Continuation) -> None:
+        """Its news goes in the next frame, before whatever is added after this."""
+        self._streams.pop(continuation, None)
+        self.add(*continuation.report())
 
     def decoded(self, n_tokens: int, seconds: float) -> None:
-        self._link.flush()
         self._n_steps += 1
         self._n_tokens += n_tokens
         self._seconds += seconds
 
-    def end_step(self, seconds: float) -> None:
-        """`seconds` is how long the step decoded."""
-        if not (self._results or self._streams or self.caches_changed):
-            return
-        if self._results or self.caches_changed or not self._may_wait(seconds):
-            self._link.send(self._frame())
-        elif time.monotonic() >= self._sent_at + self._interval:
-            self._link.hold(self._frame())
+    def send_before(self, seconds: float) -> None:
+        """Send whatever cannot wait through a step that keeps the loop for so long."""
+        if self._urgent or (self._streams and seconds >= 2 * self.interval):
+            self._send()
 
-    def _may_wait(self, seconds: float) -> bool:
-        """Only through a short step. One that prefills is long, whatever the last one took."""
-        if not (self._interval and 0 < seconds < _SHORT_STEP_SECONDS):
-            return False
-        return Phase.PREFILL not in [slot.phase for slot in self._slots]
+    def send_if_due(self, within: float = 0.0) -> None:
+        """`within` is the time until the next chance."""
+        if (due_in := self.due_in) is not None and (not due_in or within > self.interval):
+            self._send()
 
-    def _frame(self) -> Step:
-        for generation in self._streams:
-            self._results += generation.report()
+    def _send(self) -> None:
+        for continuation in self._streams:
+            self._results += continuation.report()
+        stored, evicted = self._kv.take_changes()
         step = Step(
             results=tuple(self._results),
-            cached=tuple([slot.position for slot in self._slots]),
-            held=self._held() if self.caches_changed else None,
+            cached=tuple([sequence.n_computed if sequence else 0 for sequence in self._kv.slots]),
             n_tokens=self._n_tokens,
             seconds=self._seconds,
             n_steps=self._n_steps,
+            stored=stored,
+            evicted=evicted,
+            free_cells=self._kv.n_free,
         )
-        self._results, self._streams, self.caches_changed = [], {}, False
+        self._link.send(step)
+        self._results, self._streams, self._urgent = [], {}, False
         self._n_steps, self._n_tokens, self._seconds = 0, 0, 0.0
         self._sent_at = time.monotonic()
-        return step

@@ -5,10 +5,7 @@ import re
 import signal
 from functools import lru_cache
 
-import numpy as np
-
 from protocol.tasks import CheckGrammar
-from worker.engine.candidates import Candidates
 from worker.engine.constraints import Gbnf, Guide
 from worker.engine.vocabulary import Vocabulary
 
@@ -51,8 +48,7 @@ class GrammarChecker:
 
     def _compile(self, grammar: str, guide: str) -> None:
         """Take a first step too, which is where some grammars explode."""
-        size = self._vocabulary.size
         if grammar:
-            Gbnf(grammar, self._vocabulary, Candidates(1)).allows(0)
+            Gbnf(grammar, self._vocabulary).allows(0)
         if guide:
-            Guide(guide, self._vocabulary).mask(np.zeros(size, np.float32))
+            Guide.compiled(guide, self._vocabulary)

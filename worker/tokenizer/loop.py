@@ -5,20 +5,20 @@ from protocol.results import Detokenized, Failure, GrammarChecked, Result, Token
 from protocol.tasks import CheckGrammar, Detokenize, Task, Tokenize
 from protocol.tokens import pack, unpack
 from worker.engine.vocabulary import Vocabulary
-from worker.link import Link
+from worker.link import GatewayLink
 from worker.tokenizer.grammars import GrammarChecker
 from worker.tokenizer.prompts import PromptTokenizer
 
 
 class TokenizerLoop:
-    def __init__(self, link: Link, vocabulary: Vocabulary) -> None:
+    def __init__(self, link: GatewayLink, vocabulary: Vocabulary) -> None:
         self._link, self._vocabulary = link, vocabulary
         self._prompts = PromptTokenizer(vocabulary)
         self._grammars = GrammarChecker(vocabulary)
 
     def step(self) -> None:
         # Each is answered before the next begins: the gateway blames a crash on the oldest.
-        for task in self._link.receive(wait=True):
+        for task in self._link.receive():
             try:
                 result = self._answer(task)
             except ValueError as error:

@@ -35,17 +35,19 @@ def _before(owner, name):
     def wrap(hook):
         original = getattr(owner, name)
 
-        def hooked(*arguments):
+        def hooked(*arguments, **options):
             hook(*arguments)
-            return original(*arguments)
+            return original(*arguments, **options)
 
         setattr(owner, name, hooked)
+        return hook
 
     return wrap
 
 
 def _install():
     from worker.engine.engine import Engine
+    from worker.link import GatewayLink
     from worker.tokenizer.prompts import PromptTokenizer
 
     @_before(Engine, "__init__")
@@ -57,8 +59,19 @@ def _install():
         if _fault("illegal") is not None and spec.settings.repack:
             _die(signal.SIGILL)
 
-    @_before(Engine, "_decode")
+    latest = []
+    serving = []  # the decodes of a load reach positions too
+
+    @_before(GatewayLink, "introduce")
+    def serve(*_):
+        serving.append(True)
+
+    @_before(Engine, "launch")
     def decode(_, plan):
+        latest[:] = [plan]
+        time.sleep(plan.n_tokens * float(_fault("seconds-a-token") or 0))
+        if not serving:
+            return
         reached = max(chunk.position + len(chunk.tokens) for chunk in plan.chunks)
         if reached >= int(_fault("die-at") or 10**9) and _take("die-at"):
             _die()
@@ -68,7 +81,12 @@ def _install():
             _die(signal.SIGABRT)
         while reached >= int(_fault("hold-at") or 10**9):
             time.sleep(0.01)
-        time.sleep(plan.n_tokens * float(_fault("seconds-a-token") or 0))
+
+    @_before(Engine, "launch_again")
+    def decode_again(engine, tokens):
+        pairs = zip(latest[0].chunks, tokens, strict=True)
+        chunks = [own._replace(position=own.position + 1, tokens=[token]) for own, token in pairs]
+        decode(engine, latest[0]._replace(chunks=chunks))
 
     @_before(PromptTokenizer, "tokenize")
     def tokenize(_, pieces, *_options):

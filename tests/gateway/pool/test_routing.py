@@ -2,9 +2,9 @@ import pytest
 
 from gateway.pool.errors import PoolError, Unavailable
 from gateway.pool.model import MAX_STRIKES
-from protocol.messages import Step
-from protocol.results import Preempted
-from tests.gateway.pool.scripted import ScriptedPool
+from protocol.messages import Feature, Step
+from protocol.results import Cancelled, Preempted
+from tests.gateway.pool.scripted import ScriptedPool, model_info
 
 
 def prompt(token, n=400):
@@ -129,3 +129,29 @@ def test_a_stream_never_moves_to_other_weights():
     request.take()
     with pytest.raises(Unavailable, match="replaced"):
         request.take()
+
+
+@pytest.mark.parametrize(
+    ("end", "changes", "follows"),
+    [
+        (Cancelled, {"stored": 400}, True),
+        (Preempted, {"stored": 400}, True),
+        (Cancelled, {"stored": 3}, False),
+        (Cancelled, {"stored": 400, "evicted": True}, False),
+    ],
+)
+def test_a_prompt_goes_back_to_what_an_unfinished_task_left(end, changes, follows):
+    scripted = ScriptedPool(2)
+    home, other = scripted.workers
+    scripted.pool.join(home.member, home, model_info(), (Feature.CACHE_DELTAS,))
+    scripted.leave(scripted.submit(prompt(1), pin=0))
+    scripted.submit([2], pin=1)
+    id = min(home.tasks)
+    del home.tasks[id]
+    evicted = (id,) if changes.get("evicted") else ()
+    scripted.pool.receive(
+        home.member, Step((end(id),), stored=((id, changes["stored"]),), evicted=evicted)
+    )
+    scripted.finish()
+    scripted.submit([3], pin=0)
+    assert worker_of(scripted.submit(prompt(1))) == (home if follows else other).member.place

@@ -20,11 +20,11 @@ def sized(*rooms, on_gpu=True, **flags):
 @pytest.mark.parametrize(
     ("flags", "shape"),
     [
-        ({"n_ctx": 2048, "n_slots": 4}, (4, 512, 2048, False)),
+        ({"n_ctx": 2048, "n_slots": 4}, (4, 512, 2048, True)),
         ({"n_ctx": 2048, "n_slots": 4, "kv_unified": True}, (4, 2048, 2048, True)),
         ({"n_ctx": 2048}, (4, 2048, 2048, True)),
-        ({"n_ctx": 1000, "n_slots": 3}, (3, 512, 1536, False)),
-        ({"n_slots": 2}, (2, 131072, 262144, False)),
+        ({"n_ctx": 1000, "n_slots": 3}, (3, 512, 1536, True)),
+        ({"n_slots": 2}, (2, 131072, 262144, True)),
         ({}, (4, 131072, 131072, True)),
     ],
 )
@@ -81,14 +81,25 @@ def test_what_stays_on_the_cpu_takes_no_room_on_the_gpu():
         ({}, {}, True),
         ({"kv_unified": False}, {}, False),
         ({"flash_attention": Switch.OFF}, {}, False),
-        ({}, {"n_window": 1024}, False),
+        ({}, {"n_window": 1024}, True),
         ({}, {"long_rope": True}, False),
     ],
 )
-def test_slots_on_a_cpu_share_a_cache_and_keep_their_limit(flags, traits, shared):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_slots_share_a_cache_and_keep_their_limit(flags, traits, shared, on_gpu):
     files = ModelFiles("m.gguf", replace(EIGHT_B, **traits))
-    sizes = fit(ModelSettings(n_ctx=2048, n_slots=4, **flags), files, [80 * GIB], on_gpu=False)
+    sizes = fit(ModelSettings(n_ctx=2048, n_slots=4, **flags), files, [80 * GIB], on_gpu)
     assert (sizes.n_ctx, sizes.n_ctx_total, sizes.unified) == (512, 2048, shared)
+
+
+def test_slots_do_not_share_a_cache_that_their_gpu_would_read_whole():
+    settings = ModelSettings(n_ctx=2048, n_slots=4)
+    assert not fit(settings, FILES, [80 * GIB], True, kv_rows=False).unified
+    quantized = replace(settings, cache_type_k=CacheType.Q8_0)
+    assert [fit(quantized, FILES, [80 * GIB], gpu).unified for gpu in (True, False)] == [
+        False,
+        True,
+    ]
 
 
 def test_slots_do_not_share_a_cache_whose_buffers_would_not_fit():

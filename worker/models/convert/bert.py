@@ -7,7 +7,7 @@ from gguf import PoolingType
 
 from worker.models.convert.config import Config, read_config, read_json
 from worker.models.convert.vocabulary import wordpiece_vocabulary
-from worker.models.convert.weights import Floats, Tensor, Weights
+from worker.models.convert.weights import CheckpointWeights, Floats, Tensor
 from worker.models.convert.writer import Metadata, Model
 from worker.models.errors import ModelError
 from worker.models.source import Source
@@ -50,7 +50,7 @@ def describe_bert(source: Source, config: Config) -> Model:
     if offset:
         metadata["slotpool.second_segment_offset"] = offset
 
-    weights = Weights(source)
+    weights = CheckpointWeights(source)
     weights.rename(r"^bert\.", "")
     weights.rename(r"\.gamma$", ".weight")
     weights.rename(r"\.beta$", ".bias")
@@ -119,7 +119,9 @@ def _with_second_segment(words: Tensor, types: Tensor) -> Tensor:
     return Tensor((2 * n_vocab, n_embd), blocks)
 
 
-def _layer_tensors(weights: Weights, layer: int, n_embd: int, n_ff: int) -> dict[str, Tensor]:
+def _layer_tensors(
+    weights: CheckpointWeights, layer: int, n_embd: int, n_ff: int
+) -> dict[str, Tensor]:
     modules: list[tuple[str, str, tuple[int, ...]]] = [
         ("attn_q", "attention.self.query", (n_embd, n_embd)),
         ("attn_k", "attention.self.key", (n_embd, n_embd)),
@@ -138,7 +140,7 @@ def _layer_tensors(weights: Weights, layer: int, n_embd: int, n_ff: int) -> dict
     return tensors
 
 
-def _module(weights: Weights, ours: str, theirs: str, *shape: int) -> dict[str, Tensor]:
+def _module(weights: CheckpointWeights, ours: str, theirs: str, *shape: int) -> dict[str, Tensor]:
     return {
         f"{ours}.weight": weights.take(f"{theirs}.weight", *shape),
         f"{ours}.bias": weights.take(f"{theirs}.bias", shape[0]),

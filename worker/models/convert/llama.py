@@ -9,7 +9,7 @@ from worker.models.convert.config import Config, read_config
 from worker.models.convert.generation import chat_templates, sampling_defaults
 from worker.models.convert.rope import describe_rope
 from worker.models.convert.vocabulary import decoder_vocabulary
-from worker.models.convert.weights import Floats, Tensor, Weights
+from worker.models.convert.weights import CheckpointWeights, Floats, Tensor
 from worker.models.convert.writer import Metadata, Model
 from worker.models.source import Source
 
@@ -49,7 +49,7 @@ def describe_llama(source: Source, config: Config) -> Model:
         **decoder_vocabulary(source, config, generation),
     }
 
-    weights = Weights(source)
+    weights = CheckpointWeights(source)
     table = (sizes.n_vocab, sizes.n_embd)
     tensors = rope_tensors | {
         "token_embd.weight": weights.take("model.embed_tokens.weight", *table)
@@ -82,7 +82,7 @@ def _read_sizes(config: Config) -> _Sizes:
 
 
 def _layer_tensors(
-    weights: Weights, config: Config, sizes: _Sizes, layer: int
+    weights: CheckpointWeights, config: Config, sizes: _Sizes, layer: int
 ) -> Iterator[tuple[str, Tensor]]:
     n_embd, n_ff = sizes.n_embd, sizes.n_ff
     n_query, n_kv = sizes.n_head * sizes.head, sizes.n_head_kv * sizes.head

@@ -38,7 +38,7 @@ class Tensor:
         return np.concatenate(list(self.blocks())).reshape(self.shape)
 
 
-class Weights:
+class CheckpointWeights:
     """Hands out each tensor once, so that any that the converter passed over are noticed."""
 
     def __init__(self, source: Source) -> None:

@@ -1,0 +1,54 @@
+"""Running totals, as plain numbers. They belong to the gateway, and so survive any worker."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+
+class Durations:
+    """A histogram of seconds. The last bucket has no upper bound."""
+
+    def __init__(self) -> None:
+        self.buckets = [0] * (len(BOUNDS) + 1)
+        self.sum = 0.0
+
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.buckets[bisect_left(BOUNDS, seconds)] += times
+        self.sum += seconds * times
+
+
+@dataclass(slots=True)
+class SlotStats:
+    generated_tokens: int = 0
+    prompt_tokens: int = 0  # computed, not cached
+    cached_tokens: int = 0
+    busy_seconds: float = 0.0  # of the tasks that have ended
+
+
+@dataclass(slots=True)
+class WorkerStats:
+    steps: int = 0
+    step_seconds: float = 0.0
+    step_tokens: int = 0
+    busy_slots: int = 0  # summed over steps
+    free_cells: int = 0
+    device_free: int = 0
+    device_total: int = 0
+
+
+@dataclass(slots=True)
+class ModelStats:
+    prompt_seconds: float = 0.0
+    longest_context: int = 0
+    cache_hits: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    failovers: int = 0
+    preemptions: int = 0
+    queue_full: int = 0
+    queue_timeouts: int = 0
+    queue_time: Durations = field(default_factory=Durations)
+    first_token_time: Durations = field(default_factory=Durations)
+    between_tokens_time: Durations = field(default_factory=Durations)
+    request_time: Durations = field(default_factory=Durations)

@@ -1,0 +1,125 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.engines import CPU_COSTS, GPU_COSTS
+from worker.engine.interface import Capabilities
+from worker.scheduling.scheduler import Recent, schedule
+from worker.scheduling.sequence import CacheKey, Draft, Phase, Sequence, token_array
+
+GPU = Capabilities(64, 32768, 2**20, n_batch=2048, n_outputs=128, asynchronous=True)
+CPU = replace(GPU, asynchronous=False, tile=64)
+
+
+def sequence(id, n_computed, n_pending=1, phase=Phase.DECODE, **fields):
+    tokens = token_array(bytes(4 * (n_computed + n_pending)))
+    return Sequence(id + 1, id, tokens, phase=phase, id=id, n_computed=n_computed, **fields)
+
+
+def prompt(id, n, **fields):
+    return sequence(id, 0, n, Phase.PREFILL, **fields)
+
+
+def steps(sequences, n, costs=GPU_COSTS, can=GPU, longest=10.0, n_free=10**6):
+    """Each step's widths by id, on a device that takes what the costs say."""
+    recent, by_id, widths = Recent(longest, costs.step(1)), {s.id: s for s in sequences}, []
+    for _ in range(n):
+        decision = schedule(sequences, recent, costs, can, n_free)
+        recent = recent.after(decision, decision.prefill_seconds or costs.step(1))
+        widths.append({chunk.sequence: chunk.width for chunk in decision.plan.chunks})
+        for chunk in decision.plan.chunks:
+            own = by_id[chunk.sequence]
+            own.n_computed = min(own.n_computed + len(chunk.tokens), len(own.tokens))
+            own.last_step, own.marks = recent.step, own.marks - {own.n_computed}
+            if not own.n_pending:
+                own.phase, own.draft = Phase.DECODE, None
+                own.tokens.append(0)
+    return widths
+
+
+def test_a_short_prompt_joins_short_streams_and_not_long_ones():
+    assert steps([sequence(0, 20), sequence(1, 20), prompt(2, 8)], 1) == [{0: 1, 1: 1, 2: 8}]
+    long = [sequence(id, 2000) for id in range(32)]
+    first, second = steps([*long, prompt(32, 448)], 2)
+    assert (first, second) == ({32: 448}, dict.fromkeys(range(33), 1))
+
+
+@pytest.mark.parametrize(("costs", "can"), [(GPU_COSTS, GPU), (CPU_COSTS, CPU)], ids=["GPU", "CPU"])
+def test_a_long_prompt_gets_most_of_the_time_and_streams_keep_their_turns(costs, can):
+    widths = steps([sequence(0, 20_000), prompt(1, 30_000)], 20, costs, can)
+    turns = "".join("s" if 0 in step else "p" for step in widths)
+    assert "ss" not in turns
+    assert "pppp" not in turns
+    assert all(step.get(1, 0) % can.tile == 0 for step in widths)
+    assert sum(step.get(1, 0) for step in widths) * costs.prompt_token > 4 * turns.count(
+        "s"
+    ) * costs.step(1)
+
+
+def test_the_same_guess_is_drafted_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
+    def width(n_streams, costs, can):
+        streams = [sequence(id, 100, draft=Draft([1] * 15, 0.7)) for id in range(n_streams)]
+        return steps(streams, 1, costs, can)[0][0]
+
+    assert width(1, GPU_COSTS, GPU) > width(1, CPU_COSTS, CPU) > width(32, CPU_COSTS, CPU) == 1
+
+
+def test_drafts_beside_long_contexts_are_padded_to_one_width():
+    streams = [sequence(0, 30_000, draft=Draft([1] * 7, 0.99)), sequence(1, 30_000)]
+    streams += [sequence(id, 30_000, draft=Draft([1] * 7, 0.99)) for id in range(2, 8)]
+    assert steps(streams, 1) == [dict.fromkeys(range(8), 8)]
+
+
+def test_no_guess_evicts_a_cache_or_is_shorter_than_asked():
+    assert steps([sequence(0, 9, draft=Draft([1] * 7, 0.99))], 1, n_free=4) == [{0: 4}]
+    assert steps([sequence(0, 9, draft=Draft([1] * 7, 0.99, least=5))], 1, n_free=4) == [{0: 1}]
+
+
+def test_short_prompts_go_first_and_cannot_starve_a_long_one():
+    widths = steps([prompt(0, 9000), *(prompt(id, 1000) for id in range(1, 9))], 12, CPU_COSTS, CPU)
+    assert 0 not in widths[0]
+    assert any(0 in step for step in widths)
+
+
+def test_a_step_stays_within_the_time_after_which_a_worker_counts_as_hung():
+    [step] = steps([prompt(0, 9000)], 1, CPU_COSTS, CPU, longest=0.1)
+    assert 0 < step[0] * CPU_COSTS.prompt_token <= 0.1
+
+
+def test_a_prompt_stops_at_its_checkpoints():
+    assert steps([prompt(0, 100, marks={30, 92})], 3) == [{0: 30}, {0: 62}, {0: 8}]
+
+
+def test_adapter_sets_take_turns_and_never_share_a_step():
+    widths = steps([sequence(id, 5, key=CacheKey((float(id),))) for id in range(3)], 100)
+    assert {tuple(step) for step in widths} == {(0,), (1,), (2,)}
+
+
+WORK = st.tuples(st.integers(0, 3000), st.integers(1, 700), st.integers(0, 20), st.booleans())
+
+
+@given(
+    st.dictionaries(st.integers(0, 11), WORK, min_size=1),
+    st.sampled_from([{}, {"unified": False}, {"recurrent": True}, {"n_ubatch": 8, "n_outputs": 8}]),
+    st.sampled_from([(GPU_COSTS, GPU), (CPU_COSTS, CPU)]),
+)
+def test_every_plan_is_one_pass_within_the_limits_and_nobody_starves(work, traits, device):
+    costs, can = device[0], replace(device[1], **traits)
+    sequences = [
+        prompt(id, n)
+        if is_prompt
+        else sequence(
+            id, at, 1 + n % 3, draft=Draft([1] * drafted, 0.9) if can.rewinds and drafted else None
+        )
+        for id, (at, n, drafted, is_prompt) in work.items()
+    ]
+    plan = schedule(sequences, Recent(10, costs.step(1)), costs, can, 10**6).plan
+    assert sum(chunk.n_outputs for chunk in plan.chunks) <= can.n_outputs
+    widths = steps(sequences, 300, costs, can)
+    for step in widths:
+        assert 0 < sum(step.values()) <= (can.n_ubatch if len(step) > 1 else can.n_batch)
+        assert can.mixes_widths or len({*step.values()}) == 1
+        assert can.unified or max(step) - min(step) == len(step) - 1
+    assert {id for step in widths for id in step} == work.keys()

@@ -1,0 +1,124 @@
+"""When the loop does what: frames, slow work beside it, and the order around a launch."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+from protocol.params import Params
+from protocol.results import Cancelled, Failure, Final, Partial, SlotSaved
+from protocol.tasks import Cancel, Completion, SlotSave
+from protocol.tokens import count, pack
+from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
+from worker.engine.constraints import Guide
+from worker.engine.top_k import DeviceTopK
+from worker.kv import slotfile
+from worker.sampling.chain import AnyChain
+from worker.slots.text import OutputText
+
+
+@pytest.fixture
+def engine_and_spec(tiny_path, tmp_path):
+    spec = spec_of(tiny_path, 4, 4096, gpu=True, slot_save_path=str(tmp_path), stream_interval=1000)
+    return engine_of(spec), spec
+
+
+@pytest.fixture
+def bench(engine_and_spec):
+    return Bench(*engine_and_spec, GPU_COSTS)
+
+
+def task(id, n_predict=20, guide="", **params):
+    params = Params(n_predict=n_predict, seed=id, speculative_n_max=0, **params)
+    scores = params.n_probs > 0
+    return Completion(
+        id=id, slot=id % 4, tokens=pack([id]), params=params, guide=guide, score_output=scores
+    )
+
+
+def spy(monkeypatch, owner, name, before):
+    original = getattr(owner, name)
+
+    def spied(*arguments, **options):
+        before(*arguments)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, spied)
+
+
+def test_text_frames_and_masks_are_made_while_the_device_works(engine_and_spec, monkeypatch):
+    engine, spec = engine_and_spec
+    bench, busy, idle_work = Bench(engine, spec, GPU_COSTS), [False], []
+    for name, value in {"launch": True, "launch_again": True, "collect": False}.items():
+        spy(monkeypatch, engine, name, lambda *_, value=value: busy.append(value))
+    spy(monkeypatch, OutputText, "feed", lambda *_: busy[-1] or idle_work.append("text"))
+    spy(monkeypatch, bench, "send", lambda *_: busy[-1] or idle_work.append("frame"))
+    bench.orders.append(task(1, n_predict=4000))
+    bench.run(task(2), task(3, guide="start: /[a-z]+/", ignore_eos=True), until=Final)
+    assert idle_work == []
+
+
+def test_a_stream_gets_each_token_at_once_until_the_gateway_asks_it_to_gather(bench):
+    def sizes(id):
+        return [count(r.tokens) for r in bench.run(task(id), until=Final) if isinstance(r, Partial)]
+
+    assert sizes(1) == [1] * 20
+    bench.gather_seconds = 60
+    first, *rest = sizes(2)
+    assert (first, sum(rest)) == (1, 19)
+    assert len(rest) < 19
+    assert sum(frame.n_steps for frame in bench.frames) == 40
+
+
+def test_only_the_row_that_needs_it_comes_down_whole(bench, monkeypatch):
+    rows = []
+    spy(monkeypatch, DeviceTopK, "row", lambda _, index: rows.append(index))
+    bench.run(
+        task(1, presence_penalty=1.5, repeat_penalty=1.2), task(2, ignore_eos=True), until=Final
+    )
+    assert rows == []
+    bench.run(task(4), task(5, n_probs=2), task(6), until=Final)
+    assert rows == [1] * 20
+
+
+def stall(monkeypatch, owner, name):
+    """Calls of it wait until the event that this returns is set."""
+    go = threading.Event()
+    spy(monkeypatch, owner, name, lambda *_: go.wait(60))
+    return go
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "slow", "end"),
+    [
+        (slotfile, "write", SlotSave(id=2, slot=2, filename="a"), SlotSaved),
+        (Guide, "compiled", task(2, guide="start: /[a-z]+/"), Final),
+        (AnyChain, "draw", task(2, top_k=0), Final),
+    ],
+    ids=["a slot file", "a grammar", "a whole row"],
+)
+def test_slow_work_holds_no_other_stream_up(bench, monkeypatch, owner, name, slow, end):
+    go = stall(monkeypatch, owner, name)
+    bench.orders.append(slow)
+    results = bench.run(task(1), until=Final)
+    assert not any(isinstance(result, end) and result.id == 2 for result in results)
+    go.set()
+    while not any(isinstance(result, end) and result.id == 2 for result in results):
+        results = bench.step()
+
+
+def test_a_task_cancelled_while_it_is_prepared_never_starts(bench, monkeypatch):
+    go = stall(monkeypatch, Guide, "compiled")
+    assert bench.run(task(2, guide="start: /[a-z]+/"), Cancel(2), until=Cancelled) == [Cancelled(2)]
+    go.set()
+    assert {r.id for r in bench.run(task(6, guide="start: /[a-z]+/"), until=Final)} == {6}
+
+
+def test_choices_compile_their_schema_once_and_share_its_failure(bench, monkeypatch):
+    texts = []
+    spy(monkeypatch, Guide, "compiled", lambda text, _: texts.append(text))
+    choices = [replace(task(id, guide="start: /[a-z]{5}/"), choice=id) for id in range(1, 5)]
+    bench.run(*choices, until=Final)
+    failures = bench.run(*(task(id, guide="start: nothing") for id in range(5, 9)), until=Failure)
+    assert len(texts) == 2
+    assert all(f.bad_input and "cannot be enforced" in f.message for f in failures)

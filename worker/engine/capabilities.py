@@ -1,0 +1,56 @@
+"""The one place that tells a GPU from a CPU, and one kind of cache from another."""
+
+from worker.engine.interface import Capabilities
+from worker.engine.weights import Weights
+from worker.settings.model import MAX_SLOTS, SplitMode, Switch
+from worker.settings.spec import Spec
+
+_SPARE_OUTPUTS = 64  # rows of logits beyond one a slot, for drafts and for scoring prompts
+_SEQUENCES_A_SLOT = 4
+_CPU_TILE = 64  # of llama.cpp's fast attention
+# With top-k on the device, every new graph calls into Python once for each output that a slot may
+# have. This bounds those calls, and so a draft's length where there are many slots.
+_SAMPLER_CALLS, _LEAST_OUTPUTS_EACH = 384, 4
+
+
+def picks_on_device(spec: Spec) -> bool:
+    on_device = spec.placement.devices and spec.sizes.n_gpu_layers
+    return bool(on_device) and spec.settings.split_mode is not SplitMode.TENSOR
+
+
+def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -> Capabilities:
+    """`picks` is for top-k on the device, and `keeps` for caches that outlive their slot."""
+    settings, sizes, placement = spec.settings, spec.sizes, spec.placement
+    n_slots, window = sizes.n_slots, weights.window
+    n_batch = min(sizes.n_batch, sizes.n_ctx_total)
+    n_ubatch = min(sizes.n_ubatch, n_batch)
+    n_outputs = min(n_slots + _SPARE_OUTPUTS, n_batch)
+    reads_own_cells = placement.kv_rows and settings.flash_attention is not Switch.OFF
+    n_spare = 0
+    # A further sequence of any other kind of cache would take a window or a state of its own.
+    if keeps and sizes.unified and not (weights.recurrent or window):
+        wanted = _SEQUENCES_A_SLOT * n_slots if reads_own_cells else n_slots + 1
+        n_spare = max(min(wanted, n_outputs, n_ubatch, MAX_SLOTS) - n_slots, 0)
+    # Windows are never shared. Where they may fill the cache, no cell can count as shared.
+    windows_fit = window * n_slots + n_ubatch <= sizes.n_ctx_total
+    most_each = max(_SAMPLER_CALLS // n_slots, _LEAST_OUTPUTS_EACH) if picks else n_outputs
+    on_cpu = settings.cpu_moe or settings.n_cpu_moe or settings.tensor_overrides
+    all_layers = not 0 <= sizes.n_gpu_layers <= weights.n_layers
+    return Capabilities(
+        n_slots=n_slots,
+        n_ctx=min(sizes.n_ctx, weights.n_ctx_train or sizes.n_ctx),
+        n_cells=sizes.n_ctx_total if weights.attends else n_slots * sizes.n_ctx,
+        n_spare=n_spare,
+        n_ubatch=n_ubatch,
+        # In a unified cache, planning a second pass purges a window that the first still needs.
+        n_batch=n_ubatch if sizes.unified and window else n_batch,
+        n_outputs=n_outputs,
+        n_outputs_each=min(most_each, n_outputs),
+        unified=sizes.unified,
+        shares_cells=sizes.unified and (not window or windows_fit),
+        reads_own_cells=reads_own_cells,
+        recurrent=weights.recurrent,
+        window=window,
+        asynchronous=bool(placement.devices and all_layers and settings.kv_offload and not on_cpu),
+        tile=1 if placement.devices else _CPU_TILE,
+    )

@@ -1,0 +1,119 @@
+"""What the loop, the scheduler and the KV manager know of an engine. Nothing here is native."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker.engine.plan import Plan
+
+Logits = NDArray[np.float32]
+Ids = NDArray[np.integer]
+SavedState = memoryview
+
+N_CANDIDATES = 128  # a device's top-k: the default 40, with room for 64 penalised tokens and bans
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """What one model can do on one device. What that costs is measured, and is in `Costs`."""
+
+    n_slots: int
+    n_ctx: int  # of one sequence
+    n_cells: int  # of all together
+    n_spare: int = 0  # sequences beyond the slots', for caches that lost their slot
+    n_ubatch: int = 512  # most tokens in a pass
+    n_batch: int = 512  # most in a step of one prompt, whose passes several GPUs can overlap
+    n_outputs: int = 64  # most rows of logits in a step,
+    n_outputs_each: int = 64  # and for one sequence
+    unified: bool = True  # whether all sequences lie in one cache
+    shares_cells: bool = True  # whether a copied prefix takes no more cells
+    reads_own_cells: bool = True  # whether attention can pass over other sequences' cells
+    recurrent: bool = False  # in some layers or all
+    window: int = 0  # of its sliding-window layers
+    asynchronous: bool = False  # whether the host is free while a step runs
+    tile: int = 1  # attention is quickest on a multiple of so many tokens
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether any suffix of a sequence can be dropped."""
+        return not (self.recurrent or self.window)
+
+    @property
+    def mixes_widths(self) -> bool:
+        """Whether one pass can take chunks of unequal width."""
+        return self.unified and not self.recurrent
+
+    @property
+    def scratch(self) -> int | None:
+        """The sequence through which a part of another is saved or loaded, where one can be."""
+        return self.n_slots if self.n_spare else None
+
+
+class Outputs(Protocol):
+    """A step's rows of logits, in the order of its chunks. The next launch ends their life."""
+
+    @property
+    def best(self) -> tuple[Ids, Logits] | None:
+        """Each row's top tokens in any order, if a device has picked them."""
+
+    def row(self, index: int) -> Logits:
+        """It may be overwritten."""
+
+
+class HostRows:
+    """Outputs that lie whole in host memory."""
+
+    best = None
+
+    def __init__(self, rows: Logits | list[Logits]) -> None:
+        self._rows = rows
+
+    def row(self, index: int) -> Logits:
+        row: Logits = self._rows[index]
+        return row
+
+
+class Memory(Protocol):
+    """llama.cpp's KV cache, by sequence. A partial state holds only what cannot be rewound."""
+
+    def length(self, sequence: int) -> int: ...
+
+    def clear(self, sequence: int) -> None: ...
+
+    def truncate(self, sequence: int, n: int) -> bool:
+        """Keep the first n tokens. False, with no change, if what they need is gone."""
+
+    def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
+        """Go back to the first n tokens, through a partial state that was saved there."""
+
+    def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        """In a unified cache, add the source's cells to the target."""
+
+    def cut(self, sequence: int, start: int, n: int) -> bool:
+        """Drop n tokens from the middle and close the gap. False if it cannot be done."""
+
+    def size(self, sequence: int, *, partial: bool = False) -> int: ...
+
+    def save(self, sequence: int, *, partial: bool = False) -> SavedState: ...
+
+    def load(self, sequence: int, state: SavedState, *, partial: bool = False) -> bool:
+        """False, with the sequence left empty, if llama.cpp cannot read the state."""
+
+
+class Decoder(Protocol):
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    @property
+    def cache(self) -> Memory: ...
+
+    def launch(self, plan: Plan) -> None:
+        """Its cells must be free, and only its last pass may have outputs."""
+
+    def launch_again(self, tokens: list[int]) -> None:
+        """The last plan, of one token a sequence, with these as the next."""
+
+    def collect(self) -> Outputs:
+        """Wait for the launched plan."""

@@ -1,0 +1,105 @@
+"""Save a slot under --slot-save-path, and bring it back."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from protocol.model import ModelInfo
+from protocol.results import SlotRestored, SlotSaved
+from protocol.tasks import Scales, SlotRestore, SlotSave
+from protocol.tokens import count, unpack
+from worker.kv import slotfile
+from worker.kv.manager import KvManager
+from worker.kv.slotfile import SlotFile
+from worker.scheduling.sequence import CacheKey, Sequence, token_array
+from worker.settings.spec import Spec
+
+_NAME_BYTES = 255
+_LAYOUT_SETTINGS = """
+    cache_type_k cache_type_v flash_attention swa_full metadata_overrides rope_scaling rope_scale
+    rope_freq_base rope_freq_scale yarn_orig_ctx yarn_ext_factor yarn_attn_factor yarn_beta_slow
+    yarn_beta_fast
+"""
+
+
+class SlotFolder:
+    """Its methods raise ValueError for a bad name or file, and then leave the slot as it was."""
+
+    def __init__(self, kv: KvManager, info: ModelInfo, spec: Spec, adapters: list[str]) -> None:
+        self._kv, self._info = kv, info
+        self._adapters = adapters  # their fingerprints
+        self._folder = Path(spec.settings.slot_save_path).resolve()
+        n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
+        settings = [str(getattr(spec.settings, name)) for name in _LAYOUT_SETTINGS.split()]
+        self._layout = " ".join([info.build, str(n_streams), *settings])
+
+    def save(self, task: SlotSave) -> Callable[[], SlotSaved]:
+        """Copies the slot's state. What it returns hashes and writes that, on any thread."""
+        path = self._path(task.filename)
+        held = self._kv.slots[task.slot] or Sequence(0, task.slot, token_array())
+        (scales, salt), n, sound = held.key, held.n_computed, held.cut_at is None
+        content = SlotFile(
+            fingerprint=self._info.fingerprint,
+            layout=self._layout if sound else "",
+            tokens=held.tokens.tobytes(),
+            adapters=tuple(pair for pair in zip(self._adapters, scales, strict=False) if pair[1]),
+            salt=salt,
+            state=self._kv.save(task.slot) if n and sound else b"",
+        )
+        return lambda: SlotSaved(task.id, n, slotfile.write(path, content))
+
+    def read(self, task: SlotRestore) -> Callable[[], SlotRestored]:
+        """Reads and checks the file, on any thread. What it returns puts that in the slot."""
+        path = self._path(task.filename)
+        try:
+            if not path.is_file():
+                raise ValueError("does not exist")
+            data = path.read_bytes()
+            content = slotfile.parse(data)
+            self._check(content)
+            key = CacheKey(self._scales(content), content.salt)
+        except ValueError as error:
+            raise ValueError(f"the slot file {task.filename!r} {error}") from None
+
+        def restore() -> SlotRestored:
+            self._kv.erase(task.slot)
+            sequence = Sequence(task.id, task.slot, token_array(content.tokens), key)
+            loaded = not content.tokens or (
+                content.layout == self._layout
+                and self._kv.restore(sequence, memoryview(content.state))
+            )
+            return SlotRestored(task.id, content.tokens, key.scales, key.salt, len(data), loaded)
+
+        return restore
+
+    def _check(self, content: SlotFile) -> None:
+        if content.fingerprint != self._info.fingerprint:
+            raise ValueError("was saved from another model")
+        if (n := count(content.tokens)) >= self._info.n_ctx:
+            raise ValueError(
+                f"holds {n} tokens, and a slot here has room for {self._info.n_ctx - 1}"
+            )
+        if not all(0 <= token < self._info.vocabulary.size for token in unpack(content.tokens)):
+            raise ValueError("holds a token id that is outside the vocabulary")
+
+    def _scales(self, content: SlotFile) -> Scales:
+        saved = dict(content.adapters)
+        scales = tuple(saved.pop(fingerprint, 0.0) for fingerprint in self._adapters)
+        if saved:
+            raise ValueError("was saved with a LoRA adapter that is not loaded")
+        return scales
+
+    def _path(self, name: str) -> Path:
+        if not self._info.saves_slots:
+            raise ValueError("this slot's worker was started without --slot-save-path")
+        plain = (
+            name.isprintable() and not set(name) & {"/", "\\"} and len(name.encode()) <= _NAME_BYTES
+        )
+        if (
+            not plain
+            or (self._folder / name).resolve().parent != self._folder
+            or (self._folder / name).is_dir()
+        ):
+            raise ValueError(
+                f"Invalid filename {name[:80]!r}: give a plain file name, with no folder"
+            )
+        return self._folder / name

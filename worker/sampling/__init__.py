@@ -1,0 +1,1 @@
+"""From logits to tokens, and guesses at the tokens after them."""

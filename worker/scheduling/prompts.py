@@ -1,0 +1,56 @@
+"""A batch of prompts: how much of which."""
+
+from protocol.costs import Costs
+from worker.engine.interface import Capabilities
+from worker.engine.plan import Chunk
+from worker.scheduling.sequence import Sequence
+from worker.scheduling.shapes import BatchShape
+
+_LEAST_SAVING = 1 / 16  # of a step; for less, a prompt does not wait for the one after it
+
+
+def tokens_within(seconds: float, first: Sequence, costs: Costs) -> int:
+    return int(seconds / costs.computing(first.n_computed, first.n_computed + 1))
+
+
+def in_whole_units(n: int, can: Capabilities) -> int:
+    """Rounded down to passes or tiles, and up to one tile."""
+    unit = can.n_ubatch if n >= can.n_ubatch else can.tile
+    return max(n // unit, 1) * unit
+
+
+def ahead(sequence: Sequence, can: Capabilities) -> int:
+    """How far a prompt may go in one chunk: to its end, or to its next checkpoint."""
+    ends = [len(sequence.tokens), *sequence.marks]
+    most = min(can.n_outputs_each, can.n_ubatch) if sequence.scores_prompt else can.n_batch
+    return min(min(ends) - sequence.n_computed, most)
+
+
+def prompt_chunks(
+    prompts: list[Sequence], budget: int, costs: Costs, can: Capabilities
+) -> list[Chunk]:
+    """As much of the first as may be, and those after it that are cheaper beside it than alone."""
+    chunks = [_chunk(prompts[0], min(ahead(prompts[0], can), budget))]
+    shape, n_outputs = BatchShape().with_chunks(chunks), chunks[0].n_outputs
+    for sequence in prompts[1:]:
+        left, wanted = min(budget, can.n_ubatch) - shape.n_tokens, ahead(sequence, can)
+        wanted = wanted if can.mixes_widths else min(wanted, shape.width)
+        # Part of a tile is computed slowly, unless nothing more is to come.
+        if left <= 0 or left < min(wanted, can.tile):
+            break
+        chunk = _chunk(sequence, min(wanted, left))
+        if not (can.unified or any(abs(other.sequence - sequence.id) == 1 for other in chunks)):
+            continue
+        together, alone = (own.with_chunks([chunk]) for own in (shape, BatchShape()))
+        so_far = shape.seconds(costs, can)
+        saving = so_far + alone.seconds(costs, can) - together.seconds(costs, can)
+        if saving > _LEAST_SAVING * so_far and n_outputs + chunk.n_outputs <= can.n_outputs:
+            chunks.append(chunk)
+            shape, n_outputs = together, n_outputs + chunk.n_outputs
+    return chunks
+
+
+def _chunk(sequence: Sequence, n: int) -> Chunk:
+    start = sequence.n_computed
+    n_outputs = n if sequence.scores_prompt else int(n == sequence.n_pending)
+    return Chunk(sequence.id, start, sequence.tokens[start : start + n].tolist(), n_outputs)

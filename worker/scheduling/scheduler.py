@@ -1,0 +1,114 @@
+"""What the next step decodes: streams, prompts, or both where that is cheaper than taking turns."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from protocol.costs import Costs
+from protocol.tasks import Scales
+from worker.engine.interface import Capabilities
+from worker.engine.plan import Chunk, Plan
+from worker.scheduling.prompts import ahead, in_whole_units, prompt_chunks, tokens_within
+from worker.scheduling.sequence import Phase, Sequence
+from worker.scheduling.shapes import BatchShape
+from worker.scheduling.streams import WIDEST, stream_chunks
+
+TURN_STEPS = 16  # switching adapters reserves the graph again, so a set keeps the engine a while
+_PAUSE_STEPS = 12  # a stream may be held up by this many of its steps, so prefill loses 1/12
+_SHORTEST_PAUSE = 0.05  # seconds; no reader notices less
+_QUIET_SECONDS = 1.0  # with no stream running: how long a new or cancelled task may go unseen
+_OLDEST_EVERY = 4  # prefill steps, so that short prompts cannot starve a long one
+
+
+class Decision(NamedTuple):
+    plan: Plan
+    has_streams: bool = False
+    prefill_seconds: float = 0.0  # by the cost model; 0 if it has no prompt
+
+
+class Recent(NamedTuple):
+    """What the scheduler needs to know of the steps so far."""
+
+    longest: float  # a step must stay well within the time after which a worker counts as hung
+    stream_seconds: float  # of a step with only streams
+    slowdown: float = 1.0  # of prefill, against the cost model
+    step: int = 0
+    scales: Scales = ()
+    turn_steps: int = 0  # for which those adapters have had the engine
+    n_prefills: int = 0
+    last_prefill: int = 0  # the step
+    paused: float = 0.0  # seconds of prefill since streams last ran
+
+    def after(self, decision: Decision, seconds: float) -> "Recent":
+        step, scales = self.step + 1, decision.plan.scales
+        turn_steps = self.turn_steps + 1 if scales == self.scales else 1
+        stream_seconds, slowdown, paused = self.stream_seconds, self.slowdown, 0.0
+        if not decision.prefill_seconds:
+            stream_seconds += (seconds - stream_seconds) / 8
+        elif not decision.has_streams:
+            slowdown, paused = seconds / decision.prefill_seconds, self.paused + seconds
+        prefills = (self.n_prefills, self.last_prefill)
+        prefills = (self.n_prefills + 1, step) if decision.prefill_seconds else prefills
+        return Recent(
+            self.longest, stream_seconds, slowdown, step, scales, turn_steps, *prefills, paused
+        )
+
+
+def schedule(
+    sequences: Iterable[Sequence], recent: Recent, costs: Costs, can: Capabilities, n_free: int
+) -> Decision:
+    """Every plan is one pass, but for a lone prompt's. `n_free` counts the cache's free cells."""
+    running = [s for s in sequences if s.phase is Phase.DECODE or s.phase is Phase.PREFILL]
+    scales = _whose_turn({s.key.scales for s in running}, recent)
+    streams: list[Sequence] = []
+    prompts: list[Sequence] = []
+    for s in running:
+        if s.key.scales == scales:
+            # A long run of forced tokens, or a shifted context, is computed as a prompt is.
+            streaming = s.phase is Phase.DECODE and len(s.tokens) - s.n_computed <= WIDEST
+            (streams if streaming else prompts).append(s)
+    flowing = stream_chunks(streams, costs, can, n_free) if streams else []
+    if recent.n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1:
+        prompts.sort(key=lambda s: s.task)
+    else:
+        prompts.sort(key=lambda s: (s.n_pending, s.task))
+    if not prompts or not (budget := _prefill_budget(prompts[0], streams, recent, costs, can)):
+        return Decision(Plan(flowing, scales), has_streams=bool(flowing))
+    prefill = prompt_chunks(prompts, budget, costs, can)
+    seconds = BatchShape().with_chunks(prefill).seconds(costs, can)
+    mixes = 0 < len(flowing) == len(streams) and _cheaper_together(flowing, prefill, costs, can)
+    return Decision(Plan(sorted(prefill + flowing * mixes), scales), mixes, seconds)
+
+
+def _whose_turn(wanted: set[Scales], recent: Recent) -> Scales:
+    if not wanted or (recent.scales in wanted and recent.turn_steps < TURN_STEPS):
+        return recent.scales
+    return min((scales for scales in wanted if scales > recent.scales), default=min(wanted))
+
+
+def _prefill_budget(
+    first: Sequence, streams: list[Sequence], recent: Recent, costs: Costs, can: Capabilities
+) -> int:
+    """Prompt tokens for this step; none when it is the streams' turn."""
+
+    def within(seconds: float) -> int:
+        return tokens_within(seconds / recent.slowdown, first, costs)
+
+    most = max(within(recent.longest), 1)
+    if not streams:
+        return min(in_whole_units(max(within(_QUIET_SECONDS), can.n_ubatch), can), most)
+    if not recent.paused and any(s.last_step < recent.last_prefill for s in streams):
+        return 0  # they take several passes, and not all have had theirs
+    pause = max(_PAUSE_STEPS * recent.stream_seconds, _SHORTEST_PAUSE)
+    left = within(pause - recent.paused)
+    if recent.paused and left < min(ahead(first, can), max(within(pause / 2), can.tile)):
+        return 0  # a sliver would waste a pass
+    return min(in_whole_units(left, can), most)
+
+
+def _cheaper_together(
+    first: list[Chunk], second: list[Chunk], costs: Costs, can: Capabilities
+) -> bool:
+    one, other = BatchShape().with_chunks(first), BatchShape().with_chunks(second)
+    both, n_outputs = one.with_chunks(second), sum(chunk.n_outputs for chunk in first + second)
+    fits = can.unified and both.n_tokens <= can.n_ubatch and n_outputs <= can.n_outputs
+    return fits and both.seconds(costs, can) < one.seconds(costs, can) + other.seconds(costs, can)

@@ -1,0 +1,60 @@
+"""A sequence of tokens, from its task's arrival until the last tier forgets it. Plain data."""
+
+from array import array
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from protocol.tasks import Scales
+
+
+def token_array(packed: bytes = b"") -> "array[int]":
+    return array("i", packed)
+
+
+class Phase(Enum):
+    WAITING = auto()  # for its place on the device
+    PREFILL = auto()
+    DECODE = auto()
+    SAMPLING = auto()  # its next token is being drawn beside the loop
+    ENDED = auto()  # its last tokens are yet to be reported
+    CACHED = auto()  # its task is gone, and its tokens are kept for others
+
+
+class CacheKey(NamedTuple):
+    """Cached tokens serve another task only if this is the same."""
+
+    scales: Scales = ()
+    salt: str = ""
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    confidence: float  # the chance that a token is right, if those before it are
+    least: int = 1  # a shorter part of it is not wanted
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    task: int  # ids grow, so this is also its age
+    slot: int
+    tokens: "array[int]"
+    key: CacheKey = field(default_factory=CacheKey)
+    reuses: bool = True  # whether it may start from a cache
+    scores_prompt: bool = False
+    phase: Phase = Phase.WAITING
+    id: int = -1  # llama.cpp's, while it is on the device
+    n_computed: int = 0  # tokens that are in the cache, or on their way there
+    cut_at: int | None = None  # after a context shift: the rest still depends on dropped tokens
+    draft: Draft | None = None
+    marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
+    last_step: int = 0  # that it had a part in
+    last_user: int = 0  # the latest task that started from it
+
+    @property
+    def n_pending(self) -> int:
+        return len(self.tokens) - self.n_computed
+
+    @property
+    def n_reusable(self) -> int:
+        return self.n_computed if self.cut_at is None else min(self.cut_at, self.n_computed)

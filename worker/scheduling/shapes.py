@@ -1,0 +1,45 @@
+"""What a batch would cost, by the widths of its chunks and the lengths of their contexts."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from protocol.costs import Costs
+from worker.engine.interface import Capabilities
+from worker.engine.plan import Chunk
+
+_RAGGED = -1
+
+
+class BatchShape(NamedTuple):
+    width: int = 0  # of every chunk, if they are all alike
+    n_tokens: int = 0
+    n_cells: int = 0  # of all its sequences
+    n_own_checks: int = 0  # if each token looks only at its own sequence's cells
+
+    def plus(self, width: int, n_cached: int, n_chunks: int = 1) -> "BatchShape":
+        """`n_cached` is the sum of the chunks' contexts."""
+        if not n_chunks:
+            return self
+        n_cells = n_cached + n_chunks * width
+        return BatchShape(
+            width if self.width in (0, width) else _RAGGED,
+            self.n_tokens + n_chunks * width,
+            self.n_cells + n_cells,
+            self.n_own_checks + width * n_cells,
+        )
+
+    def with_chunks(self, chunks: Iterable[Chunk]) -> "BatchShape":
+        shape = self
+        for chunk in chunks:
+            shape = shape.plus(chunk.width, chunk.position)
+        return shape
+
+    def seconds(self, costs: Costs, can: Capabilities) -> float:
+        """In a unified cache, unequal widths make every token look at all the batch's cells."""
+        ragged = self.width == _RAGGED
+        if ragged and not can.mixes_widths:
+            return math.inf
+        all_cells = can.unified and (ragged or not can.reads_own_cells)
+        n_checks = self.n_tokens * self.n_cells if all_cells else self.n_own_checks
+        return costs.step(self.n_tokens, n_checks)

@@ -1,0 +1,97 @@
+"""A batch of streams: which of them, and how many forced or drafted tokens each brings."""
+
+from operator import attrgetter
+
+from protocol.costs import Costs
+from worker.engine.interface import Capabilities
+from worker.engine.plan import Chunk
+from worker.scheduling.sequence import Sequence
+from worker.scheduling.shapes import BatchShape
+
+_WIDTHS = (2, 4, 6, 8, 12, 16, 24, 32)  # few, so that graphs come round again
+WIDEST = _WIDTHS[-1]
+
+
+def stream_chunks(
+    streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int
+) -> list[Chunk]:
+    """The batch that is expected to make the most tokens a second. No guess evicts a cache."""
+    streams = _in_one_pass(streams, can)
+    wide = [s for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
+    width, pads = _best_width(streams, wide, costs, can, n_free) if wide else (1, False)
+    if width == 1:
+        return [
+            Chunk(s.id, n := s.n_computed, [s.tokens[n]], int(n + 1 == len(s.tokens)))
+            for s in streams
+        ]
+    chunks = []
+    for s in streams:
+        n_own, n_drafted = _parts(s, width)
+        tokens = s.tokens[s.n_computed : s.n_computed + n_own].tolist()
+        tokens += s.draft.tokens[:n_drafted] if s.draft else []
+        n_outputs = 1 + n_drafted if n_own == s.n_pending else 0
+        chunks.append(Chunk(s.id, s.n_computed, tokens, n_outputs, (width - len(tokens)) * pads))
+    return chunks
+
+
+def drafts_would_pay(streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int) -> bool:
+    """For streams whose next token is not drawn yet, and whose drafts follow that."""
+    wide = [s for s in streams if s.draft]
+    return bool(wide) and _best_width(streams, wide, costs, can, n_free)[0] > 1
+
+
+def _in_one_pass(streams: list[Sequence], can: Capabilities) -> list[Sequence]:
+    """The one that has waited longest, and all that can go with it, by id."""
+    most = min(can.n_ubatch, can.n_outputs)
+    if not can.unified:  # a pass takes only consecutive ids
+        ids = {s.id for s in streams}
+        low = high = min(streams, key=attrgetter("last_step")).id
+        while high + 1 in ids and high + 1 - low < most:
+            high += 1
+        while low - 1 in ids and high + 1 - low < most:
+            low -= 1
+        streams = [s for s in streams if low <= s.id <= high]
+    elif len(streams) > most:
+        streams = sorted(streams, key=attrgetter("last_step"))[:most]
+    return sorted(streams, key=attrgetter("id"))
+
+
+def _parts(sequence: Sequence, width: int) -> tuple[int, int]:
+    """How many of its own tokens, and of its draft's, fit this width."""
+    n_own, draft = min(sequence.n_pending or 1, width), sequence.draft
+    n_drafted = min(len(draft.tokens), width - n_own) if draft else 0
+    return n_own, n_drafted if draft and n_drafted >= draft.least else 0
+
+
+def _best_width(
+    streams: list[Sequence], wide: list[Sequence], costs: Costs, can: Capabilities, n_free: int
+) -> tuple[int, bool]:
+    """And whether narrower chunks are padded to it."""
+    n, n_cached = len(streams), sum([s.n_computed for s in streams])
+    n_spare_cells = can.n_ctx - max([s.n_computed for s in streams])
+    plain = BatchShape().plus(1, n_cached - sum(s.n_computed for s in wide), n - len(wide))
+    best, choice = n / BatchShape().plus(1, n_cached, n).seconds(costs, can), (1, False)
+    widest = max(sum(_parts(s, WIDEST)) for s in wide)
+    for width in [*(width for width in _WIDTHS if width < widest), widest]:
+        gain, n_guesses, ragged = float(plain.n_tokens), 0, plain
+        for s in wide:
+            n_own, n_drafted = _parts(s, width)
+            gain += n_own + (_expected(s.draft.confidence, n_drafted) if s.draft else 0)
+            n_guesses += n_drafted
+            ragged = ragged.plus(n_own + n_drafted, s.n_computed)
+        if n + n_guesses > can.n_outputs:
+            break
+        shapes = {False: ragged}
+        if can.rewinds and width <= n_spare_cells:
+            shapes[True] = BatchShape().plus(width, n_cached, n)
+        for pads, shape in shapes.items():
+            fits = shape.n_tokens <= (
+                min(can.n_ubatch, n_free) if pads or n_guesses else can.n_ubatch
+            )
+            if fits and (rate := gain / (shape.seconds(costs, can) + costs.reshape)) > best:
+                best, choice = rate, (width, pads)
+    return choice
+
+
+def _expected(confidence: float, n: int) -> float:
+    return n if confidence >= 1 else confidence * (1 - confidence**n) / (1 - confidence)

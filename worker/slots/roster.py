@@ -1,0 +1,114 @@
+"""A worker's tasks, from their arrival until their last result."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from protocol.results import Cancelled, Failure, Preempted, Result, SlotErased
+from protocol.tasks import Cancel, Completion, SlotErase, SlotRestore, SlotSave, Task
+from worker.kv.files import SlotFolder
+from worker.kv.manager import KvManager, Outcome
+from worker.scheduling.sequence import Phase
+from worker.slots.background import Background
+from worker.slots.continuation import Continuation, Language
+from worker.slots.outbox import Outbox
+
+_COPY_SECONDS = 0.05  # once a step has copied caches for this long, further tasks wait for the next
+
+
+class Roster:
+    def __init__(
+        self,
+        kv: KvManager,
+        folder: SlotFolder,
+        language: Language,
+        outbox: Outbox,
+        background: Background,
+    ) -> None:
+        self._kv, self._folder, self._language = kv, folder, language
+        self._outbox, self._background = outbox, background
+        self.continuations: dict[int, Continuation] = {}  # by task
+        self._waiting: list[Continuation] = []  # for their place on the device
+        self.has_backlog = False
+        """Whether some could be placed at once, given the time."""
+
+    def admit(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._attempt(task.id, partial(self._admit, task))
+        self.finish_background()
+        if self._waiting:
+            self._place()
+
+    def finish_background(self) -> None:
+        for id, apply in self._background.finished():
+            self._attempt(id, apply)
+
+    def end(self, continuation: Continuation, *results: Result) -> None:
+        """The results are for one that has not ended by itself."""
+        id = continuation.task.id
+        self._background.abandon(id.__eq__)
+        self._outbox.collect(continuation)
+        self._outbox.add(*([] if continuation.ended else results))
+        self._kv.release(continuation.sequence)
+        del self.continuations[id]
+        if continuation in self._waiting:
+            self._waiting.remove(continuation)
+        self.has_backlog = bool(self._waiting)  # one may have been waiting for its prompt
+
+    def preempt_youngest(self) -> None:
+        *others, youngest = sorted(
+            id for id, own in self.continuations.items() if own.sequence.phase is not Phase.WAITING
+        )
+        full = Failure(youngest, "the KV cache cannot hold this task alone", bad_input=False)
+        self.end(self.continuations[youngest], Preempted(youngest) if others else full)
+
+    def _attempt(self, id: int, act: Callable[[], None]) -> None:
+        try:
+            act()
+        except (ValueError, OSError) as error:
+            failure = Failure(id, str(error), bad_input=isinstance(error, ValueError))
+            if continuation := self.continuations.get(id):
+                self.end(continuation, failure)
+            else:
+                self._outbox.add(failure)
+
+    def _admit(self, task: Task) -> None:
+        outbox, start = self._outbox, partial(self._background.start, task.id)
+        match task:
+            case Completion() if task.guide or task.params.grammar or task.resume.tokens:
+                start(partial(Continuation, task, self._language), self._enrol)
+            case Completion():
+                self._enrol(Continuation(task, self._language))
+            case Cancel():
+                self._background.abandon(task.ends)
+                for id in [*filter(task.ends, self.continuations)]:
+                    self.end(self.continuations[id])
+                outbox.add(Cancelled(task.id))
+            case SlotSave():
+                start(self._folder.save(task), outbox.add)
+            case SlotRestore():
+                start(partial(self._folder.read, task), lambda restore: outbox.add(restore()))
+            case SlotErase():
+                held = self._kv.slots[task.slot]
+                outbox.add(SlotErased(task.id, held.n_computed if held else 0))
+                self._kv.erase(task.slot)
+            case _:
+                raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
+
+    def _enrol(self, continuation: Continuation) -> None:
+        self.continuations[continuation.task.id] = continuation
+        self._waiting.append(continuation)
+        self.has_backlog = True
+
+    def _place(self) -> None:
+        deadline = time.monotonic() + _COPY_SECONDS
+        for continuation in self._waiting.copy():
+            self.has_backlog = time.monotonic() > deadline
+            if self.has_backlog:
+                return
+            match self._kv.match(continuation.sequence):
+                case Outcome.PLACED:
+                    continuation.n_cached = continuation.sequence.n_computed
+                    self._waiting.remove(continuation)
+                case Outcome.NO_ROOM:
+                    self.end(continuation, Preempted(continuation.task.id))
