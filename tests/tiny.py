@@ -51,7 +51,7 @@ def tiny_model(
     metadata: Mapping[str, Value] | None = None,
     architecture: str = "llama",
 ) -> Path:
-    """Write a `llama`, a hybrid `lfm2`, a sliding-window `gemma2` or a `qwen3` reranker.
+    """Write a `llama`, hybrid `lfm2`, recurrent `mamba`, windowed `gemma2` or `qwen3` reranker.
 
     `chat_template=""` leaves it with no template at all.
     """
@@ -94,7 +94,12 @@ def tiny_model(
     tensors["output.weight"] = np.pad(output, [(0, len(control)), (0, 0)])
     tensors["token_embd.weight"] = _matrix(rng, (len(tokens), N_EMBD), 4.0)
     if architecture != "llama":
-        changes = {"lfm2": _make_hybrid, "gemma2": _make_sliding, "qwen3": _make_reranker}
+        changes = {
+            "lfm2": _make_hybrid,
+            "gemma2": _make_sliding,
+            "qwen3": _make_reranker,
+            "mamba": _make_recurrent,
+        }
         changes[architecture](keys, tensors, rng)
     return _write(path, keys | dict(metadata or {}), tensors, architecture)
 
@@ -110,6 +115,27 @@ def _make_hybrid(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Gene
         tensors[f"blk.0.shortconv.{name}.weight"] = _matrix(rng, shape, 1.0)
     for name in ("q", "k"):
         tensors[f"blk.1.attn_{name}_norm.weight"] = np.full(N_EMBD // N_HEAD, 1.7, np.float32)
+
+
+def _make_recurrent(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
+    inner, state, rank, kernel = 2 * N_EMBD, 16, 4, 4
+    sizes = {
+        "conv_kernel": kernel,
+        "inner_size": inner,
+        "state_size": state,
+        "time_step_rank": rank,
+    }
+    keys |= {f"mamba.ssm.{name}": size for name, size in sizes.items()}
+    keys |= dict.fromkeys(("mamba.attention.head_count", "mamba.attention.head_count_kv"), 0)
+    for name in [name for name in tensors if name.startswith("blk") and "attn_norm" not in name]:
+        del tensors[name]
+    shapes = {"in": (2 * inner, N_EMBD), "conv1d": (inner, kernel), "x": (rank + 2 * state, inner)}
+    shapes |= {"dt": (inner, rank), "out": (N_EMBD, inner)}
+    for layer in range(N_LAYER):
+        own = {f"{name}.weight": _matrix(rng, shape, 1.0) for name, shape in shapes.items()}
+        own |= dict.fromkeys(("conv1d.bias", "dt.bias", "d"), np.full(inner, 0.5, np.float32))
+        own["a"] = -abs(_matrix(rng, (inner, state), 1.0))
+        tensors |= {f"blk.{layer}.ssm_{name}": tensor for name, tensor in own.items()}
 
 
 def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Generator) -> None:

@@ -257,7 +257,8 @@ class ModelPool:
                 ledger.book_end(job, slot, result, self.stats)
         if isinstance(result, SlotRestored):
             slot.prompt = result.tokens
-            self._dispatcher.remember_restored(result, worker)
+            if result.cached:
+                self._dispatcher.remember_restored(result, worker)
         elif Feature.CACHE_DELTAS in worker.features:
             self._dispatcher.remember(job, worker, dict(step.stored).get(result.id, 0))
         else:  # its next list of what it holds will correct this

@@ -14,7 +14,6 @@ class Batch:
     def __init__(self, capacity: int, n_sequences: int) -> None:
         self._tokens = np.zeros(capacity, np.int32)
         self._positions = np.zeros(capacity, np.int32)
-        self._token_cells, self._position_cells = self._tokens.data, self._positions.data
         self._wanted = np.zeros(capacity, np.int8)
         self._ones = np.ones(capacity, np.int32)
         # Each token points at the id of its one sequence.
@@ -58,7 +57,6 @@ class Batch:
 
     def advance(self, tokens: list[int]) -> Pointer:
         """The last batch, which had one token for each sequence, a position further on."""
-        for place, token in enumerate(tokens):  # for a few, numpy would take longer
-            self._token_cells[place] = token
-            self._position_cells[place] += 1
+        self._tokens[: len(tokens)] = tokens
+        self._positions[: len(tokens)] += 1
         return self._struct

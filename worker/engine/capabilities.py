@@ -3,7 +3,7 @@
 from worker.engine.interface import Capabilities
 from worker.engine.weights import Weights
 from worker.settings.model import MAX_SLOTS, SplitMode, Switch
-from worker.settings.spec import Spec
+from worker.settings.spec import ALWAYS_SEPARATE, Spec
 
 _SPARE_OUTPUTS = 64  # rows of logits beyond one a slot, for drafts and for scoring prompts
 _SEQUENCES_A_SLOT = 4
@@ -11,11 +11,22 @@ _CPU_TILE = 64  # of llama.cpp's fast attention
 # With top-k on the device, every new graph calls into Python once for each output that a slot may
 # have. This bounds those calls, and so a draft's length where there are many slots.
 _SAMPLER_CALLS, _LEAST_OUTPUTS_EACH = 384, 4
+# Architectures whose tokens enter a graph in one tensor. Some others also read them on the host.
+_ONE_TOKEN_INPUT = """
+    llama mistral3 phi3 qwen2 qwen2moe qwen3 qwen3moe qwen3next qwen35 qwen35moe gemma2 gemma3
+    gpt-oss glm4 glm4moe deepseek2 lfm2
+"""
 
 
 def picks_on_device(spec: Spec) -> bool:
     on_device = spec.placement.devices and spec.sizes.n_gpu_layers
     return bool(on_device) and spec.settings.split_mode is not SplitMode.TENSOR
+
+
+def decodes_ahead(spec: Spec, weights: Weights) -> bool:
+    """Several GPUs wait for each other before a decode, and other makers' split their buffers."""
+    one_nvidia = [name[:4] for name in spec.placement.devices] == ["CUDA"]
+    return one_nvidia and weights.architecture in _ONE_TOKEN_INPUT.split()
 
 
 def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -> Capabilities:
@@ -26,9 +37,11 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
     n_ubatch = min(sizes.n_ubatch, n_batch)
     n_outputs = min(n_slots + _SPARE_OUTPUTS, n_batch)
     reads_own_cells = placement.kv_rows and settings.flash_attention is not Switch.OFF
-    n_spare = 0
+    # llama.cpp keeps some kinds of cache apart by sequence, whatever it is asked.
+    apart = not weights.attends or weights.architecture.startswith(ALWAYS_SEPARATE)
+    unified, n_spare = sizes.unified and not apart, 0
     # A further sequence of any other kind of cache would take a window or a state of its own.
-    if keeps and sizes.unified and not (weights.recurrent or window):
+    if keeps and unified and not (weights.recurrent or window):
         wanted = _SEQUENCES_A_SLOT * n_slots if reads_own_cells else n_slots + 1
         n_spare = max(min(wanted, n_outputs, n_ubatch, MAX_SLOTS) - n_slots, 0)
     # Windows are never shared. Where they may fill the cache, no cell can count as shared.
@@ -39,17 +52,17 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
     return Capabilities(
         n_slots=n_slots,
         n_ctx=min(sizes.n_ctx, weights.n_ctx_train or sizes.n_ctx),
-        n_cells=sizes.n_ctx_total if weights.attends else n_slots * sizes.n_ctx,
+        n_cells=sizes.n_ctx_total if unified else n_slots * sizes.n_ctx,
         n_spare=n_spare,
         n_ubatch=n_ubatch,
         # In a unified cache, planning a second pass purges a window that the first still needs.
-        n_batch=n_ubatch if sizes.unified and window else n_batch,
+        n_batch=n_ubatch if unified and window else n_batch,
         n_outputs=n_outputs,
         n_outputs_each=min(most_each, n_outputs),
-        unified=sizes.unified,
-        shares_cells=sizes.unified and (not window or windows_fit),
+        unified=unified,
+        shares_cells=unified and (not window or windows_fit),
         reads_own_cells=reads_own_cells,
-        recurrent=weights.recurrent,
+        recurrent=weights.recurrent or apart,
         window=window,
         asynchronous=bool(placement.devices and all_layers and settings.kv_offload and not on_cpu),
         tile=1 if placement.devices else _CPU_TILE,

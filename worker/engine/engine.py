@@ -1,7 +1,8 @@
 """A model and its context: launch a plan and collect its logits, or embed a batch."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import llama_cpp
 import numpy as np
@@ -13,7 +14,7 @@ from worker.engine import native
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.calibration import calibrate
-from worker.engine.capabilities import capabilities_of, picks_on_device
+from worker.engine.capabilities import capabilities_of, decodes_ahead, picks_on_device
 from worker.engine.context import create_context
 from worker.engine.interface import HostRows, Outputs
 from worker.engine.native import EngineError, Pointer, c_array
@@ -42,6 +43,7 @@ class Engine:
             if picks
             else None
         )
+        self._decodes_ahead = decodes_ahead(spec, self._weights)
         self.n_batch: int = llama_cpp.llama_n_batch(self._context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
         self.cache = KvCache(self._context, can)
@@ -58,13 +60,17 @@ class Engine:
             self._apply_adapters(plan.scales)
         self._decode(self._batch.fill(plan.chunks))
 
-    def launch_again(self, tokens: list[int]) -> None:
-        self._decode(self._batch.advance(tokens))
+    def collect_and_repeat(self, pick: Callable[[Outputs], list[int]]) -> None:
+        if self._top_k and self._decodes_ahead:
+            n_rows = self._batch.n_outputs
+            batch = self._batch.advance([0] * n_rows)
+            self._top_k.decode_ahead(partial(self._decode, batch), n_rows, pick)
+        else:
+            self._decode(self._batch.advance(pick(self.collect())))
 
     def collect(self) -> Outputs:
         if self._top_k:
-            llama_cpp.llama_synchronize(self._context)
-            self._top_k.read(self._batch.n_outputs)
+            self._top_k.collect(self._batch.n_outputs)
             return self._top_k
         pointer = llama_cpp.llama_get_logits(self._context)
         if (where := ctypes.addressof(pointer.contents)) != self._logits_address:

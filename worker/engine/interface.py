@@ -1,5 +1,6 @@
 """What the loop, the scheduler and the KV manager know of an engine. Nothing here is native."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -112,8 +113,8 @@ class Decoder(Protocol):
     def launch(self, plan: Plan) -> None:
         """Its cells must be free, and only its last pass may have outputs."""
 
-    def launch_again(self, tokens: list[int]) -> None:
-        """The last plan, of one token a sequence, with these as the next."""
+    def collect_and_repeat(self, pick: Callable[[Outputs], list[int]]) -> None:
+        """Wait for a plan of one token a sequence, and launch it again with those picked."""
 
     def collect(self) -> Outputs:
         """Wait for the launched plan."""

@@ -6,12 +6,14 @@ ourselves. They live until the next decode.
 """
 
 import ctypes
-from ctypes import c_bool, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from collections.abc import Callable
+from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
 
-from worker.engine.interface import N_CANDIDATES, Ids, Logits
+from worker.engine.interface import N_CANDIDATES, Ids, Logits, Outputs
 from worker.engine.native import EngineError, Pointer, ggml
 
 _top_k = ggml("top_k", c_void_p, c_void_p, c_void_p, c_int)
@@ -20,15 +22,18 @@ _reshape = ggml("reshape_3d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_
 _keep = ggml("set_output", None, c_void_p)
 _add_to_graph = ggml("build_forward_expand", None, c_void_p, c_void_p)
 _download = ggml("backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_upload = ggml("backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_find = ggml("graph_get_tensor", c_void_p, c_void_p, c_char_p)
+_buffer_size = ggml("backend_buffer_get_size", c_size_t, c_void_p)
 
 _Init = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
 _Apply = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)
-_Reset = ctypes.CFUNCTYPE(None, c_void_p)
+_Hook = ctypes.CFUNCTYPE(None, c_void_p)
 _pointer_at = c_void_p.from_address
 
 
 class GgmlTensor(ctypes.Structure):
-    """The start of struct ggml_tensor."""
+    """struct ggml_tensor."""
 
     _fields_ = (
         ("type", c_int),
@@ -40,6 +45,11 @@ class GgmlTensor(ctypes.Structure):
         ("flags", c_int32),
         ("src", c_void_p * 10),
         ("view_src", c_void_p),
+        ("view_offs", c_size_t),
+        ("data", c_void_p),
+        ("name", c_char * 64),
+        ("extra", c_void_p),
+        ("padding", c_char * 8),
     )
 
 
@@ -51,8 +61,8 @@ class _SamplerCalls(ctypes.Structure):
         ("backend_init", _Init),
         ("backend_accept", c_void_p),
         ("backend_apply", _Apply),
-        ("backend_set_input", c_void_p),
-        ("backend_reset", _Reset),
+        ("backend_set_input", _Hook),
+        ("backend_reset", _Hook),
         ("copy_state", c_void_p),
     )
 
@@ -61,11 +71,19 @@ def _download_nothing(_sampler: int, _context: int, _graph: int, data: int) -> N
     _pointer_at(data).value = None  # llama_sampler_data's first field is the row of logits
 
 
+class _Tensors(NamedTuple):
+    """Addresses, in one graph."""
+
+    logits: int = 0
+    ids: int = 0
+    values: int = 0
+    tokens: int = 0  # its input
+
+
 class DeviceTopK:
     def __init__(self, context: Pointer, n_sequences: int, n_outputs: int, n_vocab: int) -> None:
-        self._n_vocab, self._k = n_vocab, min(N_CANDIDATES, n_vocab)
-        self._logits = self._ids = self._values = 0  # tensors of the latest graph
-        self._n_rows = 0  # of that graph
+        self._context, self._n_vocab, self._k = context, n_vocab, min(N_CANDIDATES, n_vocab)
+        self._built = self._read = _Tensors()  # of the latest graph, and of the one last read
         shape = n_outputs, self._k
         self._room = np.empty(shape, np.int32), np.empty(shape, np.float32)
         self._addresses = [array.ctypes.data for array in self._room]
@@ -75,7 +93,7 @@ class DeviceTopK:
             _SamplerCalls(
                 backend_init=ready,
                 backend_apply=_Apply(self._add_once),
-                backend_reset=_Reset(self._forget),
+                backend_reset=_Hook(self._forget),
             ),
             _SamplerCalls(backend_init=ready, backend_apply=_Apply(_download_nothing)),
         )
@@ -89,33 +107,80 @@ class DeviceTopK:
             if not llama_cpp.llama_set_sampler(context, sequence, chain):
                 raise EngineError("llama.cpp cannot sample on this device")
 
-    def read(self, n_rows: int) -> None:
-        """Call after a synchronisation."""
-        if n_rows != self._n_rows:
+    def collect(self, n_rows: int) -> None:
+        if GgmlTensor.from_address(self._built.logits).ne[1] != n_rows:
             raise EngineError("llama.cpp spread a step's outputs over several passes")
-        if n_rows:
-            _download(self._ids, self._addresses[0], 0, 4 * n_rows * self._k)
-            _download(self._values, self._addresses[1], 0, 4 * n_rows * self._k)
+        self._wait_for(self._built, n_rows)
 
     def row(self, index: int) -> Logits:
         row = np.empty(self._n_vocab, np.float32)
-        _download(self._logits, row.ctypes.data, index * row.nbytes, row.nbytes)
+        _download(self._read.logits, row.ctypes.data, index * row.nbytes, row.nbytes)
         return row
 
+    def decode_ahead(
+        self, decode: Callable[[], None], n_rows: int, pick: Callable[[Outputs], list[int]]
+    ) -> None:
+        """Begin the next decode while the last still runs, and give it its tokens late.
+
+        llama.cpp needs none to find cells, build a graph and fill masks. Then it asks each row's
+        sampler for inputs. On the last such call we wait for the device, pick, and write them in.
+        """
+        # A new graph overwrites the old one's descriptions, but not yet their data.
+        kept = [GgmlTensor.from_buffer_copy(GgmlTensor.from_address(at)) for at in self._built[:3]]
+        for tensor in kept:
+            tensor.view_src = None
+        last, storage = _Tensors(*map(ctypes.addressof, kept)), _storage(self._built.ids)
+        tokens, calls_left = (c_int32 * n_rows)(), [*range(n_rows)]
+        outcome: list[BaseException | None] = []
+
+        def on_input(_sampler: int) -> None:
+            if calls_left.pop():
+                return
+            try:
+                if _storage(self._built.ids) != storage:
+                    raise EngineError("llama.cpp moved a step's outputs before they were read")
+                self._wait_for(last, n_rows)
+                tokens[:] = [*pick(self)]
+                _upload(self._built.tokens, tokens, 0, 4 * n_rows)
+                outcome.append(None)
+            except BaseException as error:  # it could not cross llama.cpp's frames
+                outcome.append(error)
+
+        self._set_input_hook(_Hook(on_input))
+        decode()
+        self._set_input_hook(_Hook())
+        if outcome != [None]:
+            raise next(filter(None, outcome), EngineError("llama.cpp did not ask for the tokens"))
+
+    def _set_input_hook(self, hook: Pointer) -> None:
+        for calls in self._calls:
+            calls.backend_set_input = hook
+
+    def _wait_for(self, tensors: _Tensors, n_rows: int) -> None:
+        self._read, self.best = tensors, (self._room[0][:n_rows], self._room[1][:n_rows])
+        llama_cpp.llama_synchronize(self._context)
+        if n_rows:
+            _download(tensors.ids, self._addresses[0], 0, 4 * n_rows * self._k)
+            _download(tensors.values, self._addresses[1], 0, 4 * n_rows * self._k)
+
     def _forget(self, _sampler: int) -> None:
-        self._logits = 0
+        self._built = _Tensors()
 
     def _add_once(self, sampler: int, context: int, graph: int, data: int) -> None:
         """The row on offer is a view of a padded copy of the logits, or in a trial a bare one."""
         padded = GgmlTensor.from_address(_pointer_at(data).value or 0).view_src
-        if padded and not self._logits:
-            self._logits = GgmlTensor.from_address(padded).src[0]
-            n_vocab, n_rows = GgmlTensor.from_address(self._logits).ne[:2]
-            self._n_rows, self.best = n_rows, (self._room[0][:n_rows], self._room[1][:n_rows])
-            self._ids = _top_k(context, self._logits, self._k)
-            singly = _reshape(context, self._logits, 1, n_vocab, n_rows)
-            self._values = _get_rows(context, singly, self._ids)
-            for tensor in (self._logits, self._ids, self._values):
+        if padded and not self._built.logits:
+            logits = GgmlTensor.from_address(padded).src[0]
+            n_vocab, n_rows = GgmlTensor.from_address(logits).ne[:2]
+            ids = _top_k(context, logits, self._k)
+            values = _get_rows(context, _reshape(context, logits, 1, n_vocab, n_rows), ids)
+            for tensor in (logits, ids, values):
                 _keep(tensor)
-            _add_to_graph(graph, self._values)
+            _add_to_graph(graph, values)
+            self._built = _Tensors(logits, ids, values, _find(graph, b"inp_tokens"))
         _download_nothing(sampler, context, graph, data)
+
+
+def _storage(tensor: int) -> tuple[int, int]:
+    buffer = GgmlTensor.from_address(tensor).buffer
+    return buffer, _buffer_size(buffer)

@@ -74,6 +74,10 @@ class Weights:
         return int(llama_cpp.llama_model_n_swa(self.pointer))
 
     @property
+    def architecture(self) -> str:
+        return self.metadata("general.architecture")
+
+    @property
     def attends(self) -> bool:
         return not llama_cpp.llama_model_is_recurrent(self.pointer)
 

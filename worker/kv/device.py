@@ -45,7 +45,8 @@ class DeviceTier:
         self.slots[sequence.slot], sequence.id = None, spare
 
     def share(self, source: int, target: int, n: int) -> None:
-        self.memory.share(source, target, 0, n)
+        # What cannot be rewound is shared whole, and the caller then goes back through a state.
+        self.memory.share(source, target, *((0, n) if self._can.rewinds else ()))
         if self._can.shares_cells:
             self.cells.share(source, target, n)
         else:

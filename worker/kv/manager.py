@@ -100,7 +100,12 @@ class KvManager:
 
     def trim(self, sequence: Sequence) -> None:
         """Free the cells of padding, and of a draft's rejected part."""
-        self._device.truncate(sequence.id, sequence.n_computed)
+        if not self._device.truncate(sequence.id, sequence.n_computed):
+            self._device.clear(
+                sequence.id
+            )  # only a failed task can leave such a cache a token over
+            self._host.drop(sequence)
+            sequence.n_computed = 0
 
     def release(self, sequence: Sequence) -> None:
         """Its task is over, however it ended. What it computed stays for others."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from worker.launcher.facts import LaunchError, ModelFiles
 from worker.models.header import Header
 from worker.settings.model import CacheType, ModelSettings, Switch
-from worker.settings.spec import Sizes
+from worker.settings.spec import ALWAYS_SEPARATE, Sizes
 from worker.settings.values import AUTO
 
 log = logging.getLogger("slotpool")
@@ -149,7 +149,8 @@ def _may_share_a_cache(settings: ModelSettings, header: Header, on_gpu: bool) ->
     ruled_out = settings.kv_unified is False or settings.flash_attention is Switch.OFF
     # There CUDA converts all used cells of any other type to F16, in every layer and step.
     converted = on_gpu and {settings.cache_type_k, settings.cache_type_v} != {CacheType.F16}
-    return not (ruled_out or converted or header.long_rope)
+    unfit = header.long_rope or header.architecture.startswith(ALWAYS_SEPARATE)
+    return not (ruled_out or converted or unfit)
 
 
 def _longest(settings: ModelSettings, header: Header) -> int:

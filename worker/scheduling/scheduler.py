@@ -1,6 +1,5 @@
 """What the next step decodes: streams, prompts, or both where that is cheaper than taking turns."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from protocol.costs import Costs
@@ -54,7 +53,7 @@ class Recent(NamedTuple):
 
 
 def schedule(
-    sequences: Iterable[Sequence], recent: Recent, costs: Costs, can: Capabilities, n_free: int
+    sequences: list[Sequence], recent: Recent, costs: Costs, can: Capabilities, n_free: int
 ) -> Decision:
     """Every plan is one pass, but for a lone prompt's. `n_free` counts the cache's free cells."""
     running = [s for s in sequences if s.phase is Phase.DECODE or s.phase is Phase.PREFILL]
@@ -71,7 +70,9 @@ def schedule(
         prompts.sort(key=lambda s: s.task)
     else:
         prompts.sort(key=lambda s: (s.n_pending, s.task))
-    if not prompts or not (budget := _prefill_budget(prompts[0], streams, recent, costs, can)):
+    if not prompts or not (
+        budget := _prefill_budget(prompts[0], sequences, streams, recent, costs, can)
+    ):
         return Decision(Plan(flowing, scales), has_streams=bool(flowing))
     prefill = prompt_chunks(prompts, budget, costs, can)
     seconds = BatchShape().with_chunks(prefill).seconds(costs, can)
@@ -86,7 +87,12 @@ def _whose_turn(wanted: set[Scales], recent: Recent) -> Scales:
 
 
 def _prefill_budget(
-    first: Sequence, streams: list[Sequence], recent: Recent, costs: Costs, can: Capabilities
+    first: Sequence,
+    everyone: list[Sequence],
+    streams: list[Sequence],
+    recent: Recent,
+    costs: Costs,
+    can: Capabilities,
 ) -> int:
     """Prompt tokens for this step; none when it is the streams' turn."""
 
@@ -94,11 +100,13 @@ def _prefill_budget(
         return tokens_within(seconds / recent.slowdown, first, costs)
 
     most = max(within(recent.longest), 1)
+    pause = max(_PAUSE_STEPS * recent.stream_seconds, _SHORTEST_PAUSE)
+    if not streams and any(s.phase is Phase.SAMPLING for s in everyone):
+        return min(in_whole_units(within(pause), can), most)
     if not streams:
         return min(in_whole_units(max(within(_QUIET_SECONDS), can.n_ubatch), can), most)
     if not recent.paused and any(s.last_step < recent.last_prefill for s in streams):
         return 0  # they take several passes, and not all have had theirs
-    pause = max(_PAUSE_STEPS * recent.stream_seconds, _SHORTEST_PAUSE)
     left = within(pause - recent.paused)
     if recent.paused and left < min(ahead(first, can), max(within(pause / 2), can.tile)):
         return 0  # a sliver would waste a pass

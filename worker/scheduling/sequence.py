@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count
 from typing import NamedTuple
 
 from protocol.tasks import Scales
@@ -50,6 +51,7 @@ class Sequence:
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
     last_step: int = 0  # that it had a part in
     last_user: int = 0  # the latest task that started from it
+    serial: int = field(default_factory=count().__next__)  # a new gateway may repeat task ids
 
     @property
     def n_pending(self) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from protocol.messages import Status
 from worker.settings.model import ModelSettings
 
+ALWAYS_SEPARATE = "deepseek4"  # how the architectures begin whose sequences each get a whole cache
+
 
 @dataclass(frozen=True, slots=True)
 class Sizes:

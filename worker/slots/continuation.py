@@ -12,6 +12,7 @@ from functools import partial
 from protocol.model import ModelInfo
 from protocol.results import (
     Candidate,
+    Failure,
     Final,
     Partial,
     Progress,
@@ -83,7 +84,8 @@ class Continuation:
         self._mu: float | None = None
         self.n_generated = self.n_cached = self._n_drafted = self._n_accepted = 0
         self._stop_type = StopType.NONE
-        self._shifted = self._exhausted = False
+        self._failure: Failure | None = None
+        self._shifted = self._exhausted = self._prompt_scores_due = False
         self._since = time.monotonic()  # the start of the prefill, and then of the generating
         self._replay(replayed)
 
@@ -115,6 +117,7 @@ class Continuation:
         )
         if not sequence.n_pending:
             sequence.phase, self._since = Phase.DECODE, now
+            self._prompt_scores_due, sequence.scores_prompt = sequence.scores_prompt, False
             if not self.task.params.n_predict:
                 self._end(StopType.LIMIT)
 
@@ -127,8 +130,10 @@ class Continuation:
         for token in draw.tokens:
             if not self._take(token):
                 break
-        if self.sequence.n_computed > len(self.sequence.tokens):
-            self.sequence.n_computed = len(self.sequence.tokens)
+        if draw.error and not self.ended:
+            self._failure = Failure(self.task.id, str(draw.error), bad_input=True)
+            self._end(StopType.LIMIT)
+        self.sequence.n_computed = min(self.sequence.n_computed, len(self.sequence.tokens))
 
     def shift(self) -> tuple[int, int] | None:
         """When the context is full and may shift: where tokens must be dropped, and how many."""
@@ -164,7 +169,7 @@ class Continuation:
         """What is new. The last tokens and the end go together, so a resumed task has not ended."""
         self.spell()
         id, results, self._events = self.task.id, self._events, []
-        if self.sequence.scores_prompt:
+        if self.task.score_prompt:
             results += self._scores_of_prompt()
         if self.ended:
             self._text += self._output.flush()
@@ -173,7 +178,7 @@ class Continuation:
             results.append(Partial(id, pack(self._tokens), self._text, scores, self._mu))
             self._tokens, self._text, self._scorers, self._n_spelled = [], "", [], 0
         if self.ended:
-            results.append(self._final())
+            results.append(self._failure or self._final())
         return results
 
     def _take(self, token: int) -> bool:
@@ -221,10 +226,10 @@ class Continuation:
         """They leave together, after the last chunk."""
         self._prompt_scores += [scorer() for scorer in self._prompt_scorers]
         self._prompt_scorers = []
-        if self.sequence.n_computed < len(self._prompt) or self.sequence.phase is Phase.PREFILL:
+        if not self._prompt_scores_due:
             return []
         first = Candidate(self._prompt[0], self._vocabulary.piece(self._prompt[0]), 0.0)
-        self.sequence.scores_prompt = False
+        self._prompt_scores_due = False
         return [PromptScores(self.task.id, (Score(first, ()), *self._prompt_scores))]
 
     def _replay(self, tokens: list[int]) -> None:

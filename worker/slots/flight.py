@@ -1,9 +1,9 @@
 """A step that has been launched, and the way from its outputs to its sequences' next tokens."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
-from protocol.model import NO_TOKEN
 from worker.engine.interface import HostRows, Outputs
 from worker.engine.plan import Chunk, Plan
 from worker.sampling.draws import Draw, Draws
@@ -16,6 +16,7 @@ class Flight:
     def __init__(self, decision: Decision, members: list[Continuation], started: float) -> None:
         """There is a member for each chunk."""
         self.decision, self.members, self.started = decision, members, started
+        self.landed = started
         self.quick: dict[Continuation, Draw] = {}
         self.slow: dict[Continuation, Draw] = {}  # to be drawn beside the loop
         self.prompts: list[tuple[Continuation, range]] = []  # with the rows that score them
@@ -50,16 +51,19 @@ class Flight:
         self._ending = ending
         self.draws = Draws(list(self.quick.values()), ending)
 
-    def all_go_on(self, tokens: list[int]) -> bool:
-        return self._ending.isdisjoint(tokens) and NO_TOKEN not in tokens
+    def next_tokens(self, outputs: Outputs) -> list[int]:
+        """For a plain flight. A stream that has no token will fail, and any may stand in for it."""
+        self.landed = time.monotonic()
+        return [max(token, 0) for token in self.draws.pick(outputs)]
 
-    def sequel(self, tokens: list[int], started: float) -> "Flight":
+    def sequel(self) -> "Flight":
+        """The same batch, a position further on."""
         plan = self.decision.plan
         chunks = [
-            Chunk(chunk.sequence, chunk.position + 1, [token], 1)
-            for chunk, token in zip(plan.chunks, tokens, strict=True)
+            Chunk(chunk.sequence, chunk.position + 1, draw.tokens or [0], 1)
+            for chunk, draw in zip(plan.chunks, self.quick.values(), strict=True)
         ]
-        return Flight(Decision(Plan(chunks, plan.scales), True), self.members, started)
+        return Flight(Decision(Plan(chunks, plan.scales), True), self.members, self.landed)
 
     def detached(self, draw: Draw, outputs: Outputs) -> Callable[[], None]:
         """A slow draw, with copies of its rows, as work for another thread."""

@@ -4,8 +4,7 @@ import time
 from functools import partial
 
 from protocol.costs import Costs
-from protocol.results import Failure
-from worker.engine.interface import Decoder, Outputs
+from worker.engine.interface import Decoder, HostRows, Outputs
 from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager
 from worker.link import IDLE_SECONDS, GatewayLink
@@ -126,20 +125,20 @@ class SlotLoop:
         for own, _ in flight.prompts:
             if self._drafter and not own.sequence.n_pending and own.room > 1:
                 self._drafter.read(own.sequence)
-        repeats = self._would_repeat(flight)
-        outputs = self._engine.collect()
-        landed = time.monotonic()
-        if repeats and (repeats := flight.all_go_on(tokens := flight.draws.pick(outputs))):
-            self._engine.launch_again(tokens)
-        seconds = (landed if self._can.asynchronous else launched) - flight.started
+        if repeats := self._would_repeat(flight):
+            self._engine.collect_and_repeat(flight.next_tokens)
+            outputs: Outputs = HostRows([])  # all that was wanted of them is picked
+        else:
+            outputs, flight.landed = self._engine.collect(), time.monotonic()
+        seconds = (flight.landed if self._can.asynchronous else launched) - flight.started
         self._recent = self._recent.after(flight.decision, seconds)
         self._outbox.decoded(flight.decision.plan.n_tokens, seconds)
         self._advance(flight, outputs)
         if repeats:
-            self._sequel = self._commit(flight.sequel(tokens, landed))
+            self._sequel = self._commit(flight.sequel())
 
     def _would_repeat(self, flight: Flight) -> bool:
-        """Whether the scheduler would choose the same batch again, unless a stream ends."""
+        """Whether the same batch would be chosen again. A stream that then ends wastes a token."""
         alone = len(flight.members) == len(self._roster.continuations) and not self._background
         if not (self._can.asynchronous and alone and flight.is_plain):
             return False
@@ -168,8 +167,5 @@ class SlotLoop:
     def _take(self, own: Continuation, draw: Draw, _: None = None) -> None:
         own.sequence.phase = Phase.DECODE
         own.take(draw)
-        if draw.error:
-            self._roster.end(own, Failure(own.task.id, str(draw.error), bad_input=True))
-        else:
-            self._kv.trim(own.sequence)
-            self._unspelled.append(own)
+        self._kv.trim(own.sequence)
+        self._unspelled.append(own)

@@ -82,10 +82,9 @@ def _install():
         while reached >= int(_fault("hold-at") or 10**9):
             time.sleep(0.01)
 
-    @_before(Engine, "launch_again")
-    def decode_again(engine, tokens):
-        pairs = zip(latest[0].chunks, tokens, strict=True)
-        chunks = [own._replace(position=own.position + 1, tokens=[token]) for own, token in pairs]
+    @_before(Engine, "collect_and_repeat")
+    def decode_again(engine, _pick):
+        chunks = [own._replace(position=own.position + 1) for own in latest[0].chunks]
         decode(engine, latest[0]._replace(chunks=chunks))
 
     @_before(PromptTokenizer, "tokenize")

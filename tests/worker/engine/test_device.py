@@ -1,12 +1,13 @@
 """The engine on a simulated GPU, and what we assume of llama.cpp's structures there."""
 
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_int64, c_size_t, c_void_p, sizeof
 
 import llama_cpp
 import numpy as np
 import pytest
 
 from tests.engines import engine_of, spec_of
+from tests.tiny import tiny_model
 from worker.engine import top_k
 from worker.engine.devices import scratch_context
 from worker.engine.engine import Engine
@@ -62,11 +63,44 @@ def test_ggmls_tensors_are_laid_out_as_we_read_them():
             context, padded, 7, 0
         )
         read = top_k.GgmlTensor.from_address
+        assert read(row).name.endswith(b"(view)")
+        assert sizeof(top_k.GgmlTensor) + 32 == ggml("tensor_overhead", c_size_t)()  # with a header
         assert (read(row).view_src, read(padded).src[0], read(matrix).ne[:2]) == (
             padded,
             matrix,
             [7, 5],
         )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2", "gemma2"])
+def test_tokens_given_at_the_last_moment_count_as_any_others(tmp_path, architecture):
+    """The steps cross several rebuilds of the graph, as the cache fills."""
+    path = tiny_model(tmp_path / "m.gguf", architecture=architecture)
+
+    def run(repeats):
+        engine, seen = engine_of(spec_of(path, 8, 256, gpu=True)), []
+
+        def pick(outputs):
+            seen.append([outputs.row(5), np.sort(outputs.best[1]).ravel()])
+            return [int(outputs.row(n).argmax()) for n in range(7)]
+
+        engine.launch(Plan([Chunk(id, 0, [id], 1) for id in range(1, 8)], ()))
+        for position in range(1, 100):
+            if repeats:
+                engine.collect_and_repeat(pick)
+            else:
+                tokens = enumerate(pick(engine.collect()), 1)
+                engine.launch(Plan([Chunk(id, position, [token], 1) for id, token in tokens], ()))
+        return np.array([np.concatenate(step) for step in seen])
+
+    assert run(repeats=True) == pytest.approx(run(repeats=False), abs=1e-5)
+
+
+def test_an_error_in_picking_is_not_lost_inside_llama_cpp(tiny_path):
+    engine = engine_of(spec_of(tiny_path, 1, 256, gpu=True))
+    engine.launch(Plan([Chunk(0, 0, [1], 1)], ()))
+    with pytest.raises(ZeroDivisionError):
+        engine.collect_and_repeat(lambda _: [1 // 0])
 
 
 @pytest.mark.parametrize("gpu", [False, True])

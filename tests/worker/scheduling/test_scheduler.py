@@ -88,6 +88,12 @@ def test_a_step_stays_within_the_time_after_which_a_worker_counts_as_hung():
     assert 0 < step[0] * CPU_COSTS.prompt_token <= 0.1
 
 
+def test_a_stream_that_waits_for_its_draw_is_still_spared_a_long_prefill():
+    [beside] = steps([sequence(0, 9, 0, Phase.SAMPLING), prompt(1, 9000)], 1)
+    [alone] = steps([prompt(1, 9000)], 1)
+    assert beside[1] < alone[1]
+
+
 def test_a_prompt_stops_at_its_checkpoints():
     assert steps([prompt(0, 100, marks={30, 92})], 3) == [{0: 30}, {0: 62}, {0: 8}]
 

@@ -28,6 +28,7 @@ KINDS = {  # architecture, context, cells, settings, capabilities
     "dense, shifting": ("llama", 160, 512, {"context_shift": True}, {"n_spare": 3}),
     "hybrid": ("lfm2", 256, 256, {}, {}),
     "hybrid, separate": ("lfm2", 256, None, {"unified": False}, {}),
+    "recurrent": ("mamba", 256, None, {}, {}),
     "windowed": ("gemma2", 256, 256, {}, {}),
     "windowed, crowded": ("gemma2", 256, 256, {"n_ubatch": 256}, {}),
     "windowed, separate": ("gemma2", 256, None, {"unified": False}, {}),

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from protocol.model import NO_TOKEN
 from protocol.params import Params
-from protocol.results import Cancelled, Failure, Final, Partial, SlotSaved
+from protocol.results import Cancelled, Failure, Final, Partial, PromptScores, SlotSaved
 from protocol.tasks import Cancel, Completion, SlotSave
 from protocol.tokens import count, pack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
+from tests.tiny import tiny_model
 from worker.engine.constraints import Guide
 from worker.engine.top_k import DeviceTopK
 from worker.kv import slotfile
+from worker.sampling.batched import Rules
 from worker.sampling.chain import AnyChain
 from worker.slots.text import OutputText
 
@@ -49,7 +52,7 @@ def spy(monkeypatch, owner, name, before):
 def test_text_frames_and_masks_are_made_while_the_device_works(engine_and_spec, monkeypatch):
     engine, spec = engine_and_spec
     bench, busy, idle_work = Bench(engine, spec, GPU_COSTS), [False], []
-    for name, value in {"launch": True, "launch_again": True, "collect": False}.items():
+    for name, value in {"launch": True, "collect_and_repeat": True, "collect": False}.items():
         spy(monkeypatch, engine, name, lambda *_, value=value: busy.append(value))
     spy(monkeypatch, OutputText, "feed", lambda *_: busy[-1] or idle_work.append("text"))
     spy(monkeypatch, bench, "send", lambda *_: busy[-1] or idle_work.append("frame"))
@@ -122,3 +125,36 @@ def test_choices_compile_their_schema_once_and_share_its_failure(bench, monkeypa
     failures = bench.run(*(task(id, guide="start: nothing") for id in range(5, 9)), until=Failure)
     assert len(texts) == 2
     assert all(f.bad_input and "cannot be enforced" in f.message for f in failures)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_stream_that_is_left_no_token_in_a_repeated_step_fails_alone(
+    tmp_path, monkeypatch, architecture
+):
+    spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 4, 256, gpu=True)
+    bench, draw, steps = Bench(engine_of(spec), spec, GPU_COSTS), Rules.draw, iter(range(99))
+    monkeypatch.setattr(
+        Rules, "draw", lambda *own: [draw(*own)[0], NO_TOKEN] if next(steps) == 5 else draw(*own)
+    )
+    results = bench.run(task(1), task(2), until=Final | Failure)
+    assert [(type(r), r.id) for r in results if isinstance(r, Final | Failure)] == [
+        (Failure, 2),
+        (Final, 1),
+    ]
+
+
+def test_scoring_a_prompt_that_fills_a_shifting_context_changes_no_token(tmp_path):
+    spec = spec_of(
+        tiny_model(tmp_path / "m.gguf", architecture="lfm2"), 1, 100, 256, context_shift=True
+    )
+    bench, plain = Bench(engine_of(spec), spec, GPU_COSTS), task(4, temperature=0)
+    plain = replace(plain, tokens=pack(range(99)))
+    runs = [bench.run(own, until=Final) for own in (plain, replace(plain, id=8, score_prompt=True))]
+    first, second = (b"".join(r.tokens for r in own if isinstance(r, Partial)) for own in runs)
+    assert first == second
+    assert [len(r.scores) for r in runs[1] if isinstance(r, PromptScores)] == [99]
+
+
+def test_a_new_gateway_may_use_the_ids_of_tasks_whose_caches_are_kept(bench):
+    for slot in (0, 1):
+        assert bench.run(replace(task(1), slot=slot), until=Final)[-1].id == 1
