@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 OURS, PEER, BARE = "slotpool", "llama-server", "bare loop"
+_OUTCLASSED = 1.5
 
 
 class Metric(NamedTuple):
@@ -83,8 +84,21 @@ class Result:
 
 def best(series: Sequence[Series], family: str, metric: Metric) -> tuple[Series, float]:
     """The family's variant with the best median of this metric, and that median."""
-    medians = [(own, median(own.values[metric.name])) for own in series if own.family == family]
+    runs = [(own, own.values[metric.name]) for own in series if own.family == family]
+    n_runs = max(len(values) for _, values in runs)  # an outclassed variant has fewer
+    medians = [(own, median(values)) for own, values in runs if len(values) == n_runs]
     return (min if metric.lower_is_better else max)(medians, key=lambda pair: pair[1])
+
+
+def outclassed(own: Series, series: Sequence[Series], targets: Sequence[Target]) -> bool:
+    """Whether another variant is so much better, by every target, that one run is enough."""
+
+    def behind(metric: Metric) -> bool:
+        ratio = median(own.values[metric.name]) / best(series, own.family, metric)[1]
+        return (ratio if metric.lower_is_better else 1 / ratio) > _OUTCLASSED
+
+    metrics = [target.metric for target in targets if target.against == own.family]
+    return bool(metrics) and all(map(behind, metrics))
 
 
 def judge(target: Target, series: Sequence[Series]) -> Verdict:

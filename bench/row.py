@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from bench.report import Metric, Result, Series, Target, judge
+from bench.report import Metric, Result, Series, Target, judge, outclassed
 
 Sample = dict[Metric, float]
 
@@ -30,6 +30,8 @@ def run(name: str, row: Row, n_runs: int) -> Result:
     series = [Series(contender.family, contender.variant, {}) for contender in row.contenders]
     turns = list(zip(row.contenders, series, strict=True))
     for number in range(n_runs):
+        if number == 1:
+            turns = [turn for turn in turns if not outclassed(turn[1], series, row.targets)]
         first = number % len(turns)
         for contender, own in turns[first:] + turns[:first]:
             for metric, value in contender.measure(Random(number)).items():

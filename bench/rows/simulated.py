@@ -129,6 +129,8 @@ def _contender(
             return [await client.post(COMPLETION, ask) for ask in asks]
 
         clients, path = script(rng), Path(folder.name, counts.name)
+        if "json_schema" in clients[0][0]:  # whatever is built at a first schema
+            await client.post(COMPLETION, clients[0][0] | {"json_schema": {"type": "boolean"}})
         beside = uncounted and await client.start(COMPLETION, uncounted)
         if beside:
             await beside.flowing(1)

@@ -85,3 +85,15 @@ def test_the_plot_puts_a_miss_left_of_the_target_and_a_success_right_of_it():
     svg = ElementTree.fromstring(plot.draw("R&D", [result]))
     missed, met = ((float(bar.get("x")), float(bar.get("width"))) for bar in svg.findall("{*}rect"))
     assert (sum(missed), missed[1]) == met
+
+
+def test_only_a_variant_far_behind_on_every_target_is_dropped_after_its_first_run():
+    def contender(family, variant, rate, wait):
+        return row.Contender(family, variant, lambda _: {RATE: rate, WAIT: wait})
+
+    peers = [
+        contender(PEER, *own) for own in [("a", 100, 5), ("b", 80, 6), ("c", 9, 1), ("d", 9, 9)]
+    ]
+    targets = [Target(RATE, 1, PEER), Target(WAIT, 1, PEER)]
+    result = row.run("", row.Row("", [contender(OURS, "", 1, 1), *peers], targets), 3)
+    assert [len(own.values["rate"]) for own in result.series] == [3, 3, 3, 3, 1]

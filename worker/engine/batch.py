@@ -55,8 +55,5 @@ class Batch:
         self._wanted[:n] = wanted
         return self._struct
 
-    def advance(self, tokens: list[int]) -> Pointer:
-        """The last batch, which had one token for each sequence, a position further on."""
+    def set_tokens(self, tokens: list[int]) -> None:
         self._tokens[: len(tokens)] = tokens
-        self._positions[: len(tokens)] += 1
-        return self._struct

@@ -60,17 +60,20 @@ class Engine:
             self._apply_adapters(plan.scales)
         self._decode(self._batch.fill(plan.chunks))
 
-    def collect_and_repeat(self, pick: Callable[[Outputs], list[int]]) -> None:
+    def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
+        n_rows, batch = self._batch.n_outputs, self._batch.fill(plan.chunks)
         if self._top_k and self._decodes_ahead:
-            n_rows = self._batch.n_outputs
-            batch = self._batch.advance([0] * n_rows)
-            self._top_k.decode_ahead(partial(self._decode, batch), n_rows, pick)
+            self._top_k.decode_ahead(partial(self._decode, batch), n_rows, len(plan.chunks), pick)
         else:
-            self._decode(self._batch.advance(pick(self.collect())))
+            self._batch.set_tokens(pick(self._collect(n_rows)))
+            self._decode(batch)
 
     def collect(self) -> Outputs:
+        return self._collect(self._batch.n_outputs)
+
+    def _collect(self, n_rows: int) -> Outputs:
         if self._top_k:
-            self._top_k.collect(self._batch.n_outputs)
+            self._top_k.collect(n_rows)
             return self._top_k
         pointer = llama_cpp.llama_get_logits(self._context)
         if (where := ctypes.addressof(pointer.contents)) != self._logits_address:

@@ -113,8 +113,11 @@ class Decoder(Protocol):
     def launch(self, plan: Plan) -> None:
         """Its cells must be free, and only its last pass may have outputs."""
 
-    def collect_and_repeat(self, pick: Callable[[Outputs], list[int]]) -> None:
-        """Wait for a plan of one token a sequence, and launch it again with those picked."""
+    def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
+        """Launch a plan of one token and output a sequence, for the adapters of the running one.
+
+        Its tokens are those that `pick` makes of the running plan's outputs.
+        """
 
     def collect(self) -> Outputs:
         """Wait for the launched plan."""

@@ -118,11 +118,15 @@ class DeviceTopK:
         return row
 
     def decode_ahead(
-        self, decode: Callable[[], None], n_rows: int, pick: Callable[[Outputs], list[int]]
+        self,
+        decode: Callable[[], None],
+        n_rows: int,
+        n_tokens: int,
+        pick: Callable[[Outputs], list[int]],
     ) -> None:
         """Begin the next decode while the last still runs, and give it its tokens late.
 
-        llama.cpp needs none to find cells, build a graph and fill masks. Then it asks each row's
+        llama.cpp needs none to find cells, build a graph and fill masks. Then it asks each token's
         sampler for inputs. On the last such call we wait for the device, pick, and write them in.
         """
         # A new graph overwrites the old one's descriptions, but not yet their data.
@@ -130,7 +134,7 @@ class DeviceTopK:
         for tensor in kept:
             tensor.view_src = None
         last, storage = _Tensors(*map(ctypes.addressof, kept)), _storage(self._built.ids)
-        tokens, calls_left = (c_int32 * n_rows)(), [*range(n_rows)]
+        tokens, calls_left = (c_int32 * n_tokens)(), [*range(n_tokens)]
         outcome: list[BaseException | None] = []
 
         def on_input(_sampler: int) -> None:
@@ -141,7 +145,7 @@ class DeviceTopK:
                     raise EngineError("llama.cpp moved a step's outputs before they were read")
                 self._wait_for(last, n_rows)
                 tokens[:] = [*pick(self)]
-                _upload(self._built.tokens, tokens, 0, 4 * n_rows)
+                _upload(self._built.tokens, tokens, 0, 4 * n_tokens)
                 outcome.append(None)
             except BaseException as error:  # it could not cross llama.cpp's frames
                 outcome.append(error)

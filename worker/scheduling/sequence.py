@@ -6,6 +6,7 @@ from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
+from protocol.model import NO_TOKEN
 from protocol.tasks import Scales
 
 
@@ -56,6 +57,10 @@ class Sequence:
     @property
     def n_pending(self) -> int:
         return len(self.tokens) - self.n_computed
+
+    @property
+    def first_pending(self) -> int:
+        return self.tokens[self.n_computed] if self.n_pending else NO_TOKEN
 
     @property
     def n_reusable(self) -> int:

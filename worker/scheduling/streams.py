@@ -34,9 +34,11 @@ def stream_chunks(
     return chunks
 
 
-def drafts_would_pay(streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int) -> bool:
-    """For streams whose next token is not drawn yet, and whose drafts follow that."""
-    wide = [s for s in streams if s.draft]
+def wider_would_pay(streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int) -> bool:
+    """Than one token each, for streams of which some have yet to draw that."""
+    wide = [s for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
+    if any(s.n_pending > WIDEST for s in wide):
+        return True
     return bool(wide) and _best_width(streams, wide, costs, can, n_free)[0] > 1
 
 

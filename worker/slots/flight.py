@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from worker.engine.interface import HostRows, Outputs
+from worker.engine.interface import Capabilities, HostRows, Logits, Outputs
 from worker.engine.plan import Chunk, Plan
 from worker.sampling.draws import Draw, Draws
 from worker.scheduling.scheduler import Decision
@@ -13,33 +13,25 @@ from worker.slots.continuation import Continuation
 
 
 class Flight:
-    def __init__(self, decision: Decision, members: list[Continuation], started: float) -> None:
+    def __init__(self, decision: Decision, members: list[Continuation]) -> None:
         """There is a member for each chunk."""
-        self.decision, self.members, self.started = decision, members, started
-        self.landed = started
+        self.decision, self.members = decision, members
+        self.started = self.landed = time.monotonic()
         self.quick: dict[Continuation, Draw] = {}
         self.slow: dict[Continuation, Draw] = {}  # to be drawn beside the loop
         self.prompts: list[tuple[Continuation, range]] = []  # with the rows that score them
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether every member is a stream that gets just one token, and then has room for more."""
-        if self.prompts or self.decision.plan.n_tokens != len(self.quick):
-            return False
-        return all(
-            d.room > 1 and d.sampler.batches and not d.sampler.guide for d in self.quick.values()
-        )
+        self._slow_rows: dict[Continuation, list[Logits]] = {}
 
     def prepare(self, ending: frozenset[int], *, asynchronous: bool) -> None:
         """All that does not depend on the logits, grammars' masks included."""
         end = 0
         for own, chunk in zip(self.members, self.decision.plan.chunks, strict=True):
             sequence, first, end = own.sequence, end, end + chunk.n_outputs
-            draws = chunk.n_outputs and sequence.phase is Phase.DECODE
+            draws = sequence.phase is Phase.DECODE
             if sequence.phase is Phase.PREFILL:
                 self.prompts.append((own, range(first, end if sequence.scores_prompt else first)))
-                draws, first = not sequence.n_pending and own.room > 0, end - 1
-            if draws:
+                draws, first = own.room > 0, end - 1
+            if draws and not sequence.n_pending:
                 draft = chunk.tokens[len(chunk.tokens) - (end - first - 1) :]
                 self.quick[own] = Draw(own.sampler, first, draft, own.room)
         # GBNF waits for another process. A whole row takes a millisecond or two, which is better
@@ -51,22 +43,43 @@ class Flight:
         self._ending = ending
         self.draws = Draws(list(self.quick.values()), ending)
 
-    def next_tokens(self, outputs: Outputs) -> list[int]:
-        """For a plain flight. A stream that has no token will fail, and any may stand in for it."""
+    def sequel(self, can: Capabilities) -> "Flight | None":
+        """The same streams with one token each, if that can be planned before any is drawn.
+
+        One whose slow draw is not done brings a filler, so that the batch keeps its shape, or is
+        left out where its cache could not drop that. Where most have a grammar or a slow draw, it
+        is better to wait for their tokens.
+        """
+        plan, members = self.decision.plan, self.members
+        if self.prompts or plan.n_tokens > len(members) or any(own.room < 2 for own in members):
+            return None
+        n_plain = sum([own.sampler.batches and not own.sampler.guide for own in self.quick])
+        if 2 * n_plain < len(members):
+            return None
+        if not can.rewinds:
+            members = [own for own in members if own in self.quick or own.sequence.n_pending]
+            if len(members) < len(self.members) and not can.unified:
+                return None
+        chunks = [Chunk(own.sequence.id, own.sequence.n_computed, [0], 1) for own in members]
+        return Flight(Decision(Plan(chunks, plan.scales), has_streams=True), members)
+
+    def take_outputs(self, outputs: Outputs) -> None:
+        """What the draws need of them, so that the next launch may overwrite them."""
         self.landed = time.monotonic()
-        return [max(token, 0) for token in self.draws.pick(outputs)]
+        for own, draw in self.slow.items():
+            rows = range(draw.row, draw.row + 1 + len(draw.draft))
+            self._slow_rows[own] = [outputs.row(row).copy() for row in rows]
 
-    def sequel(self) -> "Flight":
-        """The same batch, a position further on."""
-        plan = self.decision.plan
-        chunks = [
-            Chunk(chunk.sequence, chunk.position + 1, draw.tokens or [0], 1)
-            for chunk, draw in zip(plan.chunks, self.quick.values(), strict=True)
-        ]
-        return Flight(Decision(Plan(chunks, plan.scales), True), self.members, self.landed)
+    def tokens_for(self, sequel: "Flight", outputs: Outputs) -> list[int]:
+        """A stream that is left no token will fail, and any may stand in for it."""
+        self.take_outputs(outputs)
+        sequel.started, picked = self.landed, self.draws.pick(outputs)
+        if len(picked) < len(sequel.members):
+            by_member = dict(zip(self.quick, picked, strict=True))
+            picked = [by_member.get(own, own.sequence.first_pending) for own in sequel.members]
+        return picked if min(picked) >= 0 else [max(token, 0) for token in picked]
 
-    def detached(self, draw: Draw, outputs: Outputs) -> Callable[[], None]:
-        """A slow draw, with copies of its rows, as work for another thread."""
-        rows = [outputs.row(draw.row + n).copy() for n in range(1 + len(draw.draft))]
-        draw.row = 0
-        return partial(Draws([draw], self._ending).finish, HostRows(rows))
+    def slow_work(self, own: Continuation) -> Callable[[], None]:
+        """For another thread."""
+        self.slow[own].row = 0
+        return partial(Draws([self.slow[own]], self._ending).finish, HostRows(self._slow_rows[own]))

@@ -12,7 +12,7 @@ from worker.sampling.drafts import Drafter, Wish
 from worker.sampling.draws import Draw
 from worker.scheduling.scheduler import Decision, Recent, schedule
 from worker.scheduling.sequence import Phase
-from worker.scheduling.streams import drafts_would_pay
+from worker.scheduling.streams import wider_would_pay
 from worker.slots.background import Background
 from worker.slots.continuation import Continuation, Language
 from worker.slots.flight import Flight
@@ -94,12 +94,10 @@ class SlotLoop:
             return None
         if not self._can.asynchronous:
             self._outbox.send_before(decision.prefill_seconds or self._recent.stream_seconds)
-        started = time.monotonic()
-        self._engine.launch(decision.plan)
         by_id = {own.sequence.id: own for own in self._roster.continuations.values()}
-        return self._commit(
-            Flight(decision, [by_id[c.sequence] for c in decision.plan.chunks], started)
-        )
+        flight = Flight(decision, [by_id[chunk.sequence] for chunk in decision.plan.chunks])
+        self._engine.launch(decision.plan)
+        return self._commit(flight)
 
     def _commit(self, flight: Flight) -> Flight:
         for own, chunk in zip(flight.members, flight.decision.plan.chunks, strict=True):
@@ -125,44 +123,51 @@ class SlotLoop:
         for own, _ in flight.prompts:
             if self._drafter and not own.sequence.n_pending and own.room > 1:
                 self._drafter.read(own.sequence)
-        if repeats := self._would_repeat(flight):
-            self._engine.collect_and_repeat(flight.next_tokens)
-            outputs: Outputs = HostRows([])  # all that was wanted of them is picked
+        if sequel := self._sequel_of(flight):
+            self._engine.launch_behind(sequel.decision.plan, partial(flight.tokens_for, sequel))
+            outputs: Outputs = HostRows([])  # all that was wanted of them is taken
         else:
-            outputs, flight.landed = self._engine.collect(), time.monotonic()
+            flight.take_outputs(outputs := self._engine.collect())
         seconds = (flight.landed if self._can.asynchronous else launched) - flight.started
         self._recent = self._recent.after(flight.decision, seconds)
         self._outbox.decoded(flight.decision.plan.n_tokens, seconds)
         self._advance(flight, outputs)
-        if repeats:
-            self._sequel = self._commit(flight.sequel())
+        if sequel:
+            self._sequel = self._commit(sequel)
+        elif flight.slow:
+            seconds = self._recent.stream_seconds * (_SLOW_DRAWS if flight.quick else 1)
+            self._background.wait([own.task.id for own in flight.slow], seconds)
+            self._roster.finish_background()
 
-    def _would_repeat(self, flight: Flight) -> bool:
-        """Whether the same batch would be chosen again. A stream that then ends wastes a token."""
-        alone = len(flight.members) == len(self._roster.continuations) and not self._background
-        if not (self._can.asynchronous and alone and flight.is_plain):
-            return False
-        if self._drafter and self._drafter.uses_device:
-            return False
-        self._draft(flight.members)
-        streams, n_free = [own.sequence for own in flight.members], self._kv.n_free
-        pay = drafts_would_pay(streams, self._costs, self._can, n_free)
-        return not pay and self._kv.reserve(len(streams))
+    def _sequel_of(self, flight: Flight) -> Flight | None:
+        """The next step, if the scheduler would agree. A stream that ends wastes a token."""
+        if not self._can.asynchronous or (self._drafter and self._drafter.uses_device):
+            return None
+        if self._roster.continuations.keys() != {own.task.id for own in flight.members}:
+            return None
+        if not (sequel := flight.sequel(self._can)):
+            return None
+        self._draft(sequel.members)
+        streams = [own.sequence for own in sequel.members]
+        if wider_would_pay(streams, self._costs, self._can, self._kv.n_free):
+            return None
+        for sequence in streams:
+            if sequence.phase is Phase.SAMPLING:
+                self._kv.trim(sequence)  # its last filler
+        return sequel if self._kv.reserve(len(streams)) else None
 
     def _advance(self, flight: Flight, outputs: Outputs) -> None:
         for own, rows in flight.prompts:
             own.prefilled([outputs.row(row).copy() for row in rows])
             self._unspelled.append(own)
-        for own, draw in flight.slow.items():
-            own.sequence.phase, work = Phase.SAMPLING, flight.detached(draw, outputs)
-            self._background.start(own.task.id, work, partial(self._take, own, draw))
         flight.draws.finish(outputs)
         for own, draw in flight.quick.items():
             self._take(own, draw)
-        if flight.slow:
-            seconds = self._recent.stream_seconds * (_SLOW_DRAWS if flight.quick else 1)
-            self._background.wait([own.task.id for own in flight.slow], seconds)
-            self._roster.finish_background()
+        for own, draw in flight.slow.items():
+            own.sequence.phase = Phase.SAMPLING
+            self._background.start(
+                own.task.id, flight.slow_work(own), partial(self._take, own, draw)
+            )
 
     def _take(self, own: Continuation, draw: Draw, _: None = None) -> None:
         own.sequence.phase = Phase.DECODE

@@ -59,7 +59,6 @@ def _install():
         if _fault("illegal") is not None and spec.settings.repack:
             _die(signal.SIGILL)
 
-    latest = []
     serving = []  # the decodes of a load reach positions too
 
     @_before(GatewayLink, "introduce")
@@ -67,8 +66,8 @@ def _install():
         serving.append(True)
 
     @_before(Engine, "launch")
-    def decode(_, plan):
-        latest[:] = [plan]
+    @_before(Engine, "launch_behind")
+    def decode(_, plan, *_pick):
         time.sleep(plan.n_tokens * float(_fault("seconds-a-token") or 0))
         if not serving:
             return
@@ -81,11 +80,6 @@ def _install():
             _die(signal.SIGABRT)
         while reached >= int(_fault("hold-at") or 10**9):
             time.sleep(0.01)
-
-    @_before(Engine, "collect_and_repeat")
-    def decode_again(engine, _pick):
-        chunks = [own._replace(position=own.position + 1) for own in latest[0].chunks]
-        decode(engine, latest[0]._replace(chunks=chunks))
 
     @_before(PromptTokenizer, "tokenize")
     def tokenize(_, pieces, *_options):

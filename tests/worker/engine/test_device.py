@@ -87,7 +87,9 @@ def test_tokens_given_at_the_last_moment_count_as_any_others(tmp_path, architect
         engine.launch(Plan([Chunk(id, 0, [id], 1) for id in range(1, 8)], ()))
         for position in range(1, 100):
             if repeats:
-                engine.collect_and_repeat(pick)
+                engine.launch_behind(
+                    Plan([Chunk(id, position, [0], 1) for id in range(1, 8)], ()), pick
+                )
             else:
                 tokens = enumerate(pick(engine.collect()), 1)
                 engine.launch(Plan([Chunk(id, position, [token], 1) for id, token in tokens], ()))
@@ -100,7 +102,7 @@ def test_an_error_in_picking_is_not_lost_inside_llama_cpp(tiny_path):
     engine = engine_of(spec_of(tiny_path, 1, 256, gpu=True))
     engine.launch(Plan([Chunk(0, 0, [1], 1)], ()))
     with pytest.raises(ZeroDivisionError):
-        engine.collect_and_repeat(lambda _: [1 // 0])
+        engine.launch_behind(Plan([Chunk(0, 1, [0], 1)], ()), lambda _: [1 // 0])
 
 
 @pytest.mark.parametrize("gpu", [False, True])

@@ -52,7 +52,7 @@ def spy(monkeypatch, owner, name, before):
 def test_text_frames_and_masks_are_made_while_the_device_works(engine_and_spec, monkeypatch):
     engine, spec = engine_and_spec
     bench, busy, idle_work = Bench(engine, spec, GPU_COSTS), [False], []
-    for name, value in {"launch": True, "collect_and_repeat": True, "collect": False}.items():
+    for name, value in {"launch": True, "launch_behind": True, "collect": False}.items():
         spy(monkeypatch, engine, name, lambda *_, value=value: busy.append(value))
     spy(monkeypatch, OutputText, "feed", lambda *_: busy[-1] or idle_work.append("text"))
     spy(monkeypatch, bench, "send", lambda *_: busy[-1] or idle_work.append("frame"))
@@ -158,3 +158,31 @@ def test_scoring_a_prompt_that_fills_a_shifting_context_changes_no_token(tmp_pat
 def test_a_new_gateway_may_use_the_ids_of_tasks_whose_caches_are_kept(bench):
     for slot in (0, 1):
         assert bench.run(replace(task(1), slot=slot), until=Final)[-1].id == 1
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_streams_of_another_kind_ride_in_repeated_steps_and_are_as_they_are_alone(
+    tmp_path, monkeypatch, architecture
+):
+    spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 8, 256, gpu=True)
+    engine, repeats = engine_of(spec), []
+    spy(monkeypatch, engine, "launch_behind", lambda plan, _: repeats.append(len(plan.chunks)))
+    odd = [
+        task(1, 40, top_k=0, min_p=0.3),
+        task(2, 40, guide='start: ("fixed" /[0-9]{4}/)+', top_k=3),
+    ]
+    odd += [task(3, 40, grammar="root ::= [a-f]+", top_k=3, ignore_eos=True)]
+    plain = [replace(task(id, 200, top_k=3), slot=id % 8) for id in range(4, 9)]
+    bench = Bench(engine, spec, GPU_COSTS)
+
+    def tokens(*tasks):
+        results = bench.run(*tasks, until=Final)
+        return [
+            b"".join(r.tokens for r in results if isinstance(r, Partial) and r.id == t.id)
+            for t in tasks
+        ]
+
+    tokens(replace(odd[2], id=9))  # the grammars' helper has started
+    together = tokens(*odd, *plain)
+    assert max(repeats) > len(plain)
+    assert together == [tokens(replace(own, id=own.id + 10))[0] for own in odd + plain]
