@@ -83,6 +83,7 @@ class Continuation:
         self._n_spelled = 0  # of those tokens
         self._mu: float | None = None
         self.n_generated = self.n_cached = self._n_drafted = self._n_accepted = 0
+        self.drafted_at = -1  # how many tokens had been generated at its latest draft
         self._stop_type = StopType.NONE
         self._failure: Failure | None = None
         self._shifted = self._exhausted = self._prompt_scores_due = False

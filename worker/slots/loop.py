@@ -78,14 +78,14 @@ class SlotLoop:
                 self._roster.preempt_youngest()
 
     def _draft(self, streams: list[Continuation]) -> None:
-        if self._drafter:
-            most = self._can.n_outputs_each - 1
-            wishes = [
-                Wish(
-                    own.sequence, p := own.task.params, min(p.speculative_n_max, own.room - 1, most)
-                )
-                for own in streams
-            ]
+        """A stream that has sat a step out keeps its draft."""
+        most, wishes = self._can.n_outputs_each - 1, []
+        for own in streams if self._drafter else ():
+            if own.drafted_at != own.n_generated:
+                own.drafted_at, params = own.n_generated, own.task.params
+                longest = min(params.speculative_n_max, own.room - 1, most)
+                wishes.append(Wish(own.sequence, params, longest))
+        if self._drafter and wishes:
             for wish, draft in zip(wishes, self._drafter.draft(wishes), strict=True):
                 wish.sequence.draft = draft
 

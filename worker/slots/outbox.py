@@ -58,7 +58,7 @@ class Outbox:
         if self._urgent or (self._streams and seconds >= 2 * self.interval):
             self._send()
 
-    def send_if_due(self, within: float = 0.0) -> None:
+    def send_if_due(self, within: float) -> None:
         """`within` is the time until the next chance."""
         if (due_in := self.due_in) is not None and (not due_in or within > self.interval):
             self._send()
