@@ -22,7 +22,7 @@ Script = Callable[[Random], list[list[Ask]]]  # what each client asks, in order
 def one(rig: Rig) -> Row:
     n = rig.size(192, 16)
     contenders = _contenders(rig, Shape(4, 4096), lambda rng: [[Ask(words(rng, 8), n)]])
-    targets = [Target(RATE, 0.95, PEER), Target(RATE, 0.97, BARE), Target(RSS, 200)]
+    targets = [Target(RATE, 1, PEER), Target(RATE, 0.97, BARE), Target(RSS, 200)]
     return Row(f"one stream of {n} tokens", contenders, targets)
 
 
@@ -31,7 +31,7 @@ def eight(rig: Rig) -> Row:
     contenders = _contenders(
         rig, Shape(8, 4096), lambda rng: [[Ask(words(rng, 8), n)] for _ in range(8)]
     )
-    targets = [Target(RATE, 0.95, PEER), Target(RATE, None, BARE), Target(RSS, 200)]
+    targets = [Target(RATE, 1, PEER), Target(RATE, None, BARE), Target(RSS, 200)]
     return Row(f"8 streams of {n} tokens", contenders, targets)
 
 

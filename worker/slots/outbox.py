@@ -8,6 +8,8 @@ from worker.kv.manager import KvManager
 from worker.link import GatewayLink
 from worker.slots.continuation import Continuation
 
+_LONG_STEP = 2.5  # intervals
+
 
 class Outbox:
     """Tokens from the middle of streams may gather for an interval. All else leaves at once.
@@ -55,7 +57,7 @@ class Outbox:
 
     def send_before(self, seconds: float) -> None:
         """Send whatever cannot wait through a step that keeps the loop for so long."""
-        if self._urgent or (self._streams and seconds >= 2 * self.interval):
+        if self._urgent or (self._streams and seconds >= _LONG_STEP * self.interval):
             self._send()
 
     def send_if_due(self, within: float) -> None:
