@@ -9,10 +9,11 @@ from pathlib import Path
 from random import Random
 
 from bench.client import COMPLETION, BadReply, Client, Json, Reply, total
-from bench.hollow_model import N_VOCAB, write_hollow_model
+from bench.hollow_model import write_hollow_model
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape, served, warmed
 from bench.row import Contender, Row, Sample
+from bench.shapes import SHAPES
 from tests.simgpu.device import Counts, SimulatedGpus
 
 RATE = Metric("tokens/s")
@@ -90,7 +91,7 @@ def whole_rows(rig: Rig) -> Row:
 
 
 def _tokens(rng: Random, n: int) -> list[int]:
-    return [rng.randrange(300, N_VOCAB) for _ in range(n)]
+    return [rng.randrange(300, SHAPES["thin-8b"].n_vocab) for _ in range(n)]
 
 
 def _ask(rng: Random, prompt: list[int], n_tokens: int) -> Json:
@@ -121,7 +122,7 @@ def _contender(
 ) -> Contender:
     model, counts = Path(folder.name, "thin8b.gguf"), Path(folder.name, "counts")
     if not model.exists():
-        write_hollow_model(model)
+        write_hollow_model(model, SHAPES["thin-8b"])
         counts.touch()
 
     async def workload(client: Client, rng: Random) -> Sample:
