@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 from typing import NamedTuple, TypeVar
@@ -19,13 +20,17 @@ from bench.prompts import varied
 from bench.report import OURS, PEER
 from bench.row import Contender, Sample
 from protocol.messages import Status
-from worker.launcher import host, sizing
-from worker.launcher.facts import Gpu, ModelFiles
-from worker.launcher.placement import group_gpus, place
-from worker.models.header import read_header
+from worker.launcher import host
+from worker.launcher.facts import Gpu
+from worker.launcher.launcher import choose
+from worker.launcher.placement.cores import Claim, allot
+from worker.launcher.placement.groups import chosen_gpus
+from worker.launcher.placement.layout import Group
+from worker.launcher.visibility import isolated
 from worker.models.resolve import resolve
 from worker.settings.model import ModelSettings
 from worker.settings.spec import GatewayAddress, Placement, Spec
+from worker.settings.values import AUTO
 
 T = TypeVar("T")
 Workload = Callable[[Client, Random], Awaitable[Sample]]
@@ -62,9 +67,14 @@ class Rig:
         return quick if self.quick else full
 
     def placements(self, n_workers: int) -> list[Placement]:
-        """Where slotpool puts so many workers."""
-        groups = group_gpus(ModelSettings(workers=n_workers), self.gpus)
-        return place([(group, self.threads) for group in groups], host.available_cpus())
+        """Where slotpool puts so many workers of a model that one GPU holds."""
+        settings = ModelSettings(threads=self.threads or AUTO)
+        usable: list[Group] = [(gpu,) for gpu in chosen_gpus(settings, self.gpus) if not gpu.error]
+        claims = [Claim(settings, own, not own) for own in islice(cycle(usable or [()]), n_workers)]
+        return [
+            replace(isolated(claim.gpus), cores=cores.cpus, threads=cores.threads)
+            for claim, cores in zip(claims, allot(claims, host.available_cpus()), strict=True)
+        ]
 
     def slotpool_command(self, model: Path, n_workers: int, *flags: object) -> Command:
         threads = ("-t", self.threads) if self.threads else ()
@@ -74,7 +84,7 @@ class Rig:
         """A llama-server in the place of each worker."""
         commands: list[Command] = []
         for placed in self.placements(n_workers):
-            confined = ["env", f"CUDA_VISIBLE_DEVICES={placed.cuda_visible}"]
+            confined = ["env", *map("=".join, placed.environment)]
             confined += ["taskset", "-c", ",".join(map(str, placed.cores))]
             devices = ("-dev", ",".join(placed.devices)) if placed.devices else ()
             commands.append(
@@ -105,11 +115,8 @@ class Rig:
         settings = ModelSettings(
             model=str(model), n_slots=shape.n_slots, n_ctx=shape.n_ctx, kv_unified=unified
         )
-        group = group_gpus(replace(settings, workers=1), self.gpus)[0]
-        room = sum(gpu.free - sizing.GPU_MARGIN for gpu in group) or host.available_memory()
-        files = ModelFiles(str(model), read_header(model))
-        [placed] = self.placements(1)
-        sizes = sizing.fit(settings, files, [room], bool(group), placed.kv_rows)
+        choice = uvloop.run(choose([replace(settings, workers=1)]))
+        sizes, [placed] = choice.arrangement.workers[0][0].sizes, self.placements(1)
         status = Status(settings.name, 0, "", placed.label)
         return Spec(status, GatewayAddress(""), str(model), settings, sizes, placed)
 
@@ -145,5 +152,5 @@ def as_worker(spec: Spec, job: Callable[..., T], *arguments: object) -> T:
 
 
 def _confine(placed: Placement) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = placed.cuda_visible
+    os.environ.update(placed.environment)
     os.sched_setaffinity(0, placed.cores)

@@ -26,7 +26,7 @@ from gateway.settings import Presentation, ServerSettings
 from protocol.params import Params
 from worker.launcher.discovery import list_devices
 from worker.launcher.facts import LaunchError
-from worker.launcher.launcher import Launcher
+from worker.launcher.launcher import Launcher, choose
 from worker.launcher.signals import run_until_signal
 from worker.settings.command import Command, answer_help, read_command
 from worker.settings.flags import Given, SettingsError, build, values_for
@@ -111,6 +111,9 @@ def main() -> None:
             return
         command = parse(arguments)
         start_logging(build(LogSettings, command.shared))
+        if build(ServerSettings, command.shared).check:
+            print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
+            return
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream is a file
         uvloop.run(_serve(command))

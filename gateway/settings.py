@@ -58,6 +58,7 @@ class ServerSettings:
     config: Annotated[
         str, Option("a TOML file that lists several models", "--config", is_path=True)
     ] = ""
+    check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
     hosts: Annotated[
         tuple[str, ...],
         Option(

@@ -13,6 +13,7 @@ MOVED = {
     "worker.engine.sampler": "worker.sampling.sampler",
     "worker.engine.scores": "worker.sampling.scores",
     "worker.engine.splitting": "worker.scheduling.shapes",
+    "worker.launcher.sizing": "worker.launcher.placement.sizes",
     "worker.slots.drafting": "worker.sampling.drafts",
     "worker.slots.extend": "worker.sampling.draws",
     "worker.slots.generation": "worker.slots.continuation",

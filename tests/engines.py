@@ -41,8 +41,8 @@ def spec_of(
 ):
     if gpu:
         _plug_in_a_gpu()
-    sizes = Sizes(n_slots, n_ctx, n_cells or n_slots * n_ctx, unified, 512, n_ubatch, -gpu)
-    placement = Placement("CUDA0", ("CUDA0",)) if gpu else Placement()
+    sizes = Sizes(n_slots, n_ctx, n_cells or n_slots * n_ctx, unified, 512, n_ubatch)
+    placement = Placement("CUDA0", ("CUDA0",), ("CUDA0",)) if gpu else Placement()
     settings = ModelSettings(**EXACT | settings)
     return Spec(
         Status("", 0, "", ""), GatewayAddress(""), str(path), settings, sizes, placement, "", 2**24

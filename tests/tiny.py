@@ -50,6 +50,7 @@ def tiny_model(
     chat_template: str | None = None,
     metadata: Mapping[str, Value] | None = None,
     architecture: str = "llama",
+    tensors_a_part: int = 0,
 ) -> Path:
     """Write a `llama`, hybrid `lfm2`, recurrent `mamba`, windowed `gemma2` or `qwen3` reranker.
 
@@ -101,7 +102,7 @@ def tiny_model(
             "mamba": _make_recurrent,
         }
         changes[architecture](keys, tensors, rng)
-    return _write(path, keys | dict(metadata or {}), tensors, architecture)
+    return _write(path, keys | dict(metadata or {}), tensors, architecture, tensors_a_part)
 
 
 def _make_hybrid(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
@@ -177,9 +178,13 @@ def _matrix(rng: np.random.Generator, shape: tuple[int, int], gain: float) -> Fl
 
 
 def _write(
-    path: Path, metadata: Metadata, tensors: Mapping[str, Floats], architecture: str = "llama"
+    path: Path,
+    metadata: Metadata,
+    tensors: Mapping[str, Floats],
+    architecture: str = "llama",
+    a_part: int = 0,
 ) -> Path:
-    with closing(GGUFWriter(path, architecture)) as writer:
+    with closing(GGUFWriter(path, architecture, split_max_tensors=a_part)) as writer:
         add_metadata(writer, metadata)
         for name, tensor in tensors.items():
             writer.add_tensor(name, tensor)

@@ -8,4 +8,4 @@ from worker.engine.weights import Weights
 
 @cache
 def vocabulary_of(path):
-    return Vocabulary(Weights(str(path), ()))
+    return Vocabulary(Weights(str(path), [str(path)], ()))

@@ -15,7 +15,7 @@ from typing import Annotated
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
 from worker.launcher.facts import LaunchError
-from worker.launcher.launcher import Launcher
+from worker.launcher.launcher import Launcher, choose
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
 from worker.settings.command import Command, answer_help, read_command
@@ -38,6 +38,7 @@ class HostSettings:
         str, Option("write a set of keys to this folder, and exit", "--make-keys")
     ] = ""
     config: Annotated[str, Option("a TOML file that lists several models", "--config")] = ""
+    check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
 
 
 class _Host:
@@ -96,6 +97,9 @@ def main() -> None:
             print(make_keys(Path(settings.make_keys).expanduser()))
             return
         start_logging(build(LogSettings, command.shared))
+        if settings.check:
+            print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
+            return
         asyncio.run(_work(command, settings))
     except (SettingsError, LaunchError) as error:
         sys.exit(f"slotpool-worker: {error}")

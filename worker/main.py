@@ -11,19 +11,24 @@ from dataclasses import replace
 from typing import Protocol
 
 from protocol.messages import TOKENIZER, Feature, Hello, Pulse, State
-from worker.engine import devices
+from worker.engine import devices, native
 from worker.engine.engine import Engine
 from worker.engine.native import EngineError
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 from worker.link import GatewayLink, Refused
 from worker.models.errors import ModelError
+from worker.models.held import check_unchanged, fingerprint_of
 from worker.parent import Parent, Signal
+from worker.settings.model import Numa
 from worker.settings.spec import Spec
-from worker.slots.assembly import fingerprint_of, slot_loop
+from worker.slots.assembly import slot_loop
 from worker.slots.encoder import EncoderLoop
 from worker.tokenizer.loop import TokenizerLoop
 
+log = logging.getLogger(__name__)
+
+_NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}  # for --prio, as in llama-server
 # An encoder attends over its whole batch, so on a CPU each token of a large one costs more.
 _CPU_BATCH_TOKENS = 256
 _SWITCH_SECONDS = 0.0005  # for which a thread beside the loop may keep the interpreter from it
@@ -35,10 +40,11 @@ class Loop(Protocol):
 
 def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello]:
     status = replace(spec.status, state=State.READY, pid=os.getpid())
-    fingerprint = fingerprint_of(spec.path)
+    check_unchanged(spec)
+    fingerprint = fingerprint_of(spec, spec.path)
     if status.worker == TOKENIZER:
-        vocabulary = Vocabulary(Weights(spec.path, spec.settings.metadata_overrides))
-        return TokenizerLoop(link, vocabulary), Hello(status, fingerprint, None)
+        weights = Weights(spec.path, spec.parts(spec.path), spec.settings.metadata_overrides)
+        return TokenizerLoop(link, Vocabulary(weights)), Hello(status, fingerprint, None)
     engine = Engine(spec, spec.path)
     engine.warm_up()
     info = engine.info(fingerprint)
@@ -47,9 +53,23 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello]:
         n_tokens = engine.n_ubatch if whole else min(engine.n_ubatch, _CPU_BATCH_TOKENS)
         return EncoderLoop(link, engine, info, n_tokens), Hello(status, fingerprint, info)
     costs = engine.calibrate()
-    logging.getLogger(__name__).debug("measured %s", costs)
+    log.debug("measured %s", costs)
     loop, _ = slot_loop(link, engine, info, spec, costs)
     return loop, Hello(status, fingerprint, info, tuple(Feature), costs)
+
+
+def _take_cores(spec: Spec) -> None:
+    """Before any thread that computes is started, as those inherit it."""
+    settings = spec.settings
+    if spec.placement.cores:
+        os.sched_setaffinity(0, spec.placement.cores)
+    if settings.numa is not Numa.DISABLED:
+        native.use_numa(list(Numa).index(settings.numa))
+    try:
+        if settings.priority:
+            os.setpriority(os.PRIO_PROCESS, 0, _NICENESS[settings.priority])
+    except PermissionError:
+        log.warning("--prio %d has no effect: it needs CAP_SYS_NICE", settings.priority)
 
 
 def _watch_memory(names: tuple[str, ...]) -> Callable[[], Pulse]:
@@ -71,9 +91,9 @@ def main() -> None:
     spec = parent.read(Spec)
     if spec.verbose:
         logging.getLogger().setLevel(logging.DEBUG)
-    if spec.placement.cores:
-        os.sched_setaffinity(0, spec.placement.cores)
     try:
+        if spec.status.worker != TOKENIZER:
+            _take_cores(spec)
         link = GatewayLink(spec.route, parent.beat)
         with parent.beating():
             loop, hello = _load(spec, link)

@@ -81,8 +81,9 @@ class Parent:
             while not done.wait(BEAT_SECONDS):
                 self.beat()
 
-        threading.Thread(target=keep_beating, daemon=True).start()
+        (thread := threading.Thread(target=keep_beating, daemon=True)).start()
         try:
             yield
         finally:
             done.set()
+            thread.join()  # a beat must not fall within a long line

@@ -1,36 +1,43 @@
-"""Short-lived children: fetch and check a model, or list devices.
+"""Short-lived children: fetch and check a model, list devices, or place models on them.
 
-Either may load the native library, take much memory or crash, so neither runs in the launcher.
+Each may load the native library, take much memory or crash, so none runs in the launcher.
+Each imports only the libraries that it needs.
 """
 
+import logging
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from protocol.codec import encode
 from protocol.model import Pooling, Purpose
 from worker.launcher.facts import Gpu, LaunchError, ModelFiles, Sighting
 from worker.launcher.host import cores_near
+from worker.launcher.placement.arrange import arrange
+from worker.launcher.placement.layout import Arrangement
+from worker.launcher.planning import Question
 from worker.models.errors import ModelError
 from worker.models.header import Header, read_header
-from worker.models.resolve import resolve
 from worker.parent import Parent, Signal
 from worker.settings.model import ModelSettings
 
 
 def _model(settings: ModelSettings) -> ModelFiles:
+    from worker.models.resolve import resolve
+
     def find(path: str, repo: str, file: str = "") -> Path:
         return resolve(
             path=path, repo=repo, file=file, token=settings.hf_token, offline=settings.offline
         )
 
-    for adapter in settings.all_adapters:
-        read_header(Path(adapter.path))
+    adapters = tuple(read_header(Path(adapter.path)) for adapter in settings.all_adapters)
     path = find(settings.model, settings.hf_repo, settings.hf_file)
     _check_purpose(settings, path, header := read_header(path))
     if not (settings.draft_model or settings.draft_hf_repo):
-        return ModelFiles(str(path), header)
+        return ModelFiles(str(path), header, adapters=adapters)
     draft = find(settings.draft_model, settings.draft_hf_repo)
-    return ModelFiles(str(path), header, str(draft), read_header(draft))
+    return ModelFiles(str(path), header, str(draft), read_header(draft), adapters)
 
 
 def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
@@ -46,24 +53,36 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
 
 
 def _devices() -> Sighting:
-    from worker.engine import devices  # a cached model is found without the native library
+    from worker.engine import devices
     from worker.engine.native import EngineError
 
     try:
         seen = devices.list_gpus()
     except EngineError as error:
         raise LaunchError(str(error)) from None
-    gpus = (
-        Gpu(d.name, d.description, d.free, cores_near(d.pci_id), kv_rows=d.kv_rows) for d in seen
-    )
-    return Sighting(tuple(gpus), devices.has_cuda_backend())
+    gpus = (Gpu(**device._asdict(), cores=cores_near(device.pci_id)) for device in seen)
+    return Sighting(tuple(gpus), tuple(devices.backends()))
+
+
+def _layout(question: Question) -> Arrangement:
+    from worker.launcher.measuring import Measurer
+
+    logging.getLogger("llama.cpp").setLevel(logging.ERROR)  # the workers will say it all again
+    return arrange(question.demands, question.machine, Measurer(question.shown, question.held))
 
 
 def main() -> None:
-    wants_model = sys.argv[1] == "model"
-    parent = Parent(relayed=not wants_model)
+    topic = sys.argv[1]
+    parent = Parent(relayed=topic != "model")
+    probes: dict[str, Callable[[], object]] = {
+        "model": lambda: _model(parent.read(ModelSettings)),
+        "devices": _devices,
+        "layout": lambda: _layout(parent.read(Question)),
+    }
     try:
-        answer = _model(parent.read(ModelSettings)) if wants_model else _devices()
+        # Only a hung driver makes looking at devices slow. The others may rightly take any time.
+        with nullcontext() if topic == "devices" else parent.beating():
+            answer = probes[topic]()
     except (ModelError, LaunchError) as error:
         parent.tell(Signal.FAILED, str(error))
         sys.exit(1)

@@ -1,6 +1,7 @@
 """The command: how it fails, and how it is installed."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from worker.models.resolve import resolve
 
 
 def failure(*flags):
-    """The command's one line. Its children carry a mark, by which any left behind are found."""
+    """The command's one line, after any table. A mark finds the children left behind."""
     mark = str(free_port())
     with Command(BIN / "slotpool", "--port", mark, *flags, env={"TEST_MARK": mark}) as command:
         assert command.wait() != 0
@@ -26,7 +27,7 @@ def failure(*flags):
         for p in psutil.process_iter(["environ"])
         if (p.info["environ"] or {}).get("TEST_MARK") == mark
     ]
-    [line] = command.log.splitlines()
+    [line] = re.sub(r"(?s)^model  .*keep conversations.\n", "", command.log).splitlines()
     return line
 
 

@@ -17,6 +17,15 @@ from scripts import native
 
 _FOLDER = Path(__file__).parent
 _COUNTS = struct.Struct("4q")
+CARDS = {  # by their gigabytes, with the MiB that each has free
+    "8": (7500,),
+    "24": (23500,),
+    "2x24": (23500,) * 2,
+    "4x24": (23500,) * 4,
+    "24+12": (23500, 11500),
+    "80": (80500,),
+    "8x80": (80500,) * 8,
+}
 
 
 class Counts(NamedTuple):
@@ -43,6 +52,9 @@ class SimulatedGpus:
     token_us: int = 50  # and this much later for each token
     gb_s: int = 25  # between host and device
     kv_rows: bool = True  # cards before Turing lack this attention
+    backend: str = "CUDA"  # or ROCm, or Vulkan
+    n_integrated: int = 0  # the first cards
+    hidden_mib: int = 0  # that a card reports as free, and does not give
     counts: Path | None = None  # an existing file, for `Counts.read`
 
     @property
@@ -52,6 +64,9 @@ class SimulatedGpus:
             "GGML_BACKEND_PATH": str(plug_in()),
             "PATH": f"{_FOLDER}{os.pathsep}{os.environ['PATH']}",  # for nvidia-smi
             "SIM_MIB": ",".join(map(str, self.mib)),
+            "SIM_BACKEND": self.backend,
+            "SIM_INTEGRATED": str(self.n_integrated),
+            "SIM_HIDDEN_MIB": str(self.hidden_mib),
             "SIM_COMPUTE": str(int(self.computes)),
             "SIM_STEP_US": str(self.step_us),
             "SIM_TOKEN_US": str(self.token_us),

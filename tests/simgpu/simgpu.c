@@ -1,4 +1,4 @@
-// A simulated NVIDIA GPU, as a ggml plug-in. Its memory is limited and is not the host's, its
+// A simulated GPU, as a ggml plug-in. Its memory is limited and is not the host's, its
 // graphs end some time after their launch, and no result can be read before a synchronisation.
 // device.py lists the settings.
 #define _GNU_SOURCE
@@ -24,6 +24,8 @@ typedef struct {
     struct ggml_backend_device device;
     struct ggml_backend_buffer_type buffer_type;
     char name[16];
+    char pci_id[16];
+    bool integrated;
     size_t total, used;
     int64_t busy_until;
 } Gpu;
@@ -49,6 +51,8 @@ static size_t n_gpus, n_buffers;
 static Buffer *buffers[1024];
 static bool computes, lacks_kv_rows;
 static double step_us, token_us, bytes_per_us;
+static size_t hidden; // bytes that a device reports as free, and does not give
+static const char *maker = "CUDA";
 static float noise[2 * NOISE];
 static struct ggml_backend_reg registry;
 
@@ -124,7 +128,7 @@ static size_t type_alignment(ggml_backend_buffer_type_t type) { return 128; }
 
 static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t n) {
     Gpu *gpu = type->context;
-    if (gpu->used + n > gpu->total || n_buffers == sizeof buffers / sizeof *buffers) return NULL;
+    if (gpu->used + n + hidden > gpu->total || n_buffers == sizeof buffers / sizeof *buffers) return NULL;
     gpu->used += n;
     struct ggml_backend_buffer_i calls = {
         .free_buffer = buffer_free, .get_base = buffer_base, .memset_tensor = buffer_fill,
@@ -187,9 +191,12 @@ static enum ggml_status stream_compute(ggml_backend_t backend, struct ggml_cgrap
 
 static const char *device_name(ggml_backend_dev_t device) { return ((Gpu *)device->context)->name; }
 static const char *device_description(ggml_backend_dev_t device) { return "simulated GPU"; }
-static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device) { return GGML_BACKEND_DEVICE_TYPE_GPU; }
 static ggml_backend_buffer_type_t device_buffers(ggml_backend_dev_t device) { return &((Gpu *)device->context)->buffer_type; }
 static bool device_reads(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) { return type == device_buffers(device); }
+
+static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device) {
+    return ((Gpu *)device->context)->integrated ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU;
+}
 
 static bool device_runs(ggml_backend_dev_t device, const struct ggml_tensor *op) {
     return !(lacks_kv_rows && op->op == GGML_OP_FLASH_ATTN_EXT && op->src[5]);
@@ -205,6 +212,7 @@ static void device_properties(ggml_backend_dev_t device, struct ggml_backend_dev
     properties->name = device_name(device);
     properties->description = device_description(device);
     properties->type = device_type(device);
+    properties->device_id = ((Gpu *)device->context)->pci_id;
     properties->caps.mmap_support = true;
     device_memory(device, &properties->memory_free, &properties->memory_total);
 }
@@ -225,7 +233,7 @@ static ggml_backend_t device_open(ggml_backend_dev_t device, const char *paramet
 
 // The registry
 
-static const char *registry_name(ggml_backend_reg_t _) { return "CUDA"; }
+static const char *registry_name(ggml_backend_reg_t _) { return maker; }
 static size_t registry_count(ggml_backend_reg_t _) { return n_gpus; }
 static ggml_backend_dev_t registry_device(ggml_backend_reg_t _, size_t i) { return &gpus[i].device; }
 static double setting(const char *name) { return getenv(name) ? atof(getenv(name)) : 0; }
@@ -246,10 +254,20 @@ static void share_counts(const char *path) {
     close(file);
 }
 
-static void add_gpu(long mib) {
+// As each maker's library reads it. No list shows all.
+static const char *visible_list(void) {
+    const char *cuda = getenv("CUDA_VISIBLE_DEVICES"), *hip = getenv("HIP_VISIBLE_DEVICES");
+    if (!strcmp(maker, "Vulkan")) return getenv("GGML_VK_VISIBLE_DEVICES");
+    if (!strcmp(maker, "ROCm")) return hip && *hip ? hip : cuda && *cuda ? cuda : NULL;
+    return cuda;
+}
+
+static void add_gpu(long number, long mib) {
     Gpu *gpu = &gpus[n_gpus];
+    gpu->integrated = number < setting("SIM_INTEGRATED");
+    sprintf(gpu->pci_id, "0000:%02x:00.0", (unsigned char)(0xe0 + number));
     gpu->total = (size_t)mib << 20;
-    sprintf(gpu->name, "CUDA%zu", n_gpus++);
+    sprintf(gpu->name, "%s%zu", maker, n_gpus++);
     struct ggml_backend_device_i calls = {
         .get_name = device_name, .get_description = device_description, .get_memory = device_memory,
         .get_type = device_type, .get_props = device_properties, .init_backend = device_open,
@@ -264,7 +282,9 @@ ggml_backend_reg_t ggml_backend_init(void) {
     long mib[MAX_DEVICES], visible[MAX_DEVICES];
     int n_installed = read_list(getenv("SIM_MIB"), mib), n_visible = n_installed;
     for (int i = 0; i < n_installed; i++) visible[i] = i;
-    if (getenv("CUDA_VISIBLE_DEVICES")) n_visible = read_list(getenv("CUDA_VISIBLE_DEVICES"), visible);
+    if (getenv("SIM_BACKEND")) maker = strdup(getenv("SIM_BACKEND"));
+    if (visible_list()) n_visible = read_list(visible_list(), visible);
+    hidden = (size_t)setting("SIM_HIDDEN_MIB") << 20;
     if (getenv("SIM_COUNTS")) share_counts(getenv("SIM_COUNTS"));
     computes = setting("SIM_COMPUTE");
     lacks_kv_rows = setting("SIM_NO_KV_ROWS");
@@ -274,6 +294,6 @@ ggml_backend_reg_t ggml_backend_init(void) {
     for (size_t i = 0; i < 2 * NOISE && !computes; i++)
         noise[i] = 8 * (drand48() + drand48() + drand48() + drand48() - 2);
     registry = (struct ggml_backend_reg){GGML_BACKEND_API_VERSION, {registry_name, registry_count, registry_device}, NULL};
-    for (int i = 0; i < n_visible && visible[i] >= 0 && visible[i] < n_installed; i++) add_gpu(mib[visible[i]]);
+    for (int i = 0; i < n_visible && visible[i] >= 0 && visible[i] < n_installed; i++) add_gpu(visible[i], mib[visible[i]]);
     return &registry;
 }

@@ -19,7 +19,7 @@ _ONE_TOKEN_INPUT = """
 
 
 def picks_on_device(spec: Spec) -> bool:
-    on_device = spec.placement.devices and spec.sizes.n_gpu_layers
+    on_device = spec.placement.devices and spec.placement.offload.n_layers
     return bool(on_device) and spec.settings.split_mode is not SplitMode.TENSOR
 
 
@@ -47,8 +47,7 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
     # Windows are never shared. Where they may fill the cache, no cell can count as shared.
     windows_fit = window * n_slots + n_ubatch <= sizes.n_ctx_total
     most_each = max(_SAMPLER_CALLS // n_slots, _LEAST_OUTPUTS_EACH) if picks else n_outputs
-    on_cpu = settings.cpu_moe or settings.n_cpu_moe or settings.tensor_overrides
-    all_layers = not 0 <= sizes.n_gpu_layers <= weights.n_layers
+    on_cpu = settings.places_tensors or placement.offload.spills or not settings.kv_offload
     return Capabilities(
         n_slots=n_slots,
         n_ctx=min(sizes.n_ctx, weights.n_ctx_train or sizes.n_ctx),
@@ -64,6 +63,6 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
         reads_own_cells=reads_own_cells,
         recurrent=weights.recurrent or apart,
         window=window,
-        asynchronous=bool(placement.devices and all_layers and settings.kv_offload and not on_cpu),
+        asynchronous=bool(placement.devices) and not on_cpu,
         tile=1 if placement.devices else _CPU_TILE,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from worker.engine import native
 from worker.engine.native import EngineError, Pointer, ggml
 
-_GPU_TYPES = (1, 2)  # ggml_backend_dev_type: with memory of its own, and integrated
+_DISCRETE, _INTEGRATED = 1, 2  # ggml_backend_dev_type
 _F32, _F16, _I32 = 0, 1, 26  # ggml_type
 
 
@@ -34,7 +34,8 @@ class Device(NamedTuple):
     description: str
     pci_id: str
     free: int
-    total: int
+    backend: str
+    integrated: bool
     kv_rows: bool
 
 
@@ -44,9 +45,15 @@ def _handles() -> list[Pointer]:
     return [get(index) for index in range(ggml("backend_dev_count", c_size_t)())]
 
 
-def has_cuda_backend() -> bool:
+def backends() -> list[str]:
+    """Those that were built and have started, with or without a device."""
     native.start()
-    return bool(ggml("backend_reg_by_name", c_void_p, c_char_p)(b"CUDA"))
+    get = ggml("backend_reg_get", c_void_p, c_size_t)
+    return [_backend_name(get(index)) for index in range(ggml("backend_reg_count", c_size_t)())]
+
+
+def _backend_name(backend: Pointer) -> str:
+    return str(ggml("backend_reg_name", c_char_p, c_void_p)(backend).decode())
 
 
 def list_gpus() -> list[Device]:
@@ -54,12 +61,12 @@ def list_gpus() -> list[Device]:
     for handle in _handles():
         found = _Properties()
         ggml("backend_dev_get_props", None, c_void_p, c_void_p)(handle, ctypes.byref(found))
-        if found.type in _GPU_TYPES:
+        if found.type in (_DISCRETE, _INTEGRATED):
             texts = (found.name, found.description, found.pci_id)
             name, description, pci_id = ((text or b"").decode() for text in texts)
-            gpus.append(
-                Device(name, description, pci_id, found.free, found.total, _has_kv_rows(handle))
-            )
+            backend = _backend_name(ggml("backend_dev_backend_reg", c_void_p, c_void_p)(handle))
+            traits = backend, found.type == _INTEGRATED, _has_kv_rows(handle)
+            gpus.append(Device(name, description, pci_id, found.free, *traits))
     return gpus
 
 

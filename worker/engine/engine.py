@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, spec: Spec, path: str, *, drafts: bool = False) -> None:
         """An engine that `drafts` gives whole rows, and keeps no cache beyond its slots."""
         self._spec = spec
-        self._weights = Weights(path, spec.settings.metadata_overrides, spec)
+        self._weights = Weights(path, spec.parts(path), spec.settings.metadata_overrides, spec)
         self.vocabulary = Vocabulary(self._weights)
         self._encodes = not spec.settings.generates
         if not self._encodes and llama_cpp.llama_model_has_encoder(self._weights.pointer):
@@ -48,7 +48,10 @@ class Engine:
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
         self.cache = KvCache(self._context, can)
         self._batch = Batch(self.n_batch, can.n_slots)
-        self._adapters = [self._weights.load_adapter(a.path) for a in spec.settings.all_adapters]
+        self._adapters = [
+            self._weights.load_adapter(adapter.path, spec.parts(adapter.path)[0])
+            for adapter in spec.settings.all_adapters
+        ]
         self._scales: Scales = ()
         self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self._context), 0))
         self._n_embd: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)

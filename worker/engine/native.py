@@ -19,7 +19,7 @@ Pointer = Any
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
 _HARMLESS = re.compile(
     "not in special_eog_ids"  # said of every encoder
-    "|no CUDA-capable device"  # in a process that is meant to see none
+    "|no (CUDA|ROCm)-capable device"  # in a process that is meant to see none
     "|possible training context overflow"  # no slot gets more than the training context
 )
 
@@ -92,6 +92,11 @@ def c_array(kind: Any, values: list[Any]) -> Any:
 
 def address(array: Any) -> ctypes.c_void_p:
     return ctypes.cast(array, ctypes.c_void_p)
+
+
+def use_numa(strategy: int) -> None:
+    start()
+    llama_cpp.llama_numa_init(strategy)
 
 
 def build() -> str:

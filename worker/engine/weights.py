@@ -1,6 +1,7 @@
 """A loaded model: its weights, metadata and LoRA adapters."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,13 @@ from protocol.params import Params
 from protocol.stages import stages_in
 from worker.engine import devices, native
 from worker.engine.native import Pointer, address, c_array
-from worker.settings.model import LoadMode, ModelSettings, SplitMode
-from worker.settings.spec import Placement, Spec
+from worker.engine.overrides import tensor_overrides
+from worker.settings.model import LoadMode, SplitMode
+from worker.settings.spec import Spec
 from worker.settings.values import MetadataValue
 
 MetadataOverrides = tuple[tuple[str, MetadataValue], ...]
 
-_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
     "sequence": "samplers",
     "temp": "temperature",
@@ -39,8 +40,16 @@ _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
 
 
 class Weights:
-    def __init__(self, path: str, overrides: MetadataOverrides, spec: Spec | None = None) -> None:
-        """Without a spec, only the vocabulary is loaded."""
+    def __init__(
+        self,
+        path: str,
+        parts: Sequence[str],
+        overrides: MetadataOverrides,
+        spec: Spec | None = None,
+        *,
+        hollow: bool = False,
+    ) -> None:
+        """Without a spec, only the vocabulary is loaded. Hollow weights take no memory."""
         native.start()
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = spec is None
@@ -50,23 +59,32 @@ class Weights:
         self._devices = c_array(ctypes.c_void_p, [*map(devices.device_named, names), None])
         params.devices = address(self._devices)
         if spec:
-            settings = spec.settings
-            self._tensors = _tensor_overrides(settings, spec.placement)
-            self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
+            settings, offload = spec.settings, spec.placement.offload
+            self._tensors = tensor_overrides(settings, spec.placement)
+            self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*offload.shares)
             params.tensor_buft_overrides = address(self._tensors)
             params.tensor_split = self._shares
-            params.n_gpu_layers = spec.sizes.n_gpu_layers if names else 0
+            params.n_gpu_layers = offload.n_layers if names else 0
             if names:
                 params.split_mode = list(SplitMode).index(settings.split_mode)
                 params.main_gpu = (settings.main_gpu or 0) if len(names) > 1 else 0
-            params.load_mode = _load_mode(settings)
+            params.no_alloc = hollow
+            params.load_mode = _load_mode(LoadMode.NONE if hollow else settings.loading)
             params.use_extra_bufts = settings.repack
             params.no_host = settings.no_host
-            params.check_tensors = settings.check_tensors
+            params.check_tensors = settings.check_tensors and not hollow
+        files = c_array(ctypes.c_char_p, [part.encode() for part in parts])
         with native.captured_errors() as errors:
-            self.pointer: Pointer = llama_cpp.llama_model_load_from_file(path.encode(), params)
+            self.pointer: Pointer = (
+                llama_cpp.llama_model_load_from_splits(files, len(files), params)
+                if len(files) > 1
+                else llama_cpp.llama_model_load_from_file(files[0], params)
+            )
         if not self.pointer:
             raise native.explained(f"llama.cpp cannot load {path}", errors)
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.pointer)
 
     @property
     def window(self) -> int:
@@ -125,37 +143,16 @@ class Weights:
                     native.log.warning("ignoring the model's general.sampling.%s: %s", key, error)
         return params
 
-    def load_adapter(self, path: str) -> Pointer:
+    def load_adapter(self, path: str, source: str) -> Pointer:
         with native.captured_errors() as errors:
-            adapter = llama_cpp.llama_adapter_lora_init(self.pointer, path.encode())
+            adapter = llama_cpp.llama_adapter_lora_init(self.pointer, source.encode())
         if not adapter:
             raise native.explained(f"cannot load the LoRA adapter {path}", errors)
         return adapter
 
 
-def _load_mode(settings: ModelSettings) -> int:
-    mode = settings.load_mode
-    if mode is LoadMode.AUTO and settings.mlock:
-        mode = LoadMode.MMAP_MLOCK if settings.mmap else LoadMode.MLOCK
-    elif mode is LoadMode.AUTO and not settings.mmap:
-        mode = LoadMode.NONE
+def _load_mode(mode: LoadMode) -> int:
     return -1 if mode is LoadMode.AUTO else list(LoadMode).index(mode)
-
-
-class _TensorOverride(ctypes.Structure):
-    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
-
-
-def _tensor_overrides(settings: ModelSettings, placement: Placement) -> Any:
-    own_names = dict(zip(placement.label.split(","), placement.devices, strict=False))
-    on_cpu = [rf"blk\.{layer}{_EXPERTS}" for layer in range(settings.n_cpu_moe)]
-    on_cpu += [_EXPERTS] * settings.cpu_moe
-    pairs = [*settings.tensor_overrides, *((pattern, "CPU") for pattern in on_cpu)]
-    entries = [
-        (pattern.encode(), devices.buffer_type_named(own_names.get(buffer, buffer)))
-        for pattern, buffer in pairs
-    ]
-    return c_array(_TensorOverride, [*entries, (None, None)]) if entries else None
 
 
 def _metadata_overrides(overrides: MetadataOverrides) -> Any:

@@ -7,19 +7,23 @@ import re
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from protocol.codec import decode, encode
 from worker.launcher.facts import LaunchError
 from worker.parent import PARENT_VARIABLE, Signal
+from worker.settings.spec import HeldFile
 
 log = logging.getLogger("slotpool")
 
 T = TypeVar("T")
 
 _LINE_BYTES = 2**20
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(unable|failed) to allocate|OutOfDeviceMemory|bad_alloc"
+)
 _SIGNAL_NAMES = {int(each): each.name for each in signal.Signals}
 
 
@@ -29,6 +33,7 @@ class Child:
         self._failure = self._hung = self._last_line = ""
         self._relay = asyncio.create_task(self._relay_log(label))
         self.pid = process.pid
+        self.lacked_memory = False
 
     @classmethod
     async def start(
@@ -37,6 +42,7 @@ class Child:
         label: str,
         request: object,
         environment: Mapping[str, str],
+        held: Sequence[HeldFile] = (),
         *,
         relayed: bool = True,
     ) -> "Child":
@@ -50,6 +56,7 @@ class Child:
                 stderr=PIPE if relayed else None,
                 env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
                 start_new_session=True,
+                pass_fds=[descriptor for file in held for descriptor in file.descriptors],
                 limit=_LINE_BYTES,
             )
         except OSError as error:
@@ -86,6 +93,7 @@ class Child:
                 word, _, detail = line.decode(errors="replace").strip().partition(" ")
                 if word == Signal.FAILED:
                     self._failure = detail
+                    self.lacked_memory |= bool(_OUT_OF_MEMORY.search(detail))
                 return Signal(word), detail
         self._hung = f"it hung: no sign of life for {timeout:g} s"
         return None
@@ -115,6 +123,7 @@ class Child:
             if not line:
                 return
             level, text = re.findall(r"(?:<(\d\d)>)?(.*)", line.decode(errors="replace"))[0]
+            self.lacked_memory |= bool(_OUT_OF_MEMORY.search(text))
             if text.strip():
                 log.log(int(level or logging.WARNING), "[%s] %s", label, text)
                 self._last_line = self._last_line if level else text.strip()[:300]
@@ -125,11 +134,12 @@ async def ask(
     topic: str,
     request: object,
     environment: Mapping[str, str],
-    patience: float | None = None,
+    patience: float,
+    held: Sequence[HeldFile] = (),
 ) -> T:
     """Run a probe and return its answer. Progress bars of a model's download go to the user."""
     child = await Child.start(
-        f"worker.probe {topic}", "probe", request, environment, relayed=topic != "model"
+        f"worker.probe {topic}", "probe", request, environment, held, relayed=topic != "model"
     )
     try:
         while heard := await child.listen(patience):

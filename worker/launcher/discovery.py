@@ -1,11 +1,10 @@
-"""Which GPUs there are. Each is probed by a child that sees it alone, so a bad one fails alone."""
+"""Which GPUs there are. NVIDIA's are probed each by its own child, so a bad one fails alone."""
 
 import asyncio
 import logging
-import os
 import re
 import subprocess
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -13,15 +12,24 @@ from pathlib import Path
 
 from worker.launcher.child import ask
 from worker.launcher.facts import Gpu, LaunchError, Sighting
+from worker.launcher.host import gpu_makers
+from worker.launcher.visibility import inherited, name_among, showing
+from worker.settings.backends import NO_GPUS, VARIABLES
 
 log = logging.getLogger("slotpool")
 
-Look = Callable[[str], Awaitable[Sighting]]  # what a process sees with this CUDA_VISIBLE_DEVICES
+Look = Callable[[Mapping[str, str]], Awaitable[Sighting]]  # what a child sees in this environment
 _PATIENCE = 120
+_OTHER_VULKAN_DEVICES = 4  # software ones, and second drivers: they count, but are not offered
+_BACKENDS = {  # that drive a maker's GPUs, and what building the first of them takes
+    "NVIDIA": (("CUDA", "Vulkan"), "the CUDA toolkit", "-DGGML_CUDA=ON"),
+    "AMD": (("ROCm", "Vulkan"), "ROCm", "-DGGML_HIP=ON"),
+    "Intel": (("Vulkan", "SYCL"), "glslc and Vulkan's headers", "-DGGML_VULKAN=ON"),
+}
 
 
-async def look(selector: str) -> Sighting:
-    return await ask(Sighting, "devices", None, {"CUDA_VISIBLE_DEVICES": selector}, _PATIENCE)
+async def look(environment: Mapping[str, str]) -> Sighting:
+    return await ask(Sighting, "devices", None, environment, _PATIENCE)
 
 
 def count_nvidia_gpus() -> int:
@@ -35,49 +43,93 @@ def count_nvidia_gpus() -> int:
     )
 
 
-def selectors(inherited: str | None, n_installed: int) -> list[str]:
+def selectors(listed: str | None, n_installed: int) -> list[str]:
     """An entry for each visible GPU. As in CUDA, the first entry that names none ends the list."""
-    if inherited is None:
+    if listed is None:
         return [str(index) for index in range(n_installed)]
 
     def names_a_gpu(entry: str) -> bool:
         return int(entry) < n_installed if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
 
-    entries = (entry.strip() for entry in inherited.split(","))
+    entries = (entry.strip() for entry in listed.split(","))
     return list(dict.fromkeys(takewhile(names_a_gpu, entries)))
 
 
-async def find_gpus(visible: Sequence[str], look: Look = look) -> list[Gpu]:
-    general = await look("")
-    if visible and general.cuda_build:
-        probes = (measure(Gpu(f"CUDA{n}", selector=entry), look) for n, entry in enumerate(visible))
-        return list(await asyncio.gather(*probes))
-    if visible and not general.gpus:
-        log.warning(
-            "This machine has a GPU, but llama-cpp-python was built without CUDA, so the model runs"
-            " on the CPU. Put nvcc on PATH, remove .venv and run make again."
-        )
-    return list(general.gpus)
+async def discover() -> list[Gpu]:
+    n_nvidia = await asyncio.to_thread(count_nvidia_gpus)
+    return await find_gpus(n_nvidia, gpu_makers() | {"NVIDIA"} if n_nvidia else gpu_makers())
+
+
+async def find_gpus(n_nvidia: int, makers: set[str], look: Look = look) -> list[Gpu]:
+    """A card that two back ends offer belongs to the first. Warns of makers left with none."""
+    general = await look(NO_GPUS)
+    gpus = list(general.gpus)
+    for backend in filter(general.backends.__contains__, VARIABLES):
+        if backend == "CUDA" and n_nvidia:
+            entries = enumerate(selectors(inherited(backend), n_nvidia))
+            unseen = [Gpu(f"CUDA{n}", selector=entry) for n, entry in entries]
+            found = await asyncio.gather(*(measure(gpu, look) for gpu in unseen))
+        else:
+            found = await _of_backend(backend, look)
+        gpus += [gpu for gpu in found if not any(_same_card(gpu, known) for known in gpus)]
+    discrete = any(not gpu.integrated for gpu in gpus)
+    for maker in sorted(makers) if not discrete else ():
+        if not any(gpu.backend in _BACKENDS[maker][0] for gpu in gpus):
+            log.warning("%s", _why_unused(maker, general.backends))
+    return gpus
 
 
 async def measure(gpu: Gpu, look: Look = look) -> Gpu:
     """The GPU as it is now."""
     try:
-        seen = (await look(gpu.selector)).gpus
+        sighting = await look(showing([gpu]))
     except LaunchError as error:
         return replace(gpu, free=0, error=str(error))
-    for found in seen:
-        if found.name == ("CUDA0" if gpu.selector else gpu.name):
+    for found in sighting.gpus:
+        if found.name == name_among(gpu, [gpu]):
             return replace(found, name=gpu.name, selector=gpu.selector)
     return replace(gpu, free=0, error="the driver does not offer it")
 
 
-async def discover() -> list[Gpu]:
-    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = selectors(inherited, await asyncio.to_thread(count_nvidia_gpus))
-    if inherited and inherited != "-1" and not visible:
-        log.warning("CUDA_VISIBLE_DEVICES=%s names no GPU of this machine", inherited)
-    return await find_gpus(visible)
+async def _of_backend(backend: str, look: Look) -> list[Gpu]:
+    async def seen(selector: str) -> list[Gpu]:
+        sighting = await look(showing([Gpu("", selector=selector, backend=backend)]))
+        return [gpu for gpu in sighting.gpus if gpu.backend == backend]
+
+    gpus = await seen("")
+    if backend == "Vulkan" and inherited(backend) is None:
+        # Its variable counts the driver's devices, and ggml's names count only those it accepts.
+        numbers: dict[tuple[str, str], str] = {}
+        cards = [(gpu.pci_id, gpu.description) for gpu in gpus]
+        for number in map(str, range(len(gpus) + _OTHER_VULKAN_DEVICES) if cards[1:] else ()):
+            for gpu in await seen(number):
+                numbers.setdefault((gpu.pci_id, gpu.description), number)
+            if len(numbers.keys() & cards) == len(cards):
+                return [replace(gpu, selector=numbers[gpu.pci_id, gpu.description]) for gpu in gpus]
+        return gpus
+    entries = re.findall(r"[^, ]+", inherited(backend) or "") or map(str, range(len(gpus)))
+    return [replace(gpu, selector=entry) for gpu, entry in zip(gpus, entries, strict=False)]
+
+
+def _same_card(one: Gpu, other: Gpu) -> bool:
+    return bool(one.pci_id) and one.pci_id.lower() == other.pci_id.lower()
+
+
+def _why_unused(maker: str, built: Sequence[str]) -> str:
+    backends, toolkit, flag = _BACKENDS[maker]
+    unused = f"This machine has an {maker} GPU, which stays unused:"
+    if not (backend := next(filter(built.__contains__, backends), "")):
+        return (
+            f"{unused} llama-cpp-python was built without {' or '.join(backends)}, or cannot start"
+            f" it. Install {toolkit}, remove .venv and run make again; with pip, reinstall it with"
+            f" CMAKE_ARGS={flag} and --no-cache-dir. -ngl 0 chooses the CPU."
+        )
+    if backend in VARIABLES and (listed := inherited(backend)) is not None:
+        return f"{unused} {VARIABLES[backend]}={listed} names no GPU of this machine."
+    return (
+        f"{unused} {backend} finds no device. Check the driver, that this user may open the GPU's"
+        " files in /dev, and that a container was given them."
+    )
 
 
 async def list_devices() -> str:

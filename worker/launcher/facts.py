@@ -15,6 +15,7 @@ class ModelFiles:
     header: Header
     draft_path: str = ""
     draft_header: Header | None = None
+    adapters: tuple[Header, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +24,12 @@ class Gpu:
     description: str = ""
     free: int = 0
     cores: tuple[int, ...] = ()  # those near it
-    selector: str = ""  # its entry in CUDA_VISIBLE_DEVICES; empty for another back end
+    selector: str = ""  # its entry in its back end's list of visible devices, if it has one
     error: str = ""
     kv_rows: bool = True  # whether attention in a unified cache reads only a sequence's own cells
+    backend: str = "CUDA"
+    pci_id: str = ""
+    integrated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,4 +37,4 @@ class Sighting:
     """What one process sees."""
 
     gpus: tuple[Gpu, ...]
-    cuda_build: bool
+    backends: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, within its affinity and cgroup."""
+"""The machine: its cards, and the cores and memory within this process's affinity and cgroup."""
 
 import math
 import os
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+_MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 
 Core = tuple[int, ...]  # the logical CPUs of one physical core
 
@@ -48,6 +50,16 @@ def available_memory(root: Path = Path("/")) -> int:
             stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             free.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
     return max(min(free), 0)
+
+
+def gpu_makers(root: Path = Path("/")) -> set[str]:
+    """Of the display controllers and accelerators on the PCI bus, with or without a driver."""
+    cards = [
+        card
+        for card in root.glob("sys/bus/pci/devices/*")
+        if _read(card / "class").startswith(("0x03", "0x12"))
+    ]
+    return {maker for card in cards if (maker := _MAKERS.get(_read(card / "vendor")))}
 
 
 def cores_near(pci_id: str) -> tuple[int, ...]:

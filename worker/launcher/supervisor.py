@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -25,6 +26,9 @@ _SIGILL_ADVICE = (
 )
 
 
+Shrink = Callable[[Spec, str], Awaitable[Spec]]  # for a spec whose load ran out of memory
+
+
 class Watcher(Protocol):
     def report(self, status: Status) -> None: ...
 
@@ -36,8 +40,10 @@ class Watcher(Protocol):
 
 
 class Supervisor:
-    def __init__(self, spec: Spec, watcher: Watcher) -> None:
-        self.spec, self._watcher = spec, watcher
+    def __init__(self, spec: Spec, watcher: Watcher, shrink: Shrink | None = None) -> None:
+        self.spec, self._watcher, self._shrink = spec, watcher, shrink
+        self.lacks_memory = False
+        """Whether its last load ran out."""
         self._status = spec.status
         self._role = (
             "tokenizer" if spec.status.worker == TOKENIZER else f"worker {spec.status.worker}"
@@ -82,6 +88,7 @@ class Supervisor:
     async def _keep_running(self, child: Child | None) -> None:
         delay = _FIRST_DELAY
         while True:
+            self.lacks_memory = False
             try:
                 child = child or self._serve(await self._load(self.spec, announce=True))
                 since = time.monotonic()
@@ -112,17 +119,16 @@ class Supervisor:
                 delay,
             )
             await asyncio.sleep(delay)
+            if self.lacks_memory and self._shrink:
+                self.spec = await self._shrink(self.spec, reason)
             delay = min(2 * delay, _LONGEST_DELAY)
 
     async def _load(self, spec: Spec, *, announce: bool) -> Child:
         # numpy's BLAS would start a thread for each core, and a worker never uses it.
-        environment = {
-            "CUDA_VISIBLE_DEVICES": spec.placement.cuda_visible,
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+        environment = dict(spec.placement.environment, OPENBLAS_NUM_THREADS="1")
         spec = replace(spec, status=self._status)
         try:
-            child = await Child.start("worker.main", self._role, spec, environment)
+            child = await Child.start("worker.main", self._role, spec, environment, spec.held)
         except LaunchError as error:
             raise _LoadFailed(str(error), explained=True) from None
         try:
@@ -134,7 +140,13 @@ class Supervisor:
         except asyncio.CancelledError:
             await child.end()
             raise
-        raise _LoadFailed(await child.end(), explained=child.gave_reason, died_of=child.died_of)
+        reason = await child.end()
+        raise _LoadFailed(
+            reason,
+            explained=child.gave_reason or child.lacked_memory,
+            died_of=child.died_of,
+            lacked_memory=child.lacked_memory,
+        )
 
     def _serve(self, child: Child) -> Child:
         self._report(state=State.READY, pid=child.pid)
@@ -144,7 +156,7 @@ class Supervisor:
         return child
 
     def _after(self, failure: "_LoadFailed") -> None:
-        settings = self.spec.settings
+        settings, self.lacks_memory = self.spec.settings, failure.lacked_memory
         if failure.died_of == signal.SIGILL and settings.repack:
             log.warning(_SIGILL_ADVICE)
             self.spec = replace(self.spec, settings=replace(settings, repack=False))
@@ -161,6 +173,8 @@ class Supervisor:
 
 
 class _LoadFailed(LaunchError):
-    def __init__(self, reason: str, *, explained: bool, died_of: int = 0) -> None:
+    def __init__(
+        self, reason: str, *, explained: bool, died_of: int = 0, lacked_memory: bool = False
+    ) -> None:
         super().__init__(reason)
-        self.explained, self.died_of = explained, died_of
+        self.explained, self.died_of, self.lacked_memory = explained, died_of, lacked_memory

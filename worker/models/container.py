@@ -51,17 +51,21 @@ class Part:
     vocabulary: str  # A digest of the tokenizer's entries.
 
 
+def part_paths(path: Path) -> list[Path]:
+    names = part_names(path.name)
+    return [path.with_name(name) for name in names] if len(names) > 1 else [path]
+
+
 def read_parts(path: Path) -> list[Part]:
     """Read every part of the model that `path` belongs to, checking that none is cut short."""
-    names = part_names(path.name)
-    paths = [path.with_name(name) for name in names] if len(names) > 1 else [path]
+    paths = part_paths(path)
     with reading(path):
         missing = [part for part in paths if not part.exists()]
     if missing == paths:
         raise ModelError(f"{path} does not exist")
     if missing:
         raise ModelError(f"{missing[0]} is missing: keep all {len(paths)} parts in one folder")
-    parts = [_read_part(part) for part in paths]
+    parts = [read_part(part) for part in paths]
     count = parts[0].metadata.get("split.count") or 1
     if count != len(parts):
         raise ModelError(
@@ -85,7 +89,7 @@ def check_downloaded(path: Path) -> bytes:
     return start
 
 
-def _read_part(path: Path) -> Part:
+def read_part(path: Path) -> Part:
     start = check_downloaded(path)
     if not start.startswith(MAGIC):
         raise ModelError(

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.engine.weights import MetadataOverrides
+from worker.settings.backends import NO_GPUS
 
 TOKEN_SECONDS = 1.0
 CHECK, ACCEPT = range(2)
@@ -46,7 +47,6 @@ class GbnfJudge:
 
 class GbnfHelper:
     def __init__(self, path: str, overrides: MetadataOverrides, n_vocab: int) -> None:
-        # Another file may have taken the path by the time that the helper starts.
         self._model, self._overrides, self._n_vocab = os.open(path, os.O_RDONLY), overrides, n_vocab
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -69,7 +69,7 @@ class GbnfHelper:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=files,
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+                env=os.environ | NO_GPUS,
             )
         with Connection(os.dup(self._control.fileno())) as connection:
             try:

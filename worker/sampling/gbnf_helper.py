@@ -40,7 +40,7 @@ def main() -> None:
     with Connection(os.dup(control.fileno())) as connection:
         # The first part of a split model has the vocabulary, and by this name no others are found.
         overrides = (*connection.recv(), ("split.count", 0))
-        vocabulary = Vocabulary(Weights(model, overrides))
+        vocabulary = Vocabulary(Weights(model, [model], overrides))
         connection.send(None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they leave no zombies
     while files := socket.recv_fds(control, 1, 1)[1]:  # until the worker is gone

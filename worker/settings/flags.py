@@ -121,7 +121,7 @@ class Flags:
     def _takes_value(self, flag: str) -> bool:
         if flag in INERT_FLAGS:
             return INERT_FLAGS[flag]
-        return not self._field(flag).is_switch
+        return flag in _VALUE_IS_OPTIONAL or not self._field(flag).is_switch
 
     def help(self) -> str:
         return help_text(self._fields)

@@ -10,8 +10,14 @@ _SWITCHES = """
 """
 _WITH_VALUES = """
     --threads-http --log-colors --cache-reuse -sps --slot-prompt-similarity -dt --defrag-thold
-    --poll --poll-batch -cms --checkpoint-min-step -fit --fit -fitt --fit-target -fitc --fit-ctx
-    -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl
+    --poll --poll-batch -cms --checkpoint-min-step
+    --cpu-strict -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch --prio-batch
+    -Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft --spec-draft-cpu-range
+    -Cbd --cpu-mask-batch-draft --spec-draft-cpu-mask-batch
+    -Crbd --cpu-range-batch-draft --spec-draft-cpu-range-batch
+    --cpu-strict-draft --spec-draft-cpu-strict
+    --cpu-strict-batch-draft --spec-draft-cpu-strict-batch
+    --prio-draft --spec-draft-prio --prio-batch-draft --spec-draft-prio-batch
     -td --threads-draft --spec-draft-threads -tbd --threads-batch-draft --spec-draft-threads-batch
     -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
     --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match
@@ -21,9 +27,6 @@ _ADVICE = {
     "--models-dir --models-preset --models-max": "list the models in a file for --config",
     "-mu --model-url -dr --docker-repo": "use -hf, or download the file and give it to -m",
     "--rpc": "run slotpool-worker on the other hosts",
-    "-C --cpu-mask -Cr --cpu-range --cpu-strict": "start the command under taskset",
-    "--numa": "start the command under numactl",
-    "--prio --prio-batch": "start the command under nice",
     "-nocb --no-cont-batching": "batching is always continuous, but -np 1 runs one at a time",
     "--log-jsonl": "use --log-format json",
 }

@@ -31,12 +31,19 @@ class CacheType(StrEnum):
     Q5_1 = "q5_1"
 
 
-# The members of the next four stand in the order of their numbers in llama.h.
+# The members of the next five stand in the order of their numbers in llama.h.
 class SplitMode(StrEnum):
     NONE = "none"
     LAYER = "layer"
     ROW = "row"
     TENSOR = "tensor"
+
+
+class Numa(StrEnum):
+    DISABLED = "disabled"
+    DISTRIBUTE = "distribute"
+    ISOLATE = "isolate"
+    NUMACTL = "numactl"
 
 
 class RopeScaling(StrEnum):
@@ -102,15 +109,17 @@ class ModelSettings:
     ] = None
 
     workers: Annotated[
-        int, Option("how many workers; 0 is one for each GPU", "--workers", low=0, high=1024)
+        int,
+        Option("how many workers; 0 is as many as the GPUs hold", "--workers", low=0, high=1024),
     ] = 0
     gpus: Annotated[
         tuple[int, ...],
         Option("which visible GPUs to use, as in 0-2", "--gpus", parse=values.gpu_numbers),
     ] = ()
     gpus_per_worker: Annotated[
-        int, Option("GPUs that share one copy", "--gpus-per-worker", low=1, high=16)
-    ] = 1
+        int,
+        Option("GPUs that share one copy; 0 is the fewest", "--gpus-per-worker", low=0, high=16),
+    ] = 0
     devices: Annotated[
         tuple[str, ...],
         Option(
@@ -145,6 +154,21 @@ class ModelSettings:
     main_gpu: Annotated[
         int | None, _arg("a worker's main GPU", "-mg --main-gpu", "MAIN_GPU", 0)
     ] = None
+    refuses_misfits: Annotated[
+        bool, _arg("off tries to load a model that seems too large", "-fit --fit", "FIT")
+    ] = True
+    margins: Annotated[
+        tuple[int, ...],
+        Option(
+            "MiB that a worker leaves free on each GPU",
+            "-fitt --fit-target",
+            env="LLAMA_ARG_FIT_TARGET",
+            parse=values.margins,
+        ),
+    ] = (1024,)
+    least_ctx: Annotated[
+        int, _arg("context below which weights leave the GPU", "-fitc --fit-ctx", "FIT_CTX", 0)
+    ] = 4096
     threads: Annotated[
         int,
         Option("threads of each worker", "-t --threads", env="LLAMA_ARG_THREADS", low=-1, high=512),
@@ -152,6 +176,18 @@ class ModelSettings:
     threads_batch: Annotated[
         int, Option("threads for batches", "-tb --threads-batch", low=-1, high=512)
     ] = AUTO
+    cpu_mask: Annotated[
+        tuple[int, ...],
+        Option("the workers' CPUs, in hexadecimal", "-C --cpu-mask", parse=values.cpu_mask),
+    ] = ()
+    cpu_range: Annotated[
+        tuple[int, ...],
+        Option("the same, as in 0-7", "-Cr --cpu-range", parse=values.cpu_range, repeats=True),
+    ] = ()
+    priority: Annotated[
+        int, Option("the workers' priority, from -1 to 3", "--prio", low=-1, high=3)
+    ] = 0
+    numa: Annotated[Numa, _arg("llama.cpp's NUMA strategy", "--numa", "NUMA")] = Numa.DISABLED
     worker_timeout: Annotated[
         float,
         Option("seconds of silence after which a worker is replaced", "--worker-timeout", low=1),
@@ -188,6 +224,9 @@ class ModelSettings:
             negations="-no-kvu --no-kv-unified",
         ),
     ] = None
+    slot_ctx: Annotated[
+        int, _arg("most context of one slot", "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT", 0)
+    ] = 0
     n_batch: Annotated[int | None, _arg("most tokens in a step", "-b --batch-size", "BATCH", 1)] = (
         None
     )
@@ -272,6 +311,24 @@ class ModelSettings:
             "SPEC_DRAFT_HF_REPO",
         ),
     ] = ""
+    draft_devices: Annotated[
+        tuple[str, ...],
+        Option(
+            "the draft model's devices, or none",
+            "-devd --device-draft --spec-draft-device",
+            parse=comma_list,
+        ),
+    ] = ()
+    draft_gpu_layers: Annotated[
+        int,
+        Option(
+            "its layers on the GPU",
+            "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+            env="LLAMA_ARG_N_GPU_LAYERS_DRAFT",
+            parse=values.layers,
+            high=INT32_MAX,
+        ),
+    ] = AUTO
 
     adapters: Annotated[
         tuple[Adapter, ...],
@@ -357,6 +414,16 @@ class ModelSettings:
             high=1024,
         ),
     ] = 0
+    n_cpu_ffn: Annotated[
+        int,
+        Option(
+            "keep the first layers' dense feed-forward weights there",
+            "-ncffn --n-cpu-ffn",
+            env="LLAMA_ARG_N_CPU_FFN",
+            low=0,
+            high=1024,
+        ),
+    ] = 0
     metadata_overrides: Annotated[
         tuple[tuple[str, MetadataValue], ...],
         Option(
@@ -376,6 +443,22 @@ class ModelSettings:
     @property
     def generates(self) -> bool:
         return self.purpose is Purpose.COMPLETION
+
+    @property
+    def loading(self) -> LoadMode:
+        if self.load_mode is not LoadMode.AUTO:
+            return self.load_mode
+        if self.mlock:
+            return LoadMode.MMAP_MLOCK if self.mmap else LoadMode.MLOCK
+        return LoadMode.AUTO if self.mmap else LoadMode.NONE
+
+    def margin(self, gpu: int) -> int:
+        """Bytes for the driver's context and scratch memory, which llama.cpp does not report."""
+        return self.margins[min(gpu, len(self.margins) - 1)] * 2**20
+
+    @property
+    def places_tensors(self) -> bool:
+        return bool(self.cpu_moe or self.n_cpu_moe or self.n_cpu_ffn or self.tensor_overrides)
 
     @property
     def all_adapters(self) -> tuple[Adapter, ...]:

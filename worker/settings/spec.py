@@ -1,34 +1,54 @@
 """What a launcher hands a process that it starts: the settings, with every choice made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from protocol.messages import Status
-from worker.settings.model import ModelSettings
+from worker.settings.model import ModelSettings, SplitMode
 
 ALWAYS_SEPARATE = "deepseek4"  # how the architectures begin whose sequences each get a whole cache
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in the names of their tensors
 
 
 @dataclass(frozen=True, slots=True)
 class Sizes:
-    """The same for every worker of a model, and across restarts."""
-
     n_slots: int
-    n_ctx: int  # of one slot
+    n_ctx: int  # of one slot, and the same for every worker of a model
     n_ctx_total: int
     unified: bool  # whether the slots' tokens lie in one cache
     n_batch: int
     n_ubatch: int
-    n_gpu_layers: int  # negative for all
+
+
+@dataclass(frozen=True, slots=True)
+class Offload:
+    """Where the weights lie. The output counts as the last layer, and the GPUs take the last."""
+
+    n_layers: int = -1  # on the GPUs; negative for all
+    shares: tuple[float, ...] = ()  # of those layers, for each GPU
+    experts_on_cpu: bool = False  # but for the moved ones
+    moved: tuple[tuple[str, int], ...] = ()  # matrices that would be on the CPU, and their GPUs
+    spills: bool = False  # whether that leaves some of the layers' work to the CPU
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
     label: str = "CPU"
     devices: tuple[str, ...] = ()  # ggml's names, as the worker sees them
-    cuda_visible: str = ""  # its CUDA_VISIBLE_DEVICES
+    draft_devices: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()  # which hides all other GPUs
+    offload: Offload = Offload()
     cores: tuple[int, ...] = ()  # empty for all that the launcher may use
     threads: int = 1
     kv_rows: bool = True  # whether attention in a unified cache reads only a sequence's own cells
+
+
+@dataclass(frozen=True, slots=True)
+class HeldFile:
+    """A model or adapter that the launcher keeps open, whatever becomes of its path."""
+
+    path: str
+    descriptors: tuple[int, ...]  # of its parts, inherited by each child
+    fingerprint: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,3 +72,28 @@ class Spec:
     draft_path: str = ""
     host_bytes: int = 0  # its share of --cache-ram, for the host tier
     verbose: bool = False
+    held: tuple[HeldFile, ...] = ()
+
+    def parts(self, path: str) -> list[str]:
+        """What to open in place of the path."""
+        own = next((file.descriptors for file in self.held if file.path == path), ())
+        return [f"/dev/fd/{descriptor}" for descriptor in own] or [path]
+
+    def of_draft(self) -> "Spec":
+        """The draft model runs with the same sizes, and none of the settings for weights."""
+        plain = replace(
+            self.settings,
+            adapters=(),
+            scaled_adapters=(),
+            metadata_overrides=(),
+            tensor_overrides=(),
+            cpu_moe=False,
+            n_cpu_moe=0,
+            n_cpu_ffn=0,
+            main_gpu=None,
+            split_mode=SplitMode.LAYER,
+        )
+        devices, n_layers = self.placement.draft_devices, plain.draft_gpu_layers
+        offload = Offload(max(n_layers, -1), (1.0,) * len(devices))
+        placement = replace(self.placement, devices=devices, offload=offload)
+        return replace(self, path=self.draft_path, settings=plain, placement=placement)

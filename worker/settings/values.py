@@ -8,6 +8,7 @@ from protocol.options import comma_list
 
 AUTO = -1
 ALL_LAYERS = -2
+_LAST_CPU = 1023
 _METADATA_BYTES = 127  # llama.cpp's buffers for an overriding key and string
 
 MetadataValue = int | float | bool | str
@@ -45,6 +46,27 @@ def gpu_numbers(text: str) -> tuple[int, ...]:
             raise ValueError("write GPU numbers, as in 0,1 or 0-2")
         numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
     return tuple(dict.fromkeys(numbers))
+
+
+def margins(text: str) -> tuple[int, ...]:
+    items = comma_list(text.replace("/", ","))
+    if not (items and all(re.fullmatch(r"\d{1,7}", item) for item in items)):
+        raise ValueError("write MiB for all GPUs, or for each, as in 1024,512")
+    return tuple(map(int, items))
+
+
+def cpu_mask(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"(0x)?0*[1-9a-f][0-9a-f]*", text.strip().lower()):
+        raise ValueError("write hexadecimal digits that name a CPU, as in 0xff")
+    mask = int(text, 16)
+    return tuple(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
+
+
+def cpu_range(text: str) -> tuple[int, ...]:
+    match = re.fullmatch(r"\s*(\d{0,4})\s*-\s*(\d{0,4})\s*", text)
+    if not (match and (cpus := range(int(match[1] or 0), int(match[2] or _LAST_CPU) + 1))):
+        raise ValueError("write the first CPU and the last, as in 0-7")
+    return tuple(cpus)
 
 
 def adapters(text: str) -> tuple[Adapter, ...]:

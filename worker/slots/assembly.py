@@ -1,8 +1,6 @@
 """Put a slot loop together, around a loaded engine."""
 
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 
 from protocol.costs import Costs
 from protocol.model import ModelInfo
@@ -11,7 +9,7 @@ from worker.engine.native import EngineError
 from worker.kv.files import SlotFolder
 from worker.kv.manager import KvBudget, KvManager
 from worker.link import GatewayLink
-from worker.models.header import read_header
+from worker.models.held import fingerprint_of
 from worker.sampling.drafts import Drafter, LookupDrafter, ModelDrafter
 from worker.sampling.gbnf import GbnfHelper
 from worker.sampling.guides import Guides
@@ -28,8 +26,8 @@ def slot_loop(
         _ = vocabulary.guidance
     budget = KvBudget(spec.host_bytes, settings.cache_ram != 0, settings.n_checkpoints)
     kv = KvManager(engine.cache, engine.capabilities, costs, budget)
-    folder = SlotFolder(kv, info, spec, [fingerprint_of(each.path) for each in info.adapters])
-    gbnf = GbnfHelper(spec.path, settings.metadata_overrides, vocabulary.size)
+    folder = SlotFolder(kv, info, spec, [fingerprint_of(spec, each.path) for each in info.adapters])
+    gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
     language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
     drafter = _drafter(spec, engine) if info.speculates else None
     shares_cores = placement.threads > 1 and not placement.devices
@@ -38,15 +36,10 @@ def slot_loop(
     ), kv
 
 
-def fingerprint_of(path: str) -> str:
-    return read_header(Path(path)).fingerprint
-
-
 def _drafter(spec: Spec, target: Engine) -> Drafter:
     if not spec.draft_path:
         return LookupDrafter()
-    plain = replace(spec.settings, adapters=(), scaled_adapters=(), metadata_overrides=())
-    engine = Engine(replace(spec, settings=plain), spec.draft_path, drafts=True)
+    engine = Engine(spec.of_draft(), spec.draft_path, drafts=True)
     ours, theirs = target.vocabulary, engine.vocabulary
     sample = range(0, min(ours.size, theirs.size), 97)
     if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in sample):

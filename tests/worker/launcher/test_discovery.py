@@ -1,10 +1,11 @@
 import os
+import re
 
 import pytest
 
 from worker.launcher.discovery import count_nvidia_gpus, find_gpus, selectors
 from worker.launcher.facts import Gpu, LaunchError, Sighting
-from worker.launcher.host import available_cpus, available_memory, cpu_quota
+from worker.launcher.host import available_cpus, available_memory, cpu_quota, gpu_makers
 
 
 @pytest.mark.parametrize(
@@ -30,13 +31,16 @@ def test_gpus_are_counted_though_the_tool_fails_on_one(tmp_path, monkeypatch):
     assert count_nvidia_gpus() == 2
 
 
-async def test_a_bad_gpu_fails_alone():
-    async def look(selector):
+async def test_a_bad_gpu_fails_alone(monkeypatch):
+    async def look(environment):
+        selector = environment["CUDA_VISIBLE_DEVICES"]
         if selector == "GPU-bad":
             raise LaunchError("it was killed by SIGABRT")
-        return Sighting((Gpu("CUDA0", "H100", 80),) if selector in ("2", "GPU-ok") else (), True)
+        seen = (Gpu("CUDA0", "H100", 80),) if selector in ("2", "GPU-ok") else ()
+        return Sighting(seen, ("CUDA", "CPU"))
 
-    gpus = await find_gpus(["2", "GPU-bad", "GPU-ok", "3"], look)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-bad,GPU-ok,3")
+    gpus = await find_gpus(4, {"NVIDIA"}, look)
     assert [(gpu.name, gpu.selector, gpu.free, bool(gpu.error)) for gpu in gpus] == [
         ("CUDA0", "2", 80, False),
         ("CUDA1", "GPU-bad", 0, True),
@@ -45,12 +49,64 @@ async def test_a_bad_gpu_fails_alone():
     ]
 
 
-async def test_a_build_without_cuda_says_that_it_leaves_the_gpu_unused(caplog):
+@pytest.mark.parametrize(
+    ("maker", "built", "variables", "words"),
+    [
+        ("NVIDIA", (), {}, "built without CUDA.*-DGGML_CUDA=ON"),
+        ("AMD", ("CUDA",), {}, "built without ROCm or Vulkan.*-DGGML_HIP=ON"),
+        ("Intel", (), {}, "built without Vulkan.*-DGGML_VULKAN=ON"),
+        ("NVIDIA", ("CUDA",), {}, "CUDA finds no device. Check the driver"),
+        ("NVIDIA", ("CUDA",), {"CUDA_VISIBLE_DEVICES": "7"}, "CUDA_VISIBLE_DEVICES=7 names no GPU"),
+        ("AMD", ("ROCm",), {"HIP_VISIBLE_DEVICES": "-1"}, "HIP_VISIBLE_DEVICES=-1 names no GPU"),
+    ],
+)
+async def test_a_gpu_is_never_left_unused_in_silence(
+    caplog, monkeypatch, maker, built, variables, words
+):
     async def look(_):
-        return Sighting((), cuda_build=False)
+        return Sighting((), (*built, "CPU"))
 
-    assert await find_gpus(["0"], look) == []
-    assert "built without CUDA" in caplog.text
+    monkeypatch.setattr(os, "environ", variables)
+    assert await find_gpus(0, {maker}, look) == []
+    assert re.search(f"has an {maker} GPU.*{words}", caplog.text)
+
+
+def vulkan_driver(*cards):
+    """None is a software device, which ggml shows only when it is asked for by number."""
+
+    async def look(environment):
+        listed = environment.get("GGML_VK_VISIBLE_DEVICES")
+        shown = filter(None, cards)
+        if listed is not None:
+            shown = [cards[n] for n in map(int, re.findall(r"\d", listed)) if n < len(cards)]
+        gpus = [Gpu(f"Vulkan{n}", backend="Vulkan", pci_id=id or "") for n, id in enumerate(shown)]
+        if environment.get("CUDA_VISIBLE_DEVICES"):
+            gpus.append(Gpu("CUDA0", pci_id="0A"))
+        return Sighting(tuple(gpus), ("CUDA", "Vulkan"))
+
+    return look
+
+
+async def test_vulkans_devices_are_found_among_those_that_ggml_passes_over(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    gpus = await find_gpus(0, {"AMD"}, vulkan_driver(None, "0b", "0c"))
+    assert [(gpu.name, gpu.selector) for gpu in gpus] == [("Vulkan0", "1"), ("Vulkan1", "2")]
+
+
+async def test_a_card_that_two_back_ends_offer_counts_once(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    gpus = await find_gpus(1, {"NVIDIA", "AMD"}, vulkan_driver("0a", "0b"))
+    assert [gpu.name for gpu in gpus] == ["CUDA0", "Vulkan1"]
+
+
+def test_cards_are_found_on_the_bus_without_a_driver(tmp_path):
+    cards = {"a": ("0x030000", "0x1002"), "b": ("0x020000", "0x8086"), "c": ("0x030000", "0x1a03")}
+    files = {
+        f"sys/bus/pci/devices/{card}/{name}": text
+        for card, texts in cards.items()
+        for name, text in zip(("class", "vendor"), texts, strict=True)
+    }
+    assert gpu_makers(lay_out(tmp_path, files)) == {"AMD"}
 
 
 def lay_out(root, files):

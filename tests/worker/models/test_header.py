@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, GGUFWriter
 
+from bench.hollow_model import write_hollow_model
+from bench.shapes import SHAPES
 from tests.tiny import tiny_lora, tiny_model
-from worker.models.convert.writer import Metadata, add_metadata
+from worker.models.convert.writer import add_metadata
 from worker.models.errors import ModelError
 from worker.models.header import Header, read_header
 from worker.models.resolve import resolve
@@ -34,40 +36,22 @@ def parts(tmp_path: Path) -> list[Path]:
 
 
 def test_the_figures_of_a_model(model: Path) -> None:
-    assert replace(read_header(model), fingerprint="", vocabulary="") == Header(
+    assert replace(read_header(model), fingerprint="", vocabulary="", matrices=()) == Header(
         architecture="llama",
         n_ctx_train=256,
         n_layer=2,
         n_embd=64,
-        n_head=2,
-        n_ff=128,
         n_vocab=267,
         causal=True,
         weights_bytes=sum(tensor.n_bytes for tensor in GGUFReader(model).tensors),
-        k_elements=64,
-        v_elements=64,
         fingerprint="",
     )
 
 
-@pytest.mark.parametrize(
-    ("keys", "elements"),
-    [
-        ({"attention.head_count_kv": [0, 2]}, (64, 64)),
-        ({"attention.head_count": [0, 2]}, (32, 32)),
-        ({"attention.head_count": 0}, (0, 0)),
-        ({"attention.key_length": 48, "attention.value_length": 16}, (96, 32)),
-        ({"attention.key_length": 576, "attention.key_length_mla": 192}, (1152, 0)),
-        ({"block_count": 8, "full_attention_interval": 4}, (64, 64)),
-        ({"block_count": 8, "attention.shared_kv_layers": 5}, (96, 96)),
-        ({"attention.sliding_window_pattern": [1, 0], "attention.key_length_swa": 8}, (40, 64)),
-        ({"attention.causal": False}, (0, 0)),
-    ],
-)
-def test_the_cache_per_token(tmp_path: Path, keys: Metadata, elements: tuple[int, int]) -> None:
-    metadata = {f"llama.{key}": value for key, value in keys.items()}
-    header = read_header(tiny_model(tmp_path / "tiny.gguf", metadata=metadata))
-    assert (header.k_elements, header.v_elements) == elements
+def test_a_layers_matrix_is_counted_with_its_bias(tmp_path: Path) -> None:
+    header = read_header(write_hollow_model(tmp_path / "m.gguf", SHAPES["gpt-oss-120b"]))
+    weights, bias = 128 * 2880 * 2880 * 17 // 32, 128 * 2880 * 4
+    assert dict(header.matrices)["blk.35.ffn_up_exps"] == weights + bias
 
 
 def test_a_fingerprint_follows_the_weights_and_not_the_path(model: Path, tmp_path: Path) -> None:
@@ -80,7 +64,7 @@ def test_a_fingerprint_follows_the_weights_and_not_the_path(model: Path, tmp_pat
 def test_an_adapter_has_a_fingerprint_but_is_no_model(tmp_path: Path) -> None:
     first, second = (tiny_lora(tmp_path / f"{seed}.gguf", seed=seed) for seed in (1, 2))
     assert read_header(first).fingerprint != read_header(second).fingerprint
-    assert (read_header(first).n_layer, read_header(first).k_elements) == (0, 0)
+    assert read_header(first).n_layer == 0
     with pytest.raises(ModelError, match="pass it to --lora"):
         resolve(path=str(first))
 
@@ -156,11 +140,6 @@ def test_a_near_miss_says_what_would_work(model: Path) -> None:
             resolve(path=str(path))
     with pytest.raises(ModelError, match="add -hf"):
         resolve(file="tiny.gguf")
-
-
-def test_sliding_window_layers_are_known_from_the_architecture(tmp_path):
-    header = read_header(tiny_model(tmp_path / "m.gguf", architecture="gemma2"))
-    assert (header.n_window, header.windowed_share) == (16, 0.5)
 
 
 def test_a_model_with_long_rope_factors_is_known_by_them(tmp_path: Path) -> None:

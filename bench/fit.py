@@ -1,0 +1,64 @@
+"""Where slotpool and llama-server put hollow models, on sets of simulated cards.
+
+python -m bench.fit [MODEL ...]
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from unittest.mock import patch
+
+from bench.hollow_model import write_hollow_model
+from bench.shapes import SHAPES
+from scripts import native
+from tests.simgpu.device import CARDS, SimulatedGpus
+from worker.launcher.discovery import discover
+from worker.launcher.facts import ModelFiles
+from worker.launcher.placement.layout import MIB, Demand, Layout, Machine
+from worker.launcher.planning import arranged
+from worker.models.header import read_header
+from worker.settings.model import ModelSettings
+
+_RAM = 2**40  # so that every model may spill: llama-server's fit does not look at RAM
+
+
+async def _ours(model: Path) -> Sequence[Layout]:
+    demand = Demand(ModelSettings(model=str(model)), ModelFiles(str(model), read_header(model)))
+    return (await arranged([demand], Machine(tuple(await discover()), _RAM), ())).workers[0]
+
+
+def _peers(model: Path, n_cards: int) -> tuple[int, int]:
+    """Its weights on the GPUs and its context, as its router asks a child for them."""
+    role = {"LLAMA_SERVER_CHILD_ROLE": "measure", "LLAMA_SERVER_ROUTER_PORT": "1"}
+    devices = ",".join(f"CUDA{n}" for n in range(n_cards))
+    command = [str(native.peer()), "-m", str(model), "-dev", devices]
+    said = subprocess.run(command, env=os.environ | role, capture_output=True, check=True).stdout
+    fitted = json.loads(said[said.index(b"{") :])["payload"]["max"]
+    on_gpus = sum(device["model"] for device in fitted["devices"] if device["kind"] == "device")
+    return on_gpus, fitted["n_ctx"]
+
+
+def main() -> None:
+    print("| Model | Cards | Workers | MiB of a copy on GPUs | The peer's | Context | The peer's |")
+    print("|---" * 7 + "|")
+    n_behind = 0
+    for name in sys.argv[1:] or [name for name in SHAPES if not name.startswith("thin")]:
+        with tempfile.TemporaryDirectory() as folder:
+            model = write_hollow_model(Path(folder, f"{name}.gguf"), SHAPES[name])
+            for cards, mib in CARDS.items():
+                with patch.dict(os.environ, SimulatedGpus(mib, computes=False).environment):
+                    workers, (theirs, n_ctx) = asyncio.run(_ours(model)), _peers(model, len(mib))
+                ours = min(sum(used.weights for used in each.measured[:-1]) for each in workers)
+                n_behind += ours // MIB < theirs // MIB
+                figures = len(workers), ours // MIB, theirs // MIB, workers[0].sizes.n_ctx, n_ctx
+                print(f"| {name} | {cards} | {' | '.join(f'{n:,}' for n in figures)} |", flush=True)
+    print(f"\nSimulated. slotpool has less on the GPUs in {n_behind} cases.")
+
+
+if __name__ == "__main__":
+    main()

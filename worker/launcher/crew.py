@@ -1,0 +1,213 @@
+"""One model's processes on this host: start them, fit them again, and replace them."""
+
+import asyncio
+import logging
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from protocol.messages import TOKENIZER, Status
+from worker.launcher import discovery, host, planning
+from worker.launcher.facts import Gpu, LaunchError, ModelFiles
+from worker.launcher.placement.cores import Allotment
+from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine
+from worker.launcher.supervisor import Supervisor, Watcher
+from worker.launcher.visibility import isolated
+from worker.models.held import release
+from worker.settings.model import SplitMode
+from worker.settings.spec import GatewayAddress, HeldFile, Spec
+
+log = logging.getLogger("slotpool")
+
+_CUTS = (0.05, 0.1, 0.2, 0.4)  # of a worker's bytes, after each load that ran out of memory
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all models of a host share."""
+
+    route: GatewayAddress
+    watcher: Watcher
+    verbose: bool
+    gpus: Sequence[Gpu]
+
+
+@dataclass(eq=False)
+class Seat:
+    """A worker's place, which outlives its processes."""
+
+    id: int
+    cores: Allotment
+    layout: Layout
+    host_bytes: int
+    n_cuts: int = 0
+
+
+class Crew:
+    def __init__(
+        self, demand: Demand, held: tuple[HeldFile, ...], seats: list[Seat], around: Surroundings
+    ) -> None:
+        self._demand, self._held, self._seats, self._around = demand, held, seats, around
+        self._open = set(held)
+        self._supervisors: list[Supervisor] = []  # the tokenizer's is first
+
+    @property
+    def devices(self) -> set[str]:
+        return {gpu.name for seat in self._seats for gpu in seat.layout.gpus} or {HOST}
+
+    async def start(self) -> None:
+        """Returns when a worker has loaded, or raises LaunchError."""
+        self._supervise(None)
+        while True:
+            workers = [self._supervise(seat) for seat in self._seats]
+            failure, *failures = await asyncio.gather(*(s.first_load for s in self._supervisors))
+            if not (failure or all(failures)):
+                break
+            starved = all(failures) and all(worker.lacks_memory for worker in workers)
+            if not (starved and await self._shrink(self._seats, failures[0], n_ctx=0)):
+                raise LaunchError(failures[0] if all(failures) else failure)
+            await asyncio.gather(*(worker.stop() for worker in workers))
+            del self._supervisors[1:]
+        for supervisor in self._supervisors:
+            supervisor.may_retry.set()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
+        self._release(keep=set())
+
+    async def roll(self) -> None:
+        """Replace the processes one at a time, with the model's files as they are now."""
+        files, held = await planning.fetch(self._demand.settings)
+        self._open.update(held)
+        try:
+            await self._roll(replace(self._demand, files=files), held)
+        finally:
+            self._release(keep={*self._held, *(f for s in self._supervisors for f in s.spec.held)})
+
+    async def _roll(self, demand: Demand, held: tuple[HeldFile, ...]) -> None:
+        old, new, n_ctx = self._demand.files, demand.files, self._seats[0].layout.sizes.n_ctx
+        if len({(f.header.vocabulary, min(f.header.n_ctx_train, n_ctx)) for f in (old, new)}) > 1:
+            raise LaunchError(f"{new.path} has another vocabulary or context: it needs a restart")
+        layouts: Sequence[Layout] = [seat.layout for seat in self._seats]
+        if _bytes_of(new) != _bytes_of(old):
+            free, own = await self._free(self._seats), self._taken(self._seats)
+            rooms = {name: free[name] + own[name] for name in own}
+            layouts = await self._fitted(replace(demand, n_ctx=n_ctx), held, self._seats, rooms)
+        # While a lone worker drains, nothing new can start. Its streams can move instead.
+        lone = len(layouts) == 1 and old.header.fingerprint == new.header.fingerprint
+        tokenizer, *workers = self._supervisors
+        await tokenizer.replace(self._spec(None, demand, held), side_by_side=True, drains=not lone)
+        for supervisor, seat, layout in zip(workers, self._seats, layouts, strict=True):
+            wanted, free = replace(seat, layout=layout), await self._free([seat])
+            roomy = all(n <= free[name] for name, n in self._taken([wanted]).items())
+            await supervisor.replace(
+                self._spec(wanted, demand, held), side_by_side=roomy, drains=not (roomy and lone)
+            )
+            seat.layout = layout
+        self._demand, self._held = demand, held
+
+    def _supervise(self, seat: Seat | None) -> Supervisor:
+        spec, watcher = self._spec(seat, self._demand, self._held), self._around.watcher
+        supervisor = Supervisor(spec, watcher, partial(self._smaller, seat) if seat else None)
+        watcher.report(spec.status)
+        supervisor.start()
+        self._supervisors.append(supervisor)
+        return supervisor
+
+    def _spec(self, seat: Seat | None, demand: Demand, held: tuple[HeldFile, ...]) -> Spec:
+        """A worker's, or with no seat the tokenizer's."""
+        settings, files = demand.settings, demand.files
+        placement = isolated(())
+        if seat:
+            offload, (cpus, threads) = seat.layout.offload, seat.cores
+            if settings.split_mode in (SplitMode.ROW, SplitMode.TENSOR):  # our shares count layers
+                offload = replace(offload, shares=settings.tensor_split)
+            placement = isolated(seat.layout.gpus, seat.layout.draft_gpus)
+            placement = replace(placement, offload=offload, cores=cpus, threads=threads)
+        id = seat.id if seat else TOKENIZER
+        return Spec(
+            status=Status(settings.name, id, socket.gethostname(), placement.label),
+            route=self._around.route,
+            path=files.path,
+            settings=settings,
+            sizes=(seat or self._seats[0]).layout.sizes,
+            placement=placement,
+            draft_path=files.draft_path,
+            host_bytes=seat.host_bytes if seat else 0,
+            verbose=self._around.verbose,
+            held=held,
+        )
+
+    async def _smaller(self, seat: Seat, spec: Spec, failure: str) -> Spec:
+        """For a worker whose fellows serve, so that its slots must keep their context."""
+        if spec.held == self._held and await self._shrink([seat], failure, spec.sizes.n_ctx):
+            return replace(self._spec(seat, self._demand, self._held), settings=spec.settings)
+        return spec
+
+    async def _shrink(self, seats: Sequence[Seat], failure: str, n_ctx: int) -> bool:
+        """One whose fellows serve stays off the CPU: what took its memory may give it back."""
+        if (n_cuts := seats[0].n_cuts) == len(_CUTS):
+            return False
+        free, kept = await self._free(seats), self._taken(seats, 1 - _CUTS[n_cuts])
+        rooms = {name: min(free[name], n) for name, n in kept.items()}
+        if seats[0].layout.gpus:
+            rooms[HOST] = free[HOST]
+        try:
+            layouts = await self._fitted(
+                replace(self._demand, n_ctx=n_ctx), self._held, seats, rooms
+            )
+        except LaunchError:
+            return False
+        old, new = seats[0].layout, layouts[0]
+        if (old.sizes, old.offload) == (new.sizes, new.offload):
+            return False
+        if n_ctx and new.offload.spills > old.offload.spills:
+            return False
+        for seat, layout in zip(seats, layouts, strict=True):
+            seat.layout, seat.n_cuts = layout, n_cuts + 1
+        log.warning(
+            "%s ran out of memory as it loaded (%s); trying again smaller, with %d slots,"
+            " %d tokens in all and %d MiB of weights on the CPU. --fit-target leaves more room",
+            *(self._demand.settings.name, failure, new.sizes.n_slots, new.sizes.n_ctx_total),
+            new.usage[HOST].weights // MIB,
+        )
+        return True
+
+    async def _fitted(
+        self,
+        demand: Demand,
+        held: Sequence[HeldFile],
+        seats: Sequence[Seat],
+        rooms: Mapping[str, int],
+    ) -> Sequence[Layout]:
+        """For these workers on the GPUs that they have."""
+        groups = tuple(tuple(gpu.name for gpu in seat.layout.gpus) for seat in seats)
+        gpus = tuple(replace(gpu, free=rooms.get(gpu.name, 0)) for gpu in self._around.gpus)
+        machine = Machine(gpus, rooms[HOST])
+        return (await planning.arranged([replace(demand, groups=groups)], machine, held)).workers[0]
+
+    async def _free(self, seats: Sequence[Seat]) -> dict[str, int]:
+        gpus = {gpu.name: gpu for seat in seats for gpu in seat.layout.all_gpus}
+        now = await asyncio.gather(*map(discovery.measure, gpus.values()))
+        return Machine(tuple(now), host.available_memory()).free
+
+    def _taken(self, seats: Sequence[Seat], share: float = 1) -> Counter[str]:
+        """Their bytes on each device, or a share of those, and their margins."""
+        taken, names = Counter[str](), [gpu.name for gpu in self._around.gpus]
+        for seat in seats:
+            for name, used in seat.layout.usage.items():
+                margin = 0 if name == HOST else self._demand.settings.margin(names.index(name))
+                taken[name] += int(share * used.own) + margin
+        return taken
+
+    def _release(self, keep: set[HeldFile]) -> None:
+        for file in self._open - keep:
+            release(file)
+        self._open &= keep
+
+
+def _bytes_of(files: ModelFiles) -> list[int]:
+    headers = (files.header, files.draft_header, *files.adapters)
+    return [header.weights_bytes for header in headers if header]

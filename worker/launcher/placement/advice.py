@@ -1,0 +1,110 @@
+"""What to tell a user whose model does not fit, or fits at a cost."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from worker.launcher.facts import Gpu
+from worker.launcher.placement.groups import chosen_gpus, wants_gpus
+from worker.launcher.placement.layers import n_offloaded
+from worker.launcher.placement.layout import HOST, Demand, Layout, Machine, in_words, label
+from worker.launcher.placement.sizes import PAGE, n_parts, trained_ctx
+from worker.settings.model import CacheType, ModelSettings
+from worker.settings.values import AUTO
+
+Attempt = Callable[[ModelSettings], Layout | None]  # the first worker, if such flags fit
+
+
+def gpu_shortage(layout: Layout, free: Mapping[str, int]) -> str:
+    needs = ", ".join(
+        f"{in_words(layout.usage[name].own)} on {name}, which has {in_words(max(n, 0))} free"
+        for name, n in free.items()
+    )
+    return f"too little GPU memory: with {_cache(layout)}, a worker needs {needs}"
+
+
+def host_shortage(layouts: Sequence[Layout], needed: int, machine: Machine) -> str:
+    on_gpus = sum(used.own for layout in layouts for used in layout.measured[:-1])
+    beside = f" beside {in_words(on_gpus)} on the GPUs" if on_gpus else ""
+    return (
+        f"too little memory: with {_cache(layouts[0])}, it needs {in_words(needed)} of RAM{beside},"
+        f" and {in_words(max(machine.free_ram, 0))} are free"
+    )
+
+
+def refusal(demand: Demand, shortage: str, attempt: Attempt) -> str:
+    working = " or ".join(_remedies(demand.settings, attempt))
+    remedy = f"It fits with {working}" if working else "Take a smaller model or quantization"
+    return (
+        f"{demand.settings.name} does not fit; {shortage}. {remedy}."
+        " --fit off tries to load it as it is."
+    )
+
+
+def _remedies(settings: ModelSettings, attempt: Attempt) -> Iterator[str]:
+    if shorter := attempt(replace(settings, n_ctx=0, slot_ctx=0, least_ctx=PAGE)):
+        n_ctx = shorter.sizes.n_ctx * n_parts(settings)
+        if attempt(replace(settings, n_ctx=n_ctx)):
+            yield f"-c {n_ctx}"
+    q8 = CacheType.Q8_0
+    changes = {
+        "-ctk q8_0 -ctv q8_0": replace(settings, cache_type_k=q8, cache_type_v=q8),
+        "-np 1": replace(settings, n_slots=min(settings.n_slots, 1)),
+        "--workers 1": replace(settings, workers=min(settings.workers, 1)),
+        "--gpus-per-worker 0": replace(settings, gpus_per_worker=0),
+        "no --tensor-split": replace(settings, tensor_split=()),
+        "no --device": replace(settings, devices=()),
+        "-ngl auto": replace(settings, n_gpu_layers=AUTO),
+        "-ngl 0": replace(settings, n_gpu_layers=0),
+    }
+    yield from (flags for flags, other in changes.items() if other != settings and attempt(other))
+
+
+def warnings(
+    demands: Sequence[Demand],
+    workers: Sequence[Sequence[Layout]],
+    gpus: Sequence[Gpu],
+    left: Mapping[str, int],
+    beyond_margins: Mapping[str, int],
+) -> Iterator[str]:
+    used = {gpu for own in workers for layout in own for gpu in layout.all_gpus}
+    for demand, layouts in zip(demands, workers, strict=True):
+        said = dict.fromkeys(line for layout in layouts for line in _of_worker(demand, layout))
+        yield from (f"{demand.settings.name}: {line}" for line in said)
+    chosen = {gpu: None for d in demands if not d.groups for gpu in chosen_gpus(d.settings, gpus)}
+    yield from (f"{gpu.name} is not usable: {gpu.error}" for gpu in chosen if gpu.error)
+    idle = [gpu for gpu in chosen if gpu not in used and not gpu.error]
+    if idle and not any(demand.settings.workers for demand in demands):
+        yield f"no further worker fits on {label(idle)}; --gpus-per-worker sets a group's size"
+    for gpu in gpus:
+        if gpu in used and beyond_margins[gpu.name] < 0:
+            yield f"the flags leave {in_words(left[gpu.name])} on {gpu.name}: it may run out"
+    if left[HOST] < 0:
+        yield "memory is tight: the weights may be read from disk again and again"
+
+
+def _of_worker(demand: Demand, layout: Layout) -> Iterator[str]:
+    settings, header, offload = demand.settings, demand.files.header, layout.offload
+    trained, asked = trained_ctx(demand), settings.n_ctx // n_parts(settings)
+    if 0 < trained < asked:
+        yield (
+            f"-c gives a slot {asked} tokens, but the model was trained for {trained}, and a slot"
+            f" gets no more; --override-kv {header.architecture}.context_length=int:N lifts that"
+        )
+    if layout.sizes.n_ctx < trained and not (settings.n_ctx or settings.slot_ctx or demand.n_ctx):
+        yield (
+            f"memory allows {layout.sizes.n_ctx} tokens of context a slot, of the model's"
+            f" {trained}; -c sets it"
+        )
+    if settings.n_gpu_layers != AUTO:
+        if wants_gpus(settings) and not layout.gpus:
+            yield "--n-gpu-layers is set, but no GPU was found: the model runs on the CPU"
+    elif offload.spills:
+        n_left = header.n_layer + 1 - n_offloaded(header, offload)
+        experts = "its experts" if n_left else "some of its experts"
+        parts = [experts] * offload.experts_on_cpu
+        parts += [f"{n_left} of its {header.n_layer} layers"] * bool(n_left)
+        yield f"it does not fit on {label(layout.gpus)}, so {' and '.join(parts)} run on the CPU"
+
+
+def _cache(layout: Layout) -> str:
+    return f"{layout.sizes.n_slots} slot(s) and {layout.sizes.n_ctx_total} tokens"

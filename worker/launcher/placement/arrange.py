@@ -1,0 +1,165 @@
+"""Place all models of a host: seat each as small as it may be, then share out what is left."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from worker.launcher.facts import Gpu, LaunchError
+from worker.launcher.placement import advice
+from worker.launcher.placement.fitting import Fitter
+from worker.launcher.placement.groups import draft_group, group_gpus, named
+from worker.launcher.placement.layout import (
+    HOST,
+    Arrangement,
+    Demand,
+    Group,
+    Layout,
+    Machine,
+    Measure,
+)
+from worker.launcher.placement.sizes import USEFUL_CTX
+from worker.settings.model import ModelSettings
+from worker.settings.values import AUTO
+
+_HOST_SHARE = 0.8  # of free RAM, for caches that nobody sized
+
+
+class _Misfit(Exception):
+    def __init__(self, demand: Demand, shortage: str, left: Machine) -> None:
+        self.demand, self.shortage, self.left = demand, shortage, left
+
+
+def arrange(demands: Sequence[Demand], machine: Machine, measure: Measure) -> Arrangement:
+    """Raises LaunchError for a model that cannot fit, with flags that were seen to."""
+    try:
+        return _Host(machine, measure).arrange(demands)
+    except _Misfit as misfit:
+        demand, left = misfit.demand, misfit.left
+
+        def attempt(settings: ModelSettings) -> Layout | None:
+            try:
+                found = _Host(left, measure).arrange([replace(demand, settings=settings)])
+            except (_Misfit, LaunchError):
+                return None
+            return found.workers[0][0] if dict(found.left)[HOST] >= 0 else None
+
+        raise LaunchError(advice.refusal(demand, misfit.shortage, attempt)) from None
+
+
+class _Host:
+    def __init__(self, machine: Machine, measure: Measure) -> None:
+        self._gpus, self._measure = machine.gpus, measure
+        self._free = machine.free  # less each seated worker's bytes and margins
+        self._margins = Counter[str]()
+
+    def arrange(self, demands: Sequence[Demand]) -> Arrangement:
+        """The largest model comes last, as it is the one to take more GPUs or to spill."""
+        order = sorted(range(len(demands)), key=lambda n: demands[n].files.header.weights_bytes)
+        workers = {n: self._seat(demands[n]) for n in order}
+        waiting = Counter(name for own in workers.values() for each in own for name in each.usage)
+        self._margins[HOST] = int(max(self._free[HOST], 0) * (1 - _HOST_SHARE))
+        self._free[HOST] -= self._margins[HOST]
+        for n in order:
+            workers[n] = self._grow(demands[n], workers[n], waiting)
+        placed = tuple(tuple(workers[n]) for n in range(len(demands)))
+        left = {name: free + self._margins[name] for name, free in self._free.items()}
+        warnings = advice.warnings(demands, placed, self._gpus, left, self._free)
+        return Arrangement(placed, tuple(left.items()), tuple(warnings))
+
+    def _seat(self, demand: Demand) -> list[Layout]:
+        """A group with no room is passed over, if another has some."""
+        settings, before = demand.settings, self._left()
+        distinct = self._groups(demand)
+        while True:
+            n_workers = len(demand.groups) or settings.workers or len(distinct)
+            groups = [distinct[n % len(distinct)] for n in range(n_workers)]
+            sharers = Counter(gpu for group in groups for gpu in self._all_gpus(demand, group))
+            tried = {group: self._smallest(demand, group, sharers) for group in groups}
+            roomy = [group for group in distinct if group not in tried or tried[group][1]]
+            if roomy == distinct or not settings.refuses_misfits:
+                break
+            if not roomy or demand.groups:
+                layout = next(layout for layout, fits in tried.values() if not fits)
+                free = {gpu.name: self._free[gpu.name] // sharers[gpu] for gpu in layout.all_gpus}
+                raise _Misfit(demand, advice.gpu_shortage(layout, free), before)
+            distinct = roomy
+        layouts = [tried[group][0] for group in groups]
+        for layout in layouts:
+            self._take({name: used.own for name, used in layout.usage.items()})
+            margins = {gpu.name: self._margin(demand, gpu) for gpu in layout.all_gpus}
+            self._take(margins)
+            self._margins.update(margins)
+        # Mapped weights can be read from the file again and again, but only a user may choose that.
+        mapped = max(layout.usage[HOST].mapped for layout in layouts)
+        chosen_for_them = settings.n_gpu_layers == AUTO and any(x.offload.spills for x in layouts)
+        if self._free[HOST] < mapped * chosen_for_them and settings.refuses_misfits:
+            needed = before.free_ram - self._free[HOST] + mapped
+            raise _Misfit(demand, advice.host_shortage(layouts, needed, before), before)
+        self._take({HOST: mapped})
+        return layouts
+
+    def _groups(self, demand: Demand) -> list[Group]:
+        if demand.groups:
+            return [named("a worker", names, self._gpus) for names in demand.groups]
+        settings, header = demand.settings, demand.files.header
+        rooms = {gpu.name: self._free[gpu.name] - self._margin(demand, gpu) for gpu in self._gpus}
+        all_on_gpus = settings.n_gpu_layers < 0 and not settings.places_tensors
+        surely = 0.9 * sum(size for _, size in header.matrices) * all_on_gpus
+
+        def holds(group: Group) -> bool:
+            if sum(rooms[gpu.name] for gpu in group) < surely:
+                return False
+            fitter = self._fitter(demand, group, rooms)
+            return fitter.fits(fitter.whole(USEFUL_CTX * settings.generates))
+
+        return group_gpus(settings, self._gpus, rooms, holds)
+
+    def _smallest(self, demand: Demand, group: Group, sharers: Counter[Gpu]) -> tuple[Layout, bool]:
+        """And whether it fits. What the flags demand may use up the margin."""
+        free = {gpu.name: self._free[gpu.name] // n for gpu, n in sharers.items()}
+        rooms = {gpu.name: free[gpu.name] - self._margin(demand, gpu) for gpu in sharers}
+        fitter = self._fitter(demand, group, rooms)
+        if fitter.fits(whole := fitter.whole()):
+            return whole, True
+        if group and (spilled := fitter.spilled(whole.sizes)):
+            return spilled, True
+        fitter = self._fitter(demand, group, free)
+        return (whole := fitter.whole()), fitter.fits(whole)
+
+    def _grow(self, demand: Demand, seated: list[Layout], waiting: Counter[str]) -> list[Layout]:
+        """Their slots all get the context that the smallest worker allows."""
+        grown = [self._grown(demand, layout, waiting) for layout in seated]
+        n_ctx = min(layout.sizes.n_ctx for layout in grown)
+        waiting.update(name for each in grown if each.sizes.n_ctx > n_ctx for name in each.usage)
+        demand = replace(demand, n_ctx=n_ctx)
+        grown = [x if x.sizes.n_ctx == n_ctx else self._grown(demand, x, waiting) for x in grown]
+        return [replace(layout, sizes=replace(layout.sizes, n_ctx=n_ctx)) for layout in grown]
+
+    def _grown(self, demand: Demand, old: Layout, waiting: Counter[str]) -> Layout:
+        """It gets as much of what is left on a device as each worker that still waits there."""
+        rooms = {
+            name: used.own + max(self._free[name], 0) // waiting[name]
+            for name, used in old.usage.items()
+        }
+        waiting.subtract(rooms.keys())
+        new = self._fitter(demand, old.gpus, rooms).grown(old)
+        self._take({name: used.own - old.usage[name].own for name, used in new.usage.items()})
+        return new
+
+    def _take(self, n_bytes: Mapping[str, int]) -> None:
+        for name, n in n_bytes.items():
+            self._free[name] -= n
+
+    def _left(self) -> Machine:
+        gpus = tuple(replace(gpu, free=self._free[gpu.name]) for gpu in self._gpus)
+        return Machine(gpus, self._free[HOST])
+
+    def _margin(self, demand: Demand, gpu: Gpu) -> int:
+        return demand.settings.margin(self._gpus.index(gpu))
+
+    def _all_gpus(self, demand: Demand, group: Group) -> set[Gpu]:
+        return {*group, *draft_group(demand.settings, group, self._gpus)}
+
+    def _fitter(self, demand: Demand, group: Group, rooms: Mapping[str, int]) -> Fitter:
+        drafts_on = draft_group(demand.settings, group, self._gpus)
+        return Fitter(demand, group, drafts_on, rooms, self._measure)

@@ -1,0 +1,145 @@
+"""Fit one worker into the room that it has on its devices."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from worker.launcher.placement import layers
+from worker.launcher.placement.layout import Demand, Group, Layout, Measure
+from worker.launcher.placement.search import largest
+from worker.launcher.placement.sizes import PAGE, Scheme, filling_schemes, plain_schemes
+from worker.settings.model import SplitMode
+from worker.settings.spec import Offload, Sizes
+from worker.settings.values import AUTO
+
+_PACKING_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Fitter:
+    demand: Demand
+    gpus: Group
+    draft_gpus: Group
+    rooms: Mapping[str, int]  # a device that is not named sets no limit
+    measure: Measure
+
+    def fits(self, layout: Layout) -> bool:
+        return min(self._slack(layout), default=0) >= 0
+
+    def whole(self, n_tokens: int = 0) -> Layout:
+        """The smallest worker that the flags allow, with no weights moved. It may not fit."""
+        settings, header = self.demand.settings, self.demand.files.header
+        offload = Offload(max(settings.n_gpu_layers, -1), settings.tensor_split)
+        spills = layers.n_offloaded(header, offload) <= header.n_layer
+        offload = self._spread(replace(offload, spills=spills and bool(self.gpus)))
+        layouts = []
+        for scheme in plain_schemes(self.demand, self.gpus, n_tokens):
+            layouts.append(self._dealt(scheme.sizes(scheme.least), offload))
+            if self.fits(layouts[-1]):
+                return layouts[-1]
+        return max(layouts, key=lambda layout: sum(self._slack(layout)))
+
+    def spilled(self, sizes: Sizes) -> Layout | None:
+        """Experts go to the CPU before layers do. None if the flags or the room rule it out."""
+        settings, header = self.demand.settings, self.demand.files.header
+        if settings.n_gpu_layers != AUTO or not self._by_layers:
+            return None
+        base = Offload(-1, settings.tensor_split, layers.has_experts(header), spills=True)
+
+        def with_layers(n: int) -> Layout:
+            return self._dealt(sizes, self._spread(replace(base, n_layers=n)))
+
+        if not self.fits(layout := self._dealt(sizes, self._spread(base))):
+            if not self.fits(with_layers(1)):
+                return None
+            most = header.n_layer
+            layout = with_layers(largest(1, most, most, lambda n: self._slack(with_layers(n))))
+        return self._topped_up(layout)
+
+    def grown(self, seated: Layout) -> Layout:
+        """As many slots and cells as the room holds."""
+        settings, offload = self.demand.settings, seated.offload
+        fills = self.gpus and not uses_cpu(self.demand, seated)
+        for scheme in (filling_schemes if fills else plain_schemes)(self.demand, self.gpus):
+            if self.fits(layout := self._dealt(scheme.sizes(scheme.least), offload)):
+                layout = self._lengthened(scheme, layout)
+                if settings.generates and layout.sizes != scheme.sizes(scheme.most):
+                    evened = self._dealt(layout.sizes, layout.offload, evenly=True)
+                    layout = layout if evened == layout else self._lengthened(scheme, evened)
+                return layout
+        return seated
+
+    @property
+    def _by_layers(self) -> bool:
+        return self.demand.settings.split_mode in (SplitMode.LAYER, SplitMode.NONE)
+
+    @property
+    def _deals(self) -> bool:
+        return len(self.gpus) > 1 and not self.demand.settings.tensor_split
+
+    def _measured(self, sizes: Sizes, offload: Offload) -> Layout:
+        layout = Layout(self.gpus, self.draft_gpus, sizes, offload)
+        return replace(layout, measured=self.measure(self.demand, layout))
+
+    def _slack(self, layout: Layout) -> list[int]:
+        """The group's GPUs come first."""
+        usage = layout.usage.items()
+        return [self.rooms[name] - used.own for name, used in usage if name in self.rooms]
+
+    def _spread(self, offload: Offload) -> Offload:
+        if not self._deals:
+            return offload
+        header, rooms = self.demand.files.header, [max(self.rooms[g.name], 1) for g in self.gpus]
+        shares = layers.in_proportion(header, layers.n_offloaded(header, offload), rooms)
+        return replace(offload, shares=shares)
+
+    def _dealt(self, sizes: Sizes, offload: Offload, *, evenly: bool = False) -> Layout:
+        """Move layers from the fullest GPU to the emptiest: until it fits, or while that helps."""
+        layout, n = self._measured(sizes, offload), len(self.gpus)
+        while self._deals and not offload.moved and (evenly or not self.fits(layout)):
+            slack, shares = self._slack(layout)[:n], list(layout.offload.shares)
+            fullest, emptiest = slack.index(min(slack)), slack.index(max(slack))
+            used = layout.measured[fullest]
+            a_layer = (used.weights + used.cache) / shares[fullest] if shares[fullest] else math.inf
+            gap = slack[emptiest] - slack[fullest]
+            if sum(slack) < 0 or gap <= 0.75 * a_layer:
+                break
+            n_moved = min(max(gap // (2 * a_layer), 1), shares[fullest])
+            shares[fullest] -= n_moved
+            shares[emptiest] += n_moved
+            tried = self._measured(sizes, replace(offload, shares=tuple(shares)))
+            if sorted(self._slack(tried)[:n]) <= sorted(slack):
+                break
+            layout = tried
+        return layout
+
+    def _lengthened(self, scheme: Scheme, layout: Layout) -> Layout:
+        def at(n_pages: int) -> Layout:
+            return self._measured(scheme.sizes(n_pages), layout.offload)
+
+        now = layout.sizes.n_ctx_total // scheme.n_parts // PAGE
+        return at(largest(now, scheme.most, 2 * now, lambda n: self._slack(at(n))))
+
+    def _topped_up(self, layout: Layout) -> Layout:
+        """Fill the room that is left with matrices from the CPU."""
+        header, base = self.demand.files.header, layout.offload
+        waiting, rooms = layers.on_the_cpu(header, base), self._slack(layout)[: len(self.gpus)]
+        for _ in range(_PACKING_TRIES):
+            if not (placed := layers.pack(waiting, rooms)):
+                break
+            moved = tuple((matrix.name, gpu) for matrix, gpu in placed.items())
+            spills = base.n_layers >= 0 or len(placed) < len(waiting)
+            tried = self._measured(layout.sizes, replace(base, moved=moved, spills=spills))
+            if self.fits(tried):
+                return tried
+            for gpu, slack in enumerate(self._slack(tried)[: len(rooms)]):
+                if slack < 0:
+                    rooms[gpu] = sum(m.size for m in placed if placed[m] == gpu) + slack
+        return layout
+
+
+def uses_cpu(demand: Demand, layout: Layout) -> bool:
+    """For more than looking up embeddings."""
+    settings = demand.settings
+    moved = layout.offload.spills or settings.places_tensors or not settings.kv_offload
+    return moved or not layout.gpus

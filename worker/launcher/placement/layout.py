@@ -1,0 +1,85 @@
+"""What placement is given, and what it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from worker.launcher.facts import Gpu, ModelFiles
+from worker.settings.model import ModelSettings
+from worker.settings.spec import Offload, Sizes
+
+HOST = "CPU"  # among the names of devices
+MIB = 2**20
+
+Group = tuple[Gpu, ...]  # the GPUs of one worker; none for a CPU worker
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    gpus: tuple[Gpu, ...]
+    free_ram: int
+
+    @property
+    def free(self) -> dict[str, int]:
+        return {gpu.name: gpu.free for gpu in self.gpus} | {HOST: self.free_ram}
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """A model to place. The last two fields are for one that already has workers."""
+
+    settings: ModelSettings
+    files: ModelFiles
+    n_ctx: int = 0  # that each slot must have
+    groups: tuple[tuple[str, ...], ...] = ()  # the names of each worker's GPUs
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """One worker's bytes on one device."""
+
+    weights: int = 0
+    cache: int = 0  # keys, values and recurrent states
+    compute: int = 0
+    mapped: int = 0  # the part of the weights that stays in the file's pages, which workers share
+
+    @property
+    def own(self) -> int:
+        return self.weights - self.mapped + self.cache + self.compute
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """One worker."""
+
+    gpus: Group
+    draft_gpus: Group
+    sizes: Sizes
+    offload: Offload
+    measured: tuple[Usage, ...] = ()  # on `all_gpus`, and then on the host
+
+    @property
+    def all_gpus(self) -> Group:
+        return tuple(dict.fromkeys(self.gpus + self.draft_gpus))
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        return dict(zip([*(gpu.name for gpu in self.all_gpus), HOST], self.measured, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    workers: tuple[tuple[Layout, ...], ...]  # of each model
+    left: tuple[tuple[str, int], ...]  # bytes that then stay free on each device
+    warnings: tuple[str, ...]
+
+
+Measure = Callable[[Demand, Layout], tuple[Usage, ...]]
+"""The same question always gets the same answer."""
+
+
+def label(gpus: Group | list[Gpu]) -> str:
+    return ",".join(gpu.name for gpu in gpus)
+
+
+def in_words(n_bytes: int) -> str:
+    return f"{round(n_bytes / MIB):,} MiB"

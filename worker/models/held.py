@@ -1,0 +1,38 @@
+"""Files that stay open from when they are accepted, so that a restart loads what was accepted."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from worker.models.container import part_paths, read_part
+from worker.models.errors import ModelError, reading
+from worker.models.header import fingerprint, read_header
+from worker.settings.spec import HeldFile, Spec
+
+
+def hold(path: str, accepted: str) -> HeldFile:
+    with reading(Path(path)):
+        descriptors = tuple(os.open(part, os.O_RDONLY) for part in part_paths(Path(path)))
+    return HeldFile(path, descriptors, accepted)
+
+
+def release(file: HeldFile) -> None:
+    for descriptor in file.descriptors:
+        os.close(descriptor)
+
+
+def check_unchanged(spec: Spec) -> None:
+    """An open file outlives a rename or a deletion, but not a write."""
+    for file in spec.held:
+        with suppress(ModelError):
+            parts = [read_part(Path(part)) for part in spec.parts(file.path)]
+            if fingerprint(parts) == file.fingerprint:
+                continue
+        raise ModelError(
+            f"{file.path} was overwritten after it was accepted; SIGHUP loads what it holds now"
+        )
+
+
+def fingerprint_of(spec: Spec, path: str) -> str:
+    held = next((file for file in spec.held if file.path == path), None)
+    return held.fingerprint if held else read_header(Path(path)).fingerprint
