@@ -59,6 +59,7 @@ class GatewayAddress:
     gateway_key: str = ""
     public_key: str = ""
     secret_key: str = ""
+    launcher: str = ""  # by which the gateway knows the processes of one command
 
 
 @dataclass(frozen=True, slots=True)
