@@ -46,6 +46,7 @@ class Hello:
     info: ModelInfo | None  # a tokenizer has only the vocabulary, and sends none
     features: tuple[str, ...] = ()  # text, since a later worker may name more than we know
     costs: Costs | None = None
+    launcher: str = ""  # the same from every process that one `slotpool-worker` starts
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,12 +67,13 @@ class VocabularyInfo:
 class Adapter:
     path: str
     scale: float
+    fingerprint: str = ""  # of its file, once a worker has loaded it
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     path: str
-    fingerprint: str
+    fingerprint: str  # of the weights, without adapters
     purpose: Purpose
     pooling: Pooling
     n_slots: int

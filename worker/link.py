@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -49,9 +50,9 @@ class GatewayLink:
         self._next_pulse = 0.0
 
     def introduce(self, hello: Hello, pulse: Callable[[], Pulse] = Pulse) -> None:
-        self._hello, self._pulse = hello, pulse
+        self._hello, self._pulse = replace(hello, launcher=self._route.launcher), pulse
         self._socket.connect(self._route.endpoint)
-        self.send(hello)
+        self.send(self._hello)
 
     def send(self, message: ToGateway) -> None:
         self._socket.send(encode(message))

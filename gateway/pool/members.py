@@ -1,11 +1,12 @@
 """The gateway's picture of a worker and its slots. It outlives the worker's process."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gateway.pool.request import Job
 from gateway.pool.stats import SlotStats, WorkerStats
-from protocol.messages import State, Status, ToWorker
+from protocol.messages import Hello, State, Status, ToWorker
+from protocol.model import ModelInfo
 from protocol.tasks import Task
 
 
@@ -17,6 +18,18 @@ class Peer(Protocol):
 
     def send(self, message: ToWorker) -> bool:
         """False if the connection is gone."""
+
+
+class Origin(NamedTuple):
+    """What the tokenizer and workers of a model on another host have in common."""
+
+    name: str  # of the model, there
+    launcher: str
+
+    @classmethod
+    def of(cls, hello: Hello) -> "Origin":
+        """The first release names no launcher, so its processes are known by their weights."""
+        return cls(hello.status.model, hello.launcher or hello.fingerprint)
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +57,9 @@ class Worker:
     place: int  # among its model's workers
     remote: bool = False
     peer: Peer | None = None
-    fingerprint: str = ""
+    origin: Origin | None = None  # of a remote one
+    info: ModelInfo | None = None  # from its latest hello
+    fingerprint: str = ""  # of its weights and adapters
     features: tuple[str, ...] = ()
     gathers_for: float = 0.0  # seconds, as it was last asked to
     slots: list[Slot] = field(default_factory=list)

@@ -9,6 +9,7 @@ from gateway.pool import ledger
 from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
+from gateway.pool.identity import difference, fingerprint_with_adapters
 from gateway.pool.members import Peer, Slot, Worker
 from gateway.pool.request import Job, Request
 from gateway.pool.stats import ModelStats
@@ -48,6 +49,7 @@ class ModelPool:
     ) -> None:
         self.name = name
         self.info: ModelInfo | None = None  # from the latest hello
+        self.fingerprint = ""  # of its weights and adapters
         self.workers: list[Worker] = []
         self.tokenizer = Tokenizer(ids)
         self.stats = ModelStats()
@@ -122,8 +124,11 @@ class ModelPool:
         costs: Costs | None = None,
     ) -> None:
         self.info = self.info if info == self.info else info
-        worker.peer, worker.fingerprint = peer, info.fingerprint
+        twins = (w.fingerprint for w in self.workers if w.info and not difference(w.info, info))
+        worker.fingerprint = next(twins, "") or fingerprint_with_adapters(info)
+        worker.peer, worker.info = peer, info
         worker.features, worker.gathers_for = features, 0.0
+        self.fingerprint = worker.fingerprint
         if costs:
             self._dispatcher.learn(costs)
         self._lay_out_slots()

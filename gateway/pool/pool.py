@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
 
-from gateway.pool.members import Peer, Worker
+from gateway.pool.identity import difference
+from gateway.pool.members import Origin, Peer, Worker
 from gateway.pool.model import Admission, ModelPool
 from gateway.pool.pressure import Pressure
 from protocol.messages import (
@@ -38,7 +39,7 @@ class Pool:
         """With no names, it serves whatever models the workers of other hosts bring."""
         self._admission, self._drain_timeout, self._ids = admission, drain_timeout, count(first_id)
         self.models = {name: ModelPool(name, admission, self._ids) for name in names}
-        self._open = not self.models
+        self.is_open = not self.models
         self._members: dict[Peer, tuple[ModelPool, Worker | None]] = {}  # None for a tokenizer
         self._tokenizers: dict[str, Status] = {}  # this host's, by model
 
@@ -137,12 +138,14 @@ class Pool:
         if model and hello.info:
             status = hello.status
             worker = (
-                self._remote_worker(model, status)
+                self._remote_worker(model, hello)
                 if peer.remote
                 else self._local_worker(model, status)
             )
             self._members[peer] = model, worker
             model.join(worker, peer, hello.info, hello.features, hello.costs)
+            if peer.remote:
+                _warn_if_mixed(model)
         elif model:
             self._members[peer] = model, None
             model.tokenizer.join(peer)
@@ -161,40 +164,53 @@ class Pool:
 
     def _model_for_remote(self, hello: Hello) -> ModelPool | None:
         """None while it is too early to tell. The worker will say hello again."""
-        name = hello.status.model
-        same = [
-            m for m in self.models.values() if m.info and m.info.fingerprint == hello.fingerprint
-        ]
+        name, offered, models = hello.status.model, hello.info, self.models.values()
+        home = next((m for m in models if _has_admitted(m, Origin.of(hello))), None)
+        if offered is None:  # a tokenizer goes where its workers went
+            return home
+        self._check_links()
+        if home and hello.launcher:  # a reload may bring other weights
+            return home
+        same = [m for m in models if _holds(m, offered)]
         model = self.models.get(name) or next(iter(same), None)
         if model in same:
             return model
-        if self._open and not (model and any(worker.peer for worker in model.workers)):
-            if model or hello.info:
-                return self.models.setdefault(name, ModelPool(name, self._admission, self._ids))
+        if self.is_open and not (model and any(worker.peer for worker in model.workers)):
+            return self.models.setdefault(name, ModelPool(name, self._admission, self._ids))
+        if any(m.info is None for m in models):
             return None
-        if any(m.info is None for m in self.models.values()):
-            return None
-        if model:
+        if model and model.info:
             raise _Unwelcome(
-                f"its model has other weights than the {name!r} that this gateway serves"
+                f"its model has {difference(model.info, offered)} than the {name!r} that this"
+                " gateway serves" + "; give it another name with --alias" * self.is_open
             )
+        served = (f"{m.name} (it has {difference(m.info, offered)})" for m in models if m.info)
         raise _Unwelcome(
-            f"its model {name!r} is not one that this gateway serves: {', '.join(self.models)}"
+            f"its model {name!r} is not one that this gateway serves: {', '.join(served)}"
         )
 
     def _local_worker(self, model: ModelPool, status: Status) -> Worker:
         known = (w for w in model.workers if not w.remote and w.status.worker == status.worker)
         return next(known, None) or model.add_worker(status)
 
-    def _remote_worker(self, model: ModelPool, status: Status) -> Worker:
+    def _remote_worker(self, model: ModelPool, hello: Hello) -> Worker:
         """It takes the place of one that is gone, its own if it can, so that ids stay few."""
-        self._check_links()
+        status, origin = hello.status, Origin.of(hello)
+        if hello.info and not _holds(model, hello.info) and not _has_admitted(model, origin):
+            for worker in model.workers:  # it takes the name over, so they cannot just come back
+                worker.origin = None
         gone = [worker for worker in model.workers if worker.remote and not worker.peer]
-        gone.sort(key=lambda w: (w.status.host != status.host, w.status.device != status.device))
+        gone.sort(
+            key=lambda w: (
+                w.origin != origin,
+                w.status.host != status.host,
+                w.status.device != status.device,
+            )
+        )
         if not gone:
             ids = [w.status.worker for each in self.models.values() for w in each.workers]
             gone = [model.add_worker(replace(status, worker=max(ids, default=-1) + 1), remote=True)]
-        before = gone[0].status
+        before, gone[0].origin = gone[0].status, origin
         last_error = status.last_error or before.last_error
         model.update(
             gone[0],
@@ -212,6 +228,26 @@ class Pool:
 
 class _Unwelcome(Exception):
     pass
+
+
+def _has_admitted(model: ModelPool, origin: Origin) -> bool:
+    return any(worker.origin == origin for worker in model.workers)
+
+
+def _holds(model: ModelPool, offered: ModelInfo) -> bool:
+    """In the middle of a reload, that is true of both the old weights and the new."""
+    infos = [model.info, *(worker.info for worker in model.workers if worker.peer)]
+    return any(info and not difference(info, offered) for info in infos)
+
+
+def _warn_if_mixed(model: ModelPool) -> None:
+    others = [w for w in model.workers if w.peer and w.fingerprint != model.fingerprint]
+    if others:
+        log.warning(
+            "%s answers from two sets of weights until these are reloaded too: %s",
+            model.name,
+            ", ".join(f"worker {w.status.worker} on {w.status.host!r}" for w in others),
+        )
 
 
 def _check_alike(known: ModelInfo, offered: ModelInfo) -> None:

@@ -1,5 +1,7 @@
 """One of every class on the wire: as the first release had it, and with what it has gained."""
 
+from dataclasses import replace
+
 from protocol.costs import Costs
 from protocol.messages import Gather, Hello, Orders, Pulse, Refusal, State, Status, Step, Stranger
 from protocol.model import (
@@ -102,4 +104,7 @@ GROWN = {
     "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
     "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
     "gather": Gather(0.25),
+    "hello-with-launcher": Hello(
+        STATUS, "abc", replace(INFO, adapters=(Adapter("a.gguf", 0.5, "def"),)), launcher="id"
+    ),
 }

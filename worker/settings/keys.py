@@ -1,6 +1,7 @@
 """Key files for the link between hosts, in ZeroMQ's certificate format."""
 
 import os
+import uuid
 from pathlib import Path
 
 from zmq.auth import create_certificates, load_certificate
@@ -51,4 +52,6 @@ def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> GatewayAd
         raise SettingsError(f"cannot read a key: {error}") from None
     if not secret:
         raise SettingsError(f"--key {key_file} holds no secret key; give the *.key_secret file")
-    return GatewayAddress(f"tcp://{address}", gateway.decode(), public.decode(), secret.decode())
+    return GatewayAddress(
+        f"tcp://{address}", gateway.decode(), public.decode(), secret.decode(), uuid.uuid4().hex
+    )

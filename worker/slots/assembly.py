@@ -1,6 +1,7 @@
 """Put a slot loop together, around a loaded engine."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from protocol.costs import Costs
 from protocol.model import ModelInfo
@@ -26,7 +27,7 @@ def slot_loop(
         _ = vocabulary.guidance
     budget = KvBudget(spec.host_bytes, settings.cache_ram != 0, settings.n_checkpoints)
     kv = KvManager(engine.cache, engine.capabilities, costs, budget)
-    folder = SlotFolder(kv, info, spec, [fingerprint_of(spec, each.path) for each in info.adapters])
+    folder = SlotFolder(kv, info, spec, [each.fingerprint for each in info.adapters])
     gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
     language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
     drafter = _drafter(spec, engine) if info.speculates else None
@@ -34,6 +35,11 @@ def slot_loop(
     return SlotLoop(
         link, engine, costs, kv, folder, language, drafter, shares_cores=shares_cores
     ), kv
+
+
+def with_adapter_fingerprints(spec: Spec, info: ModelInfo) -> ModelInfo:
+    adapters = (replace(a, fingerprint=fingerprint_of(spec, a.path)) for a in info.adapters)
+    return replace(info, adapters=tuple(adapters))
 
 
 def _drafter(spec: Spec, target: Engine) -> Drafter:

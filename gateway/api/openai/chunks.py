@@ -39,7 +39,7 @@ class ChunkRenderer(Renderer):
             "object": whole,
             "created": int(time.time()),
             "model": served.name,
-            "system_fingerprint": served.info.fingerprint[:16],
+            "system_fingerprint": served.pool.fingerprint[:16],
         }
         self._head = b"data: " + orjson.dumps(self._envelope | {"object": chunk})[:-1] + b","
 

@@ -34,7 +34,7 @@ from protocol.tokens import pack
 from tests.gateway.api.thinker import TEMPLATE
 from tests.server import user
 
-SERVED = SimpleNamespace(name="model", info=SimpleNamespace(fingerprint="f" * 16))
+SERVED = SimpleNamespace(name="model", pool=SimpleNamespace(fingerprint="f" * 16))
 USAGE = {"stream_options": {"include_usage": True}}
 TOOLS = [ResponseTool(name="look"), ResponseTool(type="custom", name="patch")]
 RANDOM = re.compile(rb'"(?:call|msg|resp|rs|fc|chatcmpl|cmpl)[-_][0-9a-f]{24,}"|(?<="created":)\d+')

@@ -15,9 +15,8 @@ from protocol.tokens import pack, unpack
 
 def model_info(**given):
     blank = {field.name: None for field in fields(ModelInfo) if field.default is MISSING}
-    return ModelInfo(
-        **blank | {"fingerprint": "one", "purpose": Purpose.COMPLETION, "n_slots": 2} | given
-    )
+    usual = {"fingerprint": "one", "purpose": Purpose.COMPLETION, "n_slots": 2, "adapters": ()}
+    return ModelInfo(**blank | usual | given)
 
 
 class ScriptedWorker:

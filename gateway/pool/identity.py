@@ -1,0 +1,37 @@
+"""Whether two workers hold one model, so that either may answer a request or finish a reply."""
+
+import hashlib
+from pathlib import PurePosixPath
+
+from protocol.model import Adapter, ModelInfo
+
+
+def difference(known: ModelInfo, offered: ModelInfo) -> str:
+    """What `offered` has that makes it another model. Empty if it is the same."""
+    if offered.fingerprint != known.fingerprint:
+        return "other weights"
+    ours, theirs = known.adapters, offered.adapters
+    if len(ours) != len(theirs) or not all(map(_same_file, ours, theirs)):
+        return "other LoRA adapters"
+    if [adapter.scale for adapter in ours] != [adapter.scale for adapter in theirs]:
+        return "other LoRA scales"
+    if offered.purpose is not known.purpose:
+        return "another purpose"
+    return "" if offered.pooling is known.pooling else "another pooling"
+
+
+def fingerprint_with_adapters(info: ModelInfo) -> str:
+    if not info.adapters:
+        return info.fingerprint
+    adapters = [(each.fingerprint or _name(each), each.scale) for each in info.adapters]
+    return hashlib.sha256(repr((info.fingerprint, adapters)).encode()).hexdigest()
+
+
+def _same_file(one: Adapter, other: Adapter) -> bool:
+    if one.fingerprint and other.fingerprint:
+        return one.fingerprint == other.fingerprint
+    return _name(one) == _name(other)  # all that a worker of the first release tells
+
+
+def _name(adapter: Adapter) -> str:
+    return PurePosixPath(adapter.path).name
