@@ -22,7 +22,7 @@ from worker.models.held import check_unchanged, fingerprint_of
 from worker.parent import Parent, Signal
 from worker.settings.model import Numa
 from worker.settings.spec import Spec
-from worker.slots.assembly import slot_loop
+from worker.slots.assembly import slot_loop, with_adapter_fingerprints
 from worker.slots.encoder import EncoderLoop
 from worker.tokenizer.loop import TokenizerLoop
 
@@ -47,7 +47,7 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello]:
         return TokenizerLoop(link, Vocabulary(weights)), Hello(status, fingerprint, None)
     engine = Engine(spec, spec.path)
     engine.warm_up()
-    info = engine.info(fingerprint)
+    info = with_adapter_fingerprints(spec, engine.info(fingerprint))
     if not spec.settings.generates:
         whole = spec.placement.devices or spec.settings.n_ubatch
         n_tokens = engine.n_ubatch if whole else min(engine.n_ubatch, _CPU_BATCH_TOKENS)
