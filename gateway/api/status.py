@@ -21,12 +21,15 @@ VERSION = version("slotpool")
 
 async def health(call: Call) -> web.Response:
     """Readiness: 200 when every model, or the one in `?model=`, can take work now."""
-    service = call.service
-    models = [call.model()] if call.http.query.get("model") else list(service.models)
+    service, name = call.service, call.http.query.get("model")
+    if name and service.pool.is_open and name not in service.pool.models:
+        raise ApiError(503, f"no worker of {name[:200]!r} has joined")
+    models = [call.model()] if name else list(service.models)
     states = {model.name: _state(model) for model in models}
     each: dict[str, Any] = {"models": states} if len(states) > 1 else {}
     if service.draining:
         raise ApiError(503, "the server is shutting down", **each)
+    # One host's failure must not take the other hosts' models out of a load balancer.
     needed = [states[model.name] for model in models if not model.has_left()]
     if not states or "loading" in (needed or states.values()):
         raise ApiError(503, "Loading model", **each)

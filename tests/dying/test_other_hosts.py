@@ -1,60 +1,18 @@
 """Workers that dial in over TCP, here on loopback."""
 
-import subprocess
-
 import pytest
 import zmq
 from zmq.auth import load_certificate
 
 from protocol.codec import VERSION, decode_to_worker
 from tests.dying.faults import FORCED, assert_whole
-from tests.server import BIN, Command, Server, eventually, free_port
+from tests.dying.hosts import assert_serves, gateway, host, make_keys, new_door
+from tests.server import BIN, Command, eventually
 from tests.tiny import tiny_model
 
 
-def make_keys(folder):
-    subprocess.run(
-        [BIN / "slotpool-worker", "--make-keys", folder], check=True, capture_output=True
-    )
-    return folder
-
-
-@pytest.fixture(scope="module")
-def keys(tmp_path_factory):
-    return make_keys(tmp_path_factory.mktemp("keys"))
-
-
-def gateway(keys, door, *flags, **options):
-    link = [
-        "--listen-workers",
-        door,
-        "--key",
-        keys / "gateway.key_secret",
-        "--allowed-keys",
-        keys / "allowed",
-    ]
-    return Server(*link, *flags, **options)
-
-
-def host(door, own, gateways, *flags):
-    link = [
-        "--connect",
-        door,
-        "--key",
-        own / "worker.key_secret",
-        "--gateway-key",
-        gateways / "gateway.key",
-    ]
-    return Command(BIN / "slotpool-worker", *link, "-t", 1, "-c", 256, *flags)
-
-
-def assert_serves(server):
-    stream = server.open("/completion", **FORCED)
-    assert_whole(next(stream), stream)
-
-
 def test_a_host_serves_a_gateway_with_no_model_and_rejoins_after_either_restarts(keys, tiny_path):
-    door = f"tcp://127.0.0.1:{free_port()}"
+    door = new_door()
     with host(door, keys, keys, "-m", tiny_path) as first:
         with gateway(keys, door) as server:
             assert_serves(server)
@@ -71,19 +29,22 @@ def test_a_host_serves_a_gateway_with_no_model_and_rejoins_after_either_restarts
 
 
 def test_a_model_that_has_left_does_not_keep_the_gateway_unready(keys, tiny_path, tmp_path):
-    door = f"tcp://127.0.0.1:{free_port()}"
+    door = new_door()
     with host(door, keys, keys, "-m", tiny_path, "-a", "old") as old, gateway(keys, door) as server:
+        assert "no worker of 'new'" in server.get("/health?model=new").error(503)["message"]
         old.stop()
         eventually(lambda: server.get("/health").status == 503)
         with host(door, keys, keys, "-m", tiny_model(tmp_path / "new.gguf", seed=3), "-a", "new"):
             eventually(lambda: server.get("/health").status == 200)
             assert server.get("/health").ok["models"] == {"old": "down", "new": "ready"}
             assert server.complete().ok["model"] == "new"
+            names = ("old", "new", "awaited")
+            assert [server.get(f"/health?model={n}").status for n in names] == [503, 200, 503]
 
 
 @pytest.fixture(scope="module")
 def door():
-    return f"tcp://127.0.0.1:{free_port()}"
+    return new_door()
 
 
 @pytest.fixture(scope="module")
