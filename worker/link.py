@@ -2,8 +2,10 @@
 
 import logging
 import math
+import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import zmq
@@ -19,12 +21,10 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 0.25  # then the launcher is told that the loop still turns
 _PULSE_SECONDS = 1.0
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic is slow
-_HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-)
-_HANDSHAKE_TRIES = 3  # a gateway that is going down also breaks one off
+_AT_ONCE = int(zmq.DONTWAIT)
+_HANDSHAKE_TRIES = 3  # a pulse apart: a gateway that is going down also breaks one off
+_GREETING_SECONDS = 2.0
+_GREETING = b"\xff"  # what a ZeroMQ listener says first, whatever the keys
 
 
 REFUSED = "refused by the gateway: "
@@ -41,12 +41,13 @@ class GatewayLink:
         self._route, self._on_turn = route, on_turn
         self._socket = _dealer(route)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
-            _HANDSHAKE_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
         self.gather_seconds = 0.0
         """For which the gateway wants streams' tokens gathered."""
         self._connected = False
         self._broken_handshakes = 0
+        self._warned = False
         self._next_pulse = 0.0
 
     def introduce(self, hello: Hello, pulse: Callable[[], Pulse] = Pulse) -> None:
@@ -55,7 +56,10 @@ class GatewayLink:
         self.send(self._hello)
 
     def send(self, message: ToGateway) -> None:
-        self._socket.send(encode(message))
+        try:  # noqa: SIM105 (this runs every step)
+            self._socket.send(encode(message), _AT_ONCE)
+        except zmq.Again:  # ZeroMQ has given the connection up; the next pulse dials again
+            pass
         self._on_turn()
 
     def receive(self, seconds: float = IDLE_SECONDS, bell: int | None = None) -> list[Task]:
@@ -96,16 +100,41 @@ class GatewayLink:
                 raise Refused(message.reason)
 
     def _watch_connection(self) -> None:
+        broken = False
         while self._monitor.poll(0):
             event = recv_monitor_message(self._monitor)["event"]
-            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Refused("this worker's key is not among its --allowed-keys")
-            self._broken_handshakes += bool(event & _HANDSHAKE_FAILED)
-            if self._connected:
-                self._broken_handshakes = 0
-            elif self._broken_handshakes >= _HANDSHAKE_TRIES:
-                raise Refused("it breaks off the handshake, so --gateway-key is not its key")
+            succeeded = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            broken, self._connected = not (succeeded or self._connected), succeeded
+            if succeeded:
+                self._broken_handshakes, self._warned = 0, False
+        if broken and self._route.gateway_key:
+            self._after_broken_handshake()
+
+    def _after_broken_handshake(self) -> None:
+        """A gateway with another key hangs up, and so does a proxy with no gateway behind it."""
+        endpoint = self._route.endpoint
+        self._broken_handshakes = self._broken_handshakes + 1 if _greets(endpoint) else 0
+        if self._broken_handshakes >= _HANDSHAKE_TRIES:
+            raise Refused("it breaks off the handshake, so --gateway-key is not its key")
+        if not (self._broken_handshakes or self._warned):
+            self._warned = True
+            log.warning("no gateway's --listen-workers answers at %s; still trying", endpoint)
+        # ZeroMQ never dials again after a reply in another protocol, such as a proxy's error page.
+        if not self._monitor.poll(0):
+            with suppress(zmq.ZMQError):
+                self._socket.disconnect(endpoint)
+            self._socket.connect(endpoint)
+
+
+def _greets(endpoint: str) -> bool:
+    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _GREETING_SECONDS) as probe:
+            return probe.recv(1) == _GREETING
+    except OSError:
+        return False
 
 
 def _dealer(route: GatewayAddress) -> zmq.Socket[bytes]:
@@ -121,7 +150,7 @@ def _dealer(route: GatewayAddress) -> zmq.Socket[bytes]:
             zmq.HEARTBEAT_IVL: 1000,
             zmq.HEARTBEAT_TIMEOUT: 10_000,
         }
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     for option, value in options.items():
-        socket.setsockopt(option, value)
-    return socket
+        dealer.setsockopt(option, value)
+    return dealer
