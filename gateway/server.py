@@ -4,6 +4,7 @@ import asyncio
 import errno
 import ipaddress
 import logging
+import socket
 import ssl
 import time
 
@@ -49,20 +50,8 @@ class Server:
         secure = _tls(settings)
         await self._runner.setup()
         for host in settings.hosts:
-            site: web.BaseSite
-            if host.endswith(".sock"):
-                site = web.UnixSite(self._runner, host, ssl_context=secure, backlog=_BACKLOG)
-            else:
-                site = web.TCPSite(
-                    self._runner,
-                    host.strip("[]"),
-                    settings.port,
-                    ssl_context=secure,
-                    backlog=_BACKLOG,
-                    reuse_port=settings.reuse_port,
-                )
             try:
-                await site.start()
+                await self._site(host, secure).start()
             except UnicodeError:
                 raise StartError(f"--host {host}: it is not a host name") from None
             except OSError as error:
@@ -75,6 +64,29 @@ class Server:
                 log.warning(
                     "listening on %s with no --api-key: anyone who reaches it can use it", host
                 )
+
+    def _site(self, host: str, secure: ssl.SSLContext | None) -> web.BaseSite:
+        settings, runner = self._settings, self._runner
+        if host.endswith(".sock"):
+            return web.UnixSite(runner, host, ssl_context=secure, backlog=_BACKLOG)
+        # Beside another address, :: leaves IPv4 to that one, as the event loop's own sockets do.
+        alone = sum(not each.endswith(".sock") for each in settings.hosts) == 1
+        if alone and _is_any_ipv6(host) and socket.has_dualstack_ipv6():
+            both = socket.create_server(
+                ("::", settings.port),
+                family=socket.AF_INET6,
+                reuse_port=settings.reuse_port,
+                dualstack_ipv6=True,
+            )
+            return web.SockSite(runner, both, ssl_context=secure, backlog=_BACKLOG)
+        return web.TCPSite(
+            runner,
+            host.strip("[]"),
+            settings.port,
+            ssl_context=secure,
+            backlog=_BACKLOG,
+            reuse_port=settings.reuse_port,
+        )
 
     async def announce(self) -> None:
         """Once every model is ready, print a command to try."""
@@ -145,6 +157,13 @@ def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
             f"cannot use --ssl-cert-file {certificate} with --ssl-key-file {key}: {error}"
         ) from None
     return context
+
+
+def _is_any_ipv6(host: str) -> bool:
+    try:
+        return ipaddress.IPv6Address(host.strip("[]")).is_unspecified
+    except ValueError:
+        return False
 
 
 def _is_local(host: str) -> bool:
