@@ -1,6 +1,8 @@
 """Repositories on the Hugging Face hub, and the copies in its client's cache."""
 
 import errno
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 
 from worker.models.errors import ModelError, reading, reason
@@ -40,7 +42,13 @@ class Repository:
         bar: Any = partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
         with _explained(self.name):
             path = hf_hub_download(
-                self.name, file, revision=self.revision, token=self.token, tqdm_class=bar
+                self.name,
+                file,
+                revision=self.revision,
+                token=self.token,
+                tqdm_class=bar,
+                cache_dir=_downloads_folder(),
+                endpoint=_endpoint(),
             )
         return Path(path)
 
@@ -51,15 +59,18 @@ def open_repository(spec: RepoSpec, token: str) -> Repository:
     if credential and not (credential.isascii() and credential.isprintable()):
         raise ModelError("the hub token holds characters that no token has: copy it again")
     revision = None if spec.revision == "main" else spec.revision
+    hub = HfApi(_endpoint())
     with _explained(spec.repo):
-        info = model_info(spec.repo, revision=revision, token=credential, timeout=LISTING_TIMEOUT)
+        info = hub.model_info(
+            spec.repo, revision=revision, token=credential, timeout=LISTING_TIMEOUT
+        )
     files = sorted(sibling.rfilename for sibling in info.siblings or ())
     return Repository(spec.repo, info.sha or spec.revision, files, credential)
 
 
 def cached_snapshots(spec: RepoSpec) -> list[Folder]:
     """What any program has downloaded of a repository, the latest download first."""
-    root = Path(constants.HF_HUB_CACHE)
+    root = _downloads_folder()
     with _explained(spec.repo):
         root /= repo_folder_name(repo_id=spec.repo, repo_type="model")
     with reading(root):
@@ -69,6 +80,20 @@ def cached_snapshots(spec: RepoSpec) -> list[Folder]:
             commit = ref.read_text().strip() if ref.is_file() else spec.revision
             paths = [path for path in paths if path.name == commit]
         return [Folder(path, spec.repo, path.name, _files_under(path)) for path in paths]
+
+
+def _downloads_folder() -> Path:
+    """llama-server lays its cache out as the hub's client does, so the two share files."""
+    folder = os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (pathlib raises on ~nobody)
+
+
+def _endpoint() -> str:
+    if not (address := os.environ.get("MODEL_ENDPOINT", "").strip()):
+        return constants.ENDPOINT
+    if not re.match(r"https?://[^/]", address):
+        raise ModelError(f"MODEL_ENDPOINT is {address!r}: write an address, as in https://HOST")
+    return address.rstrip("/")
 
 
 def _files_under(path: Path) -> list[str]:
@@ -83,7 +108,7 @@ def _explained(repo: str) -> Iterator[None]:
         raise ModelError(f"{repo!r} is not a repository's name: {reason(error)}") from error
     except errors.GatedRepoError as error:
         raise HubError(
-            f"{repo} is gated: accept its terms at {constants.ENDPOINT}/{repo}, "
+            f"{repo} is gated: accept its terms at {_endpoint()}/{repo}, "
             "then set HF_TOKEN to a token of that account"
         ) from error
     except errors.RepositoryNotFoundError as error:
@@ -97,10 +122,11 @@ def _explained(repo: str) -> Iterator[None]:
     # The client passes on the exceptions of its transports, which differ between its releases.
     except Exception as error:
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            variable = next(filter(os.environ.get, ("LLAMA_CACHE", "HF_HUB_CACHE")), "HF_HOME")
             raise ModelError(
-                f"cannot download {repo} to {constants.HF_HUB_CACHE}: {reason(error)}; "
-                "set HF_HOME to a writable folder with room for the model"
+                f"cannot download {repo} to {_downloads_folder()}: {reason(error)}; "
+                f"set {variable} to a writable folder with room for the model"
             ) from error
         raise HubError(
-            f"cannot get {repo} from {constants.ENDPOINT} ({reason(error)}): check the network"
+            f"cannot get {repo} from {_endpoint()} ({reason(error)}): check the network"
         ) from error

@@ -9,7 +9,8 @@ from urllib.parse import unquote, urlsplit
 from worker.models.errors import ModelError
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
-# GGUF files that accompany a model: projectors, importance matrices and draft heads.
+# GGUF files that accompany a model: projectors, importance matrices and draft heads. Case
+# counts: a whole model that includes a draft head has MTP in its name.
 COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
 
 _HUB_ADDRESS = re.compile(r"(https?://)?(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
@@ -68,7 +69,7 @@ def gguf_models(files: Sequence[str]) -> list[str]:
         part_names(file)[0]
         for file in files
         if file.endswith(".gguf")
-        and not any(word in PurePosixPath(file).name.lower() for word in COMPANIONS)
+        and not any(word in PurePosixPath(file).name for word in COMPANIONS)
     )
     return list(dict.fromkeys(models))
 

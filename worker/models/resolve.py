@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from worker.models.cache import build_once, cache_key, recall, remember
@@ -24,8 +25,11 @@ def resolve(
 ) -> Path:
     """The model's GGUF file (the first, if it is split), downloaded and converted if need be."""
     if repo:
-        # As in llama-server, -m beside -hf names a file in the repository.
-        return _checked(_from_hub(parse_spec(repo, file or path), token, offline))
+        spec = parse_spec(repo, file)
+        found = _checked(_from_hub(spec, path, token, offline))
+        if path and not found.as_posix().endswith(f"/{part_names(path)[0]}"):
+            log.warning("%s is not used: the model is %s of %s", path, found.name, spec.repo)
+        return found
     if file:
         raise ModelError(f"--hf-file {file} needs a repository: add -hf owner/name")
     if not path:
@@ -62,10 +66,11 @@ def _from_folder(path: Path, quant: str) -> Path:
     return _converted(folder, quant)
 
 
-def _from_hub(spec: RepoSpec, token: str, offline: bool) -> Path:
-    key = cache_key(spec)
+def _from_hub(spec: RepoSpec, beside: str, token: str, offline: bool) -> Path:
+    """`beside` is the value of -m, which counts only if the repository has such a file."""
+    key = cache_key(replace(spec, file=spec.file or beside))
     if offline:
-        if path := recall(key) or _from_snapshots(spec):
+        if path := recall(key) or _from_snapshots(spec, beside):
             return path
         raise ModelError(
             f"{spec} {spec.file}".strip() + " is not cached: start once without --offline"
@@ -74,30 +79,37 @@ def _from_hub(spec: RepoSpec, token: str, offline: bool) -> Path:
     from worker.models.hub import HubError, open_repository
 
     try:
-        path = _from_repository(open_repository(spec, token), spec)
+        path = _from_repository(open_repository(spec, token), spec, beside)
     except HubError as error:
-        if not (path := recall(key) or _from_snapshots(spec)):
+        if not (path := recall(key) or _from_snapshots(spec, beside)):
             raise
         log.warning("using the cached %s; %s", path.name, error)
     remember(key, path)
     return path
 
 
-def _from_snapshots(spec: RepoSpec) -> Path | None:
+def _from_snapshots(spec: RepoSpec, beside: str) -> Path | None:
     from worker.models.hub import cached_snapshots
 
     for snapshot in cached_snapshots(spec):
         with suppress(ModelError):  # A snapshot holds only the files that someone asked for.
-            return _from_repository(snapshot, spec)
+            return _from_repository(snapshot, spec, beside)
     return None
 
 
-def _from_repository(source: Source, spec: RepoSpec) -> Path:
-    if file := spec.file or choose_gguf(source.files, spec.quant):
+def _from_repository(source: Source, spec: RepoSpec, beside: str) -> Path:
+    named = spec.file or (beside if beside in source.files else "")
+    if file := named or choose_gguf(source.files, spec.quant):
         return _downloaded(source, file)
-    if gguf_models(source.files) and not _has_safetensors(source):
+    ggufs = [file for file in source.files if file.endswith(".gguf")]
+    if _has_safetensors(source) or not ggufs:
+        return _converted(source, spec.quant)
+    if gguf_models(ggufs):
         raise ModelError(f"{source.name} has no {spec.quant} file; {_offer(source)}")
-    return _converted(source, spec.quant)
+    raise ModelError(
+        f"the GGUF files of {source.name} are named like projectors, importance matrices or draft"
+        f" heads; if one is a model, choose it with --hf-file: {', '.join(ggufs)}"
+    )
 
 
 def _downloaded(source: Source, file: str) -> Path:

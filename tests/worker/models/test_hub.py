@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from tests.tiny import tiny_model
 from tests.worker.models.standin import TOKEN, Hub
@@ -36,7 +36,8 @@ def hub(tmp_path: Path, cache: Path, monkeypatch: pytest.MonkeyPatch) -> Iterato
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        for name in ("LLAMA_CACHE", "HF_HUB_CACHE", "MODEL_ENDPOINT"):
+            monkeypatch.delenv(name, raising=False)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -66,6 +67,57 @@ def test_every_part_of_a_split_file_is_downloaded(hub: Hub) -> None:
 def test_a_named_file_wins_over_the_quant() -> None:
     assert resolve(repo="me/gguf:F16", file="m-Q8_0.gguf").name == "m-Q8_0.gguf"
     assert resolve(repo="me/gguf", path="m-Q8_0.gguf").name == "m-Q8_0.gguf"
+
+
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize("repo", ["me/gguf:Q8_0", "me/llama"])
+def test_a_local_path_beside_a_repository_is_passed_over_with_a_warning(
+    repo: str, tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    path, local = resolve(repo=repo), str(tiny_model(tmp_path / "m-Q4_K_M.gguf"))
+    assert resolve(repo=repo, path=local, offline=True) == resolve(repo=repo, path=local) == path
+    assert caplog.text.count(f"{local} is not used: the model is {path.name}") == 2
+
+
+@pytest.mark.parametrize("name", ["X-27B-MTP-Q4_K_M.gguf", "X-Imatrix-Q4_K_M.gguf"])
+def test_a_model_whose_name_tells_of_its_draft_head_or_matrix_loads(hub: Hub, name: str) -> None:
+    (folder := hub.root / "me/named").mkdir()
+    tiny_model(folder / name.lower())
+    with pytest.raises(ModelError, match=f"choose it with --hf-file: {name.lower()}"):
+        resolve(repo="me/named")
+    assert resolve(repo="me/named", file=name.lower()).name == name.lower()
+    tiny_model(folder / name)
+    assert resolve(repo="me/named").name == name
+
+
+def test_llama_cache_holds_the_downloads(
+    hub: Hub, tmp_path: Path, cache: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
+    path = resolve(repo="me/gguf")
+    assert path == tmp_path / "llama/models--me--gguf/snapshots" / hub.commit / "m-Q4_K_M.gguf"
+    shutil.rmtree(cache)  # as if llama-server had downloaded it
+    assert resolve(repo="me/gguf", offline=True) == path
+    assert not Path(constants.HF_HUB_CACHE).exists()
+    monkeypatch.setenv("LLAMA_CACHE", str(path))
+    with pytest.raises(ModelError, match="set LLAMA_CACHE"):
+        resolve(repo="me/gguf")
+
+
+def test_model_endpoint_wins_over_the_clients_own(
+    hub: Hub, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    hub.failing = True
+    with Hub(hub.root) as mirror:
+        threading.Thread(target=mirror.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("MODEL_ENDPOINT", f"{mirror.url}/")
+        assert [resolve(repo="me/gguf").name] == mirror.downloads
+        mirror.shutdown()
+    with pytest.raises(ModelError, match=f"cannot get me/llama from {mirror.url} "):
+        resolve(repo="me/llama")
+    monkeypatch.setenv("MODEL_ENDPOINT", mirror.url.removeprefix("http://"))
+    with pytest.raises(ModelError, match=r"MODEL_ENDPOINT is '127.*https://HOST"):
+        resolve(repo="me/gguf")
 
 
 @pytest.mark.parametrize("repo", ["me/gguf:F16", "me/llama"])
