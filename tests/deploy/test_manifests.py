@@ -80,6 +80,8 @@ def test_helm_lint_passes(shape, options):
     ("values", "cause"),
     [
         ("shape=ring", "write nodes or pool"),
+        ("gpus=0", "slotpool:cuda needs the driver's libcuda.so.1"),
+        ("gpus=0,image=example.com:5000/slotpool:1.0-cuda", "a build of Dockerfile.cpu"),
         ("shape=pool", "needs secrets.linkKeys"),
         ("autoscaling.enabled=true", "needs serviceMonitor.enabled"),
     ],
@@ -87,6 +89,18 @@ def test_helm_lint_passes(shape, options):
 def test_values_that_cannot_work_are_refused_by_name(values, cause):
     done = subprocess.run(["helm", "template", CHART, "--set", values], capture_output=True)
     assert cause in done.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("values", "limits"),
+    [
+        ("image=example.com:5000/cuda-team/slotpool:cpu", None),
+        (r"resources.limits.nvidia\.com/gpu=1", {"nvidia.com/gpu": 1}),
+    ],
+)
+def test_no_gpus_suits_the_cpu_image_or_a_limit_of_ones_own(values, limits):
+    (pods,) = of_kind(rendered_chart("--set", f"gpus=0,{values}"), "StatefulSet")
+    assert container_of(pods)["resources"].get("limits") == limits
 
 
 def test_the_pods_that_hold_the_model_get_its_flags_their_gpus_and_a_budget(objects):
@@ -169,6 +183,14 @@ def test_systemd_accepts_a_unit_and_we_its_command(name, key_file):
     assert len(models) == 1
     assert unit["KillMode"] == "mixed"
     assert int(unit.get("TimeoutStopSec", 90)) > server.drain_timeout
+
+
+@pytest.mark.parametrize("name", ["slotpool", "slotpool-worker"])
+def test_a_unit_has_root_load_unified_memory_and_starts_where_that_fails(name):
+    text = (DEPLOY / "systemd" / f"{name}.service").read_text()
+    before = re.findall(r"^ExecStartPre=([-+]*)(.*)", text, re.M)
+    assert all(set(prefixes) == {"-", "+"} for prefixes, _ in before)
+    assert any(command.startswith("nvidia-modprobe --unified-memory") for _, command in before)
 
 
 def test_the_commands_in_the_manual_parse():

@@ -23,7 +23,7 @@ secrets:
 
 # The pods that hold the model: nodes, or workers.
 replicas: 2
-gpus: 1 # for each pod; 0 runs on the CPU
+gpus: 1 # for each pod; 0 runs on the CPU, and needs the image of Dockerfile.cpu
 gpuResource: nvidia.com/gpu
 resources:
   requests: {cpu: 2, memory: 8Gi}

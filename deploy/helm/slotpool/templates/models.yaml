@@ -5,6 +5,10 @@
 {{- $gpus := dict }}
 {{- if int .Values.gpus }}
 {{- $gpus = dict "limits" (dict .Values.gpuResource (int .Values.gpus)) }}
+{{- else if not (hasKey (.Values.resources.limits | default dict) .Values.gpuResource) }}
+{{- if regexMatch ":[^/]*cuda[^/]*$" .Values.image }}
+{{- fail (printf "gpus is 0, but %s needs the driver's libcuda.so.1, which only a pod with a GPU gets; set image to a build of Dockerfile.cpu" .Values.image) }}
+{{- end }}
 {{- end -}}
 # A StatefulSet gives each pod a cache that outlives it, and needs no spare GPU to roll.
 apiVersion: apps/v1
