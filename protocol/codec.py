@@ -55,6 +55,8 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     results.Detokenized: 29,
     results.GrammarChecked: 30,
     messages.Gather: 31,
+    messages.Drain: 32,
+    messages.Draining: 33,
 }
 
 T = TypeVar("T")

@@ -94,5 +94,20 @@ class Gather:
     seconds: float
 
 
-ToGateway = Hello | Step | Pulse
-ToWorker = Orders | Stranger | Refusal | Gather
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """From another host's launcher: give this worker no more tasks. Sent until it has drained."""
+
+    launcher: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draining:
+    """The answer to a `Drain`."""
+
+    done: bool  # the worker has no tasks, or has had long enough
+
+
+ToGateway = Hello | Step | Pulse | Drain
+ToWorker = Orders | Stranger | Refusal | Gather | Draining

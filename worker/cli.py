@@ -14,6 +14,7 @@ from typing import Annotated
 
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
+from worker.drain import drain
 from worker.launcher.facts import LaunchError
 from worker.launcher.launcher import Launcher, choose
 from worker.launcher.signals import run_until_signal
@@ -23,6 +24,7 @@ from worker.settings.flags import SettingsError, build
 from worker.settings.keys import make_keys, read_route
 from worker.settings.logs import LogSettings, start_logging
 from worker.settings.model import ModelSettings
+from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 
@@ -42,9 +44,8 @@ class HostSettings:
 
 
 class _Host:
-    """The gateway moves a stopped worker's tasks elsewhere, so nothing is waited for here."""
-
-    def __init__(self) -> None:
+    def __init__(self, route: GatewayAddress) -> None:
+        self._route = route
         self._refusals: asyncio.Queue[str] = asyncio.Queue()
 
     def report(self, status: Status) -> None:
@@ -57,7 +58,9 @@ class _Host:
             )
 
     async def drained(self, status: Status | None = None) -> None:
-        return
+        """A host that ends waits for nothing: the gateway moves its tasks elsewhere."""
+        if status and status.pid and status.worker != TOKENIZER:
+            await drain(self._route, status.pid)
 
     async def joined(self, status: Status) -> None:
         return
@@ -74,10 +77,8 @@ def parse(arguments: Sequence[str]) -> Command:
 
 
 async def _work(command: Command, settings: HostSettings) -> None:
-    route, host = (
-        read_route(settings.connect, settings.key_file, settings.gateway_key_file),
-        _Host(),
-    )
+    route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
+    host = _Host(route)
     models = [build(ModelSettings, given) for given in command.models]
     launcher = Launcher(models, route, host, build(LogSettings, command.shared).shows_everything)
     command.log_ignored()

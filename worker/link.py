@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from protocol.codec import BadFrame, WrongVersion, decode_to_worker, encode
-from protocol.messages import Gather, Hello, Orders, Pulse, Refusal, Stranger, ToGateway
+from protocol.messages import Draining, Gather, Hello, Orders, Pulse, Refusal, Stranger, ToGateway
 from protocol.tasks import EVERY_TASK, Cancel, Task
 from worker.settings.spec import GatewayAddress
 
@@ -39,7 +40,8 @@ class GatewayLink:
     def __init__(self, route: GatewayAddress, on_turn: Callable[[], None]) -> None:
         """`on_turn` is called with each frame sent or looked for, which goes on when idle."""
         self._route, self._on_turn = route, on_turn
-        self._socket = _dealer(route)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        set_options(self._socket, route)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
@@ -96,6 +98,8 @@ class GatewayLink:
                 self.gather_seconds = 0.0
                 self.send(self._hello)
                 return (Cancel(EVERY_TASK),)
+            case Draining():  # only launchers ask for it
+                return ()
             case Refusal():
                 raise Refused(message.reason)
 
@@ -137,7 +141,7 @@ def _greets(endpoint: str) -> bool:
         return False
 
 
-def _dealer(route: GatewayAddress) -> zmq.Socket[bytes]:
+def set_options(dealer: zmq.Socket[Any], route: GatewayAddress) -> None:
     options: dict[int, int | bytes] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.LINGER: 0}
     if route.gateway_key:
         options |= {
@@ -150,7 +154,5 @@ def _dealer(route: GatewayAddress) -> zmq.Socket[bytes]:
             zmq.HEARTBEAT_IVL: 1000,
             zmq.HEARTBEAT_TIMEOUT: 10_000,
         }
-    dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     for option, value in options.items():
         dealer.setsockopt(option, value)
-    return dealer

@@ -61,6 +61,7 @@ class Worker:
     info: ModelInfo | None = None  # from its latest hello
     fingerprint: str = ""  # of its weights and adapters
     features: tuple[str, ...] = ()
+    drains_until: float = 0.0  # of a remote one
     gathers_for: float = 0.0  # seconds, as it was last asked to
     slots: list[Slot] = field(default_factory=list)
     running: dict[int, Slot] = field(default_factory=dict)  # by task id

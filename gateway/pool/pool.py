@@ -13,6 +13,8 @@ from gateway.pool.model import Admission, ModelPool
 from gateway.pool.pressure import Pressure
 from protocol.messages import (
     TOKENIZER,
+    Drain,
+    Draining,
     Hello,
     Orders,
     Pulse,
@@ -70,6 +72,8 @@ class Pool:
         if peer not in self._members:
             if isinstance(message, Hello):
                 self._greet(peer, message)
+            elif isinstance(message, Drain):
+                peer.send(Draining(self._drain_remote(message)))
             elif peer.remote:
                 peer.send(Stranger())
             return
@@ -102,6 +106,17 @@ class Pool:
         deadline = time.monotonic() + seconds
         while not holds(worker) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(TICK_SECONDS)
+
+    def _drain_remote(self, asked: Drain) -> bool:
+        """Whether the worker may be stopped now."""
+        for model, worker in self._members.values():
+            launcher = worker and worker.origin and worker.origin.launcher
+            if worker and (launcher, worker.status.pid) == (asked.launcher, asked.pid):
+                if worker.status.state is not State.DRAINING:
+                    worker.drains_until = time.monotonic() + self._drain_timeout
+                    model.update(worker, replace(worker.status, state=State.DRAINING))
+                return not worker.running or time.monotonic() > worker.drains_until
+        return True
 
     def _check_links(self) -> None:
         """No launcher tells us of another host's workers: only their connections do."""

@@ -11,16 +11,18 @@ TEXT = "Größe: 🦩 鷲, and the end of the tale. 0123456789"
 FORCED = {"prompt": "Go", "grammar": literal(TEXT), "stream": True}
 
 
+def with_faults(folder):
+    """The environment of a command whose workers look for their faults in this folder."""
+    paths = [str(Path(__file__).parent / "hooks"), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TEST_FAULTS": str(folder)}
+
+
 class FaultyServer(Server):
     def __init__(self, *flags, faults=None, env=None, **options):
         self._folder = tempfile.TemporaryDirectory()
         for name, value in (faults or {}).items():
             self.arm(name, value)
-        hooks = {
-            "PYTHONPATH": str(Path(__file__).parent / "hooks"),
-            "TEST_FAULTS": self._folder.name,
-        }
-        super().__init__(*flags, env=hooks | (env or {}), **options)
+        super().__init__(*flags, env=with_faults(self._folder.name) | (env or {}), **options)
 
     def arm(self, name, value=""):
         draft = Path(self._folder.name, "draft")

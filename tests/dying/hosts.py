@@ -29,7 +29,7 @@ def gateway(keys, door, *flags, **options):
     return Server(*link, *flags, **options)
 
 
-def host(door, own, gateways, *flags):
+def host(door, own, gateways, *flags, **options):
     link = [
         "--connect",
         door,
@@ -38,7 +38,7 @@ def host(door, own, gateways, *flags):
         "--gateway-key",
         gateways / "gateway.key",
     ]
-    return Command(BIN / "slotpool-worker", *link, "-t", 1, "-c", 256, *flags)
+    return Command(BIN / "slotpool-worker", *link, "-t", 1, "-c", 256, *flags, **options)
 
 
 def assert_serves(server):

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from tests.dying.hosts import gateway, host, new_door
+from tests.dying.faults import FORCED, assert_whole, with_faults
+from tests.dying.hosts import assert_serves, gateway, host, new_door
 from tests.server import eventually
 from tests.tiny import tiny_lora, tiny_model
 
@@ -92,6 +93,41 @@ def test_a_models_only_host_reloads_new_files(keys, tmp_path, changed, n_workers
         new = [answer(server, id_slot=slot) for slot in range(n_workers)]
         assert old != new[0] == new[-1]
         assert len(server.workers) == n_workers
+
+
+@pytest.mark.parametrize("drain_timeout", [3600, 0])
+def test_a_stream_has_the_drain_timeout_to_end_on_its_weights(keys, tmp_path, drain_timeout):
+    door, path = new_door(), tiny_model(tmp_path / "m.gguf")
+    flags = ["-m", path, "--worker-timeout", 3600]
+    with (
+        host(door, keys, keys, *flags, env=with_faults(tmp_path)) as only,
+        gateway(keys, door, "--drain-timeout", drain_timeout) as server,
+    ):
+        (hold := tmp_path / "hold-at").write_text("12")
+        stream = server.open("/completion", **FORCED)
+        first = next(stream)
+        tiny_model(tmp_path / "new.gguf", seed=5).replace(path)
+        only.process.send_signal(signal.SIGHUP)
+        if drain_timeout:
+            eventually(lambda: server.workers[0]["state"] == "draining")
+            hold.unlink()
+            assert_whole(first, stream)
+        else:
+            assert "the model was replaced" in list(stream)[-1]["error"]["message"]
+            hold.unlink()
+        eventually(lambda: "reload is complete" in only.log)
+        assert_serves(server)
+
+
+def test_a_host_reloads_while_its_gateway_is_down(keys, tiny_path):
+    with host(new_door(), keys, keys, "-m", tiny_path, "--workers", 2) as alone:
+        eventually(lambda: alone.log.count("has loaded") == 2)
+
+        def has_begun():  # a signal during the start is passed over
+            return "reloading" in alone.log or alone.process.send_signal(signal.SIGHUP)
+
+        eventually(has_begun)
+        eventually(lambda: "reload is complete" in alone.log)
 
 
 def test_two_hosts_reload_new_weights_in_turn(keys, tmp_path):

@@ -3,7 +3,19 @@
 from dataclasses import replace
 
 from protocol.costs import Costs
-from protocol.messages import Gather, Hello, Orders, Pulse, Refusal, State, Status, Step, Stranger
+from protocol.messages import (
+    Drain,
+    Draining,
+    Gather,
+    Hello,
+    Orders,
+    Pulse,
+    Refusal,
+    State,
+    Status,
+    Step,
+    Stranger,
+)
 from protocol.model import (
     Adapter,
     FillInTokens,
@@ -104,6 +116,8 @@ GROWN = {
     "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
     "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
     "gather": Gather(0.25),
+    "drain": Drain("id", 99),
+    "draining": Draining(True),
     "hello-with-launcher": Hello(
         STATUS, "abc", replace(INFO, adapters=(Adapter("a.gguf", 0.5, "def"),)), launcher="id"
     ),
