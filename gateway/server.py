@@ -100,13 +100,9 @@ class Server:
         first = next(iter(self._service.models))
         route, body = _EXAMPLES[first.info.purpose]
         for model in self._service.models:
-            n_workers, info = len(model.pool.workers), model.info
             log.info(
-                "serving %s on %d worker(s), each with %d slots of %d tokens",
-                model.name,
-                n_workers,
-                info.n_slots,
-                info.n_ctx,
+                "serving %s on %d worker(s), with up to %d tokens a slot",
+                *(model.name, len(model.pool.workers), model.info.n_ctx),
             )
         options = ' -H "Authorization: Bearer $KEY"' * bool(
             self._settings.api_keys + self._settings.file_keys

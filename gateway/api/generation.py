@@ -208,7 +208,7 @@ def _tasks(body: GenerationBody, generation: Generation, served: Served) -> list
 
 
 def _pin(id_slot: int, generation: Generation, served: Served) -> int | None:
-    n_slots = len(served.pool.workers) * served.info.n_slots
+    n_slots = len(served.pool.slots)
     if id_slot >= n_slots and not generation.slot_is_hint:
         raise invalid("id_slot", f"there is no slot {id_slot}; they run from 0 to {n_slots - 1}")
     return id_slot if 0 <= id_slot < n_slots else None

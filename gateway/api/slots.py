@@ -91,7 +91,7 @@ async def act_on_slot(call: Call) -> web.Response:
         else ModelBody()
     )
     served = call.model(body.model, Purpose.COMPLETION)
-    n_slots = len(served.pool.workers) * served.info.n_slots
+    n_slots = len(served.pool.slots)
     if not (number.isdecimal() and len(number) < 9 and (id := int(number)) < n_slots):
         raise invalid(
             "id_slot", f"there is no slot {number[:20]!a}; they run from 0 to {n_slots - 1}"

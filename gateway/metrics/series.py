@@ -44,10 +44,10 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def _kv_use(model: ModelPool, workers: list[Worker]) -> float:
+def _kv_use(workers: list[Worker]) -> float:
     """Only running tasks count, because an idle slot's cache gives way."""
     used = sum(w.n_cached(slot) for w in workers for slot in w.running.values())
-    return min(_ratio(used, len(workers) * model.info.n_ctx_total), 1.0) if model.info else 0.0
+    return min(_ratio(used, sum(w.info.n_ctx_total for w in workers if w.info)), 1.0)
 
 
 def _generated(model: ModelPool) -> int:
@@ -114,7 +114,7 @@ OF_WORKERS: list[Series[WorkerView]] = [
     Series(
         "slotpool_worker_kv_usage_ratio",
         "Share of the KV cache that tasks use.",
-        lambda v: _kv_use(v.model, [v.worker]),
+        lambda v: _kv_use([v.worker]),
     ),
     Series(
         "slotpool_worker_kv_free_cells",
@@ -230,6 +230,6 @@ VLLM: list[Series[ModelPool]] = [
     Series(
         "vllm:kv_cache_usage_perc",
         "Share of the KV cache that tasks use, from 0 to 1.",
-        lambda m: _kv_use(m, [worker for worker in m.workers if worker.peer]),
+        lambda m: _kv_use([worker for worker in m.workers if worker.peer]),
     ),
 ]

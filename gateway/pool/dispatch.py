@@ -23,9 +23,13 @@ class Dispatcher:
     """Requests take turns, a job each, so that a large batch starves no one."""
 
     def __init__(
-        self, workers: list[Worker], start: Callable[[Job, Worker, Slot], None], affinity: Affinity
+        self,
+        workers: list[Worker],
+        slots: list[tuple[Worker, Slot]],
+        start: Callable[[Job, Worker, Slot], None],
+        affinity: Affinity,
     ) -> None:
-        self._workers, self._start, self.affinity = workers, start, affinity
+        self._workers, self._slots, self._start, self.affinity = workers, slots, start, affinity
         self.queue: dict[Request, None] = {}
         self.index = PrefixIndex()
         self._vacancies = Vacancies()
@@ -128,14 +132,9 @@ class Dispatcher:
 
     def _seat(self, job: Job) -> tuple[Worker, Slot] | None:
         if job.pin is not None:
-            place, number = divmod(job.pin, len(self._workers[0].slots))
-            worker = self._workers[place]
-            if (
-                self._vacancies.all & worker.bit
-                and not worker.slots[number].job
-                and _suits(worker, job)
-            ):
-                return worker, worker.slots[number]
+            worker, slot = self._slots[job.pin]
+            if self._vacancies.all & worker.bit and not slot.job and _suits(worker, job):
+                return worker, slot
             if not job.request.pin_is_hint:
                 return None
         among = self._vacancies.all

@@ -1,6 +1,6 @@
 """The gateway's picture of a worker and its slots. It outlives the worker's process."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import NamedTuple, Protocol
 
 from gateway.pool.request import Job
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    id: int  # across the model's workers, and stable across restarts
+    id: int  # across the model's workers, and stable while each keeps its size
     number: int  # within its worker
     job: Job | None = None
     since: float = 0.0  # when its job started
@@ -79,6 +79,14 @@ class Worker:
     @property
     def bit(self) -> int:
         return 1 << self.place
+
+    def resize(self, n_slots: int) -> None:
+        """No total may fall, so those of the slots that go pass to the first."""
+        self.slots += [Slot(0, number) for number in range(len(self.slots), n_slots)]
+        if gone := self.slots[n_slots:]:
+            totals = zip(*(astuple(slot.stats) for slot in (self.slots[0], *gone)), strict=True)
+            self.slots[0].stats = SlotStats(*map(sum, totals))
+            del self.slots[n_slots:]
 
     def n_cached(self, slot: Slot) -> int:
         return self.cached[slot.number] if slot.number < len(self.cached) else 0

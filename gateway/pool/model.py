@@ -31,6 +31,7 @@ from protocol.tasks import Cancel, SlotErase, SlotRestore, SlotSave, SlotTask
 from protocol.tokens import count
 
 MAX_STRIKES = 4
+_RENUMBERED = "the slots have other ids now, as a worker has joined with another number of them"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +52,15 @@ class ModelPool:
         self.info: ModelInfo | None = None  # from the latest hello
         self.fingerprint = ""  # of its weights and adapters
         self.workers: list[Worker] = []
+        self.slots: list[tuple[Worker, Slot]] = []  # by id
         self.tokenizer = Tokenizer(ids)
         self.stats = ModelStats()
         self._admission, self._ids, self._clock = admission, ids, clock
         self._dispatcher = Dispatcher(
-            self.workers, self._start, Affinity(admission.max_queue, admission.queue_timeout)
+            self.workers,
+            self.slots,
+            self._start,
+            Affinity(admission.max_queue, admission.queue_timeout),
         )
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
@@ -66,10 +71,6 @@ class ModelPool:
     @property
     def has_served(self) -> bool:
         return self.info is not None and self.tokenizer.has_served
-
-    @property
-    def slots(self) -> list[tuple[Worker, Slot]]:
-        return [(worker, slot) for worker in self.workers for slot in worker.slots]
 
     @property
     def n_waiting(self) -> int:
@@ -84,6 +85,8 @@ class ModelPool:
         self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
     ) -> Iterator[Request]:
         """Leaving the block cancels whatever has not ended."""
+        if pin is not None and pin >= len(self.slots):
+            raise Unavailable(_RENUMBERED)
         request = Request(tasks, self._clock(), pin, pin_is_hint)
         if tasks:
             self._dispatcher.enqueue(request)
@@ -318,8 +321,7 @@ class ModelPool:
         self._dispatcher.remove(request)
         for job in request.jobs if request.n_running else ():
             if job.running:
-                worker = self.workers[job.slot // len(self.workers[0].slots)]
-                self._order(worker, Cancel(job.id))
+                self._order(self.slots[job.slot][0], Cancel(job.id))
 
     def _order(self, worker: Worker, task: SlotTask | Cancel) -> None:
         worker.outbox.append(task)
@@ -339,8 +341,20 @@ class ModelPool:
             self._dispatcher.refresh(worker, self.info)
 
     def _lay_out_slots(self) -> None:
-        n = self.info.n_slots if self.info else 0
+        """Ids run through the workers. One that has yet to join counts as large as the latest."""
+        before = list(self.slots)
         for worker in self.workers:
-            worker.slots = worker.slots or [
-                Slot(worker.place * n + number, number) for number in range(n)
-            ]
+            if info := worker.info or (None if worker.slots else self.info):
+                worker.resize(info.n_slots)
+        self.slots[:] = [(worker, slot) for worker in self.workers for slot in worker.slots]
+        for id, (_, slot) in enumerate(self.slots):
+            slot.id = id
+            if slot.job:
+                slot.job.slot = id
+        for request in list(self._dispatcher.queue):
+            for job in request.waiting:
+                if job.pin is not None and self.slots[job.pin :][:1] != [before[job.pin]]:
+                    job.pin = None
+                    if not request.pin_is_hint:
+                        self._fail(request, Unavailable(_RENUMBERED))
+                        break

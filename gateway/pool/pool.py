@@ -31,7 +31,7 @@ log = logging.getLogger("slotpool")
 
 TICK_SECONDS = 0.1
 _HELLO_SECONDS = 10
-_ALIKE = ("purpose", "n_slots", "n_ctx", "vocabulary")  # on all workers of a model
+_ALIKE = ("purpose", "n_ctx", "vocabulary")  # on all workers of a model
 
 
 class Pool:

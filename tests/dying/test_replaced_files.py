@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -89,8 +90,9 @@ def test_a_reload_lets_go_of_the_old_file(tmp_path):
 @pytest.mark.parametrize("topic", ["model", "layout"])
 def test_a_stopped_probe_ends_the_start(tiny_path, topic):
     def probes():
-        children = psutil.Process(server.process.pid).children()
-        return [child for child in children if child.cmdline()[-2:] == ["worker.probe", topic]]
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(server.process.pid).children()
+            return [child for child in children if child.cmdline()[-2:] == ["worker.probe", topic]]
 
     with Server("-m", tiny_path, "--worker-timeout", 1, wait=False) as server:
         eventually(probes)[0].suspend()

@@ -21,6 +21,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.scripted = ScriptedPool(3, max_queue=4)
         self.pool, self.workers = self.scripted.pool, self.scripted.workers
         self.tokens, self.ends = defaultdict(list), Counter()
+        self.n_made = 0
         self.stale = []  # ids of tasks that were lost
 
     @rule(
@@ -31,7 +32,7 @@ class AnyOrder(RuleBasedStateMachine):
     )
     def submit(self, prompt, n_tasks, n_predict, pin):
         try:
-            self.scripted.submit(prompt, n_tasks, n_predict, pin)
+            self.scripted.submit(prompt, n_tasks, n_predict, pin and pin % len(self.pool.slots))
         except Overloaded:
             assert self.pool.n_waiting >= 4
 
@@ -46,11 +47,11 @@ class AnyOrder(RuleBasedStateMachine):
             id = max(tasks)
             self.workers[n].end(Preempted(id) if preempted else Failure(id, "no", True))
 
-    @rule(n=WORKER, expected=st.booleans())
-    def die_or_join(self, n, expected):
+    @rule(n=WORKER, expected=st.booleans(), n_slots=st.integers(1, 3))
+    def die_or_join(self, n, expected, n_slots):
         worker = self.workers[n]
         self.stale += worker.tasks
-        worker.die(expected) if worker.member.peer else worker.join()
+        worker.die(expected) if worker.member.peer else worker.join(n_slots=n_slots)
 
     @rule(n=WORKER)
     def hear_from_the_dead(self, n):
@@ -91,6 +92,14 @@ class AnyOrder(RuleBasedStateMachine):
         for worker in self.workers:
             assert worker.member.running.keys() == worker.tasks.keys()
             assert sum(slot.job is not None for slot in worker.member.slots) == len(worker.tasks)
+
+    @invariant()
+    def slot_ids_are_in_order_and_no_total_falls(self):
+        slots = [slot for _, slot in self.pool.slots]
+        assert [slot.id for slot in slots] == list(range(len(slots)))
+        assert all(slot.job.slot == slot.id for slot in slots if slot.job)
+        before, self.n_made = self.n_made, sum(slot.stats.generated_tokens for slot in slots)
+        assert self.n_made >= before
 
     @invariant()
     def nothing_waits_while_a_worker_is_idle(self):

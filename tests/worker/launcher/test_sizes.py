@@ -62,6 +62,7 @@ def test_the_default_context_shrinks_to_fit(on_gpu):
 
 def test_unequal_cards_give_their_slots_one_context_and_each_fills_its_own_cache():
     large, small = (layout.sizes for layout in workers(cards(80, 16)))
+    assert "CUDA1 limits every worker's" in str(arranged(cards(80, 16), demand()).warnings)
     assert large.n_ctx == small.n_ctx == small.n_ctx_total
     assert (large.n_slots > small.n_slots, large.n_ctx_total > 500_000) == (True, True)
 

@@ -155,15 +155,33 @@ def test_the_slots_route_is_on_unless_the_last_word_turns_it_off(line, environme
     assert read(ServerSettings, line, **environment).no_slots is off
 
 
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("--fit -c 5", {"n_ctx": 5}),
+        (
+            "-fit off -fitt 512/256 -fitc 8",
+            {"refuses_misfits": False, "margins": (512, 256), "least_ctx": 8},
+        ),
+        ("-C 0x0A -Cr 4-5 -Cr -1", {"cpu_mask": (1, 3), "cpu_range": (4, 5, 0, 1)}),
+        ("--prio 2 --numa isolate", {"priority": 2, "numa": "isolate"}),
+        ("--n-cpu-ffn 3 --kv-unified-per-slot 9", {"n_cpu_ffn": 3, "slot_ctx": 9}),
+        ("--device-draft CUDA1 -ngld all", {"draft_devices": ("CUDA1",), "draft_gpu_layers": -2}),
+    ],
+)
+def test_flags_for_memory_and_cores(line, fields):
+    assert build(ModelSettings, command(line).shared) == ModelSettings(**fields)
+
+
 def test_what_changes_nothing_is_accepted_with_one_log_line(caplog):
-    line = "--metrics --slots --jinja --jinja --backend_sampling --fit --cache-reuse 256 -ngld 99"
+    line = "--metrics --slots --jinja --jinja --backend_sampling --cache-reuse 256 --prio-batch 1"
     given = command(f"{line} -c 512", LLAMA_ARG_JINJA="1", LLAMA_ARG_THREADS="2", HOME="/")
     with caplog.at_level(logging.INFO, "slotpool"):
         given.log_ignored()
     assert build(ModelSettings, given.shared) == ModelSettings(n_ctx=512, threads=2)
     assert caplog.messages == [
         "accepted, and changing nothing here: --metrics --slots --jinja --backend-sampling"
-        " --fit --cache-reuse -ngld LLAMA_ARG_JINJA"
+        " --cache-reuse --prio-batch LLAMA_ARG_JINJA"
     ]
 
 

@@ -70,6 +70,10 @@ def warnings(
     for demand, layouts in zip(demands, workers, strict=True):
         said = dict.fromkeys(line for layout in layouts for line in _of_worker(demand, layout))
         yield from (f"{demand.settings.name}: {line}" for line in said)
+        by_size = sorted(layouts, key=lambda layout: layout.sizes.n_ctx_total)
+        least, most = by_size[0], by_size[-1]
+        if _is_short(demand, least) and most.sizes.n_ctx_total > 2 * least.sizes.n_ctx_total:
+            yield f"{label(least.gpus)} limits every worker's context; --gpus can leave it out"
     chosen = {gpu: None for d in demands if not d.groups for gpu in chosen_gpus(d.settings, gpus)}
     yield from (f"{gpu.name} is not usable: {gpu.error}" for gpu in chosen if gpu.error)
     idle = [gpu for gpu in chosen if gpu not in used and not gpu.error]
@@ -90,7 +94,7 @@ def _of_worker(demand: Demand, layout: Layout) -> Iterator[str]:
             f"-c gives a slot {asked} tokens, but the model was trained for {trained}, and a slot"
             f" gets no more; --override-kv {header.architecture}.context_length=int:N lifts that"
         )
-    if layout.sizes.n_ctx < trained and not (settings.n_ctx or settings.slot_ctx or demand.n_ctx):
+    if _is_short(demand, layout):
         yield (
             f"memory allows {layout.sizes.n_ctx} tokens of context a slot, of the model's"
             f" {trained}; -c sets it"
@@ -104,6 +108,11 @@ def _of_worker(demand: Demand, layout: Layout) -> Iterator[str]:
         parts = [experts] * offload.experts_on_cpu
         parts += [f"{n_left} of its {header.n_layer} layers"] * bool(n_left)
         yield f"it does not fit on {label(layout.gpus)}, so {' and '.join(parts)} run on the CPU"
+
+
+def _is_short(demand: Demand, layout: Layout) -> bool:
+    given = demand.settings.n_ctx or demand.settings.slot_ctx or demand.n_ctx
+    return layout.sizes.n_ctx < trained_ctx(demand) and not given
 
 
 def _cache(layout: Layout) -> str:

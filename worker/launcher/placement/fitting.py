@@ -1,6 +1,5 @@
 """Fit one worker into the room that it has on its devices."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -58,15 +57,10 @@ class Fitter:
 
     def grown(self, seated: Layout) -> Layout:
         """As many slots and cells as the room holds."""
-        settings, offload = self.demand.settings, seated.offload
         fills = self.gpus and not uses_cpu(self.demand, seated)
         for scheme in (filling_schemes if fills else plain_schemes)(self.demand, self.gpus):
-            if self.fits(layout := self._dealt(scheme.sizes(scheme.least), offload)):
-                layout = self._lengthened(scheme, layout)
-                if settings.generates and layout.sizes != scheme.sizes(scheme.most):
-                    evened = self._dealt(layout.sizes, layout.offload, evenly=True)
-                    layout = layout if evened == layout else self._lengthened(scheme, evened)
-                return layout
+            if self.fits(layout := self._dealt(scheme.sizes(scheme.least), seated.offload)):
+                return self._lengthened(scheme, layout)
         return seated
 
     @property
@@ -100,9 +94,9 @@ class Fitter:
             slack, shares = self._slack(layout)[:n], list(layout.offload.shares)
             fullest, emptiest = slack.index(min(slack)), slack.index(max(slack))
             used = layout.measured[fullest]
-            a_layer = (used.weights + used.cache) / shares[fullest] if shares[fullest] else math.inf
+            a_layer = max(used.weights + used.cache, 1) / max(shares[fullest], 1)
             gap = slack[emptiest] - slack[fullest]
-            if sum(slack) < 0 or gap <= 0.75 * a_layer:
+            if sum(slack) < 0 or not shares[fullest] or gap <= 0.75 * a_layer:
                 break
             n_moved = min(max(gap // (2 * a_layer), 1), shares[fullest])
             shares[fullest] -= n_moved
@@ -114,11 +108,17 @@ class Fitter:
         return layout
 
     def _lengthened(self, scheme: Scheme, layout: Layout) -> Layout:
+        """A longer cache weighs on the GPUs unequally, so their layers are then dealt again."""
+
         def at(n_pages: int) -> Layout:
             return self._measured(scheme.sizes(n_pages), layout.offload)
 
         now = layout.sizes.n_ctx_total // scheme.n_parts // PAGE
-        return at(largest(now, scheme.most, 2 * now, lambda n: self._slack(at(n))))
+        longer = at(n_pages := largest(now, scheme.most, 2 * now, lambda n: self._slack(at(n))))
+        if n_pages == scheme.most:
+            return longer
+        evened = self._dealt(longer.sizes, longer.offload, evenly=True)
+        return longer if evened == longer else self._lengthened(scheme, evened)
 
     def _topped_up(self, layout: Layout) -> Layout:
         """Fill the room that is left with matrices from the CPU."""
