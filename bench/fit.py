@@ -33,18 +33,19 @@ async def _ours(model: Path) -> Sequence[Layout]:
 
 
 def _peers(model: Path, n_cards: int) -> tuple[int, int]:
-    """Its weights on the GPUs and its context, as its router asks a child for them."""
+    """Its weights on the GPUs, and the least that it leaves on one, as its router asks a child."""
     role = {"LLAMA_SERVER_CHILD_ROLE": "measure", "LLAMA_SERVER_ROUTER_PORT": "1"}
     devices = ",".join(f"CUDA{n}" for n in range(n_cards))
     command = [str(native.peer()), "-m", str(model), "-dev", devices]
     said = subprocess.run(command, env=os.environ | role, capture_output=True, check=True).stdout
     fitted = json.loads(said[said.index(b"{") :])["payload"]["max"]
-    on_gpus = sum(device["model"] for device in fitted["devices"] if device["kind"] == "device")
-    return on_gpus, fitted["n_ctx"]
+    cards = [device for device in fitted["devices"] if device["kind"] == "device"]
+    left = min(card["free"] - card["model"] - card["context"] - card["compute"] for card in cards)
+    return sum(card["model"] for card in cards), left
 
 
 def main() -> None:
-    print("| Model | Cards | Workers | MiB of a copy on GPUs | The peer's | Context | The peer's |")
+    print("| Model | Cards | Workers | MiB on GPUs | The peer's | Least left | The peer's |")
     print("|---" * 7 + "|")
     n_behind = 0
     for name in sys.argv[1:] or [name for name in SHAPES if not name.startswith("thin")]:
@@ -52,12 +53,13 @@ def main() -> None:
             model = write_hollow_model(Path(folder, f"{name}.gguf"), SHAPES[name])
             for cards, mib in CARDS.items():
                 with patch.dict(os.environ, SimulatedGpus(mib, computes=False).environment):
-                    workers, (theirs, n_ctx) = asyncio.run(_ours(model)), _peers(model, len(mib))
+                    workers, (theirs, spare) = asyncio.run(_ours(model)), _peers(model, len(mib))
                 ours = min(sum(used.weights for used in each.measured[:-1]) for each in workers)
-                n_behind += ours // MIB < theirs // MIB
-                figures = len(workers), ours // MIB, theirs // MIB, workers[0].sizes.n_ctx, n_ctx
+                n_behind += ours // MIB < theirs // MIB and spare >= 0
+                left = min(gpu.free - w.usage[gpu.name].own for w in workers for gpu in w.gpus)
+                figures = len(workers), *(n // MIB for n in (ours, theirs, left, spare))
                 print(f"| {name} | {cards} | {' | '.join(f'{n:,}' for n in figures)} |", flush=True)
-    print(f"\nSimulated. slotpool has less on the GPUs in {n_behind} cases.")
+    print(f"\nSimulated. The peer fits more on the GPUs in {n_behind} cases.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 
 from tests.dying.faults import FaultyServer, assert_whole
 from tests.server import eventually
-from tests.tiny import tiny_model
+from tests.tiny import tiny_lora, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +94,15 @@ def test_a_lone_workers_streams_move_to_its_replacement(tiny_path):
             stream = server.begun()
             eventually(reload(server, "reload is complete"))
         assert_whole(*stream)
+
+
+def test_a_lone_worker_finishes_its_streams_before_another_adapter_comes(tiny_path, tmp_path):
+    flags = ["--lora", tiny_lora(tmp_path / "lora.gguf", seed=1), "--worker-timeout", 3600]
+    with FaultyServer("-m", tiny_path, "-c", 256, *flags) as server:
+        with server.fault("hold-at", 12):
+            stream = server.begun()
+            tiny_lora(tmp_path / "new.gguf", seed=2).replace(tmp_path / "lora.gguf")
+            done = reload(server, "reload is complete")
+            eventually(lambda: server.workers[0]["state"] == "draining")
+        assert_whole(*stream)
+        eventually(done)

@@ -96,7 +96,8 @@ class Crew:
             rooms = {name: free[name] + own[name] for name in own}
             layouts = await self._fitted(replace(demand, n_ctx=n_ctx), held, self._seats, rooms)
         # While a lone worker drains, nothing new can start. Its streams can move instead.
-        lone = len(layouts) == 1 and old.header.fingerprint == new.header.fingerprint
+        same = [[header.fingerprint for header in (f.header, *f.adapters)] for f in (old, new)]
+        lone = len(layouts) == 1 and same[0] == same[1]
         tokenizer, *workers = self._supervisors
         await tokenizer.replace(self._spec(None, demand, held), side_by_side=True, drains=not lone)
         for supervisor, seat, layout in zip(workers, self._seats, layouts, strict=True):

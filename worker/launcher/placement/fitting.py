@@ -53,7 +53,7 @@ class Fitter:
                 return None
             most = header.n_layer
             layout = with_layers(largest(1, most, most, lambda n: self._slack(with_layers(n))))
-        return self._topped_up(layout)
+        return self._filled(layout)
 
     def grown(self, seated: Layout) -> Layout:
         """As many slots and cells as the room holds."""
@@ -120,6 +120,22 @@ class Fitter:
         evened = self._dealt(longer.sizes, longer.offload, evenly=True)
         return longer if evened == longer else self._lengthened(scheme, evened)
 
+    def _filled(self, base: Layout) -> Layout:
+        """Gaps too small for an expert matrix are closed with layers, to open one that is not."""
+        filled, n = self._topped_up(base), len(self.gpus)
+        if not (self._deals and base.offload.experts_on_cpu and filled.offload.spills):
+            return filled
+        gaps, shares = self._slack(filled)[:n], list(base.offload.shares)
+        a_layer = sum(used.weights + used.cache for used in base.measured[:n]) / sum(shares)
+        widest = max(range(n), key=lambda gpu: gaps[gpu] if shares[gpu] else -1)
+        for gpu in set(range(n)) - {widest}:
+            n_moved = min(gaps[gpu] // a_layer, shares[widest])
+            shares[gpu] += n_moved
+            shares[widest] -= n_moved
+        other = self._measured(base.sizes, replace(base.offload, shares=tuple(shares)))
+        gains = self.fits(other) and _on_cpu(self._topped_up(other)) < _on_cpu(filled)
+        return self._filled(other) if gains else filled
+
     def _topped_up(self, layout: Layout) -> Layout:
         """Fill the room that is left with matrices from the CPU."""
         header, base = self.demand.files.header, layout.offload
@@ -136,6 +152,10 @@ class Fitter:
                 if slack < 0:
                     rooms[gpu] = sum(m.size for m in placed if placed[m] == gpu) + slack
         return layout
+
+
+def _on_cpu(layout: Layout) -> int:
+    return layout.measured[-1].weights
 
 
 def uses_cpu(demand: Demand, layout: Layout) -> bool:
