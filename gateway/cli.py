@@ -5,7 +5,6 @@ Serve models over HTTP from one worker process for each GPU. The flags are llama
 
 import asyncio
 import gc
-import resource
 import sys
 import tempfile
 import time
@@ -26,6 +25,7 @@ from gateway.settings import Presentation, ServerSettings
 from protocol.params import Params
 from worker.launcher.discovery import list_devices
 from worker.launcher.facts import LaunchError
+from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher, choose
 from worker.launcher.signals import run_until_signal
 from worker.settings.command import Command, answer_help, read_command
@@ -106,6 +106,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     answer_help(arguments, __doc__, *_OWNERS)
     try:
+        raise_file_limit()
         if "--list-devices" in arguments:
             print(asyncio.run(list_devices()))
             return
@@ -114,8 +115,6 @@ def main() -> None:
         if build(ServerSettings, command.shared).check:
             print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
             return
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream is a file
         uvloop.run(_serve(command))
     except (SettingsError, LaunchError, StartError) as error:
         sys.exit(f"slotpool: {error}")

@@ -16,6 +16,7 @@ from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
 from worker.drain import drain
 from worker.launcher.facts import LaunchError
+from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher, choose
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
@@ -92,6 +93,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     answer_help(arguments, __doc__, HostSettings)
     try:
+        raise_file_limit()
         command = parse(arguments)
         settings = build(HostSettings, command.shared)
         if settings.make_keys:

@@ -1,9 +1,10 @@
 """Deaths before a worker is ready."""
 
 import psutil
+import pytest
 
 from tests.dying.faults import FaultyServer
-from tests.server import eventually
+from tests.server import BIN, Command, eventually
 
 
 def test_a_death_while_loading_is_tried_again(tiny_path):
@@ -42,12 +43,20 @@ def test_an_illegal_instruction_is_worked_around_with_advice(tiny_path):
         assert "-fno-tree-dse" in server.log
 
 
-def test_a_process_that_cannot_be_started_is_tried_again(tiny_path):
+@pytest.mark.parametrize("n_spare", [-100, 0, 3])
+def test_a_process_that_cannot_be_started_is_tried_again(tiny_path, n_spare):
     with FaultyServer("-m", tiny_path, "-c", 256) as server:
         gateway, pid = psutil.Process(server.process.pid), server.workers[0]["pid"]
         limits = gateway.rlimit(psutil.RLIMIT_NOFILE)
-        gateway.rlimit(psutil.RLIMIT_NOFILE, (8, limits[1]))
+        gateway.rlimit(psutil.RLIMIT_NOFILE, (max(gateway.num_fds() + n_spare, 8), limits[1]))
         psutil.Process(pid).kill()
         eventually(lambda: "cannot start a process" in server.log)
+        assert "cannot start a process: Too many open files; raise ulimit -n" in server.log
         gateway.rlimit(psutil.RLIMIT_NOFILE, limits)
         assert server.complete().ok["tokens_predicted"] == 16
+
+
+@pytest.mark.parametrize("command", ["slotpool", "slotpool-worker"])
+def test_too_few_files_to_start_are_named(command):
+    with Command("sh", "-c", 'ulimit -n 20; exec "$0" -m x', BIN / command) as run:
+        assert (run.wait(), "ulimit -n allows 20 open files" in run.log) == (1, True)

@@ -1,6 +1,7 @@
 """A child process, from the launcher's side: its signals, its log and its end."""
 
 import asyncio
+import errno
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from protocol.codec import decode, encode
@@ -21,6 +22,7 @@ log = logging.getLogger("slotpool")
 T = TypeVar("T")
 
 _LINE_BYTES = 2**20
+_DESCRIPTORS_TO_START = 16
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|(unable|failed) to allocate|OutOfDeviceMemory|bad_alloc"
 )
@@ -48,6 +50,10 @@ class Child:
     ) -> "Child":
         """The child has a session of its own, so that Ctrl-C reaches only the launcher."""
         try:
+            # uvloop loses the cause when it runs out of descriptors halfway.
+            with ExitStack() as spare:
+                for _ in range(_DESCRIPTORS_TO_START):
+                    spare.callback(os.close, os.dup(2))
             process = await asyncio.create_subprocess_exec(
                 # -P keeps a worker.py in the user's folder from shadowing ours.
                 *(sys.executable, "-P", "-m", *command.split()),
@@ -60,7 +66,8 @@ class Child:
                 limit=_LINE_BYTES,
             )
         except OSError as error:
-            raise LaunchError(f"cannot start a process: {error.strerror}") from None
+            advice = "; raise ulimit -n, or LimitNOFILE" * (error.errno == errno.EMFILE)
+            raise LaunchError(f"cannot start a process: {error.strerror}{advice}") from None
         child = cls(process, label)
         child.write(encode(request).hex())
         return child

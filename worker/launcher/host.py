@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import NamedTuple
 
 import psutil
 
+from worker.launcher.facts import LaunchError
+
+_LEAST_FILES = 64
 _MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 
 Core = tuple[int, ...]  # the logical CPUs of one physical core
@@ -50,6 +54,14 @@ def available_memory(root: Path = Path("/")) -> int:
             stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             free.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
     return max(min(free), 0)
+
+
+def raise_file_limit() -> None:
+    """A stream is a file."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most < _LEAST_FILES:
+        raise LaunchError(f"ulimit -n allows {most} open files, and a start takes {_LEAST_FILES}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def gpu_makers(root: Path = Path("/")) -> set[str]:
