@@ -13,13 +13,14 @@ from contextlib import AsyncExitStack
 
 import uvloop
 
-from gateway.api.service import Offer, Service
 from gateway.chat.errors import ChatError
 from gateway.chat.template import Template
+from gateway.generation.catalog import Catalog, Offer
 from gateway.pool.link import Link
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteDoor
+from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from gateway.settings import Presentation, ServerSettings
 from protocol.params import Params
@@ -75,7 +76,7 @@ async def _serve(command: Command) -> None:
         settings.drain_timeout,
         first_id,
     )
-    server = Server(Service(settings, pool, offers, _offer(command.shared, None)))
+    server = Server(Service(settings, pool, Catalog(pool, offers, _offer(command.shared, None))))
     async with AsyncExitStack() as opened:
         too_deep = len(tempfile.gettempdir().encode()) > _SOCKET_FOLDER_BYTES
         folder = opened.enter_context(

@@ -11,11 +11,11 @@ import time
 import orjson
 from aiohttp import web
 
-from gateway.api.app import make_app
-from gateway.api.defaults import fault_in_defaults
-from gateway.api.routes import ROUTES
-from gateway.api.service import Service
+from gateway.generation.defaults import fault_in_defaults
+from gateway.http.app import make_app
 from gateway.pool.errors import Unavailable
+from gateway.routes.call import Service
+from gateway.routes.table import ROUTES
 from gateway.settings import ServerSettings
 from protocol.model import Purpose
 
@@ -94,12 +94,12 @@ class Server:
         log.debug("listening on %s", self._url())
         while not (models and all(model.ready for model in models.values())):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
-        for model in list(self._service.models):
+        for model in list(self._service.catalog.models):
             if fault := await fault_in_defaults(model):
                 raise StartError(fault)
-        first = next(iter(self._service.models))
+        first = next(iter(self._service.catalog.models))
         route, body = _EXAMPLES[first.info.purpose]
-        for model in self._service.models:
+        for model in self._service.catalog.models:
             log.info(
                 "serving %s on %d worker(s), with up to %d tokens a slot",
                 *(model.name, len(model.pool.workers), model.info.n_ctx),

@@ -13,7 +13,7 @@ from gateway.chat.lark import Lark
 from gateway.chat.parameters import Parameters
 from gateway.chat.parser import FormatParser, Parser
 from gateway.chat.prefill import end_prompt
-from gateway.chat.reasoning import Stage, find_tags
+from gateway.chat.reasoning import ThoughtState, find_tags
 from gateway.chat.reply import Reply
 from gateway.chat.schema import check_depth, close
 from gateway.chat.shield import Shield
@@ -89,7 +89,12 @@ class _Prompter:
         may_think = settings.get("enable_thinking") is not False
         prompt, begun = self._prompt(conversation, settings)
         prompt, stage = end_prompt(prompt, begun, self._tags, may_think)
-        if conversation.schema is not None and stage is Stage.ANSWERING and begun and begun.content:
+        if (
+            conversation.schema is not None
+            and stage is ThoughtState.ANSWERING
+            and begun
+            and begun.content
+        ):
             problem = "response_format cannot be enforced on an assistant message already begun"
             raise ChatError(problem, "response_format")
         named = isinstance(conversation.tool_choice, NamedTool)

@@ -1,26 +1,26 @@
 """The end of a prompt: where the template leaves off, and what the client has begun after it."""
 
 from gateway.chat.conversation import Message
-from gateway.chat.reasoning import Stage, Tags
+from gateway.chat.reasoning import Tags, ThoughtState
 
 
 def end_prompt(
     prompt: str, begun: Message | None, tags: Tags | None, may_think: bool
-) -> tuple[str, Stage]:
+) -> tuple[str, ThoughtState]:
     """Continues a prompt that ends where the assistant speaks, and tells what comes next."""
     if tags is None:
-        return prompt + (begun.content if begun else ""), Stage.ANSWERING
+        return prompt + (begun.content if begun else ""), ThoughtState.ANSWERING
     stage = tags.stage_after(prompt)
     thought, answer = _divide(begun, tags) if begun else (None, None)
     if thought is not None:
-        if stage is not Stage.OPENED:
+        if stage is not ThoughtState.OPENED:
             prompt += tags.open + tags.after_open
-        prompt, stage = prompt + thought, Stage.THINKING
-    if answer is None and (may_think or stage is not Stage.OPENED):
+        prompt, stage = prompt + thought, ThoughtState.THINKING
+    if answer is None and (may_think or stage is not ThoughtState.OPENED):
         return prompt, stage
-    if stage in (Stage.OPENED, Stage.THINKING):
+    if stage in (ThoughtState.OPENED, ThoughtState.THINKING):
         prompt += tags.close + tags.after_close
-    return prompt + tags.before_answer + (answer or ""), Stage.ANSWERING
+    return prompt + tags.before_answer + (answer or ""), ThoughtState.ANSWERING
 
 
 def _divide(begun: Message, tags: Tags) -> tuple[str | None, str | None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Stage(Enum):
+class ThoughtState(Enum):
     START = auto()  # the model may open a thought
     OPENED = auto()  # the template has opened one
     THINKING = auto()  # the client has begun one
@@ -20,13 +20,13 @@ class Tags:
     after_close: str = ""
     before_answer: str = ""
 
-    def stage_after(self, prompt: str) -> Stage:
+    def stage_after(self, prompt: str) -> ThoughtState:
         ending = prompt.rstrip()
         if ending.endswith(self.open):
-            return Stage.OPENED
+            return ThoughtState.OPENED
         # Where an answer has a header of its own, a closed message is no sign that one has begun.
         closed = ending.endswith(self.close) and not self.before_answer
-        return Stage.ANSWERING if closed else Stage.START
+        return ThoughtState.ANSWERING if closed else ThoughtState.START
 
 
 TAGS = (

@@ -8,14 +8,14 @@ from gateway.chat.cursor import Cursor, Reading
 from gateway.chat.lark import Lark
 from gateway.chat.output import Output
 from gateway.chat.parameters import Parameters
-from gateway.chat.reasoning import Stage, Tags
+from gateway.chat.reasoning import Tags, ThoughtState
 from gateway.chat.schema import Schema
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     tags: Tags | None
-    stage: Stage
+    stage: ThoughtState
     budget: int
     tools: Mapping[str, Parameters]  # those that may be called
     must_call: bool
@@ -24,7 +24,7 @@ class Reply:
 
     @property
     def may_think(self) -> bool:
-        return self.tags is not None and self.stage is not Stage.ANSWERING
+        return self.tags is not None and self.stage is not ThoughtState.ANSWERING
 
     @property
     def free(self) -> bool:

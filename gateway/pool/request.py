@@ -83,6 +83,10 @@ class Request:
         """Whether the client has read all that there will be."""
         return self.n_ended == len(self.jobs) and not self._news
 
+    @property
+    def ending(self) -> bool:
+        return bool(self.n_ended or self.closed)
+
     def news_for(self, job: Job) -> News:
         if job not in self._news:
             self._post(News(job))

@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 
-from gateway.api.routes import ROUTES
+from gateway.routes.table import ROUTES
 from tests.server import Server, eventually
 
 FOREIGN = {"Origin": "https://elsewhere.example"}

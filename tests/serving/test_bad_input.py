@@ -4,12 +4,13 @@ import logging
 
 import pytest
 
-from gateway.api import limits
-from gateway.api.app import make_app
-from gateway.api.call import Route
-from gateway.api.service import Offer, Service
+from gateway.generation.catalog import Catalog, Offer
+from gateway.http import limits
+from gateway.http.app import make_app
+from gateway.http.exchange import Route
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
+from gateway.routes.call import Service
 from gateway.settings import ServerSettings
 from tests.server import literal, user
 
@@ -204,7 +205,8 @@ async def test_an_unexpected_exception_is_a_json_500_and_a_logged_traceback(aioh
     async def broken(_):
         raise KeyError("oops")
 
-    service = Service(ServerSettings(), Pool([], Admission(1, 1), 1), {}, Offer())
+    pool = Pool([], Admission(1, 1), 1)
+    service = Service(ServerSettings(), pool, Catalog(pool, {}, Offer()))
     client = await aiohttp_client(make_app(service, [Route("GET", ("/broken",), broken)]))
     response = await client.get("/broken")
     assert (response.status, (await response.json())["error"]["type"]) == (500, "server_error")

@@ -50,7 +50,7 @@ def available_memory(root: Path = Path("/")) -> int:
     for folder in _cgroup_folders(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Usage counts the page cache, which gives way; anonymous memory does not.
+            # Footprint counts the page cache, which gives way; anonymous memory does not.
             stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             free.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
     return max(min(free), 0)

@@ -25,7 +25,7 @@ log = logging.getLogger("slotpool")
 _HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     demands: list[Demand]
     held: list[tuple[HeldFile, ...]]  # of each model
     machine: Machine
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
         return table([settings.name for settings in models], self.arrangement, host_tier)
 
 
-async def choose(models: Sequence[ModelSettings]) -> Choice:
+async def choose(models: Sequence[ModelSettings]) -> Decision:
     """Fetch the files, find the GPUs and place the workers. No weights are loaded."""
 
     async def fetch_all() -> list[tuple[ModelFiles, tuple[HeldFile, ...]]]:
@@ -70,7 +70,7 @@ async def choose(models: Sequence[ModelSettings]) -> Choice:
     arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
     for warning in arrangement.warnings:
         log.warning("%s", warning)
-    return Choice(demands, held, machine, arrangement)
+    return Decision(demands, held, machine, arrangement)
 
 
 class Launcher:
@@ -125,7 +125,7 @@ class Launcher:
             await crew.start()
 
 
-def _seats(choice: Choice) -> list[list[Seat]]:
+def _seats(choice: Decision) -> list[list[Seat]]:
     models = list(zip(choice.demands, choice.arrangement.workers, strict=True))
     claims = [Claim(d.settings, each.gpus, uses_cpu(d, each)) for d, own in models for each in own]
     places = enumerate(allot(claims, host.available_cpus()))

@@ -7,7 +7,7 @@ from protocol.messages import Status
 from worker.engine.memory import Buffer, Meter
 from worker.engine.native import EngineError
 from worker.launcher.facts import Gpu, LaunchError
-from worker.launcher.placement.layout import Demand, Layout, Usage
+from worker.launcher.placement.layout import Demand, Footprint, Layout
 from worker.launcher.visibility import isolated, name_among
 from worker.settings.model import LoadMode, SplitMode
 from worker.settings.spec import GatewayAddress, HeldFile, Spec
@@ -21,9 +21,9 @@ class Measurer:
     def __init__(self, shown: Sequence[Gpu], held: tuple[HeldFile, ...] = ()) -> None:
         self._shown, self._held = shown, held
         self._meter = Meter()
-        self._answers: dict[object, tuple[Usage, ...]] = {}
+        self._answers: dict[object, tuple[Footprint, ...]] = {}
 
-    def __call__(self, demand: Demand, layout: Layout) -> tuple[Usage, ...]:
+    def __call__(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
         gpus, settings = layout.all_gpus, demand.settings
         kinds = [
             (gpu.name if settings.tensor_overrides else gpu.description, gpu.backend, gpu.kv_rows)
@@ -35,7 +35,7 @@ class Measurer:
             self._answers[question] = self._ask(demand, layout)
         return self._answers[question]
 
-    def _ask(self, demand: Demand, layout: Layout) -> tuple[Usage, ...]:
+    def _ask(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
         settings, files, sizes = demand.settings, demand.files, layout.sizes
         if settings.split_mode in (SplitMode.ROW, SplitMode.TENSOR):  # their buffers name no device
             settings = replace(settings, split_mode=SplitMode.LAYER)
@@ -63,9 +63,11 @@ class Measurer:
         return tuple(replace(used, weights=round(used.weights * (1 + share))) for used in usage)
 
 
-def _summed(buffers: Sequence[Buffer], scale: int, maps: bool) -> Usage:
+def _summed(buffers: Sequence[Buffer], scale: int, maps: bool) -> Footprint:
     parts = [
-        astuple(Usage(b.weights, b.cache * scale, b.compute * scale, b.weights * b.plain * maps))
+        astuple(
+            Footprint(b.weights, b.cache * scale, b.compute * scale, b.weights * b.plain * maps)
+        )
         for b in buffers
     ]
-    return Usage(*map(sum, zip(*parts, strict=True)))
+    return Footprint(*map(sum, zip(*parts, strict=True)))

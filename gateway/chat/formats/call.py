@@ -4,7 +4,7 @@ from gateway.chat.cursor import Cursor, Reading
 from gateway.chat.output import Output
 
 
-class Call:
+class PendingCall:
     """A call starts with its first piece of arguments. Until then it can still become text."""
 
     def __init__(self, cursor: Cursor, output: Output) -> None:

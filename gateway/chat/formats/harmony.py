@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from gateway.chat.arguments.plain import JsonArguments
 from gateway.chat.cursor import Cursor, Mismatch, Reading
-from gateway.chat.formats.call import Call
+from gateway.chat.formats.call import PendingCall
 from gateway.chat.lark import GAP, Lark, either
 from gateway.chat.output import Output
-from gateway.chat.reasoning import Stage, Tags
+from gateway.chat.reasoning import Tags, ThoughtState
 from gateway.chat.reply import Reply
 
 _END = "<|end|>"
@@ -49,7 +49,7 @@ class Harmony:
             + f" {content_type} {_ARGUMENTS.rule(lark, parameters)}"
             for name, parameters in reply.tools.items()
         ]
-        if reply.stage is Stage.ANSWERING:
+        if reply.stage is ThoughtState.ANSWERING:
             return (
                 f"{lark.literal(_END + _NEXT)} {either(calls)}" if reply.must_call else lark.text()
             )
@@ -62,15 +62,15 @@ class Harmony:
             body = lark.rule(schema.expression(schema.root)) if schema else lark.text()
             answers = [*answers, f"{lark.literal(_FINAL)} {content_type} {body}"]
         thought = f"{lark.within(reply.budget, _END)} {lark.literal(_NEXT)}"
-        if reply.stage is Stage.START:
+        if reply.stage is ThoughtState.START:
             thought = f"({lark.literal(_ANALYSIS + _MESSAGE)} {thought})?"
         return f"{thought} {either(answers)}"
 
     def read(self, cursor: Cursor, reply: Reply, output: Output) -> Reading[None]:
-        if reply.stage is Stage.START:
+        if reply.stage is ThoughtState.START:
             more = yield from _read_message(cursor, reply, output)
         else:
-            sink = output.text if reply.stage is Stage.ANSWERING else output.thought
+            sink = output.text if reply.stage is ThoughtState.ANSWERING else output.thought
             more = yield from cursor.until(_END, sink)
         while more:
             yield from cursor.accept(_NEXT)
@@ -81,7 +81,7 @@ class Harmony:
 def _read_message(cursor: Cursor, reply: Reply, output: Output) -> Reading[bool]:
     """Reads a header and its body, and tells whether another message can follow."""
     sink = output.text
-    call = Call(cursor, output)
+    call = PendingCall(cursor, output)
     try:
         channel = yield from _read_header(cursor, reply, call)
         if call.name:
@@ -94,7 +94,7 @@ def _read_message(cursor: Cursor, reply: Reply, output: Output) -> Reading[bool]
     return (yield from cursor.until(_END, sink))
 
 
-def _read_header(cursor: Cursor, reply: Reply, call: Call) -> Reading[str]:
+def _read_header(cursor: Cursor, reply: Reply, call: PendingCall) -> Reading[str]:
     """Returns the channel, and names `call` if there is a recipient. The two come in any order."""
     channel = ""
     while True:

@@ -6,16 +6,16 @@ from enum import Enum, auto
 
 from gateway.chat.arguments import Arguments
 from gateway.chat.cursor import Cursor, Mismatch, Reading
-from gateway.chat.formats.call import Call
+from gateway.chat.formats.call import PendingCall
 from gateway.chat.lark import GAP, Lark, either, spelled
 from gateway.chat.output import Output
-from gateway.chat.reasoning import Stage, Tags
+from gateway.chat.reasoning import Tags, ThoughtState
 from gateway.chat.reply import Reply
 
 _ID = re.compile(r"[0-9A-Za-z]*")
 
 
-class Slot(Enum):
+class Blank(Enum):
     NAME = auto()
     ID = auto()
 
@@ -27,7 +27,7 @@ class Maybe:
     text: str
 
 
-Pattern = tuple[str | Slot | Maybe, ...]
+Pattern = tuple[str | Blank | Maybe, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +58,9 @@ class Marked:
 
     def example(self, name: str, key: str, value: str, call_id: str) -> str:
         def write(pattern: Pattern) -> str:
-            slots = {Slot.NAME: name, Slot.ID: call_id}
+            slots = {Blank.NAME: name, Blank.ID: call_id}
             parts = (part for part in pattern if not isinstance(part, Maybe))
-            return "".join(slots[part] if isinstance(part, Slot) else part for part in parts)
+            return "".join(slots[part] if isinstance(part, Blank) else part for part in parts)
 
         call = write(self.head) + self.arguments.example(key, value) + write(self.tail)
         return self.opener + self.list_opener + call + self.closer
@@ -110,7 +110,7 @@ class Marked:
         yield from cursor.rest(output.text)
 
     def _read_calls(self, cursor: Cursor, reply: Reply, output: Output) -> Reading[None]:
-        call = Call(cursor, output)
+        call = PendingCall(cursor, output)
         try:
             yield from cursor.literal(self.list_opener)
             while True:
@@ -124,7 +124,7 @@ class Marked:
                 if cursor.ended:
                     raise Mismatch
                 yield from cursor.literal(self.separator)
-                call = Call(cursor, output)
+                call = PendingCall(cursor, output)
         except Mismatch:
             yield from call.abandon()
         else:
@@ -137,7 +137,7 @@ def _pattern_rule(pattern: Pattern, name: str, lark: Lark | None) -> str:
     literal = lark.literal if lark else spelled
     rules, text = [], ""
     for part in pattern:
-        if isinstance(part, str) or part is Slot.NAME:
+        if isinstance(part, str) or part is Blank.NAME:
             text += part if isinstance(part, str) else name
         else:
             other = f"({literal(part.text)})?" if isinstance(part, Maybe) else "/[0-9A-Za-z]{9}/"
@@ -146,12 +146,14 @@ def _pattern_rule(pattern: Pattern, name: str, lark: Lark | None) -> str:
     return " ".join([*rules, literal(text)])
 
 
-def _read_pattern(pattern: Pattern, cursor: Cursor, reply: Reply, call: Call) -> Reading[None]:
+def _read_pattern(
+    pattern: Pattern, cursor: Cursor, reply: Reply, call: PendingCall
+) -> Reading[None]:
     for part in pattern:
         match part:
-            case Slot.NAME:
+            case Blank.NAME:
                 call.name = yield from cursor.require(*reply.tools)
-            case Slot.ID:
+            case Blank.ID:
                 yield from cursor.run(_ID)
             case Maybe(text):
                 if (yield from cursor.peek(text.split()[0])):
@@ -164,7 +166,7 @@ def _thought_rule(lark: Lark, reply: Reply) -> str:
     if reply.tags is None or not reply.may_think:
         return ""
     thought = f"{lark.within(reply.budget, reply.tags.close)} {GAP}"
-    if reply.stage is not Stage.START:
+    if reply.stage is not ThoughtState.START:
         return thought
     opening = lark.leading(reply.tags.open) if reply.free else lark.literal(reply.tags.open)
     return f"({opening} {thought})?"
@@ -173,14 +175,14 @@ def _thought_rule(lark: Lark, reply: Reply) -> str:
 def _read_thought(cursor: Cursor, reply: Reply, output: Output) -> Reading[None]:
     if reply.tags is None or not reply.may_think:
         return
-    if reply.stage is Stage.START:
+    if reply.stage is ThoughtState.START:
         yield from cursor.space()
         if not (yield from cursor.accept(reply.tags.open)):
             output.text(cursor.release())
             return
-    elif reply.stage is Stage.OPENED:
+    elif reply.stage is ThoughtState.OPENED:
         output.markup(reply.tags.open)
-    if reply.stage is not Stage.THINKING:
+    if reply.stage is not ThoughtState.THINKING:
         yield from cursor.space()
         output.markup(cursor.release())
     if (yield from cursor.until(reply.tags.close, output.thought)):

@@ -6,10 +6,10 @@ from gateway.chat.arguments.gemma import GemmaArguments
 from gateway.chat.arguments.plain import JsonArguments
 from gateway.chat.arguments.tagged import TaggedArguments
 from gateway.chat.formats.harmony import Harmony
-from gateway.chat.formats.marked import Marked, Maybe, Slot
+from gateway.chat.formats.marked import Blank, Marked, Maybe
 from gateway.chat.reply import Format
 
-_NAME, _ID = Slot.NAME, Slot.ID
+_NAME, _ID = Blank.NAME, Blank.ID
 _JSON = JsonArguments()
 
 _HERMES = Marked(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from worker.launcher.facts import Gpu, ModelFiles
 from worker.launcher.placement.arrange import arrange
-from worker.launcher.placement.layout import MIB, Demand, Machine, Usage
+from worker.launcher.placement.layout import MIB, Demand, Footprint, Machine
 from worker.models.header import Header
 from worker.settings.model import CacheType, ModelSettings
 
@@ -50,7 +50,7 @@ def measure(demand, layout):
     for gpu in layout.draft_gpus:
         weights[layout.all_gpus.index(gpu)] += GIB
     mask = 2 * sizes.n_ubatch * (sizes.n_ctx_total if sizes.unified else sizes.n_ctx)
-    usage = [Usage(w, c, 100 * MIB + mask) for w, c in zip(weights, cache, strict=True)]
+    usage = [Footprint(w, c, 100 * MIB + mask) for w, c in zip(weights, cache, strict=True)]
     return (*usage[:-1], replace(usage[-1], mapped=weights[-1]))
 
 

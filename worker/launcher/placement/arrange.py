@@ -32,13 +32,13 @@ class _Misfit(Exception):
 def arrange(demands: Sequence[Demand], machine: Machine, measure: Measure) -> Arrangement:
     """Raises LaunchError for a model that cannot fit, with flags that were seen to."""
     try:
-        return _Host(machine, measure).arrange(demands)
+        return _Ledger(machine, measure).arrange(demands)
     except _Misfit as misfit:
         demand, left = misfit.demand, misfit.left
 
         def attempt(settings: ModelSettings) -> Layout | None:
             try:
-                found = _Host(left, measure).arrange([replace(demand, settings=settings)])
+                found = _Ledger(left, measure).arrange([replace(demand, settings=settings)])
             except (_Misfit, LaunchError):
                 return None
             return found.workers[0][0] if dict(found.left)[HOST] >= 0 else None
@@ -46,7 +46,7 @@ def arrange(demands: Sequence[Demand], machine: Machine, measure: Measure) -> Ar
         raise LaunchError(advice.refusal(demand, misfit.shortage, attempt)) from None
 
 
-class _Host:
+class _Ledger:
     def __init__(self, machine: Machine, measure: Measure) -> None:
         self._gpus, self._measure = machine.gpus, measure
         self._free = machine.free  # less each seated worker's bytes and margins

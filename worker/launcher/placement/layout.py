@@ -34,7 +34,7 @@ class Demand:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class Footprint:
     """One worker's bytes on one device."""
 
     weights: int = 0
@@ -55,14 +55,14 @@ class Layout:
     draft_gpus: Group
     sizes: Sizes
     offload: Offload
-    measured: tuple[Usage, ...] = ()  # on `all_gpus`, and then on the host
+    measured: tuple[Footprint, ...] = ()  # on `all_gpus`, and then on the host
 
     @property
     def all_gpus(self) -> Group:
         return tuple(dict.fromkeys(self.gpus + self.draft_gpus))
 
     @property
-    def usage(self) -> dict[str, Usage]:
+    def usage(self) -> dict[str, Footprint]:
         return dict(zip([*(gpu.name for gpu in self.all_gpus), HOST], self.measured, strict=True))
 
 
@@ -73,7 +73,7 @@ class Arrangement:
     warnings: tuple[str, ...]
 
 
-Measure = Callable[[Demand, Layout], tuple[Usage, ...]]
+Measure = Callable[[Demand, Layout], tuple[Footprint, ...]]
 """The same question always gets the same answer."""
 
 

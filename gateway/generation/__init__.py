@@ -1,0 +1,1 @@
+"""The one path under all dialects: model, prompt, parameters, tasks and choices."""

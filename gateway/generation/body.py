@@ -1,0 +1,60 @@
+"""The fields that every dialect takes."""
+
+from typing import Any
+
+from pydantic import AliasChoices, Field, field_validator
+
+from gateway.generation.adapters import AdapterScale
+from gateway.generation.catalog import Served
+from gateway.http import limits
+from gateway.http.body import ModelBody
+
+
+class GenerationBody(ModelBody):
+    stream: bool = False
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
+    grammar: str = ""
+    id_slot: int = -1
+    lora: list[AdapterScale] | None = None
+    cache_salt: str = Field("", max_length=256)
+    sse_ping_interval: float | None = None
+    timings_per_token: bool = False
+    return_progress: bool = False
+    preserved_tokens: list[str] = Field(default_factory=list)
+    grammar_lazy: bool = False
+    adaptive_target: float = -1
+    image_data: list[Any] = Field(default_factory=list)
+
+    def default_schema(self, served: Served) -> dict[str, Any] | None:
+        """That of --json-schema, unless the request has a grammar of its own."""
+        return None if self.grammar else served.offer.presentation.json_schema
+
+    @field_validator("image_data")
+    @classmethod
+    def _no_images(cls, images: list[Any]) -> list[Any]:
+        if images:
+            raise ValueError("image input is not supported; this server reads only text")
+        return images
+
+    @field_validator("n")
+    @classmethod
+    def _few_enough(cls, n: int) -> int:
+        if n > limits.CHOICES:
+            raise ValueError(f"the limit is {limits.CHOICES} choices")
+        return n
+
+    @field_validator("grammar_lazy")
+    @classmethod
+    def _not_lazy(cls, lazy: bool) -> bool:
+        if lazy:
+            raise ValueError(
+                "lazy grammars are not supported; for tool calls, send tools in a chat"
+            )
+        return lazy
+
+    @field_validator("adaptive_target")
+    @classmethod
+    def _not_adaptive(cls, target: float) -> float:
+        if target >= 0:
+            raise ValueError("the adaptive-p sampler is not supported; leave this negative")
+        return target

@@ -1,0 +1,109 @@
+"""The served models: how each is presented, and which one a request means."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gateway.chat.chat import Chat
+from gateway.http.errors import ApiError
+from gateway.pool.model import ModelPool
+from gateway.pool.pool import Pool
+from gateway.settings import Presentation
+from protocol.model import ModelInfo, Purpose
+from protocol.params import Params
+from protocol.tasks import Scales
+
+_HOW_TO_SERVE = {
+    Purpose.COMPLETION: "completions; start it without --embeddings and --reranking",
+    Purpose.EMBEDDING: "embeddings; start it with --embeddings",
+    Purpose.RERANK: "reranking; start it with --reranking",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What the operator said about a model."""
+
+    presentation: Presentation = field(default_factory=Presentation)
+    params: Mapping[str, Any] = field(default_factory=dict)  # those that flags set
+    aliases: tuple[str, ...] = ()
+    purpose: Purpose | None = None  # None for a model that another host brings
+
+
+class Served:
+    def __init__(self, pool: ModelPool, offer: Offer) -> None:
+        self.pool, self.offer, self.name = pool, offer, pool.name
+        self.chosen_scales: Scales | None = None  # through /lora-adapters
+        self._derived_from: ModelInfo | None = None
+        self._chat: Chat | None = None
+
+    @property
+    def purpose(self) -> Purpose | None:
+        return self.pool.info.purpose if self.pool.info else self.offer.purpose
+
+    @property
+    def info(self) -> ModelInfo:
+        if (info := self.pool.info) is None:
+            raise ApiError(503, "Loading model")
+        if info is not self._derived_from:  # a reload may bring another template
+            self._derived_from, self._chat = info, None
+            self._defaults = replace(info.defaults, **self.offer.params)
+        return info
+
+    @property
+    def defaults(self) -> Params:
+        _ = self.info
+        return self._defaults
+
+    @property
+    def chat(self) -> Chat:
+        info, own = self.info, self.offer.presentation.template
+        if self._chat is None:
+            self._chat = Chat(
+                own or info.chat_template, info.vocabulary, "" if own else info.tool_template
+            )
+        return self._chat
+
+    @property
+    def state(self) -> str:
+        return "ready" if self.pool.ready else "down" if self.pool.has_served else "loading"
+
+    def has_left(self) -> bool:
+        """A model that only other hosts brought may be gone for good."""
+        return self.offer.purpose is None and not self.pool.ready
+
+    @property
+    def scales(self) -> Scales:
+        return self.chosen_scales or tuple(adapter.scale for adapter in self.info.adapters)
+
+
+class Catalog:
+    def __init__(self, pool: Pool, offers: Mapping[str, Offer], fallback: Offer) -> None:
+        self._pool, self._offers, self._fallback = pool, offers, fallback
+        self._served: dict[str, Served] = {}
+
+    @property
+    def models(self) -> Iterable[Served]:
+        if len(self._served) < len(self._pool.models):
+            for name, pool in self._pool.models.items():
+                self._served.setdefault(name, Served(pool, self._offers.get(name, self._fallback)))
+        return self._served.values()
+
+    def find(self, name: str, purpose: Purpose | None = None) -> Served:
+        """With one model, any name is served. With none given, the first that fits the route."""
+        models = list(self.models)
+        if not models:
+            raise ApiError(503, "no worker has joined yet")
+        if name and len(models) > 1:
+            named = [model for model in models if name == model.name or name in model.offer.aliases]
+            if not named:
+                listed = ", ".join(model.name for model in models)
+                raise ApiError(
+                    404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
+                )
+            models = named
+        for model in sorted(models, key=Served.has_left) if len(models) > 1 else models:
+            if purpose is None or model.purpose is purpose:
+                return model
+        assert purpose
+        raise ApiError(501, f"the model {models[0].name} does not serve {_HOW_TO_SERVE[purpose]}")

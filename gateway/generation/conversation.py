@@ -1,0 +1,97 @@
+"""From a conversation to a generation, for every chat dialect."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from gateway.chat.chat import Turn
+from gateway.chat.conversation import Conversation, Message, ReasoningFormat
+from gateway.generation.catalog import Served
+from gateway.generation.generate import Generation
+from gateway.generation.prompts import Prompt, tokenize
+from gateway.generation.use import ModelUse
+from gateway.settings import Thinking
+from protocol.params import Params
+from protocol.tasks import Spelling
+from protocol.tokens import pack
+
+_SHORT_MESSAGES, _SHORT_CHARACTERS = 16, 20_000  # these render sooner than a thread starts
+
+
+def conversation_for(served: Served, **given: Any) -> Conversation:
+    """The operator's defaults, under the fields that the request gives other than as None."""
+    own = served.offer.presentation
+    defaults: dict[str, Any] = {
+        "prefill": own.prefill,
+        "reasoning_format": own.reasoning_format.value,
+        "thinking": None if own.thinking is Thinking.AUTO else own.thinking is Thinking.ON,
+        "reasoning_effort": "" if own.reasoning_effort == "default" else own.reasoning_effort,
+        "reasoning_budget": own.reasoning_budget,
+    }
+    given["template_kwargs"] = (own.template_kwargs or {}) | (given.get("template_kwargs") or {})
+    return Conversation(
+        **defaults | {name: value for name, value in given.items() if value is not None}
+    )
+
+
+def one_place_for_thoughts(served: Served) -> ReasoningFormat:
+    """A dialect whose blocks follow one another cannot stream a thought in two at once."""
+    return "none" if served.offer.presentation.reasoning_format.value == "none" else "deepseek"
+
+
+def as_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Joins neighbours of one role, for dialects that send a turn in parts."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        parts = list(group)
+        if role == "tool":
+            turns += parts
+            continue
+        content = "\n\n".join(part.content for part in parts if part.content)
+        reasoning = "\n\n".join(part.reasoning for part in parts if part.reasoning)
+        calls = tuple(call for part in parts for call in part.tool_calls)
+        turns.append(Message(role, content, reasoning, calls))
+    return tuple(turns)
+
+
+async def prepare(conversation: Conversation, use: ModelUse) -> Turn:
+    messages, chat = conversation.messages, use.served.chat
+    short = (
+        len(messages) <= _SHORT_MESSAGES
+        and sum(len(m.content) for m in messages) <= _SHORT_CHARACTERS
+    )
+    simple = not (conversation.tools or conversation.schema or any(m.tool_calls for m in messages))
+    return (
+        chat.prepare(conversation)
+        if short and simple
+        else await asyncio.to_thread(chat.prepare, conversation)
+    )
+
+
+async def prompt_tokens(turn: Turn, use: ModelUse) -> bytes:
+    vocabulary = use.served.info.vocabulary
+    lacks_bos = vocabulary.add_bos and turn.pieces[:1] != (vocabulary.bos,)
+    pieces = (vocabulary.bos, *turn.pieces) if lacks_bos else turn.pieces
+    prompt: Prompt = [piece if isinstance(piece, str) else pack([piece]) for piece in pieces]
+    [tokens] = await tokenize(
+        [prompt], "messages", use, add_special=False, spelling=Spelling.ALL_AS_TEXT
+    )
+    return tokens
+
+
+async def chat_generation(conversation: Conversation, params: Params, use: ModelUse) -> Generation:
+    turn = await prepare(conversation, use)
+    only_shapes_thought = conversation.schema is None and not conversation.tools
+    return Generation(
+        prompts=[await prompt_tokens(turn, use)],
+        field="messages",
+        params=replace(params, stop=params.stop + turn.stops) if turn.stops else params,
+        # A client's own grammar covers the whole output, thinking included.
+        guide="" if params.grammar and only_shapes_thought else turn.grammar,
+        guide_field="tools" if conversation.schema is None else "response_format",
+        guide_is_open=conversation.schema is None and conversation.tool_choice in ("auto", "none"),
+        keep_tokens=turn.keep_tokens,
+        parser=turn.parser,
+    )

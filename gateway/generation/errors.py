@@ -1,0 +1,31 @@
+"""What can go wrong between a request and a model, as HTTP errors."""
+
+from gateway.chat.errors import ChatError
+from gateway.http.errors import ApiError, invalid
+from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
+
+_POOL_STATUSES = {BadTask: 400, Overloaded: 429, Unavailable: 503, PoolError: 500}
+
+
+def too_long(what: str, n_tokens: int, n_ctx: int) -> ApiError:
+    """LiteLLM looks for these words to fall back on a larger model."""
+    message = f"{what} ({n_tokens} tokens) exceeds the available context size ({n_ctx} tokens)"
+    return ApiError(
+        400, message, what, type="exceed_context_size_error", n_prompt_tokens=n_tokens, n_ctx=n_ctx
+    )
+
+
+def text_only(field: str, kind: str) -> ApiError:
+    return invalid(field, f"{kind} input is not supported; this server reads only text")
+
+
+def as_api_error(error: ApiError | ChatError | PoolError) -> ApiError:
+    match error:
+        case ChatError() if error.field in str(error):
+            return ApiError(400, str(error), error.field)
+        case ChatError():
+            return invalid(error.field, str(error))
+        case PoolError():
+            return ApiError(_POOL_STATUSES[type(error)], str(error))
+        case _:
+            return error

@@ -1,0 +1,105 @@
+"""The one path of every generating request: tokens in, and choices out."""
+
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from gateway.chat.parser import Parser
+from gateway.generation.adapters import scales_for
+from gateway.generation.body import GenerationBody
+from gateway.generation.catalog import Served
+from gateway.generation.choices import Choice
+from gateway.generation.prompts import check_lengths
+from gateway.generation.use import ModelUse
+from gateway.http import limits
+from gateway.http.errors import invalid
+from gateway.pool.errors import BadTask
+from gateway.pool.request import Request
+from protocol.params import RANDOM_SEED, Params
+from protocol.tasks import Completion
+from protocol.tokens import pack
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Generation:
+    """What to generate, in no dialect."""
+
+    prompts: Sequence[bytes]
+    field: str  # the one that the prompts came from
+    params: Params
+    guide: str = ""
+    guide_field: str = "json_schema"
+    guide_is_open: bool = False  # whether it lets free text go on for ever
+    keep_tokens: tuple[int, ...] = ()
+    parser: Callable[[], Parser] = Parser
+    score_output: bool = False
+    score_prompt: bool = False
+    slot_is_hint: bool = False
+
+
+@asynccontextmanager
+async def generating(
+    use: ModelUse, body: GenerationBody, generation: Generation
+) -> AsyncIterator[tuple[Request, list[Choice]]]:
+    """Leaving the block cancels what has not ended."""
+    served = use.served
+    check_lengths(generation.prompts, generation.field, served, room_after=1)
+    if generation.guide and not body.grammar:  # the request's schema replaces --grammar
+        generation = replace(generation, params=replace(generation.params, grammar=""))
+    await _check_grammar(generation, use)
+    tasks, pin = _tasks(body, generation, served), _pin(body.id_slot, generation, served)
+    with use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
+        yield request, [Choice(job, generation.parser()) for job in request.jobs]
+
+
+async def _check_grammar(generation: Generation, use: ModelUse) -> None:
+    grammar, guide = generation.params.grammar, generation.guide
+    if not grammar and not guide:
+        return
+    field = generation.guide_field if guide else "grammar"
+    if grammar and guide:
+        raise invalid("grammar", f"it cannot be combined with {field}")
+    if guide and not generation.guide_is_open and generation.params.ignore_eos:
+        raise invalid("ignore_eos", f"it cannot be combined with {field}")
+    if len((grammar or guide).encode()) > limits.GRAMMAR_BYTES:
+        raise invalid(field, f"its grammar is over the limit of {limits.GRAMMAR_BYTES} bytes")
+    try:
+        await use.check_grammar(grammar, guide)
+    except BadTask as error:
+        raise invalid(field, str(error)) from None
+
+
+def _tasks(body: GenerationBody, generation: Generation, served: Served) -> list[Completion]:
+    if len(generation.prompts) * body.n > limits.TASKS:
+        raise invalid("n", f"prompts times choices is over the limit of {limits.TASKS}")
+    keep = list(generation.keep_tokens)
+    if spellings := set(body.preserved_tokens):
+        keep += [token.id for token in served.info.vocabulary.special if token.text in spellings]
+    scales, tasks = scales_for(body.lora, served), list[Completion]()
+    for tokens in generation.prompts:
+        params = generation.params
+        if params.seed in (-1, RANDOM_SEED):
+            params = replace(params, seed=secrets.randbelow(RANDOM_SEED))
+        for choice in range(body.n):
+            task = Completion(
+                index=len(tasks),
+                choice=choice,
+                tokens=tokens,
+                params=params,
+                guide=generation.guide,
+                keep_tokens=pack(keep),
+                scales=scales,
+                salt=body.cache_salt,
+                score_output=generation.score_output or params.n_probs > 0,
+                score_prompt=generation.score_prompt,
+            )
+            tasks.append(task)
+    return tasks
+
+
+def _pin(id_slot: int, generation: Generation, served: Served) -> int | None:
+    n_slots = len(served.pool.slots)
+    if id_slot >= n_slots and not generation.slot_is_hint:
+        raise invalid("id_slot", f"there is no slot {id_slot}; they run from 0 to {n_slots - 1}")
+    return id_slot if 0 <= id_slot < n_slots else None

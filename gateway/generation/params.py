@@ -1,0 +1,150 @@
+"""Generation parameters, between JSON and `Params`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, create_model
+
+from gateway.generation.use import ModelUse
+from gateway.http import limits
+from gateway.http.body import Body, validate
+from gateway.http.errors import invalid
+from protocol.options import Declared, declared
+from protocol.params import UNLIMITED, Params
+from protocol.stages import stages_in, stages_named
+from protocol.tasks import Spelling
+from protocol.tokens import unpack
+
+_ALIASES = {"n_predict": ("max_completion_tokens", "max_tokens")}
+_STRONGEST_BIAS = 1e6
+
+
+def _json_name(name: str) -> str:
+    return name.replace("speculative_", "speculative.")
+
+
+def _as_list(value: Any) -> Any:
+    """SillyTavern sends some lists as their JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        return orjson.loads(value)
+    return [value] if isinstance(value, str) else value
+
+
+def _stage_names(value: Any) -> Any:
+    return stages_in(value) if isinstance(value, str) and "[" not in value else _as_list(value)
+
+
+def _texts(most: int) -> Callable[[list[str | None]], tuple[str, ...]]:
+    def check(texts: list[str | None]) -> tuple[str, ...]:
+        distinct = tuple(dict.fromkeys(filter(None, texts)))
+        if len(distinct) > most or any(len(text) > limits.STOP_CHARACTERS for text in distinct):
+            raise ValueError(f"the limit is {most} strings of {limits.STOP_CHARACTERS} characters")
+        return distinct
+
+    return check
+
+
+def _bias_pairs(value: Any) -> list[tuple[int | str, float]]:
+    if isinstance(value, dict):
+        value = [
+            (int(key) if key.removeprefix("-").isdecimal() else key, bias)
+            for key, bias in value.items()
+        ]
+    pairs = _as_list(value or [])
+    if not isinstance(pairs, list) or len(pairs) > limits.BIASES:
+        raise ValueError(f"give a list or an object, within the limit of {limits.BIASES} entries")
+    return [_bias_pair(pair) for pair in pairs]
+
+
+def _bias_pair(pair: Any) -> tuple[int | str, float]:
+    match pair:
+        case {"token": token, "bias": bias}:  # as generation_settings shows it
+            return _bias_pair([token, bias])
+        case [bool(), _]:
+            pass
+        case [int() | str() as token, False]:
+            return token, -math.inf
+        case [int() | str() as token, int() | float() as bias] if bias is not True:
+            return token, min(max(float(bias), -_STRONGEST_BIAS), _STRONGEST_BIAS)
+    raise ValueError("each entry is a token id or a text, with a number or false")
+
+
+_OWN_TYPES: dict[str, Any] = {
+    "stop": Annotated[
+        list[str | None],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        AfterValidator(_texts(limits.STOPS)),
+    ],
+    "dry_sequence_breakers": Annotated[
+        list[str | None], BeforeValidator(_as_list), AfterValidator(_texts(limits.BREAKERS))
+    ],
+    "samplers": Annotated[
+        list[str],
+        BeforeValidator(_stage_names),
+        AfterValidator(stages_named),
+    ],
+    "logit_bias": Annotated[Any, AfterValidator(_bias_pairs)],
+}
+
+
+def _field(field: Declared) -> tuple[Any, Any]:
+    kind = _OWN_TYPES.get(field.name) or Annotated[field.type, AfterValidator(field.option.bounded)]
+    names = AliasChoices(_json_name(field.name), *_ALIASES.get(field.name, ()))
+    return kind, Field(None, validation_alias=names, description=field.option.help)
+
+
+_FIELDS: dict[str, Any] = {field.name: _field(field) for field in declared(Params)}
+ParamFields: type[BaseModel] = create_model("Params", __base__=Body, **_FIELDS)
+
+
+async def read_params(data: dict[str, Any], use: ModelUse) -> Params:
+    """The model's defaults, with what the request sets."""
+    if isinstance(nested := data.get("speculative"), dict):
+        data = {f"speculative.{name}": value for name, value in nested.items()} | data
+    parsed = validate(ParamFields, data)
+    given = {name: getattr(parsed, name) for name in parsed.model_fields_set}
+    if given.get("n_predict", 0) < 0:
+        del given["n_predict"]  # as in llama-server, -1 asks for the server's own limit
+    if given.get("dry_base", 1) < 1:  # it would turn DRY off; llama-server takes its default too
+        del given["dry_base"]
+    for name in ("stop", "logit_bias", "grammar"):
+        if not given.get(name, True):
+            del given[name]
+    if "logit_bias" in given:
+        given["logit_bias"] = await _biases(given["logit_bias"], use)
+    params = replace(use.served.defaults, **given)
+    return params if params.n_predict >= 0 else replace(params, n_predict=UNLIMITED)
+
+
+async def _biases(
+    pairs: list[tuple[int | str, float]], use: ModelUse
+) -> tuple[tuple[int, float], ...]:
+    size = use.served.info.vocabulary.size
+    texts = [[token] for token, _ in pairs if isinstance(token, str)]
+    if sum(len(text) for [text] in texts) > limits.BIASES * 16:
+        raise invalid(
+            "logit_bias", f"its texts are over the limit of {limits.BIASES * 16} characters"
+        )
+    tokenized = iter(await use.tokenize(texts, spelling=Spelling.CONTROL_AS_TEXT))
+    biases = [
+        (id, bias)
+        for token, bias in pairs
+        for id in (unpack(next(tokenized)) if isinstance(token, str) else [token])
+    ]
+    if outside := [token for token, _ in biases if not 0 <= token < size]:
+        raise invalid(
+            "logit_bias", f"the token id {outside[0]} is outside the vocabulary of {size}"
+        )
+    return tuple(biases)
+
+
+def params_json(params: Params) -> dict[str, Any]:
+    shown = {_json_name(field.name): getattr(params, field.name) for field in fields(params)}
+    biases = [
+        {"token": token, "bias": bias if bias > -math.inf else False}
+        for token, bias in params.logit_bias
+    ]
+    return shown | {"max_tokens": params.n_predict, "logit_bias": biases}

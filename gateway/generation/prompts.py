@@ -1,0 +1,111 @@
+"""Prompts in all their shapes, as tokens."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from gateway.generation.catalog import Served
+from gateway.generation.errors import text_only, too_long
+from gateway.generation.use import ModelUse
+from gateway.http import limits
+from gateway.http.errors import ApiError, invalid
+from protocol.tasks import Piece, Spelling
+from protocol.tokens import count, pack
+
+Prompt = list[Piece]
+_CHARACTERS_A_CALL = 2**17  # other requests get the tokenizer between two calls
+
+
+def packed_ids(ids: Sequence[Any], field: str, served: Served) -> bytes:
+    size = served.info.vocabulary.size
+    for id in ids:
+        if type(id) is not int:
+            raise invalid(field, f"a token id is a whole number, not {id!r:.40}")
+        if not 0 <= id < size:
+            hint = "send text, or ids from this model's own tokenizer"
+            raise invalid(field, f"the token id {id} is outside the vocabulary of {size}; {hint}")
+    return pack(ids)
+
+
+def read_prompt(value: Any, field: str, served: Served) -> Prompt:
+    """A text, token ids, or a mix of the two."""
+    value = _unwrapped(value, field) if isinstance(value, dict) else value
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list):
+        raise invalid(field, "give a text, or a list of texts and token ids")
+    prompt: Prompt = []
+    for is_text, group in groupby(value, lambda item: isinstance(item, str)):
+        items = list(group)
+        prompt += items if is_text else [packed_ids(items, field, served)]
+    return prompt
+
+
+def _unwrapped(entry: dict[str, Any], field: str) -> Any:
+    """The text in either of the objects that llama-server takes for multimodal input."""
+    if entry.get("multimodal_data"):
+        raise text_only(field, "image and audio")
+    parts = entry.get("content")
+    if not isinstance(parts, list):
+        return entry.get("prompt_string")
+    texts = []
+    for index, part in enumerate(parts):
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "image_url" | "input_audio" | "input_video" as kind}:
+                raise text_only(f"{field}.content[{index}]", kind)
+            case _:
+                raise invalid(f"{field}.content[{index}]", 'give {"type": "text", "text": ...}')
+    return "".join(texts)
+
+
+def read_prompts(value: Any, field: str, served: Served) -> list[Prompt]:
+    """A list with a token id in it is one prompt. Any other list is several."""
+    if not isinstance(value, list) or any(isinstance(item, int | float) for item in value):
+        return [read_prompt(value, field, served)]
+    if not 0 < len(value) <= limits.INPUTS:
+        raise invalid(field, f"give at least one, and no more than the limit of {limits.INPUTS}")
+    return [read_prompt(item, f"{field}[{index}]", served) for index, item in enumerate(value)]
+
+
+async def tokenize(
+    prompts: Sequence[Prompt],
+    field: str,
+    use: ModelUse,
+    *,
+    add_special: bool,
+    spelling: Spelling = Spelling.PARSED,
+) -> list[bytes]:
+    n_ctx = use.served.info.n_ctx
+    limit = max(limits.TEXT_CHARACTERS, 16 * n_ctx)
+    calls: list[list[Prompt]] = [[]]
+    in_call = 0
+    for prompt in prompts:
+        n = sum(len(piece) for piece in prompt if isinstance(piece, str))
+        if n > limit:
+            message = f"{field} exceeds the available context size: the limit is {limit} characters"
+            raise ApiError(400, message, field, type="exceed_context_size_error", n_ctx=n_ctx)
+        if in_call > _CHARACTERS_A_CALL:
+            calls, in_call = [*calls, []], 0
+        calls[-1].append(prompt)
+        in_call += n
+    return [
+        tokens
+        for call in calls
+        for tokens in await use.tokenize(call, add_special=add_special, spelling=spelling)
+    ]
+
+
+def check_lengths(prompts: Sequence[bytes], field: str, served: Served, *, room_after: int) -> None:
+    n_ctx = served.info.n_ctx
+    for index, tokens in enumerate(prompts):
+        name = f"{field}[{index}]" if len(prompts) > 1 else field
+        if not tokens:
+            raise invalid(name, "it is empty, and must have at least one token")
+        if count(tokens) + room_after > n_ctx:
+            raise too_long(name, count(tokens), n_ctx)
+
+
+def as_text(data: bytes) -> str:
+    return data.decode(errors="replace")

@@ -1,0 +1,37 @@
+"""One request's use of one model. All that it asks of the tokenizer and the workers passes here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gateway.generation.catalog import Served
+from gateway.http.caller import Caller
+from gateway.pool.request import Job, Request
+from protocol.tasks import Piece, SlotTask, Spelling
+
+
+class ModelUse:
+    def __init__(self, served: Served, caller: Caller) -> None:
+        self.served, self.caller = served, caller
+        self.jobs: list[Job] = []
+
+    async def tokenize(
+        self, prompts: Sequence[Sequence[Piece]], *, add_special: bool = False, spelling: Spelling
+    ) -> list[bytes]:
+        tokenizer = self.served.pool.tokenizer
+        return await tokenizer.tokenize(prompts, add_special=add_special, spelling=spelling)
+
+    async def detokenize(
+        self, sequences: Sequence[bytes], *, as_pieces: bool = False
+    ) -> list[bytes]:
+        return await self.served.pool.tokenizer.detokenize(sequences, as_pieces=as_pieces)
+
+    async def check_grammar(self, grammar: str, guide: str) -> None:
+        await self.served.pool.tokenizer.check_grammar(grammar, guide)
+
+    @contextmanager
+    def submit(
+        self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
+    ) -> Iterator[Request]:
+        with self.served.pool.submit(tasks, pin, pin_is_hint=pin_is_hint) as request:
+            self.jobs += request.jobs
+            yield request

@@ -1,0 +1,126 @@
+"""The aiohttp application: what happens around every route."""
+
+import asyncio
+import re
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Generic
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from gateway.http import limits, request_log
+from gateway.http.access import check_access, cors_headers
+from gateway.http.errors import ApiError
+from gateway.http.exchange import Access, E, Exchange, Route, reply
+from gateway.settings import ServerSettings
+
+_REQUEST_ID = web.RequestKey("id", str)
+_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+
+
+class Front(ABC, Generic[E]):
+    """What all exchanges of one server share."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.draining = False
+        self.n_working = 0  # requests that a drain waits for
+
+    @abstractmethod
+    def begin(self, request: web.Request, id: str) -> E: ...
+
+
+def make_app(front: Front[E], routes: Sequence[Route[E]]) -> web.Application:
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["X-Request-Id"] = _request_id(request)
+        response.headers["Server"] = "slotpool"
+        response.headers.update(cors_headers(request, front.settings))
+
+    @web.middleware
+    async def before_routes(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method == "OPTIONS":
+            return web.Response()
+        error = request.match_info.http_exception
+        return await handler(request) if error is None else _unrouted(request, error, routes)
+
+    app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[before_routes])
+    app.on_response_prepare.append(add_headers)
+    for route in routes:
+        for path in route.paths:
+            resource = app.router.add_resource(front.settings.api_prefix + path)
+            for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
+                resource.add_route(method, partial(_handle, front, route))
+    return app
+
+
+def _unrouted(
+    request: web.Request, error: web.HTTPException, routes: Sequence[Route[Any]]
+) -> web.Response:
+    allowed = error.headers.get("Allow")
+    problem = (
+        f"takes {allowed}, not {request.method}" if allowed else "is not a route; see /openapi.json"
+    )
+    nearby = (r for r in routes if r.access is not Access.OPEN and r.paths[0] in request.path)
+    shape = next((route.error_shape for route in nearby), ApiError.as_openai)
+    response = reply(
+        shape(ApiError(error.status, f"{request.path[:200]!a} {problem}")), error.status
+    )
+    response.headers.update({"Allow": allowed} if allowed else {})
+    return response
+
+
+async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web.StreamResponse:
+    exchange, started = front.begin(request, _request_id(request)), time.monotonic()
+    works = route.access.works
+    status = request_log.CLIENT_LEFT
+    front.n_working += works
+    try:
+        response = await _respond(exchange, route, refuse=works and front.draining)
+        if works and not response.prepared:
+            await _send(exchange, response)  # so that a drain does not end before it is written
+        status = exchange.error.status if exchange.error else response.status
+        return response
+    except (ConnectionError, TimeoutError):
+        if request.transport:
+            request.transport.abort()
+        raise asyncio.CancelledError from None
+    finally:
+        front.n_working -= works
+        request_log.record(exchange, route, status, time.monotonic() - started)
+
+
+async def _respond(exchange: E, route: Route[E], *, refuse: bool) -> web.StreamResponse:
+    try:
+        check_access(exchange.http, route.access, exchange.settings)
+        if refuse:
+            raise ApiError(503, "the server is shutting down")
+        return await route.handler(exchange)
+    except (ConnectionError, TimeoutError):  # the client is gone, or has stopped reading
+        raise
+    except Exception as cause:
+        error = exchange.explain(cause)
+    response = reply(route.error_shape(error), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if refuse or error.status == 408:
+        response.force_close()
+    return response
+
+
+async def _send(exchange: Exchange, response: web.StreamResponse) -> None:
+    async with asyncio.timeout(exchange.settings.client_timeout):
+        await response.prepare(exchange.http)
+        await response.write_eof()
+
+
+def _request_id(request: web.Request) -> str:
+    if _REQUEST_ID not in request:
+        given = request.headers.get("X-Request-Id", "")
+        request[_REQUEST_ID] = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(8)
+    return request[_REQUEST_ID]

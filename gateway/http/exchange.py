@@ -1,0 +1,75 @@
+"""A route, and one exchange of a request and its reply."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
+
+import orjson
+from aiohttp import web
+from pydantic import BaseModel
+
+from gateway.http.body import B, read_json, validate
+from gateway.http.caller import ANONYMOUS, Caller
+from gateway.http.errors import ApiError
+from gateway.settings import ServerSettings
+
+log = logging.getLogger("slotpool")
+
+
+class Access(Enum):
+    OPEN = auto()
+    READ = auto()  # needs the key, and answers during a drain
+    WORK = auto()  # a drain refuses new ones, and waits for the rest
+    ADMIN = auto()  # work that changes the server
+
+    @property
+    def works(self) -> bool:
+        return self in (Access.WORK, Access.ADMIN)
+
+
+class Exchange:
+    def __init__(self, http: web.Request, settings: ServerSettings, id: str) -> None:
+        self.http, self.settings, self.id = http, settings, id
+        self.caller: Caller = ANONYMOUS
+        self.data: Any = None  # the body, once it is read
+        self.error: ApiError | None = None  # also one that ended a stream
+
+    async def json(self) -> Any:
+        if self.data is None:
+            self.data = await read_json(self.http, self.settings.client_timeout)
+        return self.data
+
+    async def body(self, model: type[B]) -> B:
+        return validate(model, await self.json())
+
+    def explain(self, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, web.HTTPException):
+            return ApiError(error.status, error.reason)
+        log.error("a request failed unexpectedly", exc_info=error)
+        return ApiError(500, "an unexpected error; the server's log has its traceback")
+
+    def end(self, route: str, outcome: str) -> dict[str, Any]:
+        """Called once for a route that works. Returns further fields for its line in the log."""
+        return {}
+
+
+E = TypeVar("E", bound=Exchange)
+
+
+@dataclass(frozen=True, slots=True)
+class Route(Generic[E]):
+    method: str
+    paths: tuple[str, ...]  # the first names it in logs and metrics
+    handler: Callable[[E], Awaitable[web.StreamResponse]]  # its docstring is its summary
+    bodies: tuple[type[BaseModel], ...] = ()  # all read from the one JSON object
+    access: Access = Access.WORK
+    error_shape: Callable[[ApiError], Any] = ApiError.as_openai
+
+
+def reply(content: Any, status: int = 200) -> web.Response:
+    body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return web.Response(body=body, status=status, content_type="application/json", charset="utf-8")

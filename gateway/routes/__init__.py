@@ -1,0 +1,1 @@
+"""JSON in, JSON out: each route, and each dialect's bodies and replies."""

@@ -1,0 +1,109 @@
+"""A reply as a series of blocks, each a thought, a text or a call: Messages and Responses."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic_core
+from pydantic import field_validator
+
+from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
+from gateway.generation.body import GenerationBody
+from gateway.generation.choices import Choice, Delta, is_json
+from gateway.routes.rendering import Renderer
+
+
+class OneReplyBody(GenerationBody):
+    response_format: Any = None
+    json_schema: Any = None
+
+    @field_validator("response_format", "json_schema")
+    @classmethod
+    def _belongs_to_chat(cls, _: Any) -> None:
+        raise ValueError(
+            "use text.format in a Responses request, or output_config.format in Messages"
+        )
+
+    @field_validator("n")
+    @classmethod
+    def _only_one(cls, n: int) -> int:
+        if n > 1:
+            raise ValueError("this route gives one reply; for several, use /v1/chat/completions")
+        return n
+
+
+@dataclass(slots=True)
+class Block:
+    index: int
+    start: Text | Reasoning | CallStart
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def is_cut_call(self) -> bool:
+        return isinstance(self.start, CallStart) and not is_json(self.text)
+
+
+class BlockRenderer(Renderer):
+    def __init__(self) -> None:
+        self.streamed: list[Block] = []
+
+    @abstractmethod
+    def block_opened(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def block_grew(self, block: Block, text: str) -> bytes: ...
+
+    @abstractmethod
+    def block_closed(self, block: Block, choice: Choice, *, last: bool) -> bytes: ...
+
+    def delta(self, choice: Choice, delta: Delta) -> bytes:
+        blocks, data = self.streamed, b""
+        for event in delta.events:
+            if _add(event, blocks):
+                if len(blocks) > 1:
+                    data += self.block_closed(blocks[-2], choice, last=False)
+                data += self.block_opened(blocks[-1])
+            if not isinstance(event, CallStart):
+                data += self.block_grew(blocks[-1], event.text)
+        if delta.news.ended and blocks:
+            data += self.block_closed(blocks[-1], choice, last=True)
+        return data
+
+
+def blocks_of(events: Sequence[ChatEvent]) -> list[Block]:
+    blocks: list[Block] = []
+    for event in events:
+        _add(event, blocks)
+    return blocks
+
+
+def finished_members(arguments: str) -> str | None:
+    """JSON text that a limit may have cut short, closed after its last whole value.
+
+    That is also what the anthropic SDK makes of such a stream. None if it is no such text.
+    """
+    if is_json(arguments):
+        return arguments
+    try:
+        members = pydantic_core.from_json(arguments, allow_partial=True)
+    except ValueError:
+        return None
+    return pydantic_core.to_json(members, inf_nan_mode="null").decode()
+
+
+def _add(event: ChatEvent, blocks: list[Block]) -> bool:
+    """Returns whether the event began a block."""
+    began = False
+    if not isinstance(event, CallArguments) and (
+        isinstance(event, CallStart) or not blocks or type(blocks[-1].start) is not type(event)
+    ):
+        blocks.append(Block(len(blocks), event))
+        began = True
+    if not isinstance(event, CallStart):
+        blocks[-1].pieces.append(event.text)
+    return began

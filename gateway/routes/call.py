@@ -1,0 +1,73 @@
+"""One call of a route, and what all calls share."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from aiohttp import web
+
+from gateway.chat.errors import ChatError
+from gateway.generation.catalog import Catalog, Served
+from gateway.generation.errors import as_api_error
+from gateway.generation.use import ModelUse
+from gateway.http.app import Front
+from gateway.http.errors import ApiError
+from gateway.http.exchange import Exchange
+from gateway.http.request_log import milliseconds
+from gateway.pool.errors import PoolError
+from gateway.pool.pool import Pool
+from gateway.settings import ServerSettings
+from protocol.model import Purpose
+from protocol.tokens import count
+
+
+class Service(Front["Call"]):
+    def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
+        super().__init__(settings)
+        self.pool, self.catalog = pool, catalog
+        self.started = int(time.time())
+        self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
+
+    def begin(self, request: web.Request, id: str) -> "Call":
+        return Call(request, self, id)
+
+
+class Call(Exchange):
+    def __init__(self, http: web.Request, service: Service, id: str) -> None:
+        super().__init__(http, service.settings, id)
+        self.service = service
+        self._use: ModelUse | None = None
+
+    @property
+    def use(self) -> ModelUse:
+        """Of the model that `model` has found."""
+        assert self._use
+        return self._use
+
+    def model(self, name: str = "", purpose: Purpose | None = None) -> Served:
+        served = self.service.catalog.find(name or self.http.query.get("model", ""), purpose)
+        self._use = ModelUse(served, self.caller)
+        return served
+
+    def explain(self, error: Exception) -> ApiError:
+        if isinstance(error, ChatError | PoolError):
+            return as_api_error(error)
+        return super().explain(error)
+
+    def end(self, route: str, outcome: str) -> dict[str, Any]:
+        model = self._use.served.name if self._use else ""
+        self.service.outcomes[model, route, outcome] += 1
+        if not (jobs := [job for job in self._use.jobs if job.id] if self._use else []):
+            return {}
+        arrived = jobs[0].request.arrived
+        fields = {
+            "model": model,
+            "worker": ",".join(map(str, sorted({job.worker for job in jobs}))),
+            "prompt_tokens": sum(count(job.prompt) for job in jobs),
+            "cached_tokens": sum(job.n_cached for job in jobs),
+            "generated_tokens": sum(count(job.generated) for job in jobs),
+            "queue_ms": milliseconds(min(job.started_at for job in jobs) - arrived),
+        }
+        if firsts := [job.first_token_at for job in jobs if job.first_token_at]:
+            fields["first_token_ms"] = milliseconds(min(firsts) - arrived)
+        return fields

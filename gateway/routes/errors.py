@@ -1,0 +1,38 @@
+"""Errors in a dialect's own words."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from gateway.chat.errors import ChatError
+from gateway.generation.errors import as_api_error
+from gateway.http.errors import ApiError
+
+
+@contextmanager
+def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Shared code names fields as chat completions do. This gives errors a dialect's own names."""
+    try:
+        yield
+    except (ApiError, ChatError) as cause:
+        error = as_api_error(cause)
+        shared = (error.param or "").partition("[")[0]
+        if not error.param or shared not in names:
+            raise
+        message, param = (t.replace(shared, names[shared], 1) for t in (error.message, error.param))
+        raise ApiError(error.status, message, param, **error.extra) from None
+
+
+def in_agents_words(error: ApiError) -> ApiError:
+    """Claude Code and LangChain know by these words that a chat must be shortened."""
+    extra = error.extra
+    if "n_ctx" not in extra:
+        return error
+    n_tokens = extra.get("n_prompt_tokens")  # a huge text is refused without being counted
+    sizes = f"{n_tokens} tokens > {extra['n_ctx']} maximum; " if n_tokens else ""
+    message = f"prompt is too long: {sizes}{error.message}"
+    return ApiError(error.status, message, error.param, **extra)
+
+
+def as_openai_chat(error: ApiError) -> dict[str, Any]:
+    return in_agents_words(error).as_openai()

@@ -1,0 +1,158 @@
+"""llama-server's own dialect: /completion."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+from pydantic import Field
+
+from gateway.generation.choices import Choice, Delta, text_of
+from gateway.generation.formats import FormatBody, guide_for
+from gateway.generation.generate import Generation
+from gateway.generation.params import ParamFields, params_json, read_params
+from gateway.generation.prompts import as_text, check_lengths, read_prompts, tokenize
+from gateway.generation.scores import scores_json
+from gateway.http.exchange import Route
+from gateway.http.sse import event
+from gateway.routes.call import Call
+from gateway.routes.rendering import Renderer, generate, progress_json
+from protocol.model import Purpose
+from protocol.params import MAX_PROBS, Params
+from protocol.tasks import Scales
+from protocol.tokens import unpack
+
+_ALWAYS_OFF = {  # settings of llama-server that its clients look for
+    "adaptive_target": -1.0,
+    "adaptive_decay": 0.9,
+    "grammar_lazy": False,
+    "backend_sampling": False,
+}
+
+
+class NativeBody(FormatBody):
+    return_tokens: bool = False
+    response_fields: list[str] = Field(default_factory=list)
+    logprobs: int | None = Field(None, ge=0, le=MAX_PROBS)  # another name for n_probs
+
+
+class CompletionBody(NativeBody):
+    prompt: Any
+
+
+def settings_json(params: Params, scales: Scales) -> dict[str, Any]:
+    lora = [{"id": id, "scale": scale} for id, scale in enumerate(scales)]
+    return params_json(params) | _ALWAYS_OFF | {"lora": lora}
+
+
+class NativeRenderer(Renderer):
+    def __init__(self, body: NativeBody, model: str, prompts: Sequence[bytes]) -> None:
+        self._body, self._model, self._prompts = body, model, prompts
+
+    def whole(self, choices: Sequence[Choice]) -> Any:
+        replies = [self._final(choice, self._content(choice)) for choice in choices]
+        return replies if len(replies) > 1 else replies[0]
+
+    def delta(self, choice: Choice, delta: Delta) -> bytes:
+        news, data = delta.news, b""
+        if news.progress and self._body.return_progress:
+            progress = {
+                "tokens_predicted": 0,
+                "prompt_progress": progress_json(choice, news.progress),
+            }
+            data += event(self._partial(choice, "", []) | progress)
+        if news.tokens or delta.events:
+            partial = self._partial(choice, text_of(delta.events), unpack(news.tokens))
+            if news.scores:
+                partial["completion_probabilities"] = scores_json(
+                    news.scores, choice.task.params.post_sampling_probs
+                )
+            data += event(partial)
+        if news.ended:
+            data += event(self._final(choice, {"content": "", "tokens": []}))
+        return data
+
+    def _partial(self, choice: Choice, text: str, tokens: list[int]) -> dict[str, Any]:
+        partial = {
+            "index": choice.index,
+            "content": text,
+            "tokens": tokens,
+            "stop": False,
+            "id_slot": choice.job.slot,
+            "tokens_predicted": choice.n_generated,
+            "tokens_evaluated": choice.n_prompt,
+        }
+        return partial | {"timings": choice.timings()} if self._body.timings_per_token else partial
+
+    def _content(self, choice: Choice) -> dict[str, Any]:
+        tokens = unpack(bytes(choice.job.generated)) if self._body.return_tokens else []
+        content: dict[str, Any] = {"content": choice.text, "tokens": tokens}
+        if choice.scores:
+            content["completion_probabilities"] = scores_json(
+                choice.scores, choice.task.params.post_sampling_probs
+            )
+        return content
+
+    def _final(self, choice: Choice, content: dict[str, Any]) -> dict[str, Any]:
+        assert choice.final
+        body, task = self._body, choice.task
+        final = {
+            "index": choice.index,
+            **content,
+            "id_slot": choice.job.slot,
+            "stop": True,
+            "model": self._model,
+            "tokens_predicted": choice.n_generated,
+            "tokens_evaluated": choice.n_prompt,
+            "generation_settings": settings_json(task.params, task.scales)
+            | {"stream": body.stream, "timings_per_token": body.timings_per_token},
+            "prompt": as_text(self._prompts[choice.index // body.n]),
+            "has_new_line": choice.job.has_new_line,
+            "truncated": choice.final.truncated,
+            "stop_type": choice.final.stop_type,
+            "stopping_word": choice.final.stopping_word,
+            "tokens_cached": choice.n_prompt + max(choice.n_generated - 1, 0),
+            "timings": choice.timings(),
+        }
+        return _picked(final, body.response_fields) if body.response_fields else final
+
+
+def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
+    picked = {}
+    for path in paths:
+        value: Any = reply
+        for name in path.split("/"):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value is not None:
+            picked[path] = value
+    return picked
+
+
+async def complete(call: Call, body: NativeBody, generation: Generation) -> web.StreamResponse:
+    served = call.use.served
+    check_lengths(generation.prompts, generation.field, served, room_after=1)
+    if body.logprobs and not generation.params.n_probs:
+        generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
+    texts = await call.use.detokenize(generation.prompts)
+    return await generate(call, body, generation, NativeRenderer(body, served.name, texts))
+
+
+async def completion(call: Call) -> web.StreamResponse:
+    """Continue one or more prompts, in llama-server's own dialect."""
+    body = await call.body(CompletionBody)
+    served = call.model(body.model, Purpose.COMPLETION)
+    generation = Generation(
+        params=await read_params(call.data, call.use),
+        prompts=await tokenize(
+            read_prompts(body.prompt, "prompt", served), "prompt", call.use, add_special=True
+        ),
+        field="prompt",
+        guide=guide_for(body, served),
+        guide_field=body.schema_field,
+    )
+    return await complete(call, body, generation)
+
+
+ROUTES = (
+    Route("POST", ("/completion", "/completions"), completion, (CompletionBody, ParamFields)),
+)

@@ -1,0 +1,100 @@
+"""/infill: a completion whose prompt is built around a gap in a file."""
+
+from typing import Any
+
+from aiohttp import web
+
+from gateway.generation.formats import guide_for
+from gateway.generation.generate import Generation
+from gateway.generation.params import ParamFields, read_params
+from gateway.generation.prompts import Prompt, read_prompt, tokenize
+from gateway.http.body import Body
+from gateway.http.errors import ApiError
+from gateway.http.exchange import Route
+from gateway.routes.call import Call
+from gateway.routes.llamacpp.completion import NativeBody, complete
+from protocol.model import NO_TOKEN, FillInTokens, ModelInfo, Purpose
+from protocol.tasks import Spelling
+from protocol.tokens import pack, unpack
+
+
+class Snippet(Body):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillBody(NativeBody):
+    input_prefix: Any
+    input_suffix: Any
+    input_extra: list[Snippet] = []
+    prompt: str = ""
+
+
+def _extra(snippets: list[Snippet], marks: FillInTokens) -> Prompt:
+    """Other files, in the repository layout of Qwen2.5-Coder where the model has its tokens."""
+    prompt: Prompt = (
+        [pack([marks.repository]), "myproject\n"] if marks.repository != NO_TOKEN else []
+    )
+    separator = pack([marks.file_separator]) if marks.file_separator != NO_TOKEN else None
+    for snippet in snippets:
+        prompt += [separator, f"{snippet.filename}\n"] if separator else ["\n\n--- snippet ---\n\n"]
+        prompt.append(snippet.text)
+    return [*prompt, separator, "filename\n"] if separator else prompt
+
+
+def _assemble(
+    parts: list[list[int]], info: ModelInfo, marks: FillInTokens, n_predict: int, suffix_first: bool
+) -> list[int]:
+    """The text around the gap gets one batch, 3/4 of it before. Other files get the rest."""
+    extra, prefix, suffix, begun = parts
+    room = info.n_ctx - min(2 * max(n_predict, 1), info.n_ctx // 4) - 4
+    around = min(info.n_batch, room)
+    n_suffix = max(around // 4 - 2 - len(begun), 0)
+    n_prefix = min(around // 4 * 3, room - len(begun))
+    before = [marks.prefix, *_last(prefix, n_prefix), *begun]
+    after = [marks.suffix, *suffix[:n_suffix]]
+    start = [info.vocabulary.bos] if info.vocabulary.add_bos else []
+    # While the context allows, the share of the other files is fixed, so that their cache holds.
+    n_extra = room - (around if around < room else len(before) + len(after))
+    return [
+        *_last(extra, n_extra),
+        *start,
+        *(after + before if suffix_first else before + after),
+        marks.middle,
+    ]
+
+
+def _last(tokens: list[int], n: int) -> list[int]:
+    return tokens[-n:] if n > 0 else []
+
+
+async def infill(call: Call) -> web.StreamResponse:
+    """Fill in the middle, between a prefix and a suffix."""
+    body = await call.body(InfillBody)
+    served = call.model(body.model, Purpose.COMPLETION)
+    if (marks := served.info.vocabulary.fill_in) is None:
+        raise ApiError(501, f"infill is not supported by {served.name}: it has no fill-in tokens")
+    params = await read_params(call.data, call.use)
+    texts: list[Prompt] = [
+        _extra(body.input_extra, marks),
+        read_prompt(body.input_prefix, "input_prefix", served),
+        read_prompt(body.input_suffix, "input_suffix", served),
+        [body.prompt],
+    ]
+    parts = await tokenize(
+        texts, "input_prefix", call.use, add_special=False, spelling=Spelling.CONTROL_AS_TEXT
+    )
+    suffix_first = served.offer.presentation.spm_infill
+    tokens = _assemble(list(map(unpack, parts)), served.info, marks, params.n_predict, suffix_first)
+    generation = Generation(
+        prompts=[pack(tokens)],
+        field="prompt",
+        params=params,
+        guide=guide_for(body, served),
+        guide_field=body.schema_field,
+        slot_is_hint=True,  # llama.vim always names slot 0, and every editor would queue there
+    )
+    return await complete(call, body, generation)
+
+
+ROUTES = (Route("POST", ("/infill",), infill, (InfillBody, ParamFields)),)

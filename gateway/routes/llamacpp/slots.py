@@ -1,0 +1,138 @@
+"""/slots: what each slot is doing, and saving, restoring or erasing its cache."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+
+from gateway.generation.catalog import Served
+from gateway.generation.prompts import as_text
+from gateway.http.body import ModelBody
+from gateway.http.errors import ApiError, invalid
+from gateway.http.exchange import Access, Route, reply
+from gateway.pool.members import Slot, Worker
+from gateway.routes.call import Call
+from gateway.routes.llamacpp.completion import settings_json
+from protocol.messages import State
+from protocol.model import Purpose
+from protocol.params import Params
+from protocol.results import Final, Result, SlotErased, SlotRestored, SlotSaved
+from protocol.tasks import Completion, SlotErase, SlotRestore, SlotSave, SlotTask
+from protocol.tokens import count
+
+
+class SlotFileBody(ModelBody):
+    filename: str
+
+
+def slot_json(
+    served: Served, worker: Worker, slot: Slot, show_prompts: bool = False
+) -> dict[str, Any]:
+    """From what the gateway already holds. An idle slot shows its last task."""
+    info, job = served.info, slot.job or slot.last
+    task = job.task if job and isinstance(job.task, Completion) else None
+    params = task.params if task else served.defaults
+    if task and not show_prompts:  # these may quote the prompt
+        params = replace(params, grammar=served.defaults.grammar, stop=served.defaults.stop)
+    n_decoded = count(job.generated) if job else 0
+    final = job.end if job and isinstance(job.end, Final) else None
+    return {
+        "id": slot.id,
+        "id_task": job.id if job else -1,
+        "worker": worker.status.worker,
+        "n_ctx": info.n_ctx,
+        "n_past": worker.n_cached(slot),
+        "state": slot.activity,
+        "speculative": info.speculates,
+        "is_processing": slot.job is not None,
+        "non_causal": info.purpose is not Purpose.COMPLETION,
+        "n_prompt_tokens": count(job.prompt) if job else 0,
+        "n_prompt_tokens_cache": job.n_cached if job else 0,
+        "n_prompt_tokens_processed": max(min(slot.n_done, count(job.prompt)) - job.n_cached, 0)
+        if job
+        else 0,
+        "params": settings_json(params, task.scales if task else served.scales),
+        "next_token": {
+            "has_next_token": slot.job is not None or job is None,
+            "has_new_line": bool(job and job.has_new_line),
+            "n_remain": params.n_predict - n_decoded if params.n_predict >= 0 else -1,
+            "n_decoded": n_decoded,
+            "stopping_word": final.stopping_word if final else "",
+        },
+    }
+
+
+async def list_slots(call: Call) -> web.Response:
+    """The slots of all of a model's workers."""
+    served, settings = call.model(), call.settings
+    if settings.no_slots:
+        raise ApiError(501, "/slots is turned off by --no-slots")
+    _, slots = served.info, served.pool.slots
+    any_free = any(worker.state is State.READY and not slot.job for worker, slot in slots)
+    if call.http.query.get("fail_on_no_slot", "0").lower() not in ("0", "false") and not any_free:
+        raise ApiError(503, "no slot available")
+    shown = [slot_json(served, worker, slot, settings.show_prompts) for worker, slot in slots]
+    if settings.show_prompts:
+        prompts = [job.prompt if (job := slot.job or slot.last) else b"" for _, slot in slots]
+        for entry, text in zip(shown, await call.use.detokenize(prompts), strict=True):
+            entry["prompt"] = as_text(text)
+    return reply(shown)
+
+
+async def act_on_slot(call: Call) -> web.Response:
+    """With `?action=`, save a slot's cache to a file, restore it from one, or erase it."""
+    action, number = call.http.query.get("action"), call.http.match_info["id"]
+    if action not in ("save", "restore", "erase"):
+        raise invalid("action", "choose from save, restore and erase")
+    needs_body = action != "erase" or call.http.body_exists
+    body = (
+        await call.body(ModelBody if action == "erase" else SlotFileBody)
+        if needs_body
+        else ModelBody()
+    )
+    served = call.model(body.model, Purpose.COMPLETION)
+    n_slots = len(served.pool.slots)
+    if not (number.isdecimal() and len(number) < 9 and (id := int(number)) < n_slots):
+        raise invalid(
+            "id_slot", f"there is no slot {number[:20]!a}; they run from 0 to {n_slots - 1}"
+        )
+    if not isinstance(body, SlotFileBody):
+        erased = await _run(call, SlotErase(), id)
+        assert isinstance(erased, SlotErased)
+        return reply({"id_slot": id, "n_erased": erased.n_tokens})
+    if not served.info.saves_slots:
+        raise ApiError(501, "slot files are turned off; start the server with --slot-save-path")
+    started = time.monotonic()
+    figures = await (_save if action == "save" else _restore)(call, body.filename, id)
+    timings = {f"{action}_ms": (time.monotonic() - started) * 1000}
+    return reply({"id_slot": id, "filename": body.filename, **figures, "timings": timings})
+
+
+async def _save(call: Call, filename: str, slot: int) -> dict[str, int]:
+    saved = await _run(call, SlotSave(filename=filename), slot)
+    assert isinstance(saved, SlotSaved)
+    return {"n_saved": saved.n_tokens, "n_written": saved.n_bytes}
+
+
+async def _restore(call: Call, filename: str, slot: int) -> dict[str, int]:
+    found = await _run(call, SlotRestore(filename=filename), slot)
+    assert isinstance(found, SlotRestored)
+    if not found.cached:
+        prefill = Completion(
+            tokens=found.tokens, params=Params(n_predict=0), scales=found.scales, salt=found.salt
+        )
+        await _run(call, prefill, slot)
+    return {"n_restored": count(found.tokens), "n_read": found.n_bytes}
+
+
+async def _run(call: Call, task: SlotTask, slot: int) -> Result:
+    with call.use.submit([task], slot) as request:
+        [result] = await request.results()
+    return result
+
+
+ROUTES = (
+    Route("GET", ("/slots",), list_slots, access=Access.READ),
+    Route("POST", ("/slots/{id}",), act_on_slot, (SlotFileBody,), Access.ADMIN),
+)

@@ -1,0 +1,103 @@
+"""The served models, and the settings of each."""
+
+from importlib.metadata import version
+from typing import Any
+
+from aiohttp import web
+
+from gateway.chat.errors import ChatError
+from gateway.generation.catalog import Served
+from gateway.http.exchange import Access, Route, reply
+from gateway.pool.members import Slot
+from gateway.routes.call import Call
+from gateway.routes.llamacpp.slots import slot_json
+from protocol.model import Purpose
+
+VERSION = version("slotpool")
+
+
+async def models(call: Call) -> web.Response:
+    """The served models, in OpenAI's shape and in Ollama's."""
+    served = list(call.service.catalog.models)
+    data = [_model_json(model, call.service.started) for model in served]
+    listed = [
+        {"name": m.name, "model": m.name, "type": "model", "capabilities": [m.purpose]}
+        for m in served
+    ]
+    return reply({"object": "list", "data": data, "models": listed})
+
+
+async def one_model(call: Call) -> web.Response:
+    """One served model."""
+    return reply(_model_json(call.model(call.http.match_info["name"]), call.service.started))
+
+
+async def props(call: Call) -> web.Response:
+    """A model's settings and chat template."""
+    served, settings = call.model(), call.settings
+    info = served.info
+    template, capabilities = _template(served)
+    return reply(
+        {
+            "default_generation_settings": slot_json(served, served.pool.workers[0], Slot(0, 0))
+            | {"n_past": 0},
+            "total_slots": len(served.pool.slots),
+            "model_alias": served.name,
+            "model_path": info.path,
+            "modalities": {"vision": False, "video": False, "audio": False},
+            "endpoint_slots": not settings.no_slots,
+            "endpoint_props": False,
+            "endpoint_metrics": True,
+            "ui": settings.ui,
+            "chat_template": template,
+            "chat_template_caps": capabilities,
+            "bos_token": info.vocabulary.bos_text,
+            "eos_token": info.vocabulary.eos_text,
+            "build_info": f"slotpool {VERSION}, {info.build}",
+            "is_sleeping": False,
+        }
+    )
+
+
+def _template(served: Served) -> tuple[str, dict[str, bool]]:
+    """A template that cannot be compiled fails chats, and is still shown here."""
+    try:
+        if served.purpose is Purpose.COMPLETION:
+            return served.chat.source, served.chat.capabilities
+    except ChatError:
+        pass
+    return served.info.chat_template, {}
+
+
+def _model_json(model: Served, created: int) -> dict[str, Any]:
+    entry = {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "slotpool",
+        "aliases": model.offer.aliases or [model.name],
+        "tags": model.offer.presentation.tags,
+        "state": model.state,
+        "purpose": model.purpose,
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "meta": None,
+    }
+    if info := model.pool.info:
+        meta = {
+            "vocab_type": info.vocabulary.type,
+            "n_vocab": info.vocabulary.size,
+            "n_ctx": info.n_ctx,
+            "n_ctx_train": info.n_ctx_train,
+            "n_embd": info.n_embd,
+            "n_params": info.n_params,
+            "size": info.n_bytes,
+        }
+        entry |= {"meta": meta, "max_model_len": info.n_ctx, "context_length": info.n_ctx}
+    return entry
+
+
+ROUTES = (
+    Route("GET", ("/v1/models", "/models"), models, access=Access.READ),
+    Route("GET", ("/v1/models/{name:.+}",), one_model, access=Access.READ),
+    Route("GET", ("/props",), props, access=Access.READ),
+)

@@ -1,0 +1,142 @@
+"""/v1/chat/completions, and the routes that show its prompt."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, assert_never
+
+from aiohttp import web
+
+from gateway.chat.chat import Turn
+from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
+from gateway.generation.catalog import Served
+from gateway.generation.choices import Choice, Delta
+from gateway.generation.conversation import chat_generation, prepare, prompt_tokens
+from gateway.generation.params import ParamFields, read_params
+from gateway.generation.scores import scores_json
+from gateway.http.errors import invalid
+from gateway.http.exchange import Route, reply
+from gateway.routes.call import Call
+from gateway.routes.errors import as_openai_chat, fields_renamed
+from gateway.routes.openai.chunks import ChunkRenderer, Part
+from gateway.routes.openai.messages import ChatBody, read_conversation
+from gateway.routes.rendering import generate
+from protocol.model import Purpose
+from protocol.results import Score
+from protocol.tokens import count
+
+
+class ChatRenderer(ChunkRenderer):
+    def __init__(self, body: ChatBody, served: Served) -> None:
+        super().__init__(body, served, "chatcmpl", "chat.completion", "chat.completion.chunk")
+
+    def whole_part(self, choice: Choice) -> Part:
+        message: dict[str, Any] = {"role": "assistant", "content": choice.text}
+        if reasoning := choice.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := choice.calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
+        return {
+            "index": choice.index,
+            "message": message,
+            "logprobs": _logprobs(choice, choice.scores),
+        }
+
+    def opening(self, choices: Sequence[Choice]) -> bytes:
+        return b"".join(
+            self.chunk([_part(c, {"role": "assistant", "content": ""})]) for c in choices
+        )
+
+    def parts(self, choice: Choice, delta: Delta) -> list[Part]:
+        parts = [_part(choice, _change(event)) for event in delta.events]
+        if delta.news.scores:
+            parts = parts or [_part(choice, {})]
+            parts[-1]["logprobs"] = _logprobs(choice, delta.news.scores)
+        return parts
+
+    def empty_part(self, choice: Choice) -> Part:
+        return _part(choice, {})
+
+
+def _part(choice: Choice, change: dict[str, Any]) -> Part:
+    return {"index": choice.index, "delta": change, "finish_reason": None}
+
+
+def _change(event: ChatEvent) -> dict[str, Any]:
+    match event:
+        case Text():
+            return {"content": event.text}
+        case Reasoning():
+            return {"reasoning_content": event.text}
+        case CallStart():
+            return {"tool_calls": [{"index": event.index} | _call(event.id, event.name, "")]}
+        case CallArguments():
+            return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
+        case _:
+            assert_never(event)
+
+
+def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _logprobs(choice: Choice, scores: Sequence[Score]) -> dict[str, Any] | None:
+    task = choice.task
+    return (
+        {"content": scores_json(scores, task.params.post_sampling_probs)}
+        if task.score_output
+        else None
+    )
+
+
+async def chat_completions(call: Call) -> web.StreamResponse:
+    """The assistant's next message, in OpenAI's dialect."""
+    body = await call.body(ChatBody)
+    served = call.model(body.model, Purpose.COMPLETION)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "it needs logprobs set to true")
+    params = await read_params(call.data, call.use)
+    with fields_renamed({"response_format": body.schema_field}):
+        generation = await chat_generation(read_conversation(body, served), params, call.use)
+    if generation.guide_field == "response_format":
+        generation = replace(generation, guide_field=body.schema_field)
+    if body.logprobs:
+        scoring = replace(generation.params, n_probs=body.top_logprobs or params.n_probs)
+        generation = replace(generation, params=scoring, score_output=True)
+    return await generate(call, body, generation, ChatRenderer(body, served))
+
+
+async def _turn(call: Call) -> Turn:
+    body = await call.body(ChatBody)
+    served = call.model(body.model, Purpose.COMPLETION)
+    return await prepare(read_conversation(body, served), call.use)
+
+
+async def apply_template(call: Call) -> web.Response:
+    """The prompt that a chat request would be given."""
+    turn = await _turn(call)
+    return reply({"prompt": turn.text})
+
+
+async def input_tokens(call: Call) -> web.Response:
+    """How many tokens that prompt has."""
+    tokens = await prompt_tokens(await _turn(call), call.use)
+    return reply({"object": "response.input_tokens", "input_tokens": count(tokens)})
+
+
+ROUTES = (
+    Route(
+        "POST",
+        ("/v1/chat/completions", "/chat/completions"),
+        chat_completions,
+        (ChatBody, ParamFields),
+        error_shape=as_openai_chat,
+    ),
+    Route("POST", ("/apply-template",), apply_template, (ChatBody,)),
+    Route(
+        "POST",
+        ("/v1/chat/completions/input_tokens", "/chat/completions/input_tokens"),
+        input_tokens,
+        (ChatBody,),
+    ),
+)

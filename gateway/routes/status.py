@@ -1,0 +1,67 @@
+"""Whether the server is well. All of it is answered from what the gateway holds."""
+
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from gateway.http.errors import ApiError
+from gateway.http.exchange import Access, Route, reply
+from gateway.metrics.exposition import scrape
+from gateway.routes.call import Call
+
+
+async def health(call: Call) -> web.Response:
+    """Readiness: 200 when every model, or the one in `?model=`, can take work now."""
+    service, name = call.service, call.http.query.get("model")
+    if name and service.pool.is_open and name not in service.pool.models:
+        raise ApiError(503, f"no worker of {name[:200]!r} has joined")
+    models = [call.model()] if name else list(service.catalog.models)
+    states = {model.name: model.state for model in models}
+    each: dict[str, Any] = {"models": states} if len(states) > 1 else {}
+    if service.draining:
+        raise ApiError(503, "the server is shutting down", **each)
+    # One host's failure must not take the other hosts' models out of a load balancer.
+    needed = [states[model.name] for model in models if not model.has_left()]
+    if not states or "loading" in (needed or states.values()):
+        raise ApiError(503, "Loading model", **each)
+    if "down" in (needed or states.values()):
+        raise ApiError(503, "no worker is up", **each)
+    return reply({"status": "ok", **each})
+
+
+async def livez(call: Call) -> web.Response:
+    """Liveness: 200 for as long as the gateway answers, while loading and draining too."""
+    return reply({"status": "ok"})
+
+
+async def workers(call: Call) -> web.Response:
+    """The inference workers of every model."""
+    models = [call.model()] if call.http.query.get("model") else call.service.catalog.models
+    listed = [
+        {"id": worker.status.worker} | asdict(worker.status) | {"state": worker.state}
+        for model in models
+        for worker in model.pool.workers
+    ]
+    return reply(
+        [{name: value for name, value in entry.items() if name != "worker"} for entry in listed]
+    )
+
+
+async def metrics(call: Call) -> web.Response:
+    """Prometheus metrics."""
+    body = scrape(list(call.service.pool.models.values()), call.service.outcomes)
+    headers = {
+        "Content-Type": CONTENT_TYPE_PLAIN_0_0_4,
+        "Process-Start-Time-Unix": str(call.service.started),
+    }
+    return web.Response(body=body, headers=headers)
+
+
+ROUTES = (
+    Route("GET", ("/health", "/v1/health"), health, access=Access.OPEN),
+    Route("GET", ("/livez",), livez, access=Access.OPEN),
+    Route("GET", ("/workers",), workers, access=Access.READ),
+    Route("GET", ("/metrics",), metrics, access=Access.READ),
+)

@@ -1,0 +1,24 @@
+"""Every route. A new dialect is one module, and one entry here."""
+
+from gateway.routes import console, embeddings, models, openapi, rerank, status
+from gateway.routes.anthropic import messages
+from gateway.routes.llamacpp import adapters, completion, infill, slots, tokens
+from gateway.routes.openai import chat, completions
+from gateway.routes.openai.responses import responses
+
+_API = (
+    *chat.ROUTES,
+    *completions.ROUTES,
+    *responses.ROUTES,
+    *messages.ROUTES,
+    *completion.ROUTES,
+    *infill.ROUTES,
+    *embeddings.ROUTES,
+    *rerank.ROUTES,
+    *tokens.ROUTES,
+    *slots.ROUTES,
+    *adapters.ROUTES,
+    *status.ROUTES,
+    *models.ROUTES,
+)
+ROUTES = (*_API, openapi.describing(_API), *console.ROUTES)
