@@ -18,6 +18,7 @@ from bench.processes import Running
 
 CHAT = "/v1/chat/completions"
 COMPLETION = "/completion"
+KEYS = ("first", "second", "third", "fourth")  # for the rows whose servers ask for one
 _POLL_SECONDS = 0.02
 
 Json = dict[str, Any]
@@ -132,22 +133,23 @@ class Client:
         self.servers = servers
         self._open = dict.fromkeys(servers, 0)
 
-    async def start(self, path: str, body: Json) -> Call:
-        return await _connect(self.servers[0], path, body)
+    async def start(self, path: str, body: Json, key: str = "") -> Call:
+        return await _connect(self.servers[0], path, body, key)
 
-    async def post(self, path: str, body: Json) -> Reply:
+    async def post(self, path: str, body: Json, key: str = "") -> Reply:
         server = min(self._open, key=self._open.__getitem__)
         self._open[server] = self._open.pop(server) + 1
         try:
-            return await (await _connect(server, path, body)).reply()
+            return await (await _connect(server, path, body, key)).reply()
         finally:
             self._open[server] -= 1
 
 
-async def _connect(server: Running, path: str, body: Json) -> Call:
+async def _connect(server: Running, path: str, body: Json, key: str) -> Call:
     url, data = urlsplit(server.url), orjson.dumps(body)
     head = (
         f"POST {path} HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
+        f"Authorization: Bearer {key or KEYS[0]}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     )
     assert url.hostname and url.port

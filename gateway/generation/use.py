@@ -1,11 +1,12 @@
 """One request's use of one model. All that it asks of the tokenizer and the workers passes here."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from gateway.generation.catalog import Served
 from gateway.http.caller import Caller
 from gateway.pool.request import Job, Request
+from gateway.pool.shares import Party
 from protocol.tasks import Piece, SlotTask, Spelling
 
 
@@ -13,6 +14,15 @@ class ModelUse:
     def __init__(self, served: Served, caller: Caller) -> None:
         self.served, self.caller = served, caller
         self.jobs: list[Job] = []
+        self._admission = ExitStack()
+
+    def admit(self, user: str) -> None:
+        """Take a place in the model's queue, until `close`."""
+        party = Party(self.caller.name, user, self.caller.weight, self.caller.priority)
+        self._ticket = self._admission.enter_context(self.served.pool.admit(party))
+
+    def close(self) -> None:
+        self._admission.close()
 
     async def tokenize(
         self, prompts: Sequence[Sequence[Piece]], *, add_special: bool = False, spelling: Spelling
@@ -32,6 +42,6 @@ class ModelUse:
     def submit(
         self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
     ) -> Iterator[Request]:
-        with self.served.pool.submit(tasks, pin, pin_is_hint=pin_is_hint) as request:
+        with self.served.pool.submit(self._ticket, tasks, pin, pin_is_hint=pin_is_hint) as request:
             self.jobs += request.jobs
             yield request

@@ -6,7 +6,9 @@ from itertools import islice
 
 from gateway.pool.affinity import Affinity
 from gateway.pool.members import Slot, Worker
+from gateway.pool.preemption import victim_for
 from gateway.pool.prefixes import Blocks, PrefixIndex, blocks_of
+from gateway.pool.queue import FairQueue
 from gateway.pool.request import Job, Request
 from gateway.pool.routing import Vacancies, choose_slot, load_in_tokens
 from protocol.costs import Costs
@@ -20,7 +22,7 @@ _LOOK_AHEAD = 4  # requests that may be passed over for one whose cache is on th
 
 
 class Dispatcher:
-    """Requests take turns, a job each, so that a large batch starves no one."""
+    """A user's requests take turns, a job each, so that a large batch starves no one."""
 
     def __init__(
         self,
@@ -30,17 +32,13 @@ class Dispatcher:
         affinity: Affinity,
     ) -> None:
         self._workers, self._slots, self._start, self.affinity = workers, slots, start, affinity
-        self.queue: dict[Request, None] = {}
+        self.queue = FairQueue()
         self.index = PrefixIndex()
         self._vacancies = Vacancies()
         self._blocks: dict[Job, Blocks] = {}  # of the jobs at the front of their requests
 
-    def enqueue(self, request: Request, *, first: bool = False) -> None:
-        self.queue = {request: None} | self.queue if first else self.queue
-        self.queue[request] = None
-
     def remove(self, request: Request) -> None:
-        self.queue.pop(request, None)
+        self.queue.discard(request)
         for job in request.waiting:
             self._blocks.pop(job, None)
         request.waiting.clear()
@@ -85,19 +83,34 @@ class Dispatcher:
                 self.affinity.charge(holding_out)
                 return
 
+    def to_preempt(self) -> tuple[Worker, Slot] | None:
+        """For the request whose turn it is, when no slot is free."""
+        keys = self.queue.shares.members.values()
+        if self._vacancies.all or sum(len(key.members) for key in keys) < 2:
+            return None
+        waiters = (request.waiting[0] for request in self.queue)
+        job = next((job for job in waiters if job.pin is None or job.request.pin_is_hint), None)
+        if job is None:
+            return None
+        _, holders = self.index.matches(self._blocks_for(job), -1)[-1]
+        ready = (w for w in self._workers if w.state is State.READY and _suits(w, job))
+        return victim_for(job, ready, holders)
+
     def _take_turn(self, request: Request) -> Job:
-        del self.queue[request]
         job = request.waiting.popleft()
         request.times_passed = 0
         if request.waiting:
-            self.queue[request] = None
+            self.queue.append(request)
+        else:
+            self.queue.discard(request)
         return job
 
     def _in_order(self) -> Iterator[Request]:
-        """First come, first served, but for a short step forward towards a cache."""
+        """The order of the shares, but for a short step forward towards a cache."""
         first, *others = islice(self.queue, _LOOK_AHEAD + 1)
         if others and len(self._workers) > 1 and first.times_passed < _LOOK_AHEAD:
-            yield min((first, *others), key=self._regret)
+            near = (other for other in others if other.share.is_close_behind(first.share))
+            yield min((first, *near), key=self._regret)
         yield from self.queue
 
     def _holds_out(self, request: Request) -> bool:
@@ -106,7 +119,7 @@ class Dispatcher:
         A prefix that several use, or that is still being computed, is worth a copy on each worker.
         """
         job = request.waiting[0]
-        if job.id or job.pin is not None or len(request.waiting) > 1:
+        if (job.id and not job.yielded) or job.pin is not None or len(request.waiting) > 1:
             return False
         n_held, n_lost, holders = self._at_stake(job)
         patient = self.affinity.lasts(request, n_lost, len(self.queue))

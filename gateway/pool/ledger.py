@@ -9,9 +9,33 @@ from protocol.tokens import TOKEN_BYTES, count
 _HEADWAY_BYTES = 64  # a job that has generated 16 more tokens did not kill the worker before
 
 
+def book_start(job: Job) -> None:
+    job.running, job.yielded, job.request.has_begun = True, False, True
+    job.request.n_running += 1
+    for share in job.request.share.line:
+        share.n_running += 1
+    _promise(job, count(job.prompt) + 1)
+
+
+def book_stop(job: Job) -> None:
+    job.running = False
+    job.request.n_running -= 1
+    for share in job.request.share.line:
+        share.n_running -= 1
+    _promise(job, 0)
+
+
+def _promise(job: Job, n_tokens: int) -> None:
+    """So that slots which come free together do not all go to one caller."""
+    for share in job.request.share.line:
+        share.promised += n_tokens - job.promised
+    job.promised = n_tokens
+
+
 def book_partial(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now: float) -> None:
     n = len(partial.tokens) // TOKEN_BYTES
     slot.stats.generated_tokens += n
+    job.request.share.charge(n)
     if job.first_token_at:
         stats.between_tokens_time.observe((now - job.last_token_at) / (n or 1), n)
     else:
@@ -32,7 +56,9 @@ def book_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -
         slot.n_done = progress.n_cached
         slot.stats.cached_tokens += progress.n_cached
         stats.cache_hits += progress.n_cached > 0
+        _promise(job, 0)
     slot.stats.prompt_tokens += progress.n_done - slot.n_done
+    job.request.share.charge(progress.n_done - slot.n_done)
     slot.n_done = progress.n_done
     if not job.generated:  # a resumed job's figures stay those of its own prompt
         stats.prompt_seconds += max(progress.seconds - job.prompt_seconds, 0)
@@ -51,6 +77,7 @@ def book_end(job: Job, slot: Slot, result: Result, stats: ModelStats) -> None:
         stats.accepted_tokens += result.n_accepted
     elif isinstance(result, Embedded | Ranked):
         slot.stats.prompt_tokens += count(job.prompt)
+        job.request.share.charge(count(job.prompt))
     stats.longest_context = max(stats.longest_context, count(job.prompt) + count(job.generated))
     job.end = result
     job.request.n_ended += 1

@@ -11,7 +11,9 @@ from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
 from gateway.pool.identity import difference, fingerprint_with_adapters
 from gateway.pool.members import Peer, Slot, Worker
+from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
+from gateway.pool.shares import Party
 from gateway.pool.stats import ModelStats
 from gateway.pool.tokenizer import Tokenizer
 from protocol.costs import Costs
@@ -62,6 +64,8 @@ class ModelPool:
             self._start,
             Affinity(admission.max_queue, admission.queue_timeout),
         )
+        self._queue = self._dispatcher.queue
+        self._yielding = 0  # the task that has been told to give up its slot
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
     @property
@@ -74,33 +78,52 @@ class ModelPool:
 
     @property
     def n_waiting(self) -> int:
-        return len(self._dispatcher.queue)
+        return len(self._queue)
 
     @property
     def n_running(self) -> int:
         return sum(len(worker.running) for worker in self.workers)
 
     @contextmanager
+    def admit(self, party: Party) -> Iterator[Ticket]:
+        """Count a request before any work is done for it. It may yet lose its place to another."""
+        ticket = Ticket(self._queue.shares.open(party))
+        try:
+            self._queue.hold(ticket)
+            self._keep_to_the_limit(ticket)
+            self.check(ticket)
+            yield ticket
+        finally:
+            self._queue.release(ticket)
+            ticket.share.close()
+
+    def check(self, ticket: Ticket) -> None:
+        if ticket.refused:
+            raise self._queue_is_full()
+
+    @contextmanager
     def submit(
-        self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
+        self,
+        ticket: Ticket,
+        tasks: Sequence[SlotTask],
+        pin: int | None = None,
+        *,
+        pin_is_hint: bool = False,
     ) -> Iterator[Request]:
         """Leaving the block cancels whatever has not ended."""
+        self.check(ticket)
         if pin is not None and pin >= len(self.slots):
             raise Unavailable(_RENUMBERED)
-        request = Request(tasks, self._clock(), pin, pin_is_hint)
+        self._queue.release(ticket)
+        request = Request(tasks, ticket.share, self._clock(), pin, pin_is_hint)
         if tasks:
-            self._dispatcher.enqueue(request)
+            self._queue.append(request)
             self._settle()
         try:
-            if (
-                request.waiting
-                and not request.n_running
-                and self.n_waiting > self._admission.max_queue
-            ):
-                self.stats.queue_full += 1
-                raise Overloaded(
-                    f"the queue is full, at its limit of {self._admission.max_queue} requests"
-                )
+            if request.waiting and not request.has_begun:
+                self._keep_to_the_limit(request)
+            if request.error:
+                raise request.error
             yield request
         finally:
             if request.n_ended == len(request.jobs):
@@ -203,7 +226,7 @@ class ModelPool:
         self.tokenizer.tick(elapsed, timeout)
         self._settle()  # a request that was waiting for its own worker may take another now
         deadline = self._clock() - timeout
-        for request in list(self._dispatcher.queue):
+        for request in list(self._queue):
             if self._will_resume(request.waiting[0]):
                 request.stalled_since = self._clock()
             elif not request.n_running and request.stalled_since < deadline:
@@ -223,7 +246,7 @@ class ModelPool:
     def abandon(self, error: PoolError) -> None:
         """Fail every request that has not ended."""
         running = [slot.job.request for _, slot in self.slots if slot.job]
-        for request in [*self._dispatcher.queue, *running]:
+        for request in [*self._queue, *running]:
             self._fail(request, error)
         self._settle()
 
@@ -232,13 +255,8 @@ class ModelPool:
         if not job.id:
             job.started_at = now
             self.stats.queue_time.observe(now - job.request.arrived)
-        job.id, job.slot, job.worker, job.running = (
-            next(self._ids),
-            slot.id,
-            worker.status.worker,
-            True,
-        )
-        job.request.n_running += 1
+        job.id, job.slot, job.worker = next(self._ids), slot.id, worker.status.worker
+        ledger.book_start(job)
         slot.job, slot.since, slot.n_done, slot.used = job, now, 0, job.id
         if not isinstance(job.task, SlotSave):
             slot.prompt = job.prompt
@@ -280,10 +298,43 @@ class ModelPool:
             slot.last = job
         slot.stats.busy_seconds += now - slot.since
         worker.n_tokens -= count(job.prompt)
-        job.running = False
-        job.request.n_running -= 1
+        ledger.book_stop(job)
+        self._yielding *= id != self._yielding
         job.request.stalled_since = now
         return job
+
+    def _preempt(self, worker: Worker, slot: Slot) -> None:
+        """A cancelled task leaves its cache, and its job waits to go on from there."""
+        assert slot.job
+        self._yielding, slot.job.yielded = slot.job.id, True
+        self.stats.preemptions += 1
+        self._order(worker, Cancel(slot.job.id))
+
+    def _keep_to_the_limit(self, newcomer: Request | Ticket) -> None:
+        """Requests that are being prepared count, beyond those that a free slot awaits."""
+        n_preparing, room = (
+            self._queue.shares.n_preparing,
+            self._admission.max_queue - self.n_waiting,
+        )
+        if n_preparing <= room:
+            return
+        ready = (worker for worker in self.workers if worker.state is State.READY)
+        n_free = sum(len(worker.slots) - len(worker.running) for worker in ready)
+        spare = max(room, 0) if isinstance(newcomer, Ticket) else room
+        if spare >= 0 and n_preparing <= spare + n_free:
+            return
+        self.stats.queue_full += 1
+        match self._queue.to_refuse(newcomer):
+            case Ticket() as ticket:
+                ticket.refused = True
+                self._queue.release(ticket)
+            case request:
+                self._fail(request, self._queue_is_full())
+
+    def _queue_is_full(self) -> Overloaded:
+        return Overloaded(
+            f"the queue is full, at its limit of {self._admission.max_queue} requests"
+        )
 
     def _will_resume(self, job: Job) -> bool:
         """A job that has begun is first in line, and may wait for as long as a worker is up."""
@@ -296,7 +347,7 @@ class ModelPool:
 
     def _requeue(self, job: Job) -> None:
         job.request.waiting.appendleft(job)
-        self._dispatcher.enqueue(job.request, first=True)
+        self._queue.prepend(job.request)
 
     def _fail(self, request: Request, error: PoolError) -> None:
         if not request.closed:
@@ -307,7 +358,7 @@ class ModelPool:
     def _fail_orphans(self) -> None:
         """A stream never moves to other weights, and its own may be gone for good."""
         present = {worker.fingerprint for worker in self.workers}
-        for request in list(self._dispatcher.queue):
+        for request in list(self._queue):
             if any(job.fingerprint and job.fingerprint not in present for job in request.waiting):
                 self._fail(
                     request,
@@ -330,6 +381,8 @@ class ModelPool:
     def _settle(self) -> None:
         """Start what can start, and send each worker its orders in one frame."""
         self._dispatcher.dispatch(self._clock())
+        if self._queue and not self._yielding and (taken := self._dispatcher.to_preempt()):
+            self._preempt(*taken)
         while self._unsent:
             worker = self._unsent.pop()
             tasks, worker.outbox = tuple(worker.outbox), []
@@ -351,7 +404,7 @@ class ModelPool:
             slot.id = id
             if slot.job:
                 slot.job.slot = id
-        for request in list(self._dispatcher.queue):
+        for request in list(self._queue):
             for job in request.waiting:
                 if job.pin is not None and self.slots[job.pin :][:1] != [before[job.pin]]:
                     job.pin = None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway.pool.errors import PoolError
+from gateway.pool.shares import Share
 from protocol.results import Partial, Progress, Result, Score
 from protocol.tasks import Completion, Embedding, Rerank, Resume, SlotTask
 
@@ -20,6 +21,8 @@ class Job:
     slot: int = -1  # its latest, numbered across the pool
     worker: int = -1
     running: bool = False
+    yielded: bool = False  # its latest task was told to give its slot to another caller
+    promised: int = 0  # tokens, as in its share
     fingerprint: str = ""  # of the weights that made its tokens
     generated: bytearray = field(default_factory=bytearray)
     n_characters: int = 0
@@ -64,16 +67,22 @@ class Request:
     """The pool never waits for a client: what a slow one has not read yet merges in here."""
 
     def __init__(
-        self, tasks: Sequence[SlotTask], now: float, pin: int | None, pin_is_hint: bool
+        self,
+        tasks: Sequence[SlotTask],
+        share: Share,
+        now: float,
+        pin: int | None,
+        pin_is_hint: bool,
     ) -> None:
         self.jobs = [Job(self, index, task, pin) for index, task in enumerate(tasks)]
+        self.share = share  # its user's
         self.waiting = deque(self.jobs)
         self.pin_is_hint = pin_is_hint
         self.arrived = self.stalled_since = now
         self.n_running = self.n_ended = self.times_passed = 0
         self.held_out = 0.0  # seconds for which it left a slot empty, to be near its cache
         self.error: PoolError | None = None
-        self.closed = False
+        self.has_begun = self.closed = False
         self.on_news: Callable[[], object] | None = None  # in place of waking the reader
         self._news: dict[Job, News] = {}
         self._reader: asyncio.Future[None] | None = None

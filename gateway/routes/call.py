@@ -20,6 +20,8 @@ from gateway.settings import ServerSettings
 from protocol.model import Purpose
 from protocol.tokens import count
 
+_USER_CHARACTERS = 256
+
 
 class Service(Front["Call"]):
     def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
@@ -44,9 +46,14 @@ class Call(Exchange):
         assert self._use
         return self._use
 
-    def model(self, name: str = "", purpose: Purpose | None = None) -> Served:
+    def model(
+        self, name: str = "", purpose: Purpose | None = None, *, queues: bool = True
+    ) -> Served:
+        """A POST is admitted here, before any work is done for it."""
         served = self.service.catalog.find(name or self.http.query.get("model", ""), purpose)
         self._use = ModelUse(served, self.caller)
+        if queues and self.http.method == "POST":
+            self._use.admit(_user_in(self.data))
         return served
 
     def explain(self, error: Exception) -> ApiError:
@@ -55,6 +62,8 @@ class Call(Exchange):
         return super().explain(error)
 
     def end(self, route: str, outcome: str) -> dict[str, Any]:
+        if self._use:
+            self._use.close()
         model = self._use.served.name if self._use else ""
         self.service.outcomes[model, route, outcome] += 1
         if not (jobs := [job for job in self._use.jobs if job.id] if self._use else []):
@@ -71,3 +80,16 @@ class Call(Exchange):
         if firsts := [job.first_token_at for job in jobs if job.first_token_at]:
             fields["first_token_ms"] = milliseconds(min(firsts) - arrived)
         return fields
+
+
+def _user_in(body: Any) -> str:
+    """As OpenAI's dialects name them, or Anthropic's."""
+    match body:
+        case (
+            {"user": str() | int() as user}
+            | {"safety_identifier": str() | int() as user}
+            | {"metadata": {"user_id": str() | int() as user}}
+            | {"user": {"id": str() | int() as user}}
+        ):
+            return str(user)[:_USER_CHARACTERS]
+    return ""

@@ -71,7 +71,7 @@ class Continuation:
             task.slot,
             token_array(task.tokens),
             CacheKey(task.scales, task.salt),
-            reuses=params.cache_prompt and not task.score_prompt,
+            reuses=(params.cache_prompt or bool(task.resume.tokens)) and not task.score_prompt,
             scores_prompt=task.score_prompt,
         )
         self._events: list[Result] = []  # these six are not yet reported

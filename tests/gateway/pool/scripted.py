@@ -5,12 +5,15 @@ from dataclasses import MISSING, fields
 from itertools import count
 
 from gateway.pool.model import Admission, ModelPool
+from gateway.pool.shares import Party
 from protocol.messages import State, Status, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
 from protocol.results import Cancelled, Final, Partial, StopType
 from protocol.tasks import Cancel, Completion
 from protocol.tokens import pack, unpack
+
+NOBODY = Party()
 
 
 def model_info(**given):
@@ -74,14 +77,15 @@ class ScriptedPool:
             worker.join(**info)
         self.open = {}
 
-    def submit(self, prompt=(1,), n_tasks=1, n_predict=3, pin=None, **fields):
+    def submit(self, prompt=(1,), n_tasks=1, n_predict=3, pin=None, party=NOBODY, **fields):
         tasks = [
             Completion(index=i, tokens=pack(prompt), params=Params(n_predict=n_predict), **fields)
             for i in range(n_tasks)
         ]
-        stack = ExitStack()
-        request = stack.enter_context(self.pool.submit(tasks, pin))
-        self.open[request] = stack
+        with ExitStack() as stack:
+            ticket = stack.enter_context(self.pool.admit(party))
+            request = stack.enter_context(self.pool.submit(ticket, tasks, pin))
+            self.open[request] = stack.pop_all()
         return request
 
     def leave(self, request):

@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gateway.pool.errors import Overloaded, PoolError
+from gateway.pool.shares import Party
 from protocol.messages import Step
 from protocol.results import Failure, Partial, Preempted
 from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import ScriptedPool
 
 WORKER = st.integers(0, 2)
+PARTIES = [Party("a", "1"), Party("a", "2"), Party("b", weight=3), Party("c", priority=1)]
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -29,10 +31,13 @@ class AnyOrder(RuleBasedStateMachine):
         n_tasks=st.integers(1, 7),
         n_predict=st.integers(1, 4),
         pin=st.none() | st.integers(0, 5),
+        party=st.sampled_from(PARTIES),
     )
-    def submit(self, prompt, n_tasks, n_predict, pin):
+    def submit(self, prompt, n_tasks, n_predict, pin, party):
         try:
-            self.scripted.submit(prompt, n_tasks, n_predict, pin and pin % len(self.pool.slots))
+            self.scripted.submit(
+                prompt, n_tasks, n_predict, pin and pin % len(self.pool.slots), party
+            )
         except Overloaded:
             assert self.pool.n_waiting >= 4
 
@@ -115,6 +120,8 @@ class AnyOrder(RuleBasedStateMachine):
             if request in self.scripted.open:
                 self.read(request)
         assert (self.scripted.open, self.pool.n_waiting, self.pool.n_running) == ({}, 0, 0)
+        shares = self.pool._queue.shares
+        assert (shares.members, shares.waiting, shares.n_running, shares.promised) == ({}, {}, 0, 0)
         for worker in self.workers:
             assert worker.member.n_tokens == 0
             self.pool.receive(worker.member, Step((), held=()))

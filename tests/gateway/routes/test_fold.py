@@ -18,6 +18,7 @@ from gateway.chat.parser import Parser
 from gateway.generation.choices import Choice
 from gateway.http.errors import ApiError
 from gateway.pool.request import News, Request
+from gateway.pool.shares import Share
 from gateway.routes.anthropic.reply import MessageRenderer
 from gateway.routes.anthropic.request import MessagesBody
 from gateway.routes.llamacpp.completion import NativeBody, NativeRenderer
@@ -78,7 +79,7 @@ def chat_parser():
 def play(renderer, parser, chunks, stop_type):
     """Each character is a token. Returns the stream, and the choice that it came from."""
     task = Completion(tokens=pack([1, 2, 3]), params=Params(), score_output=True)
-    [job] = Request([task], 0.0, None, False).jobs
+    [job] = Request([task], Share(), 0.0, None, False).jobs
     job.n_cached, job.end = 2, Final(0, stop_type, "END", False, 0.0)
     choice = Choice(job, parser())
     data = renderer.opening([choice])

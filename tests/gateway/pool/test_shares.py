@@ -1,0 +1,158 @@
+"""Callers share a pool by the tokens computed for them."""
+
+from collections import Counter
+from contextlib import ExitStack
+from itertools import count
+
+import pytest
+
+from gateway.pool.errors import Overloaded
+from gateway.pool.shares import Party
+from protocol.messages import Step
+from protocol.results import Progress
+from protocol.tokens import unpack
+from tests.gateway.pool.scripted import ScriptedPool
+from tests.gateway.pool.test_routing import prompt, worker_of
+
+HEAVY, LIGHT = Party("heavy"), Party("light")
+
+
+def run(scripted, clients, n_steps):
+    """Each client, a name and a function for its fields, keeps one request open. Counts tokens."""
+    tokens, open = Counter(), {}
+    for _ in range(n_steps):
+        for n, (name, fields) in enumerate(clients):
+            if n not in open:
+                open[n] = scripted.submit(**fields())
+            request = open[n]
+            tokens[name] += sum(len(news.text) for news in request.take())
+            if request.finished:
+                scripted.leave(open.pop(n))
+        for worker in scripted.workers:
+            worker.step()
+        scripted.pool.tick(0)
+    return tokens
+
+
+def clients(name, n, party, n_predict=50):
+    return [
+        (name, lambda: {"party": party() if callable(party) else party, "n_predict": n_predict})
+    ] * n
+
+
+def test_a_caller_alone_gets_the_whole_pool():
+    scripted = ScriptedPool(2)
+    requests = [scripted.submit(party=Party("a", weight=0.1)) for _ in range(6)]
+    assert [request.n_running for request in requests] == [1, 1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("heavy", "light"), [(HEAVY, LIGHT), (Party("one", "heavy"), Party("one", "light"))]
+)
+def test_a_newcomer_takes_a_slot_and_the_reply_that_lost_it_is_whole(heavy, light):
+    scripted = ScriptedPool(1, n_slots=4)
+    flood = [scripted.submit(party=heavy, n_predict=500) for _ in range(24)]
+    scripted.workers[0].step()
+    request = scripted.submit(party=light)
+    scripted.workers[0].step()
+    assert (request.n_running, [each.n_running for each in flood[:5]]) == (1, [1, 1, 1, 0, 0])
+    for _ in range(3):
+        scripted.workers[0].step()
+    assert (request.n_ended, [each.n_running for each in flood[:5]]) == (1, [1, 1, 1, 1, 0])
+    scripted.finish()
+    assert [unpack(news.tokens) for news in flood[3].take()] == [list(range(500))]
+    assert scripted.pool.stats.preemptions == 1
+
+
+@pytest.mark.parametrize("n_slots", [1, 3, 4])
+@pytest.mark.parametrize("lengths", [(50, 50), (20, 300), (10**6, 10**6)])
+def test_busy_keys_get_tokens_by_their_weights(n_slots, lengths):
+    scripted = ScriptedPool(1, n_slots=n_slots)
+    one = clients("one", 6, Party("one"), lengths[0])
+    three = clients("three", 6, Party("three", weight=3), lengths[1])
+    tokens = run(scripted, one + three, 24_000 // n_slots)
+    assert tokens["three"] / tokens["one"] == pytest.approx(3, rel=0.2 if n_slots == 1 else 0.1)
+    assert tokens.total() > 0.97 * 24_000
+
+
+def test_rotating_the_user_gains_a_key_nothing():
+    scripted, users = ScriptedPool(1, n_slots=4), count()
+    rotating = clients("rotating", 20, lambda: Party("rotating", str(next(users))))
+    tokens = run(scripted, rotating + clients("plain", 5, Party("plain")), 2000)
+    assert tokens["rotating"] / tokens["plain"] == pytest.approx(1, rel=0.05)
+
+
+def test_time_spent_idle_or_uncontended_earns_nothing():
+    scripted = ScriptedPool(1, n_slots=4)
+    scripted.submit(party=LIGHT, n_predict=10**6)
+    heavy = clients("heavy", 8, HEAVY)
+    run(scripted, heavy, 2000)
+    tokens = run(scripted, heavy + clients("light", 8, LIGHT), 1000)
+    assert tokens["light"] < 1.2 * tokens["heavy"]
+
+
+def test_computed_prompt_tokens_count_and_cached_ones_do_not():
+    scripted = ScriptedPool(1, n_slots=2)
+    cold, warm = (scripted.submit(prompt(1), party=party) for party in (HEAVY, LIGHT))
+    later = [scripted.submit(party=party) for party in (HEAVY, LIGHT)]
+    cached = {cold.jobs[0].id: 0, warm.jobs[0].id: 399}
+    progress = tuple(Progress(id, n_cached=n, n_done=400, seconds=0.1) for id, n in cached.items())
+    scripted.pool.receive(scripted.workers[0].member, Step(progress))
+    scripted.leave(cold)
+    scripted.workers[0].step()
+    assert [request.n_running for request in later] == [0, 1]
+
+
+def test_a_higher_priority_takes_every_slot_that_it_needs():
+    scripted = ScriptedPool(1, n_slots=2)
+    low = [scripted.submit(party=HEAVY, n_predict=50) for _ in range(2)]
+    high = [scripted.submit(party=Party("urgent", priority=1), n_predict=9) for _ in range(3)]
+    for _ in range(3):
+        scripted.workers[0].step()
+    assert [request.n_running for request in low + high] == [0, 0, 1, 1, 0]
+
+
+def test_a_pinned_task_keeps_its_slot():
+    scripted = ScriptedPool(1, n_slots=2)
+    for slot in range(2):
+        scripted.submit(party=HEAVY, pin=slot)
+    scripted.submit(party=Party("urgent", priority=1))
+    assert not scripted.workers[0].cancelled
+
+
+def test_a_freed_slot_goes_to_another_key_whose_cache_is_there():
+    scripted = ScriptedPool(2, n_slots=1)
+    first = scripted.submit(prompt(1), n_predict=1, party=Party("a"))
+    scripted.submit(prompt(2), party=Party("b"))
+    elsewhere = scripted.submit(prompt(2, 500), party=Party("c"))
+    here = scripted.submit(prompt(1, 500), party=Party("d"))
+    scripted.workers[worker_of(first)].step()
+    assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), -1)
+
+
+@pytest.mark.parametrize(
+    ("heavy", "light"), [(HEAVY, LIGHT), (Party("one", "heavy"), Party("one", "light"))]
+)
+def test_a_full_queue_refuses_the_heaviest_callers_newest_request(heavy, light):
+    scripted = ScriptedPool(1, max_queue=3, n_slots=1)
+    flood = [scripted.submit(party=heavy) for _ in range(4)]
+    with pytest.raises(Overloaded):
+        scripted.submit(party=heavy)
+    request = scripted.submit(party=light)
+    assert [bool(each.error) for each in (*flood, request)] == [False, False, False, True, False]
+    with pytest.raises(Overloaded, match="limit of 3"):
+        flood[3].take()
+
+
+def test_requests_count_while_they_are_prepared():
+    pool = ScriptedPool(1, max_queue=2, n_slots=1).pool
+    with ExitStack() as preparing:
+        tickets = [preparing.enter_context(pool.admit(HEAVY)) for _ in range(3)]
+        with pytest.raises(Overloaded), pool.admit(HEAVY):
+            pass
+        preparing.enter_context(pool.admit(LIGHT))
+        assert [ticket.refused for ticket in tickets] == [False, False, True]
+        with pytest.raises(Overloaded), pool.submit(tickets[2], []):
+            pass
+    with pool.admit(HEAVY) as ticket:
+        assert not ticket.refused
