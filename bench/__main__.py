@@ -13,7 +13,7 @@ from bench import machine, plot, row
 from bench.client import BadReply
 from bench.report import Result, as_text
 from bench.rig import Rig, model_file
-from bench.rows import ROWS
+from bench.rows import ROWS, USUAL_ROWS
 from scripts import native
 from worker.launcher.discovery import discover
 from worker.launcher.facts import LaunchError
@@ -49,7 +49,7 @@ def _options() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="repository, file or folder")
     add("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="the same, for embed")
-    add("--rows", type=_row_names, default=list(ROWS), help=f"some of {','.join(ROWS)}")
+    add("--rows", type=_row_names, help=f"some of {','.join(ROWS)}")
     add("--runs", type=_count, default=3, help="runs of each contender (default 3)")
     add("--threads", type=_count, default=0, help="of each worker and peer (default: slotpool's)")
     add("--quick", action="store_true", help="small sizes, only to see that the rows work")
@@ -80,7 +80,7 @@ def _load(options: argparse.Namespace) -> None:
         setup, results = saved["setup"], [Result.from_json(each) for each in saved["results"]]
     except (ValueError, LookupError, TypeError) as error:
         sys.exit(f"bench: {options.load} is not what --json writes: {error!r}")
-    results = [result for result in results if result.row in options.rows]
+    results = [result for result in results if result.row in (options.rows or ROWS)]
     _show_setup(setup)
     print(*map(as_text, results), sep="\n")
     _save(options, setup, results)
@@ -97,7 +97,7 @@ def _measure(options: argparse.Namespace) -> None:
     runs = f"{options.runs} {'quick ' * options.quick}run(s)"
     _show_setup(setup := machine.describe(rig) | {"runs": runs})
     results, failed = [], []
-    for name in options.rows:
+    for name in options.rows or USUAL_ROWS:
         try:
             results.append(row.run(name, ROWS[name](rig), options.runs))
         except (BadReply, ModelError) as error:

@@ -1,14 +1,17 @@
 """The rows of the benchmark, by name."""
 
 from collections.abc import Callable
+from functools import partial
 
 from bench.rig import Rig
 from bench.row import Row
 from bench.rows import (
+    card,
     chats,
     edits,
     embeddings,
     gateway,
+    gpu_loads,
     host,
     long_prompt,
     schema,
@@ -16,7 +19,14 @@ from bench.rows import (
     streams,
 )
 
-ROWS: dict[str, Callable[[Rig], Row]] = {
+_GPU_LOADS = {
+    "one": gpu_loads.one,
+    "64": gpu_loads.many,
+    "penalty": gpu_loads.penalty,
+    "turnover": gpu_loads.turnover,
+    "schema": gpu_loads.schema,
+}
+USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "one": streams.one,
     "eight": streams.eight,
     "mixed": streams.mixed,
@@ -28,10 +38,8 @@ ROWS: dict[str, Callable[[Rig], Row]] = {
     "gateway": gateway.streams,
     "routing": gateway.routing,
     "host": host.row,
-    "sim-one": simulated.one,
-    "sim-64": simulated.many,
-    "sim-penalty": simulated.penalty,
-    "sim-turnover": simulated.turnover,
-    "sim-schema": simulated.schema,
+    **{f"sim-{name}": partial(simulated.row, load) for name, load in _GPU_LOADS.items()},
     "sim-rows": simulated.whole_rows,
 }
+# These run only when named: they need a GPU, and a model with an 8B's vocabulary.
+ROWS = USUAL_ROWS | {f"gpu-{name}": partial(card.row, load) for name, load in _GPU_LOADS.items()}
