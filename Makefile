@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MODEL
 
-.PHONY: .venv serve test lint bench soak test-deploy
+.PHONY: .venv serve test lint bench soak test-deploy gpu-check gpu-bundle python
 
 # Serve MODEL: a hub repository, a GGUF file or a safetensors folder. ARGS adds flags.
 serve: .venv
@@ -24,16 +24,25 @@ bench: .venv
 soak: .venv
 	$(BIN)/python -m bench.soak $(ARGS)
 
+# Builds, tests and measures on this machine's GPU, all in .gpu-check. See docs/gpu-check.md.
+gpu-check: python
+	@$(PYTHON) -m scripts.gpu_check $(ARGS)
+
+gpu-bundle: python
+	@$(PYTHON) -m scripts.gpu_check.bundle $(ARGS)
+
 lint: .venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "slotpool needs Python 3.11 or later; set PYTHON")'
+
 .venv: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt scripts/native.py
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "slotpool needs Python 3.11 or later; set PYTHON")'
+.venv/installed: pyproject.toml constraints.txt scripts/native.py | python
 	$(PYTHON) -m venv .venv
 	@wheel=$$($(BIN)/python scripts/native.py wheel) && echo "Installing the packages: about a minute." && \
 	$(BIN)/pip install --quiet --no-deps --force-reinstall "$$wheel"

@@ -37,6 +37,13 @@ VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 BACKENDS = ("CUDA", "HIP", "VULKAN", "SYCL", "MUSA", "CANN", "OPENCL", "METAL")  # as in GGML_CUDA
 OLDEST_ROCM = (6, 3)
 VULKAN_HEADERS = ("vulkan/vulkan.hpp", "spirv/unified1/spirv.hpp")
+PEER_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DBUILD_SHARED_LIBS=ON",
+    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+)
 
 
 def say(message: str) -> None:
@@ -303,14 +310,8 @@ def peer() -> Path:
 
     def build(scratch: Path, log: Path) -> Path:
         say(f"Compiling llama-server: about 15 minutes on 2 cores, once. The log is {log}")
-        options = [
-            "-DCMAKE_BUILD_TYPE=Release",
-            "-DBUILD_SHARED_LIBS=ON",
-            "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
-            "-DLLAMA_USE_PREBUILT_UI=OFF",
-            "-DLLAMA_OPENSSL=OFF",
-        ]
-        run(["cmake", "-S", str(llama_cpp_tree()), "-B", str(scratch), *options, *flags], log)
+        options = [*PEER_OPTIONS, *flags]
+        run(["cmake", "-S", str(llama_cpp_tree()), "-B", str(scratch), *options], log)
         run(["cmake", "--build", str(scratch), "--target", "llama-server", "-j", JOBS], log)
         return scratch / "bin"
 

@@ -1,0 +1,82 @@
+"""One stage of `make gpu-check`, in the environment that it has built."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.card import failover, steps
+from bench.card.model import write_filled_model
+from bench.client import BadReply
+from bench.processes import SLOTPOOL
+from bench.rows.simulated import GPU
+from bench.shapes import SHAPES
+from tests.simgpu.device import SimulatedGpus
+
+TESTS = Path(__file__).parents[2] / "tests"
+_MOST_TESTS_AT_ONCE = 4
+
+
+def device_tests() -> list[str]:
+    """pytest's arguments. Other files are not even imported: they need more packages."""
+    files = [path for path in TESTS.glob("*/test_*.py") if "env=device" in path.read_text()]
+    return [*sorted(map(str, files)), "-k", "own and device"]
+
+
+def _devices() -> None:
+    listed = subprocess.run([*SLOTPOOL, "--list-devices"], stdout=subprocess.PIPE, text=True).stdout
+    print(listed, end="")
+    if not re.search(r"\d MiB free", listed):
+        sys.exit(
+            "The build finds no GPU. Is the driver as new as the toolkit, and the card visible?"
+        )
+
+
+def _model(path: str, shape: str) -> None:
+    size = write_filled_model(Path(path), SHAPES[shape]).stat().st_size
+    print(f"{shape} in {SHAPES[shape].matrices.name}, with random weights: {size / 1e9:.2f} GB")
+
+
+def _tests() -> None:
+    n = min(len(os.sched_getaffinity(0)), _MOST_TESTS_AT_ONCE)
+    options = ["-q", "--tb=line", f"-n{n}", "--dist=loadfile", "-pno:cacheprovider"]
+    _become(sys.executable, "-m", "pytest", *options, *device_tests())
+
+
+def _layout(model: str) -> None:
+    os.dup2(1, 2)
+    _become(*SLOTPOOL, "--check", "-m", model)
+
+
+def _become(*command: str) -> None:
+    os.execv(command[0], command)
+
+
+JOBS: dict[str, Callable[..., None]] = {
+    "devices": _devices,
+    "model": _model,
+    "layout": _layout,
+    "steps": lambda model: steps.measure(Path(model)),
+    "failover": lambda model: failover.check(Path(model)),
+    "tests": _tests,
+    "bench": lambda *options: _become(sys.executable, "-m", "bench", *options),
+}
+
+
+def main() -> None:
+    job, *arguments = (word for word in sys.argv[1:] if word != "--simulated")
+    if "--simulated" in sys.argv and job != "model":  # which may be written before the build
+        # The tests' models are small enough to compute; an 8B is not.
+        os.environ |= (SimulatedGpus() if job == "tests" else GPU).environment
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
+    try:
+        JOBS[job](*arguments)
+    except BadReply as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""A Llama of any size with random weights, written about as fast as the disk takes them."""
+
+import math
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, quantize
+
+from bench.hollow_model import write_hollow_model
+from bench.shapes import ModelShape
+
+# Matrices are filled from a ring of so many blocks. It is prime, so no two rows start alike.
+_N_BLOCKS = 262_139
+# Layers add little to a token's embedding, or the logits would be much the same after any token.
+_GAINS = {"output": 3.0, "attn_output": 0.125, "ffn_down": 0.125}
+
+
+def write_filled_model(path: Path, shape: ModelShape) -> Path:
+    rng = np.random.default_rng(0)
+
+    @cache
+    def ring(kind: GGMLQuantizationType, spread: float) -> np.ndarray:
+        block, _ = GGML_QUANT_SIZES[kind]
+        return quantize(spread * rng.standard_normal((_N_BLOCKS, block), np.float32), kind)
+
+    tensors = GGUFReader(write_hollow_model(path, shape)).tensors
+    with path.open("r+b") as file:
+        for tensor in tensors:
+            file.seek(tensor.data_offset)
+            role = tensor.name.split(".")[-2]
+            if role.endswith("norm"):
+                file.write(np.ones(tensor.n_elements, np.float32).data)
+                continue
+            spread = 1 if role == "token_embd" else _GAINS.get(role, 1) / math.sqrt(tensor.shape[0])
+            blocks = np.roll(ring(tensor.tensor_type, spread), rng.integers(_N_BLOCKS), axis=0)
+            data = blocks.data.cast("B")
+            for done in range(0, tensor.n_bytes, len(data)):
+                file.write(data[: tensor.n_bytes - done])
+    return path

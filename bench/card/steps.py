@@ -1,0 +1,68 @@
+"""What a step takes on this card, as a worker measures it when it loads."""
+
+import ast
+import math
+import re
+from pathlib import Path
+from statistics import linear_regression
+
+import uvloop
+
+from bench.card.server import on_the_card
+from bench.client import COMPLETION, BadReply, Client
+from bench.processes import Running
+from bench.report import spread
+from protocol.costs import Costs
+
+_LOADS = 3
+_MOST_STREAMS = 64
+
+
+def logged_costs(log: str) -> Costs:
+    if not (line := re.search(r"measured (Costs\(.*\))", log)):
+        raise BadReply(f"the worker logged no costs:\n{log[-2000:]}")
+    call = ast.parse(line[1], mode="eval").body
+    assert isinstance(call, ast.Call)
+    return Costs(**{str(field.arg): ast.literal_eval(field.value) for field in call.keywords})
+
+
+def figures(costs: Costs) -> dict[str, float]:
+    """The first three are the settings of tests/simgpu that would imitate this card."""
+    sizes, seconds = zip(*(pair for pair in costs.batches if pair[0] <= _MOST_STREAMS), strict=True)
+    line = linear_regression(sizes, seconds)
+    return {
+        "step_us: a pass": line.intercept * 1e6,
+        "token_us: each token in it": line.slope * 1e6,
+        "gb_s: a state to or from the host": 1e-9 / costs.copy_byte
+        if costs.copy_byte
+        else math.inf,
+        "any such copy, us": costs.copy * 1e6,
+        "a batch of a new shape, us": costs.reshape * 1e6,
+        "a token's look at a cell, ns": costs.cell * 1e9,
+    } | {f"a batch of {n}, ms": seconds * 1e3 for n, seconds in costs.batches}
+
+
+def check_logits(server: Running) -> None:
+    """Times would mean nothing on a card that computes NaN, which JSON spells as null."""
+    body = {"prompt": list(range(300, 400)), "n_predict": 8, "n_probs": 5, "ignore_eos": True}
+    [(_, reply)] = uvloop.run(Client([server]).post(COMPLETION, body)).events
+    rows = [
+        [top["logprob"] for top in t["top_logprobs"]] for t in reply["completion_probabilities"]
+    ]
+    if not rows or not all(
+        row and all(p is not None and -50 < p <= 0 for p in row) for row in rows
+    ):
+        raise BadReply(f"the model's likeliest tokens have these log-probabilities: {rows}")
+
+
+def measure(model: Path) -> None:
+    samples: dict[str, list[float]] = {}
+    for _ in range(_LOADS):
+        with on_the_card(model, 1, "-np", _MOST_STREAMS, "-c", 32768, "-v") as server:
+            check_logits(server)
+            costs = logged_costs(server.log.read_text(errors="replace"))
+        for name, value in figures(costs).items():
+            samples.setdefault(name, []).append(value)
+    print(f"{model.name}: logits are finite. Medians of {_LOADS} loads, with the extremes.")
+    print(*(f"{name:36}{spread(values)}" for name, values in samples.items()), sep="\n")
+    print(f"The last load: {costs}")

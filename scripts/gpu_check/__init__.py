@@ -1,0 +1,1 @@
+"""`make gpu-check`. It runs before anything is installed, so it uses only the standard library."""

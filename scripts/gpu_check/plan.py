@@ -1,0 +1,39 @@
+"""The stages of the check. Those that tell the most in the least time come first."""
+
+import sys
+from pathlib import Path
+
+from scripts import native
+from scripts.gpu_check.stages import Stage
+
+ROWS = ("gpu-64", "gpu-one", "gpu-turnover", "gpu-penalty", "gpu-schema")
+_HOUR = 3600
+
+
+def plan(folder: Path, shape: str, n_runs: int, simulated: bool) -> list[Stage]:
+    key = native.build_key(native.cmake_flags(), native.backend().toolchain)
+    tree, model = folder / f"cmake-{key}", folder / f"{shape}.gguf"
+    offline = {"SLOTPOOL_CACHE": str(folder), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+
+    def prepare(job: str, *arguments: object) -> list[str]:
+        return [sys.executable, "-m", "scripts.gpu_check.prepare", job, *map(str, arguments)]
+
+    def job(name: str, needs: tuple[str, ...], *command: object, limit: int = _HOUR // 3) -> Stage:
+        python = [f"{folder}/venv/bin/python", "-m", "bench.card", *["--simulated"] * simulated]
+        return Stage(name, [*python, *map(str, command)], needs, offline, limit)
+
+    served = ("devices", "model")
+    bench = ("bench", f"--model={model}", f"--peer={tree}/bin/llama-server", f"--runs={n_runs}")
+    return [
+        Stage("machine", prepare("machine" if simulated else "card", tree)),
+        Stage("fetch", prepare("fetch", folder), ("machine",), limit=_HOUR),
+        Stage("install", prepare("install", folder, tree), ("fetch",)),
+        Stage("compile", prepare("compile", folder, tree), ("install",), limit=6 * _HOUR),
+        job("devices", ("compile",), "devices"),
+        job("model", ("install",), "model", model, shape),
+        job("layout", served, "layout", model),
+        job("steps", served, "steps", model),
+        job("failover", served, "failover", model),
+        job("tests", ("devices",), "tests"),
+        *(job(row, served, *bench, f"--rows={row}", limit=n_runs * _HOUR // 3) for row in ROWS),
+    ]
