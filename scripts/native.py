@@ -102,6 +102,14 @@ class Host:
         folders += [self.env.get("PATH", ""), *([str(self.root / usual)] if usual else [])]
         return shutil.which(name, path=os.pathsep.join(folders)) or ""
 
+    def nvcc(self) -> str:
+        named = self.settings.get("CMAKE_CUDA_COMPILER") or self.env.get("CUDACXX")
+        return named or self.tool("nvcc", "CUDA_HOME", "usr/local/cuda/bin")
+
+    def has_cublas(self) -> bool:
+        probe = ("-M", "-x", "c++", "-include", "cublas_v2.h", os.devnull)
+        return "CUDA_cublas_LIBRARY" in self.settings or bool(output_of(self.nvcc(), *probe))
+
     def nvidia_architectures(self) -> list[int]:
         query = ("--query-gpu=compute_cap", "--format=csv,noheader")
         found = re.findall(r"(\d+)\.(\d+)", output_of(self.tool("nvidia-smi"), *query))
@@ -126,12 +134,16 @@ class Host:
 
 
 def cuda(host: Host) -> Backend:
-    named = host.settings.get("CMAKE_CUDA_COMPILER") or host.env.get("CUDACXX")
-    nvcc = named or host.tool("nvcc", "CUDA_HOME", "usr/local/cuda/bin")
+    nvcc = host.nvcc()
     if not (version := output_of(nvcc, "--version")):
         raise Unusable(
-            f"{named or 'nvcc'} was not found. Install the CUDA toolkit; if it is neither on PATH "
+            f"{nvcc or 'nvcc'} was not found. Install the CUDA toolkit; if it is neither on PATH "
             "nor in /usr/local/cuda, set CUDA_HOME to its folder."
+        )
+    if not host.has_cublas():
+        raise Unusable(
+            f"{nvcc} cannot include cublas_v2.h. Install the toolkit's cuBLAS (libcublas-dev), "
+            "and a C++ compiler that this nvcc supports."
         )
     flags = ("-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}")
     if "CMAKE_CUDA_ARCHITECTURES" in host.settings:

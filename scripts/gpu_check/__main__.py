@@ -6,9 +6,12 @@ Run it again to go on from where it was. docs/gpu-check.md has the rest.
 import argparse
 import math
 import os
+import shlex
 import sys
 
+from scripts import native
 from scripts.gpu_check.bundle import ROOT
+from scripts.gpu_check.cublas import borrowed_cublas
 from scripts.gpu_check.plan import plan
 from scripts.gpu_check.runner import Runner
 from scripts.gpu_check.stages import Journal
@@ -31,6 +34,8 @@ def main() -> int:
     options = parser.parse_args()
     if options.simulated:
         os.environ["CMAKE_ARGS"] = "-DGGML_CUDA=OFF"  # the simulated device plugs into a CPU build
+    elif flags := borrowed_cublas(native.Host(dict(os.environ)), sys.path):
+        os.environ["CMAKE_ARGS"] = f"{shlex.join(flags)} {os.environ.get('CMAKE_ARGS', '')}"
     os.chdir(ROOT)
     folder = ROOT / ".gpu-check"
     journal = Journal(folder, plan(folder, options.shape, options.runs, options.simulated))

@@ -1,10 +1,12 @@
 """The choice of a back end, on machines made of fake tools and a fake /sys."""
 
+import shlex
 from pathlib import Path
 
 import pytest
 
 from scripts import native
+from scripts.gpu_check.cublas import borrowed_cublas
 
 CUDA_12, CUDA_13 = (50, 61, 70, 75, 90), (75, 80, 90, 120)
 
@@ -31,9 +33,10 @@ class Machine:
     def nvidia(self, *capabilities):
         self.tool("usr/bin/nvidia-smi", {"--query-gpu=compute_cap": "\n".join(capabilities)})
 
-    def nvcc(self, folder="usr/bin", knows=CUDA_13, version="13.0"):
+    def nvcc(self, folder="usr/bin", knows=CUDA_13, version="13.0", cublas=True):
         listed = "\n".join(f"compute_{n}" for n in knows)
-        return self.tool(f"{folder}/nvcc", {"--version": version, "--list-gpu-arch": listed})
+        answers = {"--version": version, "--list-gpu-arch": listed}
+        return self.tool(f"{folder}/nvcc", answers | ({"-M": "cublas_v2.h"} if cublas else {}))
 
     def amd(self, *versions):
         for node, version in enumerate([0, *versions]):  # the first node is the CPU
@@ -48,10 +51,12 @@ class Machine:
         for header in headers:
             self.file(f"{prefix}/include/{header}")
 
-    def choice(self, **env):
+    def host(self, **env):
         variables = {name: str(value) for name, value in env.items()}
-        host = native.Host({"PATH": str(self.root / "usr/bin"), **variables}, self.root)
-        return native.choose_backend(host)
+        return native.Host({"PATH": str(self.root / "usr/bin"), **variables}, self.root)
+
+    def choice(self, **env):
+        return native.choose_backend(self.host(**env))
 
 
 @pytest.fixture
@@ -105,6 +110,20 @@ def test_an_nvcc_that_does_not_know_the_card_is_explained(machine, card, knows, 
     assert remedy in choice.advice[0]
     machine.vulkan()
     assert (machine.choice().name, machine.choice().advice) == ("VULKAN", choice.advice[:1])
+
+
+def test_a_toolkit_without_cublas_is_explained_and_the_check_borrows_a_package(machine):
+    machine.nvidia("9.0"), machine.nvcc(version="release 13.0", cublas=False)
+    assert "libcublas-dev" in machine.choice().advice[0]
+    packages = [str(machine.root / "site")]
+    machine.file("site/nvidia/cublas/lib/libcublas.so.12")
+    assert borrowed_cublas(machine.host(), packages) == []
+    library = machine.file("site/nvidia/cu13/lib/libcublas.so.13")
+    flags = borrowed_cublas(machine.host(), packages)
+    assert f"-DCUDA_cublas_LIBRARY={library}" in flags
+    assert machine.choice(CMAKE_ARGS=shlex.join(flags)).name == "CUDA"
+    machine.nvcc(version="release 13.0")
+    assert borrowed_cublas(machine.host(), packages) == []
 
 
 def test_hip_is_built_for_each_kind_of_card(machine):
