@@ -14,8 +14,9 @@ from typing import Annotated
 
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
+from worker.drain import drain
 from worker.launcher.facts import LaunchError
-from worker.launcher.launcher import Launcher
+from worker.launcher.launcher import Launcher, choose
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
 from worker.settings.command import Command, answer_help, read_command
@@ -23,6 +24,7 @@ from worker.settings.flags import SettingsError, build
 from worker.settings.keys import make_keys, read_route
 from worker.settings.logs import LogSettings, start_logging
 from worker.settings.model import ModelSettings
+from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 
@@ -38,12 +40,12 @@ class HostSettings:
         str, Option("write a set of keys to this folder, and exit", "--make-keys")
     ] = ""
     config: Annotated[str, Option("a TOML file that lists several models", "--config")] = ""
+    check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
 
 
 class _Host:
-    """The gateway moves a stopped worker's tasks elsewhere, so nothing is waited for here."""
-
-    def __init__(self) -> None:
+    def __init__(self, route: GatewayAddress) -> None:
+        self._route = route
         self._refusals: asyncio.Queue[str] = asyncio.Queue()
 
     def report(self, status: Status) -> None:
@@ -56,7 +58,9 @@ class _Host:
             )
 
     async def drained(self, status: Status | None = None) -> None:
-        return
+        """A host that ends waits for nothing: the gateway moves its tasks elsewhere."""
+        if status and status.pid and status.worker != TOKENIZER:
+            await drain(self._route, status.pid)
 
     async def joined(self, status: Status) -> None:
         return
@@ -73,10 +77,8 @@ def parse(arguments: Sequence[str]) -> Command:
 
 
 async def _work(command: Command, settings: HostSettings) -> None:
-    route, host = (
-        read_route(settings.connect, settings.key_file, settings.gateway_key_file),
-        _Host(),
-    )
+    route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
+    host = _Host(route)
     models = [build(ModelSettings, given) for given in command.models]
     launcher = Launcher(models, route, host, build(LogSettings, command.shared).shows_everything)
     command.log_ignored()
@@ -96,6 +98,9 @@ def main() -> None:
             print(make_keys(Path(settings.make_keys).expanduser()))
             return
         start_logging(build(LogSettings, command.shared))
+        if settings.check:
+            print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
+            return
         asyncio.run(_work(command, settings))
     except (SettingsError, LaunchError) as error:
         sys.exit(f"slotpool-worker: {error}")
