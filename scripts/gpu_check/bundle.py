@@ -28,7 +28,7 @@ _GLIBC_MINORS = range(5, 32)  # pip takes only the manylinux tags that it is giv
 _UNUSED = re.compile(
     r"docs|examples|tests|docker|vendor/llama\.cpp/"
     r"(benches|conversion|docs|examples|gguf-py|media|models|pocs|tests|tools/server/tests"
-    r"|ui/(?!apps$|apps/chat$|apps/chat/CMakeLists\.txt$).*)"
+    r"|ui/(?!apps$|apps/chat$|apps/chat/(CMakeLists\.txt|ui\.\w+\.in)$).*)"
 )
 _BACKEND = re.compile(r"vendor/llama\.cpp/ggml/src/ggml-(\w+)")
 _BACKENDS = ("cpu", "cuda", "hip", "vulkan")

@@ -175,7 +175,7 @@ def test_the_pruned_source_keeps_what_is_compiled(folder):
         "ggml/src/ggml-cuda",
         "ggml/src/ggml-opt.cpp",
         "tools/server",
-        "ui/apps/chat",
+        "ui/apps/chat/ui.h.in",
     )
     assert all((tree / path).exists() for path in kept)
     assert not any((tree / path).exists() for path in (".git", "models", "ggml/src/ggml-sycl"))
