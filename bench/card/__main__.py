@@ -14,6 +14,7 @@ from bench.client import BadReply
 from bench.processes import SLOTPOOL
 from bench.rows.simulated import GPU
 from bench.shapes import SHAPES
+from scripts import native
 from tests.simgpu.device import SimulatedGpus
 
 TESTS = Path(__file__).parents[2] / "tests"
@@ -27,6 +28,8 @@ def device_tests() -> list[str]:
 
 
 def _devices() -> None:
+    commit = native.output_of("git", "describe", "--always", "--dirty").strip()
+    print(f"slotpool {commit or 'outside git'}")
     listed = subprocess.run([*SLOTPOOL, "--list-devices"], stdout=subprocess.PIPE, text=True).stdout
     print(listed, end="")
     if not re.search(r"\d MiB free", listed):

@@ -1,7 +1,6 @@
 """What a step takes on this card, as a worker measures it when it loads."""
 
 import ast
-import math
 import re
 from pathlib import Path
 from statistics import linear_regression
@@ -27,15 +26,13 @@ def logged_costs(log: str) -> Costs:
 
 
 def figures(costs: Costs) -> dict[str, float]:
-    """The first three are the settings of tests/simgpu that would imitate this card."""
+    """The first two are the settings of tests/simgpu that would imitate this card."""
     sizes, seconds = zip(*(pair for pair in costs.batches if pair[0] <= _MOST_STREAMS), strict=True)
     line = linear_regression(sizes, seconds)
     return {
         "step_us: a pass": line.intercept * 1e6,
         "token_us: each token in it": line.slope * 1e6,
-        "gb_s: a state to or from the host": 1e-9 / costs.copy_byte
-        if costs.copy_byte
-        else math.inf,
+        "a state's copy to the host, us a MB": costs.copy_byte * 1e12,
         "any such copy, us": costs.copy * 1e6,
         "a batch of a new shape, us": costs.reshape * 1e6,
         "a token's look at a cell, ns": costs.cell * 1e9,
@@ -64,5 +61,5 @@ def measure(model: Path) -> None:
         for name, value in figures(costs).items():
             samples.setdefault(name, []).append(value)
     print(f"{model.name}: logits are finite. Medians of {_LOADS} loads, with the extremes.")
-    print(*(f"{name:36}{spread(values)}" for name, values in samples.items()), sep="\n")
+    print(*(f"{name:38}{spread(values)}" for name, values in samples.items()), sep="\n")
     print(f"The last load: {costs}")

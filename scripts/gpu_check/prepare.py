@@ -22,8 +22,7 @@ _SURVEYS = (
 
 def machine(tree: Path) -> None:
     backend = native.backend()
-    commit = native.output_of("git", "describe", "--always", "--dirty").strip()
-    print(f"slotpool {commit or 'outside git'}, {native.PACKAGE} {native.pinned_version()}")
+    print(f"{native.PACKAGE} {native.pinned_version()}")
     print(f"{platform.platform()}, {native.JOBS} CPUs, Python {platform.python_version()}")
     print(native.compiler().partition("\n")[0] or sys.exit("There is no C++ compiler."))
     print(f"Back end {backend.name}, in {tree.name}: {shlex.join(native.cmake_flags())}")

@@ -42,7 +42,7 @@ def test_step_times_are_read_from_the_log_and_fitted_up_to_64_tokens():
     batches = tuple((n, 4e-3 + n * 50e-6) for n in (1, 2, 16, 64))
     costs = Costs((*batches, (512, 1.0)), cell=3e-9, copy_byte=4e-11)
     assert logged_costs(f"loaded\nworker 0: measured {costs}\nready") == costs
-    assert list(figures(costs).values())[:3] == pytest.approx([4000, 50, 25])
+    assert list(figures(costs).values())[:3] == pytest.approx([4000, 50, 40])
 
 
 def test_the_random_model_does_not_repeat_itself(model):
