@@ -92,8 +92,8 @@ class Rig:
             )
         return commands
 
-    def slotpool(self, shape: Shape, workload: Workload) -> Contender:
-        command = self.slotpool_command(self.model, shape.n_workers, *shape.flags)
+    def slotpool(self, shape: Shape, workload: Workload, *flags: str) -> Contender:
+        command = self.slotpool_command(self.model, shape.n_workers, *shape.flags, *flags)
         return served(OURS, "", [command], warmed(workload, shape))
 
     def peers(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from bench.client import KEYS
 from bench.rig import Rig
 from bench.row import Row
 from bench.rows import (
@@ -15,6 +16,7 @@ from bench.rows import (
     host,
     long_prompt,
     schema,
+    shares,
     simulated,
     streams,
 )
@@ -32,6 +34,9 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "mixed": streams.mixed,
     "embed": embeddings.row,
     "chats": chats.row,
+    "chats-keys": partial(chats.row, keys=KEYS),
+    "flood": shares.flood,
+    "weights": shares.weights,
     "long": long_prompt.row,
     "json": schema.row,
     "edits": edits.row,
@@ -39,6 +44,8 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "routing": gateway.routing,
     "host": host.row,
     **{f"sim-{name}": partial(simulated.row, load) for name, load in _GPU_LOADS.items()},
+    "sim-flood": partial(shares.flood, simulated=True),
+    "sim-weights": partial(shares.weights, simulated=True),
     "sim-rows": simulated.whole_rows,
 }
 # These run only when named: they need a GPU, and a model with an 8B's vocabulary.

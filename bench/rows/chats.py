@@ -1,6 +1,8 @@
 """Chats under one system prompt, on two workers or on two llama-servers."""
 
 import asyncio
+from collections.abc import Sequence
+from itertools import cycle, islice
 from random import Random
 from statistics import mean
 
@@ -16,21 +18,22 @@ _SHAPE = Shape(n_slots=4, n_ctx=4096, n_workers=2)
 _REPLY_TOKENS = 12
 
 
-def row(rig: Rig) -> Row:
+def row(rig: Rig, keys: Sequence[str] = ()) -> Row:
     n_chats, n_turns, n_system, n_user = rig.size((12, 4, 400, 48), (3, 2, 48, 8))
 
-    async def chat(client: Client, system: str, rng: Random) -> list[Reply]:
+    async def chat(client: Client, system: str, rng: Random, key: str) -> list[Reply]:
         messages, replies = [{"role": "system", "content": system}], []
         for _ in range(n_turns):
             messages.append({"role": "user", "content": words(rng, n_user)})
-            reply = await client.post(CHAT, {"messages": messages} | varied(rng, _REPLY_TOKENS))
+            body = {"messages": messages} | varied(rng, _REPLY_TOKENS)
+            reply = await client.post(CHAT, body, key)
             messages.append({"role": "assistant", "content": reply.text})
             replies.append(reply)
         return replies
 
     async def workload(client: Client, rng: Random) -> Sample:
-        system = words(rng, n_system)
-        chats = [chat(client, system, Random(rng.random())) for _ in range(n_chats)]
+        system, callers = words(rng, n_system), islice(cycle(keys or [""]), n_chats)
+        chats = [chat(client, system, Random(rng.random()), key) for key in callers]
         replies = [reply for own in await asyncio.gather(*chats) for reply in own]
         return {
             FIRST_TOKEN: mean(reply.first_token_seconds for reply in replies),
@@ -38,8 +41,10 @@ def row(rig: Rig) -> Row:
             DRAFTS: total(replies, "draft_n_accepted"),
         }
 
+    flags = ("--api-key", ",".join(keys)) if keys else ()
     return Row(
-        f"{n_chats} chats of {n_turns} turns under a {n_system}-token system prompt",
-        [rig.slotpool(_SHAPE, workload), *rig.peers(_SHAPE, workload)],
+        f"{n_chats} chats of {n_turns} turns under a {n_system}-token system prompt"
+        + f", from {len(keys)} keys" * bool(keys),
+        [rig.slotpool(_SHAPE, workload, *flags), *rig.peers(_SHAPE, workload, *flags)],
         [Target(FIRST_TOKEN, 2.5, PEER), Target(COMPUTED, None, PEER)],
     )

@@ -1,0 +1,120 @@
+"""Callers that compete for four slots, on this machine or on the simulated GPU."""
+
+import asyncio
+import tempfile
+import time
+import weakref
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+from bench.client import COMPLETION, KEYS, Client, Json, total
+from bench.hollow_model import write_hollow_model
+from bench.prompts import varied, words
+from bench.report import OURS, PEER, Metric, Target
+from bench.rig import LAYOUTS, Command, Rig, Shape, Workload, served, warmed
+from bench.row import Contender, Row, Sample
+from bench.rows.gpu_loads import PEER_MODES, RATE
+from bench.rows.simulated import GPU
+from bench.shapes import SHAPES
+
+FIRST_TOKEN = Metric("the light key's first token (s)", lower_is_better=True)
+RATIO = Metric("tokens of weight 3 for each of weight 1")
+ERROR = Metric("its distance from 3 (%)", lower_is_better=True)
+_SHAPE = Shape(n_slots=4, n_ctx=4096)
+_ONE_KEY = "slotpool with one key"
+_HEAVY, _LIGHT = KEYS[:2]
+
+
+class _Servers:
+    def __init__(self, rig: Rig, simulated: bool) -> None:
+        self._rig, self._simulated = rig, simulated
+        self._folder = tempfile.TemporaryDirectory()
+        self.title = "simulated GPU: " * simulated
+        self._model, self._env = rig.model, ["env"]
+        if simulated:
+            self._model = write_hollow_model(self.path("thin8b.gguf"), SHAPES["thin-8b"])
+            self._env += map("=".join, GPU.environment.items())
+
+    def path(self, name: str) -> Path:
+        return Path(self._folder.name, name)
+
+    def ours(self, family: str, workload: Workload, *flags: object) -> Contender:
+        return self._serving(
+            family, "", self._rig.slotpool_command(self._model, 1, *flags), workload
+        )
+
+    def peers(self, workload: Workload, *flags: object) -> list[Contender]:
+        [program], modes = self._rig.peer_commands(self._model, 1, *flags), list(LAYOUTS)
+        if self._simulated:
+            program = (self._rig.peer, "-m", self._model, "-dev", "CUDA0", "-t", 1, *flags)
+            modes = list(PEER_MODES)
+        return [self._serving(PEER, mode, (*program, *mode.split()), workload) for mode in modes]
+
+    def _serving(self, family: str, mode: str, command: Command, workload: Workload) -> Contender:
+        contender = served(
+            family, mode, [(*self._env, *command, *_SHAPE.flags)], warmed(workload, _SHAPE)
+        )
+        weakref.finalize(contender, lambda _folder: None, self._folder)  # it needs the files
+        return contender
+
+
+def _ask(rng: Random, n_words: int, n_tokens: int) -> Json:
+    return {"prompt": words(rng, n_words)} | varied(rng, n_tokens)
+
+
+def flood(rig: Rig, simulated: bool = False) -> Row:
+    n_requests, n_tokens = rig.size((24, 256 if simulated else 64), (8, 16))
+    servers, flags = _Servers(rig, simulated), ("--api-key", ",".join(KEYS))
+
+    def beside(key: str) -> Workload:
+        async def workload(client: Client, rng: Random) -> Sample:
+            started = time.perf_counter()
+            asks = [_ask(rng, 16, n_tokens) for _ in range(n_requests)]
+            batch = [await client.start(COMPLETION, ask, _HEAVY) for ask in asks]
+            while sum(call.n_events > 1 for call in batch) < _SHAPE.n_slots:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            light = await client.post(COMPLETION, _ask(rng, 16, 16), key)
+            replies = [light, *[await call.reply() for call in batch]]
+            rate = total(replies, "predicted_n") / (time.perf_counter() - started)
+            return {FIRST_TOKEN: light.first_token_seconds, RATE: rate}
+
+        return workload
+
+    return Row(
+        f"{servers.title}one request beside {n_requests} of another key",
+        [
+            servers.ours(OURS, beside(_LIGHT), *flags),
+            servers.ours(_ONE_KEY, beside(_HEAVY), *flags),
+            *servers.peers(beside(_LIGHT), *flags),
+        ],
+        [Target(FIRST_TOKEN, 20, PEER), Target(RATE, 0.95, _ONE_KEY), Target(RATE, None, PEER)],
+    )
+
+
+def weights(rig: Rig, simulated: bool = False) -> Row:
+    seconds, servers = rig.size(20 if simulated else 45, 2), _Servers(rig, simulated)
+    tables = [
+        f'[[keys]]\nname = "weight-{weight}"\nkey = "{key}"\nweight = {weight}\n'
+        for key, weight in ((_HEAVY, 1), (_LIGHT, 3))
+    ]
+    servers.path("keys.toml").write_text("".join(tables))
+
+    async def workload(client: Client, rng: Random) -> Sample:
+        tokens, deadline = Counter[str](), time.perf_counter() + seconds
+
+        async def keep_asking(key: str, own: Random) -> None:
+            while time.perf_counter() < deadline:
+                reply = await client.post(COMPLETION, _ask(own, 8, own.randint(16, 48)), key)
+                if time.perf_counter() < deadline:
+                    tokens[key] += reply.timing("prompt_n") + reply.timing("predicted_n")
+
+        await asyncio.gather(*(keep_asking(key, Random(rng.random())) for key in KEYS[:2] * 6))
+        ratio = tokens[_LIGHT] / max(tokens[_HEAVY], 1)
+        return {RATIO: ratio, ERROR: max(abs(ratio / 3 - 1) * 100, 0.01)}
+
+    return Row(
+        f"{servers.title}two busy keys of weights 1 and 3",
+        [servers.ours(OURS, workload, "--config", servers.path("keys.toml"))],
+        [Target(ERROR, 10), Target(RATIO, None)],
+    )
