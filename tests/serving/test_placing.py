@@ -2,13 +2,15 @@
 
 import os
 import re
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
-from tests.server import BIN, EXACT, Command, Server
+from tests.dying.test_reload import reload
+from tests.server import BIN, EXACT, Command, Server, eventually
 from tests.simgpu.device import SimulatedGpus
 from tests.tiny import tiny_model
 
@@ -44,7 +46,7 @@ def test_the_measure_is_what_a_load_takes(thin):
     with Server(*flags, env=env) as server:
         assert server.complete(list(range(300, 1500))).ok["tokens_predicted"] == 16
         assert "trying again" not in server.log
-        used = server.metric("slotpool_worker_device_memory_used_bytes") / 2**20
+        used = eventually(lambda: server.metric("slotpool_worker_device_memory_used_bytes")) / 2**20
     assert 4600 < sum(rows["CUDA0"] + rows["CUDA1"]) == pytest.approx(used, abs=80)
 
 
@@ -134,3 +136,28 @@ def test_a_missing_folder_for_slot_files_is_made(tiny_path, tmp_path):
     with Server("-m", tiny_path, "-c", 256, "--slot-save-path", tmp_path / "a" / "b") as server:
         server.post("/slots/0?action=save", filename="one").ok
     assert (tmp_path / "a" / "b" / "one").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (
+            ["--gpus", 0, "-ot", "ffn=CUDA1"],
+            "--override-tensor names CUDA1; choose from CUDA0, CPU",
+        ),
+        (["-sm", "row"], "does not support split buffers"),
+        (["-sm", "tensor", "-fa", "off"], "needs flash attention"),
+    ],
+)
+def test_check_refuses_what_could_not_load(thin, flags, words):
+    env = SimulatedGpus((4000, 4000), computes=False).environment
+    with Command(BIN / "slotpool", "--check", "-m", thin, *flags, env=env) as run:
+        assert (run.wait(), words in run.log) == (1, True), run.log
+
+
+def test_a_reload_never_moves_weights_to_the_cpu(tmp_path):
+    path = write_hollow_model(tmp_path / "m.gguf", SHAPES["thin-8b"])
+    with Server("-m", path, env=SimulatedGpus((3000,), computes=False).environment) as server:
+        write_hollow_model(tmp_path / "new", replace(SHAPES["thin-8b"], n_ff=32768)).replace(path)
+        eventually(reload(server, "does not fit the GPUs beside a context"))
+        assert server.complete().ok["tokens_predicted"] == 16

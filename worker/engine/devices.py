@@ -107,8 +107,12 @@ def device_named(name: str) -> Pointer:
     return handle
 
 
-def buffer_type_named(name: str) -> Pointer:
-    types = map(ggml("backend_dev_buffer_type", c_void_p, c_void_p), _handles())
+def buffer_type_named(name: str, gpus: Sequence[str]) -> Pointer:
+    """Of these GPUs, or of a device that is none."""
+    kind_of = ggml("backend_dev_type", c_int, c_void_p)
+    others = [handle for handle in _handles() if kind_of(handle) not in (_DISCRETE, _INTEGRATED)]
+    handles = [*map(device_named, gpus), *others]
+    types = map(ggml("backend_dev_buffer_type", c_void_p, c_void_p), handles)
     by_name = {ggml("backend_buft_name", c_char_p, c_void_p)(kind).decode(): kind for kind in types}
     if name not in by_name:
         raise EngineError(f"--override-tensor names {name}; choose from {', '.join(by_name)}")

@@ -29,5 +29,5 @@ def tensor_overrides(settings: ModelSettings, placement: Placement) -> Any:
         if moved := [re.escape(matrix) for matrix, gpu in offload.moved if gpu == index]:
             pairs.append((rf"^({'|'.join(moved)})\.", device))
     pairs += [(EXPERTS, "CPU")] * offload.experts_on_cpu
-    entries = [(pattern.encode(), devices.buffer_type_named(name)) for pattern, name in pairs]
+    entries = [(pattern.encode(), devices.buffer_type_named(name, own)) for pattern, name in pairs]
     return c_array(_Override, [*entries, (None, None)]) if entries else None

@@ -16,7 +16,6 @@ from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.launcher.visibility import isolated
 from worker.models.held import release
-from worker.settings.model import SplitMode
 from worker.settings.spec import GatewayAddress, HeldFile, Spec
 
 log = logging.getLogger("slotpool")
@@ -93,8 +92,16 @@ class Crew:
         layouts: Sequence[Layout] = [seat.layout for seat in self._seats]
         if _bytes_of(new) != _bytes_of(old):
             free, own = await self._free(self._seats), self._taken(self._seats)
+            at_start = {gpu.name: gpu.free for gpu in self._around.gpus}
             rooms = {name: free[name] + own[name] for name in own}
+            rooms = {name: min(n, at_start.get(name, n)) for name, n in rooms.items()}
             layouts = await self._fitted(replace(demand, n_ctx=n_ctx), held, self._seats, rooms)
+            pairs = zip(layouts, self._seats, strict=True)
+            if any(layout.offload.spills > seat.layout.offload.spills for layout, seat in pairs):
+                raise LaunchError(
+                    f"{new.path} does not fit the GPUs beside a context of {n_ctx}:"
+                    " it needs a restart"
+                )
         # While a lone worker drains, nothing new can start. Its streams can move instead.
         same = [[header.fingerprint for header in (f.header, *f.adapters)] for f in (old, new)]
         lone = len(layouts) == 1 and same[0] == same[1]
@@ -123,8 +130,6 @@ class Crew:
         placement = isolated(())
         if seat:
             offload, (cpus, threads) = seat.layout.offload, seat.cores
-            if settings.split_mode in (SplitMode.ROW, SplitMode.TENSOR):  # our shares count layers
-                offload = replace(offload, shares=settings.tensor_split)
             placement = isolated(seat.layout.gpus, seat.layout.draft_gpus)
             placement = replace(placement, offload=offload, cores=cpus, threads=threads)
         id = seat.id if seat else TOKENIZER

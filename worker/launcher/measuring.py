@@ -9,7 +9,7 @@ from worker.engine.native import EngineError
 from worker.launcher.facts import Gpu, LaunchError
 from worker.launcher.placement.layout import Demand, Footprint, Layout
 from worker.launcher.visibility import isolated, name_among
-from worker.settings.model import LoadMode, SplitMode
+from worker.settings.model import LoadMode, SplitMode, Switch
 from worker.settings.spec import GatewayAddress, HeldFile, Spec
 
 _MOST_CELLS = 2**22  # even a hollow cache keeps a record of each cell
@@ -37,7 +37,9 @@ class Measurer:
 
     def _ask(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
         settings, files, sizes = demand.settings, demand.files, layout.sizes
-        if settings.split_mode in (SplitMode.ROW, SplitMode.TENSOR):  # their buffers name no device
+        if settings.split_mode is SplitMode.TENSOR and layout.gpus:  # its buffers name no device
+            if settings.flash_attention is Switch.OFF:
+                raise LaunchError("--split-mode tensor needs flash attention; leave out -fa off")
             settings = replace(settings, split_mode=SplitMode.LAYER)
         scale = -(-sizes.n_ctx_total // _MOST_CELLS)
         sizes = replace(sizes, n_ctx_total=sizes.n_ctx_total // scale)

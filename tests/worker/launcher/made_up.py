@@ -51,6 +51,8 @@ def measure(demand, layout):
         weights[layout.all_gpus.index(gpu)] += GIB
     mask = 2 * sizes.n_ubatch * (sizes.n_ctx_total if sizes.unified else sizes.n_ctx)
     usage = [Footprint(w, c, 100 * MIB + mask) for w, c in zip(weights, cache, strict=True)]
+    busy = {-1 % len(usage), device_of(N_LAYERS)}
+    usage = [used if used.weights or n in busy else Footprint() for n, used in enumerate(usage)]
     return (*usage[:-1], replace(usage[-1], mapped=weights[-1]))
 
 

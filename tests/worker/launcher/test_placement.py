@@ -200,3 +200,34 @@ def test_whatever_is_placed_leaves_each_workers_margin(free, models, n_workers, 
     for own in arrangement.workers:
         assert len({layout.sizes.n_ctx for layout in own}) == 1
         assert len(own) == (n_workers or len(own))
+
+
+def test_an_integrated_gpu_shares_the_hosts_memory():
+    arrangement = arranged(cards(100, integrated=True), demand(), ram=100)
+    [[layout]], left = arrangement.workers, dict(arrangement.left)
+    assert left[HOST] < 100 * GIB - layout.usage["CUDA0"].own < 60 * GIB
+    assert left[HOST] > 30 * GIB
+    carved_out = arranged(cards(96, integrated=True), demand(model(60)), ram=16)
+    assert dict(carved_out.left)[HOST] > 15 * GIB
+
+
+def test_copies_of_a_small_model_do_not_push_a_large_one_off_the_gpus():
+    small, large = arranged(FOUR[:3], demand(model(14)), demand(model(38))).workers
+    assert (labels(small), labels(large), large[0].offload.spills) == (["0"], ["1,2"], False)
+
+
+def test_there_are_no_more_copies_than_the_ram_holds():
+    assert labels(workers(FOUR, kv_offload=False, n_ctx=131072, ram=40)) == ["0", "1"]
+
+
+def test_a_gpu_with_no_share_gets_nothing():
+    for free in (0.5, 24):
+        [layout] = workers(cards(24, free), model(38), tensor_split=(1.0, 0.0))
+        assert (layout.offload.spills, layout.usage["CUDA1"].weights) == (True, 0)
+
+
+def test_the_split_modes_are_placed_as_llama_cpp_runs_them():
+    pair = {"devices": ("CUDA0", "CUDA1"), "main_gpu": 1}
+    assert labels(workers(cards(24, 24), model(38), split_mode=SplitMode.NONE, **pair)) == ["1"]
+    [layout] = workers(cards(24, 12), split_mode=SplitMode.TENSOR, **pair)
+    assert (layout.offload.shares, layout.usage["CUDA1"].own <= 11 * GIB) == ((1, 1), True)

@@ -11,6 +11,7 @@ from worker.launcher.placement.sizes import PAGE, n_parts, trained_ctx
 from worker.settings.model import CacheType, ModelSettings
 from worker.settings.values import AUTO
 
+_GPUS = "too little GPU memory"
 Attempt = Callable[[ModelSettings], Layout | None]  # the first worker, if such flags fit
 
 
@@ -19,7 +20,7 @@ def gpu_shortage(layout: Layout, free: Mapping[str, int]) -> str:
         f"{in_words(layout.usage[name].own)} on {name}, which has {in_words(max(n, 0))} free"
         for name, n in free.items()
     )
-    return f"too little GPU memory: with {_cache(layout)}, a worker needs {needs}"
+    return f"{_GPUS}: with {_cache(layout)}, a worker needs {needs}"
 
 
 def host_shortage(layouts: Sequence[Layout], needed: int, machine: Machine) -> str:
@@ -34,10 +35,12 @@ def host_shortage(layouts: Sequence[Layout], needed: int, machine: Machine) -> s
 def refusal(demand: Demand, shortage: str, attempt: Attempt) -> str:
     working = " or ".join(_remedies(demand.settings, attempt))
     remedy = f"It fits with {working}" if working else "Take a smaller model or quantization"
-    return (
-        f"{demand.settings.name} does not fit; {shortage}. {remedy}."
-        " --fit off tries to load it as it is."
+    anyway = (
+        "--fit off tries to load it as it is"
+        if shortage.startswith(_GPUS)
+        else "With --fit off --no-repack, it is read from disk as it runs"
     )
+    return f"{demand.settings.name} does not fit; {shortage}. {remedy}. {anyway}."
 
 
 def _remedies(settings: ModelSettings, attempt: Attempt) -> Iterator[str]:

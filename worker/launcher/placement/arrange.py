@@ -32,7 +32,7 @@ class _Misfit(Exception):
 def arrange(demands: Sequence[Demand], machine: Machine, measure: Measure) -> Arrangement:
     """Raises LaunchError for a model that cannot fit, with flags that were seen to."""
     try:
-        return _Ledger(machine, measure).arrange(demands)
+        return _best(demands, machine, measure)
     except _Misfit as misfit:
         demand, left = misfit.demand, misfit.left
 
@@ -46,15 +46,44 @@ def arrange(demands: Sequence[Demand], machine: Machine, measure: Measure) -> Ar
         raise LaunchError(advice.refusal(demand, misfit.shortage, attempt)) from None
 
 
+def _best(demands: Sequence[Demand], machine: Machine, measure: Measure) -> Arrangement:
+    """Smaller models do without further copies, if those would push the largest off the GPUs."""
+    largest = max(demands, key=_size)
+    single = [
+        d
+        if d is largest
+        else replace(d, settings=replace(d.settings, workers=d.settings.workers or 1))
+        for d in demands
+    ]
+    found, misfits = [], []
+    for choice in (demands, single)[: len(demands)]:
+        try:
+            found.append(_Ledger(machine, measure).arrange(choice))
+        except _Misfit as misfit:
+            misfits.append(misfit)
+            continue
+        if not any(layout.offload.spills for own in found[-1].workers for layout in own):
+            return found[-1]
+    if not found:
+        raise misfits[-1]
+    return found[0]
+
+
+def _size(demand: Demand) -> int:
+    return demand.files.header.weights_bytes
+
+
 class _Ledger:
     def __init__(self, machine: Machine, measure: Measure) -> None:
         self._gpus, self._measure = machine.gpus, measure
         self._free = machine.free  # less each seated worker's bytes and margins
         self._margins = Counter[str]()
+        # An integrated GPU's last so many bytes are the host's too.
+        self._shared = {g.name: min(g.free, machine.free_ram) for g in self._gpus if g.integrated}
 
     def arrange(self, demands: Sequence[Demand]) -> Arrangement:
         """The largest model comes last, as it is the one to take more GPUs or to spill."""
-        order = sorted(range(len(demands)), key=lambda n: demands[n].files.header.weights_bytes)
+        order = sorted(range(len(demands)), key=lambda n: _size(demands[n]))
         workers = {n: self._seat(demands[n]) for n in order}
         waiting = Counter(name for own in workers.values() for each in own for name in each.usage)
         self._margins[HOST] = int(max(self._free[HOST], 0) * (1 - _HOST_SHARE))
@@ -67,7 +96,7 @@ class _Ledger:
         return Arrangement(placed, tuple(left.items()), tuple(warnings))
 
     def _seat(self, demand: Demand) -> list[Layout]:
-        """A group with no room is passed over, if another has some."""
+        """A group with no room is passed over, and so is a copy that the RAM has no room for."""
         settings, before = demand.settings, self._left()
         distinct = self._groups(demand)
         while True:
@@ -75,26 +104,28 @@ class _Ledger:
             groups = [distinct[n % len(distinct)] for n in range(n_workers)]
             sharers = Counter(gpu for group in groups for gpu in self._all_gpus(demand, group))
             tried = {group: self._smallest(demand, group, sharers) for group in groups}
+            layouts = [tried[group][0] for group in groups]
             roomy = [group for group in distinct if group not in tried or tried[group][1]]
-            if roomy == distinct or not settings.refuses_misfits:
+            own = sum(layout.usage[HOST].own for layout in layouts)
+            mapped = max(layout.usage[HOST].mapped for layout in layouts)
+            # Mapped weights can be read from the file again and again, if the user chooses that.
+            our_choice = settings.n_gpu_layers == AUTO and any(x.offload.spills for x in layouts)
+            has_ram = own + mapped * our_choice <= before.free_ram
+            if (roomy == distinct and has_ram) or not settings.refuses_misfits:
                 break
-            if not roomy or demand.groups:
+            if roomy != distinct and (not roomy or demand.groups):
                 layout = next(layout for layout, fits in tried.values() if not fits)
                 free = {gpu.name: self._free[gpu.name] // sharers[gpu] for gpu in layout.all_gpus}
                 raise _Misfit(demand, advice.gpu_shortage(layout, free), before)
-            distinct = roomy
-        layouts = [tried[group][0] for group in groups]
+            if roomy == distinct and (n_workers == 1 or settings.workers or demand.groups):
+                raise _Misfit(demand, advice.host_shortage(layouts, own + mapped, before), before)
+            distinct = distinct[:-1] if roomy == distinct else roomy
         for layout in layouts:
-            self._take({name: used.own for name, used in layout.usage.items()})
             margins = {gpu.name: self._margin(demand, gpu) for gpu in layout.all_gpus}
-            self._take(margins)
+            self._take(
+                {name: used.own + margins.get(name, 0) for name, used in layout.usage.items()}
+            )
             self._margins.update(margins)
-        # Mapped weights can be read from the file again and again, but only a user may choose that.
-        mapped = max(layout.usage[HOST].mapped for layout in layouts)
-        chosen_for_them = settings.n_gpu_layers == AUTO and any(x.offload.spills for x in layouts)
-        if self._free[HOST] < mapped * chosen_for_them and settings.refuses_misfits:
-            needed = before.free_ram - self._free[HOST] + mapped
-            raise _Misfit(demand, advice.host_shortage(layouts, needed, before), before)
         self._take({HOST: mapped})
         return layouts
 
@@ -117,7 +148,7 @@ class _Ledger:
     def _smallest(self, demand: Demand, group: Group, sharers: Counter[Gpu]) -> tuple[Layout, bool]:
         """And whether it fits. What the flags demand may use up the margin."""
         free = {gpu.name: self._free[gpu.name] // n for gpu, n in sharers.items()}
-        rooms = {gpu.name: free[gpu.name] - self._margin(demand, gpu) for gpu in sharers}
+        rooms = {g.name: max(free[g.name] - self._margin(demand, g), 0) for g in sharers}
         fitter = self._fitter(demand, group, rooms)
         if fitter.fits(whole := fitter.whole()):
             return whole, True
@@ -138,7 +169,7 @@ class _Ledger:
     def _grown(self, demand: Demand, old: Layout, waiting: Counter[str]) -> Layout:
         """It gets as much of what is left on a device as each worker that still waits there."""
         rooms = {
-            name: used.own + max(self._free[name], 0) // waiting[name]
+            name: used.own + max(self._free[name], 0) // (waiting[name] + (name in self._shared))
             for name, used in old.usage.items()
         }
         waiting.subtract(rooms.keys())
@@ -148,7 +179,10 @@ class _Ledger:
 
     def _take(self, n_bytes: Mapping[str, int]) -> None:
         for name, n in n_bytes.items():
+            before, shared = self._free[name], self._shared.get(name)
             self._free[name] -= n
+            if shared is not None:
+                self._free[HOST] -= min(before, shared) - min(before - n, shared)
 
     def _left(self) -> Machine:
         gpus = tuple(replace(gpu, free=self._free[gpu.name]) for gpu in self._gpus)

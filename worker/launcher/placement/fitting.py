@@ -28,7 +28,7 @@ class Fitter:
     def whole(self, n_tokens: int = 0) -> Layout:
         """The smallest worker that the flags allow, with no weights moved. It may not fit."""
         settings, header = self.demand.settings, self.demand.files.header
-        offload = Offload(max(settings.n_gpu_layers, -1), settings.tensor_split)
+        offload = Offload(max(settings.n_gpu_layers, -1), self._given_shares)
         spills = layers.n_offloaded(header, offload) <= header.n_layer
         offload = self._spread(replace(offload, spills=spills and bool(self.gpus)))
         layouts = []
@@ -43,7 +43,7 @@ class Fitter:
         settings, header = self.demand.settings, self.demand.files.header
         if settings.n_gpu_layers != AUTO or not self._by_layers:
             return None
-        base = Offload(-1, settings.tensor_split, layers.has_experts(header), spills=True)
+        base = Offload(-1, self._given_shares, layers.has_experts(header), spills=True)
 
         def with_layers(n: int) -> Layout:
             return self._dealt(sizes, self._spread(replace(base, n_layers=n)))
@@ -69,7 +69,15 @@ class Fitter:
 
     @property
     def _deals(self) -> bool:
-        return len(self.gpus) > 1 and not self.demand.settings.tensor_split
+        return len(self.gpus) > 1 and not self._given_shares
+
+    @property
+    def _given_shares(self) -> tuple[float, ...]:
+        """Split tensors come in equal parts."""
+        given = self.demand.settings.tensor_split or (1.0,) * len(self.gpus) * (not self._by_layers)
+        return (
+            (*given, *[0.0] * len(self.gpus))[: len(self.gpus)] if given and self.gpus[1:] else ()
+        )
 
     def _measured(self, sizes: Sizes, offload: Offload) -> Layout:
         layout = Layout(self.gpus, self.draft_gpus, sizes, offload)
@@ -129,7 +137,7 @@ class Fitter:
         a_layer = sum(used.weights + used.cache for used in base.measured[:n]) / sum(shares)
         widest = max(range(n), key=lambda gpu: gaps[gpu] if shares[gpu] else -1)
         for gpu in set(range(n)) - {widest}:
-            n_moved = min(gaps[gpu] // a_layer, shares[widest])
+            n_moved = min(gaps[gpu] // max(a_layer, 1), shares[widest])
             shares[gpu] += n_moved
             shares[widest] -= n_moved
         other = self._measured(base.sizes, replace(base.offload, shares=tuple(shares)))
@@ -140,6 +148,8 @@ class Fitter:
         """Fill the room that is left with matrices from the CPU."""
         header, base = self.demand.files.header, layout.offload
         waiting, rooms = layers.on_the_cpu(header, base), self._slack(layout)[: len(self.gpus)]
+        for gpu, share in enumerate(self._given_shares):
+            rooms[gpu] *= bool(share)
         for _ in range(_PACKING_TRIES):
             if not (placed := layers.pack(waiting, rooms)):
                 break

@@ -69,6 +69,10 @@ def group_gpus(
         raise LaunchError(f"a worker needs {size} GPUs of those chosen, but {_offer(gpus)}")
     if not usable:
         return [()]
+    if size > 1 and settings.split_mode is SplitMode.NONE:  # llama.cpp uses only the main one
+        if (main := settings.main_gpu or 0) >= size:
+            raise LaunchError(f"--main-gpu names number {main}, but a worker has {size} GPUs")
+        return [(group[main],) for group in _in_turn(usable, size)]
     if size:
         return _in_turn(usable, size)
     usable = [gpu for gpu in usable if rooms[gpu.name] > 0] or usable
