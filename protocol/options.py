@@ -24,6 +24,7 @@ class Option:
     parse: Callable[[str], Any] | None = None
     repeats: bool = False  # whether each use of the flag adds to a tuple
     is_path: bool = False  # if so, ~ is expanded, and a config file's own folder is the base
+    is_secret: bool = False  # if so, no error quotes it
 
     @property
     def spellings(self) -> list[str]:

@@ -11,10 +11,14 @@ log = logging.getLogger("slotpool")
 
 
 async def run_until_signal(
-    launcher: Launcher, drain: Callable[[], Awaitable[None]], *others: Callable[[], Awaitable[None]]
+    launcher: Launcher,
+    drain: Callable[[], Awaitable[None]],
+    *others: Callable[[], Awaitable[None]],
+    on_hangup: Callable[[], bool] = lambda: True,
 ) -> None:
     """SIGHUP reloads. SIGTERM or SIGINT drains, and a second one cuts the drain short.
 
+    `on_hangup` is called first at every SIGHUP, and says whether to replace the processes.
     Raises the first error of the launch or of the `others`. The caller stops the launcher.
     """
     heard: asyncio.Queue[int] = asyncio.Queue()
@@ -28,14 +32,14 @@ async def run_until_signal(
 
     async def obey() -> None:
         while await heard.get() == signal.SIGHUP:
-            if launch.done():
+            if on_hangup() and launch.done():
                 log.info("reloading, one process at a time")
                 tasks.add(asyncio.create_task(launcher.roll()))
         draining = asyncio.ensure_future(drain())
         draining.add_done_callback(lambda _: heard.put_nowait(signal.SIGTERM))
         tasks.add(draining)
         while await heard.get() == signal.SIGHUP:
-            pass
+            on_hangup()
 
     tasks.add(obeying := asyncio.create_task(obey()))
     try:

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from worker.settings.config import read_config
 from worker.settings.flags import Flags, Given, SettingsError, build
 from worker.settings.logs import LogSettings
 from worker.settings.model import ModelSettings
+from worker.settings.toml_file import TomlFile
 
 log = logging.getLogger("slotpool")
 
@@ -21,6 +21,7 @@ class Command(NamedTuple):
     shared: Given
     models: list[Given]  # each on top of the shared values
     ignored: list[str]
+    config: TomlFile | None = None
 
     def log_ignored(self) -> None:
         if self.ignored:
@@ -41,24 +42,26 @@ def read_command(
     inherited = flags.from_environment(environment)
     if _names_a_model(typed):  # -m must not be read as a file of a repository in the environment
         inherited = {key: value for key, value in inherited.items() if key not in _SOURCES}
-    if not (path := typed.get((own, "config"))):
-        shared = inherited | typed
-        return Command(shared, [shared] if _names_a_model(shared) else [], flags.ignored)
-    top, tables = read_config(path, flags, (own, LogSettings))
-    shared = {key: value for key, value in inherited.items() if key not in _SOURCES} | top | typed
+    path = typed.get((own, "config"))
+    file = TomlFile.read(path) if path else None
+    top, tables = read_config(file, flags, (own, LogSettings)) if file else ({}, [])
+    if tables or _names_a_model(top):
+        inherited = {key: value for key, value in inherited.items() if key not in _SOURCES}
+    shared = inherited | top | typed
+    if not (file and tables):
+        return Command(shared, [shared] if _names_a_model(shared) else [], flags.ignored, file)
     if _names_a_model(shared):
         raise SettingsError(f"with --config, name each model in a [[models]] table of {path}")
-    for index, table in enumerate(tables):
-        if not _names_a_model(table):
-            raise SettingsError(f"{path}: models[{index}] needs the key model or hf-repo")
-    models = [shared | table for table in tables]
-    settings = [build(ModelSettings, model) for model in models]
-    for name, n in Counter(
-        name for each in settings for name in {each.name, *each.aliases}
-    ).items():
-        if n > 1:
-            raise SettingsError(f"{path}: alias: two models are called {name!r}; give each its own")
-    return Command(shared, models, flags.ignored)
+    models, taken = [shared | table for table in tables], set[str]()
+    for index, model in enumerate(models):
+        if not _names_a_model(model):
+            raise file.error(f"models[{index}] needs the key model or hf-repo", "models", index)
+        settings = build(ModelSettings, model)
+        if twice := taken & (names := {settings.name, *settings.aliases}):
+            problem = f"alias: two models are called {min(twice)!r}; give each its own"
+            raise file.error(problem, "models", index, "alias")
+        taken |= names
+    return Command(shared, models, flags.ignored, file)
 
 
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:

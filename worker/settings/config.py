@@ -1,40 +1,43 @@
-"""A TOML file that lists models. Its keys are the flags, without their leading dashes."""
+"""A config file. Its keys are the flags, without their leading dashes."""
 
 import json
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from worker.settings.flags import Flags, Given, SettingsError
+from worker.settings.toml_file import TomlFile
 
 VERSION = 1
 
 Barred = tuple[type, ...]
 
 
-def read_config(path: str, flags: Flags, shared_only: Barred) -> tuple[Given, list[Given]]:
+def read_config(file: TomlFile, flags: Flags, shared_only: Barred) -> tuple[Given, list[Given]]:
     """The file's top-level values, and each model's. A model may set no field of `shared_only`."""
-    try:
-        file = Path(path).expanduser().absolute()
-        document = tomllib.loads(file.read_text("utf-8-sig"))
-    except (OSError, RuntimeError, UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise SettingsError(f"--config {path}: {error}") from None
-    if (version := document.pop("version", VERSION)) not in (VERSION, str(VERSION)):
-        raise SettingsError(f"{path}: version is {version!r}; this release reads {VERSION}")
-    tables = document.pop("models", None)
-    if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
-        raise SettingsError(f"{path}: models: give each model a [[models]] table")
+    top = {key: value for key, value in file.document.items() if key not in ("models", "keys")}
+    if (version := top.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+        raise file.error(f"version is {version!r}; this release reads {VERSION}", "version")
     models = [
-        _read_table(table, f"{path}: models[{index}].", file.parent, flags, shared_only)
-        for index, table in enumerate(tables)
+        _read_table(table, file, flags, shared_only, "models", index)
+        for index, table in enumerate(tables_of(file, "models"))
     ]
-    return _read_table(document, f"{path}: ", file.parent, flags, ()), models
+    return _read_table(top, file, flags, ()), models
+
+
+def tables_of(file: TomlFile, name: str) -> list[dict[str, Any]]:
+    if (tables := file.document.get(name)) is None:
+        return []
+    if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
+        raise file.error(f"{name}: give each {name.removesuffix('s')} a [[{name}]] table", name)
+    return tables
 
 
 def _read_table(
-    table: Mapping[str, Any], where: str, folder: Path, flags: Flags, barred: Barred
+    table: Mapping[str, Any], file: TomlFile, flags: Flags, barred: Barred, *place: str | int
 ) -> Given:
+    folder = Path(file.path).expanduser().absolute().parent
+    where = "{}[{}].".format(*place) if place else ""
     given: Given = {}
     for key, value in table.items():
         name = key.lstrip("-").replace("_", "-")
@@ -49,7 +52,7 @@ def _read_table(
             if any(owner in barred for owner, _ in given):
                 raise SettingsError("this is for the whole server; move it above the first model")
         except SettingsError as error:
-            raise SettingsError(f"{where}{key}: {error}") from None
+            raise file.error(f"{where}{key}: {error}", *place, key) from None
     return given
 
 

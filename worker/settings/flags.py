@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,12 +68,18 @@ class Flags:
     def from_arguments(self, arguments: Sequence[str]) -> Given:
         given: Given = {}
         waiting = list(reversed(arguments))
+        secret = ""  # the last flag, if its value was one
         while waiting:
             flag, attached, text = waiting.pop().partition("=")
             flag = flag.replace("_", "-") if flag.startswith("--") else flag
             if flag in PRESETS and not attached:
                 waiting += reversed(PRESETS[flag])
                 continue
+            if secret and not (self.knows(flag) or flag.startswith("--")):  # it may be a second key
+                raise SettingsError(
+                    f"what follows the value of {secret} is not a flag; join keys with commas"
+                )
+            secret = flag if flag in self._by_flag and self._field(flag).option.is_secret else ""
             if not attached and self._takes_value(flag):
                 if flag in _VALUE_IS_OPTIONAL and (not waiting or waiting[-1][:1] == "-"):
                     waiting.append("on")
@@ -127,9 +134,19 @@ class Flags:
         return help_text(self._fields)
 
 
+def read_text(path: Path) -> str:
+    """A pipe has its text only once, and SIGHUP reads every file again."""
+    return path.read_text("utf-8-sig") if path.is_file() else _read_pipe(path)
+
+
+@cache
+def _read_pipe(path: Path) -> str:
+    return path.read_text("utf-8-sig")
+
+
 def _read(source: str, path: str) -> str:
     try:
-        return Path(_locate(path, "")).read_text("utf-8-sig")
+        return read_text(Path(_locate(path, "")))
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"{source}: cannot read {path}: {error}") from None
 
@@ -147,7 +164,10 @@ def _put(given: Given, field: Declared, source: str, text: str, folder: str = ""
         text.encode()  # bytes that are not UTF-8 could not be handed to a worker
         value = field.option.bounded(_convert(field, text))
     except ValueError as error:
-        raise SettingsError(f"{source} {textwrap.shorten(text, 80)!r}: {error}") from None
+        if not field.option.is_secret:
+            raise SettingsError(f"{source} {textwrap.shorten(text, 80)!r}: {error}") from None
+        problem = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        raise SettingsError(f"{source}: {problem}") from None
     key, value = (
         (field.owner, field.name),
         _locate(value, folder) if field.option.is_path else value,
