@@ -13,6 +13,7 @@ from aiohttp import web
 
 from gateway.generation.defaults import fault_in_defaults
 from gateway.http.app import make_app
+from gateway.http.request_log import without_bad_headers
 from gateway.pool.errors import Unavailable
 from gateway.routes.call import Service
 from gateway.routes.table import ROUTES
@@ -37,6 +38,7 @@ class StartError(Exception):
 class Server:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.settings
+        logging.getLogger("aiohttp.server").addFilter(without_bad_headers)
         self._runner = web.AppRunner(
             make_app(service, ROUTES),
             access_log=None,
@@ -60,7 +62,7 @@ class Server:
                     "it is already in use; choose another with --port" if in_use else error.strerror
                 )
                 raise StartError(f"cannot listen on {host} port {settings.port}: {why}") from None
-            if not (_is_local(host) or settings.api_keys or settings.file_keys):
+            if not (_is_local(host) or self._service.keyring.needs_key):
                 log.warning(
                     "listening on %s with no --api-key: anyone who reaches it can use it", host
                 )
@@ -104,9 +106,7 @@ class Server:
                 "serving %s on %d worker(s), with up to %d tokens a slot",
                 *(model.name, len(model.pool.workers), model.info.n_ctx),
             )
-        options = ' -H "Authorization: Bearer $KEY"' * bool(
-            self._settings.api_keys + self._settings.file_keys
-        )
+        options = ' -H "Authorization: Bearer $KEY"' * self._service.keyring.needs_key
         if isinstance(address := self._runner.addresses[0], str):
             options += f" --unix-socket {address}"
         print(f"slotpool is ready at {self._url()}. Try:")

@@ -29,10 +29,15 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _keys(text: str) -> tuple[str, ...]:
-    """Separated by commas or lines. With none, the server would be open by mistake."""
+def _filed_keys(text: str) -> tuple[str, ...]:
+    """Separated by commas or lines."""
     lines = [line for line in text.splitlines() if not line.strip().startswith("#")]
-    if not (keys := comma_list(",".join(lines))):
+    return comma_list(",".join(lines))
+
+
+def _keys(text: str) -> tuple[str, ...]:
+    """With none, the server would be open by mistake."""
+    if not (keys := _filed_keys(text)):
         raise ValueError("it holds no key")
     return keys
 
@@ -56,9 +61,12 @@ def _prefix(text: str) -> str:
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
     config: Annotated[
-        str, Option("a TOML file that lists several models", "--config", is_path=True)
+        str, Option("a TOML file that lists models or keys", "--config", is_path=True)
     ] = ""
     check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
+    make_key: Annotated[
+        str | None, Option("print a new key of this name and its table, and exit", "--make-key")
+    ] = None
     hosts: Annotated[
         tuple[str, ...],
         Option(
@@ -87,6 +95,7 @@ class ServerSettings:
             "keys that clients must give",
             "--api-key",
             env="LLAMA_API_KEY",
+            is_secret=True,
             parse=_keys,
             repeats=True,
         ),
@@ -97,7 +106,8 @@ class ServerSettings:
             "a file of such keys, one a line",
             file_flags="--api-key-file",
             env="LLAMA_ARG_API_KEY_FILE",
-            parse=_keys,
+            is_secret=True,
+            parse=_filed_keys,
             repeats=True,
         ),
     ] = ()
@@ -107,6 +117,7 @@ class ServerSettings:
             "key for the routes that change the server",
             "--admin-key",
             env="SLOTPOOL_ADMIN_KEY",
+            is_secret=True,
             parse=_keys,
             repeats=True,
         ),
@@ -180,6 +191,10 @@ class ServerSettings:
     allowed_keys: Annotated[
         str, Option("a folder of the workers' public keys", "--allowed-keys", is_path=True)
     ] = ""
+
+    @property
+    def unnamed_keys(self) -> tuple[str, ...]:
+        return self.api_keys + self.file_keys + self.admin_keys
 
 
 @dataclass(frozen=True, slots=True)

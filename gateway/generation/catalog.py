@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gateway.chat.chat import Chat
+from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
@@ -89,19 +90,23 @@ class Catalog:
                 self._served.setdefault(name, Served(pool, self._offers.get(name, self._fallback)))
         return self._served.values()
 
-    def find(self, name: str, purpose: Purpose | None = None) -> Served:
+    def allowed(self, caller: Caller) -> list[Served]:
+        return [model for model in self.models if caller.may_use(model.name, *model.offer.aliases)]
+
+    def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> Served:
         """With one model, any name is served. With none given, the first that fits the route."""
-        models = list(self.models)
+        models, allowed = list(self.models), self.allowed(caller)
         if not models:
             raise ApiError(503, "no worker has joined yet")
+        listed = ", ".join(model.name for model in allowed) or "those that have yet to join"
         if name and len(models) > 1:
-            named = [model for model in models if name == model.name or name in model.offer.aliases]
-            if not named:
-                listed = ", ".join(model.name for model in models)
+            models = [m for m in models if name == m.name or name in m.offer.aliases]
+            if not models:
                 raise ApiError(
                     404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
                 )
-            models = named
+        if not (models := [model for model in models if model in allowed]):
+            raise ApiError(403, f"model: this key may not use it; choose from {listed}", "model")
         for model in sorted(models, key=Served.has_left) if len(models) > 1 else models:
             if purpose is None or model.purpose is purpose:
                 return model

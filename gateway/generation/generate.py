@@ -48,7 +48,7 @@ async def generating(
     if generation.guide and not body.grammar:  # the request's schema replaces --grammar
         generation = replace(generation, params=replace(generation.params, grammar=""))
     await _check_grammar(generation, use)
-    tasks, pin = _tasks(body, generation, served), _pin(body.id_slot, generation, served)
+    tasks, pin = _tasks(body, generation, use), _pin(body.id_slot, generation, served)
     with use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
         yield request, [Choice(job, generation.parser()) for job in request.jobs]
 
@@ -70,7 +70,8 @@ async def _check_grammar(generation: Generation, use: ModelUse) -> None:
         raise invalid(field, str(error)) from None
 
 
-def _tasks(body: GenerationBody, generation: Generation, served: Served) -> list[Completion]:
+def _tasks(body: GenerationBody, generation: Generation, use: ModelUse) -> list[Completion]:
+    served = use.served
     if len(generation.prompts) * body.n > limits.TASKS:
         raise invalid("n", f"prompts times choices is over the limit of {limits.TASKS}")
     keep = list(generation.keep_tokens)
@@ -90,7 +91,7 @@ def _tasks(body: GenerationBody, generation: Generation, served: Served) -> list
                 guide=generation.guide,
                 keep_tokens=pack(keep),
                 scales=scales,
-                salt=body.cache_salt,
+                salt=use.caller.salt(body.cache_salt),
                 score_output=generation.score_output or params.n_probs > 0,
                 score_prompt=generation.score_prompt,
             )

@@ -1,31 +1,32 @@
 """Who may call: keys, and pages from other origins."""
 
-import hmac
 import re
 
 from aiohttp import web
 
+from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access
+from gateway.http.keyring import Keyring
 from gateway.settings import ServerSettings
 
 _EXPOSED = "X-Request-Id, Retry-After"
 _ADDRESS = re.compile(r"(localhost|[\d.]+|\[[\da-fA-F:]+\])(:\d+)?")
 
 
-def check_access(request: web.Request, access: Access, settings: ServerSettings) -> None:
+def check_access(
+    request: web.Request, access: Access, settings: ServerSettings, keyring: Keyring
+) -> Caller:
     if access is Access.OPEN:
-        return
+        return ANONYMOUS
     if not _page_may_call(request, access, settings):
         raise ApiError(403, "a page from this origin may not call this; list it in --cors-origins")
-    api_keys = settings.api_keys + settings.file_keys
-    if access is Access.ADMIN and settings.admin_keys:
-        if not _gives(request, settings.admin_keys):
-            raise ApiError(
-                403 if _gives(request, api_keys) else 401, "this route needs the admin key"
-            )
-    elif api_keys and not _gives(request, api_keys + settings.admin_keys):
+    caller = keyring.find(_offered_keys(request))
+    if access is Access.ADMIN and keyring.needs_admin and not (caller and caller.admin):
+        raise ApiError(403 if caller else 401, "this route needs the admin key")
+    if keyring.needs_key and not caller:
         raise ApiError(401, "Invalid API Key: give it as a Bearer token or in x-api-key")
+    return caller or ANONYMOUS
 
 
 def cors_headers(request: web.Request, settings: ServerSettings) -> dict[str, str]:
@@ -52,17 +53,10 @@ def cors_headers(request: web.Request, settings: ServerSettings) -> dict[str, st
     return headers
 
 
-def _gives(request: web.Request, keys: tuple[str, ...]) -> bool:
+def _offered_keys(request: web.Request) -> tuple[str, str]:
     scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
-    offered = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-    matches = [
-        hmac.compare_digest(_bytes(text.strip()), _bytes(key)) for text in offered for key in keys
-    ]
-    return any(matches)
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+    bearer = token if scheme.lower() == "bearer" else ""
+    return bearer.strip(), request.headers.get("x-api-key", "").strip()
 
 
 def _is_listed(origin: str, settings: ServerSettings) -> bool:

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Generic
@@ -14,8 +15,11 @@ from aiohttp.typedefs import Handler
 
 from gateway.http import limits, request_log
 from gateway.http.access import check_access, cors_headers
+from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, E, Exchange, Route, reply
+from gateway.http.keyring import Keyring
+from gateway.http.quota import Quota
 from gateway.settings import ServerSettings
 
 _REQUEST_ID = web.RequestKey("id", str)
@@ -29,9 +33,24 @@ class Front(ABC, Generic[E]):
         self.settings = settings
         self.draining = False
         self.n_working = 0  # requests that a drain waits for
+        self.keyring = Keyring()
+        self.keyring.replace(settings, ())
+        self.quotas: defaultdict[str, Quota] = defaultdict(Quota)  # by the caller's name
 
     @abstractmethod
     def begin(self, request: web.Request, id: str) -> E: ...
+
+    def set_keys(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
+        """Ends the requests of keys that are gone. Returns whether anything changed."""
+        changed, callers = self.keyring.replace(settings, named), self.keyring.callers
+        names = {caller.name for caller in callers.values()}
+        for name, quota in list(self.quotas.items()):
+            for exchange in quota.running:
+                if exchange.caller.digest and exchange.caller.digest not in callers:
+                    exchange.interrupt(ApiError(401, "this request's key has been revoked"))
+            if name not in names and not quota.running:
+                del self.quotas[name]
+        return changed
 
 
 def make_app(front: Front[E], routes: Sequence[Route[E]]) -> web.Application:
@@ -79,7 +98,7 @@ async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web
     status = request_log.CLIENT_LEFT
     front.n_working += works
     try:
-        response = await _respond(exchange, route, refuse=works and front.draining)
+        response = await _respond(front, exchange, route)
         if works and not response.prepared:
             await _send(exchange, response)  # so that a drain does not end before it is written
         status = exchange.error.status if exchange.error else response.status
@@ -91,21 +110,29 @@ async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web
     finally:
         front.n_working -= works
         request_log.record(exchange, route, status, time.monotonic() - started)
+        if quota := front.quotas.get(exchange.caller.name):
+            quota.release(exchange)
 
 
-async def _respond(exchange: E, route: Route[E], *, refuse: bool) -> web.StreamResponse:
+async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamResponse:
+    refuse = route.access.works and front.draining
     try:
-        check_access(exchange.http, route.access, exchange.settings)
+        exchange.caller = check_access(exchange.http, route.access, front.settings, front.keyring)
         if refuse:
             raise ApiError(503, "the server is shutting down")
-        return await route.handler(exchange)
+        if route.access.works:
+            front.quotas[exchange.caller.name].admit(exchange)
+        async with exchange.interruptible():
+            return await route.handler(exchange)
     except (ConnectionError, TimeoutError):  # the client is gone, or has stopped reading
         raise
     except Exception as cause:
+        if exchange.error:  # its stream could not even be told of that one
+            raise ConnectionResetError from cause
         error = exchange.explain(cause)
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after)
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if refuse or error.status == 408:

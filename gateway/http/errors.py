@@ -14,6 +14,8 @@ _TYPES = {
 
 
 class ApiError(Exception):
+    retry_after = 1  # seconds, for a 429 or 503
+
     def __init__(self, status: int, message: str, param: str | None = None, **extra: Any) -> None:
         super().__init__(message)
         self.status, self.message, self.param, self.extra = status, message, param, extra

@@ -1,7 +1,9 @@
 """A route, and one exchange of a request and its reply."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
@@ -35,6 +37,32 @@ class Exchange:
         self.caller: Caller = ANONYMOUS
         self.data: Any = None  # the body, once it is read
         self.error: ApiError | None = None  # also one that ended a stream
+        self._interruption: ApiError | None = None
+        self._scopes: list[asyncio.Timeout] = []
+
+    @property
+    def n_computed(self) -> int:
+        """The tokens that it has cost so far."""
+        return 0
+
+    @asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        """A block in which `interrupt` raises its error, whatever the block is waiting for."""
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._scopes.append(scope)
+                yield
+        except TimeoutError as timeout:
+            raise self._interruption or timeout from None
+        finally:
+            self._scopes.pop()
+
+    def interrupt(self, error: ApiError) -> None:
+        """End the innermost block now, and the next a second later: time to tell the client."""
+        if not self._interruption:
+            self._interruption, now = error, asyncio.get_running_loop().time()
+            for seconds, scope in enumerate(reversed(self._scopes)):
+                scope.reschedule(now + seconds)
 
     async def json(self) -> Any:
         if self.data is None:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from gateway.metrics import series
 from gateway.metrics.series import Series, SlotView, WorkerView
+from gateway.metrics.usage import UsageRows
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import BOUNDS
 
@@ -17,13 +18,13 @@ T = TypeVar("T")
 Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
 
 
-def scrape(models: Sequence[ModelPool], outcomes: Outcomes) -> bytes:
-    return generate_latest(_Snapshot(models, outcomes))
+def scrape(models: Sequence[ModelPool], outcomes: Outcomes, usage: UsageRows) -> bytes:
+    return generate_latest(_Snapshot(models, outcomes, usage))
 
 
 class _Snapshot(Collector):
-    def __init__(self, models: Sequence[ModelPool], outcomes: Outcomes) -> None:
-        self._models, self._outcomes = models, outcomes
+    def __init__(self, models: Sequence[ModelPool], outcomes: Outcomes, usage: UsageRows) -> None:
+        self._models, self._outcomes, self._usage = models, outcomes, usage
 
     def collect(self) -> Iterator[Metric]:
         models = [([model.name], model) for model in self._models]
@@ -42,6 +43,8 @@ class _Snapshot(Collector):
         yield from _families(series.OF_MODELS, ["model"], models)
         yield from self._histograms()
         yield from self._requests()
+        keys = [([name, model], totals) for name, model, totals in self._usage]
+        yield from _families(series.OF_KEYS, ["key", "model"], keys)
         # Dashboards made for llama-server expect these without labels.
         yield from _families(series.LLAMA_SERVER, ["model"] if len(models) > 1 else [], models)
         yield from _families(series.VLLM, ["model_name"], models)
@@ -60,8 +63,10 @@ class _Snapshot(Collector):
         requests = CounterMetricFamily(
             "slotpool_requests_total", "Requests that ended.", labels=["model", "route", "outcome"]
         )
+        shown = {"", *(model.name for model in self._models)}
         for labels, n in self._outcomes.items():
-            requests.add_metric(labels, n)
+            if labels[0] in shown:
+                requests.add_metric(labels, n)
         refusals = CounterMetricFamily(
             "slotpool_refusals_total",
             "Requests that the queue turned away.",

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
+from gateway.metrics.usage import Totals
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations
@@ -157,6 +158,29 @@ OF_MODELS: list[Series[ModelPool]] = [
         "slotpool_draft_accepted_tokens_total",
         "Drafted tokens that were kept.",
         lambda m: m.stats.accepted_tokens,
+    ),
+]
+
+OF_KEYS: list[Series[Totals]] = [
+    Series("slotpool_key_requests_total", "Requests that ended.", lambda t: t.requests),
+    Series("slotpool_key_refusals_total", "Those that got a 429 or 503.", lambda t: t.refusals),
+    Series(
+        "slotpool_key_prompt_tokens_total",
+        "Prompt tokens, cached or not.",
+        lambda t: t.prompt_tokens,
+    ),
+    Series(
+        "slotpool_key_cached_tokens_total",
+        "Prompt tokens found in a cache.",
+        lambda t: t.cached_tokens,
+    ),
+    Series(
+        "slotpool_key_generated_tokens_total", "Tokens generated.", lambda t: t.generated_tokens
+    ),
+    Series(
+        "slotpool_key_waiting_seconds_total",
+        "Time spent waiting for a first slot.",
+        lambda t: t.waiting_seconds,
     ),
 ]
 

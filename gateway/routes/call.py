@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from aiohttp import web
@@ -11,9 +12,11 @@ from gateway.generation.catalog import Catalog, Served
 from gateway.generation.errors import as_api_error
 from gateway.generation.use import ModelUse
 from gateway.http.app import Front
+from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Exchange
 from gateway.http.request_log import milliseconds
+from gateway.metrics.usage import UsageTable
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.settings import ServerSettings
@@ -27,9 +30,15 @@ class Service(Front["Call"]):
         self.pool, self.catalog = pool, catalog
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
+        self.usage = UsageTable()
 
     def begin(self, request: web.Request, id: str) -> "Call":
         return Call(request, self, id)
+
+    def set_keys(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
+        changed = super().set_keys(settings, named)
+        self.usage.keep({each.name for each in (ANONYMOUS, *self.keyring.callers.values())})
+        return changed
 
 
 class Call(Exchange):
@@ -37,6 +46,7 @@ class Call(Exchange):
         super().__init__(http, service.settings, id)
         self.service = service
         self._use: ModelUse | None = None
+        self._ended = False
 
     @property
     def use(self) -> ModelUse:
@@ -45,7 +55,9 @@ class Call(Exchange):
         return self._use
 
     def model(self, name: str = "", purpose: Purpose | None = None) -> Served:
-        served = self.service.catalog.find(name or self.http.query.get("model", ""), purpose)
+        served = self.service.catalog.find(
+            self.caller, name or self.http.query.get("model", ""), purpose
+        )
         self._use = ModelUse(served, self.caller)
         return served
 
@@ -54,10 +66,22 @@ class Call(Exchange):
             return as_api_error(error)
         return super().explain(error)
 
+    @property
+    def n_computed(self) -> int:
+        # Until a worker reports on a prompt, nobody knows how much of it was cached.
+        return sum(
+            count(job.prompt) - job.n_cached + count(job.generated)
+            for job in (self._use.jobs if self._use else ())
+            if job.id and (self._ended or job.prompt_seconds or job.end)
+        )
+
     def end(self, route: str, outcome: str) -> dict[str, Any]:
         model = self._use.served.name if self._use else ""
         self.service.outcomes[model, route, outcome] += 1
-        if not (jobs := [job for job in self._use.jobs if job.id] if self._use else []):
+        self._ended, submitted = True, self._use.jobs if self._use else []
+        totals = self.service.usage.of(self.caller.name, model)
+        totals.add(submitted, time.monotonic(), refused=outcome == "refused")
+        if not (jobs := [job for job in submitted if job.id]):
             return {}
         arrived = jobs[0].request.arrived
         fields = {

@@ -18,7 +18,7 @@ VERSION = version("slotpool")
 
 async def models(call: Call) -> web.Response:
     """The served models, in OpenAI's shape and in Ollama's."""
-    served = list(call.service.catalog.models)
+    served = call.service.catalog.allowed(call.caller)
     data = [_model_json(model, call.service.started) for model in served]
     listed = [
         {"name": m.name, "model": m.name, "type": "model", "capabilities": [m.purpose]}

@@ -63,7 +63,8 @@ async def _stream(
 
     stream = EventStream(call.http, request, render, interval, settings.client_timeout)
     try:
-        await stream.follow(lambda: renderer.opening(choices))
+        async with call.interruptible():
+            await stream.follow(lambda: renderer.opening(choices))
     except ConnectionError:
         raise
     except Exception as cause:

@@ -38,7 +38,8 @@ async def livez(call: Call) -> web.Response:
 
 async def workers(call: Call) -> web.Response:
     """The inference workers of every model."""
-    models = [call.model()] if call.http.query.get("model") else call.service.catalog.models
+    allowed = call.service.catalog.allowed(call.caller)
+    models = [call.model()] if call.http.query.get("model") else allowed
     listed = [
         {"id": worker.status.worker} | asdict(worker.status) | {"state": worker.state}
         for model in models
@@ -51,7 +52,9 @@ async def workers(call: Call) -> web.Response:
 
 async def metrics(call: Call) -> web.Response:
     """Prometheus metrics."""
-    body = scrape(list(call.service.pool.models.values()), call.service.outcomes)
+    service = call.service
+    models = [model.pool for model in service.catalog.allowed(call.caller)]
+    body = scrape(models, service.outcomes, service.usage.seen_by(call.caller))
     headers = {
         "Content-Type": CONTENT_TYPE_PLAIN_0_0_4,
         "Process-Start-Time-Unix": str(call.service.started),

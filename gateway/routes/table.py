@@ -1,6 +1,6 @@
 """Every route. A new dialect is one module, and one entry here."""
 
-from gateway.routes import console, embeddings, models, openapi, rerank, status
+from gateway.routes import console, embeddings, models, openapi, rerank, status, usage
 from gateway.routes.anthropic import messages
 from gateway.routes.llamacpp import adapters, completion, infill, slots, tokens
 from gateway.routes.openai import chat, completions
@@ -19,6 +19,7 @@ _API = (
     *slots.ROUTES,
     *adapters.ROUTES,
     *status.ROUTES,
+    *usage.ROUTES,
     *models.ROUTES,
 )
 ROUTES = (*_API, openapi.describing(_API), *console.ROUTES)

@@ -169,3 +169,10 @@ def test_requests_route_by_model_and_each_model_has_its_own_flags(several):
         ["chat", "embedder", "reranker", "per-token"], "ready"
     )
     assert [worker["id"] for worker in several.workers] == [0, 1, 2, 3]
+
+
+def test_reranked_tokens_count_in_usage(several):
+    before = several.metric("slotpool_key_prompt_tokens_total", model="reranker")
+    usage = several.post("/rerank", query="A fruit", documents=["A car", "A pear"]).ok["usage"]
+    after = several.metric("slotpool_key_prompt_tokens_total", key="anonymous", model="reranker")
+    assert after - before == usage["prompt_tokens"] > 0

@@ -72,8 +72,12 @@ async def list_slots(call: Call) -> web.Response:
     any_free = any(worker.state is State.READY and not slot.job for worker, slot in slots)
     if call.http.query.get("fail_on_no_slot", "0").lower() not in ("0", "false") and not any_free:
         raise ApiError(503, "no slot available")
-    shown = [slot_json(served, worker, slot, settings.show_prompts) for worker, slot in slots]
-    if settings.show_prompts:
+    private = call.service.keyring.has_named and not call.caller.admin  # they are others' texts
+    show_prompts = settings.show_prompts and not private
+    shown = [slot_json(served, worker, slot, show_prompts) for worker, slot in slots]
+    for entry in shown if private else ():
+        entry["next_token"]["stopping_word"] = ""
+    if show_prompts:
         prompts = [job.prompt if (job := slot.job or slot.last) else b"" for _, slot in slots]
         for entry, text in zip(shown, await call.use.detokenize(prompts), strict=True):
             entry["prompt"] = as_text(text)

@@ -1,0 +1,130 @@
+"""Named keys, as a config file's [[keys]] tables give them. No error here quotes a value."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from gateway.http.caller import ANONYMOUS, Caller
+from gateway.settings import ServerSettings
+from protocol.options import INT32_MAX, comma_list
+
+_NAME = re.compile(r"\w[\w .@-]{0,63}")
+_HASH = re.compile(r"sha256:[0-9a-f]{64}", re.IGNORECASE)
+
+_Limit = Annotated[int, Field(ge=1, le=2**53)]
+
+
+class BadKey(Exception):
+    def __init__(self, problem: str, index: int, *field: str | int) -> None:
+        # An unknown field is not named, as it may be a key that was pasted in the wrong place.
+        known = [name for name in field if str(name).replace("-", "_") in KeyTable.model_fields]
+        super().__init__(f"{'.'.join(map(str, [f'keys[{index}]', *known]))}: {problem}")
+        self.problem, self.path = problem, (index, *field)
+
+
+def digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+class KeyTable(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        validate_by_name=True,
+        extra="forbid",
+        str_strip_whitespace=True,
+    )
+
+    name: str
+    key: str = ""
+    hash: str = ""
+    weight: float = Field(1.0, ge=0.001, le=1_000_000)
+    priority: int = Field(0, ge=-INT32_MAX, le=INT32_MAX)
+    models: frozenset[str] | None = Field(None, min_length=1)
+    max_requests: _Limit | None = None
+    tokens_per_minute: _Limit | None = None
+    private_cache: bool = False
+    admin: bool = False
+
+    @field_validator("name")
+    @classmethod
+    def _plain(cls, name: str) -> str:
+        if not _NAME.fullmatch(name):
+            raise ValueError(
+                "write up to 64 letters, digits, spaces and _.@-, a letter or digit first"
+            )
+        if name == ANONYMOUS.name:
+            raise ValueError("that is the name of callers with no key; choose another")
+        return name
+
+    @field_validator("key")
+    @classmethod
+    def _not_a_hash(cls, key: str) -> str:
+        if _HASH.fullmatch(key):
+            raise ValueError("this is a hash; call the field hash")
+        return key
+
+    @field_validator("hash")
+    @classmethod
+    def _sha256(cls, hash: str) -> str:
+        if not _HASH.fullmatch(hash):
+            raise ValueError("write sha256: and 64 hex digits, as --make-key prints them")
+        return hash
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _listed(cls, models: Any) -> Any:
+        return comma_list(models) if isinstance(models, str) else models
+
+    @model_validator(mode="after")
+    def _one_secret(self) -> Self:
+        if bool(self.key) == bool(self.hash):
+            raise ValueError("give either key or hash")
+        return self
+
+    def caller(self) -> Caller:
+        own = digest(self.key) if self.key else bytes.fromhex(self.hash.partition(":")[2])
+        return Caller(digest=own, **self.model_dump(exclude={"key", "hash"}))
+
+
+def read_keys(
+    tables: Sequence[Mapping[str, Any]], settings: ServerSettings, served: Collection[str]
+) -> list[Caller]:
+    """`served` holds the names and aliases of this host's models."""
+    callers = [_read_table(table, index) for index, table in enumerate(tables)]
+    owners = {digest(key): "a flag or key file" for key in settings.unnamed_keys}
+    for index, caller in enumerate(callers):
+        if caller.digest in owners:
+            raise BadKey(f"{owners[caller.digest]} has the same key; give each its own", index)
+        owners[caller.digest] = f"keys[{index}]"
+    names: dict[str, int] = {}
+    for index, caller in enumerate(callers):
+        if (first := names.setdefault(caller.name, index)) != index:
+            raise BadKey(f"keys[{first}] has the same name; give each its own", index, "name")
+        if digest(caller.name) in owners:
+            raise BadKey("it is also a key, and names are logged; choose another", index, "name")
+        if not settings.listen_workers and any(name not in served for name in caller.models or ()):
+            raise BadKey(f"one is not served; choose from {', '.join(served)}", index, "models")
+    return callers
+
+
+def make_key(name: str) -> tuple[str, str]:
+    """A new key, and its table."""
+    key = f"sk-{secrets.token_hex(24)}"
+    caller = _read_table({"name": name, "key": key}, 0)
+    return key, f'\n[[keys]]\nname = "{caller.name}"\nhash = "sha256:{caller.digest.hex()}"'
+
+
+def _read_table(table: Mapping[str, Any], index: int) -> Caller:
+    try:
+        return KeyTable.model_validate(table).caller()
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        fields = ", ".join(str(field.alias) for field in KeyTable.model_fields.values())
+        problem = f"a key has no such field; choose from {fields}"
+    raise BadKey(problem, index, *error["loc"][:1])
