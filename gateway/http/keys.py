@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Self
 
@@ -52,6 +53,7 @@ class KeyTable(BaseModel):
     @field_validator("name")
     @classmethod
     def _plain(cls, name: str) -> str:
+        name = unicodedata.normalize("NFC", name)
         if not _NAME.fullmatch(name):
             raise ValueError(
                 "write up to 64 letters, digits, spaces and _.@-, a letter or digit first"

@@ -86,6 +86,11 @@ def test_an_emptied_file_does_not_start_an_open_server(tmp_path, flag):
     assert " no " in refusal(flag, path, "--admin-key", "root")
 
 
+def test_a_name_is_the_same_however_its_accents_are_encoded():
+    [caller] = read_keys([{"name": "cafe\u0301", "key": "hunter2"}], ServerSettings(), [])
+    assert caller.name == "caf\xe9"
+
+
 def test_a_key_file_that_is_a_pipe_keeps_its_keys_when_read_again():
     reading, writing = os.pipe()
     os.write(writing, b"piped\n")
