@@ -20,6 +20,7 @@ _WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
 _HARMLESS = re.compile(
     "not in special_eog_ids"  # said of every encoder
     "|no (CUDA|ROCm)-capable device"  # in a process that is meant to see none
+    "|Flash Attention over K/V rows"  # placement has asked, and chosen the cache for it
     "|possible training context overflow"  # no slot gets more than the training context
 )
 
