@@ -149,6 +149,11 @@ OF_MODELS: list[Series[ModelPool]] = [
         lambda m: m.stats.preemptions,
     ),
     Series(
+        "slotpool_handovers_total",
+        "Tasks that gave their slot to a caller under its share.",
+        lambda m: m.stats.handovers,
+    ),
+    Series(
         "slotpool_cache_hits_total",
         "Tasks that found some of their prompt cached.",
         lambda m: m.stats.cache_hits,

@@ -307,7 +307,7 @@ class ModelPool:
         """A cancelled task leaves its cache, and its job waits to go on from there."""
         assert slot.job
         self._yielding, slot.job.yielded = slot.job.id, True
-        self.stats.preemptions += 1
+        self.stats.handovers += 1
         self._order(worker, Cancel(slot.job.id))
 
     def _keep_to_the_limit(self, newcomer: Request | Ticket) -> None:

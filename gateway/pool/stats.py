@@ -46,6 +46,7 @@ class ModelStats:
     accepted_tokens: int = 0
     failovers: int = 0
     preemptions: int = 0
+    handovers: int = 0
     queue_full: int = 0
     queue_timeouts: int = 0
     queue_time: Durations = field(default_factory=Durations)

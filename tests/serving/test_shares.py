@@ -31,8 +31,8 @@ def tokens(events):
 def test_a_newcomer_is_served_within_a_flood_whose_replies_do_not_change(
     server, key, route, fields
 ):
-    counters = [f"slotpool_{name}_total" for name in ("preemptions", "slot_prompt_tokens")]
-    preemptions, computed = map(server.metric, counters)
+    counters = [f"slotpool_{name}_total" for name in ("handovers", "slot_prompt_tokens")]
+    handovers, computed = map(server.metric, counters)
     bodies = [FLOOD | {"seed": n, "cache_prompt": False} for n in range(5)]
     flood = []
     for n, body in enumerate(bodies):
@@ -42,6 +42,6 @@ def test_a_newcomer_is_served_within_a_flood_whose_replies_do_not_change(
     server.send("POST", route, body, {"x-api-key": key}).ok
     assert "queue is full" in flood.pop().reply().error(429)["message"]
     replies = [tokens(stream) for stream in flood]
-    assert server.metric(counters[0]) == preemptions + 1
+    assert server.metric(counters[0]) == handovers + 1
     assert server.metric(counters[1]) < computed + 60
     assert replies[:2] == [tokens(server.open("/completion", **body)) for body in bodies[:2]]

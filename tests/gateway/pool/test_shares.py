@@ -61,7 +61,7 @@ def test_a_newcomer_takes_a_slot_and_the_reply_that_lost_it_is_whole(heavy, ligh
     assert (request.n_ended, [each.n_running for each in flood[:5]]) == (1, [1, 1, 1, 1, 0])
     scripted.finish()
     assert [unpack(news.tokens) for news in flood[3].take()] == [list(range(500))]
-    assert scripted.pool.stats.preemptions == 1
+    assert scripted.pool.stats.handovers == 1
 
 
 @pytest.mark.parametrize("n_slots", [1, 3, 4])
