@@ -126,3 +126,12 @@ class CheckGrammar:
 SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase
 VocabularyTask = Tokenize | Detokenize | CheckGrammar
 Task = SlotTask | VocabularyTask | Cancel
+
+SHORT_WORK = 2**14  # a tokenizer answers so much at once, and does more beside its loop
+
+
+def work_in(task: Tokenize | Detokenize) -> int:
+    """In characters to tokenize, or in what takes about as long."""
+    if isinstance(task, Detokenize):
+        return sum(len(tokens) // 4 + 16 for tokens in task.sequences)
+    return sum(len(piece) + 16 for prompt in task.prompts for piece in prompt)

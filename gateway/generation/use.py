@@ -18,15 +18,19 @@ class ModelUse:
         self, prompts: Sequence[Sequence[Piece]], *, add_special: bool = False, spelling: Spelling
     ) -> list[bytes]:
         tokenizer = self.served.pool.tokenizer
-        return await tokenizer.tokenize(prompts, add_special=add_special, spelling=spelling)
+        return await tokenizer.tokenize(
+            prompts, add_special=add_special, spelling=spelling, caller=self.caller.name
+        )
 
     async def detokenize(
         self, sequences: Sequence[bytes], *, as_pieces: bool = False
     ) -> list[bytes]:
-        return await self.served.pool.tokenizer.detokenize(sequences, as_pieces=as_pieces)
+        return await self.served.pool.tokenizer.detokenize(
+            sequences, as_pieces=as_pieces, caller=self.caller.name
+        )
 
     async def check_grammar(self, grammar: str, guide: str) -> None:
-        await self.served.pool.tokenizer.check_grammar(grammar, guide)
+        await self.served.pool.tokenizer.check_grammar(grammar, guide, self.caller.name)
 
     @contextmanager
     def submit(

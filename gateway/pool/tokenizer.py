@@ -1,22 +1,39 @@
-"""The gateway's side of the tokenizer process. A task waits out a restart, and is sent again."""
+"""The gateway's side of the tokenizer process. A task waits out a restart, and is sent again.
+
+Tasks wait here, in lanes, so that the process has only a few and a short one is never far back.
+"""
 
 import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from gateway.http.lanes import Lane
 from gateway.pool.errors import BadTask, PoolError, Unavailable
 from gateway.pool.members import Peer
 from protocol.messages import Orders
 from protocol.results import Detokenized, Failure, Result, Tokenized
-from protocol.tasks import CheckGrammar, Detokenize, Piece, Spelling, Tokenize, VocabularyTask
+from protocol.tasks import (
+    SHORT_WORK,
+    Cancel,
+    CheckGrammar,
+    Detokenize,
+    Piece,
+    Spelling,
+    Tokenize,
+    VocabularyTask,
+    work_in,
+)
 
 _MAX_STRIKES = 3
+_HUGE_WORK = 2**19
 
 
 @dataclass(slots=True)
 class _Question:
     task: VocabularyTask
-    answer: "asyncio.Future[Result]"
+    answer: "asyncio.Future[Result | PoolError]"
+    short: bool
+    abandoned: bool = False
     waited: float = 0.0  # seconds with no tokenizer
     strikes: int = 0
 
@@ -27,6 +44,7 @@ class Tokenizer:
         self.peers: list[Peer] = []  # one for each host; the first is asked
         self.has_served = self._being_replaced = False
         self._open: dict[int, _Question] = {}  # oldest first
+        self._short, self._long, self._huge, self._grammars = Lane(16), Lane(4), Lane(2), Lane(4)
 
     @property
     def ready(self) -> bool:
@@ -39,6 +57,7 @@ class Tokenizer:
         *,
         add_special: bool = False,
         spelling: Spelling = Spelling.PARSED,
+        caller: str = "",
     ) -> list[bytes]:
         if not any(isinstance(piece, str) for prompt in prompts for piece in prompt):
             return [
@@ -48,19 +67,21 @@ class Tokenizer:
         task = Tokenize(
             prompts=tuple(map(tuple, prompts)), add_special=add_special, spelling=spelling
         )
-        result = await self._ask(task)
+        result = await self._ask(task, caller)
         assert isinstance(result, Tokenized)
         return list(result.prompts)
 
     async def detokenize(
-        self, sequences: Sequence[bytes], *, as_pieces: bool = False
+        self, sequences: Sequence[bytes], *, as_pieces: bool = False, caller: str = ""
     ) -> list[bytes]:
-        result = await self._ask(Detokenize(sequences=tuple(sequences), as_pieces=as_pieces))
+        result = await self._ask(
+            Detokenize(sequences=tuple(sequences), as_pieces=as_pieces), caller
+        )
         assert isinstance(result, Detokenized)
         return list(result.texts)
 
-    async def check_grammar(self, grammar: str, guide: str) -> None:
-        await self._ask(CheckGrammar(grammar=grammar, guide=guide))
+    async def check_grammar(self, grammar: str, guide: str, caller: str = "") -> None:
+        await self._ask(CheckGrammar(grammar=grammar, guide=guide), caller)
 
     def join(self, peer: Peer) -> None:
         self.peers.append(peer)
@@ -74,7 +95,7 @@ class Tokenizer:
         self._being_replaced = expected
         if not was_asked:
             return
-        # It answers in order, so the oldest open task is the one that it died of.
+        # It answers short tasks in order, and those are sent again first. So it died of the oldest.
         for oldest in [] if expected else list(self._open.values())[:1]:
             oldest.strikes += 1
             if oldest.strikes == _MAX_STRIKES:
@@ -98,25 +119,47 @@ class Tokenizer:
                     question.task.id, Unavailable(f"no tokenizer was up for {timeout:g} s")
                 )
 
-    async def _ask(self, task: VocabularyTask) -> Result:
-        task = replace(task, id=next(self._ids))
-        question = self._open[task.id] = _Question(task, asyncio.get_running_loop().create_future())
-        if self.peers:
-            self.peers[0].send(Orders((task,)))
-        return await question.answer
+    async def _ask(self, task: VocabularyTask, caller: str) -> Result:
+        lane = self._lane_for(task)
+        async with lane.turn(caller):
+            task, answer = replace(task, id=next(self._ids)), asyncio.Future[Result | PoolError]()
+            question = self._open[task.id] = _Question(task, answer, lane is self._short)
+            if self.peers:
+                self.peers[0].send(Orders((task,)))
+            try:
+                outcome = await (answer if question.short else asyncio.shield(answer))
+            except asyncio.CancelledError:
+                await self._abandon(question)
+                raise
+        if isinstance(outcome, PoolError):
+            raise outcome
+        return outcome
+
+    def _lane_for(self, task: VocabularyTask) -> Lane:
+        if isinstance(task, CheckGrammar):
+            return self._grammars
+        work = work_in(task)
+        return (
+            self._short if work <= SHORT_WORK else self._long if work <= _HUGE_WORK else self._huge
+        )
+
+    async def _abandon(self, question: _Question) -> None:
+        """A tokenizer of the first release cannot stop, so the lane is held until it answers."""
+        question.abandoned = True
+        if not self.peers:
+            self._open.pop(question.task.id, None)
+        elif not question.answer.done():
+            self.peers[0].send(Orders((Cancel(question.task.id),)))
+            await question.answer
 
     def _resend(self) -> None:
-        self._open = {
-            id: question for id, question in self._open.items() if not question.answer.done()
-        }
+        for id in [id for id, question in self._open.items() if question.abandoned]:
+            self._settle(id, Unavailable("its caller has left"))
+        self._open = dict(sorted(self._open.items(), key=lambda entry: not entry[1].short))
         if self.peers and self._open:
             self.peers[0].send(Orders(tuple(question.task for question in self._open.values())))
 
     def _settle(self, id: int, outcome: Result | PoolError) -> None:
         question = self._open.pop(id, None)
-        if question is None or question.answer.done():
-            return
-        if isinstance(outcome, PoolError):
-            question.answer.set_exception(outcome)
-        else:
+        if question and not question.answer.done():
             question.answer.set_result(outcome)

@@ -1,8 +1,10 @@
 """Text to tokens and back."""
 
 import ctypes
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 
 import llama_cpp
 import numpy as np
@@ -15,6 +17,9 @@ from worker.engine.weights import Weights
 
 _HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _HIDDEN | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+_LONG_BYTES = 2**14
+_SPECIALS_A_CALL = 256
+_MARK = re.compile(b"\xff\xfe*")  # in place of a special token's spelling; UTF-8 has neither byte
 
 
 class Vocabulary:
@@ -26,6 +31,10 @@ class Vocabulary:
         attributes = [llama_cpp.llama_vocab_get_attr(self.pointer, t) for t in range(self.size)]
         self._special = {token: bits for token, bits in enumerate(attributes) if bits & _SPECIAL}
         self.hidden = frozenset(token for token, bits in self._special.items() if bits & _HIDDEN)
+        spelled = ((t, llama_cpp.llama_vocab_get_text(self.pointer, t)) for t in self._special)
+        self._longest_first = sorted(  # as llama.cpp matches them
+            (entry for entry in spelled if entry[1]), key=lambda entry: -len(entry[1])
+        )
         self.ending = frozenset(
             token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(self.pointer, token)
         )
@@ -37,6 +46,31 @@ class Vocabulary:
         self, text: str, *, add_special: bool = False, parse_special: bool = False
     ) -> list[int]:
         data = text.encode()
+        parts = list(self._parts(data, parse_special)) if len(data) > _LONG_BYTES else [data]
+        if len(parts) == 1:
+            return self._tokenize(data, add_special, parse_special)
+        tokens = self._tokenize(parts[0], False, parse_special)
+        for part in parts[1:]:
+            tokens += self._tokenize(part, False, parse_special)[1:]
+        plain, framed = self.tokenize("a"), self.tokenize("a", add_special=add_special)
+        start = framed.index(plain[0])
+        return framed[:start] + tokens + framed[start + len(plain) :]
+
+    def _parts(self, data: bytes, parse_special: bool) -> Iterator[bytes]:
+        """llama.cpp's time is quadratic in a text's special tokens, so it gets few at a time.
+
+        Each part begins with the token that ended the last, which may strip space on either side.
+        """
+        marked, start = data, 0
+        for token, spelling in self._longest_first:
+            if parse_special or token not in self.hidden:
+                marked = marked.replace(spelling, b"\xff".ljust(len(spelling), b"\xfe"))
+        for mark in islice(_MARK.finditer(marked), _SPECIALS_A_CALL, None, _SPECIALS_A_CALL):
+            yield data[start : mark.end()]
+            start = mark.start()
+        yield data[start:]
+
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         room = len(data) + 8
         while True:
             tokens = (ctypes.c_int32 * room)()

@@ -1,29 +1,68 @@
-"""Answer the tasks that need only a vocabulary."""
+"""Answer the tasks that need only a vocabulary: short ones at once, and the others in forks."""
+
+from collections import deque
+from functools import partial
 
 from protocol.messages import Step
-from protocol.results import Detokenized, Failure, GrammarChecked, Result, Tokenized
-from protocol.tasks import CheckGrammar, Detokenize, Task, Tokenize
+from protocol.results import Cancelled, Detokenized, Failure, GrammarChecked, Result, Tokenized
+from protocol.tasks import SHORT_WORK, Cancel, CheckGrammar, Detokenize, Task, Tokenize, work_in
 from protocol.tokens import pack, unpack
 from worker.engine.vocabulary import Vocabulary
 from worker.link import GatewayLink
-from worker.tokenizer.grammars import GrammarChecker
+from worker.tokenizer.forks import Allowance, Forks
+from worker.tokenizer.grammars import try_grammar
 from worker.tokenizer.prompts import PromptTokenizer
+
+_FOR_TEXT = Allowance(
+    30, "the text takes longer to tokenize than the limit of 30 s", "the text crashes the tokenizer"
+)
+_FOR_GRAMMAR = Allowance(
+    2,
+    "the grammar takes longer to compile than the limit of 2 s",
+    "the grammar crashes its compiler",
+)
 
 
 class TokenizerLoop:
     def __init__(self, link: GatewayLink, vocabulary: Vocabulary) -> None:
         self._link, self._vocabulary = link, vocabulary
         self._prompts = PromptTokenizer(vocabulary)
-        self._grammars = GrammarChecker(vocabulary)
+        self._forks = Forks()
+        self._good_grammars = deque[tuple[str, str]](maxlen=32)  # agents repeat their tools
 
     def step(self) -> None:
         # Each is answered before the next begins: the gateway blames a crash on the oldest.
-        for task in self._link.receive():
-            try:
-                result = self._answer(task)
-            except ValueError as error:
-                result = Failure(task.id, str(error), bad_input=True)
+        for task in self._link.receive(bell=self._forks.bell):
+            if result := self._begin(task):
+                self._link.send(Step((result,)))
+        for task, result in self._forks.finished():
+            if isinstance(task, CheckGrammar) and isinstance(result, GrammarChecked):
+                self._good_grammars.append((task.grammar, task.guide))
             self._link.send(Step((result,)))
+
+    def _begin(self, task: Task) -> Result | None:
+        """None if a fork will answer."""
+        match task:
+            case Cancel():
+                self._forks.cancel(task)
+                return Cancelled(task.id)
+            case CheckGrammar() if (task.grammar, task.guide) in self._good_grammars:
+                return GrammarChecked(task.id)
+            case CheckGrammar():
+                if task.guide:
+                    _ = self._vocabulary.guidance  # built here, so that it outlives the fork
+                self._forks.start(task, partial(self._result, task), _FOR_GRAMMAR)
+            case Tokenize() | Detokenize() if work_in(task) > SHORT_WORK:
+                self._forks.start(task, partial(self._result, task), _FOR_TEXT)
+            case _:
+                return self._result(task)
+        return None
+
+    def _result(self, task: Task) -> Result:
+        try:
+            return self._answer(task)
+        except ValueError as error:
+            return Failure(task.id, str(error), bad_input=True)
 
     def _answer(self, task: Task) -> Result:
         match task:
@@ -39,7 +78,7 @@ class TokenizerLoop:
                 )
                 return Detokenized(task.id, tuple(texts))
             case CheckGrammar():
-                self._grammars.check(task)
+                try_grammar(task, self._vocabulary)
                 return GrammarChecked(task.id)
             case _:
                 raise ValueError(f"a tokenizer takes no {type(task).__name__} task")
