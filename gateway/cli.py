@@ -100,6 +100,7 @@ async def _serve(command: Command) -> None:
         command.log_ignored()
         gc.freeze()
         gc.set_threshold(20_000)  # each token leaves an object, and none of them is in a cycle
+        sys.setswitchinterval(0.0005)  # for which a thread may keep the interpreter from the loop
         await run_until_signal(launcher, server.drain, pool.keep_time, server.announce)
 
 

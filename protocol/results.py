@@ -42,6 +42,9 @@ class Progress:
 class PromptScores:
     id: int
     scores: tuple[Score, ...]  # the first token has no history, and its log-probability is 0
+    encoded: tuple[
+        bytes, ...
+    ] = ()  # those that follow, each a frame that is read when it is needed
 
 
 @dataclass(frozen=True, slots=True)

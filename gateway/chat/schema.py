@@ -7,10 +7,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from gateway.chat.errors import ChatError
+from gateway.http.lanes import stop_if_abandoned
 
 Node = dict[str, Any] | bool
 
 MAX_DEPTH = 64
+MAX_VALUES = 2**17
 # Allowed once between tokens. Left unbounded, a small model indents until its limit.
 WHITESPACE = r" |\n[ \t]{0,32}"
 
@@ -64,9 +66,12 @@ def close(schema: Node, field: str) -> Schema:
 
 
 def check_depth(value: Any, field: str) -> None:
-    level = [value]
+    level, n_values = [value], 0
     for _ in range(MAX_DEPTH + 1):
-        level = [child for item in level for child in _children(item)]
+        groups = list(map(_children, level))
+        if (n_values := n_values + sum(map(len, groups))) > MAX_VALUES:
+            raise ChatError(f"{field} holds more than the limit of {MAX_VALUES} values", field)
+        level = [child for group in groups for child in group]
         if not level:
             return
     raise ChatError(f"{field} is nested more than {MAX_DEPTH} levels deep", field)
@@ -103,6 +108,7 @@ class _Closer:
         return Schema(root, definitions)
 
     def _rewrite(self, node: Any, shared: bool = False) -> Any:
+        stop_if_abandoned()
         if isinstance(node, list):
             return [self._rewrite(item, shared) for item in node]
         if not isinstance(node, dict):

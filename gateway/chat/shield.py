@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from gateway.http.lanes import stop_if_abandoned
 from protocol.model import SpecialToken
 
 # Some vocabularies have user-defined tokens for runs of whitespace, words and HTML tags.
@@ -49,6 +50,7 @@ class Shield:
 
     def data(self, value: Any) -> Any:
         """Breaks the markers in all the strings and keys of a JSON value."""
+        stop_if_abandoned()
         match value:
             case str():
                 return self.text(value)

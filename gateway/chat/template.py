@@ -1,7 +1,7 @@
 """A Jinja chat template, rendered as transformers does, within limits on size and work."""
 
 import json
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from gateway.chat.errors import ChatError
+from gateway.http.lanes import stop_if_abandoned
 
 MAX_PROMPT_CHARACTERS = 32 * 2**20
 MAX_STEPS = 4_000_000  # loop turns and calls; some real templates are quadratic in the messages
@@ -58,9 +59,15 @@ class _Meter:
         self._steps = 0
 
     def charge(self, steps: int) -> None:
+        stop_if_abandoned()
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise TemplateError(f"it takes more than {MAX_STEPS} steps")
+
+    def charge_each(self, numbers: range) -> Iterator[int]:
+        for number in numbers:
+            self.charge(1)
+            yield number
 
 
 def _check_size(size: int) -> None:
@@ -69,10 +76,13 @@ def _check_size(size: int) -> None:
 
 
 @pass_context
-def _metered(context: Context, items: Iterable[Any] | None) -> list[Any]:
+def _metered(context: Context, items: Iterable[Any] | None) -> Iterable[Any]:
+    meter: _Meter = context[_METER]
+    if isinstance(items, range):  # a search, which may end long before the range does
+        return meter.charge_each(items)
     # Templates meant only for tool use loop over `tools` without asking whether there are any.
     turns = [] if items is None else list(items)
-    context[_METER].charge(len(turns))
+    meter.charge(len(turns))
     return turns
 
 
@@ -87,6 +97,7 @@ class _Instrument(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
+        _end_search_early(node)
         node.iter = self._through("metered", node.iter)
         return node
 
@@ -96,6 +107,28 @@ class _Instrument(NodeTransformer):
     @staticmethod
     def _through(name: str, node: nodes.Node) -> nodes.Filter:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _end_search_early(loop: nodes.For) -> None:
+    """Add the `break` to a loop that does nothing more once a namespace's flag is set.
+
+    Gemma 4's template searches the whole history so for each message, which is quadratic.
+    """
+    match loop:
+        case nodes.For(target=nodes.Name(name=own), body=[nodes.If() as step], else_=[], test=None):
+            pass
+        case _:
+            return
+    match step:
+        case nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[]):
+            idle = step.else_
+        case nodes.If(test=flag, body=[]):
+            idle = step.body
+        case _:
+            return
+    match flag:
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in (own, "loop"):
+            idle.append(nodes.Break(lineno=loop.lineno))
 
 
 class _Generation(Extension):

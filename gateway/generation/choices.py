@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
 from gateway.chat.parser import Parser
+from gateway.generation.scores import Kept, kept
 from gateway.pool.request import Job, News
-from protocol.results import Final, Score, StopType
+from protocol.results import Final, StopType
 from protocol.tasks import Completion
 from protocol.tokens import count
 
@@ -32,8 +33,8 @@ class Choice:
         self.job, self.task, self.index = job, job.task, job.index
         self._parser = parser
         self.events: list[ChatEvent] = []
-        self.scores: list[Score] = []
-        self.prompt_scores: tuple[Score, ...] = ()
+        self.scores: list[Kept] = []
+        self.prompt_scores: tuple[Kept, ...] = ()
         self.final: Final | None = None
 
     def take(self, news: News) -> Delta:
@@ -44,7 +45,7 @@ class Choice:
             events = events + self._parser.finish()
         self.events += events
         if news.scores or news.prompt_scores:
-            self.scores += news.scores
+            self.scores += map(kept, news.scores)
             self.prompt_scores += news.prompt_scores
         return Delta(events, news)
 

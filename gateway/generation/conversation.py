@@ -1,23 +1,27 @@
 """From a conversation to a generation, for every chat dialect."""
 
-import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+import orjson
+
 from gateway.chat.chat import Turn
 from gateway.chat.conversation import Conversation, Message, ReasoningFormat
 from gateway.generation.catalog import Served
 from gateway.generation.generate import Generation
-from gateway.generation.prompts import Prompt, tokenize
+from gateway.generation.prompts import Prompt, check_characters, tokenize
 from gateway.generation.use import ModelUse
+from gateway.http.lanes import Threads
 from gateway.settings import Thinking
 from protocol.params import Params
 from protocol.tasks import Spelling
 from protocol.tokens import pack
 
-_SHORT_MESSAGES, _SHORT_CHARACTERS = 16, 20_000  # these render sooner than a thread starts
+_MESSAGE_SIZE = 1000  # a message costs a template as much as so many characters do
+_SHORT_SIZE = 20_000  # this renders sooner than a thread starts
+_THREADS = Threads(2**17, 2**20)
 
 
 def conversation_for(served: Served, **given: Any) -> Conversation:
@@ -58,16 +62,18 @@ def as_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
 
 async def prepare(conversation: Conversation, use: ModelUse) -> Turn:
     messages, chat = conversation.messages, use.served.chat
-    short = (
-        len(messages) <= _SHORT_MESSAGES
-        and sum(len(m.content) for m in messages) <= _SHORT_CHARACTERS
-    )
+    rest = orjson.dumps([conversation.tools, conversation.schema, conversation.template_kwargs])
+    size = len(rest) + sum(map(_size, messages))
     simple = not (conversation.tools or conversation.schema or any(m.tool_calls for m in messages))
-    return (
-        chat.prepare(conversation)
-        if short and simple
-        else await asyncio.to_thread(chat.prepare, conversation)
-    )
+    if simple and size <= _SHORT_SIZE:
+        return chat.prepare(conversation)
+    return await _THREADS.run(use.caller.name, size, lambda: chat.prepare(conversation))
+
+
+def _size(message: Message) -> int:
+    texts = len(message.content) + len(message.reasoning) + len(message.name)
+    calls = sum(_MESSAGE_SIZE + len(call.arguments) for call in message.tool_calls)
+    return _MESSAGE_SIZE + texts + len(message.tool_call_id) + calls
 
 
 async def prompt_tokens(turn: Turn, use: ModelUse) -> bytes:
@@ -82,6 +88,9 @@ async def prompt_tokens(turn: Turn, use: ModelUse) -> bytes:
 
 
 async def chat_generation(conversation: Conversation, params: Params, use: ModelUse) -> Generation:
+    # A template may leave out some of what the assistant wrote, but nothing else.
+    n_given = sum(len(m.content) for m in conversation.messages if m.role != "assistant")
+    check_characters(n_given, "messages", use.served)
     turn = await prepare(conversation, use)
     only_shapes_thought = conversation.schema is None and not conversation.tools
     return Generation(

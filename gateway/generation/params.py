@@ -8,15 +8,17 @@ from typing import Annotated, Any
 import orjson
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, create_model
 
+from gateway.generation.scores import written
 from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.body import Body, validate
+from gateway.http.census import check_json
 from gateway.http.errors import invalid
 from protocol.options import Declared, declared
 from protocol.params import UNLIMITED, Params
 from protocol.stages import stages_in, stages_named
 from protocol.tasks import Spelling
-from protocol.tokens import unpack
+from protocol.tokens import count, unpack
 
 _ALIASES = {"n_predict": ("max_completion_tokens", "max_tokens")}
 _STRONGEST_BIAS = 1e6
@@ -29,6 +31,7 @@ def _json_name(name: str) -> str:
 def _as_list(value: Any) -> Any:
     """SillyTavern sends some lists as their JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
+        check_json([value.encode()], "a list given as text")
         return orjson.loads(value)
     return [value] if isinstance(value, str) else value
 
@@ -48,7 +51,7 @@ def _texts(most: int) -> Callable[[list[str | None]], tuple[str, ...]]:
 
 
 def _bias_pairs(value: Any) -> list[tuple[int | str, float]]:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and len(value) <= limits.BIASES:
         value = [
             (int(key) if key.removeprefix("-").isdecimal() else key, bias)
             for key, bias in value.items()
@@ -128,7 +131,10 @@ async def _biases(
         raise invalid(
             "logit_bias", f"its texts are over the limit of {limits.BIASES * 16} characters"
         )
-    tokenized = iter(await use.tokenize(texts, spelling=Spelling.CONTROL_AS_TEXT))
+    spelled = await use.tokenize(texts, spelling=Spelling.CONTROL_AS_TEXT)
+    if (n := len(pairs) - len(texts) + sum(map(count, spelled))) > limits.BIASES:
+        raise invalid("logit_bias", f"it comes to {n} tokens, over the limit of {limits.BIASES}")
+    tokenized = iter(spelled)
     biases = [
         (id, bias)
         for token, bias in pairs
@@ -147,4 +153,4 @@ def params_json(params: Params) -> dict[str, Any]:
         {"token": token, "bias": bias if bias > -math.inf else False}
         for token, bias in params.logit_bias
     ]
-    return shown | {"max_tokens": params.n_predict, "logit_bias": biases}
+    return shown | {"max_tokens": params.n_predict, "logit_bias": written(biases) if biases else []}

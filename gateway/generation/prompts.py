@@ -14,13 +14,20 @@ from protocol.tokens import count, pack
 
 Prompt = list[Piece]
 _CHARACTERS_A_CALL = 2**17  # other requests get the tokenizer between two calls
+_IDS_AT_ONCE = 2**16  # a thread keeps the interpreter for so long
 
 
 def packed_ids(ids: Sequence[Any], field: str, served: Served) -> bytes:
     size = served.info.vocabulary.size
-    for id in ids:
-        if type(id) is not int:
-            raise invalid(field, f"a token id is a whole number, not {id!r:.40}")
+    blocks = (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
+    return b"".join(_packed(block, field, size) for block in blocks)
+
+
+def _packed(ids: Sequence[Any], field: str, size: int) -> bytes:
+    if set(map(type, ids)) != {int}:
+        other = next(id for id in ids if type(id) is not int)
+        raise invalid(field, f"a token id is a whole number, not {other!r:.40}")
+    for id in (min(ids), max(ids)):
         if not 0 <= id < size:
             hint = "send text, or ids from this model's own tokenizer"
             raise invalid(field, f"the token id {id} is outside the vocabulary of {size}; {hint}")
@@ -34,6 +41,8 @@ def read_prompt(value: Any, field: str, served: Served) -> Prompt:
         return [value]
     if not isinstance(value, list):
         raise invalid(field, "give a text, or a list of texts and token ids")
+    if str not in map(type, value):
+        return [packed_ids(value, field, served)] if value else []
     prompt: Prompt = []
     for is_text, group in groupby(value, lambda item: isinstance(item, str)):
         items = list(group)
@@ -77,15 +86,11 @@ async def tokenize(
     add_special: bool,
     spelling: Spelling = Spelling.PARSED,
 ) -> list[bytes]:
-    n_ctx = use.served.info.n_ctx
-    limit = max(limits.TEXT_CHARACTERS, 16 * n_ctx)
     calls: list[list[Prompt]] = [[]]
     in_call = 0
     for prompt in prompts:
         n = sum(len(piece) for piece in prompt if isinstance(piece, str))
-        if n > limit:
-            message = f"{field} exceeds the available context size: the limit is {limit} characters"
-            raise ApiError(400, message, field, type="exceed_context_size_error", n_ctx=n_ctx)
+        check_characters(n, field, use.served)
         if in_call > _CHARACTERS_A_CALL:
             calls, in_call = [*calls, []], 0
         calls[-1].append(prompt)
@@ -95,6 +100,13 @@ async def tokenize(
         for call in calls
         for tokens in await use.tokenize(call, add_special=add_special, spelling=spelling)
     ]
+
+
+def check_characters(n: int, field: str, served: Served) -> None:
+    n_ctx = served.info.n_ctx
+    if n > (limit := max(limits.TEXT_CHARACTERS, 16 * n_ctx)):
+        message = f"{field} exceeds the available context size: the limit is {limit} characters"
+        raise ApiError(400, message, field, type="exceed_context_size_error", n_ctx=n_ctx)
 
 
 def check_lengths(prompts: Sequence[bytes], field: str, served: Served, *, room_after: int) -> None:

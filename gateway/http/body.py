@@ -3,20 +3,36 @@
 import asyncio
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import orjson
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
 from gateway.http import limits
+from gateway.http.census import check_json
 from gateway.http.errors import ApiError, invalid
+from gateway.http.lanes import Threads
+
+_SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
+_THREADS = Threads(2**20)
 
 # JavaScript clients cut strings inside an emoji. A whole pair, or another escape, is passed over.
 _LONE_SURROGATE = re.compile(
     rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F]\w\w)|.)", re.DOTALL
 )
+
+
+def _fail_fast(schema: Any) -> None:
+    """Every list stops at its first bad item. pydantic would build an error for each."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _fail_fast(part)
 
 
 class Body(BaseModel):
@@ -31,18 +47,32 @@ class Body(BaseModel):
             return {key: value for key, value in data.items() if value is not None}
         return data
 
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(handler.resolve_ref_schema(schema))
+        return schema
+
 
 class ModelBody(Body):
     model: str = ""
 
 
 B = TypeVar("B", bound=BaseModel)
+T = TypeVar("T")
 
 
-async def read_json(request: web.Request, patience: float) -> Any:
+async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
+    """Do work that reads or writes about so much JSON. If that is much, a thread does."""
+    return work() if n_bytes <= _SMALL_BYTES else await _THREADS.run(caller, n_bytes, work)
+
+
+async def read_body(request: web.Request, patience: float) -> bytes:
     try:
         async with asyncio.timeout(patience):
-            raw = (await request.read()).removeprefix(codecs.BOM_UTF8)
+            return (await request.read()).removeprefix(codecs.BOM_UTF8)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
     except web.HTTPRequestEntityTooLarge:
@@ -51,15 +81,15 @@ async def read_json(request: web.Request, patience: float) -> Any:
         ) from None
     except web.RequestPayloadError:
         raise ApiError(400, "the body cannot be read; check its Content-Encoding") from None
+
+
+def parse_json(raw: bytes) -> Any:
+    if len(raw) > _SMALL_BYTES or raw.count(b"[") + raw.count(b"{") > limits.NESTING:
+        check_json([raw], "the body")
     try:
-        data = _parse(raw)
+        return _parse(raw)
     except orjson.JSONDecodeError as error:
-        raise (
-            _too_deep() if "depth" in error.msg else ApiError(400, f"the body is not JSON: {error}")
-        ) from None
-    if raw.count(b"[") + raw.count(b"{") > limits.NESTING:
-        _check_nesting(data)
-    return data
+        raise ApiError(400, f"the body is not JSON: {error}") from None
 
 
 def validate(model: type[B], data: Any) -> B:
@@ -84,20 +114,6 @@ def _parse(raw: bytes) -> Any:
     return orjson.loads(
         _LONE_SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw)
     )
-
-
-def _check_nesting(data: Any) -> None:
-    level = [data] if isinstance(data, dict | list) else []
-    for _ in range(limits.NESTING):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in members for item in items if isinstance(item, dict | list)]
-        if not level:
-            return
-    raise _too_deep()
-
-
-def _too_deep() -> ApiError:
-    return ApiError(400, f"the body nests deeper than the limit of {limits.NESTING}")
 
 
 def _path(data: Any, location: Sequence[str | int], missing: bool) -> str:

@@ -10,7 +10,7 @@ import orjson
 from aiohttp import web
 from pydantic import BaseModel
 
-from gateway.http.body import B, read_json, validate
+from gateway.http.body import B, T, json_work, parse_json, read_body, validate
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.settings import ServerSettings
@@ -34,15 +34,23 @@ class Exchange:
         self.http, self.settings, self.id = http, settings, id
         self.caller: Caller = ANONYMOUS
         self.data: Any = None  # the body, once it is read
+        self._n_bytes = 0
         self.error: ApiError | None = None  # also one that ended a stream
 
     async def json(self) -> Any:
         if self.data is None:
-            self.data = await read_json(self.http, self.settings.client_timeout)
+            raw = await read_body(self.http, self.settings.client_timeout)
+            self._n_bytes = len(raw)
+            self.data = await self.digest(lambda: parse_json(raw))
         return self.data
 
     async def body(self, model: type[B]) -> B:
-        return validate(model, await self.json())
+        data = await self.json()
+        return await self.digest(lambda: validate(model, data))
+
+    async def digest(self, work: Callable[[], T]) -> T:
+        """Do work that grows with the body."""
+        return await json_work(self.caller.name, self._n_bytes, work)
 
     def explain(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):

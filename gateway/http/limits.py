@@ -2,6 +2,9 @@
 
 BODY_BYTES = 64 * 2**20  # after decompression
 NESTING = 128
+CONTAINERS = 200_000  # arrays and objects in a body
+STRINGS = 600_000  # keys included
+VALUES = 5_000_000  # of any kind, and so token ids
 INPUTS = 16_384  # prompts, texts or documents in one request
 CHOICES = 128  # of one prompt
 TASKS = 16_384  # prompts times choices
@@ -10,6 +13,9 @@ TOOLS = 1024
 STOPS = 256
 STOP_CHARACTERS = 1024
 BREAKERS = 64
-BIASES = 65_536
+BIASES = 65_536  # entries, and also the tokens that they come to
+SHOWN_BIASES = 2**20  # biases times choices, where each choice's reply lists them
+PROMPT_SCORES = 2**22  # echoed tokens times their alternatives, over all choices
+RESPONSE_FIELDS = 1024
 GRAMMAR_BYTES = 2**20
 TEXT_CHARACTERS = 2**21  # of one prompt, or 16 for each token of the context if that is more

@@ -42,7 +42,7 @@ def book_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -
 
 def book_prompt_scores(job: Job, result: PromptScores) -> None:
     job.prompt_scored = True
-    job.request.news_for(job).prompt_scores = result.scores
+    job.request.news_for(job).prompt_scores = result.scores + result.encoded
 
 
 def book_end(job: Job, slot: Slot, result: Result, stats: ModelStats) -> None:

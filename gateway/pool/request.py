@@ -55,7 +55,7 @@ class News:
     tokens: bytes = b""
     text: str = ""
     scores: Sequence[Score] = ()
-    prompt_scores: tuple[Score, ...] = ()
+    prompt_scores: tuple[Score | bytes, ...] = ()
     progress: Progress | None = None
     ended: bool = False
 

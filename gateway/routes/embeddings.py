@@ -49,9 +49,8 @@ async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[
     if body.dimensions and body.dimensions > info.n_embd:
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
     field = "content" if call.data.get("input") is None else "input"
-    inputs = await tokenize(
-        read_prompts(body.input, field, served), field, call.use, add_special=True
-    )
+    prompts = await call.digest(lambda: read_prompts(body.input, field, served))
+    inputs = await tokenize(prompts, field, call.use, add_special=True)
     check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
     with call.use.submit(

@@ -1,7 +1,7 @@
 """A generation's choices in a dialect, as one reply or as a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -9,12 +9,16 @@ from aiohttp import web
 from gateway.generation.body import GenerationBody
 from gateway.generation.choices import Choice, Delta
 from gateway.generation.generate import Generation, generating
+from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
 from gateway.http.sse import EventStream, event
 from gateway.pool.request import News, Request
 from gateway.routes.call import Call
+from protocol.params import MAX_PROBS
 from protocol.results import Progress
+
+_ENTRY_BYTES = 64  # of a score or a bias, as JSON
 
 
 class Renderer(ABC):
@@ -45,7 +49,42 @@ async def generate(
         while not request.finished:
             for news in await request.read():
                 choices[news.job.index].take(news)
-    return reply(renderer.whole(choices))
+    return await sized_reply(call, sum(map(_n_bytes, choices)), lambda: renderer.whole(choices))
+
+
+async def sized_reply(call: Call, n_bytes: int, content: Callable[[], Any]) -> web.Response:
+    """A reply of about so many bytes. If they are many, a thread writes it."""
+    return await json_work(call.caller.name, n_bytes, lambda: reply(content()))
+
+
+def _n_bytes(choice: Choice) -> int:
+    params, n_scored = choice.task.params, len(choice.scores) + len(choice.prompt_scores)
+    return _ENTRY_BYTES * (16 + len(params.logit_bias) + n_scored * (params.n_probs + 1))
+
+
+class _Rendered:
+    """A request's mailbox for a stream that scores its prompt, which is rendered in a thread."""
+
+    ending = True  # nothing is written without the reader
+    on_news: Callable[[], object] | None = None
+
+    def __init__(self, call: Call, request: Request, render: Callable[[list[News]], bytes]) -> None:
+        self._caller, self._request, self._render = call.caller.name, request, render
+
+    @property
+    def finished(self) -> bool:
+        return self._request.finished
+
+    async def read(self) -> list[bytes]:
+        batch = await self._request.read()
+        n_bytes = MAX_PROBS * _ENTRY_BYTES * sum(len(news.prompt_scores) for news in batch)
+        return [await json_work(self._caller, n_bytes, lambda: self._render(batch))]
+
+    def take(self) -> list[bytes]:
+        return [self._render(self._request.take())]
+
+    def wake(self) -> None:
+        self._request.wake()
 
 
 async def _stream(
@@ -54,14 +93,23 @@ async def _stream(
     settings = call.settings
     interval = settings.ping_interval if body.sse_ping_interval is None else body.sse_ping_interval
 
+    n_open = len(choices)
+
     def render(batch: list[News]) -> bytes:
+        nonlocal n_open
         data = b""
         for news in batch:
             choice = choices[news.job.index]
             data += renderer.delta(choice, choice.take(news))
-        return data + renderer.closing(choices) if request.n_ended == len(choices) else data
+            n_open -= news.ended
+        return data if n_open else data + renderer.closing(choices)
 
-    stream = EventStream(call.http, request, render, interval, settings.client_timeout)
+    timing = interval, settings.client_timeout
+    stream: EventStream[Any] = (
+        EventStream(call.http, _Rendered(call, request, render), b"".join, *timing)
+        if choices[0].task.score_prompt
+        else EventStream(call.http, request, render, *timing)
+    )
     try:
         await stream.follow(lambda: renderer.opening(choices))
     except ConnectionError:

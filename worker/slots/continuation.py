@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from protocol.codec import encode
 from protocol.model import ModelInfo
 from protocol.results import (
     Candidate,
@@ -76,7 +77,7 @@ class Continuation:
         )
         self._events: list[Result] = []  # these six are not yet reported
         self._prompt_scorers: list[Scorer] = []
-        self._prompt_scores: list[Score] = []
+        self._prompt_scores: list[bytes] = []
         self._tokens: list[int] = []
         self._scorers: list[Scorer] = []
         self._text = ""
@@ -225,13 +226,13 @@ class Continuation:
 
     def _scores_of_prompt(self) -> list[Result]:
         """They leave together, after the last chunk."""
-        self._prompt_scores += [scorer() for scorer in self._prompt_scorers]
+        self._prompt_scores += [encode(scorer()) for scorer in self._prompt_scorers]
         self._prompt_scorers = []
         if not self._prompt_scores_due:
             return []
         first = Candidate(self._prompt[0], self._vocabulary.piece(self._prompt[0]), 0.0)
         self._prompt_scores_due = False
-        return [PromptScores(self.task.id, (Score(first, ()), *self._prompt_scores))]
+        return [PromptScores(self.task.id, (Score(first, ()),), tuple(self._prompt_scores))]
 
     def _replay(self, tokens: list[int]) -> None:
         for token in tokens:

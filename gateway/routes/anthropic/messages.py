@@ -21,7 +21,8 @@ async def messages(call: Call) -> web.StreamResponse:
     stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
     with fields_renamed({"stop": "stop_sequences", "response_format": body.schema_field}):
         params = await read_params(call.data | stops, call.use)
-        generation = await chat_generation(read_conversation(body, served), params, call.use)
+        conversation = await call.digest(lambda: read_conversation(body, served))
+        generation = await chat_generation(conversation, params, call.use)
         return await generate(call, body, generation, MessageRenderer(body, served.name))
 
 
@@ -30,7 +31,7 @@ async def count_tokens(call: Call) -> web.Response:
     body = await call.body(MessagesBody)
     served = call.model(body.model, Purpose.COMPLETION)
     with fields_renamed({"response_format": body.schema_field}):
-        turn = await prepare(read_conversation(body, served), call.use)
+        turn = await prepare(await call.digest(lambda: read_conversation(body, served)), call.use)
     return reply({"input_tokens": count(await prompt_tokens(turn, call.use))})
 
 

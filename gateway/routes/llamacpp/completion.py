@@ -13,6 +13,8 @@ from gateway.generation.generate import Generation
 from gateway.generation.params import ParamFields, params_json, read_params
 from gateway.generation.prompts import as_text, check_lengths, read_prompts, tokenize
 from gateway.generation.scores import scores_json
+from gateway.http import limits
+from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.sse import event
 from gateway.routes.call import Call
@@ -32,7 +34,7 @@ _ALWAYS_OFF = {  # settings of llama-server that its clients look for
 
 class NativeBody(FormatBody):
     return_tokens: bool = False
-    response_fields: list[str] = Field(default_factory=list)
+    response_fields: list[str] = Field(default_factory=list, max_length=limits.RESPONSE_FIELDS)
     logprobs: int | None = Field(None, ge=0, le=MAX_PROBS)  # another name for n_probs
 
 
@@ -131,6 +133,9 @@ def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
 async def complete(call: Call, body: NativeBody, generation: Generation) -> web.StreamResponse:
     served = call.use.served
     check_lengths(generation.prompts, generation.field, served, room_after=1)
+    if len(generation.params.logit_bias) * len(generation.prompts) * body.n > limits.SHOWN_BIASES:
+        problem = f"its tokens times the choices are over the limit of {limits.SHOWN_BIASES}"
+        raise invalid("logit_bias", problem)
     if body.logprobs and not generation.params.n_probs:
         generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
     texts = await call.use.detokenize(generation.prompts)
@@ -141,13 +146,12 @@ async def completion(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in llama-server's own dialect."""
     body = await call.body(CompletionBody)
     served = call.model(body.model, Purpose.COMPLETION)
+    prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", served))
     generation = Generation(
         params=await read_params(call.data, call.use),
-        prompts=await tokenize(
-            read_prompts(body.prompt, "prompt", served), "prompt", call.use, add_special=True
-        ),
+        prompts=await tokenize(prompts, "prompt", call.use, add_special=True),
         field="prompt",
-        guide=guide_for(body, served),
+        guide=await call.digest(lambda: guide_for(body, served)),
         guide_field=body.schema_field,
     )
     return await complete(call, body, generation)

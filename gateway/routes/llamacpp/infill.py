@@ -75,12 +75,14 @@ async def infill(call: Call) -> web.StreamResponse:
     if (marks := served.info.vocabulary.fill_in) is None:
         raise ApiError(501, f"infill is not supported by {served.name}: it has no fill-in tokens")
     params = await read_params(call.data, call.use)
-    texts: list[Prompt] = [
-        _extra(body.input_extra, marks),
-        read_prompt(body.input_prefix, "input_prefix", served),
-        read_prompt(body.input_suffix, "input_suffix", served),
-        [body.prompt],
-    ]
+    texts: list[Prompt] = await call.digest(
+        lambda: [
+            _extra(body.input_extra, marks),
+            read_prompt(body.input_prefix, "input_prefix", served),
+            read_prompt(body.input_suffix, "input_suffix", served),
+            [body.prompt],
+        ]
+    )
     parts = await tokenize(
         texts, "input_prefix", call.use, add_special=False, spelling=Spelling.CONTROL_AS_TEXT
     )
@@ -90,7 +92,7 @@ async def infill(call: Call) -> web.StreamResponse:
         prompts=[pack(tokens)],
         field="prompt",
         params=params,
-        guide=guide_for(body, served),
+        guide=await call.digest(lambda: guide_for(body, served)),
         guide_field=body.schema_field,
         slot_is_hint=True,  # llama.vim always names slot 0, and every editor would queue there
     )

@@ -5,9 +5,11 @@ from typing import Any
 from aiohttp import web
 
 from gateway.generation.prompts import as_text, packed_ids, read_prompt, tokenize
+from gateway.generation.scores import written
 from gateway.http.body import ModelBody
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
+from gateway.routes.rendering import sized_reply
 from protocol.tasks import Spelling
 from protocol.tokens import unpack
 
@@ -30,30 +32,35 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
+def _spelled(tokens: bytes, pieces: list[bytes]) -> list[Any]:
+    """Each distinct token is written once."""
+    ids = unpack(tokens)
+    distinct = dict(zip(ids, pieces, strict=True))
+    entries = {id: written({"id": id, "piece": _piece(data)}) for id, data in distinct.items()}
+    return [entries[id] for id in ids]
+
+
 async def tokenize_text(call: Call) -> web.Response:
     """A text's token ids."""
     body = await call.body(TokenizeBody)
     served = call.model(body.model)
     spelling = Spelling.PARSED if body.parse_special else Spelling.CONTROL_AS_TEXT
-    prompt = read_prompt(body.content, "content", served)
+    prompt = await call.digest(lambda: read_prompt(body.content, "content", served))
     [tokens] = await tokenize(
         [prompt], "content", call.use, add_special=body.add_special, spelling=spelling
     )
     if not body.with_pieces:
-        return reply({"tokens": unpack(tokens)})
-    pieces = zip(
-        unpack(tokens),
-        await call.use.detokenize([tokens], as_pieces=True),
-        strict=True,
-    )
-    return reply({"tokens": [{"id": id, "piece": _piece(data)} for id, data in pieces]})
+        return await sized_reply(call, len(tokens), lambda: {"tokens": unpack(tokens)})
+    pieces = await call.use.detokenize([tokens], as_pieces=True)
+    return await sized_reply(call, 8 * len(tokens), lambda: {"tokens": _spelled(tokens, pieces)})
 
 
 async def detokenize_ids(call: Call) -> web.Response:
     """The text that token ids spell."""
     body = await call.body(DetokenizeBody)
     served = call.model(body.model)
-    [text] = await call.use.detokenize([packed_ids(body.tokens, "tokens", served)])
+    tokens = await call.digest(lambda: packed_ids(body.tokens, "tokens", served))
+    [text] = await call.use.detokenize([tokens])
     return reply({"content": as_text(text)})
 
 

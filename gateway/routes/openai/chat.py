@@ -12,7 +12,7 @@ from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta
 from gateway.generation.conversation import chat_generation, prepare, prompt_tokens
 from gateway.generation.params import ParamFields, read_params
-from gateway.generation.scores import scores_json
+from gateway.generation.scores import Kept, scores_json
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
@@ -21,7 +21,6 @@ from gateway.routes.openai.chunks import ChunkRenderer, Part
 from gateway.routes.openai.messages import ChatBody, read_conversation
 from gateway.routes.rendering import generate
 from protocol.model import Purpose
-from protocol.results import Score
 from protocol.tokens import count
 
 
@@ -80,7 +79,7 @@ def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _logprobs(choice: Choice, scores: Sequence[Score]) -> dict[str, Any] | None:
+def _logprobs(choice: Choice, scores: Sequence[Kept]) -> dict[str, Any] | None:
     task = choice.task
     return (
         {"content": scores_json(scores, task.params.post_sampling_probs)}
@@ -97,7 +96,8 @@ async def chat_completions(call: Call) -> web.StreamResponse:
         raise invalid("top_logprobs", "it needs logprobs set to true")
     params = await read_params(call.data, call.use)
     with fields_renamed({"response_format": body.schema_field}):
-        generation = await chat_generation(read_conversation(body, served), params, call.use)
+        conversation = await call.digest(lambda: read_conversation(body, served))
+        generation = await chat_generation(conversation, params, call.use)
     if generation.guide_field == "response_format":
         generation = replace(generation, guide_field=body.schema_field)
     if body.logprobs:
@@ -109,7 +109,7 @@ async def chat_completions(call: Call) -> web.StreamResponse:
 async def _turn(call: Call) -> Turn:
     body = await call.body(ChatBody)
     served = call.model(body.model, Purpose.COMPLETION)
-    return await prepare(read_conversation(body, served), call.use)
+    return await prepare(await call.digest(lambda: read_conversation(body, served)), call.use)
 
 
 async def apply_template(call: Call) -> web.Response:

@@ -14,8 +14,9 @@ from gateway.generation.formats import guide_for
 from gateway.generation.generate import Generation
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import Prompt, as_text, read_prompts, tokenize
-from gateway.generation.scores import logprob, scores_json
+from gateway.generation.scores import Kept, logprob, opened, scores_json, written
 from gateway.generation.use import ModelUse
+from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.routes.call import Call
@@ -24,6 +25,7 @@ from gateway.routes.rendering import generate
 from protocol.model import Purpose
 from protocol.params import MAX_PROBS
 from protocol.results import Score
+from protocol.tokens import count
 
 
 class TextBody(OpenAiBody):
@@ -60,26 +62,25 @@ class TextRenderer(ChunkRenderer):
         return self._part(choice, "", (), ())
 
     def _part(
-        self, choice: Choice, text: str, of_prompt: Sequence[Score], of_output: Sequence[Score]
+        self, choice: Choice, text: str, of_prompt: Sequence[Kept], of_output: Sequence[Kept]
     ) -> Part:
         logprobs = self._logprobs(choice, of_prompt, of_output) if of_prompt or of_output else None
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": None}
 
     def _logprobs(
-        self, choice: Choice, of_prompt: Sequence[Score], of_output: Sequence[Score]
+        self, choice: Choice, of_prompt: Sequence[Kept], of_output: Sequence[Kept]
     ) -> dict[str, Any]:
         """OpenAI's columns, and beside them llama-server's `content`."""
-        scores = [*of_prompt, *of_output]
-        tokens = [as_text(score.chosen.piece) for score in scores]
+        tokens: list[str] = []
+        own: list[Any] = []
+        tops: list[Any] = []
+        for score in opened([*of_prompt, *of_output]):
+            tokens.append(as_text(score.chosen.piece))
+            own.append(logprob(score.chosen))
+            tops.append(written(_alternatives(score)))
         *offsets, self._offsets[choice.index] = accumulate(
             map(len, tokens), initial=self._offsets[choice.index]
         )
-        own: list[Any] = [logprob(score.chosen) for score in scores]
-        # Pieces of characters read alike, and the likeliest of them must be the one that stays.
-        tops: list[Any] = [
-            {as_text(c.piece): logprob(c) for c in reversed(score.top)} for score in scores
-        ]
-        tops = [dict(sorted(top.items(), key=lambda entry: -entry[1])) for top in tops]
         if of_prompt:
             own[0] = tops[0] = None
         return {
@@ -89,6 +90,19 @@ class TextRenderer(ChunkRenderer):
             "text_offset": offsets,
             "content": scores_json(of_output, choice.task.params.post_sampling_probs),
         }
+
+
+def _alternatives(score: Score) -> dict[str, float]:
+    """Pieces of characters read alike, and the likeliest of them must be the one that stays."""
+    top = {as_text(each.piece): logprob(each) for each in reversed(score.top)}
+    return dict(sorted(top.items(), key=lambda entry: -entry[1]))
+
+
+def _check_echo(generation: Generation, n_choices: int) -> None:
+    n = sum(map(count, generation.prompts)) * n_choices * generation.params.n_probs
+    if generation.score_prompt and n > limits.PROMPT_SCORES:
+        problem = f"with echo it asks for {n} scores, over the limit of {limits.PROMPT_SCORES}"
+        raise invalid("logprobs", problem)
 
 
 async def _echoes(prompts: Sequence[Prompt], use: ModelUse) -> list[str]:
@@ -111,16 +125,17 @@ async def completions(call: Call) -> web.StreamResponse:
     if not 0 <= body.logprobs <= MAX_PROBS:
         raise invalid("logprobs", f"it must be between 0 and the limit of {MAX_PROBS}")
     params, scored = await read_params(call.data, call.use), body.logprobs is not False
-    prompts = read_prompts(body.prompt, "prompt", served)
+    prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", served))
     generation = Generation(
         prompts=await tokenize(prompts, "prompt", call.use, add_special=True),
         field="prompt",
         params=replace(params, n_probs=params.n_probs or int(body.logprobs)) if scored else params,
-        guide=guide_for(body, served),
+        guide=await call.digest(lambda: guide_for(body, served)),
         guide_field=body.schema_field,
         score_output=scored,
         score_prompt=scored and body.echo,
     )
+    _check_echo(generation, body.n)
     echoes = await _echoes(prompts, call.use) if body.echo else [""] * len(prompts)
     return await generate(call, body, generation, TextRenderer(body, served, echoes))
 

@@ -1,5 +1,6 @@
 """OpenAI's chat request, as a conversation."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import orjson
@@ -19,6 +20,7 @@ from gateway.generation.conversation import conversation_for
 from gateway.generation.errors import text_only
 from gateway.http import limits
 from gateway.http.body import Body
+from gateway.http.census import check_json
 from gateway.http.errors import invalid
 from gateway.routes.blocks import finished_members
 from gateway.routes.openai.chunks import OpenAiBody
@@ -101,6 +103,7 @@ def read_conversation(body: ChatBody, served: Served) -> Conversation:
         )
     if body.functions:
         raise invalid("functions", "it is not supported; send tools instead")
+    check_arguments(call.function.arguments for m in body.messages for call in m.tool_calls)
     asked = body.tool_choice
     choice: ToolChoice = (
         NamedTool(asked.function.name) if isinstance(asked, FunctionTool) else asked
@@ -154,6 +157,12 @@ def content_text(content: str | list[ContentPart], field: str) -> str:
                 f"{field}[{index}]", part.kind[:40].removeprefix("input_").removesuffix("_url")
             )
     return "\n".join(part.text for part in content)
+
+
+def check_arguments(arguments: Iterable[str | dict[str, Any]]) -> None:
+    """JSON inside a string was not counted with the body."""
+    texts = (text.encode() for text in arguments if isinstance(text, str))
+    check_json(texts, "the JSON in the arguments of past calls")
 
 
 def _json_text(arguments: str | dict[str, Any]) -> str:

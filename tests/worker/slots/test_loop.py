@@ -152,7 +152,7 @@ def test_scoring_a_prompt_that_fills_a_shifting_context_changes_no_token(tmp_pat
     runs = [bench.run(own, until=Final) for own in (plain, replace(plain, id=8, score_prompt=True))]
     first, second = (b"".join(r.tokens for r in own if isinstance(r, Partial)) for own in runs)
     assert first == second
-    assert [len(r.scores) for r in runs[1] if isinstance(r, PromptScores)] == [99]
+    assert [len(r.scores + r.encoded) for r in runs[1] if isinstance(r, PromptScores)] == [99]
 
 
 def test_a_new_gateway_may_use_the_ids_of_tasks_whose_caches_are_kept(bench):

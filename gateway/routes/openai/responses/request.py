@@ -13,7 +13,7 @@ from gateway.http import limits
 from gateway.http.body import Body
 from gateway.http.errors import invalid
 from gateway.routes.blocks import OneReplyBody, finished_members
-from gateway.routes.openai.messages import ContentPart, content_text
+from gateway.routes.openai.messages import ContentPart, check_arguments, content_text
 from gateway.routes.openai.responses.tools import (
     Chosen,
     ResponseTool,
@@ -104,6 +104,7 @@ def _messages(body: ResponsesBody) -> Iterator[Message]:
     elif len(body.input) > limits.MESSAGES:
         raise invalid("input", f"the limit is {limits.MESSAGES} items")
     else:
+        check_arguments(item.arguments for item in body.input)
         yield from (_part(item, f"input[{index}]") for index, item in enumerate(body.input))
 
 

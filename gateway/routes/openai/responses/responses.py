@@ -28,9 +28,8 @@ async def responses(call: Call) -> web.StreamResponse:
     limit = {} if body.max_output_tokens is None else {"n_predict": body.max_output_tokens}
     with fields_renamed(_OWN_NAMES):
         params = await read_params(call.data | limit, call.use)
-        generation = await chat_generation(
-            read_conversation(body, toolbox, served), params, call.use
-        )
+        conversation = await call.digest(lambda: read_conversation(body, toolbox, served))
+        generation = await chat_generation(conversation, params, call.use)
         renderer = ResponseRenderer(call.data, toolbox, params, served.name)
         return await generate(call, body, generation, renderer)
 
@@ -40,7 +39,9 @@ async def input_tokens(call: Call) -> web.Response:
     body = await call.body(ResponsesBody)
     served = call.model(body.model, Purpose.COMPLETION)
     with fields_renamed(_OWN_NAMES):
-        turn = await prepare(read_conversation(body, Toolbox(body.tools), served), call.use)
+        toolbox = Toolbox(body.tools)
+        conversation = await call.digest(lambda: read_conversation(body, toolbox, served))
+        turn = await prepare(conversation, call.use)
         tokens = await prompt_tokens(turn, call.use)
     return reply({"object": "response.input_tokens", "input_tokens": count(tokens)})
 
