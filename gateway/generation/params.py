@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import orjson
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, create_model
 
-from gateway.generation.scores import written
 from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.census import check_json
 from gateway.http.errors import invalid
+from gateway.http.fragments import written
 from protocol.options import Declared, declared
 from protocol.params import UNLIMITED, Params
 from protocol.stages import stages_in, stages_named
@@ -31,7 +31,7 @@ def _json_name(name: str) -> str:
 def _as_list(value: Any) -> Any:
     """SillyTavern sends some lists as their JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
-        check_json([value.encode()], "a list given as text")
+        check_json([value], "a list given as text")
         return orjson.loads(value)
     return [value] if isinstance(value, str) else value
 

@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from gateway.generation.prompts import as_text
+from gateway.http.fragments import written
 from gateway.http.lanes import stop_if_abandoned
 from protocol.codec import decode, encode
 from protocol.results import Candidate, Score
@@ -25,13 +26,6 @@ def opened(scores: Iterable[Kept]) -> Iterator[Score]:
     for score in scores:
         stop_if_abandoned()
         yield decode(Score, score) if isinstance(score, bytes) else score
-
-
-def written(value: Any) -> orjson.Fragment:
-    # orjson's result keeps the whole of its buffer, which a copy does not.
-    return orjson.Fragment(
-        bytes(memoryview(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)))
-    )
 
 
 def logprob(candidate: Candidate) -> float:

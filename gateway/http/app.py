@@ -102,7 +102,7 @@ async def _respond(exchange: E, route: Route[E], *, refuse: bool) -> web.StreamR
     except (ConnectionError, TimeoutError):  # the client is gone, or has stopped reading
         raise
     except Exception as cause:
-        error = exchange.explain(cause)
+        error = exchange.explain(cause).with_traceback(None)  # a cycle would keep the body
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationErro
 from pydantic_core import CoreSchema
 
 from gateway.http import limits
-from gateway.http.census import check_json
+from gateway.http.census import Census
 from gateway.http.errors import ApiError, invalid
 from gateway.http.lanes import Threads
 
@@ -69,23 +69,44 @@ async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
     return work() if n_bytes <= _SMALL_BYTES else await _THREADS.run(caller, n_bytes, work)
 
 
-async def read_body(request: web.Request, patience: float) -> bytes:
+async def read_body(request: web.Request, patience: float) -> bytearray:
     try:
         async with asyncio.timeout(patience):
-            return (await request.read()).removeprefix(codecs.BOM_UTF8)
+            raw = await _read_counted(request)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(
-            413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB"
-        ) from None
     except web.RequestPayloadError:
         raise ApiError(400, "the body cannot be read; check its Content-Encoding") from None
+    if raw.startswith(codecs.BOM_UTF8):
+        del raw[: len(codecs.BOM_UTF8)]
+    return raw
 
 
-def parse_json(raw: bytes) -> Any:
-    if len(raw) > _SMALL_BYTES or raw.count(b"[") + raw.count(b"{") > limits.NESTING:
-        check_json([raw], "the body")
+async def _read_counted(request: web.Request) -> bytearray:
+    raw, census = bytearray(), Census("the body")
+    _check_size(request.content_length or 0)
+    while block := await request.content.readany():
+        _check_size(len(raw) + len(block))
+        raw += block
+        if request.content.at_eof() and _is_harmless(raw):
+            break
+        census.add(block)
+        if len(block) > _SMALL_BYTES:
+            await asyncio.sleep(0)  # what is being decompressed is always ready
+    return raw
+
+
+def _is_harmless(raw: bytearray) -> bool:
+    """Most bodies are too small to reach any limit, and need no census."""
+    return len(raw) <= _SMALL_BYTES and raw.count(b"[") + raw.count(b"{") <= limits.NESTING
+
+
+def _check_size(n_bytes: int) -> None:
+    if n_bytes > limits.BODY_BYTES:
+        raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB")
+
+
+def parse_json(raw: bytearray) -> Any:
     try:
         return _parse(raw)
     except orjson.JSONDecodeError as error:
@@ -105,7 +126,7 @@ def validate(model: type[B], data: Any) -> B:
         raise invalid(_path(data, error["loc"], error["type"] == "missing"), problem) from None
 
 
-def _parse(raw: bytes) -> Any:
+def _parse(raw: bytearray) -> Any:
     try:
         return orjson.loads(raw)
     except orjson.JSONDecodeError as error:

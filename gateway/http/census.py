@@ -1,6 +1,6 @@
 """Count what JSON text holds without parsing it, which takes up to 30 times its size."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,39 +12,55 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _LEVEL_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-def check_json(texts: Iterable[bytes], what: str) -> None:
-    """Refuse texts that nest too deeply, or together hold too much."""
-    n_containers = n_quotes = n_commas = 0
-    for text in texts:
-        level = 0
-        for structure, quotes in _structure(text):
-            steps = structure.translate(_LEVEL_STEPS, b",")
-            n_opened = steps.count(1)
-            n_containers += n_opened
-            n_quotes += quotes
-            n_commas += len(structure) - len(steps)
-            if level + n_opened > limits.NESTING and level + _rise(steps) > limits.NESTING:
-                raise ApiError(400, f"{what} nests deeper than the limit of {limits.NESTING}")
-            level += 2 * n_opened - len(steps)
-            for n, limit, kind in (
-                (n_containers, limits.CONTAINERS, "arrays and objects"),
-                (n_quotes // 2, limits.STRINGS, "strings and keys"),
-                (n_commas + 1, limits.VALUES, "values"),
-            ):
-                if n > limit:
-                    raise ApiError(400, f"{what} holds more than the limit of {limit} {kind}")
+class Census:
+    """Refuses JSON that nests too deeply or holds too much, as its text comes in."""
 
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._n_containers = self._n_quotes = self._n_commas = 0
+        self.begin_text()
 
-def _structure(text: bytes) -> Iterator[tuple[bytes, int]]:
-    """For each block, the brackets and commas outside strings, and how many quotes it has."""
-    in_string, escape = 0, b""
-    for start in range(0, len(text), _BLOCK_BYTES):
-        block = escape + text[start : start + _BLOCK_BYTES]
-        block = block.replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * block.endswith(b"\\")
+    def begin_text(self) -> None:
+        self._level = self._in_string = 0
+        self._escape = b""
+
+    def add(self, text: bytes) -> None:
+        for start in range(0, len(text), _BLOCK_BYTES):
+            self._count(self._structure(text[start : start + _BLOCK_BYTES]))
+
+    def _structure(self, block: bytes) -> bytes:
+        """Its brackets and commas outside strings."""
+        block = (self._escape + block).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" * block.endswith(b"\\")
         parts = block.translate(None, _NOT_STRUCTURE).split(b'"')
-        yield b"".join(parts[in_string::2]), len(parts) - 1
-        in_string = (in_string + len(parts) - 1) % 2
+        outside = b"".join(parts[self._in_string :: 2])
+        self._n_quotes += len(parts) - 1
+        self._in_string = (self._in_string + len(parts) - 1) % 2
+        return outside
+
+    def _count(self, structure: bytes) -> None:
+        steps = structure.translate(_LEVEL_STEPS, b",")
+        n_opened, room = steps.count(1), limits.NESTING - self._level
+        if n_opened > room and _rise(steps) > room:
+            raise ApiError(400, f"{self._what} nests deeper than the limit of {limits.NESTING}")
+        self._level += 2 * n_opened - len(steps)
+        self._n_containers += n_opened
+        self._n_commas += len(structure) - len(steps)
+        for n, limit, kind in (
+            (self._n_containers, limits.CONTAINERS, "arrays and objects"),
+            (self._n_quotes // 2, limits.STRINGS, "strings and keys"),
+            (self._n_commas + 1, limits.VALUES, "values"),
+        ):
+            if n > limit:
+                raise ApiError(400, f"{self._what} holds more than the limit of {limit} {kind}")
+
+
+def check_json(texts: Iterable[str], what: str) -> None:
+    """For JSON inside strings, which the body's census passed over. The texts count together."""
+    census = Census(what)
+    for text in texts:
+        census.begin_text()
+        census.add(text.encode())
 
 
 def _rise(steps: bytes) -> int:

@@ -3,9 +3,9 @@
 import asyncio
 import threading
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -22,10 +22,20 @@ class Lane:
         self._all, self._share = asyncio.Semaphore(width), width // 2
         self._callers: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    @asynccontextmanager
-    async def turn(self, caller: str) -> AsyncIterator[None]:
-        async with self._callers.setdefault(caller, asyncio.Semaphore(self._share)), self._all:
-            yield
+    async def run(self, caller: str, begin: Callable[[], "asyncio.Future[T]"]) -> T:
+        """Begin some work in its turn. It keeps its place until it ends, even if nobody waits."""
+        own = self._callers.setdefault(caller, asyncio.Semaphore(self._share))
+        with ExitStack() as place:
+            for semaphore in (own, self._all):
+                await semaphore.acquire()
+                place.callback(semaphore.release)
+            work, leave = begin(), place.pop_all().close
+        work.add_done_callback(lambda _: leave())
+        work.add_done_callback(lambda done: done.cancelled() or done.exception())  # or it is logged
+        try:
+            return await asyncio.shield(work)
+        finally:
+            del work  # its error refers to this frame, and the cycle would keep the input
 
 
 class Threads:
@@ -37,16 +47,14 @@ class Threads:
         self._executor = ThreadPoolExecutor(2 * len(self._lanes))
 
     async def run(self, caller: str, size: int, work: Callable[[], T]) -> T:
-        async with self._lanes[bisect_left(self._sizes, size)].turn(caller):
-            context, abandoned = copy_context(), threading.Event()
-            context.run(_abandoned.set, abandoned)
-            result = asyncio.wrap_future(self._executor.submit(context.run, work))
-            try:
-                return await asyncio.shield(result)
-            except asyncio.CancelledError:
-                abandoned.set()
-                await asyncio.gather(result, return_exceptions=True)  # it still fills its lane
-                raise
+        context, abandoned = copy_context(), threading.Event()
+        context.run(_abandoned.set, abandoned)
+        try:
+            return await self._lanes[bisect_left(self._sizes, size)].run(
+                caller, lambda: asyncio.wrap_future(self._executor.submit(context.run, work))
+            )
+        finally:
+            abandoned.set()
 
 
 def stop_if_abandoned() -> None:

@@ -121,16 +121,14 @@ class Tokenizer:
 
     async def _ask(self, task: VocabularyTask, caller: str) -> Result:
         lane = self._lane_for(task)
-        async with lane.turn(caller):
-            task, answer = replace(task, id=next(self._ids)), asyncio.Future[Result | PoolError]()
-            question = self._open[task.id] = _Question(task, answer, lane is self._short)
-            if self.peers:
-                self.peers[0].send(Orders((task,)))
-            try:
-                outcome = await (answer if question.short else asyncio.shield(answer))
-            except asyncio.CancelledError:
-                await self._abandon(question)
-                raise
+        id = next(self._ids)
+        try:
+            outcome = await lane.run(
+                caller, lambda: self._send(replace(task, id=id), short=lane is self._short)
+            )
+        except asyncio.CancelledError:
+            self._abandon(id)
+            raise
         if isinstance(outcome, PoolError):
             raise outcome
         return outcome
@@ -143,14 +141,18 @@ class Tokenizer:
             self._short if work <= SHORT_WORK else self._long if work <= _HUGE_WORK else self._huge
         )
 
-    async def _abandon(self, question: _Question) -> None:
-        """A tokenizer of the first release cannot stop, so the lane is held until it answers."""
-        question.abandoned = True
-        if not self.peers:
-            self._open.pop(question.task.id, None)
-        elif not question.answer.done():
-            self.peers[0].send(Orders((Cancel(question.task.id),)))
-            await question.answer
+    def _send(self, task: VocabularyTask, *, short: bool) -> "asyncio.Future[Result | PoolError]":
+        question = self._open[task.id] = _Question(task, asyncio.Future(), short)
+        if self.peers:
+            self.peers[0].send(Orders((task,)))
+        return question.answer
+
+    def _abandon(self, id: int) -> None:
+        """A tokenizer of the first release cannot stop, so a task stays open until it answers."""
+        if question := self._open.get(id):
+            question.abandoned = True
+            if self.peers and not question.short:
+                self.peers[0].send(Orders((Cancel(id),)))
 
     def _resend(self) -> None:
         for id in [id for id, question in self._open.items() if question.abandoned]:
@@ -160,6 +162,5 @@ class Tokenizer:
             self.peers[0].send(Orders(tuple(question.task for question in self._open.values())))
 
     def _settle(self, id: int, outcome: Result | PoolError) -> None:
-        question = self._open.pop(id, None)
-        if question and not question.answer.done():
+        if question := self._open.pop(id, None):
             question.answer.set_result(outcome)

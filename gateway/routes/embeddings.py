@@ -13,8 +13,10 @@ from gateway.generation.catalog import Served
 from gateway.generation.prompts import check_lengths, read_prompts, tokenize
 from gateway.http.body import ModelBody
 from gateway.http.errors import invalid
-from gateway.http.exchange import Route, reply
+from gateway.http.exchange import Route
+from gateway.http.fragments import written
 from gateway.routes.call import Call
+from gateway.routes.rendering import sized_reply
 from protocol.model import Pooling, Purpose
 from protocol.results import Embedded
 from protocol.tasks import Embedding
@@ -72,11 +74,16 @@ async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[
     return np.split(rows, ends[:-1]), sum(map(count, inputs))
 
 
+def _n_bytes(embedded: list[Vectors]) -> int:
+    return sum(vectors.nbytes for vectors in embedded)
+
+
 async def native_embeddings(call: Call) -> web.Response:
     """Embed texts, in llama-server's own dialect. Without pooling, each token has a vector."""
     body = await call.body(EmbeddingBody)
     embedded, _ = await _embed(call, body, call.model(body.model, Purpose.EMBEDDING))
-    return reply([{"index": index, "embedding": vectors} for index, vectors in enumerate(embedded)])
+    entries = ({"index": index, "embedding": vectors} for index, vectors in enumerate(embedded))
+    return await sized_reply(call, _n_bytes(embedded), lambda: list(map(written, entries)))
 
 
 async def openai_embeddings(call: Call) -> web.Response:
@@ -90,16 +97,21 @@ async def openai_embeddings(call: Call) -> web.Response:
         )
     embedded, n_tokens = await _embed(call, body, served)
     packs = body.encoding_format == "base64"
-    data = [
+    entries = (
         {
             "object": "embedding",
             "index": index,
             "embedding": base64.b64encode(vector.tobytes()).decode() if packs else vector,
         }
         for index, [vector] in enumerate(embedded)
-    ]
+    )
     usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
-    return reply({"object": "list", "model": served.name, "data": data, "usage": usage})
+    head = {"object": "list", "model": served.name}
+    return await sized_reply(
+        call,
+        _n_bytes(embedded),
+        lambda: head | {"data": list(map(written, entries)), "usage": usage},
+    )
 
 
 ROUTES = (

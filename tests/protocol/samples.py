@@ -115,6 +115,7 @@ RELEASED = {
 GROWN = {
     "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
     "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
+    "step-with-encoded-scores": Step((PromptScores(1, (SCORE,), (b"frame",)),)),
     "gather": Gather(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),

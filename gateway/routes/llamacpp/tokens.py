@@ -5,9 +5,9 @@ from typing import Any
 from aiohttp import web
 
 from gateway.generation.prompts import as_text, packed_ids, read_prompt, tokenize
-from gateway.generation.scores import written
 from gateway.http.body import ModelBody
 from gateway.http.exchange import Route, reply
+from gateway.http.fragments import written
 from gateway.routes.call import Call
 from gateway.routes.rendering import sized_reply
 from protocol.tasks import Spelling

@@ -14,11 +14,12 @@ from gateway.generation.formats import guide_for
 from gateway.generation.generate import Generation
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import Prompt, as_text, read_prompts, tokenize
-from gateway.generation.scores import Kept, logprob, opened, scores_json, written
+from gateway.generation.scores import Kept, logprob, opened, scores_json
 from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
+from gateway.http.fragments import written
 from gateway.routes.call import Call
 from gateway.routes.openai.chunks import ChunkRenderer, OpenAiBody, Part
 from gateway.routes.rendering import generate

@@ -160,8 +160,7 @@ def content_text(content: str | list[ContentPart], field: str) -> str:
 
 
 def check_arguments(arguments: Iterable[str | dict[str, Any]]) -> None:
-    """JSON inside a string was not counted with the body."""
-    texts = (text.encode() for text in arguments if isinstance(text, str))
+    texts = (text for text in arguments if isinstance(text, str))
     check_json(texts, "the JSON in the arguments of past calls")
 
 

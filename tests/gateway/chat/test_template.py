@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 import pytest
+from jinja2 import Environment
 
 from gateway.chat import template as limits
 from gateway.chat.chat import Chat
@@ -139,3 +140,20 @@ def test_a_bad_request_names_its_field(fields: dict[str, Any], field: str) -> No
     with pytest.raises(ChatError, match=field) as caught:
         byte_model("chatml").chat.prepare(Conversation(**{"messages": (USER,), **fields}))
     assert caught.value.field == field
+
+
+def test_a_template_that_searches_the_history_for_each_message_takes_linear_work(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    text = source("google-gemma-4-31B-it")
+    call = {"id": "1", "function": {"name": "ping", "arguments": {}}}
+    turns = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "ok", "tool_call_id": "1"},
+        {"role": "assistant", "content": "Done"},
+    ]
+    variables = {"messages": turns * 100}
+    plain = Environment(trim_blocks=True, lstrip_blocks=True).from_string(text)
+    monkeypatch.setattr(limits, "MAX_STEPS", 30 * len(variables["messages"]))
+    assert Template(text).render(variables) == plain.render(variables)
