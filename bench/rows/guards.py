@@ -1,0 +1,165 @@
+"""What one caller's heavy requests cost another, and whether their cost grows with their size."""
+
+import asyncio
+import io
+import os
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from random import Random
+
+import aiohttp
+import orjson
+import uvloop
+
+from bench.client import CHAT, BadReply
+from bench.heavy import HARMFUL, USUAL, Heavy
+from bench.processes import Running, serving
+from bench.random_model import write_random_model
+from bench.report import Metric, Target
+from bench.rig import Rig
+from bench.row import Contender, Row, Sample
+from scripts.native import llama_cpp_tree
+
+HEALTH = Metric("/health ms", lower_is_better=True)
+SHORT = Metric("short request ms", lower_is_better=True)
+PEAK = Metric("peak MiB", lower_is_better=True)
+TENFOLD = Metric("tenfold ms", lower_is_better=True)
+TIME_GROWTH = Metric("time growth", lower_is_better=True)
+MEMORY_GROWTH = Metric("memory growth", lower_is_better=True)
+
+_HARM_BOUNDS = {HEALTH: 250, SHORT: 2000, PEAK: 400}
+_GROWTH_BOUNDS = {TIME_GROWTH: 10, MEMORY_GROWTH: 10}
+_FLAGS = "--api-key", "a,b", "-c", 8192, "-np", 2, "-kvu"
+_HELLO = orjson.dumps({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
+_STAY_SECONDS = 1.0  # of a caller that leaves; and for as long again, the watch goes on
+_LEAST_RISE = 4.0  # MiB; a smaller one is served from memory that the gateway already has
+_PATIENCE = aiohttp.ClientTimeout(total=60)
+
+
+def row(rig: Rig) -> Row:
+    growing = {f"{heavy.size:,} {name}": heavy for name, heavy in USUAL.items()}
+    cases = {name: partial(_growth, heavy) for name, heavy in growing.items()}
+    cases |= {name: partial(_harm, heavy) for name, heavy in HARMFUL.items()}
+
+    @cache
+    def round_of(_: float) -> dict[str, Sample]:
+        """The cases of a round share their servers, and its first contender runs them all."""
+
+        async def run() -> dict[str, Sample]:
+            async with _servers(rig) as (real, stand_in):
+                return {
+                    name: await cases[name](stand_in if heavy.on_stand_in else real)
+                    for name, heavy in (growing | HARMFUL).items()
+                }
+
+        return uvloop.run(run())
+
+    def measure(name: str, rng: Random) -> Sample:
+        return round_of(rng.random())[name]
+
+    return Row(
+        "one caller's heavy requests, beside another's",
+        [Contender(name, "", partial(measure, name)) for name in (*HARMFUL, *growing)],
+        [
+            Target(metric, bound, subject=name)
+            for names, bounds in ((HARMFUL, _HARM_BOUNDS), (growing, _GROWTH_BOUNDS))
+            for name in names
+            for metric, bound in bounds.items()
+        ],
+    )
+
+
+class _Gateway:
+    def __init__(self, server: Running, session: aiohttp.ClientSession) -> None:
+        self._url, self._session = server.url, session
+        self._status = Path(f"/proc/{server.process.pid}/status")
+
+    async def ask(self, path: str, data: bytes | None, key: str, status: int = 200) -> float:
+        """The milliseconds until the whole reply has come."""
+        started, headers = time.perf_counter(), {"x-api-key": key}
+        try:
+            async with self._session.request(
+                "POST" if data else "GET",
+                self._url + path,
+                data=data and io.BytesIO(data),
+                headers=headers,
+            ) as response:
+                if response.status != status:
+                    raise BadReply(f"{path}: {response.status}: {(await response.text())[:500]}")
+                async for _ in response.content.iter_any():
+                    pass
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise BadReply(f"{path}: {error!r}") from None
+        return (time.perf_counter() - started) * 1000
+
+    def reset_peak(self) -> float:
+        self._status.with_name("clear_refs").write_text("5")
+        return self.peak()
+
+    def peak(self) -> float:
+        return int(self._status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+@asynccontextmanager
+async def _servers(rig: Rig) -> AsyncIterator[tuple[_Gateway, _Gateway]]:
+    """The model with Gemma 4's template, and a stand-in whose log goes to a pipe with no reader."""
+    template = llama_cpp_tree() / "models" / "templates" / "google-gemma-4-31B-it.jinja"
+    with tempfile.TemporaryDirectory() as folder:
+        small = write_random_model(Path(folder) / "random.gguf", 4096)
+        os.mkfifo(pipe := Path(folder) / "log")
+        unread = "sh", "-c", 'exec "$@" 2<>"$0"', pipe
+        with (
+            serving(
+                rig.slotpool_command(rig.model, 1, *_FLAGS, "--chat-template-file", template)
+            ) as real,
+            serving([*unread, *rig.slotpool_command(small, 1, *_FLAGS)]) as stand_in,
+        ):
+            async with aiohttp.ClientSession(timeout=_PATIENCE) as session:
+                gateways = _Gateway(real, session), _Gateway(stand_in, session)
+                for gateway in gateways:
+                    await gateway.ask(CHAT, _HELLO, "b")
+                yield gateways
+
+
+async def _harm(heavy: Heavy, gateway: _Gateway) -> Sample:
+    data = orjson.dumps(heavy.body(heavy.size))
+    send = partial(gateway.ask, heavy.path, data, "a", heavy.status)
+
+    async def leave() -> None:
+        with suppress(TimeoutError, BadReply):  # one may be refused as too long before it leaves
+            await asyncio.wait_for(send(), _STAY_SECONDS)
+        await asyncio.sleep(_STAY_SECONDS)
+
+    async def stay() -> None:
+        for _ in range(heavy.n_times):
+            await send()
+
+    async def worst(probe: Callable[[], Awaitable[float]], pause: float) -> float:
+        times = [await probe()]
+        while not load.done():
+            await asyncio.sleep(pause)
+            times.append(await probe())
+        return max(times)
+
+    gateway.reset_peak()
+    load = asyncio.gather(*[leave() for _ in range(heavy.n_leaving)] or [stay()])
+    _, health, short = await asyncio.gather(
+        load,
+        worst(partial(gateway.ask, "/health", None, "b"), 0.01),
+        worst(partial(gateway.ask, CHAT, _HELLO, "b"), 0.1),
+    )
+    return {HEALTH: health, SHORT: short, PEAK: gateway.peak()}
+
+
+async def _growth(heavy: Heavy, gateway: _Gateway) -> Sample:
+    async def cost(size: int) -> tuple[float, float]:
+        data, before = orjson.dumps(heavy.body(size)), gateway.reset_peak()
+        best = min([await gateway.ask(heavy.path, data, "a") for _ in range(2)])
+        return best, max(gateway.peak() - before, _LEAST_RISE)
+
+    (usual, usual_rise), (tenfold, rise) = await cost(heavy.size), await cost(10 * heavy.size)
+    return {TENFOLD: tenfold, TIME_GROWTH: tenfold / usual, MEMORY_GROWTH: rise / usual_rise}
