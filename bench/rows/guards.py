@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from random import Random
@@ -116,7 +117,9 @@ async def _servers(rig: Rig) -> AsyncIterator[tuple[_Gateway, _Gateway]]:
             serving(
                 rig.slotpool_command(rig.model, 1, *_FLAGS, "--chat-template-file", template)
             ) as real,
-            serving([*unread, *rig.slotpool_command(small, 1, *_FLAGS)]) as stand_in,
+            serving(
+                [*unread, *replace(rig, threads=1).slotpool_command(small, 1, *_FLAGS)]
+            ) as stand_in,
         ):
             async with aiohttp.ClientSession(timeout=_PATIENCE) as session:
                 gateways = _Gateway(real, session), _Gateway(stand_in, session)
