@@ -129,7 +129,7 @@ async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamR
     except Exception as cause:
         if exchange.error:  # its stream could not even be told of that one
             raise ConnectionResetError from cause
-        error = exchange.explain(cause)
+        error = exchange.explain(cause).with_traceback(None)  # a cycle would keep the body
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(error.retry_after)
