@@ -90,3 +90,16 @@ class Worker:
 
     def n_cached(self, slot: Slot) -> int:
         return self.cached[slot.number] if slot.number < len(self.cached) else 0
+
+
+def numbered_slots(workers: list[Worker], latest: ModelInfo | None) -> list[tuple[Worker, Slot]]:
+    """Ids run through the workers. One that has yet to join counts as large as the latest."""
+    for worker in workers:
+        if info := worker.info or (None if worker.slots else latest):
+            worker.resize(info.n_slots)
+    slots = [(worker, slot) for worker in workers for slot in worker.slots]
+    for id, (_, slot) in enumerate(slots):
+        slot.id = id
+        if slot.job:
+            slot.job.slot = id
+    return slots

@@ -10,7 +10,7 @@ from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
 from gateway.pool.identity import difference, fingerprint_with_adapters
-from gateway.pool.members import Peer, Slot, Worker
+from gateway.pool.members import Peer, Slot, Worker, numbered_slots
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
@@ -311,17 +311,7 @@ class ModelPool:
         self._order(worker, Cancel(slot.job.id))
 
     def _keep_to_the_limit(self, newcomer: Request | Ticket) -> None:
-        """Requests that are being prepared count, beyond those that a free slot awaits."""
-        n_preparing, room = (
-            self._queue.shares.n_preparing,
-            self._admission.max_queue - self.n_waiting,
-        )
-        if n_preparing <= room:
-            return
-        ready = (worker for worker in self.workers if worker.state is State.READY)
-        n_free = sum(len(worker.slots) - len(worker.running) for worker in ready)
-        spare = max(room, 0) if isinstance(newcomer, Ticket) else room
-        if spare >= 0 and n_preparing <= spare + n_free:
+        if not self._queue.overflows(newcomer, self._admission.max_queue, self.workers):
             return
         self.stats.queue_full += 1
         match self._queue.to_refuse(newcomer):
@@ -394,16 +384,9 @@ class ModelPool:
             self._dispatcher.refresh(worker, self.info)
 
     def _lay_out_slots(self) -> None:
-        """Ids run through the workers. One that has yet to join counts as large as the latest."""
+        """A request that waits for a slot by its id must not get another."""
         before = list(self.slots)
-        for worker in self.workers:
-            if info := worker.info or (None if worker.slots else self.info):
-                worker.resize(info.n_slots)
-        self.slots[:] = [(worker, slot) for worker in self.workers for slot in worker.slots]
-        for id, (_, slot) in enumerate(self.slots):
-            slot.id = id
-            if slot.job:
-                slot.job.slot = id
+        self.slots[:] = numbered_slots(self.workers, self.info)
         for request in list(self._queue):
             for job in request.waiting:
                 if job.pin is not None and self.slots[job.pin :][:1] != [before[job.pin]]:

@@ -1,11 +1,13 @@
 """The requests that wait for a model, in the order of their shares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
+from gateway.pool.members import Worker
 from gateway.pool.request import Request
 from gateway.pool.shares import Share
+from protocol.messages import State
 
 _TURN, _BURDEN = attrgetter("turn"), attrgetter("burden")
 
@@ -62,6 +64,16 @@ class FairQueue:
                 share.n_preparing -= 1
             if not own:
                 del self._tickets[ticket.share]
+
+    def overflows(self, newcomer: Request | Ticket, limit: int, workers: Iterable[Worker]) -> bool:
+        """Requests that are being prepared count, beyond those that a free slot awaits."""
+        n_preparing, room = self.shares.n_preparing, limit - len(self)
+        if n_preparing <= room:
+            return False
+        if room < 0 and isinstance(newcomer, Request):
+            return True
+        ready = (worker for worker in workers if worker.state is State.READY)
+        return n_preparing > max(room, 0) + sum(len(w.slots) - len(w.running) for w in ready)
 
     def to_refuse(self, newcomer: Request | Ticket) -> Request | Ticket:
         """The newest request of the heaviest caller, among those that have not begun."""
