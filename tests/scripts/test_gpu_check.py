@@ -18,10 +18,11 @@ from scripts.gpu_check.stages import Journal, Stage, State
 from tests.server import PATIENCE, Command, eventually, is_running
 
 ATTEND = """
-import sys
+import signal, sys
 from pathlib import Path
 from scripts.gpu_check.runner import Runner
 from scripts.gpu_check.stages import Journal, Stage
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 journal = Journal(Path.cwd(), {stages})
 sys.exit(Runner(Path.cwd(), journal, False).attend({seconds}, {again}))
 """
