@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from gateway.generation.catalog import Served
 from gateway.http.caller import Caller
+from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
 from protocol.tasks import Piece, SlotTask, Spelling
@@ -15,6 +16,7 @@ class ModelUse:
         self.served, self.caller = served, caller
         self.jobs: list[Job] = []
         self._admission = ExitStack()
+        self._ticket: Ticket | None = None
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
@@ -27,6 +29,8 @@ class ModelUse:
     async def tokenize(
         self, prompts: Sequence[Sequence[Piece]], *, add_special: bool = False, spelling: Spelling
     ) -> list[bytes]:
+        if self._ticket:  # it may have lost its place while it was templated
+            self.served.pool.check(self._ticket)
         tokenizer = self.served.pool.tokenizer
         return await tokenizer.tokenize(
             prompts, add_special=add_special, spelling=spelling, caller=self.caller.name
@@ -46,6 +50,7 @@ class ModelUse:
     def submit(
         self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
     ) -> Iterator[Request]:
+        assert self._ticket
         with self.served.pool.submit(self._ticket, tasks, pin, pin_is_hint=pin_is_hint) as request:
             self.jobs += request.jobs
             yield request

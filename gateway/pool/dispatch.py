@@ -35,6 +35,7 @@ class Dispatcher:
         self.queue = FairQueue()
         self.index = PrefixIndex()
         self._vacancies = Vacancies()
+        self._draining: set[Worker] = set()
         self._blocks: dict[Job, Blocks] = {}  # of the jobs at the front of their requests
 
     def remove(self, request: Request) -> None:
@@ -52,6 +53,8 @@ class Dispatcher:
             worker.state is State.READY and load < len(worker.slots) and not (worker.full or sated)
         )
         self._vacancies.set(worker.bit, load if free else None)
+        draining = worker.peer and worker.state is State.DRAINING
+        (self._draining.add if draining else self._draining.discard)(worker)
 
     def learn(self, costs: Costs) -> None:
         self._vacancies.load_in_tokens = load_in_tokens(costs)
@@ -69,6 +72,8 @@ class Dispatcher:
 
     def dispatch(self, now: float) -> None:
         self.affinity.advance(now)
+        for worker in list(self._draining):
+            self._finish_on(worker)
         while self._vacancies.all and self.queue:
             holding_out: set[Request] = set()
             for request in self._in_order():
@@ -95,6 +100,18 @@ class Dispatcher:
         _, holders = self.index.matches(self._blocks_for(job), -1)[-1]
         ready = (w for w in self._workers if w.state is State.READY and _suits(w, job))
         return victim_for(job, ready, holders)
+
+    def _finish_on(self, draining: Worker) -> None:
+        """A paused reply whose weights no other worker has goes on where it began."""
+        weights = draining.fingerprint
+        if any(w.state is State.READY and w.fingerprint == weights for w in self._workers):
+            return
+        for request in list(self.queue):
+            free = next((slot for slot in draining.slots if not slot.job), None)
+            if not free or draining.full:
+                return
+            if request.waiting[0].fingerprint == weights and _suits(draining, request.waiting[0]):
+                self._start(self._take_turn(request), draining, free)
 
     def _take_turn(self, request: Request) -> Job:
         job = request.waiting.popleft()

@@ -10,6 +10,7 @@ _HEADWAY_BYTES = 64  # a job that has generated 16 more tokens did not kill the 
 
 
 def book_start(job: Job) -> None:
+    job.resumed_at, job.n_redone = count(job.generated) if job.id else None, 0
     job.running, job.yielded, job.request.has_begun = True, False, True
     job.request.n_running += 1
     for share in job.request.share.line:
@@ -59,10 +60,13 @@ def book_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -
         _promise(job, 0)
     slot.stats.prompt_tokens += progress.n_done - slot.n_done
     job.request.share.charge(progress.n_done - slot.n_done)
+    job.n_redone += progress.n_done - slot.n_done
     slot.n_done = progress.n_done
     if not job.generated:  # a resumed job's figures stay those of its own prompt
         stats.prompt_seconds += max(progress.seconds - job.prompt_seconds, 0)
-        job.n_cached, job.prompt_seconds = progress.n_cached, progress.seconds
+        if not job.prompt_seconds:  # or else what it finds cached is its own work
+            job.n_cached = progress.n_cached
+        job.prompt_seconds = max(progress.seconds, job.prompt_seconds)
         job.request.news_for(job).progress = progress
 
 

@@ -255,8 +255,8 @@ class ModelPool:
         if not job.id:
             job.started_at = now
             self.stats.queue_time.observe(now - job.request.arrived)
-        job.id, job.slot, job.worker = next(self._ids), slot.id, worker.status.worker
         ledger.book_start(job)
+        job.id, job.slot, job.worker = next(self._ids), slot.id, worker.status.worker
         slot.job, slot.since, slot.n_done, slot.used = job, now, 0, job.id
         if not isinstance(job.task, SlotSave):
             slot.prompt = job.prompt
@@ -313,13 +313,13 @@ class ModelPool:
     def _keep_to_the_limit(self, newcomer: Request | Ticket) -> None:
         if not self._queue.overflows(newcomer, self._admission.max_queue, self.workers):
             return
-        self.stats.queue_full += 1
-        match self._queue.to_refuse(newcomer):
-            case Ticket() as ticket:
-                ticket.refused = True
-                self._queue.release(ticket)
-            case request:
-                self._fail(request, self._queue_is_full())
+        refused = self._queue.to_refuse(newcomer)
+        self.stats.queue_full += refused is not None
+        if isinstance(refused, Ticket):
+            refused.refused = True
+            self._queue.release(refused)
+        elif refused:
+            self._fail(refused, self._queue_is_full())
 
     def _queue_is_full(self) -> Overloaded:
         return Overloaded(

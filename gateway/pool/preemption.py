@@ -6,6 +6,7 @@ from gateway.pool.members import Slot, Worker
 from gateway.pool.request import Job
 from gateway.pool.shares import parted
 from protocol.tasks import Completion
+from protocol.tokens import count
 
 
 def victim_for(waiter: Job, workers: Iterable[Worker], holders: int) -> tuple[Worker, Slot] | None:
@@ -23,8 +24,10 @@ def victim_for(waiter: Job, workers: Iterable[Worker], holders: int) -> tuple[Wo
 
 
 def _can_resume(job: Job) -> bool:
-    """A prompt that is being scored would start again, and a pinned task would lose its slot."""
+    """Whether a pause loses little. A pinned task would lose its slot."""
     task, pinned = job.task, job.pin is not None and not job.request.pin_is_hint
     if not isinstance(task, Completion) or pinned or job.request.closed:
         return False
-    return job.prompt_scored or not task.score_prompt
+    if job.resumed_at is not None:  # if its cache keeps getting lost, it must still make headway
+        return count(job.generated) - job.resumed_at > job.n_redone
+    return bool(job.generated) or (task.params.cache_prompt and not task.score_prompt)

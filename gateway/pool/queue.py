@@ -75,10 +75,16 @@ class FairQueue:
         ready = (worker for worker in workers if worker.state is State.READY)
         return n_preparing > max(room, 0) + sum(len(w.slots) - len(w.running) for w in ready)
 
-    def to_refuse(self, newcomer: Request | Ticket) -> Request | Ticket:
-        """The newest request of the heaviest caller, among those that have not begun."""
+    def to_refuse(self, newcomer: Request | Ticket) -> Request | Ticket | None:
+        """The newest request of the heaviest caller, among those that have not begun.
+
+        None if that is a key's only one, while a heavier key fills the queue with begun ones.
+        """
         candidates = [newcomer, *(next(reversed(own)) for own in self._tickets.values())]
         for own in self._requests.values():
             fresh = (request for request in reversed(own) if not request.has_begun)
             candidates += filter(None, [next(fresh, None)])
-        return max(candidates, key=lambda each: [*map(_BURDEN, each.share.line)][::-1])
+        refused = max(candidates, key=lambda each: [*map(_BURDEN, each.share.line)][::-1])
+        _, key, _ = refused.share.line
+        lighter = any(other.burden > key.burden for other in self.shares.waiting)
+        return None if lighter and key.n_waiting + key.n_preparing == 1 else refused

@@ -22,6 +22,8 @@ class Job:
     worker: int = -1
     running: bool = False
     yielded: bool = False  # its latest task was told to give its slot to another caller
+    resumed_at: int | None = None  # the tokens that it had generated when it last started again
+    n_redone: int = 0  # and those that it has had to compute since
     promised: int = 0  # tokens, as in its share
     fingerprint: str = ""  # of the weights that made its tokens
     generated: bytearray = field(default_factory=bytearray)

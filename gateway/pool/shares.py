@@ -115,8 +115,7 @@ class Share:
             return
         for member in self.members.values():
             member.served *= member.priority != joining.priority
-        if not self.waiting:
-            self.idle.clear()
+        self.idle.clear()
 
 
 def parted(one: Share, other: Share) -> tuple[Share, Share]:

@@ -56,15 +56,16 @@ class Call(Exchange):
         assert self._use
         return self._use
 
-    def model(
-        self, name: str = "", purpose: Purpose | None = None, *, queues: bool = True
-    ) -> Served:
-        """A POST is admitted here, before any work is done for it."""
+    def model(self, name: str = "", purpose: Purpose | None = None) -> Served:
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
         self._use = ModelUse(served, self.caller)
-        if queues and self.http.method == "POST":
-            self._use.admit(_user_in(self.data))
+        return served
+
+    def admit(self, name: str, purpose: Purpose) -> Served:
+        """For a request that needs a slot: it takes its place before any work is done for it."""
+        served = self.model(name, purpose)
+        self.use.admit(_user_in(self.data))
         return served
 
     def explain(self, error: Exception) -> ApiError:

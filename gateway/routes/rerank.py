@@ -74,7 +74,7 @@ def _filled(template: str, shield: Shield, **texts: str) -> Prompt:
 async def rerank(call: Call) -> web.Response:
     """Score documents against a query, best first. A score is the model's raw logit."""
     body = await call.body(RerankBody)
-    served = call.model(body.model, Purpose.RERANK)
+    served = call.admit(body.model, Purpose.RERANK)
     field, passages = ("documents", body.documents) if body.texts is None else ("texts", body.texts)
     if not passages:
         raise invalid(field, "give a list of at least one text")

@@ -38,6 +38,7 @@ def test_a_newcomer_is_served_within_a_flood_whose_replies_do_not_change(
     for n, body in enumerate(bodies):
         flood.append(server.open("/completion", **body))
         eventually(lambda n=n: n < 2 or server.metric("llamacpp:requests_deferred") >= n - 1)
+    server.post("/tokenize", content="needs no slot").ok
     body = json.dumps({"messages": [user("Hi")], "max_tokens": 2} | fields)
     server.send("POST", route, body, {"x-api-key": key}).ok
     assert "queue is full" in flood.pop().reply().error(429)["message"]

@@ -17,7 +17,7 @@ from protocol.tokens import count
 async def messages(call: Call) -> web.StreamResponse:
     """The assistant's next message, in Anthropic's dialect."""
     body = await call.body(MessagesBody)
-    served = call.model(body.model, Purpose.COMPLETION)
+    served = call.admit(body.model, Purpose.COMPLETION)
     stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
     with fields_renamed({"stop": "stop_sequences", "response_format": body.schema_field}):
         params = await read_params(call.data | stops, call.use)

@@ -27,7 +27,7 @@ async def list_adapters(call: Call) -> web.Response:
 
 async def set_adapters(call: Call) -> web.Response:
     """Set the scales for requests that give none, from a list of `{id, scale}`."""
-    served = call.model(queues=False)
+    served = call.model()
     served.chosen_scales = scales_for(validate(_Listed, {"lora": await call.json()}).lora, served)
     return reply({"success": True})
 

@@ -95,7 +95,7 @@ async def act_on_slot(call: Call) -> web.Response:
         if needs_body
         else ModelBody()
     )
-    served = call.model(body.model, Purpose.COMPLETION)
+    served = call.admit(body.model, Purpose.COMPLETION)
     n_slots = len(served.pool.slots)
     if not (number.isdecimal() and len(number) < 9 and (id := int(number)) < n_slots):
         raise invalid(

@@ -118,7 +118,7 @@ async def _echoes(prompts: Sequence[Prompt], use: ModelUse) -> list[str]:
 async def completions(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in OpenAI's dialect."""
     body = await call.body(TextBody)
-    served = call.model(body.model, Purpose.COMPLETION)
+    served = call.admit(body.model, Purpose.COMPLETION)
     if body.suffix:
         raise invalid("suffix", "it is not supported here; use /infill")
     if body.best_of > body.n:

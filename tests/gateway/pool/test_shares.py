@@ -2,13 +2,14 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count
 
 import pytest
 
 from gateway.pool.errors import Overloaded
 from gateway.pool.shares import Party
-from protocol.messages import Step
+from protocol.messages import State, Step
 from protocol.results import Progress
 from protocol.tokens import unpack
 from tests.gateway.pool.scripted import ScriptedPool
@@ -156,3 +157,60 @@ def test_requests_count_while_they_are_prepared():
             pass
     with pool.admit(HEAVY) as ticket:
         assert not ticket.refused
+
+
+def report(scripted, n_cached, n_done):
+    [worker] = scripted.workers
+    progress = (Progress(id, n_cached=n_cached, n_done=n_done, seconds=1) for id in worker.tasks)
+    scripted.pool.receive(worker.member, Step(tuple(progress)))
+    scripted.pool.tick(0)
+
+
+def test_a_prompt_pauses_once_and_its_own_work_is_not_called_cached():
+    scripted = ScriptedPool(1, n_slots=1)
+    [worker], long = scripted.workers, scripted.submit([1] * 6000, party=HEAVY, n_predict=9)
+    scripted.submit(party=LIGHT, n_predict=1)
+    report(scripted, 0, 2048)
+    worker.step()
+    worker.step()
+    assert (long.n_running, scripted.pool.stats.handovers) == (1, 1)
+    scripted.submit(party=Party("urgent", priority=1))
+    report(scripted, 2048, 6000)
+    worker.step()
+    assert (worker.cancelled, long.n_running, long.jobs[0].n_cached) == (set(), 1, 0)
+
+
+def test_an_old_lead_is_forgotten_though_a_lower_priority_always_waits():
+    scripted = ScriptedPool(1, n_slots=1)
+    scripted.submit(party=Party("batch", priority=-1), n_tasks=500, n_predict=10**6)
+    both = clients("heavy", 2, HEAVY) + clients("light", 2, LIGHT)
+    for n_steps in (6000, 500):
+        before = set(scripted.open)
+        tokens = run(scripted, both, n_steps)
+        for request in set(scripted.open) - before:
+            scripted.leave(request)
+        assert tokens["heavy"] == pytest.approx(tokens["light"], rel=0.3)
+
+
+def test_a_paused_reply_ends_on_its_worker_before_other_weights_come():
+    scripted = ScriptedPool(1, n_slots=1)
+    [worker], paused = scripted.workers, scripted.submit(party=HEAVY, n_predict=9)
+    worker.step()
+    scripted.submit(party=Party("urgent", priority=1))
+    worker.step()
+    late = scripted.submit(party=HEAVY)
+    scripted.pool.update(worker.member, replace(worker.member.status, state=State.DRAINING))
+    scripted.finish()
+    assert (paused.n_ended, late.has_begun) == (1, False)
+
+
+def test_begun_batches_that_fill_the_queue_leave_another_key_one_place():
+    scripted = ScriptedPool(1, max_queue=3, n_slots=1)
+    for _ in range(3):
+        scripted.submit(party=HEAVY, n_tasks=50, n_predict=1)
+    for _ in range(4):
+        scripted.workers[0].step()
+    assert not scripted.submit(party=LIGHT).error
+    for party in (HEAVY, LIGHT):
+        with pytest.raises(Overloaded):
+            scripted.submit(party=party)

@@ -24,7 +24,7 @@ _OWN_NAMES = {
 async def responses(call: Call) -> web.StreamResponse:
     """The assistant's next items, in OpenAI's Responses dialect. Nothing is stored."""
     body = await call.body(ResponsesBody)
-    served, toolbox = call.model(body.model, Purpose.COMPLETION), Toolbox(body.tools)
+    served, toolbox = call.admit(body.model, Purpose.COMPLETION), Toolbox(body.tools)
     limit = {} if body.max_output_tokens is None else {"n_predict": body.max_output_tokens}
     with fields_renamed(_OWN_NAMES):
         params = await read_params(call.data | limit, call.use)
