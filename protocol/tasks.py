@@ -23,6 +23,15 @@ class Resume:
     mu: float | None = None  # Mirostat's state
 
 
+@dataclass(frozen=True, slots=True)
+class Thought:
+    """How a reply's thought is marked in its text. Stop strings do not act inside it."""
+
+    opening: str  # at the start of the reply, after any whitespace
+    closings: tuple[str, ...]  # the first of these to come ends it
+    is_open: bool  # whether the prompt ends inside it
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     """Continue a prompt. A chat or an infill is a completion by the time it is tokens."""

@@ -1,27 +1,27 @@
 """A model's template and vocabulary, ready to turn conversations into prompts."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from gateway.chat.answer import constraint_of
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
 from gateway.chat.history import History
 from gateway.chat.lark import Lark
-from gateway.chat.parameters import Parameters
 from gateway.chat.parser import FormatParser, Parser
-from gateway.chat.prefill import end_prompt
+from gateway.chat.prefill import begun_answer, end_prompt
 from gateway.chat.reasoning import ThoughtState, find_tags
 from gateway.chat.reply import Reply
-from gateway.chat.schema import check_depth, close
+from gateway.chat.schema import check_depth
 from gateway.chat.shield import Shield
 from gateway.chat.template import Template
+from gateway.chat.tools import callable_tools
 from gateway.chat.traits import find_traits
 from protocol.model import VocabularyInfo
+from protocol.tasks import Thought
 
-_TOOL_NAME = re.compile(r'[^\s"\\<>\x00-\x1f]+')
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -35,6 +35,8 @@ class Turn:
     keep_tokens: tuple[int, ...]  # control tokens that the parser must see spelled out
     stops: tuple[str, ...]
     parser: Callable[[], Parser]
+    begun: str  # the answer's text that the prompt ends with; the grammar covers it too
+    thought: Thought | None
 
 
 class Chat:
@@ -84,21 +86,12 @@ class _Prompter:
         self._stops = _missing_stops(template.source, vocabulary)
 
     def prepare(self, conversation: Conversation) -> Turn:
-        tools = _callable_tools(conversation)
+        tools = callable_tools(conversation)
         settings = _settings(conversation)
         may_think = settings.get("enable_thinking") is not False
         prompt, begun = self._prompt(conversation, settings)
         prompt, stage = end_prompt(prompt, begun, self._tags, may_think)
-        if (
-            conversation.schema is not None
-            and stage is ThoughtState.ANSWERING
-            and begun
-            and begun.content
-        ):
-            problem = "response_format cannot be enforced on an assistant message already begun"
-            raise ChatError(problem, "response_format")
         named = isinstance(conversation.tool_choice, NamedTool)
-        schema = conversation.schema
         reply = Reply(
             tags=self._tags,
             stage=stage,
@@ -106,7 +99,7 @@ class _Prompter:
             tools=tools,
             must_call=named or conversation.tool_choice == "required",
             parallel=conversation.parallel_tool_calls and self.traits.parallel_calls and not named,
-            schema=None if schema is None else close(schema, "response_format"),
+            schema=constraint_of(conversation),
         )
         lark = Lark(self._shield)
         plain = not (reply.tools or reply.may_think or self._format.own_tags)
@@ -118,6 +111,8 @@ class _Prompter:
             keep_tokens=self._keep_tokens(reply),
             stops=() if reply.schema or reply.must_call else self._stops,
             parser=Parser if plain else parser,
+            begun=self._shield.restore(begun_answer(begun, self._tags)),
+            thought=_thought(reply),
         )
 
     def _prompt(
@@ -153,6 +148,12 @@ class _Prompter:
         return tuple(sorted(t.id for t in tokens if t.control and not t.ends_generation))
 
 
+def _thought(reply: Reply) -> Thought | None:
+    if reply.tags is None or not reply.may_think:
+        return None
+    return Thought(reply.tags.open, (reply.tags.close,), reply.stage is not ThoughtState.START)
+
+
 def _missing_stops(source: str, vocabulary: VocabularyInfo) -> tuple[str, ...]:
     """A model that is given ChatML and has no token for its end of turn will spell it out."""
     end = "<|im_end|>"
@@ -182,25 +183,3 @@ def _settings(conversation: Conversation) -> dict[str, Any]:
     if conversation.reasoning_effort:
         settings["reasoning_effort"] = conversation.reasoning_effort
     return settings | kwargs
-
-
-def _callable_tools(conversation: Conversation) -> dict[str, Parameters]:
-    tools = {tool.name: tool for tool in conversation.tools}
-    if len(tools) < len(conversation.tools):
-        raise ChatError("tools has two tools of one name; each needs its own", "tools")
-    for name in tools:
-        if not _TOOL_NAME.fullmatch(name):
-            rule = "must not be empty, nor hold whitespace, quotes, backslashes or angle brackets"
-            raise ChatError(f"tools has the name {name!r}; a name {rule}", "tools")
-    parameters = {name: Parameters(tool) for name, tool in tools.items()}
-    match conversation.tool_choice:
-        case "none":
-            return {}
-        case "required" if not tools:
-            raise ChatError("tool_choice is 'required', but tools is empty", "tool_choice")
-        case NamedTool(name) if name not in tools:
-            raise ChatError(f"tool_choice names {name!r}, which is not in tools", "tool_choice")
-        case NamedTool(name):
-            return {name: parameters[name]}
-        case _:
-            return parameters

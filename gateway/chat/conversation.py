@@ -13,6 +13,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False  # a keyword that cannot be enforced is refused, and not relaxed
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +42,23 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 @dataclass(frozen=True, slots=True)
+class Expression:
+    """A constraint on the answer that is no JSON schema, in llguidance's Lark syntax."""
+
+    text: str
+
+    def answer(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    schema: dict[str, Any] | bool | None = None
+    schema: dict[str, Any] | bool | Expression | None = None
+    strict: bool = False  # as a tool's, for `schema`
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     prefill: bool = True  # continue a last assistant message that has no tool calls

@@ -23,6 +23,12 @@ def end_prompt(
     return prompt + tags.before_answer + (answer or ""), ThoughtState.ANSWERING
 
 
+def begun_answer(begun: Message | None, tags: Tags | None) -> str:
+    if begun is None:
+        return ""
+    return (_divide(begun, tags)[1] or "") if tags else begun.content
+
+
 def _divide(begun: Message, tags: Tags) -> tuple[str | None, str | None]:
     """A message's thought and its answer, each None if it is not begun."""
     inline = begun.content.lstrip()

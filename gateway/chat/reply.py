@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from gateway.chat.answer import Constraint
 from gateway.chat.cursor import Cursor, Reading
 from gateway.chat.lark import Lark
 from gateway.chat.output import Output
 from gateway.chat.parameters import Parameters
 from gateway.chat.reasoning import Tags, ThoughtState
-from gateway.chat.schema import Schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +20,7 @@ class Reply:
     tools: Mapping[str, Parameters]  # those that may be called
     must_call: bool
     parallel: bool
-    schema: Schema | None
+    schema: Constraint | None
 
     @property
     def may_think(self) -> bool:

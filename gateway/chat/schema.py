@@ -39,6 +39,9 @@ class Schema:
         """`node`, and all that describes the same value through references and branches."""
         return _parts(node, self.target)
 
+    def answer(self) -> str:
+        return self.expression(self.root)
+
     def expression(self, node: Node) -> str:
         """`node`, which is the root or lies within it, in llguidance's Lark syntax."""
         body: dict[str, Any] = dict(node) if isinstance(node, dict) else {"allOf": [node]}
@@ -51,7 +54,7 @@ class Schema:
 def schema_grammar(schema: Node, field: str) -> str:
     """The llguidance grammar for a reply that is one JSON value of `schema`."""
     closed = close(schema, field)
-    return f"start: {closed.expression(closed.root)}\n"
+    return f"start: {closed.answer()}\n"
 
 
 def close(schema: Node, field: str) -> Schema:

@@ -13,6 +13,7 @@ from gateway.generation.catalog import Served
 from gateway.generation.generate import Generation
 from gateway.generation.prompts import Prompt, check_characters, tokenize
 from gateway.generation.use import ModelUse
+from gateway.http.errors import invalid
 from gateway.http.lanes import Threads
 from gateway.settings import Thinking
 from protocol.params import Params
@@ -92,6 +93,8 @@ async def chat_generation(conversation: Conversation, params: Params, use: Model
     n_given = sum(len(m.content) for m in conversation.messages if m.role != "assistant")
     check_characters(n_given, "messages", use.served)
     turn = await prepare(conversation, use)
+    if conversation.schema is not None and turn.begun:
+        raise invalid("response_format", "it cannot be enforced on a message already begun")
     only_shapes_thought = conversation.schema is None and not conversation.tools
     return Generation(
         prompts=[await prompt_tokens(turn, use)],

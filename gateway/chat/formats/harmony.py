@@ -49,17 +49,14 @@ class Harmony:
             + f" {content_type} {_ARGUMENTS.rule(lark, parameters)}"
             for name, parameters in reply.tools.items()
         ]
+        body = lark.rule(reply.schema.answer()) if reply.schema else lark.text()
         if reply.stage is ThoughtState.ANSWERING:
-            return (
-                f"{lark.literal(_END + _NEXT)} {either(calls)}" if reply.must_call else lark.text()
-            )
+            return f"{lark.literal(_END + _NEXT)} {either(calls)}" if reply.must_call else body
         answers = calls
         if calls and reply.free:
             preamble = f"{lark.literal(_COMMENTARY + _MESSAGE)} {lark.until(_END)}"
             answers = [f"({preamble} {lark.literal(_NEXT)})? {either(calls)}"]
         if not reply.must_call:
-            schema = reply.schema
-            body = lark.rule(schema.expression(schema.root)) if schema else lark.text()
             answers = [*answers, f"{lark.literal(_FINAL)} {content_type} {body}"]
         thought = f"{lark.within(reply.budget, _END)} {lark.literal(_NEXT)}"
         if reply.stage is ThoughtState.START:

@@ -73,7 +73,7 @@ class Marked:
         answers = []
         if not reply.must_call:
             schema = reply.schema
-            answers.append(lark.rule(schema.expression(schema.root)) if schema else lark.text())
+            answers.append(lark.rule(schema.answer()) if schema else lark.text())
         if reply.tools:
             answers.append(self._calls_rule(lark, reply))
         return f"{_thought_rule(lark, reply)} {either(answers)}"

@@ -54,6 +54,7 @@ class ClientTool(Body):
     name: str = ""
     description: str = ""
     input_schema: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class ToolUse(Body):
@@ -169,7 +170,7 @@ def _block_text(block: ContentBlock, field: str) -> str:
 def _tool(tool: ClientTool, field: str) -> Tool:
     if tool.type != "custom":
         raise _server_side(field, f"the built-in tool {tool.type[:40]}")
-    return Tool(tool.name, tool.description, tool.input_schema)
+    return Tool(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
 def _tool_choice(use: ToolUse) -> ToolChoice:

@@ -66,6 +66,7 @@ class Function(Body):
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class FunctionTool(Body):
@@ -115,7 +116,8 @@ def read_conversation(body: ChatBody, served: Served) -> Conversation:
             _message(m, f"messages[{index}].content") for index, m in enumerate(body.messages)
         ),
         tools=tuple(
-            Tool(t.function.name, t.function.description, t.function.parameters) for t in body.tools
+            Tool(f.name, f.description, f.parameters, f.strict)
+            for f in (t.function for t in body.tools)
         ),
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,

@@ -3,7 +3,6 @@
 import pytest
 
 from gateway.chat.conversation import Message, ReasoningFormat
-from gateway.chat.errors import ChatError
 from tests.gateway.chat.families import TOOLS, USER, decoded, ending
 from tests.gateway.chat.models import (
     MARKER_KINDS,
@@ -164,9 +163,3 @@ def test_a_last_assistant_message_is_continued(
 def test_without_prefill_a_last_assistant_message_is_history() -> None:
     turn = byte_model("chatml").turn(USER, Message("assistant", "It"), prefill=False)
     assert turn.text.endswith("It<|im_end|>\n<|im_start|>assistant\n")
-
-
-def test_a_schema_is_refused_for_an_answer_already_begun() -> None:
-    with pytest.raises(ChatError) as caught:
-        byte_model("chatml").turn(USER, Message("assistant", "{"), schema=SWITCH)
-    assert caught.value.field == "response_format"

@@ -24,6 +24,7 @@ class ResponseTool(Body):
     name: str = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
     format: InputFormat = InputFormat()
     tools: "list[ResponseTool]" = []
 
@@ -104,7 +105,7 @@ def _check_type(kind: str, field: str) -> None:
 def _function(namespace: str, tool: ResponseTool) -> Tool:
     name, description = full_name(namespace, tool.name), tool.description
     if tool.type == "function":
-        return Tool(name, description, tool.parameters)
+        return Tool(name, description, tool.parameters, tool.strict)
     if grammar := tool.format.definition:
         description += (
             f"\n\nThe text in `input` follows this {tool.format.syntax} grammar:\n{grammar}"
