@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
+from jinja2 import TemplateError, TemplateSyntaxError, Undefined, nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 from jinja2.visitor import NodeTransformer
 
+from gateway.chat import leniency
 from gateway.chat.errors import ChatError
 from gateway.http.lanes import stop_if_abandoned
 
@@ -33,9 +36,11 @@ class Template:
     def __init__(self, source: str) -> None:
         self.source = CHATML if source.strip() in ("", "chatml") else source
         try:
-            tree = _Instrument().visit(_SANDBOX.parse(self.source))
-            self._compiled = _SANDBOX.from_string(tree.set_environment(_SANDBOX))
-            self._compiled.globals = dict(_SANDBOX.globals)  # its ChainMap is slow to copy
+            tree = _IMMUTABLE.parse(self.source)
+            self._sandbox = _MUTABLE if leniency.changes_values(tree) else _IMMUTABLE
+            tree = _Instrument().visit(leniency.Lenient().visit(tree)).set_lineno(1)
+            self._compiled = self._sandbox.from_string(tree.set_environment(self._sandbox))
+            self._compiled.globals = dict(self._sandbox.globals)  # its ChainMap is slow to copy
         except TemplateSyntaxError as error:
             problem = f"the chat template is invalid at line {error.lineno}: {error.message}"
             raise ChatError(problem, "chat_template") from error
@@ -45,6 +50,8 @@ class Template:
     def render(self, variables: Mapping[str, Any]) -> str:
         parts, size = [], 0
         try:
+            if self._sandbox.mutable:
+                variables = deepcopy(dict(variables))
             for part in self._compiled.generate({**variables, _METER: _Meter()}):
                 size += len(part)
                 _check_size(size)
@@ -142,15 +149,42 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Sandbox(SandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**"})
+
+    def __init__(self, *, mutable: bool) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_Generation, loopcontrols],
+            undefined=leniency.Absent,
+        )
+        self.mutable = mutable
+        self.filters.update(leniency.FILTERS, tojson=_tojson, from_json=json.loads)
+        self.filters.update(metered=_metered, bounded=_bounded)
+        self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        allowed = self.mutable or not modifies_known_mutable(obj, attr)
+        return allowed and super().is_safe_attribute(obj, attr, value)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        problem = f"the attribute {attribute!r} of a {type(obj).__name__} is unsafe"
+        return Undefined(problem, exc=SecurityError)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         context[_METER].charge(1)
-        return _bounded(super().call(context, function, *args, **kwargs))
+        result = super().call(context, function, *args, **kwargs)
+        if self.mutable:
+            _bounded(getattr(function, "__self__", None))
+        return _bounded(result)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         match operator, left, right:
+            case "+", str(), _:
+                right = leniency.as_text(right)
+            case "+", _, str():
+                left = leniency.as_text(left)
             case ("*", Sized() as items, int(count)) | ("*", int(count), Sized() as items):
                 _check_size(len(items) * count)
             case "**", int(base), int(power) if base.bit_length() * power > MAX_POWER_BITS:
@@ -167,7 +201,12 @@ def _tojson(
 ) -> str:
     """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
     return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+        default=leniency.as_json,
     )
 
 
@@ -179,6 +218,4 @@ def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-_SANDBOX.filters.update(tojson=_tojson, from_json=json.loads, metered=_metered, bounded=_bounded)
-_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+_IMMUTABLE, _MUTABLE = _Sandbox(mutable=False), _Sandbox(mutable=True)

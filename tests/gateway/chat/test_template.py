@@ -36,7 +36,11 @@ def test_the_options_filters_and_globals_of_transformers(text: str, expected: st
     ("text", "words"),
     [
         ("{{ raise_exception('No\nsystem') }}", "No system"),
-        ("{{ items.append(1) }}", "unsafe"),
+        ("{{ items['app' ~ 'end'](1) }}", "unsafe"),
+        ("{{ items.nonsense() }}", "nonsense"),
+        ("{{ nonsense() }}", "nonsense"),
+        ("{{ 'a' + {} }}", "concatenate"),
+        ("{% set a = [1] %}{% for i in range(99) %}{{ a.extend(a) }}{% endfor %}", "characters"),
         ("{{ items.__class__.__mro__ }}", "unsafe"),
         ("{{ 1 // 0 }}", "zero"),
         ("{{ 'ab' * 10**10 }}", "characters"),
