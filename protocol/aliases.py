@@ -12,7 +12,7 @@ MOVED = {
     "gateway.api.anthropic.messages": "gateway.routes.anthropic.messages",
     "gateway.api.anthropic.reply": "gateway.routes.anthropic.reply",
     "gateway.api.anthropic.request": "gateway.routes.anthropic.request",
-    "gateway.api.anthropic.signature": "gateway.routes.anthropic.signature",
+    "gateway.api.anthropic.signature": "gateway.routes.history.signature",
     "gateway.api.app": "gateway.http.app",
     "gateway.api.blocks": "gateway.routes.blocks",
     "gateway.api.body": "gateway.http.body",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from gateway.chat.chat import Chat
@@ -14,10 +15,11 @@ from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
 from protocol.tasks import Scales
 
-_HOW_TO_SERVE = {
-    Purpose.COMPLETION: "completions; start it without --embeddings and --reranking",
-    Purpose.EMBEDDING: "embeddings; start it with --embeddings",
-    Purpose.RERANK: "reranking; start it with --reranking",
+_NAME_CHARACTERS = 1024
+_WORK = {
+    Purpose.COMPLETION: ("completions", "without --embeddings and --reranking"),
+    Purpose.EMBEDDING: ("embeddings", "with --embeddings"),
+    Purpose.RERANK: ("reranking", "with --reranking"),
 }
 
 
@@ -99,16 +101,26 @@ class Catalog:
         if not models:
             raise ApiError(503, "no worker has joined yet")
         listed = ", ".join(model.name for model in allowed) or "those that have yet to join"
-        if name and len(models) > 1:
-            models = [m for m in models if name == m.name or name in m.offer.aliases]
-            if not models:
-                raise ApiError(
-                    404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
-                )
+        if name and len(models) > 1 and not (models := _called(name, models)):
+            raise ApiError(
+                404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
+            )
         if not (models := [model for model in models if model in allowed]):
             raise ApiError(403, f"model: this key may not use it; choose from {listed}", "model")
         for model in sorted(models, key=Served.has_left) if len(models) > 1 else models:
             if purpose is None or model.purpose is purpose:
                 return model
         assert purpose
-        raise ApiError(501, f"the model {models[0].name} does not serve {_HOW_TO_SERVE[purpose]}")
+        work, flags = _WORK[purpose]
+        able = ", ".join(model.name for model in allowed if model.purpose is purpose)
+        advice = f"choose from {able}" if able else f"start it {flags}"
+        raise ApiError(501, f"the model {models[0].name} does not serve {work}; {advice}")
+
+
+def _called(name: str, models: list[Served]) -> list[Served]:
+    """Those of this very name, or else those with an alias like claude-*, the longest first."""
+    if exact := [m for m in models if name == m.name or name in m.offer.aliases]:
+        return exact
+    patterns = [(alias, model) for model in models for alias in model.offer.aliases if "*" in alias]
+    patterns.sort(key=lambda pair: -len(pair[0]))
+    return [model for alias, model in patterns if fnmatchcase(name[:_NAME_CHARACTERS], alias)]

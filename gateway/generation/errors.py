@@ -4,15 +4,24 @@ from gateway.chat.errors import ChatError
 from gateway.http.errors import ApiError, invalid
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
 
+_OVERFLOW = "exceed_context_size_error"
 _POOL_STATUSES = {BadTask: 400, Overloaded: 429, Unavailable: 503, PoolError: 500}
 
 
 def too_long(what: str, n_tokens: int, n_ctx: int) -> ApiError:
     """LiteLLM looks for these words to fall back on a larger model."""
     message = f"{what} ({n_tokens} tokens) exceeds the available context size ({n_ctx} tokens)"
-    return ApiError(
-        400, message, what, type="exceed_context_size_error", n_prompt_tokens=n_tokens, n_ctx=n_ctx
-    )
+    return overflow(message, what, n_ctx, n_prompt_tokens=n_tokens)
+
+
+def overflow(message: str, field: str, n_ctx: int, **sizes: int) -> ApiError:
+    """Continue and Cline compact on the words that this adds."""
+    message += f"; this model's maximum context length is {n_ctx} tokens"
+    return ApiError(400, message, field, type=_OVERFLOW, **sizes, n_ctx=n_ctx)
+
+
+def is_overflow(error: ApiError) -> bool:
+    return error.extra.get("type") == _OVERFLOW
 
 
 def text_only(field: str, kind: str) -> ApiError:

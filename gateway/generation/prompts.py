@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from gateway.generation.catalog import Served
-from gateway.generation.errors import text_only, too_long
+from gateway.generation.errors import overflow, text_only, too_long
 from gateway.generation.use import ModelUse
 from gateway.http import limits
-from gateway.http.errors import ApiError, invalid
+from gateway.http.errors import invalid
 from protocol.tasks import Piece, Spelling
 from protocol.tokens import count, pack
 
@@ -106,7 +106,7 @@ def check_characters(n: int, field: str, served: Served) -> None:
     n_ctx = served.info.n_ctx
     if n > (limit := max(limits.TEXT_CHARACTERS, 16 * n_ctx)):
         message = f"{field} exceeds the available context size: the limit is {limit} characters"
-        raise ApiError(400, message, field, type="exceed_context_size_error", n_ctx=n_ctx)
+        raise overflow(message, field, n_ctx)
 
 
 def check_lengths(prompts: Sequence[bytes], field: str, served: Served, *, room_after: int) -> None:

@@ -16,7 +16,7 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 _SHORTEST_WAIT = 0.1
 
 
@@ -58,6 +58,7 @@ class EventStream(Generic[T]):
         render: Callable[[list[T]], bytes],
         ping_interval: float,
         patience: float,
+        keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE,
     ) -> None:
         self._http, self._protocol, self._mailbox, self._render = (
             http,
@@ -66,6 +67,7 @@ class EventStream(Generic[T]):
             render,
         )
         self._ping_interval, self._patience = ping_interval, patience
+        self._keep_alive = keep_alive
         self._loop = asyncio.get_running_loop()
         self.response = web.StreamResponse(headers=_HEADERS)
         self._written_at = time.monotonic()
@@ -89,7 +91,7 @@ class EventStream(Generic[T]):
                 self._mailbox.on_news = partial(self._loop.call_soon, self._write_directly)
         if data or self._ping_is_due():
             self._written_at = time.monotonic()
-            await self.response.write(data or _KEEP_ALIVE)
+            await self.response.write(data or self._keep_alive())
             await self._http.writer.drain()
 
     def close(self) -> None:

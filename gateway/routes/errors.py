@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gateway.chat.errors import ChatError
-from gateway.generation.errors import as_api_error
+from gateway.generation.errors import as_api_error, is_overflow
 from gateway.http.errors import ApiError
 
 
@@ -26,7 +26,7 @@ def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
 def in_agents_words(error: ApiError) -> ApiError:
     """Claude Code and LangChain know by these words that a chat must be shortened."""
     extra = error.extra
-    if "n_ctx" not in extra:
+    if not is_overflow(error):
         return error
     n_tokens = extra.get("n_prompt_tokens")  # a huge text is refused without being counted
     sizes = f"{n_tokens} tokens > {extra['n_ctx']} maximum; " if n_tokens else ""

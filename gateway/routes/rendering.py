@@ -12,7 +12,7 @@ from gateway.generation.generate import Generation, generating
 from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
-from gateway.http.sse import EventStream, event
+from gateway.http.sse import KEEP_ALIVE, EventStream, event
 from gateway.pool.request import News, Request
 from gateway.routes.call import Call
 from protocol.params import MAX_PROBS
@@ -35,6 +35,9 @@ class Renderer(ABC):
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
         return b""
+
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE
 
     def failure(self, error: ApiError) -> bytes:
         return event(error.as_openai())
@@ -104,7 +107,7 @@ async def _stream(
             n_open -= news.ended
         return data if n_open else data + renderer.closing(choices)
 
-    timing = interval, settings.client_timeout
+    timing = interval, settings.client_timeout, renderer.keep_alive
     stream: EventStream[Any] = (
         EventStream(call.http, _Rendered(call, request, render), b"".join, *timing)
         if choices[0].task.score_prompt

@@ -92,7 +92,7 @@ class ModelSettings:
     aliases: Annotated[
         tuple[str, ...],
         Option(
-            "the model's names in the API",
+            "the model's names in the API; a * in one matches any text",
             "-a --alias",
             env="LLAMA_ARG_ALIAS",
             parse=comma_list,

@@ -11,9 +11,9 @@ from gateway.generation.choices import Choice
 from gateway.http.errors import ApiError
 from gateway.http.sse import event
 from gateway.routes.anthropic.request import MessagesBody
-from gateway.routes.anthropic.signature import sign
 from gateway.routes.blocks import Block, BlockRenderer, blocks_of, finished_members
 from gateway.routes.errors import in_agents_words
+from gateway.routes.history.signature import sign
 from protocol.results import StopType
 
 _ERROR_TYPES = {
@@ -85,6 +85,9 @@ class MessageRenderer(BlockRenderer):
         [choice] = choices
         ending = self._ending(choice, self.streamed)
         return _event("message_delta", delta=ending, usage=_usage(choice)) + _event("message_stop")
+
+    def keep_alive(self) -> bytes:
+        return _event("ping")
 
     def failure(self, error: ApiError) -> bytes:
         return event(as_anthropic(error), "error")

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import Any
 
 from aiohttp import web
 
 from gateway.chat.chat import Turn
-from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
+from gateway.chat.events import ChatEvent, Reasoning, Text
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta
 from gateway.generation.conversation import chat_generation, prepare, prompt_tokens
@@ -17,6 +17,7 @@ from gateway.http.errors import invalid
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
 from gateway.routes.errors import as_openai_chat, fields_renamed
+from gateway.routes.openai.calls import CallShapes
 from gateway.routes.openai.chunks import ChunkRenderer, Part
 from gateway.routes.openai.messages import ChatBody, read_conversation
 from gateway.routes.rendering import generate
@@ -27,14 +28,15 @@ from protocol.tokens import count
 class ChatRenderer(ChunkRenderer):
     def __init__(self, body: ChatBody, served: Served) -> None:
         super().__init__(body, served, "chatcmpl", "chat.completion", "chat.completion.chunk")
+        self._calls = CallShapes(body)
 
     def whole_part(self, choice: Choice) -> Part:
         message: dict[str, Any] = {"role": "assistant", "content": choice.text}
         if reasoning := choice.reasoning:
             message["reasoning_content"] = reasoning
-        if calls := choice.calls:
+        if choice.calls:
             message["content"] = message["content"] or None
-            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
+            message |= self._calls.whole(choice)
         return {
             "index": choice.index,
             "message": message,
@@ -47,7 +49,10 @@ class ChatRenderer(ChunkRenderer):
         )
 
     def parts(self, choice: Choice, delta: Delta) -> list[Part]:
-        parts = [_part(choice, _change(event)) for event in delta.events]
+        changes = [self._change(choice, event) for event in delta.events]
+        if delta.news.ended:
+            changes.append(self._calls.last_change(choice))
+        parts = [_part(choice, change) for change in changes if change]
         if delta.news.scores:
             parts = parts or [_part(choice, {})]
             parts[-1]["logprobs"] = _logprobs(choice, delta.news.scores)
@@ -56,27 +61,22 @@ class ChatRenderer(ChunkRenderer):
     def empty_part(self, choice: Choice) -> Part:
         return _part(choice, {})
 
+    def finish_reason(self, choice: Choice) -> str | None:
+        reason = choice.finish_reason
+        return "function_call" if self._calls.legacy and reason == "tool_calls" else reason
+
+    def _change(self, choice: Choice, event: ChatEvent) -> dict[str, Any]:
+        match event:
+            case Text():
+                return {"content": event.text}
+            case Reasoning():
+                return {"reasoning_content": event.text}
+            case _:
+                return self._calls.change(choice, event)
+
 
 def _part(choice: Choice, change: dict[str, Any]) -> Part:
     return {"index": choice.index, "delta": change, "finish_reason": None}
-
-
-def _change(event: ChatEvent) -> dict[str, Any]:
-    match event:
-        case Text():
-            return {"content": event.text}
-        case Reasoning():
-            return {"reasoning_content": event.text}
-        case CallStart():
-            return {"tool_calls": [{"index": event.index} | _call(event.id, event.name, "")]}
-        case CallArguments():
-            return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
-        case _:
-            assert_never(event)
-
-
-def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprobs(choice: Choice, scores: Sequence[Kept]) -> dict[str, Any] | None:

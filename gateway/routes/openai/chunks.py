@@ -51,9 +51,13 @@ class ChunkRenderer(Renderer):
     @abstractmethod
     def empty_part(self, choice: Choice) -> Part: ...
 
+    def finish_reason(self, choice: Choice) -> str | None:
+        return choice.finish_reason
+
     def whole(self, choices: Sequence[Choice]) -> Any:
         parts = [
-            self.whole_part(choice) | {"finish_reason": choice.finish_reason} for choice in choices
+            self.whole_part(choice) | {"finish_reason": self.finish_reason(choice)}
+            for choice in choices
         ]
         return self._envelope | {
             "choices": parts,
@@ -76,7 +80,7 @@ class ChunkRenderer(Renderer):
                 self.chunk([part], timings=choice.timings()) if self._timed else self.chunk([part])
             )
         if news.ended:
-            last = self.empty_part(choice) | {"finish_reason": choice.finish_reason}
+            last = self.empty_part(choice) | {"finish_reason": self.finish_reason(choice)}
             data += self.chunk([last], timings=choice.timings())
         return data
 

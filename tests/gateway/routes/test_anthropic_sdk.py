@@ -191,16 +191,11 @@ def test_a_request_in_the_shape_of_claude_codes_keeps_its_cached_prefix(assert_s
     )
 
 
-def result_of(block):
-    return user([{"type": "tool_result", "tool_use_id": "a", "content": [block]}])
-
-
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
         ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0]: image input"),
-        ({"messages": [user([{"type": "document"}])]}, "document input"),
-        ({"messages": [result_of({"type": "image"})]}, "content[0].content[0]: image input"),
+        ({"messages": [user([{"type": "document"}])]}, "file input"),
         ({"messages": [user([{"type": "tool_use"}])]}, "belongs in a message of the assistant"),
         ({"messages": [user("x" * 2000)]}, "prompt is too long"),
         ({"messages": [user("forbidden")]}, "that word is not allowed"),

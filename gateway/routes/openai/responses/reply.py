@@ -8,10 +8,12 @@ from typing import Any
 
 from gateway.chat.events import CallStart, Reasoning, Text
 from gateway.generation.choices import Choice
+from gateway.generation.errors import is_overflow
 from gateway.http.errors import ApiError
 from gateway.http.sse import event
 from gateway.routes.blocks import Block, BlockRenderer, blocks_of
-from gateway.routes.openai.responses.tools import Toolbox, as_custom_input
+from gateway.routes.openai.custom import as_custom_input
+from gateway.routes.openai.responses.tools import Toolbox
 from protocol.params import Params
 
 Json = dict[str, Any]
@@ -106,9 +108,14 @@ class ResponseRenderer(BlockRenderer):
         response = self.whole(choices)
         return self._event(response["status"], response=response)
 
+    def keep_alive(self) -> bytes:
+        """Codex counts only events, and gives up after five minutes without one."""
+        return self._event("in_progress", response=self._envelope)
+
     def failure(self, error: ApiError) -> bytes:
         """The openai SDK raises only on an `error` member, and Codex reads only response.failed."""
         code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        code = "context_length_exceeded" if is_overflow(error) else code
         cause = {"code": code, "message": error.message}
         details = cause | {"param": error.param}
         notice = {"type": "error", "sequence_number": next(self._numbers), **details}

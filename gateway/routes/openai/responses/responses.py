@@ -9,7 +9,6 @@ from gateway.routes.call import Call
 from gateway.routes.errors import as_openai_chat, fields_renamed
 from gateway.routes.openai.responses.reply import ResponseRenderer
 from gateway.routes.openai.responses.request import ResponsesBody, read_conversation
-from gateway.routes.openai.responses.tools import Toolbox
 from gateway.routes.rendering import generate
 from protocol.model import Purpose
 from protocol.tokens import count
@@ -24,7 +23,8 @@ _OWN_NAMES = {
 async def responses(call: Call) -> web.StreamResponse:
     """The assistant's next items, in OpenAI's Responses dialect. Nothing is stored."""
     body = await call.body(ResponsesBody)
-    served, toolbox = call.admit(body.model, Purpose.COMPLETION), Toolbox(body.tools)
+    served = call.admit(body.model, Purpose.COMPLETION)
+    toolbox = await call.digest(body.toolbox)
     limit = {} if body.max_output_tokens is None else {"n_predict": body.max_output_tokens}
     with fields_renamed(_OWN_NAMES):
         params = await read_params(call.data | limit, call.use)
@@ -39,7 +39,7 @@ async def input_tokens(call: Call) -> web.Response:
     body = await call.body(ResponsesBody)
     served = call.model(body.model, Purpose.COMPLETION)
     with fields_renamed(_OWN_NAMES):
-        toolbox = Toolbox(body.tools)
+        toolbox = await call.digest(body.toolbox)
         conversation = await call.digest(lambda: read_conversation(body, toolbox, served))
         turn = await prepare(conversation, call.use)
         tokens = await prompt_tokens(turn, call.use)

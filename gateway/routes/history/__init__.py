@@ -1,0 +1,1 @@
+"""A chat's messages as clients send them. Proxies mix the dialects' parts, so all read them all."""

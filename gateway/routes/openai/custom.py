@@ -1,0 +1,37 @@
+"""A custom tool takes one text. A model knows only functions, so it is shown as one."""
+
+import json
+
+import pydantic_core
+
+from gateway.chat.conversation import Tool
+from gateway.http.body import Body
+
+_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputFormat(Body):
+    syntax: str = ""
+    definition: str = ""
+    grammar: "InputFormat | None" = None  # where chat completions put those two
+
+
+def as_function(name: str, description: str, format: InputFormat) -> Tool:
+    grammar = format.grammar or format
+    if grammar.definition:
+        description += (
+            f"\n\nThe text in `input` follows this {grammar.syntax} grammar:\n{grammar.definition}"
+        )
+    return Tool(name, description, _ONE_TEXT)
+
+
+def as_arguments(custom_input: str) -> str:
+    return json.dumps({"input": custom_input})
+
+
+def as_custom_input(arguments: str) -> str:
+    try:
+        members = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    return str(members.get("input", ""))

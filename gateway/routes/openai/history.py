@@ -1,0 +1,132 @@
+"""The `messages` of a chat completion."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gateway.chat.conversation import Message, Role, ToolCall
+from gateway.http.body import Body
+from gateway.http.errors import invalid
+from gateway.routes.history.attachments import Attachment
+from gateway.routes.history.content import result_of
+from gateway.routes.history.messages import as_messages
+from gateway.routes.history.part import json_text, parts_in
+from gateway.routes.history.sent import SentMessage, past_call, read_message
+from gateway.routes.history.thoughts import thoughts_of
+from gateway.routes.openai.custom import as_arguments
+
+Content = str | list[str | dict[str, Any]] | dict[str, Any]
+_THOUGHT_FIELDS = (
+    "reasoning_content",
+    "reasoning",
+    "reasoning_text",
+    "thinking",
+    "thinking_blocks",
+)
+
+
+class CalledFunction(Body):
+    name: str = ""
+    arguments: Any = None
+
+
+class CalledCustomTool(Body):
+    name: str
+    input: str = ""
+
+
+class PastCall(Body):
+    id: str = ""
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+
+class SpokenReply(Body):
+    transcript: str = ""
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
+    refusal: str = ""
+    audio: SpokenReply | str | None = None
+    reasoning_content: Content = ""
+    reasoning: Content = ""
+    reasoning_text: Any = None
+    reasoning_details: Any = None
+    thinking: Any = None
+    thinking_blocks: Any = None
+    tool_calls: list[PastCall] = Field(default_factory=list)
+    function_call: CalledFunction | None = None
+    tool_call_id: str = ""
+    images: list[Any] = Field(default_factory=list)  # as Ollama's clients send them
+    name: str = ""
+
+
+def read_history(messages: Sequence[ChatMessage]) -> tuple[Message, ...]:
+    return as_messages(_sent(messages), "\n")
+
+
+def _sent(messages: Sequence[ChatMessage]) -> Iterator[SentMessage]:
+    legacy_id = ""  # `function_call` has no id, and templates want one
+    for index, message in enumerate(messages):
+        field = f"messages[{index}]"
+        parts = parts_in(message.content, f"{field}.content")
+        if message.role in ("tool", "function"):
+            id = message.tool_call_id or legacy_id
+            sent = [SentMessage("tool", list(result_of(parts)), call_id=id)]
+        elif message.content is None and message.role != "assistant":
+            raise invalid(f"{field}.content", f"a {message.role} message needs it")
+        else:
+            role: Role = "system" if message.role == "developer" else message.role
+            sent = list(read_message(role, parts))
+        if message.function_call and message.function_call.name and not message.tool_calls:
+            legacy_id = f"call_{index}"
+            message.tool_calls.append(PastCall(id=legacy_id, function=message.function_call))
+        if message.tool_calls and sent[-1].role != "assistant" == message.role:
+            sent.append(SentMessage("assistant"))
+        if (thought := _thought(message, field)) and not sent[0].thoughts:
+            sent[0].thoughts.append(thought)
+        _add_fields(sent[-1], message, field)
+        yield from sent
+
+
+def _add_fields(sent: SentMessage, message: ChatMessage, field: str) -> None:
+    sent.name = message.name
+    spoken = message.audio.transcript if isinstance(message.audio, SpokenReply) else ""
+    for text in (message.refusal, spoken):
+        if text and text not in sent.content:
+            sent.content = [*filter(None, sent.content), text]
+    sent.content += [Attachment("image", f"{field}.images", json_text(i)) for i in message.images]
+    if message.tool_calls:  # LangChain repeats them in the content
+        sent.calls = [
+            _call(c, f"{field}.tool_calls[{i}]") for i, c in enumerate(message.tool_calls)
+        ]
+
+
+def _call(call: PastCall, field: str) -> ToolCall:
+    if call.function:
+        if "name" not in call.function.model_fields_set:
+            raise invalid(f"{field}.function.name", "Field required")
+        return past_call(call.id, call.function.name, call.function.arguments)
+    if call.custom:
+        return ToolCall(call.id, call.custom.name, as_arguments(call.custom.input))
+    raise invalid(f"{field}.function", "Field required")
+
+
+def _thought(message: ChatMessage, field: str) -> str:
+    """Proxies send one thought under several names, so only the first counts."""
+    if message.role != "assistant":
+        return ""
+    for name in _THOUGHT_FIELDS:
+        value = getattr(message, name)
+        if (
+            value
+            and value is not True
+            and (thought := thoughts_of(parts_in(value, f"{field}.{name}")))
+        ):
+            return thought
+    details = list(parts_in(message.reasoning_details, f"{field}.reasoning_details"))
+    fragments = (part for part in details if part.type == "reasoning.text")  # as they were streamed
+    return thoughts_of(fragments, "") or thoughts_of(details)

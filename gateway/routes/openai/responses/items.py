@@ -1,0 +1,108 @@
+"""The `input` of a Responses request."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.chat.conversation import Role, ToolCall
+from gateway.http.errors import invalid
+from gateway.routes.history.attachments import Attachment
+from gateway.routes.history.content import Said, content_of, is_compaction, outline, result_of
+from gateway.routes.history.part import HistoryPart
+from gateway.routes.history.sent import SentMessage, past_call, read_message, summary
+from gateway.routes.history.thoughts import thought_of
+from gateway.routes.openai.custom import as_arguments
+from gateway.routes.openai.responses.tools import full_name
+
+NO_STATE = "this server stores nothing; set store to false, and send every item in input"
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+}
+_SILENT_TYPES = (
+    "additional_tools",  # the toolbox reads it
+    "mcp_list_tools",
+    "mcp_approval_request",
+    "mcp_approval_response",
+    "reasoning_deadline",
+)
+# Calls that a provider has run, and so hold their own results.
+_ANSWERED_TYPES = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+)
+_RESULT_KEYS = ("output", "outputs", "result", "results", "error")
+_NO_ARGUMENTS = {"type", "id", "call_id", "status", "execution", "caller", "fingerprint"}
+
+
+def read_item(item: HistoryPart) -> Iterator[SentMessage]:
+    match item.type or "message":
+        case "message" if item.text("role"):
+            yield from read_message(_role(item), item.parts("content"))
+        case "message" if not item.text("id"):
+            raise invalid(f"{item.field}.role", "Field required")
+        case "message" | "item_reference":  # a reference may leave out its type
+            raise invalid(item.field, f"an item_reference is not supported: {NO_STATE}")
+        case "reasoning":
+            if thought := thought_of(item):
+                yield SentMessage("assistant", thoughts=[thought])
+        case "function_call_output" | "custom_tool_call_output":
+            yield SentMessage("tool", list(result_of(item.parts("output"))), call_id=_id(item))
+        case kind if kind in _ANSWERED_TYPES:
+            yield SentMessage("assistant", calls=[_call(item)])
+            yield SentMessage("tool", _result(item), call_id=_id(item))
+        case kind if kind.endswith("_call") or kind == "program":
+            yield SentMessage("assistant", calls=[_call(item)])
+        case kind if kind.endswith("_output"):
+            yield SentMessage("tool", _result(item), call_id=_id(item))
+        case "agent_message":  # from another of Codex's agents
+            parts = (part for part in item.parts("content") if part.type != "encrypted_content")
+            yield SentMessage("user", list(content_of(parts)))
+        case "current_time_reminder":
+            yield SentMessage("system", list(outline(item.data, item.field)))
+        case _ if is_compaction(item):
+            yield summary(item)
+        case kind if kind not in _SILENT_TYPES:
+            raise invalid(item.field, f"an item of the type {kind[:40]} is not supported")
+
+
+def _role(item: HistoryPart) -> Role:
+    if (role := item.text("role")) not in _ROLES:
+        raise invalid(f"{item.field}.role", f"give one of {', '.join(_ROLES)}, not {role[:40]!r}")
+    return _ROLES[role]
+
+
+def _id(item: HistoryPart) -> str:
+    return item.text("call_id", "id")
+
+
+def _call(item: HistoryPart) -> ToolCall:
+    if item.type not in ("function_call", "custom_tool_call", "mcp_call"):
+        return past_call(_id(item), item.type.removesuffix("_call"), _built_in_arguments(item))
+    name = full_name(item.text("namespace", "server_label"), item.required("name"))
+    if item.type == "custom_tool_call":
+        return ToolCall(_id(item), name, as_arguments(item.text("input")))
+    return past_call(_id(item), name, item.get("arguments"))
+
+
+def _built_in_arguments(item: HistoryPart) -> Any:
+    if isinstance(given := item.get("arguments", "action", "operation"), dict):
+        return {key: value for key, value in given.items() if value is not None}
+    left_out = _NO_ARGUMENTS.union(_RESULT_KEYS)
+    return {key: value for key, value in item.data.items() if value and key not in left_out}
+
+
+def _result(item: HistoryPart) -> list[Said]:
+    if item.type == "image_generation_call" and item.text("result"):
+        return [Attachment("image", f"{item.field}.result", item.text("result"))]
+    said: list[Said] = []
+    for key in _RESULT_KEYS:
+        value = item.data.get(key)
+        bare = isinstance(value, str) and key != "error"
+        said += outline(value, f"{item.field}.{key}", "" if bare else key)
+    said += [tool.text("name", "type") for tool in item.parts("tools")]
+    return said or [item.text("status")]
