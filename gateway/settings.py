@@ -1,12 +1,17 @@
 """The gateway's own flags: those of the server, and those of how one model is presented."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any
 
 import orjson
 
+from gateway.builtin_templates import LAYOUTS
 from protocol.options import Option, comma_list
+
+_FOR_EVER = 1e9  # seconds
+_HTTP_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class ReasoningFormat(StrEnum):
@@ -43,13 +48,27 @@ def _keys(text: str) -> tuple[str, ...]:
 
 
 def _template(text: str) -> str:
-    """As Jinja, a name such as llama3 would render to itself, and be every chat's whole prompt."""
-    if len(text.split()) == 1 and "{" not in text and text.strip() != "chatml":
+    """As Jinja, a mistyped name would render to itself, and be every chat's whole prompt."""
+    if len(text.split()) != 1 or "{" in text:
+        return text
+    if (name := text.strip().lower()) not in LAYOUTS:
         raise ValueError(
-            "the only built-in template is chatml; leave the flag out for the model's own,"
-            " or give a file to --chat-template-file"
+            "leave the flag out for the model's own template, give a file to"
+            f" --chat-template-file, or choose from {', '.join(LAYOUTS)}"
         )
-    return text
+    return name
+
+
+def _timeout(text: str) -> float:
+    seconds = float(text)
+    return _FOR_EVER if seconds <= 0 else seconds
+
+
+def _header_names(text: str) -> tuple[str, ...]:
+    names = comma_list(text)
+    if not names or not all(_HTTP_TOKEN.fullmatch(name) for name in names):
+        raise ValueError("write names with commas between them, or *")
+    return names
 
 
 def _prefix(text: str) -> str:
@@ -132,12 +151,39 @@ class ServerSettings:
     cors_origins: Annotated[
         tuple[str, ...],
         Option(
-            "origins of pages that may call; default *",
+            "origins of pages that may call, or localhost for no other page; default *",
             "--cors-origins",
             env="LLAMA_ARG_CORS_ORIGINS",
             parse=comma_list,
         ),
     ] = ("*",)
+    cors_methods: Annotated[
+        tuple[str, ...],
+        Option(
+            "methods that they may use",
+            "--cors-methods",
+            env="LLAMA_ARG_CORS_METHODS",
+            parse=lambda text: _header_names(text.upper()),
+        ),
+    ] = ("GET", "POST", "DELETE", "OPTIONS")
+    cors_headers: Annotated[
+        tuple[str, ...],
+        Option(
+            "headers that they may send; default *",
+            "--cors-headers",
+            env="LLAMA_ARG_CORS_HEADERS",
+            parse=_header_names,
+        ),
+    ] = ("*",)
+    cors_credentials: Annotated[
+        bool | None,
+        Option(
+            "whether they may send cookies; by default, if listed by name",
+            "--cors-credentials",
+            "--no-cors-credentials",
+            env="LLAMA_ARG_CORS_CREDENTIALS",
+        ),
+    ] = None
 
     max_queue: Annotated[
         int, Option("requests that may wait for a model", "--max-queue", low=0)
@@ -151,9 +197,10 @@ class ServerSettings:
     client_timeout: Annotated[
         float,
         Option(
-            "seconds that a client may take to send, or not read",
+            "seconds that a client may take to send, or not read; 0 for any",
             "-to --timeout",
             env="LLAMA_ARG_TIMEOUT",
+            parse=_timeout,
             low=1,
         ),
     ] = 120.0
@@ -212,7 +259,7 @@ class Presentation:
     chat_template: Annotated[
         str,
         Option(
-            "Jinja text, or chatml",
+            "Jinja text, or a built-in name such as chatml or llama3",
             "--chat-template",
             env="LLAMA_ARG_CHAT_TEMPLATE",
             parse=_template,

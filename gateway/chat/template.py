@@ -14,6 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 from jinja2.visitor import NodeTransformer
 
+from gateway.builtin_templates import LAYOUTS
 from gateway.chat import leniency
 from gateway.chat.errors import ChatError
 from gateway.http.lanes import stop_if_abandoned
@@ -22,19 +23,13 @@ MAX_PROMPT_CHARACTERS = 32 * 2**20
 MAX_STEPS = 4_000_000  # loop turns and calls; some real templates are quadratic in the messages
 MAX_POWER_BITS = 4096
 
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-
 _METER = "the meter"  # no template can spell this variable
 
 
 class Template:
     def __init__(self, source: str) -> None:
-        self.source = CHATML if source.strip() in ("", "chatml") else source
+        layout = LAYOUTS.get(source.strip() or "chatml")
+        self.source = layout.as_jinja() if layout else source
         try:
             tree = _IMMUTABLE.parse(self.source)
             self._sandbox = _MUTABLE if leniency.changes_values(tree) else _IMMUTABLE

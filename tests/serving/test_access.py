@@ -7,8 +7,11 @@ import subprocess
 import urllib.request
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
+from gateway.http.access import cors_headers
 from gateway.routes.table import ROUTES
+from gateway.settings import ServerSettings
 from tests.server import Server, eventually
 
 FOREIGN = {"Origin": "https://elsewhere.example"}
@@ -104,6 +107,56 @@ def test_cors_allows_any_origin_by_default_and_only_those_listed_otherwise(guard
         == "https://app.example"
     )
     assert "Access-Control-Allow-Origin" not in allowed(guarded, "OPTIONS", FOREIGN["Origin"])
+
+
+@pytest.fixture(scope="module")
+def local(tiny_path):
+    flags = ["--cors-origins", "localhost", "--timeout", 0, "--chat-template", "Llama3"]
+    with Server("-m", tiny_path, "-c", 512, *flags) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "[::1]:1", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Origin": "http://localhost:3000"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Host": "127.0.0.1.elsewhere.example"}, 403),
+    ],
+)
+def test_localhost_as_the_origins_keeps_out_every_other_page(local, headers, status):
+    assert local.send("GET", "/props", None, headers).status == status
+    assert local.send("GET", "/", None, headers).status == 200
+
+
+def test_a_built_in_template_and_no_timeout(local):
+    prompt = local.post("/apply-template", messages=[{"role": "user", "content": "Hi"}]).ok[
+        "prompt"
+    ]
+    assert prompt.startswith("<|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>")
+    assert local.chat(stream=True).events[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_flags_set_what_a_preflight_allows(tiny_path, guarded):
+    def allowed(server, origin):
+        asking = {"Origin": origin, "Access-Control-Request-Headers": "x-other"}
+        headers = server.send("OPTIONS", "/completion", None, asking).headers
+        return [headers[f"Access-Control-Allow-{n}"] for n in ("Methods", "Headers", "Credentials")]
+
+    flags = ["--cors-methods", "get,post", "--cors-headers", "X-A, X-B", "--cors-credentials"]
+    with Server("-m", tiny_path, "-c", 512, *flags) as server:
+        assert allowed(server, FOREIGN["Origin"]) == ["GET, POST", "X-A, X-B", "true"]
+    by_default = ["GET, POST, DELETE, OPTIONS", "x-other", "true"]
+    assert allowed(guarded, "https://app.example") == by_default
+
+
+def test_credentials_can_be_denied_to_listed_origins_too():
+    request = make_mocked_request("GET", "/props", FOREIGN)
+    settings = ServerSettings(cors_origins=(FOREIGN["Origin"],), cors_credentials=False)
+    assert "Access-Control-Allow-Credentials" not in cors_headers(request, settings)
 
 
 def test_a_request_has_one_log_line_with_its_id_and_figures(guarded):

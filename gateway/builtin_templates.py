@@ -1,0 +1,197 @@
+"""The chat templates that `--chat-template` takes by name, as llama.cpp writes their prompts.
+
+In a message's form, `{text}` is its content, and `{trimmed}` that without the space around it.
+"""
+
+import json
+import re
+from dataclasses import dataclass, replace
+
+_VALUES = {"text": "message.content", "trimmed": "message.content | trim"}
+_PLACEHOLDER = re.compile(rf"\{{({'|'.join(_VALUES)})\}}")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    system: str  # empty if it has no place, and its text must join the user's
+    user: str
+    assistant: str
+    reply: str = ""  # what asks for the assistant's next message
+    start: str = ""
+    default_system: str = ""
+    between: str = ""  # any two messages
+    after_assistant: str = ""  # and before another message
+
+    def as_jinja(self) -> str:
+        return (
+            _output(self.start)
+            + _when("messages[0].role != 'system'", self.default_system)
+            + "{% for message in messages %}\n"
+            + _when("not loop.first", self.between)
+            + _when("not loop.first and loop.previtem.role == 'assistant'", self.after_assistant)
+            + _when("message.role == 'system'", self.system)
+            + _when("message.role not in ('system', 'assistant')", self.user)
+            + _when("message.role == 'assistant'", self.assistant)
+            + "{% endfor %}\n"
+            + _when("add_generation_prompt", self.reply)
+        )
+
+
+def _when(condition: str, form: str) -> str:
+    return f"{{% if {condition} %}}\n{_output(form)}{{% endif %}}\n" if form else ""
+
+
+def _output(form: str) -> str:
+    terms = [
+        _VALUES[piece] if place % 2 else json.dumps(piece, ensure_ascii=False)
+        for place, piece in enumerate(_PLACEHOLDER.split(form))
+        if piece
+    ]
+    return "{{ " + " + ".join(terms) + " -}}\n" if terms else ""
+
+
+def _alike(form: str, *names: str, **changes: str) -> Layout:
+    """One form for each `{role}`, or for these names of them. The reply opens as a message does."""
+    forms = [form.replace("{role}", name) for name in names or ("system", "user", "assistant")]
+    layout = Layout(*forms)
+    return replace(layout, **{"reply": _PLACEHOLDER.split(layout.assistant)[0], **changes})
+
+
+def _instruct(opener: str, system: str, user: str, assistant: str, bos: str = "") -> Layout:
+    return Layout(system, user, assistant, start=opener, after_assistant=bos + opener)
+
+
+_SYS = "<<SYS>>\n{text}\n<</SYS>>\n\n"
+_VICUNA = "USER: {text}\n", "ASSISTANT: {text}</s>\n", "ASSISTANT:"
+_EXAONE = _alike("[|{role}|]{trimmed}[|endofturn|]\n", user="[|user|]{trimmed}\n")
+_GRANITE = _alike("<|start_of_role|>{role}<|end_of_role|>{text}<|end_of_text|>\n")
+_BAILING = "SYSTEM", "HUMAN", "ASSISTANT"
+_HUNYUAN_SYSTEM = "{text}<｜hy_place▁holder▁no▁3｜>"
+
+LAYOUTS = {
+    "bailing": _alike("<role>{role}</role>{text}", *_BAILING),
+    "bailing-think": _alike(
+        "<role>{role}</role>{text}", *_BAILING, reply="<role>ASSISTANT</role><think>"
+    ),
+    "bailing2": _alike(
+        "<role>{role}</role>{text}<|role_end|>",
+        *_BAILING,
+        default_system="<role>SYSTEM</role>detailed thinking off<|role_end|>",
+    ),
+    "chatglm3": _alike("<|{role}|>\n {text}", start="[gMASK]sop", reply="<|assistant|>"),
+    "chatglm4": _alike("<|{role}|>\n{text}", start="[gMASK]<sop>"),
+    "chatml": _alike("<|im_start|>{role}\n{text}<|im_end|>\n"),
+    "command-r": _alike(
+        "<|START_OF_TURN_TOKEN|><|{role}_TOKEN|>{trimmed}<|END_OF_TURN_TOKEN|>",
+        *("SYSTEM", "USER", "CHATBOT"),
+    ),
+    "deepseek": Layout(
+        "{text}",
+        "### Instruction:\n{text}\n",
+        "### Response:\n{text}\n<|EOT|>\n",
+        "### Response:\n",
+    ),
+    "deepseek-ocr": _alike("{text}"),
+    "deepseek2": Layout(
+        "{text}\n\n", "User: {text}\n\n", "Assistant: {text}<｜end▁of▁sentence｜>", "Assistant:"
+    ),
+    "deepseek3": _alike(
+        "<｜Assistant｜>{text}<｜end▁of▁sentence｜>", system="{text}\n\n", user="<｜User｜>{text}"
+    ),
+    "exaone-moe": _alike("<|{role}|>\n{trimmed}<|endofturn|>\n"),
+    "exaone3": _EXAONE,
+    "exaone4": _EXAONE,
+    "falcon3": _alike("<|{role}|>\n{text}\n"),
+    "gemma": _alike(
+        "<start_of_turn>{role}\n{trimmed}<end_of_turn>\n", "", "user", "model", system=""
+    ),
+    "gigachat": _alike(
+        "assistant<|role_sep|>{text}<|message_sep|>",
+        start="<s>",
+        system="{text}<|message_sep|>",
+        user="user<|role_sep|>{text}<|message_sep|>"
+        "available functions<|role_sep|>[]<|message_sep|>",
+    ),
+    "glmedge": _alike("<|{role}|>\n{text}", reply="<|assistant|>"),
+    "gpt-oss": _alike(
+        "<|start|>{role}<|message|>{text}<|end|>",
+        assistant="<|start|>assistant<|message|>{text}<|return|>",
+        reply="<|start|>assistant",
+    ),
+    "granite": _GRANITE,
+    "granite-4.0": _GRANITE,
+    "granite-4.1": _GRANITE,
+    "grok-2": _alike(
+        "{role}: {trimmed}<|separator|>\n\n",
+        *("System", "Human", "Assistant"),
+        assistant="Assistant: {text}<|separator|>\n\n",
+        reply="Assistant:",
+    ),
+    "hunyuan-dense": Layout(
+        _HUNYUAN_SYSTEM,
+        "<｜hy_User｜>{text}<｜hy_Assistant｜>",
+        "<｜hy_Assistant｜>{text}<｜hy_place▁holder▁no▁2｜>",
+    ),
+    "hunyuan-moe": Layout(
+        "<|startoftext|>{text}<|extra_4|>", "<|startoftext|>{text}<|extra_0|>", "{text}<|eos|>"
+    ),
+    "hunyuan-vl": Layout(
+        _HUNYUAN_SYSTEM,
+        "{text}<｜hy_User｜>",
+        "{text}<｜hy_Assistant｜>",
+        start="<｜hy_begin▁of▁sentence｜>",
+    ),
+    "kimi-k2": _alike("<|im_{role}|>{role}<|im_middle|>{text}<|im_end|>"),
+    "llama2": _instruct("[INST] ", "{text}\n", "{text} [/INST]", "{text}</s>"),
+    "llama2-sys": _instruct("[INST] ", _SYS, "{text} [/INST]", "{text}</s>"),
+    "llama2-sys-bos": _instruct("[INST] ", _SYS, "{text} [/INST]", "{text}</s>", bos="<s>"),
+    "llama2-sys-strip": _instruct(
+        "[INST] ", "<<SYS>>\n{trimmed}\n<</SYS>>\n\n", "{trimmed} [/INST]", "{trimmed}</s>"
+    ),
+    "llama3": _alike("<|start_header_id|>{role}<|end_header_id|>\n\n{trimmed}<|eot_id|>"),
+    "llama4": _alike("<|header_start|>{role}<|header_end|>\n\n{trimmed}<|eot|>"),
+    "megrez": _alike("<|role_start|>{role}<|role_end|>{text}<|turn_end|>"),
+    "minicpm": _alike("{trimmed}", user="<用户>{trimmed}<AI>"),
+    "mistral-v1": _instruct(" [INST] ", "{text}\n\n", "{text} [/INST]", " {text}</s>"),
+    "mistral-v3": _instruct("[INST] ", "{text}\n\n", "{text}[/INST]", " {trimmed}</s>"),
+    "mistral-v3-tekken": _instruct("[INST]", "{text}\n\n", "{text}[/INST]", "{text}</s>"),
+    "mistral-v7": Layout(
+        "[SYSTEM_PROMPT] {text}[/SYSTEM_PROMPT]", "[INST] {text}[/INST]", " {text}</s>"
+    ),
+    "mistral-v7-tekken": Layout(
+        "[SYSTEM_PROMPT]{text}[/SYSTEM_PROMPT]", "[INST]{text}[/INST]", "{text}</s>"
+    ),
+    "monarch": _alike("{role}\n{text}</s>\n", between="<s>", reply="<s>assistant\n"),
+    "openchat": Layout(
+        "{text}<|end_of_turn|>",
+        "GPT4 Correct User: {text}<|end_of_turn|>",
+        "GPT4 Correct Assistant: {text}<|end_of_turn|>",
+        "GPT4 Correct Assistant:",
+    ),
+    "orion": Layout("", "Human: {text}\n\nAssistant: </s>", "{text}</s>"),
+    "pangu-embedded": _alike(
+        "[unused9]{role}：{text}[unused10]",
+        *("系统", "用户", "助手"),
+        default_system="[unused9]系统：[unused10]",
+    ),
+    "phi3": _alike("<|{role}|>\n{text}<|end|>\n"),
+    "phi4": _alike("<|im_start|>{role}<|im_sep|>{text}<|im_end|>"),
+    "rwkv-world": _alike(
+        "{role}: {trimmed}\n\n", "System", "User", "Assistant", reply="Assistant:"
+    ),
+    "seed_oss": _alike(
+        "<seed:bos>{role}\n{text}<seed:eos>", assistant="<seed:bos>assistant\n{trimmed}<seed:eos>"
+    ),
+    "smolvlm": Layout(
+        "{text}\n\n",
+        "User: {text}<end_of_utterance>\n",
+        "Assistant: {text}<end_of_utterance>\n",
+        "Assistant:",
+        start="<|im_start|>",
+    ),
+    "solar-open": _alike("<|begin|>{role}<|content|>{text}<|end|>", reply="<|begin|>assistant"),
+    "vicuna": Layout("{text}\n\n", *_VICUNA),
+    "vicuna-orca": Layout("SYSTEM: {text}\n", *_VICUNA),
+    "yandex": Layout("", " Пользователь: {text}\n\n", " Ассистент: {text}\n\n", " Ассистент:[SEP]"),
+    "zephyr": _alike("<|{role}|>\n{text}<|endoftext|>\n"),
+}
