@@ -18,6 +18,7 @@ import msgpack
 
 from protocol import messages, results, tasks
 from protocol.messages import ToGateway, ToWorker
+from protocol.params import Params
 from protocol.results import Partial
 
 VERSION = 2  # the first byte of every frame; only a change that old readers would misread raises it
@@ -58,6 +59,9 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     messages.Drain: 32,
     messages.Draining: 33,
 }
+
+# A worker of the first release takes just so many fields. Later ones are sent only if set.
+_FIRST_FIELDS: dict[type, int] = {Params: 40}
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -100,7 +104,19 @@ def _layout(kind: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
 
 def _flatten(value: Any) -> list[Any]:
     tag, names = _layout(value.__class__)
-    return [*tag, *[getattr(value, name) for name in names]]
+    values = [getattr(value, name) for name in names]
+    for default in _later_defaults(value.__class__):
+        if values[-1] != default:
+            break
+        values.pop()
+    return [*tag, *values]
+
+
+@cache
+def _later_defaults(kind: Any) -> tuple[Any, ...]:
+    """Last first."""
+    later = fields(kind)[_FIRST_FIELDS[kind] :] if kind in _FIRST_FIELDS else ()
+    return tuple(field.default for field in reversed(later))
 
 
 @cache

@@ -23,6 +23,7 @@ class Feature(StrEnum):
 
     CACHE_DELTAS = "cache-deltas"  # it sends `stored` and `evicted` in place of `held`
     GATHER = "gather"
+    ADAPTIVE_P = "adaptive-p"
 
 
 @dataclass(frozen=True, slots=True)

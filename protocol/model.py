@@ -94,3 +94,4 @@ class ModelInfo:
     speculates: bool
     saves_slots: bool
     build: str
+    file_type: str = ""  # such as Q8_0

@@ -5,7 +5,7 @@ and the wire all follow from the declaration.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from protocol.options import INT32_MAX, Option, unescape
@@ -225,3 +225,30 @@ class Params:
             env="LLAMA_ARG_CACHE_PROMPT",
         ),
     ] = True
+
+    adaptive_target: Annotated[
+        float,
+        Option(
+            "probability that the adaptive_p sampler aims for; negative is off",
+            "--adaptive-target",
+            low=-_HUGE,
+            high=1,
+            clamp=True,
+        ),
+    ] = -1.0
+    adaptive_decay: Annotated[
+        float, Option("how slowly it forgets its last picks", "--adaptive-decay", low=0, high=0.99)
+    ] = 0.9
+
+    @property
+    def adapts(self) -> bool:
+        """Whether adaptive-p has any effect."""
+        return self.adaptive_target >= 0 and Stage.ADAPTIVE_P in self.samplers and not self.mirostat
+
+    def without_adaptive_p(self) -> "Params":
+        return replace(
+            self,
+            samplers=tuple(stage for stage in self.samplers if stage is not Stage.ADAPTIVE_P),
+            adaptive_target=Params().adaptive_target,
+            adaptive_decay=Params().adaptive_decay,
+        )

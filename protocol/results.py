@@ -67,6 +67,7 @@ class Final:
     seconds: float  # spent generating
     n_drafted: int = 0
     n_accepted: int = 0
+    n_drafts: int = 0
 
 
 @dataclass(frozen=True, slots=True)

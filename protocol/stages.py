@@ -16,12 +16,13 @@ class Stage(StrEnum):
     XTC = "xtc"
     TEMPERATURE = "temperature"
     INFILL = "infill"
+    ADAPTIVE_P = "adaptive_p"  # last, wherever it is listed
 
 
-DEFAULT_STAGES = tuple(stage for stage in Stage if stage is not Stage.INFILL)
+DEFAULT_STAGES = tuple(stage for stage in Stage if stage not in (Stage.INFILL, Stage.ADAPTIVE_P))
 MAX_STAGES = 32
 
-_LETTERS = dict(zip("edskypmxti", Stage, strict=True))
+_LETTERS = dict(zip("edskypmxtia", Stage, strict=True))
 _NAMES = {stage.value.replace("_", ""): stage for stage in Stage} | {
     "nucleus": Stage.TOP_P,
     "temp": Stage.TEMPERATURE,
@@ -30,7 +31,7 @@ _NAMES = {stage.value.replace("_", ""): stage for stage in Stage} | {
     "typicalp": Stage.TYPICAL,
 }
 # Frontends list these whether or not they use them. Without their parameters they do nothing.
-_IDLE_NAMES = {"tfs", "tfsz", "adaptivep"}
+_IDLE_NAMES = {"tfs", "tfsz"}
 
 
 def stages_named(names: Iterable[str]) -> tuple[Stage, ...]:

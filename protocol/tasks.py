@@ -20,7 +20,7 @@ class Resume:
 
     tokens: bytes = b""  # generated so far
     delivered: int = 0  # characters of their text that the gateway already has
-    mu: float | None = None  # Mirostat's state
+    mu: float | None = None  # the state of Mirostat, or of adaptive-p
 
 
 @dataclass(frozen=True, slots=True)

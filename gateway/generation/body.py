@@ -22,7 +22,6 @@ class GenerationBody(ModelBody):
     return_progress: bool = False
     preserved_tokens: list[str] = Field(default_factory=list)
     grammar_lazy: bool = False
-    adaptive_target: float = -1
     image_data: list[Any] = Field(default_factory=list)
 
     def default_schema(self, served: Served) -> dict[str, Any] | None:
@@ -51,10 +50,3 @@ class GenerationBody(ModelBody):
                 "lazy grammars are not supported; for tool calls, send tools in a chat"
             )
         return lazy
-
-    @field_validator("adaptive_target")
-    @classmethod
-    def _not_adaptive(cls, target: float) -> float:
-        if target >= 0:
-            raise ValueError("the adaptive-p sampler is not supported; leave this negative")
-        return target

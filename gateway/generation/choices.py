@@ -9,7 +9,7 @@ from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, 
 from gateway.chat.parser import Parser
 from gateway.generation.scores import Kept, kept
 from gateway.pool.request import Job, News
-from protocol.results import Final, StopType
+from protocol.results import Final, Progress, StopType
 from protocol.tasks import Completion
 from protocol.tokens import count
 
@@ -125,6 +125,12 @@ def is_json(text: str) -> bool:
 
 def text_of(events: Sequence[ChatEvent]) -> str:
     return "".join([event.text for event in events if isinstance(event, Text)])
+
+
+def prompt_timings(progress: Progress) -> dict[str, Any]:
+    """Those of a prompt that is not yet done."""
+    prompt = _rates("prompt", progress.n_done - progress.n_cached, progress.seconds, 0)
+    return {"cache_n": progress.n_cached} | prompt | _rates("predicted", 0, 0.0, 1)
 
 
 def _rates(name: str, n: int, seconds: float, n_untimed: int) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Generation parameters, between JSON and `Params`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from gateway.http.body import Body, validate
 from gateway.http.census import check_json
 from gateway.http.errors import invalid
 from gateway.http.fragments import written
+from protocol.messages import Feature
 from protocol.options import Declared, declared
 from protocol.params import UNLIMITED, Params
 from protocol.stages import stages_in, stages_named
@@ -59,7 +60,11 @@ def _bias_pairs(value: Any) -> list[tuple[int | str, float]]:
     pairs = _as_list(value or [])
     if not isinstance(pairs, list) or len(pairs) > limits.BIASES:
         raise ValueError(f"give a list or an object, within the limit of {limits.BIASES} entries")
-    return [_bias_pair(pair) for pair in pairs]
+    return [_bias_pair(pair) for pair in pairs if not _shows_ignore_eos(pair)]
+
+
+def _shows_ignore_eos(pair: Any) -> bool:
+    return isinstance(pair, dict) and pair.get("bias", False) is None
 
 
 def _bias_pair(pair: Any) -> tuple[int | str, float]:
@@ -119,6 +124,9 @@ async def read_params(data: dict[str, Any], use: ModelUse) -> Params:
     if "logit_bias" in given:
         given["logit_bias"] = await _biases(given["logit_bias"], use)
     params = replace(use.served.defaults, **given)
+    joined = [worker for worker in use.served.pool.workers if worker.peer]
+    if params.adapts and any(Feature.ADAPTIVE_P not in worker.features for worker in joined):
+        raise invalid("adaptive_target", "a worker of this model is too old for adaptive-p")
     return params if params.n_predict >= 0 else replace(params, n_predict=UNLIMITED)
 
 
@@ -147,10 +155,12 @@ async def _biases(
     return tuple(biases)
 
 
-def params_json(params: Params) -> dict[str, Any]:
+def params_json(params: Params, endings: Sequence[int] = ()) -> dict[str, Any]:
+    """`endings` are the tokens that `ignore_eos` bans, which llama-server shows as biases."""
     shown = {_json_name(field.name): getattr(params, field.name) for field in fields(params)}
-    biases = [
+    biases: list[dict[str, Any]] = [
         {"token": token, "bias": bias if bias > -math.inf else False}
         for token, bias in params.logit_bias
     ]
+    biases += [{"token": token, "bias": None} for token in endings]
     return shown | {"max_tokens": params.n_predict, "logit_bias": written(biases) if biases else []}

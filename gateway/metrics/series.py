@@ -245,6 +245,7 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
         "Drafted tokens that were kept.",
         lambda m: m.stats.accepted_tokens,
     ),
+    Series("llamacpp:spec_decode_num_drafts_total", "Drafts checked.", lambda m: m.stats.drafts),
     Series("llamacpp:n_decode_total", "Steps run.", _steps),
     Series(
         "llamacpp:n_busy_slots_per_decode",

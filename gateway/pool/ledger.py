@@ -78,6 +78,7 @@ def book_prompt_scores(job: Job, result: PromptScores) -> None:
 def book_end(job: Job, slot: Slot, result: Result, stats: ModelStats) -> None:
     if isinstance(result, Final):
         stats.drafted_tokens += result.n_drafted
+        stats.drafts += result.n_drafts
         stats.accepted_tokens += result.n_accepted
     elif isinstance(result, Embedded | Ranked):
         slot.stats.prompt_tokens += count(job.prompt)

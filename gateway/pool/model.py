@@ -263,7 +263,7 @@ class ModelPool:
         worker.running[job.id] = slot
         worker.n_tokens += count(job.prompt)
         self._dispatcher.remember(job, worker)
-        self._order(worker, job.as_task(slot.number))
+        self._order(worker, job.as_task(slot.number, worker.features))
         self._refresh(worker)
 
     def _end(self, worker: Worker, slot: Slot, result: Result, step: Step) -> None:

@@ -42,6 +42,7 @@ class ModelStats:
     prompt_seconds: float = 0.0
     longest_context: int = 0
     cache_hits: int = 0
+    drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     failovers: int = 0

@@ -19,7 +19,7 @@ VERSION = version("slotpool")
 async def models(call: Call) -> web.Response:
     """The served models, in OpenAI's shape and in Ollama's."""
     served = call.service.catalog.allowed(call.caller)
-    data = [_model_json(model, call.service.started) for model in served]
+    data = [model_json(model, call.service.started) for model in served]
     listed = [
         {"name": m.name, "model": m.name, "type": "model", "capabilities": [m.purpose]}
         for m in served
@@ -29,7 +29,7 @@ async def models(call: Call) -> web.Response:
 
 async def one_model(call: Call) -> web.Response:
     """One served model."""
-    return reply(_model_json(call.model(call.http.match_info["name"]), call.service.started))
+    return reply(model_json(call.model(call.http.match_info["name"]), call.service.started))
 
 
 async def props(call: Call) -> web.Response:
@@ -44,11 +44,14 @@ async def props(call: Call) -> web.Response:
             "total_slots": len(served.pool.slots),
             "model_alias": served.name,
             "model_path": info.path,
+            "model_ftype": info.file_type,
             "modalities": {"vision": False, "video": False, "audio": False},
             "endpoint_slots": not settings.no_slots,
             "endpoint_props": False,
             "endpoint_metrics": True,
             "ui": settings.ui,
+            "ui_settings": {},
+            "cors_proxy_enabled": False,
             "chat_template": template,
             "chat_template_caps": capabilities,
             "bos_token": info.vocabulary.bos_text,
@@ -69,7 +72,7 @@ def _template(served: Served) -> tuple[str, dict[str, bool]]:
     return served.info.chat_template, {}
 
 
-def _model_json(model: Served, created: int) -> dict[str, Any]:
+def model_json(model: Served, created: int) -> dict[str, Any]:
     entry = {
         "id": model.name,
         "object": "model",
@@ -91,6 +94,7 @@ def _model_json(model: Served, created: int) -> dict[str, Any]:
             "n_embd": info.n_embd,
             "n_params": info.n_params,
             "size": info.n_bytes,
+            "ftype": info.file_type,
         }
         entry |= {"meta": meta, "max_model_len": info.n_ctx, "context_length": info.n_ctx}
     return entry

@@ -15,8 +15,8 @@ from gateway.http.exchange import reply
 from gateway.http.sse import KEEP_ALIVE, EventStream, event
 from gateway.pool.request import News, Request
 from gateway.routes.call import Call
+from gateway.routes.progress import ProgressReports
 from protocol.params import MAX_PROBS
-from protocol.results import Progress
 
 _ENTRY_BYTES = 64  # of a score or a bias, as JSON
 
@@ -29,6 +29,13 @@ class Renderer(ABC):
 
     @abstractmethod
     def delta(self, choice: Choice, delta: Delta) -> bytes: ...
+
+    async def prepare(self, call: Call, generation: Generation) -> None:  # noqa: B027
+        """Fetch what rendering will need, which cannot wait for anything."""
+
+    def progress(self, choice: Choice, fields: dict[str, Any]) -> bytes:
+        """An event with these fields of llama-server's, if the dialect has a place for them."""
+        return b""
 
     def opening(self, choices: Sequence[Choice]) -> bytes:
         return b""
@@ -46,6 +53,7 @@ class Renderer(ABC):
 async def generate(
     call: Call, body: GenerationBody, generation: Generation, renderer: Renderer
 ) -> web.StreamResponse:
+    await renderer.prepare(call, generation)
     async with generating(call.use, body, generation) as (request, choices):
         if body.stream:
             return await _stream(call, body, request, choices, renderer)
@@ -96,13 +104,16 @@ async def _stream(
     settings = call.settings
     interval = settings.ping_interval if body.sse_ping_interval is None else body.sse_ping_interval
 
-    n_open = len(choices)
+    n_open, prefills = len(choices), ProgressReports(timed=body.timings_per_token)
 
     def render(batch: list[News]) -> bytes:
         nonlocal n_open
         data = b""
         for news in batch:
             choice = choices[news.job.index]
+            if news.progress and body.return_progress:
+                for fields in prefills.of(choice, news.progress):
+                    data += renderer.progress(choice, fields)
             data += renderer.delta(choice, choice.take(news))
             n_open -= news.ended
         return data if n_open else data + renderer.closing(choices)
@@ -126,12 +137,3 @@ async def _stream(
     finally:
         stream.close()
     return stream.response
-
-
-def progress_json(choice: Choice, progress: Progress) -> dict[str, int]:
-    return {
-        "total": choice.n_prompt,
-        "cache": progress.n_cached,
-        "processed": progress.n_done,
-        "time_ms": round(progress.seconds * 1000),
-    }

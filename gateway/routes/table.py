@@ -2,7 +2,7 @@
 
 from gateway.routes import console, embeddings, models, openapi, rerank, status, usage
 from gateway.routes.anthropic import messages
-from gateway.routes.llamacpp import adapters, completion, infill, slots, tokens
+from gateway.routes.llamacpp import adapters, completion, infill, model_events, slots, tokens
 from gateway.routes.openai import chat, completions
 from gateway.routes.openai.responses import responses
 
@@ -21,5 +21,6 @@ _API = (
     *status.ROUTES,
     *usage.ROUTES,
     *models.ROUTES,
+    *model_events.ROUTES,
 )
 ROUTES = (*_API, openapi.describing(_API), *console.ROUTES)

@@ -68,6 +68,7 @@ MOMENTS = {
         SAMPLED | {"presence_penalty": 1.5, "repeat_penalty": 1.2, "ignore_eos": True},
     ),
     "mirostat": (30, SAMPLED | {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5}),
+    "adaptive-p": (30, SAMPLED | {"samplers": "ka", "adaptive_target": 0.2, "adaptive_decay": 0.5}),
     "several choices": (30, SAMPLED | {"n_cmpl": 3}),
     "a schema": (
         20,

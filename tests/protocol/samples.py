@@ -46,6 +46,7 @@ from protocol.results import (
     StopType,
     Tokenized,
 )
+from protocol.stages import Stage
 from protocol.tasks import (
     Cancel,
     CheckGrammar,
@@ -92,6 +93,7 @@ RESULTS = (
     GrammarChecked(12),
 )
 PARAMS = Params(seed=5, top_k=7, logit_bias=((7, 0.5),), stop=("x",))
+ADAPTIVE = Params(samplers=(Stage.ADAPTIVE_P,), adaptive_target=0.5)
 TASKS = (
     Completion(id=1, slot=2, tokens=TOKEN, params=PARAMS, salt="s", resume=Resume(TOKEN, 1, 2.5)),
     Embedding(id=2, slot=1, index=3, tokens=TOKEN, scales=(0.5,)),
@@ -116,6 +118,9 @@ GROWN = {
     "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
     "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
     "step-with-encoded-scores": Step((PromptScores(1, (SCORE,), (b"frame",)),)),
+    "orders-with-adaptive-p": Orders((Completion(tokens=TOKEN, params=ADAPTIVE),)),
+    "step-with-drafts": Step((Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2),)),
+    "hello-with-file-type": Hello(STATUS, "abc", replace(INFO, file_type="Q8_0")),
     "gather": Gather(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),

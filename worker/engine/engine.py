@@ -150,6 +150,9 @@ class Engine:
             speculates=settings.speculation and self.capabilities.rewinds and not self._encodes,
             saves_slots=bool(settings.slot_save_path),
             build=native.build(),
+            file_type=(
+                llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(weights.pointer)) or b""
+            ).decode(),
         )
 
     def _decode(self, batch: Pointer) -> None:

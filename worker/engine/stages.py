@@ -108,7 +108,8 @@ def chains_around_xtc(stages: list[Stage], params: Params, vocabulary: Vocabular
 
 
 def stages_in_use(params: Params) -> list[Stage]:
-    """The stages that change anything, in order. Mirostat replaces all but the temperature."""
-    order = [Stage.TEMPERATURE] if params.mirostat else params.samplers
+    """Those before the draw that change anything. Mirostat replaces all but the temperature."""
+    listed = [stage for stage in params.samplers if stage is not Stage.ADAPTIVE_P]
+    order = [Stage.TEMPERATURE] if params.mirostat else listed
     xtc = params.xtc_probability > 0 and params.xtc_threshold <= 0.5
     return [s for s in order if (xtc if s is Stage.XTC else RECIPES[s].in_use(params))]

@@ -15,6 +15,7 @@ from worker.engine.stages import REMEMBERING, chains_around_xtc
 from worker.engine.vocabulary import Vocabulary
 from worker.sampling import random_stages
 from worker.sampling.shortlist import shortlist
+from worker.sampling.steering import steering_for
 
 
 @cache
@@ -30,8 +31,11 @@ class AnyChain:
         self._first, *self._after_xtc = chains = chains_around_xtc(stages, params, vocabulary)
         self._remembering = chains if REMEMBERING.intersection(stages) else []
         self._top_k = params.top_k if stages[:1] == [Stage.TOP_K] else 0
-        self._surprise = 0.0
-        self.mu = None if not params.mirostat else 2 * params.mirostat_tau if mu is None else mu
+        self._steering = steering_for(params, mu)
+
+    @property
+    def mu(self) -> float | None:
+        return self._steering.mu if self._steering else None
 
     @property
     def candidates(self) -> Candidates:
@@ -52,18 +56,16 @@ class AnyChain:
             if dice.xtc < params.xtc_probability:
                 random_stages.exclude_top_choices(candidates, params.xtc_threshold, params.min_keep)
             candidates.apply(chain.pointer)
-        if self.mu is not None:
-            random_stages.limit_surprise(candidates, params.mirostat, self.mu)
-        place = random_stages.draw(candidates, dice.draw)
-        if self.mu is not None:
-            self._surprise = -math.log2(candidates.probabilities()[place])
+        place = (self._steering.draw if self._steering else random_stages.draw)(
+            candidates, dice.draw
+        )
         token = candidates.id_at(place)
         return token if math.isfinite(logits.item(token)) else NO_TOKEN
 
     def settle(self) -> None:
         """The last draw stands."""
-        if self.mu is not None:
-            self.mu -= self._params.mirostat_eta * (self._surprise - self._params.mirostat_tau)
+        if self._steering:
+            self._steering.settle()
 
     def accept(self, token: int) -> None:
         for chain in self._remembering:

@@ -17,7 +17,6 @@ import numpy as np
 from worker.engine.candidates import Candidates
 
 _FEW = 64  # after a decode has emptied the CPU's caches, numpy is slower than Python on so few
-_MIROSTAT_SAMPLE = 100  # best tokens from which version 1 estimates the Zipf exponent
 
 
 class Dice(NamedTuple):
@@ -56,25 +55,3 @@ def exclude_top_choices(candidates: Candidates, threshold: float, min_keep: int)
         kept = odds < threshold
         kept[top[odds[top].argmin()]] = True
         candidates.keep(kept.nonzero()[0])
-
-
-def limit_surprise(candidates: Candidates, version: int, mu: float) -> None:
-    """Mirostat: keep the tokens that the surprise allowed by mu leaves room for."""
-    odds = candidates.probabilities()
-    mu = min(max(mu, -100.0), 100.0)
-    k = _zipf_cutoff(odds, mu) if version == 1 else int((odds >= 2.0**-mu).sum())
-    k = min(max(k, 1), len(odds))
-    best = np.argpartition(-odds, k - 1)[:k]
-    candidates.keep(best[np.argsort(-odds[best], kind="stable")])
-
-
-def _zipf_cutoff(odds: np.ndarray, mu: float) -> int:
-    m = min(_MIROSTAT_SAMPLE, len(odds))
-    best = -np.sort(np.partition(-odds, m - 1)[:m])
-    best = best[best > 0]
-    ranks = np.log(np.arange(2, len(best) + 1) / np.arange(1, len(best)))
-    with np.errstate(all="ignore"):
-        exponent = (ranks * np.log(best[:-1] / best[1:])).sum() / (ranks * ranks).sum()
-        excess = exponent - 1
-        k = (excess * 2.0**mu / (1 - float(len(odds)) ** -excess)) ** (1 / exponent)
-    return 1 if math.isnan(k) else int(min(k, len(odds)))

@@ -68,7 +68,7 @@ class Sampler:
 
     @property
     def mu(self) -> float | None:
-        """Mirostat's state."""
+        """The state of Mirostat, or of adaptive-p."""
         return self._chain.mu if self._chain else None
 
     def roll(self, attempt: int = 0) -> random_stages.Dice:
@@ -155,7 +155,7 @@ def _bounded(params: Params, n_ctx: int) -> Params:
 
 
 def _rule(params: Params, stages: list[Stage]) -> Rule | None:
-    if params.post_sampling_probs or params.mirostat:
+    if params.post_sampling_probs or params.mirostat or params.adapts:
         return None
     after_penalties = stages[stages[:1] == [Stage.PENALTIES] :]
     if _is_greedy(params, after_penalties):

@@ -83,7 +83,7 @@ class Continuation:
         self._text = ""
         self._n_spelled = 0  # of those tokens
         self._mu: float | None = None
-        self.n_generated = self.n_cached = self._n_drafted = self._n_accepted = 0
+        self.n_generated = self.n_cached = self._n_drafted = self._n_accepted = self._n_drafts = 0
         self.drafted_at = -1  # how many tokens had been generated at its latest draft
         self._stop_type = StopType.NONE
         self._failure: Failure | None = None
@@ -126,6 +126,7 @@ class Continuation:
     def take(self, draw: Draw) -> None:
         self.sequence.n_computed += draw.n_accepted
         self._n_drafted += len(draw.draft)
+        self._n_drafts += bool(draw.draft)
         self._n_accepted += draw.n_accepted
         self._scorers += draw.scorers
         self._mu = draw.sampler.mu
@@ -222,6 +223,7 @@ class Continuation:
             time.monotonic() - self._since,
             self._n_drafted,
             self._n_accepted,
+            self._n_drafts,
         )
 
     def _scores_of_prompt(self) -> list[Result]:

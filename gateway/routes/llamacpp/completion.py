@@ -7,29 +7,23 @@ from typing import Any
 from aiohttp import web
 from pydantic import Field
 
+from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.formats import FormatBody, guide_for
 from gateway.generation.generate import Generation
-from gateway.generation.params import ParamFields, params_json, read_params
-from gateway.generation.prompts import as_text, check_lengths, read_prompts, tokenize
+from gateway.generation.params import ParamFields, read_params
+from gateway.generation.prompts import check_lengths, read_prompts, tokenize
 from gateway.generation.scores import scores_json
 from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.sse import event
 from gateway.routes.call import Call
-from gateway.routes.rendering import Renderer, generate, progress_json
+from gateway.routes.llamacpp.summary import summary_json
+from gateway.routes.rendering import Renderer, generate
 from protocol.model import Purpose
-from protocol.params import MAX_PROBS, Params
-from protocol.tasks import Scales
+from protocol.params import MAX_PROBS
 from protocol.tokens import unpack
-
-_ALWAYS_OFF = {  # settings of llama-server that its clients look for
-    "adaptive_target": -1.0,
-    "adaptive_decay": 0.9,
-    "grammar_lazy": False,
-    "backend_sampling": False,
-}
 
 
 class NativeBody(FormatBody):
@@ -42,27 +36,19 @@ class CompletionBody(NativeBody):
     prompt: Any
 
 
-def settings_json(params: Params, scales: Scales) -> dict[str, Any]:
-    lora = [{"id": id, "scale": scale} for id, scale in enumerate(scales)]
-    return params_json(params) | _ALWAYS_OFF | {"lora": lora}
-
-
 class NativeRenderer(Renderer):
-    def __init__(self, body: NativeBody, model: str, prompts: Sequence[bytes]) -> None:
-        self._body, self._model, self._prompts = body, model, prompts
+    def __init__(self, body: NativeBody, served: Served, prompts: Sequence[bytes]) -> None:
+        self._body, self._served, self._prompts = body, served, prompts
 
     def whole(self, choices: Sequence[Choice]) -> Any:
         replies = [self._final(choice, self._content(choice)) for choice in choices]
         return replies if len(replies) > 1 else replies[0]
 
+    def progress(self, choice: Choice, fields: dict[str, Any]) -> bytes:
+        return event(self._partial(choice, "", []) | {"tokens_predicted": 0} | fields)
+
     def delta(self, choice: Choice, delta: Delta) -> bytes:
         news, data = delta.news, b""
-        if news.progress and self._body.return_progress:
-            progress = {
-                "tokens_predicted": 0,
-                "prompt_progress": progress_json(choice, news.progress),
-            }
-            data += event(self._partial(choice, "", []) | progress)
         if news.tokens or delta.events:
             partial = self._partial(choice, text_of(delta.events), unpack(news.tokens))
             if news.scores:
@@ -96,26 +82,10 @@ class NativeRenderer(Renderer):
         return content
 
     def _final(self, choice: Choice, content: dict[str, Any]) -> dict[str, Any]:
-        assert choice.final
-        body, task = self._body, choice.task
-        final = {
-            "index": choice.index,
-            **content,
-            "id_slot": choice.job.slot,
-            "stop": True,
-            "model": self._model,
-            "tokens_predicted": choice.n_generated,
-            "tokens_evaluated": choice.n_prompt,
-            "generation_settings": settings_json(task.params, task.scales)
-            | {"stream": body.stream, "timings_per_token": body.timings_per_token},
-            "prompt": as_text(self._prompts[choice.index // body.n]),
-            "has_new_line": choice.job.has_new_line,
-            "truncated": choice.final.truncated,
-            "stop_type": choice.final.stop_type,
-            "stopping_word": choice.final.stopping_word,
-            "tokens_cached": choice.n_prompt + max(choice.n_generated - 1, 0),
-            "timings": choice.timings(),
-        }
+        body, prompt = self._body, self._prompts[choice.index // self._body.n]
+        final = {"index": choice.index, **content} | summary_json(
+            choice, body, self._served, prompt
+        )
         return _picked(final, body.response_fields) if body.response_fields else final
 
 
@@ -139,7 +109,7 @@ async def complete(call: Call, body: NativeBody, generation: Generation) -> web.
     if body.logprobs and not generation.params.n_probs:
         generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
     texts = await call.use.detokenize(generation.prompts)
-    return await generate(call, body, generation, NativeRenderer(body, served.name, texts))
+    return await generate(call, body, generation, NativeRenderer(body, served, texts))
 
 
 async def completion(call: Call) -> web.StreamResponse:

@@ -13,7 +13,7 @@ from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot, Worker
 from gateway.routes.call import Call
-from gateway.routes.llamacpp.completion import settings_json
+from gateway.routes.llamacpp.summary import settings_json
 from protocol.messages import State
 from protocol.model import Purpose
 from protocol.params import Params
@@ -52,7 +52,7 @@ def slot_json(
         "n_prompt_tokens_processed": max(min(slot.n_done, count(job.prompt)) - job.n_cached, 0)
         if job
         else 0,
-        "params": settings_json(params, task.scales if task else served.scales),
+        "params": settings_json(params, task.scales if task else served.scales, served),
         "next_token": {
             "has_next_token": slot.job is not None or job is None,
             "has_new_line": bool(job and job.has_new_line),

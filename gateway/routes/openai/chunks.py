@@ -1,5 +1,6 @@
 """The envelope that OpenAI's chat and text completions share."""
 
+import logging
 import secrets
 import time
 from abc import abstractmethod
@@ -7,14 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import orjson
+from pydantic import Field
 
 from gateway.chat.events import Text
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta, Usage
 from gateway.generation.formats import FormatBody
+from gateway.generation.generate import Generation
 from gateway.http.body import Body
 from gateway.pool.request import News
-from gateway.routes.rendering import Renderer, progress_json
+from gateway.routes.call import Call
+from gateway.routes.llamacpp.summary import summary_json
+from gateway.routes.rendering import Renderer
+
+log = logging.getLogger("slotpool")
 
 Part = dict[str, Any]  # one entry of `choices`
 
@@ -25,6 +32,7 @@ class StreamOptions(Body, frozen=True):  # so that the default is not copied for
 
 class OpenAiBody(FormatBody):
     stream_options: StreamOptions = StreamOptions()
+    verbose: Any = Field(None, description="true adds __verbose, as --verbose does by default")
 
 
 class ChunkRenderer(Renderer):
@@ -32,6 +40,8 @@ class ChunkRenderer(Renderer):
         self, body: OpenAiBody, served: Served, prefix: str, whole: str, chunk: str
     ) -> None:
         self._body, self._timed = body, body.timings_per_token
+        self._served = served
+        self._verbose_prompt: bytes | None = None
         self._frames: dict[int, tuple[bytes, bytes]] = {}
         self._envelope = {
             "id": f"{prefix}-{secrets.token_hex(12)}",
@@ -54,6 +64,11 @@ class ChunkRenderer(Renderer):
     def finish_reason(self, choice: Choice) -> str | None:
         return choice.finish_reason
 
+    async def prepare(self, call: Call, generation: Generation) -> None:
+        asked = self._body.verbose
+        if asked if isinstance(asked, bool) else log.isEnabledFor(logging.DEBUG):
+            [self._verbose_prompt] = await call.use.detokenize(generation.prompts[:1])
+
     def whole(self, choices: Sequence[Choice]) -> Any:
         parts = [
             self.whole_part(choice) | {"finish_reason": self.finish_reason(choice)}
@@ -63,25 +78,25 @@ class ChunkRenderer(Renderer):
             "choices": parts,
             "usage": _usage(choices),
             "timings": choices[0].timings(),
+            **self._verbose(choices[0]),
         }
 
+    def progress(self, choice: Choice, fields: dict[str, Any]) -> bytes:
+        return self.chunk([self.empty_part(choice)], **fields)
+
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        body, events, news, data = self._body, delta.events, delta.news, b""
-        more = news.scores or news.progress or news.ended or news.prompt_scores or self._timed
+        events, news, data = delta.events, delta.news, b""
+        more = news.scores or news.ended or news.prompt_scores or self._timed
         if len(events) == 1 and isinstance(first := events[0], Text) and not more:
             before, after = self._frames.get(choice.index) or self._frame(choice)
             return b"%b%b%b" % (before, orjson.dumps(first.text), after)
-        if news.progress and body.return_progress:
-            data += self.chunk(
-                [self.empty_part(choice)], prompt_progress=progress_json(choice, news.progress)
-            )
         for part in self.parts(choice, delta):
             data += (
                 self.chunk([part], timings=choice.timings()) if self._timed else self.chunk([part])
             )
         if news.ended:
             last = self.empty_part(choice) | {"finish_reason": self.finish_reason(choice)}
-            data += self.chunk([last], timings=choice.timings())
+            data += self.chunk([last], timings=choice.timings(), **self._verbose(choice))
         return data
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
@@ -93,6 +108,13 @@ class ChunkRenderer(Renderer):
 
     def chunk(self, parts: list[Part], **extra: Any) -> bytes:
         return self._head + orjson.dumps({"choices": parts, **extra})[1:] + b"\n\n"
+
+    def _verbose(self, choice: Choice) -> dict[str, Any]:
+        """The first choice, as /completion would tell of it."""
+        if self._verbose_prompt is None or choice.index:
+            return {}
+        summary = summary_json(choice, self._body, self._served, self._verbose_prompt)
+        return {"__verbose": {"index": 0, "content": choice.text, "tokens": [], **summary}}
 
     def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
         """What stands before and after the text in a chunk that has only text, as nearly all do."""

@@ -3,8 +3,12 @@ import pytest
 from gateway.pool.errors import PoolError, Unavailable
 from gateway.pool.model import MAX_STRIKES
 from protocol.messages import Feature, Step
+from protocol.params import Params
 from protocol.results import Cancelled, Preempted
-from tests.gateway.pool.scripted import ScriptedPool, model_info
+from protocol.stages import Stage
+from protocol.tasks import Completion
+from protocol.tokens import pack
+from tests.gateway.pool.scripted import NOBODY, ScriptedPool, model_info
 
 
 def prompt(token, n=400):
@@ -155,3 +159,12 @@ def test_a_prompt_goes_back_to_what_an_unfinished_task_left(end, changes, follow
     scripted.finish()
     scripted.submit([3], pin=0)
     assert worker_of(scripted.submit(prompt(1))) == (home if follows else other).member.place
+
+
+def test_an_earlier_worker_is_not_sent_adaptive_p():
+    scripted = ScriptedPool(1)
+    params = Params(samplers=(Stage.TOP_K, Stage.ADAPTIVE_P), adaptive_decay=0.5)
+    task = Completion(tokens=pack([1]), params=params)
+    with scripted.pool.admit(NOBODY) as ticket, scripted.pool.submit(ticket, [task]):
+        [sent] = scripted.workers[0].tasks.values()
+    assert sent.params == Params(samplers=(Stage.TOP_K,))

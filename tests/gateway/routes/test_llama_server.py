@@ -1,6 +1,13 @@
 """Behaviour that was read from a running llama-server, on the same tiny model."""
 
+import os
+import signal
+
 import pytest
+
+from tests.server import Server, literal, user
+
+LONG = "This is a test. " * 8
 
 
 def test_logprobs_is_another_name_for_n_probs(tiny):
@@ -63,3 +70,91 @@ def test_a_constrained_reply_cannot_ignore_the_end_of_the_text(tiny, shape):
 def test_metrics_say_when_the_server_started(tiny):
     started = int(tiny.get("/metrics").headers["Process-Start-Time-Unix"])
     assert started == tiny.get("/v1/models").ok["data"][0]["created"]
+
+
+def test_adaptive_p_acts_once_it_is_among_the_samplers(tiny):
+    def text(**fields):
+        return tiny.complete(n_predict=32, temperature=1, seed=1, **fields).ok["content"]
+
+    plain = text(samplers=["top_k"])
+    assert text(samplers=["top_k"], adaptive_target=0.05) == plain
+    assert text(samplers=["top_k", "adaptive_p"], adaptive_target=-0.01) == plain
+    assert text(samplers=["adaptive-p", "top_k"], adaptive_target=0.05) != plain
+    assert tiny.complete(adaptive_decay=1).error()["param"] == "adaptive_decay"
+
+
+def test_ignore_eos_shows_as_biases_that_can_be_sent_back(tiny):
+    settings = tiny.complete(ignore_eos=True).ok["generation_settings"]
+    [end] = tiny.post("/tokenize", content="<|im_end|>").ok["tokens"]
+    assert {"token": end, "bias": None} in settings["logit_bias"]
+    assert tiny.complete(**settings).ok["generation_settings"] == settings
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("/completion", {"prompt": LONG}),
+        ("/v1/completions", {"prompt": LONG}),
+        ("/v1/chat/completions", {"messages": [user(LONG)]}),
+        ("/v1/responses", {"input": LONG}),
+    ],
+)
+def test_progress_begins_with_what_was_cached(tiny, route, fields):
+    fields = fields | {"max_tokens": 2, "stream": True, "cache_salt": route}
+    assert not any("prompt_progress" in event for event in tiny.post(route, **fields).events)
+    events = tiny.post(route, **fields, return_progress=True, timings_per_token=True).events
+    first, *_, last = [event for event in events if "prompt_progress" in event]
+    begun, done = first["prompt_progress"], last["prompt_progress"]
+    assert 0 < begun["cache"] == begun["processed"] < done["processed"] == done["total"]
+    assert [event["timings"]["prompt_n"] for event in (first, last)] == [
+        0,
+        done["total"] - done["cache"],
+    ]
+
+
+def test_a_responses_stream_has_timings(tiny):
+    fields = {"input": "Hi", "grammar": literal("ok"), "stream": True}
+    *events, last = tiny.post("/v1/responses", **fields, timings_per_token=True).events
+    timed = {event["type"] for event in events if "timings" in event}
+    assert timed == {"response.output_text.delta"}
+    assert last["timings"]["predicted_n"] == last["response"]["usage"]["output_tokens"]
+    assert last["response"]["completed_at"] >= last["response"]["created_at"]
+    assert not any("timings" in event for event in tiny.post("/v1/responses", **fields).events[:-1])
+
+
+def test_verbose_adds_the_prompt_and_the_settings(tiny):
+    prompt = tiny.post("/apply-template", messages=[user("Hi")]).ok["prompt"]
+    whole = tiny.chat("Hi", verbose=True, top_k=3).ok["__verbose"]
+    assert (whole["prompt"], whole["generation_settings"]["top_k"]) == (prompt, 3)
+    events = tiny.post(
+        "/v1/completions", prompt="Hi", max_tokens=2, verbose=True, stream=True
+    ).events
+    assert [event["__verbose"]["prompt"] for event in events if "__verbose" in event] == ["Hi"]
+    assert "__verbose" not in tiny.chat().ok
+
+
+def test_the_models_states_stream_and_flags_set_defaults(tiny_path):
+    flags = ["-v", "--sampler-seq", "ka", "--adaptive-target", 0.25, "--adaptive-decay", 0.5]
+    with Server("-m", tiny_path, "-c", 512, *flags) as server:
+        settings = server.chat().ok["__verbose"]["generation_settings"]
+        assert (settings["samplers"], settings["adaptive_target"]) == (
+            ["top_k", "adaptive_p"],
+            0.25,
+        )
+        assert "__verbose" not in server.chat(verbose=False).ok
+        states = server.begin("GET", "/models/sse")
+        first = next(states)
+        assert (first["model"], first["event"]) == ("tiny", "status_change")
+        assert first["data"] == {"status": "loaded", "info": server.get("/models").ok["data"][0]}
+        os.kill(server.workers[0]["pid"], signal.SIGKILL)
+        assert [next(states)["data"]["status"] for _ in range(2)] == ["unloaded", "loaded"]
+        states.close()
+
+
+def test_the_file_type_and_the_drafts_are_told(tiny):
+    assert "F32" in tiny.get("/props").ok["model_ftype"]
+    tiny.complete("abcd" * 20, grammar=literal("abcd" * 20), n_predict=80)
+    drafts, tokens = (
+        tiny.metric(f"llamacpp:spec_decode_num_{n}_total") for n in ("drafts", "draft_tokens")
+    )
+    assert 0 < drafts <= tokens

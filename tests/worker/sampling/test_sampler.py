@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 
+import llama_cpp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,12 +11,14 @@ from protocol.params import Params
 from protocol.stages import Stage
 from protocol.tasks import Completion, Resume
 from tests.vocabularies import vocabulary_of
+from worker.engine.candidates import Candidates
 from worker.engine.constraints import Gbnf
 from worker.sampling.sampler import Sampler
 from worker.sampling.shortlist import shortlist
 
 ODDS = {10: 0.5, 11: 0.25, 12: 0.15, 13: 0.07, 14: 0.03}
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 1}
+ADAPTIVE = {"samplers": (Stage.ADAPTIVE_P,), "adaptive_target": 0.2, "adaptive_decay": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +98,12 @@ def weights(*values):
             weights(0.5, 0.05, 0.15, 0.07, 0.03),
         ),
         ({"mirostat": 2, "mirostat_tau": 1.2, "top_k": 1}, weights(0.5, 0.25)),
+        ({"adaptive_target": 0.2}, ODDS),
+        (ADAPTIVE | {"adaptive_target": -1.0}, ODDS),
+        (
+            ADAPTIVE | {"samplers": (Stage.ADAPTIVE_P, Stage.TEMPERATURE), "temperature": 0.0},
+            weights(1),
+        ),
         ({"samplers": (Stage.TOP_P,), "top_k": 1, "temperature": 0.0}, ODDS),
         (
             {"samplers": (Stage.TEMPERATURE, Stage.TOP_P), "temperature": 0.25, "top_p": 0.8},
@@ -124,6 +133,23 @@ def test_a_grammar_does_not_skew_the_tokens_that_it_allows(make):
     )
 
 
+def test_adaptive_p_weighs_tokens_as_llama_cpp_does_after_the_same_picks(make):
+    theirs, candidates = llama_cpp.llama_sampler_init_adaptive_p(0.2, 0.5, 1), Candidates(272)
+    ours = make(**ADAPTIVE, post_sampling_probs=True, n_probs=5)
+    for _ in range(12):
+        token, scorer = ours.sample(logits())
+        ours.accept(token)
+        for _ in range(10_000):  # until theirs happens to pick the same
+            candidates.set(logits())
+            candidates.apply(theirs)
+            if candidates._array.selected == token:
+                break
+        llama_cpp.llama_sampler_accept(theirs, token)
+        odds = {each.token: math.exp(each.logprob) for each in scorer().top}
+        assert odds == pytest.approx({t: candidates.probabilities()[t] for t in ODDS}, abs=1e-4)
+    llama_cpp.llama_sampler_free(theirs)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_mirostat_steers_towards_its_target_surprise(make, version):
     zipf = logits({token: 1 / (token + 1) ** 1.2 for token in range(256)})
@@ -135,7 +161,7 @@ def test_mirostat_steers_towards_its_target_surprise(make, version):
 
 
 @pytest.mark.parametrize(
-    "params", [{}, {"xtc_probability": 0.5}, {"mirostat": 2}, {"frequency_penalty": 0.3}]
+    "params", [{}, {"xtc_probability": 0.5}, {"mirostat": 2}, ADAPTIVE, {"frequency_penalty": 0.3}]
 )
 def test_a_replayed_sampler_goes_on_as_the_first_would_have(make, params):
     first = make(**params)

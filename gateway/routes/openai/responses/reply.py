@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.chat.events import CallStart, Reasoning, Text
-from gateway.generation.choices import Choice
+from gateway.generation.choices import Choice, Delta
 from gateway.generation.errors import is_overflow
 from gateway.http.errors import ApiError
 from gateway.http.sse import event
@@ -31,14 +31,19 @@ _ECHOED: Json = {
 
 
 class ResponseRenderer(BlockRenderer):
-    def __init__(self, request: Json, toolbox: Toolbox, params: Params, model: str) -> None:
+    def __init__(
+        self, request: Json, toolbox: Toolbox, params: Params, model: str, *, timed: bool
+    ) -> None:
         super().__init__()
         self._toolbox, self._key = toolbox, secrets.token_hex(12)
         self._numbers = itertools.count()
+        self._timed = timed
+        self._timings: Json = {}  # for the deltas of the tokens in hand
         self._envelope: Json = {
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
+            "completed_at": None,
             "model": model,
             "status": "in_progress",
             "error": None,
@@ -58,6 +63,7 @@ class ResponseRenderer(BlockRenderer):
         cut = choice.finish_reason == "length" or any(block.is_cut_call for block in blocks)
         return self._envelope | {
             "status": "incomplete" if cut else "completed",
+            "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._finished(b, choice, last=b is blocks[-1]) for b in blocks],
             "usage": _usage(choice, blocks),
@@ -66,6 +72,14 @@ class ResponseRenderer(BlockRenderer):
     def opening(self, choices: Sequence[Choice]) -> bytes:
         kinds = ("created", "in_progress")
         return b"".join(self._event(kind, response=self._envelope) for kind in kinds)
+
+    def progress(self, choice: Choice, fields: Json) -> bytes:
+        return self._event("in_progress", response=self._envelope, **fields)
+
+    def delta(self, choice: Choice, delta: Delta) -> bytes:
+        if self._timed:
+            self._timings = {"timings": choice.timings()}
+        return super().delta(choice, delta)
 
     def block_opened(self, block: Block) -> bytes:
         item = self._item(block, "", "in_progress")
@@ -106,7 +120,7 @@ class ResponseRenderer(BlockRenderer):
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
         response = self.whole(choices)
-        return self._event(response["status"], response=response)
+        return self._event(response["status"], response=response, timings=choices[0].timings())
 
     def keep_alive(self) -> bytes:
         """Codex counts only events, and gives up after five minutes without one."""
@@ -155,6 +169,8 @@ class ResponseRenderer(BlockRenderer):
     def _within(self, block: Block, kind: str, **fields: Any) -> bytes:
         if not isinstance(block.start, CallStart):
             fields["content_index"] = 0
+        if kind.endswith(".delta"):
+            fields |= self._timings
         return self._event(kind, item_id=self._id(block), output_index=block.index, **fields)
 
     def _event(self, kind: str, **fields: Any) -> bytes:

@@ -30,7 +30,9 @@ async def responses(call: Call) -> web.StreamResponse:
         params = await read_params(call.data | limit, call.use)
         conversation = await call.digest(lambda: read_conversation(body, toolbox, served))
         generation = await chat_generation(conversation, params, call.use)
-        renderer = ResponseRenderer(call.data, toolbox, params, served.name)
+        renderer = ResponseRenderer(
+            call.data, toolbox, params, served.name, timed=body.timings_per_token
+        )
         return await generate(call, body, generation, renderer)
 
 
