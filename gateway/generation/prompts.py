@@ -116,7 +116,10 @@ def check_lengths(prompts: Sequence[bytes], field: str, served: Served, *, room_
         if not tokens:
             raise invalid(name, "it is empty, and must have at least one token")
         if count(tokens) + room_after > n_ctx:
-            raise too_long(name, count(tokens), n_ctx)
+            error = too_long(name, count(tokens), n_ctx)
+            if not room_after:  # llama-server's words for an input to embed or rank
+                error.message += ", so it is too large to process"
+            raise error
 
 
 def as_text(data: bytes) -> str:

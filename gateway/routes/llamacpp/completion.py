@@ -12,7 +12,7 @@ from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.formats import FormatBody, guide_for
 from gateway.generation.generate import Generation
 from gateway.generation.params import ParamFields, read_params
-from gateway.generation.prompts import check_lengths, read_prompts, tokenize
+from gateway.generation.prompts import as_text, check_lengths, read_prompts, tokenize
 from gateway.generation.scores import scores_json
 from gateway.http import limits
 from gateway.http.errors import invalid
@@ -23,6 +23,7 @@ from gateway.routes.llamacpp.summary import summary_json
 from gateway.routes.rendering import Renderer, generate
 from protocol.model import Purpose
 from protocol.params import MAX_PROBS
+from protocol.results import Score
 from protocol.tokens import unpack
 
 
@@ -50,12 +51,15 @@ class NativeRenderer(Renderer):
     def delta(self, choice: Choice, delta: Delta) -> bytes:
         news, data = delta.news, b""
         if news.tokens or delta.events:
-            partial = self._partial(choice, text_of(delta.events), unpack(news.tokens))
-            if news.scores:
-                partial["completion_probabilities"] = scores_json(
-                    news.scores, choice.task.params.post_sampling_probs
-                )
-            data += event(partial)
+            parts = _one_score_each(text_of(delta.events), unpack(news.tokens), news.scores)
+            for offset, (text, tokens, scores) in enumerate(parts, 1 - len(parts)):
+                partial = self._partial(choice, text, tokens)
+                partial["tokens_predicted"] += offset
+                if scores:
+                    partial["completion_probabilities"] = scores_json(
+                        scores, choice.task.params.post_sampling_probs
+                    )
+                data += event(partial)
         if news.ended:
             data += event(self._final(choice, {"content": "", "tokens": []}))
         return data
@@ -87,6 +91,18 @@ class NativeRenderer(Renderer):
             choice, body, self._served, prompt
         )
         return _picked(final, body.response_fields) if body.response_fields else final
+
+
+def _one_score_each(
+    text: str, tokens: list[int], scores: Sequence[Score]
+) -> list[tuple[str, list[int], Sequence[Score]]]:
+    """Clients read only an event's first score, though several may have arrived together."""
+    if len(scores) < 2 or len(scores) != len(tokens):
+        return [(text, tokens, scores)]
+    texts = [as_text(score.chosen.piece) for score in scores]
+    if "".join(texts) != text:  # a character is split, or text is held back
+        texts = [""] * (len(scores) - 1) + [text]
+    return [(own, [id], [score]) for own, id, score in zip(texts, tokens, scores, strict=True)]
 
 
 def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ SERVED = SimpleNamespace(name="model", pool=SimpleNamespace(fingerprint="f" * 16
 USAGE = {"stream_options": {"include_usage": True}}
 TOOLS = [ResponseTool(name="look"), ResponseTool(type="custom", name="patch")]
 RANDOM = re.compile(rb'"(?:call|msg|resp|rs|fc|chatcmpl|cmpl)[-_][0-9a-f]{24,}"|(?<="created":)\d+')
-CLOCK = re.compile(rb'(?<="created_at":)\d+')
+CLOCK = re.compile(rb'(?<="created_at":)\d+|(?<="completed_at":)\d+')
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=4),
@@ -205,7 +205,10 @@ def responses_renderer():
 
 
 DIALECTS = {
-    "native": (lambda: NativeRenderer(NativeBody(return_tokens=True), "m", [b"Hi"]), fold_native),
+    "native": (
+        lambda: NativeRenderer(NativeBody(return_tokens=True), SERVED, [b"Hi"]),
+        fold_native,
+    ),
     "text": (lambda: TextRenderer(TextBody(prompt="Hi", **USAGE), SERVED, ["Hi"]), fold_text),
     "chat": (lambda: ChatRenderer(ChatBody(messages=[user("Hi")], **USAGE), SERVED), fold_chat),
     "responses": (responses_renderer, fold_responses),

@@ -144,7 +144,7 @@ def test_the_models_states_stream_and_flags_set_defaults(tiny_path):
         assert "__verbose" not in server.chat(verbose=False).ok
         states = server.begin("GET", "/models/sse")
         first = next(states)
-        assert (first["model"], first["event"]) == ("tiny", "status_change")
+        assert (first["model"], first["event"]) == ("tiny.gguf", "status_change")
         assert first["data"] == {"status": "loaded", "info": server.get("/models").ok["data"][0]}
         os.kill(server.workers[0]["pid"], signal.SIGKILL)
         assert [next(states)["data"]["status"] for _ in range(2)] == ["unloaded", "loaded"]
@@ -158,3 +158,13 @@ def test_the_file_type_and_the_drafts_are_told(tiny):
         tiny.metric(f"llamacpp:spec_decode_num_{n}_total") for n in ("drafts", "draft_tokens")
     )
     assert 0 < drafts <= tokens
+
+
+def test_each_event_has_one_score_though_drafted_tokens_come_together(tiny):
+    text = "abcd" * 20
+    *events, _ = tiny.complete(
+        text, grammar=literal(text), n_predict=40, n_probs=2, stream=True
+    ).events
+    assert [len(event["completion_probabilities"]) for event in events] == [1] * 40
+    assert [event["tokens_predicted"] for event in events] == list(range(1, 41))
+    assert [event["content"] for event in events] == list(text[:40])

@@ -32,7 +32,7 @@ _ECHOED: Json = {
 
 class ResponseRenderer(BlockRenderer):
     def __init__(
-        self, request: Json, toolbox: Toolbox, params: Params, model: str, *, timed: bool
+        self, request: Json, toolbox: Toolbox, params: Params, model: str, *, timed: bool = False
     ) -> None:
         super().__init__()
         self._toolbox, self._key = toolbox, secrets.token_hex(12)
