@@ -27,7 +27,8 @@ def as_messages(sent: Iterable[SentMessage], separator: str) -> tuple[Message, .
     return tuple(
         Message(
             role=message.role,
-            content="Error: " * message.failed + separator.join(map(_text, message.content)),
+            content="Error: " * message.failed
+            + (message.separator or separator).join(map(_text, message.content)),
             reasoning="\n\n".join(message.thoughts),
             tool_calls=tuple(map(_closed, message.calls)),
             tool_call_id=message.call_id,

@@ -20,6 +20,7 @@ class SentMessage:
     call_id: str = ""  # of the call that it answers
     name: str = ""
     failed: bool = False
+    separator: str = ""  # between its parts, if not the dialect's own
 
     @property
     def is_empty(self) -> bool:

@@ -65,7 +65,10 @@ class ChatMessage(Body):
 
 
 def read_history(messages: Sequence[ChatMessage]) -> tuple[Message, ...]:
-    return as_messages(_sent(messages), "\n")
+    history = list(_sent(messages))
+    if history and (last := history[-1]).role == "assistant" and not last.calls:
+        last.separator = "\n\n"  # as llama-server joins a reply to continue
+    return as_messages(history, "\n")
 
 
 def _sent(messages: Sequence[ChatMessage]) -> Iterator[SentMessage]:

@@ -168,3 +168,10 @@ def test_each_event_has_one_score_though_drafted_tokens_come_together(tiny):
     assert [len(event["completion_probabilities"]) for event in events] == [1] * 40
     assert [event["tokens_predicted"] for event in events] == list(range(1, 41))
     assert [event["content"] for event in events] == list(text[:40])
+
+
+def test_the_parts_of_a_reply_to_continue_are_paragraphs(tiny):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [user(parts), {"role": "assistant", "content": parts}]
+    prompt = tiny.post("/apply-template", messages=messages).ok["prompt"]
+    assert prompt.endswith("user\na\nb<|im_end|>\n<|im_start|>assistant\na\n\nb")
