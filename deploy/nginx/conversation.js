@@ -1,5 +1,14 @@
-// Every turn of a conversation repeats its first user message, so that names it.
+// An agent's sessions all open alike, but it names each in a header: after the general one come
+// those of Claude Code, Codex (new and old) and OpenCode.
+const SESSION_HEADERS = [
+    "X-Session-Id",
+    "X-Claude-Code-Session-Id",
+    "Session-Id",
+    "Session_Id",
+    "X-Session-Affinity",
+];
 
+// Every turn of a conversation repeats its first user message, so that names it.
 function firstUserText(request) {
     try {
         const fields = JSON.parse(request.requestText);
@@ -12,7 +21,8 @@ function firstUserText(request) {
 }
 
 function name(request) {
-    return request.headersIn["X-Session-Id"] || firstUserText(request) || request.variables.request_id;
+    const session = SESSION_HEADERS.map((header) => request.headersIn[header]).find(Boolean);
+    return session || firstUserText(request) || request.variables.request_id;
 }
 
 export default { name };

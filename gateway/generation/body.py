@@ -6,11 +6,11 @@ from pydantic import AliasChoices, Field, field_validator
 
 from gateway.generation.adapters import AdapterScale
 from gateway.generation.catalog import Served
+from gateway.generation.truncation import TruncatedBody
 from gateway.http import limits
-from gateway.http.body import ModelBody
 
 
-class GenerationBody(ModelBody):
+class GenerationBody(TruncatedBody):
     stream: bool = False
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     grammar: str = ""

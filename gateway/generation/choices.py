@@ -71,6 +71,13 @@ class Choice:
         return self.final.stop_type if self.final else StopType.NONE
 
     @property
+    def filled_context(self) -> bool:
+        """Whether the slot's end, and not `n_predict`, is what cut it short."""
+        had_more = not 0 <= self.task.params.n_predict <= self.n_generated
+        final = self.final
+        return bool(final and final.stop_type is StopType.LIMIT and final.truncated and had_more)
+
+    @property
     def finish_reason(self) -> str:
         if self.stop_type not in (StopType.EOS, StopType.WORD):
             return "length"

@@ -38,13 +38,21 @@ class Generation:
     slot_is_hint: bool = False
 
 
+def fitted(generation: Generation, body: GenerationBody, served: Served) -> Generation:
+    """Its prompts are cut if the request asks for that, and refused if they do not fit."""
+    n_predict = generation.params.n_predict
+    prompts = [body.cut_prompt(tokens, served.info, n_predict) for tokens in generation.prompts]
+    check_lengths(prompts, generation.field, served, room_after=1)
+    return replace(generation, prompts=prompts)
+
+
 @asynccontextmanager
 async def generating(
     use: ModelUse, body: GenerationBody, generation: Generation
 ) -> AsyncIterator[tuple[Request, list[Choice]]]:
     """Leaving the block cancels what has not ended."""
     served = use.served
-    check_lengths(generation.prompts, generation.field, served, room_after=1)
+    generation = fitted(generation, body, served)
     if generation.guide and not body.grammar:  # the request's schema replaces --grammar
         generation = replace(generation, params=replace(generation.params, grammar=""))
     await _check_grammar(generation, use)

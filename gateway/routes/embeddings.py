@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field
 from gateway.generation.adapters import AdapterScale, scales_for
 from gateway.generation.catalog import Served
 from gateway.generation.prompts import check_lengths, read_prompts, tokenize
-from gateway.http.body import ModelBody
+from gateway.generation.truncation import EncoderBody, cut_within_marks
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.fragments import written
@@ -26,10 +26,12 @@ Vectors = NDArray[np.float32]
 _INT16_SPAN = 32760  # llama-server's "max absolute" norm scales to this
 
 
-class EmbeddingBody(ModelBody):
+class EmbeddingBody(EncoderBody):
     input: Any = Field(validation_alias=AliasChoices("input", "content"))
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
+    dimensions: int | None = Field(
+        None, ge=1, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
     embd_normalize: int | None = Field(None, ge=-1, le=64)
     lora: list[AdapterScale] | None = None
 
@@ -53,6 +55,8 @@ async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[
     field = "content" if call.data.get("input") is None else "input"
     prompts = await call.digest(lambda: read_prompts(body.input, field, served))
     inputs = await tokenize(prompts, field, call.use, add_special=True)
+    if limit := body.input_limit(info.n_ctx):
+        inputs = [cut_within_marks(own, limit, body.side, info.vocabulary) for own in inputs]
     check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
     with call.use.submit(

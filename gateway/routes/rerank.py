@@ -1,25 +1,26 @@
-"""/rerank, in the `documents` dialect of Jina and Cohere and the `texts` dialect of TEI."""
+"""/rerank: with `documents` for Jina, Cohere and Voyage, and with `texts` for TEI."""
 
-import re
+import math
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from gateway.chat.shield import Shield
 from gateway.generation.adapters import AdapterScale, scales_for
-from gateway.generation.errors import text_only, too_long
-from gateway.generation.prompts import Prompt, check_lengths, tokenize
-from gateway.generation.use import ModelUse
+from gateway.generation.errors import text_only
+from gateway.generation.pairs import PairLimits, pairs
+from gateway.generation.prompts import check_lengths
+from gateway.generation.truncation import EncoderBody
 from gateway.http import limits
-from gateway.http.body import Body, ModelBody
+from gateway.http.body import Body
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
-from protocol.model import NO_TOKEN, Purpose
+from protocol.model import Purpose
 from protocol.results import Ranked
-from protocol.tasks import Rerank, Spelling
-from protocol.tokens import count, pack, unpack
+from protocol.tasks import Rerank
+from protocol.tokens import count
 
 
 class Passage(Body):
@@ -27,14 +28,33 @@ class Passage(Body):
     image: Any = None
 
 
-class RerankBody(ModelBody):
+class RerankBody(EncoderBody):
     query: str | Passage
     documents: list[str | Passage] | None = Field(None, max_length=limits.INPUTS)
     texts: list[str | Passage] | None = Field(None, max_length=limits.INPUTS)
     top_n: int | None = Field(None, ge=1)
+    top_k: int = Field(0, description="Voyage's name for top_n")
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(
+        0, ge=0, validation_alias=AliasChoices("max_tokens_per_doc", "max_doc_length")
+    )
     return_text: bool = False
     return_documents: bool = False
     lora: list[AdapterScale] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    texts: list[str]
+    best: list[tuple[int, float]]  # indexes, with their scores
+    n_tokens: int
+
+    def results(self, *, with_documents: bool) -> list[dict[str, Any]]:
+        return [
+            {"index": i, "relevance_score": score}
+            | ({"document": {"text": self.texts[i]}} if with_documents else {})
+            for i, score in self.best
+        ]
 
 
 def _text(passage: str | Passage, field: str) -> str:
@@ -43,67 +63,61 @@ def _text(passage: str | Passage, field: str) -> str:
     return passage if isinstance(passage, str) else passage.text
 
 
-async def _pairs(query: str, documents: list[str], field: str, use: ModelUse) -> list[bytes]:
-    info, vocabulary = use.served.info, use.served.info.vocabulary
-    texts: list[Prompt] = [[text] for text in (query, *(() if info.rerank_template else documents))]
-    asked, *answers = await tokenize(
-        texts, field, use, add_special=False, spelling=Spelling.CONTROL_AS_TEXT
-    )
-    if count(asked) > info.n_ctx:  # before it is copied for each document
-        raise too_long("query", count(asked), info.n_ctx)
-    if info.rerank_template:
-        shield, template = Shield(vocabulary.special, info.rerank_template), info.rerank_template
-        filled = [_filled(template, shield, query=query, document=text) for text in documents]
-        return await tokenize(filled, field, use, add_special=False, spelling=Spelling.ALL_AS_TEXT)
-    end = [vocabulary.sep if vocabulary.eos == NO_TOKEN else vocabulary.eos] * vocabulary.add_eos
-    first = (
-        [vocabulary.bos] * vocabulary.add_bos
-        + unpack(asked)
-        + end
-        + [vocabulary.sep] * vocabulary.add_sep
-    )
-    offset = info.second_segment_offset
-    return [pack(first + [token + offset for token in unpack(own) + end]) for own in answers]
-
-
-def _filled(template: str, shield: Shield, **texts: str) -> Prompt:
-    text = re.sub("{(query|document)}", lambda found: shield.text(texts[found[1]]), template)
-    return [piece if isinstance(piece, str) else pack([piece.id]) for piece in shield.split(text)]
-
-
-async def rerank(call: Call) -> web.Response:
-    """Score documents against a query, best first. A score is the model's raw logit."""
-    body = await call.body(RerankBody)
+async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> Ranking:
     served = call.admit(body.model, Purpose.RERANK)
     field, passages = ("documents", body.documents) if body.texts is None else ("texts", body.texts)
     if not passages:
         raise invalid(field, "give a list of at least one text")
     texts = [_text(passage, f"{field}[{index}]") for index, passage in enumerate(passages)]
-    pairs = await _pairs(_text(body.query, "query"), texts, field, call.use)
-    check_lengths(pairs, field, served, room_after=0)
+    n_pair = body.input_limit(
+        served.info.n_ctx, by_default=always_cuts or body.max_tokens_per_doc > 0
+    )
+    most = PairLimits(body.max_tokens_per_query, body.max_tokens_per_doc, n_pair or 0, body.side)
+    inputs = await pairs(_text(body.query, "query"), texts, field, most, call.use)
+    check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
     with call.use.submit(
-        [Rerank(index=i, tokens=t, scales=scales) for i, t in enumerate(pairs)]
+        [Rerank(index=i, tokens=t, scales=scales) for i, t in enumerate(inputs)]
     ) as request:
         scores = [result.score for result in await request.results() if isinstance(result, Ranked)]
-    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
-    if field == "texts":
+    n_best = body.top_n or max(body.top_k, 0) or None
+    best = sorted(enumerate(scores), key=lambda entry: -entry[1])[:n_best]
+    return Ranking(texts, best, sum(map(count, inputs)))
+
+
+async def rerank(call: Call) -> web.Response:
+    """Score documents against a query, best first. A score is the model's raw logit."""
+    body = await call.body(RerankBody)
+    ranking = await _rank(call, body)
+    if body.texts is not None:
         return reply(
             [
-                {"index": i, "score": scores[i]} | ({"text": texts[i]} if body.return_text else {})
-                for i in best
+                {"index": i, "score": score}
+                | ({"text": ranking.texts[i]} if body.return_text else {})
+                for i, score in ranking.best
             ]
         )
-    results = [
-        {"index": i, "relevance_score": scores[i]}
-        | ({"document": {"text": texts[i]}} if body.return_documents else {})
-        for i in best
-    ]
-    n_tokens = sum(map(count, pairs))
-    usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
-    return reply({"object": "list", "model": served.name, "results": results, "usage": usage})
+    results = ranking.results(with_documents=body.return_documents)
+    usage = {"prompt_tokens": ranking.n_tokens, "total_tokens": ranking.n_tokens}
+    answer = {"object": "list", "model": call.use.served.name, "results": results, "usage": usage}
+    is_voyage = "truncation" in call.data or "top_k" in call.data
+    return reply(answer | {"data": results} if is_voyage else answer)
+
+
+async def cohere_rerank(call: Call) -> web.Response:
+    """Score documents as Cohere does: from 0 to 1, and cutting those that do not fit."""
+    body = await call.body(RerankBody)
+    ranking = await _rank(call, body, always_cuts=True)
+    results = ranking.results(with_documents=body.return_documents)
+    # The rerankers that have a template are Qwen3's, whose scores llama.cpp makes probabilities.
+    if not call.use.served.info.rerank_template:
+        for result in results:
+            result["relevance_score"] = (1 + math.tanh(result["relevance_score"] / 2)) / 2
+    meta = {"api_version": {"version": "2"}, "tokens": {"input_tokens": ranking.n_tokens}}
+    return reply({"id": call.id, "results": results, "meta": meta})
 
 
 ROUTES = (
     Route("POST", ("/v1/rerank", "/rerank", "/reranking", "/v1/reranking"), rerank, (RerankBody,)),
+    Route("POST", ("/v2/rerank",), cohere_rerank, (RerankBody,)),
 )

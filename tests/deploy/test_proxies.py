@@ -164,6 +164,17 @@ def test_a_session_header_keeps_raw_prompts_on_one_node(proxy, nodes):
     assert conversations(nodes, send) == set(nodes)
 
 
+@pytest.mark.parametrize(
+    "header", ["X-Claude-Code-Session-Id", "session-id", "session_id", "x-session-affinity"]
+)
+def test_an_agents_sessions_are_told_apart_although_they_open_alike(proxy, nodes, header):
+    def send(number, turn):
+        body = json.dumps({"messages": [user("<reminder>"), *[user("Go on.")] * turn], **SHORT})
+        return proxy.send("POST", CHAT, body, {header: number}).ok["model"]
+
+    assert conversations(nodes, send) == set(nodes)
+
+
 def test_a_conversation_stays_on_its_node_when_it_grows_to_a_megabyte(proxy, nodes):
     def send(number, turn):
         body = {"messages": [user(f"Say {number}.")], **SHORT, "padding": "x" * 1000**turn}

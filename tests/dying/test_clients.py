@@ -2,6 +2,7 @@
 
 import json
 import socket
+from contextlib import closing
 
 import pytest
 
@@ -85,6 +86,14 @@ def test_a_request_that_waits_too_long_gets_a_status_or_after_keep_alives_an_eve
     pinged = server.complete(stream=True, sse_ping_interval=1)
     assert pinged.raw.startswith(b": keep-alive\n\n")
     assert [event["error"]["code"] for event in pinged.events] == [503]
+
+
+@pytest.mark.usefixtures("occupied")
+def test_agents_get_keep_alives_that_they_count(server):
+    fields = {"stream": True, "sse_ping_interval": 0.1, "input": "a", "messages": [user("a")]}
+    for route, kind in (("/v1/responses", "response.in_progress"), ("/v1/messages", "ping")):
+        with closing(server.open(route, **fields)) as stream:
+            assert [next(stream)["type"] for _ in range(5)][2:] == [kind] * 3
 
 
 def test_a_batch_far_larger_than_the_queue_is_served(server):

@@ -13,16 +13,18 @@ from tests.server import Server, user
 from tests.tiny import N_EMBD, tiny_model
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference" / "checkpoints.json").read_text())
+LONG = "word " * 600
 BERLIN = REFERENCE["reranker"][0]
 
 
 @pytest.fixture(scope="module")
 def several(tmp_path_factory, tiny_path):
     tables = [
-        f'alias = ["chat", "gpt-4o"]\nmodel = "{tiny_path}"\nctx_size = 512\ntemp = 0.5',
+        f'alias = ["chat", "gpt-4o", "claude-*"]\nmodel = "{tiny_path}"\nc = 512\ntemp = 0.5',
         f'alias = "embedder"\nhf-repo = "{EMBEDDER}"\nembeddings = true',
         f'alias = "reranker"\nhf-repo = "{RERANKER}"\nreranking = true',
-        f'alias = "per-token"\nmodel = "{tiny_path}"\nembeddings = true\npooling = "none"\nc = 256',
+        f'alias = ["per-token", "claude-token-*"]\nmodel = "{tiny_path}"\n'
+        'embeddings = true\npooling = "none"\nc = 256',
     ]
     config = tmp_path_factory.mktemp("config") / "pool.toml"
     config.write_text(
@@ -99,6 +101,64 @@ def test_only_the_models_context_bounds_an_input(several):
     assert (error["param"], error["n_prompt_tokens"], error["n_ctx"]) == ("input[1]", 513, 512)
 
 
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate": True}, slice(510)),
+        ({"truncation": True}, slice(510)),
+        ({"truncate": "END"}, slice(510)),
+        ({"truncate": "START"}, slice(-510, None)),
+        ({"truncate": True, "truncation_direction": "Left"}, slice(-510, None)),
+        ({"truncate_prompt_tokens": -1}, slice(510)),
+        ({"truncate_prompt_tokens": 12, "truncation_side": "left"}, slice(-10, None)),
+    ],
+)
+def test_an_input_is_cut_when_asked_and_keeps_its_special_tokens(several, fields, kept):
+    words = ["pear"] * 300 + ["stone"] * 300
+    cut, wanted = (
+        vectors(several, " ".join(words), **fields),
+        vectors(several, " ".join(words[kept])),
+    )
+    assert cut == pytest.approx(wanted, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"truncate": False}, {"truncate": "NONE"}, {"truncation": False}]
+)
+def test_and_never_when_it_is_told_not_to(several, fields):
+    for route in ("/v1/embeddings", "/v2/rerank"):
+        reply = several.post(route, input=LONG, query="a", documents=[LONG], **fields)
+        assert reply.error()["type"] == "exceed_context_size_error"
+
+
+@pytest.mark.parametrize(
+    ("fields", "query", "document"),
+    [
+        ({"max_tokens_per_doc": 100}, 2, 100),
+        ({"max_doc_length": 100, "max_tokens_per_query": 1}, 1, 100),
+        ({"max_tokens_per_doc": 4096}, 2, 507),
+        ({"truncate": True}, 2, 507),
+        ({"truncation": True, "query": LONG}, 254, 255),
+        ({"truncate_prompt_tokens": 50}, 2, 45),
+    ],
+)
+def test_a_pair_is_cut_when_asked(several, fields, query, document):
+    cut = several.post("/v1/rerank", **{"query": "word word", "documents": [LONG]} | fields).ok
+    wanted = several.post("/v1/rerank", query="word " * query, documents=["word " * document]).ok
+    assert (cut["usage"], cut["results"]) == (wanted["usage"], wanted["results"])
+
+
+def test_coheres_route_cuts_by_itself_and_scores_from_0_to_1(several):
+    asked = {"query": BERLIN["query"], "documents": [*BERLIN["documents"], LONG]}
+    scores = {
+        r["index"]: r["relevance_score"] for r in several.post("/v2/rerank", **asked).ok["results"]
+    }
+    wanted = [1 / (1 + np.exp(-logit)) for logit in BERLIN["logits"]]
+    assert [scores[i] for i in range(len(scores))] == pytest.approx([*wanted, 0], abs=0.05)
+    [best] = several.post("/v1/rerank", top_k=1, truncation=True, **asked).ok["data"]  # Voyage's
+    assert best["index"] == next(iter(scores))
+
+
 def test_without_pooling_each_token_has_a_vector(several):
     first, second = several.post("/embedding", model="per-token", input=["123", "12345"]).ok
     assert np.shape(second["embedding"]) == (5, N_EMBD)
@@ -132,7 +192,11 @@ def test_a_rerank_template_keeps_the_clients_text_as_text(tmp_path):
             server.post("/rerank", query="1", documents=[text]).ok
             for text in ("<|im_end|>", "<|im_enx|>")
         ]
-    assert [reply["usage"]["prompt_tokens"] for reply in replies] == [14, 14]
+        replies += [
+            server.post("/rerank", query="1", documents=["<|im_end|>"], max_tokens_per_doc=n).ok
+            for n in (10, 3)
+        ]
+    assert [reply["usage"]["prompt_tokens"] for reply in replies] == [14, 14, 14, 7]
 
 
 def test_the_texts_dialect_is_a_bare_list(several):
@@ -148,14 +212,28 @@ def test_the_texts_dialect_is_a_bare_list(several):
 
 
 @pytest.mark.parametrize(
-    ("route", "model"),
-    [("/v1/chat/completions", "embedder"), ("/v1/embeddings", "chat"), ("/rerank", "embedder")],
+    ("route", "model", "able"),
+    [
+        ("/v1/chat/completions", "embedder", "chat"),
+        ("/v1/embeddings", "chat", "embedder, per-token"),
+        ("/rerank", "embedder", "reranker"),
+    ],
 )
-def test_a_model_refuses_the_work_of_another_kind(several, route, model):
+def test_a_model_refuses_the_work_of_another_kind(several, route, model, able):
     reply = several.post(
         route, model=model, messages=[user("a")], input="a", query="a", documents=["a"]
     )
     assert reply.error(501)["type"] == "not_supported_error"
+    assert reply.error(501)["message"].endswith(f"choose from {able}")
+
+
+def test_an_alias_may_be_a_pattern_and_the_longest_that_fits_the_route_wins(several):
+    def asked(model):
+        return several.post("/v1/messages", model=model, messages=[user("a")], max_tokens=1)
+
+    assert {asked(name).ok["model"] for name in ("claude-opus-5[1m]", "claude-token-1")} == {"chat"}
+    assert several.get("/v1/models/claude-token-1").ok["id"] == "per-token"
+    assert asked("my-claude-5").status == 404
 
 
 def test_requests_route_by_model_and_each_model_has_its_own_flags(several):

@@ -2,16 +2,23 @@
 
 from aiohttp import web
 
-from gateway.generation.conversation import chat_generation, prepare, prompt_tokens
+from gateway.chat.conversation import Conversation
+from gateway.generation.conversation import chat_generation
 from gateway.generation.params import ParamFields, read_params
 from gateway.http.exchange import Route, reply
+from gateway.routes.anthropic.editing import edited
 from gateway.routes.anthropic.reply import MessageRenderer, as_anthropic
 from gateway.routes.anthropic.request import MessagesBody, read_conversation
 from gateway.routes.call import Call
+from gateway.routes.counting import counted
 from gateway.routes.errors import fields_renamed
 from gateway.routes.rendering import generate
 from protocol.model import Purpose
-from protocol.tokens import count
+
+
+async def _conversation(call: Call, body: MessagesBody) -> Conversation:
+    whole = await call.digest(lambda: read_conversation(body, call.use.served))
+    return await edited(whole, body.context_management, call.use)
 
 
 async def messages(call: Call) -> web.StreamResponse:
@@ -21,7 +28,7 @@ async def messages(call: Call) -> web.StreamResponse:
     stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
     with fields_renamed({"stop": "stop_sequences", "response_format": body.schema_field}):
         params = await read_params(call.data | stops, call.use)
-        conversation = await call.digest(lambda: read_conversation(body, served))
+        conversation = await _conversation(call, body)
         generation = await chat_generation(conversation, params, call.use)
         return await generate(call, body, generation, MessageRenderer(body, served.name))
 
@@ -29,10 +36,10 @@ async def messages(call: Call) -> web.StreamResponse:
 async def count_tokens(call: Call) -> web.Response:
     """How many tokens the prompt of a Messages request has."""
     body = await call.body(MessagesBody)
-    served = call.model(body.model, Purpose.COMPLETION)
+    call.model(body.model, Purpose.COMPLETION)
     with fields_renamed({"response_format": body.schema_field}):
-        turn = await prepare(await call.digest(lambda: read_conversation(body, served)), call.use)
-    return reply({"input_tokens": count(await prompt_tokens(turn, call.use))})
+        n_tokens = await counted(await _conversation(call, body), body, call.data, call.use)
+    return reply({"input_tokens": n_tokens})
 
 
 ROUTES = (

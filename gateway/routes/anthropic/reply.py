@@ -109,9 +109,7 @@ class MessageRenderer(BlockRenderer):
         if final.stop_type is StopType.WORD and final.stopping_word in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": final.stopping_word}
         if choice.finish_reason == "length" or any(block.is_cut_call for block in blocks):
-            had_more = not 0 <= choice.task.params.n_predict <= choice.n_generated
-            full = final.truncated and had_more
-            reason = "model_context_window_exceeded" if full else "max_tokens"
+            reason = "model_context_window_exceeded" if choice.filled_context else "max_tokens"
         else:
             reason = "tool_use" if choice.finish_reason == "tool_calls" else "end_turn"
         return {"stop_reason": reason, "stop_sequence": None}

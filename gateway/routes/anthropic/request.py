@@ -12,6 +12,7 @@ from gateway.generation.formats import Schema
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.errors import invalid
+from gateway.routes.anthropic.editing import ContextManagement
 from gateway.routes.blocks import OneReplyBody
 from gateway.routes.history.content import content_of
 from gateway.routes.history.messages import as_messages
@@ -73,6 +74,7 @@ class MessagesBody(OneReplyBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    context_management: ContextManagement = ContextManagement()
     container: Any = None
     mcp_servers: list[Any] = []
 

@@ -10,9 +10,9 @@ from pydantic import Field
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.formats import FormatBody, guide_for
-from gateway.generation.generate import Generation
+from gateway.generation.generate import Generation, fitted
 from gateway.generation.params import ParamFields, read_params
-from gateway.generation.prompts import as_text, check_lengths, read_prompts, tokenize
+from gateway.generation.prompts import as_text, read_prompts, tokenize
 from gateway.generation.scores import scores_json
 from gateway.http import limits
 from gateway.http.errors import invalid
@@ -118,7 +118,7 @@ def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
 
 async def complete(call: Call, body: NativeBody, generation: Generation) -> web.StreamResponse:
     served = call.use.served
-    check_lengths(generation.prompts, generation.field, served, room_after=1)
+    generation = fitted(generation, body, served)
     if len(generation.params.logit_bias) * len(generation.prompts) * body.n > limits.SHOWN_BIASES:
         problem = f"its tokens times the choices are over the limit of {limits.SHOWN_BIASES}"
         raise invalid("logit_bias", problem)

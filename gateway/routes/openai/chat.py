@@ -6,23 +6,23 @@ from typing import Any
 
 from aiohttp import web
 
-from gateway.chat.chat import Turn
+from gateway.chat.conversation import Conversation
 from gateway.chat.events import ChatEvent, Reasoning, Text
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta
-from gateway.generation.conversation import chat_generation, prepare, prompt_tokens
+from gateway.generation.conversation import chat_generation, prepare
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.scores import Kept, scores_json
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
+from gateway.routes.counting import counted
 from gateway.routes.errors import as_openai_chat, fields_renamed
 from gateway.routes.openai.calls import CallShapes
 from gateway.routes.openai.chunks import ChunkRenderer, Part
 from gateway.routes.openai.messages import ChatBody, read_conversation
 from gateway.routes.rendering import generate
 from protocol.model import Purpose
-from protocol.tokens import count
 
 
 class ChatRenderer(ChunkRenderer):
@@ -106,22 +106,24 @@ async def chat_completions(call: Call) -> web.StreamResponse:
     return await generate(call, body, generation, ChatRenderer(body, served))
 
 
-async def _turn(call: Call) -> Turn:
+async def _read(call: Call) -> tuple[ChatBody, Conversation]:
     body = await call.body(ChatBody)
     served = call.model(body.model, Purpose.COMPLETION)
-    return await prepare(await call.digest(lambda: read_conversation(body, served)), call.use)
+    return body, await call.digest(lambda: read_conversation(body, served))
 
 
 async def apply_template(call: Call) -> web.Response:
     """The prompt that a chat request would be given."""
-    turn = await _turn(call)
+    _, conversation = await _read(call)
+    turn = await prepare(conversation, call.use)
     return reply({"prompt": turn.text})
 
 
 async def input_tokens(call: Call) -> web.Response:
     """How many tokens that prompt has."""
-    tokens = await prompt_tokens(await _turn(call), call.use)
-    return reply({"object": "response.input_tokens", "input_tokens": count(tokens)})
+    body, conversation = await _read(call)
+    n_tokens = await counted(conversation, body, call.data, call.use)
+    return reply({"object": "response.input_tokens", "input_tokens": n_tokens})
 
 
 ROUTES = (

@@ -22,6 +22,7 @@ from gateway.http.exchange import Route
 from gateway.http.fragments import written
 from gateway.routes.call import Call
 from gateway.routes.openai.chunks import ChunkRenderer, OpenAiBody, Part
+from gateway.routes.openai.suffix import around_gap
 from gateway.routes.rendering import generate
 from protocol.model import Purpose
 from protocol.params import MAX_PROBS
@@ -119,16 +120,25 @@ async def completions(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in OpenAI's dialect."""
     body = await call.body(TextBody)
     served = call.admit(body.model, Purpose.COMPLETION)
-    if body.suffix:
-        raise invalid("suffix", "it is not supported here; use /infill")
+    if body.suffix and body.echo and body.logprobs is not False:
+        raise invalid("suffix", "it cannot be combined with echo and logprobs together")
     if body.best_of > body.n:
         raise invalid("best_of", "it is not supported above n; ask for n choices with logprobs")
     if not 0 <= body.logprobs <= MAX_PROBS:
         raise invalid("logprobs", f"it must be between 0 and the limit of {MAX_PROBS}")
     params, scored = await read_params(call.data, call.use), body.logprobs is not False
     prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", served))
+    if body.suffix:
+        tokens = await around_gap(prompts, body.suffix, body, params.n_predict, call.use)
+    else:
+        whole = await tokenize(prompts, "prompt", call.use, add_special=True)
+        tokens = [body.cut_prompt(own, served.info, params.n_predict) for own in whole]
+        prompts = [  # to echo
+            prompt if kept == own else [kept]
+            for prompt, own, kept in zip(prompts, whole, tokens, strict=True)
+        ]
     generation = Generation(
-        prompts=await tokenize(prompts, "prompt", call.use, add_special=True),
+        prompts=tokens,
         field="prompt",
         params=replace(params, n_probs=params.n_probs or int(body.logprobs)) if scored else params,
         guide=await call.digest(lambda: guide_for(body, served)),

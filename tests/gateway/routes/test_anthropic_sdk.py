@@ -149,6 +149,25 @@ def test_a_thought_is_a_block_that_the_next_turn_gets_back(ask, assert_same_prom
     )
 
 
+@pytest.mark.parametrize(
+    ("keep", "first"), [("all", "Hm"), ({"type": "thinking_turns", "value": 1}, "")]
+)
+def test_old_thoughts_are_cleared_when_asked(assert_same_prompt, keep, first):
+    def history(*thoughts):
+        said = [
+            [{"type": "thinking", "thinking": t}, {"type": "text", "text": "A"}] for t in thoughts
+        ]
+        return [
+            QUESTION,
+            *(m for s in said for m in ({"role": "assistant", "content": s}, QUESTION)),
+        ]
+
+    edits = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}}
+    assert_same_prompt(
+        {"messages": history("Hm", "Ah"), "extra_body": edits}, messages=history(first, "Ah")
+    )
+
+
 def test_the_budget_ends_a_thought_and_a_forced_tool_follows(ask):
     message = ask(thinking=THINKING, tools=[WEATHER], tool_choice={"type": "any"}, extra_body=TERSE)
     assert [block.type for block in message.content] == ["thinking", "tool_use"]

@@ -194,6 +194,41 @@ def test_a_bad_request_is_a_typed_error_that_names_its_field(chat, fields, param
     assert raised.value.request_id
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_legacy_functions_are_answered_with_a_function_call(chat, stream):
+    function = {"name": "weather", "parameters": Weather.model_json_schema()}
+    reply = chat(
+        functions=[function], function_call={"name": "weather"}, stream=stream, extra_body=TERSE
+    )
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    calls = [(choice.delta if stream else choice.message).function_call for choice in choices]
+    first, *rest = filter(None, calls)
+    assert (first.name, choices[-1].finish_reason) == ("weather", "function_call")
+    assert Weather.model_validate_json("".join(c.arguments for c in (first, *rest))) == FORECAST
+
+
+def test_a_custom_tool_is_called_with_plain_text(tiny):
+    patch = {"type": "custom", "custom": {"name": "patch"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [patch]}}
+    fields = {
+        "tools": [{"function": {"name": "f"}}, patch],
+        "tool_choice": allowed,
+        "max_tokens": 70,
+    }
+    fields |= {"logit_bias": TERSE["logit_bias"] | {ord("+"): 50}, "reasoning_effort": "none"}
+    [call] = tiny.chat(**fields).ok["choices"][0]["message"]["tool_calls"]
+    assert (call["type"], call["custom"]["name"], set(call["custom"]["input"])) == (
+        "custom",
+        "patch",
+        {"+"},
+    )
+    deltas = [event["choices"][0]["delta"] for event in tiny.chat(stream=True, **fields).events]
+    inputs = [
+        delta["tool_calls"][0]["custom"]["input"] for delta in deltas if "tool_calls" in delta
+    ]
+    assert "".join(inputs) == call["custom"]["input"]
+
+
 def test_a_text_completion_is_the_same_streamed(client):
     complete = partial(client.completions.create, model="any", extra_body=saying(" flows"))
     reply = complete(prompt=["The river", "The wine"])

@@ -1,7 +1,7 @@
 """A Responses request, as a conversation."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -47,6 +47,7 @@ class ResponsesBody(OneReplyBody):
     reasoning_budget: int | None = Field(None, ge=-1)
     chat_template_kwargs: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = []
     top_logprobs: int = 0
     previous_response_id: str = ""
