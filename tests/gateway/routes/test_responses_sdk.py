@@ -122,6 +122,12 @@ def test_calls_go_on_unless_they_may_not_be_parallel(ask):
     assert len(ask(**fields, extra_body=RELUCTANT, parallel_tool_calls=False).output) == 1
 
 
+def test_an_update_in_the_history_sets_the_effort(assert_same_prompt):
+    update = {"type": "configuration_update", "reasoning": {"effort": "high"}}
+    fields = {"input": [update, QUESTION], "reasoning": {"effort": "low"}}
+    assert_same_prompt(fields, messages=[QUESTION], reasoning_effort="high")
+
+
 def round_trip(call, arguments, name):
     """A history with this call and its result: as Responses items, and as chat messages."""
     result = {"type": f"{call.type}_output", "call_id": call.call_id, "output": "Done"}

@@ -64,6 +64,10 @@ def read_item(item: HistoryPart) -> Iterator[SentMessage]:
             yield SentMessage("user", list(content_of(parts)))
         case "current_time_reminder":
             yield SentMessage("system", list(outline(item.data, item.field)))
+        case "configuration_update":  # the request reads its effort
+            if unread := next((key for key in ("text", "tools") if item.get(key)), None):
+                problem = f"it cannot be changed here; set the request's own {unread}"
+                raise invalid(f"{item.field}.{unread}", problem)
         case _ if is_compaction(item):
             yield summary(item)
         case kind if kind not in _SILENT_TYPES:

@@ -55,6 +55,15 @@ class ResponsesBody(OneReplyBody):
     prompt: Any = None
     background: bool = False
 
+    @property
+    def effort(self) -> str | None:
+        """The last one that the history sets, or else the request's."""
+        for item in reversed([] if isinstance(self.input, str) else self.input):
+            match item.type, item.model_extra:
+                case "configuration_update", {"reasoning": {"effort": str(effort)}}:
+                    return effort
+        return self.reasoning.effort
+
     def toolbox(self) -> Toolbox:
         added = {
             f"input[{index}].tools": item.tools
@@ -74,7 +83,7 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
         raise invalid(field, "log-probabilities are not supported here; use /v1/chat/completions")
     tools, choice = toolbox.offer(body.tool_choice)
     schema = schema_in(body.text.format, "text.format")
-    no_effort = body.reasoning.effort == "none"
+    no_effort = body.effort == "none"
     return conversation_for(
         served,
         messages=read_history(body),
@@ -85,7 +94,7 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
         template_kwargs=body.chat_template_kwargs,
         reasoning_format=one_place_for_thoughts(served),
         thinking=False if no_effort else None,
-        reasoning_effort=None if no_effort else body.reasoning.effort,
+        reasoning_effort=None if no_effort else body.effort,
         reasoning_budget=body.reasoning_budget,
     )
 
