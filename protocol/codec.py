@@ -61,7 +61,7 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
 }
 
 # A worker of the first release takes just so many fields. Later ones are sent only if set.
-_FIRST_FIELDS: dict[type, int] = {Params: 40}
+_FIRST_FIELDS: dict[type, int] = {Params: 40, tasks.Completion: 13}
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]

@@ -24,6 +24,7 @@ class Feature(StrEnum):
     CACHE_DELTAS = "cache-deltas"  # it sends `stored` and `evicted` in place of `held`
     GATHER = "gather"
     ADAPTIVE_P = "adaptive-p"
+    THOUGHTS = "thoughts"  # it takes a completion's `thought`
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,8 @@ class Thought:
     opening: str  # at the start of the reply, after any whitespace
     closings: tuple[str, ...]  # the first of these to come ends it
     is_open: bool  # whether the prompt ends inside it
+    before_answer: str = ""  # a header that the answer has, as harmony's final channel
+    stops: tuple[str, ...] = ()  # those of the task that act even so
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,13 +44,14 @@ class Completion:
     choice: int = 0  # among those of its prompt; with the seed, it decides the random numbers
     tokens: bytes
     params: Params
-    guide: str = ""  # an llguidance grammar
+    guide: str = ""  # see guides.py
     keep_tokens: bytes = b""  # control tokens that stay in the text
     scales: Scales = ()
     salt: str = ""  # caches are shared only between tasks with the same salt
     score_output: bool = False
     score_prompt: bool = False
     resume: Resume = Resume()
+    thought: Thought | None = None  # only for a worker with the feature
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

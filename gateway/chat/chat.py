@@ -151,7 +151,8 @@ class _Prompter:
 def _thought(reply: Reply) -> Thought | None:
     if reply.tags is None or not reply.may_think:
         return None
-    return Thought(reply.tags.open, (reply.tags.close,), reply.stage is not ThoughtState.START)
+    is_open = reply.stage is not ThoughtState.START
+    return Thought(reply.tags.open, (reply.tags.close,), is_open, reply.tags.before_answer)
 
 
 def _missing_stops(source: str, vocabulary: VocabularyInfo) -> tuple[str, ...]:

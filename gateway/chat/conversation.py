@@ -14,6 +14,7 @@ class Tool:
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False  # a keyword that cannot be enforced is refused, and not relaxed
+    skipped: tuple[str, ...] = ()  # places in `parameters` that the grammar leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,9 @@ class Conversation:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     schema: dict[str, Any] | bool | Expression | None = None
-    strict: bool = False  # as a tool's, for `schema`
+    strict: bool = False  # these two are as a tool's, for `schema`
+    skipped: tuple[str, ...] = ()
+    schema_field: str = "response_format"  # the request's field that gave it
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     prefill: bool = True  # continue a last assistant message that has no tool calls

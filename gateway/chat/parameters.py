@@ -1,32 +1,21 @@
-"""A tool's parameters: what of its schema can be enforced, and what that says of each value.
+"""A tool's parameters: what of its schema is enforced, and what that says of each value."""
 
-An agent sends dozens of tools written by others. A keyword that cannot be enforced is left out of
-the grammar, since refusing it would refuse the whole agent. The model still reads it in the prompt.
-"""
-
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from operator import and_, or_
 from typing import Any
 
 from gateway.chat.conversation import Tool
-from gateway.chat.schema import Node, check_depth, close, resolve
+from gateway.chat.errors import ChatError
+from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
+from gateway.chat.relaxing.spellings import type_names, type_of
+from gateway.chat.schema import Node, close
+
+__all__ = ["TYPES", "Kind", "Parameters", "Shape", "relaxed_parameters", "type_of"]
 
 TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
-MAX_PATTERN = 2000  # characters
 
-_NOT_PORTABLE = re.compile(
-    r"""
-    \(\?(?!:|i\)|P<)                    # lookarounds, and most flags
-    | \\[0-9bBZ<>] | \\u[dD][89a-fA-F]  # back references, boundaries, surrogates
-    | \[\^?\] | \[[^\]]*\[              # empty and nested classes
-    | && | -- | ~~ | \|\|               # operators on classes
-    | \{(?![0-9]+,?[0-9]*\})            # a brace that is no repetition
-    """,
-    re.VERBOSE,
-)
+_NO_PARAMETERS = {"additionalProperties": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +47,12 @@ class Shape:
 
 class Parameters:
     def __init__(self, tool: Tool) -> None:
-        declared = {"properties": {}} if not tool.parameters else tool.parameters
-        check_depth(declared, "tools")
-        relaxed = _relax(declared, declared) | {"type": "object"}
-        self.schema = replace(close(relaxed, "tools"), lenient=True)
+        relaxed = relaxed_parameters(tool)
+        if tool.strict and relaxed.omissions:
+            problem = f"the tool {shown(tool.name)} is strict, but the grammar cannot enforce"
+            advice = "take that out, or leave out strict"
+            raise ChatError(f"{problem} {relaxed.omissions[0]}; {advice}", "tools")
+        self.schema = close(relaxed.root)
         self._kinds: dict[int, tuple[Node, Kind]] = {}
 
     def kind(self, node: Node) -> Kind:
@@ -105,7 +96,7 @@ class Parameters:
     def _find_kind(self, node: dict[str, Any]) -> Kind:
         kind = Kind()
         if "type" in node:
-            kind &= Kind(frozenset(n.replace("integer", "number") for n in _names(node["type"])))
+            kind &= Kind(frozenset(n.replace("integer", "number") for n in type_names(node)))
         if values := [node["const"]] if "const" in node else node.get("enum"):
             strings = frozenset(value for value in values if isinstance(value, str))
             kind &= Kind(frozenset(map(type_of, values)), strings)
@@ -118,91 +109,18 @@ class Parameters:
         return kind
 
 
-def type_of(value: Any) -> str:
-    names = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
-    return names.get(type(value), "number")
-
-
 def _join(nodes: list[Node], branched: bool) -> Node:
     if len(nodes) > 1:
         return {"anyOf" if branched else "allOf": nodes}
     return nodes[0] if nodes else True
 
 
-def _relax(node: Any, root: Node) -> Any:
-    if not isinstance(node, dict):
-        return node is not False
-    result: dict[str, Any] = {}
-    for key, value in node.items():
-        if not _USABLE.get(key, lambda _: True)(value):
-            continue
-        if key in ("properties", "$defs", "definitions"):
-            result[key] = {name: _relax(item, root) for name, item in value.items()}
-        elif key in ("allOf", "anyOf", "oneOf", "prefixItems"):
-            result[key] = [_relax(item, root) for item in value]
-        elif key in ("items", "additionalProperties"):
-            result[key] = _relax(value, root)
-        elif key != "$ref" or _resolves(root, value):
-            result[key] = value
-    if "patternProperties" in node:
-        result["additionalProperties"] = True
-    if node.get("nullable") is True and "type" in result:  # OpenAPI's way to admit null
-        result["type"] = list(dict.fromkeys([*_names(result["type"]), "null"]))
-    return result
-
-
-def _resolves(root: Node, reference: Any) -> bool:
-    try:
-        resolve(root, reference)
-    except LookupError:
-        return False
-    return True
-
-
-def _names(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _is_type(value: Any) -> bool:
-    return value != [] and all(name in (*TYPES, "integer") for name in _names(value))
-
-
-def _is_pattern(value: Any) -> bool:
-    """Whether llguidance, which has Rust's regular expressions, should take it."""
-    if not isinstance(value, str) or len(value) > MAX_PATTERN or _NOT_PORTABLE.search(value):
-        return False
-    try:
-        re.compile(value)
-    except (re.error, OverflowError, RecursionError):
-        return False
-    return True
-
-
-def _is_a(*types: type) -> Callable[[Any], bool]:
-    return lambda value: type(value) in types
-
-
-_USABLE: dict[str, Callable[[Any], bool]] = {
-    "type": _is_type,
-    "pattern": _is_pattern,
-    "format": _is_a(str),
-    "required": lambda value: isinstance(value, list) and all(isinstance(n, str) for n in value),
-    "multipleOf": lambda value: type(value) is int and 0 < value < 2**16,
-    **dict.fromkeys(("properties", "$defs", "definitions"), _is_a(dict)),
-    **dict.fromkeys(("items", "additionalProperties"), _is_a(dict, bool)),
-    **dict.fromkeys(
-        ("enum", "allOf", "anyOf", "oneOf", "prefixItems"),
-        lambda value: isinstance(value, list) and value != [],
-    ),
-    **dict.fromkeys(
-        ("minLength", "maxLength", "minItems", "maxItems"),
-        lambda value: type(value) is int and 0 <= value < 2**16,
-    ),
-    **dict.fromkeys(
-        ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-        lambda value: type(value) in (int, float) and abs(value) <= 2**53,
-    ),
-    **dict.fromkeys(
-        ("patternProperties", "minProperties", "maxProperties", "additionalItems"), lambda _: False
-    ),
-}
+def relaxed_parameters(tool: Tool) -> Relaxed:
+    """Arguments are an object, whatever the schema says."""
+    declared = _NO_PARAMETERS if tool.parameters is None else tool.parameters
+    relaxed = Relaxed(declared, tool.skipped, of_tool=True)
+    root = relaxed.root
+    if not isinstance(root, dict) or "object" not in (type_names(root) or ["object"]):
+        relaxed.omissions.append(Omission(f"{WHOLE}/type", "arguments are always an object"))
+    relaxed.root = (root if isinstance(root, dict) else {}) | {"type": "object"}
+    return relaxed

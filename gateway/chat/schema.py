@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 from gateway.chat.errors import ChatError
 from gateway.http.lanes import stop_if_abandoned
@@ -19,9 +18,7 @@ WHITESPACE = r" |\n[ \t]{0,32}"
 _DEFINITIONS = "#/$defs/"
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _HOLD_A_MAP = ("properties", "patternProperties")
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-# References are resolved here, and the compiler's options are not the client's to set.
-_LEFT_OUT = frozenset({"$defs", "definitions", "$id", "$schema", "x-guidance"})
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +27,6 @@ class Schema:
 
     root: Node
     definitions: dict[str, Node]
-    lenient: bool = False  # skip the keywords that llguidance cannot enforce, instead of failing
 
     def target(self, reference: str) -> Node:
         return self.definitions[reference.removeprefix(_DEFINITIONS)]
@@ -44,28 +40,18 @@ class Schema:
 
     def expression(self, node: Node) -> str:
         """`node`, which is the root or lies within it, in llguidance's Lark syntax."""
+        return f"%json {json.dumps(self.document(node))}"
+
+    def document(self, node: Node) -> dict[str, Any]:
         body: dict[str, Any] = dict(node) if isinstance(node, dict) else {"allOf": [node]}
         if '"$ref"' in json.dumps(body):
             body["$defs"] = self.definitions
-        body["x-guidance"] = {"whitespace_pattern": WHITESPACE, "lenient": self.lenient}
-        return f"%json {json.dumps(body)}"
+        return body | {"x-guidance": {"whitespace_pattern": WHITESPACE}}
 
 
-def schema_grammar(schema: Node, field: str) -> str:
-    """The llguidance grammar for a reply that is one JSON value of `schema`."""
-    closed = close(schema, field)
-    return f"start: {closed.answer()}\n"
-
-
-def close(schema: Node, field: str) -> Schema:
-    """Forbids the properties that `schema` does not name, unless it speaks of them itself."""
-    if schema is False:
-        raise ChatError(f"{field} is the schema false, which no reply can match", field)
-    check_depth(schema, field)
-    try:
-        return _Closer(schema).run()
-    except LookupError as error:
-        raise ChatError(f"{field} is not a usable schema: {error.args[0]}", field) from error
+def close(relaxed: Node) -> Schema:
+    """Where an object names properties, forbids others, unless it speaks of them itself."""
+    return _Closer(relaxed).run()
 
 
 def check_depth(value: Any, field: str) -> None:
@@ -80,11 +66,10 @@ def check_depth(value: Any, field: str) -> None:
     raise ChatError(f"{field} is nested more than {MAX_DEPTH} levels deep", field)
 
 
-def resolve(root: Node, reference: Any) -> Node:
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        raise LookupError(f"$ref {reference!r} is not a pointer such as '#/$defs/name'")
+def resolve(root: Node, reference: str) -> Node:
+    """Follows a JSON pointer such as `#/$defs/name`."""
     node: Any = root
-    for step in unquote(reference).split("/")[1:]:
+    for step in reference.split("/")[1:]:
         if isinstance(node, list):
             node = {str(position): item for position, item in enumerate(node)}
         key = step.replace("~1", "/").replace("~0", "~")
@@ -125,9 +110,9 @@ class _Closer:
                 result[key] = self._rewrite(value, shared or joint)
             elif key in _HOLD_SCHEMAS:
                 result[key] = self._rewrite(value)
-            elif key in _HOLD_A_MAP and isinstance(value, dict):
+            elif key in _HOLD_A_MAP:
                 result[key] = {name: self._rewrite(item) for name, item in value.items()}
-            elif key not in _LEFT_OUT:
+            elif key != "$defs":
                 result[key] = value
         if not shared and (joint or "properties" in node):
             return self._closed(node, result)
@@ -135,10 +120,8 @@ class _Closer:
 
     def _closed(self, node: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
         parts = list(_parts(node, lambda reference: resolve(self._root, reference)))
-        named = [part["properties"] for part in parts if isinstance(part.get("properties"), dict)]
+        named = [part["properties"] for part in parts if "properties" in part]
         own = result.pop("properties", {})
-        if not isinstance(own, dict):
-            raise LookupError("properties must be an object")
         if not named:
             return result
         if not any({"type", "anyOf", "oneOf"} & part.keys() for part in parts):
@@ -146,7 +129,7 @@ class _Closer:
         if any("additionalProperties" in part for part in parts):
             return {"properties": own, **result}
         required = [name for part in parts for name in _listed(part, "required")]
-        names = [name for group in (*named, required) for name in group if isinstance(name, str)]
+        names = [name for group in (*named, required) for name in group]
         properties = dict.fromkeys(names, True) | own
         return {"properties": properties, **result, "additionalProperties": False}
 

@@ -1,29 +1,51 @@
 """The tools that a reply may call."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 
-from gateway.chat.conversation import Conversation, NamedTool
+from gateway.chat.conversation import Conversation, NamedTool, Tool
 from gateway.chat.errors import ChatError
 from gateway.chat.parameters import Parameters
+from gateway.chat.relaxing.relax import WHOLE, shown
 
-_TOOL_NAME = re.compile(r'[^\s"\\<>\x00-\x1f]+')
+NAME_RULE = "a name has no quotes, backslashes or angle brackets, and spaces only between words"
+_NAME = re.compile(r'(?:[^\s"\\<>\x00-\x1f]|\b \b)++')
+
+
+def is_callable(name: str) -> bool:
+    """Whether every format can write this name."""
+    return bool(_NAME.fullmatch(name))
+
+
+def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+    """One for each name. A call cannot tell which of two it means, so it is held to neither."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        first = by_name.setdefault(tool.name, tool)
+        if tool.parameters != first.parameters:
+            if tool.strict or first.strict:
+                problem = f"tools has two different tools named {shown(tool.name)}"
+                raise ChatError(f"{problem}, and one is strict; each needs its own name", "tools")
+            by_name[tool.name] = replace(first, skipped=(WHOLE,))
+        elif tool.strict:
+            by_name[tool.name] = replace(first, strict=True)
+    return tuple(by_name.values())
 
 
 def callable_tools(conversation: Conversation) -> dict[str, Parameters]:
-    tools = {tool.name: tool for tool in conversation.tools}
-    if len(tools) < len(conversation.tools):
-        raise ChatError("tools has two tools of one name; each needs its own", "tools")
-    for name in tools:
-        if not _TOOL_NAME.fullmatch(name):
-            rule = "must not be empty, nor hold whitespace, quotes, backslashes or angle brackets"
-            raise ChatError(f"tools has the name {name!r}; a name {rule}", "tools")
-    parameters = {name: Parameters(tool) for name, tool in tools.items()}
+    tools = distinct(conversation.tools)
+    parameters = {tool.name: Parameters(tool) for tool in tools if is_callable(tool.name)}
     match conversation.tool_choice:
         case "none":
             return {}
         case "required" if not tools:
             raise ChatError("tool_choice is 'required', but tools is empty", "tool_choice")
-        case NamedTool(name) if name not in tools:
+        case "required" if not parameters:
+            raise ChatError(f"tools has the name {shown(tools[0].name)}; {NAME_RULE}", "tools")
+        case NamedTool(name) if not is_callable(name):
+            raise ChatError(f"tool_choice names {shown(name)}; {NAME_RULE}", "tool_choice")
+        case NamedTool(name) if name not in parameters:
             raise ChatError(f"tool_choice names {name!r}, which is not in tools", "tool_choice")
         case NamedTool(name):
             return {name: parameters[name]}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
 from gateway.chat.parser import Parser
+from gateway.generation.coverage import Coverage, with_piece
 from gateway.generation.scores import Kept, kept
 from gateway.pool.request import Job, News
-from protocol.results import Final, Progress, StopType
+from protocol.results import Final, Progress, Score, StopType
 from protocol.tasks import Completion
 from protocol.tokens import count
 
@@ -28,10 +29,10 @@ class Called:
 
 
 class Choice:
-    def __init__(self, job: Job, parser: Parser) -> None:
+    def __init__(self, job: Job, parser: Parser, coverage: Coverage | None = None) -> None:
         assert isinstance(job.task, Completion)
         self.job, self.task, self.index = job, job.task, job.index
-        self._parser = parser
+        self._parser, self._coverage = parser, coverage
         self.events: list[ChatEvent] = []
         self.scores: list[Kept] = []
         self.prompt_scores: tuple[Kept, ...] = ()
@@ -44,10 +45,19 @@ class Choice:
             self.final = self.job.end
             events = events + self._parser.finish()
         self.events += events
+        if self._coverage:
+            news.scores = self._covering(self._coverage, news)
         if news.scores or news.prompt_scores:
             self.scores += map(kept, news.scores)
             self.prompt_scores += news.prompt_scores
         return Delta(events, news)
+
+    def _covering(self, coverage: Coverage, news: News) -> Sequence[Score]:
+        scores = coverage.take(news.text, news.scores, ended=news.ended)
+        # lm-evaluation-harness scores a prompt with one token more, and drops the last entry.
+        if self.task.score_prompt and self.task.params.n_predict == 1 and not scores:
+            return [with_piece(score, b"") for score in news.scores]
+        return scores
 
     @property
     def text(self) -> str:

@@ -2,20 +2,26 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import orjson
 
 from gateway.chat.chat import Turn
-from gateway.chat.conversation import Conversation, Message, ReasoningFormat
+from gateway.chat.conversation import Conversation, Expression, Message, ReasoningFormat
+from gateway.chat.tools import distinct, is_callable
 from gateway.generation.catalog import Served
 from gateway.generation.generate import Generation
+from gateway.generation.guides import compilable, guide_field
 from gateway.generation.prompts import Prompt, check_characters, tokenize
 from gateway.generation.use import ModelUse
 from gateway.http.errors import invalid
 from gateway.http.lanes import Threads
+from gateway.pool.errors import BadTask
 from gateway.settings import Thinking
+from protocol.guides import begun_guide
 from protocol.params import Params
 from protocol.tasks import Spelling
 from protocol.tokens import pack
@@ -62,6 +68,8 @@ def as_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
 
 
 async def prepare(conversation: Conversation, use: ModelUse) -> Turn:
+    if usable := [tool for tool in distinct(conversation.tools) if is_callable(tool.name)]:
+        conversation = replace(conversation, tools=tuple(usable))
     messages, chat = conversation.messages, use.served.chat
     rest = orjson.dumps([conversation.tools, conversation.schema, conversation.template_kwargs])
     size = len(rest) + sum(map(_size, messages))
@@ -92,18 +100,47 @@ async def chat_generation(conversation: Conversation, params: Params, use: Model
     # A template may leave out some of what the assistant wrote, but nothing else.
     n_given = sum(len(m.content) for m in conversation.messages if m.role != "assistant")
     check_characters(n_given, "messages", use.served)
-    turn = await prepare(conversation, use)
-    if conversation.schema is not None and turn.begun:
-        raise invalid("response_format", "it cannot be enforced on a message already begun")
-    only_shapes_thought = conversation.schema is None and not conversation.tools
+    forced = conversation.tool_choice not in ("auto", "none")
+    if forced and isinstance(conversation.schema, Expression):
+        raise invalid(conversation.schema_field, "it cannot be combined with a forced tool call")
+    if conversation.schema is None and not conversation.tools:
+        turn = await prepare(conversation, use)
+        guide = "" if params.grammar else turn.grammar  # that one covers the thought too
+    else:
+        turn = await _compilable_turn(conversation, use)
+        guide = turn.grammar if forced else await _begun_guide(conversation, turn, use)
     return Generation(
         prompts=[await prompt_tokens(turn, use)],
         field="messages",
         params=replace(params, stop=params.stop + turn.stops) if turn.stops else params,
-        # A client's own grammar covers the whole output, thinking included.
-        guide="" if params.grammar and only_shapes_thought else turn.grammar,
-        guide_field="tools" if conversation.schema is None else "response_format",
-        guide_is_open=conversation.schema is None and conversation.tool_choice in ("auto", "none"),
+        guide=guide,
+        guide_field=guide_field(conversation),
+        guide_is_open=conversation.schema is None and not forced,
         keep_tokens=turn.keep_tokens,
+        thought=turn.thought and replace(turn.thought, stops=turn.stops),
         parser=turn.parser,
     )
+
+
+async def _compilable_turn(conversation: Conversation, use: ModelUse) -> Turn:
+    async def sample(trial: Conversation) -> str:
+        return (await prepare(replace(trial, messages=(Message("user", "Hi"),)), use)).grammar
+
+    conversation = replace(conversation, tools=distinct(conversation.tools))
+    return await compilable(
+        conversation, use, partial(prepare, use=use), sample, attrgetter("grammar")
+    )
+
+
+async def _begun_guide(conversation: Conversation, turn: Turn, use: ModelUse) -> str:
+    if conversation.schema is None:
+        return turn.grammar
+    is_json = not isinstance(conversation.schema, Expression)
+    guide = begun_guide(turn.begun.lstrip() if is_json else turn.begun, turn.grammar)
+    try:
+        await use.check_grammar("", guide)
+    except BadTask as error:
+        if is_json:
+            raise invalid(conversation.schema_field, str(error)) from None
+        return turn.grammar  # the message leads up to it, as "The colour is" does to a choice
+    return guide

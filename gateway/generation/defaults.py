@@ -1,7 +1,7 @@
 """Flags that only the loaded model can judge. A bad one ends the command, not each request."""
 
+from gateway.chat.answer import enforced, grammar_of
 from gateway.chat.errors import ChatError
-from gateway.chat.schema import schema_grammar
 from gateway.generation.catalog import Served
 from gateway.pool.errors import BadTask
 
@@ -15,7 +15,7 @@ async def fault_in_defaults(served: Served) -> str:
         return "--grammar cannot be combined with --json-schema"
     try:
         if params.grammar or schema is not None:
-            guide = "" if schema is None else schema_grammar(schema, "--json-schema")
+            guide = "" if schema is None else grammar_of(enforced(schema, "--json-schema"))
             await served.pool.tokenizer.check_grammar(params.grammar, guide)
     except (BadTask, ChatError) as error:
         return f"{'--grammar' if params.grammar else '--json-schema'}: {error}"

@@ -10,6 +10,7 @@ from gateway.generation.adapters import scales_for
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice
+from gateway.generation.coverage import Coverage
 from gateway.generation.prompts import check_lengths
 from gateway.generation.use import ModelUse
 from gateway.http import limits
@@ -17,7 +18,7 @@ from gateway.http.errors import invalid
 from gateway.pool.errors import BadTask
 from gateway.pool.request import Request
 from protocol.params import RANDOM_SEED, Params
-from protocol.tasks import Completion
+from protocol.tasks import Completion, Thought
 from protocol.tokens import pack
 
 
@@ -32,6 +33,7 @@ class Generation:
     guide_field: str = "json_schema"
     guide_is_open: bool = False  # whether it lets free text go on for ever
     keep_tokens: tuple[int, ...] = ()
+    thought: Thought | None = None
     parser: Callable[[], Parser] = Parser
     score_output: bool = False
     score_prompt: bool = False
@@ -58,7 +60,17 @@ async def generating(
     await _check_grammar(generation, use)
     tasks, pin = _tasks(body, generation, use), _pin(body.id_slot, generation, served)
     with use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
-        yield request, [Choice(job, generation.parser()) for job in request.jobs]
+        coverages = _coverages(tasks, generation, served)
+        yield request, [Choice(j, generation.parser(), coverages[j.index]) for j in request.jobs]
+
+
+def _coverages(
+    tasks: Sequence[Completion], generation: Generation, served: Served
+) -> Sequence[Coverage | None]:
+    if not any(task.score_output for task in tasks):
+        return [None] * len(tasks)
+    control = {token.id for token in served.info.vocabulary.special if token.control}
+    return [Coverage(generation.parser(), control) for _ in tasks]
 
 
 async def _check_grammar(generation: Generation, use: ModelUse) -> None:
@@ -70,8 +82,6 @@ async def _check_grammar(generation: Generation, use: ModelUse) -> None:
         raise invalid("grammar", f"it cannot be combined with {field}")
     if guide and not generation.guide_is_open and generation.params.ignore_eos:
         raise invalid("ignore_eos", f"it cannot be combined with {field}")
-    if len((grammar or guide).encode()) > limits.GRAMMAR_BYTES:
-        raise invalid(field, f"its grammar is over the limit of {limits.GRAMMAR_BYTES} bytes")
     try:
         await use.check_grammar(grammar, guide)
     except BadTask as error:
@@ -102,6 +112,7 @@ def _tasks(body: GenerationBody, generation: Generation, use: ModelUse) -> list[
                 salt=use.caller.salt(body.cache_salt),
                 score_output=generation.score_output or params.n_probs > 0,
                 score_prompt=generation.score_prompt,
+                thought=generation.thought if params.stop else None,
             )
             tasks.append(task)
     return tasks

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gateway.generation.catalog import Served
+from gateway.http import limits
 from gateway.http.caller import Caller
+from gateway.pool.errors import BadTask
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
@@ -17,6 +19,7 @@ class ModelUse:
         self.jobs: list[Job] = []
         self._admission = ExitStack()
         self._ticket: Ticket | None = None
+        self._sound = "", ""  # the last grammar and guide to pass
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
@@ -44,7 +47,13 @@ class ModelUse:
         )
 
     async def check_grammar(self, grammar: str, guide: str) -> None:
+        """Raises BadTask."""
+        if (grammar, guide) in (("", ""), self._sound):
+            return
+        if len((grammar or guide).encode()) > limits.GRAMMAR_BYTES:
+            raise BadTask(f"its grammar is over the limit of {limits.GRAMMAR_BYTES} bytes")
         await self.served.pool.tokenizer.check_grammar(grammar, guide, self.caller.name)
+        self._sound = grammar, guide
 
     @contextmanager
     def submit(

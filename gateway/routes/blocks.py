@@ -9,12 +9,12 @@ import pydantic_core
 from pydantic import field_validator
 
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
-from gateway.generation.body import GenerationBody
 from gateway.generation.choices import Choice, Delta, is_json
+from gateway.generation.formats import GuidedBody
 from gateway.routes.rendering import Renderer
 
 
-class OneReplyBody(GenerationBody):
+class OneReplyBody(GuidedBody):
     response_format: Any = None
     json_schema: Any = None
 

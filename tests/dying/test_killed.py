@@ -11,11 +11,29 @@ from tests.checkpoints import EMBEDDER, RERANKER
 from tests.dying.faults import FaultyServer, assert_whole
 from tests.server import EXACT, eventually, is_running, literal, user
 
+MAY_THINK = (
+    "{# </think> #}{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
 
 @pytest.fixture(scope="module")
 def server(tiny_path, device):
     with FaultyServer(
-        "-m", tiny_path, "--workers", 2, "-np", 2, "-c", 2048, "-b", 64, *EXACT, env=device
+        "-m",
+        tiny_path,
+        "--workers",
+        2,
+        "-np",
+        2,
+        "-c",
+        2048,
+        "-b",
+        64,
+        *EXACT,
+        "--chat-template",
+        MAY_THINK,
+        env=device,
     ) as server:
         yield server
 
@@ -87,6 +105,21 @@ def test_a_stream_is_the_same_with_a_death_as_without(server, moment):
         return outcome(server.complete(**{"prompt": "Go", "stream": True} | fields).events)
 
     assert with_a_death(server, position, ask) == ask()
+
+
+@pytest.mark.parametrize("n_written", [10, 17, 24])
+def test_stops_spare_a_thought_and_scores_cover_the_text_across_a_death(server, n_written):
+    fields = {"grammar": literal("<think>1 345</think>\n\n123456"), "stop": "345", "max_tokens": 99}
+    whole = server.chat(**fields, logprobs=True).ok
+    position = whole["usage"]["prompt_tokens"] + n_written
+    events = with_a_death(
+        server, position, lambda: server.chat(**fields, logprobs=True, stream=True).events
+    )
+    parts = [event["choices"][0] for event in events]
+    scored = [entry for part in parts for entry in (part.get("logprobs") or {}).get("content", ())]
+    assert "".join(part["delta"].get("reasoning_content", "") for part in parts) == "1 345"
+    assert "".join(part["delta"].get("content", "") for part in parts) == "12"
+    assert [entry["token"] for entry in scored] == list("1 34512")
 
 
 def test_a_tool_call_goes_on_with_the_right_usage(server):

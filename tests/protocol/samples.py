@@ -59,6 +59,7 @@ from protocol.tasks import (
     SlotRestore,
     SlotSave,
     Spelling,
+    Thought,
     Tokenize,
 )
 
@@ -121,6 +122,9 @@ GROWN = {
     "orders-with-adaptive-p": Orders((Completion(tokens=TOKEN, params=ADAPTIVE),)),
     "step-with-drafts": Step((Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2),)),
     "hello-with-file-type": Hello(STATUS, "abc", replace(INFO, file_type="Q8_0")),
+    "orders-with-a-thought": Orders(
+        (Completion(tokens=TOKEN, params=PARAMS, thought=Thought("<", (">",), True, "!", ("x",))),)
+    ),
     "gather": Gather(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),

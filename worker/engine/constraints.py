@@ -12,6 +12,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from protocol.guides import split_guide
 from worker.engine import native
 from worker.engine.candidates import Candidates
 from worker.engine.interface import Ids
@@ -21,6 +22,10 @@ _FEW = 2048  # allowed tokens; their logits are quicker picked out than the othe
 MAX_NESTING = 200  # llama.cpp's parser recurses on parentheses until its stack overflows
 _NOT_STRUCTURE = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[^()"\[#]+')
 _DUMP = re.compile(r"\n(?:<state>| *\d+ \|)")  # after its reason, llguidance quotes its input
+_MISFIT = (
+    "the last assistant message is to be continued, but no JSON of the schema begins as it does;"
+    " write the properties in the schema's order, and nothing before the JSON"
+)
 
 
 class Gbnf:
@@ -61,7 +66,12 @@ class Guide:
     @classmethod
     def compiled(cls, text: str, vocabulary: Vocabulary) -> "Guide":
         """With its first mask, which is where some grammars explode."""
-        guide = cls(LLMatcher(vocabulary.guidance, text, log_level=0), vocabulary.size)
+        begun, grammar = split_guide(text)
+        matcher = LLMatcher(vocabulary.guidance, grammar, log_level=0)
+        guide = cls(matcher, vocabulary.size)
+        guide.check()
+        if begun and not matcher.consume_tokens(vocabulary.guidance.greedy_tokenize(begun)):
+            raise ValueError(_MISFIT)
         guide.allowed()
         guide.check()
         return guide

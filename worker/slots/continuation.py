@@ -66,7 +66,7 @@ class Continuation:
         self.sampler = Sampler(task, self._prompt, vocabulary, info.n_ctx, guide, judge)
         shown = vocabulary.hidden if language.settings.special else {*unpack(task.keep_tokens)}
         self._hidden = vocabulary.hidden - shown
-        self._output = OutputText(params.stop, params.n_indent)
+        self._output = OutputText(params.stop, params.n_indent, task.thought)
         self.sequence = Sequence(
             task.id,
             task.slot,

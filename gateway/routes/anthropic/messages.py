@@ -26,7 +26,7 @@ async def messages(call: Call) -> web.StreamResponse:
     body = await call.body(MessagesBody)
     served = call.admit(body.model, Purpose.COMPLETION)
     stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
-    with fields_renamed({"stop": "stop_sequences", "response_format": body.schema_field}):
+    with fields_renamed({"stop": "stop_sequences"}):
         params = await read_params(call.data | stops, call.use)
         conversation = await _conversation(call, body)
         generation = await chat_generation(conversation, params, call.use)
@@ -37,8 +37,7 @@ async def count_tokens(call: Call) -> web.Response:
     """How many tokens the prompt of a Messages request has."""
     body = await call.body(MessagesBody)
     call.model(body.model, Purpose.COMPLETION)
-    with fields_renamed({"response_format": body.schema_field}):
-        n_tokens = await counted(await _conversation(call, body), body, call.data, call.use)
+    n_tokens = await counted(await _conversation(call, body), body, call.data, call.use)
     return reply({"input_tokens": n_tokens})
 
 

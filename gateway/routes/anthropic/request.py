@@ -8,7 +8,7 @@ from pydantic import Field
 from gateway.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
 from gateway.generation.catalog import Served
 from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
-from gateway.generation.formats import Schema
+from gateway.generation.formats import Schema, ToolSchema, Wanted
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.errors import invalid
@@ -34,7 +34,7 @@ class ClientTool(Body):
     type: str = "custom"
     name: str = ""
     description: str = ""
-    input_schema: dict[str, Any] | None = None
+    input_schema: ToolSchema = None
     strict: bool = False
 
     @property
@@ -57,6 +57,7 @@ class ThinkingConfig(Body):
 class OutputFormat(Body):
     type: Literal["json_schema"]
     value: Schema = Field(alias="schema")
+    strict: bool = False
 
 
 class OutputConfig(Body):
@@ -87,13 +88,14 @@ def read_conversation(body: MessagesBody, served: Served) -> Conversation:
     if body.output_format and body.output_config.format:
         raise invalid("output_format", "it cannot be combined with output_config.format")
     format = body.output_format or body.output_config.format
+    own = [Wanted(format.value, body.schema_field, format.strict)] if format else []
     return conversation_for(
         served,
         messages=read_history(body),
         tools=_tools(body),
         tool_choice=_tool_choice(body),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
-        schema=format.value if format else body.default_schema(served),
+        **body.wanted(served, *own)._asdict(),
         template_kwargs=body.chat_template_kwargs,
         reasoning_format=one_place_for_thoughts(served),
         thinking=_THINKS[body.thinking.type],

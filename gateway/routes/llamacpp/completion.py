@@ -9,8 +9,9 @@ from pydantic import Field
 
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta, text_of
-from gateway.generation.formats import FormatBody, guide_for
+from gateway.generation.formats import FormatBody
 from gateway.generation.generate import Generation, fitted
+from gateway.generation.guides import guided
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import as_text, read_prompts, tokenize
 from gateway.generation.scores import scores_json
@@ -124,6 +125,8 @@ async def complete(call: Call, body: NativeBody, generation: Generation) -> web.
         raise invalid("logit_bias", problem)
     if body.logprobs and not generation.params.n_probs:
         generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
+    wanted = await call.digest(lambda: body.constraint(served))
+    generation = await guided(generation, wanted, call.use)
     texts = await call.use.detokenize(generation.prompts)
     return await generate(call, body, generation, NativeRenderer(body, served, texts))
 
@@ -137,8 +140,6 @@ async def completion(call: Call) -> web.StreamResponse:
         params=await read_params(call.data, call.use),
         prompts=await tokenize(prompts, "prompt", call.use, add_special=True),
         field="prompt",
-        guide=await call.digest(lambda: guide_for(body, served)),
-        guide_field=body.schema_field,
     )
     return await complete(call, body, generation)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from aiohttp import web
 
-from gateway.generation.formats import guide_for
 from gateway.generation.generate import Generation
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import Prompt, read_prompt, tokenize
@@ -92,8 +91,6 @@ async def infill(call: Call) -> web.StreamResponse:
         prompts=[pack(tokens)],
         field="prompt",
         params=params,
-        guide=await call.digest(lambda: guide_for(body, served)),
-        guide_field=body.schema_field,
         slot_is_hint=True,  # llama.vim always names slot 0, and every editor would queue there
     )
     return await complete(call, body, generation)

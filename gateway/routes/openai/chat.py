@@ -17,7 +17,7 @@ from gateway.http.errors import invalid
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
 from gateway.routes.counting import counted
-from gateway.routes.errors import as_openai_chat, fields_renamed
+from gateway.routes.errors import as_openai_chat
 from gateway.routes.openai.calls import CallShapes
 from gateway.routes.openai.chunks import ChunkRenderer, Part
 from gateway.routes.openai.messages import ChatBody, read_conversation
@@ -95,11 +95,8 @@ async def chat_completions(call: Call) -> web.StreamResponse:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs set to true")
     params = await read_params(call.data, call.use)
-    with fields_renamed({"response_format": body.schema_field}):
-        conversation = await call.digest(lambda: read_conversation(body, served))
-        generation = await chat_generation(conversation, params, call.use)
-    if generation.guide_field == "response_format":
-        generation = replace(generation, guide_field=body.schema_field)
+    conversation = await call.digest(lambda: read_conversation(body, served))
+    generation = await chat_generation(conversation, params, call.use)
     if body.logprobs:
         scoring = replace(generation.params, n_probs=body.top_logprobs or params.n_probs)
         generation = replace(generation, params=scoring, score_output=True)

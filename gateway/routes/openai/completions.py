@@ -10,8 +10,8 @@ from pydantic import Field
 
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice, Delta, text_of
-from gateway.generation.formats import guide_for
 from gateway.generation.generate import Generation
+from gateway.generation.guides import guided
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import Prompt, as_text, read_prompts, tokenize
 from gateway.generation.scores import Kept, logprob, opened, scores_json
@@ -141,11 +141,11 @@ async def completions(call: Call) -> web.StreamResponse:
         prompts=tokens,
         field="prompt",
         params=replace(params, n_probs=params.n_probs or int(body.logprobs)) if scored else params,
-        guide=await call.digest(lambda: guide_for(body, served)),
-        guide_field=body.schema_field,
         score_output=scored,
         score_prompt=scored and body.echo,
     )
+    wanted = await call.digest(lambda: body.constraint(served))
+    generation = await guided(generation, wanted, call.use)
     _check_echo(generation, body.n)
     echoes = await _echoes(prompts, call.use) if body.echo else [""] * len(prompts)
     return await generate(call, body, generation, TextRenderer(body, served, echoes))

@@ -7,8 +7,6 @@ import pydantic_core
 from gateway.chat.conversation import Tool
 from gateway.http.body import Body
 
-_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
 
 class InputFormat(Body):
     syntax: str = ""
@@ -22,7 +20,11 @@ def as_function(name: str, description: str, format: InputFormat) -> Tool:
         description += (
             f"\n\nThe text in `input` follows this {grammar.syntax} grammar:\n{grammar.definition}"
         )
-    return Tool(name, description, _ONE_TEXT)
+    text = {"type": "string"}
+    if grammar.syntax == "regex":
+        text["pattern"] = f"^(?:{grammar.definition})$"
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return Tool(name, description, parameters)
 
 
 def as_arguments(custom_input: str) -> str:

@@ -50,7 +50,7 @@ def read_conversation(body: ChatBody, served: Served) -> Conversation:
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls and not body.functions,
-        schema=body.wanted_schema(served),
+        **body.constraint(served)._asdict(),
         template_kwargs=body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt,
         prefill=body.continue_final_message,

@@ -1,10 +1,11 @@
 """The tools of a chat completion."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from gateway.chat.conversation import NamedTool, Tool, ToolChoice
+from gateway.generation.formats import ToolSchema
 from gateway.http import limits
 from gateway.http.body import Body
 from gateway.http.errors import invalid
@@ -15,7 +16,7 @@ from gateway.routes.openai.custom import InputFormat, as_function
 class Function(Body):
     name: str
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: ToolSchema = None
     strict: bool = False
     format: InputFormat = InputFormat()  # of a custom tool
 

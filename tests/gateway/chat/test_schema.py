@@ -1,16 +1,20 @@
-"""Schemas of replies are enforced or refused. Those of tools are enforced as far as they can be."""
+"""Schemas are enforced as far as they can be."""
 
 import json
 from typing import Any
 
 import pytest
-from llguidance import LLMatcher
 
+from gateway.chat.answer import enforced, grammar_of
 from gateway.chat.conversation import Tool
 from gateway.chat.errors import ChatError
-from gateway.chat.schema import Node, schema_grammar
+from gateway.chat.schema import Node
 from tests.gateway.chat.families import ONE_OF_EACH, TOOLS, decoded, ending
 from tests.gateway.chat.models import byte_model, parse, parse_in_every_split
+
+
+def schema_grammar(schema: Node, field: str) -> str:
+    return grammar_of(enforced(schema, field))
 
 
 def having(**properties: Any) -> dict[str, Any]:
@@ -74,23 +78,12 @@ def test_whitespace_is_bounded_whatever_the_schema_asks() -> None:
 @pytest.mark.parametrize(
     "schema",
     [
-        {"type": "string", "pattern": "^[a-$"},
-        {"type": "array", "uniqueItems": True},
-        {"not": INTEGER, "x-guidance": {"lenient": True}},
-        {"oneOf": [INTEGER, {"type": "number"}]},
-    ],
-)
-def test_what_cannot_be_enforced_is_left_for_llguidance_to_refuse(schema: Node) -> None:
-    assert LLMatcher.validate_grammar(schema_grammar(schema, "json_schema"))
-
-
-@pytest.mark.parametrize(
-    "schema",
-    [
         False,
         {"$ref": "#/$defs/missing"},
         {"$ref": "other.json"},
-        {"properties": [], "required": ["a"]},
+        {"properties": ["a"]},
+        {"type": "string", "pattern": "^[a-$"},
+        {"type": "fruit"},
         json.loads('{"items":' * 100 + "{}" + "}" * 100),
     ],
 )
@@ -113,7 +106,7 @@ AGENT_TOOL = Tool(
             "env": {"type": "object", "propertyNames": {"type": "string"}},
             "glob": {"type": "string", "pattern": "^(?!/)\\S+$", "default": "*"},
             "limit": {"type": "integer", "minimum": 0, "exclusiveMinimum": True, "nullable": True},
-            "lost": {"$ref": "#/components/nowhere", "required": True},
+            "lost": {"$ref": "#/components/nowhere", "required": False},
             "mode": {"anyOf": [{"enum": ["null", "1"], "type": "string"}, {"type": "boolean"}]},
             "path": {"type": "string", "format": "file-path", "title": "Path"},
             "size": {"oneOf": [INTEGER, {"type": "number"}]},
@@ -172,7 +165,7 @@ def test_with_tools_and_a_schema_a_reply_is_either(template: str) -> None:
         (r"^[\w.-]+@x$", True),
         ("(?m)^a$", False),
         (r"(a)\1", False),
-        ("[a&&b]", False),
+        ("^[a&&b]@x$", True),
         ("(", False),
     ],
 )

@@ -121,7 +121,9 @@ def test_logprobs_cover_a_tool_call(chat):
     [choice] = reply.choices
     spelled = bytes(byte for score in choice.logprobs.content for byte in score.bytes).decode()
     assert choice.message.tool_calls[0].function.arguments in spelled
-    assert len(choice.logprobs.content) == reply.usage.completion_tokens
+    assert (
+        len(choice.logprobs.content) == reply.usage.completion_tokens - 1
+    )  # all but the end token
 
 
 def test_a_tool_call_and_its_result_make_a_round_trip(client, chat, tiny):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from protocol.tasks import Thought
 from worker.slots.text import OutputText, StopMatcher
 
 LETTERS = "ab🦩"
@@ -63,3 +64,33 @@ def test_only_text_that_may_begin_a_stop_is_held_back():
 )
 def test_a_line_that_is_indented_too_little_ends_the_text(text, kept):
     assert {written(pieces, [], 2)[0] for pieces in every_split(text.encode())} == {kept}
+
+
+THINK = Thought("<t>", ("</t>", "<call>"), is_open=False, stops=("END",))
+CHANNELS = Thought("<a>", ("<e>",), is_open=False, before_answer="<final>")
+
+
+@pytest.mark.parametrize(
+    ("thought", "text", "stops", "kept"),
+    [
+        (THINK, " <t>a.b</t>\n\nc.d", [".", "\n", "t", " "], " <t>a.b</t>\n\nc"),
+        (THINK, "<t>a.<call>b.c", ["."], "<t>a.<call>b"),
+        (THINK, "<t>a</t>b", ["</t>"], "<t>a"),
+        (THINK, "<t>aENDb", ["END"], "<t>a"),
+        (THINK, "<t>a</t>b", ["a</", ">b"], "<t>a</t>b"),
+        (THINK, " \nab", ["\n"], " "),
+        (THINK, "<x.", ["<x"], ""),
+        (THINK, "<t", ["."], "<t"),
+        (THINK, "a<t>b.c", ["."], "a<t>b"),
+        (Thought("<t>", ("</t>",), is_open=True), "a.b</t>c.d", ["."], "a.b</t>c"),
+        (CHANNELS, "<a>fi<e><a>fi<e><final>a fig", ["fi"], "<a>fi<e><a>fi<e><final>a "),
+        (CHANNELS, "<final>a fig", ["fi"], "<final>a "),
+    ],
+)
+def test_stops_act_only_outside_a_thought(thought, text, stops, kept):
+    for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        output, got = OutputText(stops, thought=thought), ""
+        for piece in pieces:
+            got += "" if output.stops.matched else output.feed(piece.encode())
+        assert got + output.flush() == kept
+        assert bool(output.stops.matched) == (kept != text)

@@ -8,7 +8,7 @@ from pydantic import Field
 from gateway.chat.conversation import Conversation, Message
 from gateway.generation.catalog import Served
 from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
-from gateway.generation.formats import TypedFormat, schema_in
+from gateway.generation.formats import ResponseFormat
 from gateway.http import limits
 from gateway.http.body import Body
 from gateway.http.errors import invalid
@@ -28,7 +28,7 @@ class InputItem(Body, extra="allow"):
 
 
 class TextConfig(Body):
-    format: TypedFormat = TypedFormat(type="text", schema=None)
+    format: ResponseFormat = ResponseFormat(type="text", schema=None)
 
 
 class ReasoningConfig(Body):
@@ -82,7 +82,6 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
         field = "top_logprobs" if body.top_logprobs else "include"
         raise invalid(field, "log-probabilities are not supported here; use /v1/chat/completions")
     tools, choice = toolbox.offer(body.tool_choice)
-    schema = schema_in(body.text.format, "text.format")
     no_effort = body.effort == "none"
     return conversation_for(
         served,
@@ -90,7 +89,7 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        schema=body.default_schema(served) if schema is None else schema,
+        **body.wanted(served, *body.text.format.wanted("text.format"))._asdict(),
         template_kwargs=body.chat_template_kwargs,
         reasoning_format=one_place_for_thoughts(served),
         thinking=False if no_effort else None,

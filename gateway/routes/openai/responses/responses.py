@@ -23,7 +23,6 @@ from protocol.model import Purpose
 
 _OWN_NAMES = {
     "messages": "input",
-    "response_format": "text.format",
     "n_predict": "max_output_tokens",
 }
 

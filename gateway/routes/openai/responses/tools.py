@@ -1,9 +1,10 @@
 """A model knows only functions, so custom tools and those in namespaces are shown as functions."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from gateway.chat.conversation import NamedTool, Tool, ToolChoice
+from gateway.generation.formats import ToolSchema
 from gateway.http import limits
 from gateway.http.body import Body
 from gateway.http.errors import invalid
@@ -17,7 +18,7 @@ class ResponseTool(Body):
     type: str = "function"
     name: str = ""
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: ToolSchema = None
     strict: bool = False
     format: InputFormat = InputFormat()
     tools: "list[ResponseTool]" = []

@@ -1,0 +1,127 @@
+"""Other ways to say the same: old drafts, OpenAPI, and the habits of servers and libraries."""
+
+from typing import Any
+
+JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+
+_TYPE_NAMES = {
+    other: name
+    for name, others in {
+        "string": "str text char",
+        "integer": "int long short int32 int64 uint bigint",
+        "number": "float double decimal float32 float64",
+        "boolean": "bool",
+        "null": "none nonetype",
+        "array": "list tuple set arraylist",
+        "object": "dict map hashmap",
+    }.items()
+    for other in others.split()
+}
+_SAY_NOTHING: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True, {}, {"type": "string"}),
+    "properties": ({}, []),
+    "patternProperties": ({},),
+    "required": ([], True, False),  # a boolean is read by the object that has the property
+    "enum": ([],),
+    "format": ("",),
+    "not": (False,),
+    **dict.fromkeys(("allOf", "anyOf", "oneOf"), ([],)),
+    **dict.fromkeys(("minProperties", "minItems", "minLength"), (0,)),
+}
+_BEYOND_ANY_REPLY = 2**24  # characters or items; Java writes its largest int for "no limit"
+
+
+def respelled(given: dict[str, Any]) -> dict[str, Any]:
+    """One level of a schema, with the same meaning, as draft 2020-12 writes it."""
+    node = {
+        key: value
+        for key, value in given.items()
+        if (value is not None or key == "const") and value not in _SAY_NOTHING.get(key, ())
+    }
+    if "$dynamicRef" in node:
+        node.setdefault("$ref", node.pop("$dynamicRef"))
+    for step in (_types, _bounds, _arrays, _objects, _nullable):
+        step(node)
+    return node
+
+
+def type_names(node: dict[str, Any]) -> list[Any]:
+    value = node.get("type", [])
+    return value if isinstance(value, list) else [value]
+
+
+def type_of(value: Any) -> str:
+    names = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+    return names.get(type(value), "number")
+
+
+def _types(node: dict[str, Any]) -> None:
+    names = ["null" if name is None else str(name).strip().lower() for name in type_names(node)]
+    if not names or {"any", ""} & {*names}:
+        node.pop("type", None)
+        return
+    names = list(dict.fromkeys(_TYPE_NAMES.get(name, name) for name in names))
+    node["type"] = names if len(names) > 1 else names[0]
+    if "string" not in names:
+        node.pop("format", None)  # such as int32
+
+
+def _bounds(node: dict[str, Any]) -> None:
+    for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
+            node[flag] = node.pop(bound)
+    for kind in ("Length", "Items", "Properties"):
+        for key in (f"min{kind}", f"max{kind}"):
+            if isinstance(value := node.get(key), float) and value.is_integer():
+                node[key] = int(value)
+        if isinstance(most := node.get(f"max{kind}"), int) and most >= _BEYOND_ANY_REPLY:
+            del node[f"max{kind}"]
+
+
+def _arrays(node: dict[str, Any]) -> None:
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    if node.get("maxItems") in (0, 1):
+        node.pop("uniqueItems", None)
+    values, items = node.get("enum"), node.get("items", {})
+    misplaced = isinstance(values, list) and not any(isinstance(v, list | None) for v in values)
+    if node.get("type") == "array" and misplaced and isinstance(items, dict):
+        node["items"] = {"enum": node.pop("enum")} | items
+
+
+def _objects(node: dict[str, Any]) -> None:
+    properties, required = node.get("properties"), node.get("required", [])
+    required = [required] if isinstance(required, str) else required
+    if isinstance(properties, dict) and isinstance(required, list):
+        marked = (n for n, p in properties.items() if isinstance(p, dict) and "required" in p)
+        required = required + [name for name in marked if properties[name]["required"] is True]
+    if required:
+        node["required"] = required
+    composed = {"allOf", "anyOf", "oneOf", "$ref"} & node.keys()
+    if "unevaluatedProperties" in node and not composed:
+        node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
+    elif node.get("unevaluatedProperties") is False:  # as objects are closed anyway
+        del node["unevaluatedProperties"]
+    names = node.get("propertyNames")
+    if not isinstance(names, dict) or {"properties", "patternProperties"} & node.keys():
+        return
+    values = node.get("additionalProperties", True)
+    match {key: value for key, value in names.items() if key not in ("type", "description")}:
+        case {"enum": [*keys], **others} if not others:
+            node["properties"] = dict.fromkeys(map(str, keys), values)
+        case {"pattern": str(pattern), **others} if not others:
+            node["patternProperties"] = {pattern: values}
+        case _:
+            return
+    node["additionalProperties"] = False
+    del node["propertyNames"]
+
+
+def _nullable(node: dict[str, Any]) -> None:
+    if node.get("nullable") is not True:
+        return
+    if "type" in node:
+        node["type"] = list(dict.fromkeys([*type_names(node), "null"]))
+    if isinstance(node.get("enum"), list) and None not in node["enum"]:
+        node["enum"] = [*node["enum"], None]
