@@ -314,6 +314,23 @@ class Presentation:
             low=-1,
         ),
     ] = -1
+    reasoning_budget_message: Annotated[
+        str,
+        Option(
+            "text that ends a thought which has spent its budget",
+            "--reasoning-budget-message",
+            env="LLAMA_ARG_THINK_BUDGET_MESSAGE",
+        ),
+    ] = ""
+    reasoning_preserve: Annotated[
+        bool,
+        Option(
+            "keep the reasoning of earlier turns, where the template can",
+            "--reasoning-preserve",
+            "--no-reasoning-preserve",
+            env="LLAMA_ARG_REASONING_PRESERVE",
+        ),
+    ] = True
     json_schema: Annotated[
         dict[str, Any] | None,
         Option(

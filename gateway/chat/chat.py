@@ -2,27 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+from gateway.chat import pattern, reshape, variables
 from gateway.chat.answer import constraint_of
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
+from gateway.chat.formats.find import find_format, find_stops
+from gateway.chat.formats.format import Format
+from gateway.chat.formats.grammar import ReplyGrammar
 from gateway.chat.history import History
 from gateway.chat.lark import Lark
 from gateway.chat.parser import FormatParser, Parser
-from gateway.chat.prefill import begun_answer, end_prompt
-from gateway.chat.reasoning import ThoughtState, find_tags
+from gateway.chat.prefill import before_section, begun_answer, end_prompt
+from gateway.chat.prompt import PromptWriter
+from gateway.chat.reasoning import ThoughtState
+from gateway.chat.renderer import Renderer
 from gateway.chat.reply import Reply
-from gateway.chat.schema import check_depth
+from gateway.chat.samples import USER, Samples
 from gateway.chat.shield import Shield
 from gateway.chat.template import Template
 from gateway.chat.tools import callable_tools
 from gateway.chat.traits import find_traits
 from protocol.model import VocabularyInfo
 from protocol.tasks import Thought
-
-_RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +53,17 @@ class Chat:
             self._for_tools = _Prompter(Template(tool_template), vocabulary)
         plain, for_tools = self._plain.traits, self._for_tools.traits
         self.source = self._plain.template.source
-        self.format = for_tools.format.name
+        self.format = self._for_tools.format.name
         self.capabilities = {
             "supports_system_role": plain.system_role,
-            "supports_string_content": True,
-            "supports_typed_content": False,
+            "supports_string_content": self._plain.render.takes_strings,
+            "supports_typed_content": self._plain.render.takes_parts,
             "supports_preserve_reasoning": plain.keeps_reasoning,
             "supports_reasoning_effort": plain.reasoning_effort,
             "supports_tools": for_tools.lists_tools,
-            "supports_tool_calls": for_tools.native,
-            "supports_parallel_tool_calls": for_tools.native and for_tools.parallel_calls,
-            "supports_object_arguments": for_tools.native and for_tools.object_arguments,
+            "supports_tool_calls": for_tools.writes_calls,
+            "supports_parallel_tool_calls": for_tools.writes_calls and for_tools.parallel_calls,
+            "supports_object_arguments": for_tools.writes_calls and for_tools.object_arguments,
         }
 
     def prepare(self, conversation: Conversation) -> Turn:
@@ -74,92 +78,85 @@ class _Prompter:
     """One template, with all that was found out about it."""
 
     def __init__(self, template: Template, vocabulary: VocabularyInfo) -> None:
-        self.template = template
-        self._vocabulary = vocabulary
-        self.traits = find_traits(self._render)
-        self._format = self.traits.format
-        spellings = {token.text for token in vocabulary.special}
-        self._tags = self._format.own_tags or find_tags(template.source, spellings)
+        self.template, self._vocabulary = template, vocabulary
+        self.render = Renderer(template, vocabulary)
+        self._samples = Samples.of(self.render)
+        self._format_under = lru_cache(8)(self._find_format)
+        self.format = self._format_under(())
+        self.traits = find_traits(self._samples, self.format.tags)
         own_text = template.source + vocabulary.bos_text + vocabulary.eos_text
         self._shield = Shield(vocabulary.special, own_text)
-        self._history = History(self.traits, self._shield, self._tags)
-        self._stops = _missing_stops(template.source, vocabulary)
+        self._stops = find_stops(self._samples, self.format, vocabulary)
 
     def prepare(self, conversation: Conversation) -> Turn:
         tools = callable_tools(conversation)
-        settings = _settings(conversation)
+        settings = variables.settings_of(conversation, self._takes_effort)
+        format = self._format_under(variables.of_tools(settings))
         may_think = settings.get("enable_thinking") is not False
-        prompt, begun = self._prompt(conversation, settings)
-        prompt, stage = end_prompt(prompt, begun, self._tags, may_think)
+        prompt, begun = self._prompt(conversation, format, settings)
+        prompt, stage = end_prompt(prompt, begun, format, may_think)
         named = isinstance(conversation.tool_choice, NamedTool)
         reply = Reply(
-            tags=self._tags,
             stage=stage,
-            budget=conversation.reasoning_budget if may_think else 0,
             tools=tools,
             must_call=named or conversation.tool_choice == "required",
             parallel=conversation.parallel_tool_calls and self.traits.parallel_calls and not named,
             schema=constraint_of(conversation),
+            budget=conversation.reasoning_budget if may_think else 0,
+            budget_message=conversation.reasoning_budget_message,
         )
-        lark = Lark(self._shield)
-        plain = not (reply.tools or reply.may_think or self._format.own_tags)
-        parser = partial(FormatParser, self._format, reply, conversation.reasoning_format)
+        grammar = ReplyGrammar(format, reply, Lark(self._shield)) if reply.constrained else None
+        markers = format.markers_in(reply)
+        parser = partial(FormatParser, format, reply, conversation.reasoning_format)
         return Turn(
             text=self._shield.restore(prompt),
             pieces=tuple(p if isinstance(p, str) else p.id for p in self._shield.split(prompt)),
-            grammar=lark.finish(self._format.rule(lark, reply)) if reply.constrained else "",
-            keep_tokens=self._keep_tokens(reply),
+            grammar=grammar.finish() if grammar else "",
+            keep_tokens=self._control_tokens(markers),
             stops=() if reply.schema or reply.must_call else self._stops,
-            parser=Parser if plain else parser,
-            begun=self._shield.restore(begun_answer(begun, self._tags)),
-            thought=_thought(reply),
+            parser=parser if markers.strip() else Parser,
+            begun=self._shield.restore(begun_answer(begun, format.tags)),
+            thought=_thought(format, reply, prompt),
         )
 
     def _prompt(
-        self, conversation: Conversation, settings: dict[str, Any]
+        self, conversation: Conversation, format: Format, settings: dict[str, Any]
     ) -> tuple[str, Message | None]:
         """The template's text, and the assistant message to continue after it, both shielded."""
         messages, begun = _take_prefill(conversation)
+        if not settings["preserve_reasoning"]:
+            messages = tuple(reshape.without_past_reasoning(messages))
+        history = History(self.traits, format, self._shield)
+        cue = {"add_generation_prompt": conversation.add_generation_prompt or begun is not None}
+        shielded = {name: self._shield.data(value) for name, value in settings.items()}
         offered = () if conversation.tool_choice == "none" else conversation.tools
-        prompt = self._render(
-            {
-                **{name: self._shield.data(value) for name, value in settings.items()},
-                **self._history.variables(messages, offered),
-                "add_generation_prompt": conversation.add_generation_prompt or begun is not None,
-            }
-        )
-        return prompt, begun and self._history.shielded(begun)
+        prompt = PromptWriter(self.render, history, shielded | cue).write(messages, offered)
+        return prompt, begun and history.shielded(begun)
 
-    def _render(self, variables: dict[str, Any]) -> str:
-        defaults = {
-            "bos_token": self._vocabulary.bos_text,
-            "eos_token": self._vocabulary.eos_text,
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-        }
-        return self.template.render(defaults | variables)
+    def _find_format(self, settings: tuple[tuple[str, str], ...]) -> Format:
+        samples = Samples.of(lambda given: self.render(dict(settings) | given))
+        return find_format(samples, self.template.source, self._vocabulary)
 
-    def _keep_tokens(self, reply: Reply) -> tuple[int, ...]:
-        markers = self._format.markers if reply.tools or self._format.own_tags else ""
-        if self._tags and reply.may_think:
-            markers += self._tags.open + self._tags.close
+    def _takes_effort(self, level: Any) -> bool:
+        return bool(self._samples.prompt(USER, **variables.effort(level)))
+
+    def _control_tokens(self, markers: str) -> tuple[int, ...]:
         tokens = {piece for piece in self._shield.split(markers) if not isinstance(piece, str)}
         return tuple(sorted(t.id for t in tokens if t.control and not t.ends_generation))
 
 
-def _thought(reply: Reply) -> Thought | None:
-    if reply.tags is None or not reply.may_think:
+def _thought(format: Format, reply: Reply, prompt: str) -> Thought | None:
+    if format.tags is None or not reply.may_think:
         return None
-    is_open = reply.stage is not ThoughtState.START
-    return Thought(reply.tags.open, (reply.tags.close,), is_open, reply.tags.before_answer)
-
-
-def _missing_stops(source: str, vocabulary: VocabularyInfo) -> tuple[str, ...]:
-    """A model that is given ChatML and has no token for its end of turn will spell it out."""
-    end = "<|im_end|>"
-    has_token = any(token.text == end and token.ends_generation for token in vocabulary.special)
-    return (end,) if end in source and not has_token else ()
+    opening = before_section(prompt, format) + pattern.write(format.thought_header, {})
+    next = format.headed.next if format.headed else ""
+    closings = (closing + next for closing in format.tags.closings)
+    return Thought(
+        opening=opening.strip(),
+        closings=(*closings, *(format.calls.triggers if reply.tools else ())),
+        is_open=reply.stage is not ThoughtState.START,
+        before_answer=format.headed.open.strip() if format.headed else "",
+    )
 
 
 def _take_prefill(conversation: Conversation) -> tuple[tuple[Message, ...], Message | None]:
@@ -169,18 +166,3 @@ def _take_prefill(conversation: Conversation) -> tuple[tuple[Message, ...], Mess
     if conversation.prefill and last.role == "assistant" and not last.tool_calls:
         return tuple(conversation.messages[:-1]), last
     return conversation.messages, None
-
-
-def _settings(conversation: Conversation) -> dict[str, Any]:
-    """The template's variables that the request sets. Its own `template_kwargs` come last."""
-    kwargs = dict(conversation.template_kwargs)
-    check_depth(kwargs, "chat_template_kwargs")
-    if reserved := [name for name in _RESERVED if name in kwargs]:
-        raise ChatError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
-    settings: dict[str, Any] = {"enable_thinking": True}  # some templates read unset as off
-    thinking = False if conversation.reasoning_budget == 0 else conversation.thinking
-    if (thinking := kwargs.get("enable_thinking", thinking)) is not None:
-        settings |= {"enable_thinking": thinking, "thinking": thinking}
-    if conversation.reasoning_effort:
-        settings["reasoning_effort"] = conversation.reasoning_effort
-    return settings | kwargs

@@ -32,6 +32,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+    languages: tuple[tuple[str, str], ...] = ()  # the codes that its text parts had, by field
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,3 +70,5 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template
     reasoning_effort: str = ""
     reasoning_budget: int = -1  # in tokens; negative for no limit
+    reasoning_budget_message: str = ""  # ends a thought that has spent its budget
+    keep_reasoning: bool = True  # that of earlier turns, where the template can

@@ -41,6 +41,34 @@ class Cursor:
         self._taken.clear()
         return taken
 
+    @property
+    def place(self) -> int:
+        """Somewhere to rewind to, until the next release."""
+        return len(self._taken)
+
+    def rewind(self, place: int) -> None:
+        if unread := "".join(self._taken[place:]):
+            del self._taken[place:]
+            self._text, self._position = unread + self._text[self._position :], 0
+
+    def attempt(self, reading: Reading[T]) -> Reading[T | None]:
+        """None, with nothing read, if it mismatches. It must neither stream nor release."""
+        place = self.place
+        try:
+            return (yield from reading)
+        except Mismatch:
+            self.rewind(place)
+            return None
+
+    def more(self) -> Reading[bool]:
+        while self._position == len(self._text) and not self.ended:
+            yield
+        return not self.exhausted
+
+    def skip(self, sink: Sink) -> None:
+        """Streams one character, which must have arrived."""
+        self._pour(self._position + 1, sink)
+
     def peek(self, *options: str) -> Reading[str | None]:
         """The longest of `options` that comes next."""
         while not self.ended and any(
@@ -84,19 +112,29 @@ class Cursor:
                 return "".join(parts)
             yield
 
-    def until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Streams the text before `marker` and takes the marker. False if the text ends first."""
-        while (found := self._text.find(marker, self._position)) < 0:
-            size = len(self._text)
+    def scan(self, markers: tuple[str, ...], sink: Sink) -> Reading[bool]:
+        """Streams the text before the first of `markers`. False if the text ends first."""
+        firsts = re.compile("|".join(re.escape(marker[0]) for marker in markers) or "(?!)")
+        while True:
+            for found in firsts.finditer(self._text, self._position):
+                at = found.start()
+                if self._text.startswith(markers, at):
+                    self._pour(at, sink)
+                    return True
+                if not self.ended and any(self._may_become(marker, at) for marker in markers):
+                    break
+            else:
+                at = len(self._text)
+            self._pour(at, sink)
             if self.ended:
-                self._pour(size, sink)
                 return False
-            starts = range(max(self._position, size - len(marker) + 1), size)
-            self._pour(next((at for at in starts if self._may_become(marker, at)), size), sink)
             yield
-        self._pour(found, sink)
-        self._take(found + len(marker))
-        return True
+
+    def until(self, marker: str, sink: Sink) -> Reading[bool]:
+        """As `scan`, and takes the marker."""
+        if found := (yield from self.scan((marker,), sink)):
+            self._take(self._position + len(marker))
+        return found
 
     def rest(self, sink: Sink) -> Reading[None]:
         self._pour(len(self._text), sink)

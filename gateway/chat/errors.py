@@ -1,4 +1,4 @@
-"""The one way in which preparing a chat fails."""
+"""The ways in which preparing a chat fails."""
 
 
 class ChatError(Exception):
@@ -7,3 +7,7 @@ class ChatError(Exception):
     def __init__(self, message: str, field: str) -> None:
         super().__init__(" ".join(message.split()))
         self.field = field
+
+
+class TemplateRefusal(ChatError):
+    """The template would not take a conversation, and may take it in another shape."""

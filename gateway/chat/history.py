@@ -4,14 +4,14 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
-import orjson
-
+from gateway.chat import reshape
 from gateway.chat.conversation import Message, Tool, ToolCall
-from gateway.chat.errors import ChatError
-from gateway.chat.reasoning import Tags
-from gateway.chat.schema import check_depth
+from gateway.chat.formats.format import Format, Invocation
+from gateway.chat.formats.table import GENERIC
+from gateway.chat.past_calls import arguments_of
 from gateway.chat.shield import Shield
 from gateway.chat.traits import Traits
 
@@ -22,34 +22,48 @@ You can call these tools:
 To call one, write:
 {example}
 Its result will come in the next message. If no tool is needed, just answer."""
+_EXAMPLE = Invocation("tool_name", {"parameter": "value"}, "a1b2c3d4e")
 
 
 @dataclass(frozen=True, slots=True)
 class History:
     traits: Traits
+    format: Format
     shield: Shield
-    tags: Tags | None
 
-    def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:
+    def variables(
+        self, messages: Sequence[Message], tools: Sequence[Tool], *, alternate: bool = False
+    ) -> dict[str, Any]:
         """The template's `messages` and `tools`."""
+        traits, native = self.traits, self.format.calls is not GENERIC.calls
         definitions = [self._definition(tool) for tool in tools]
-        messages = [self.shielded(message) for message in _with_tool_names(messages)]
-        if definitions and not self.traits.lists_tools:
-            messages = _with_system_text(messages, self._guide(definitions))
+        messages = [self.shielded(message) for message in reshape.with_tool_names(messages)]
+        if definitions and not (native and traits.lists_tools):
+            messages = reshape.with_system_text(messages, self._guide(definitions))
             definitions = []
-        if not self.traits.native:
-            messages = list(self._calls_as_text(messages))
-        elif not self.traits.parallel_calls:
-            messages = list(_one_call_at_a_time(messages))
-        if not (self.traits.system_role and self.traits.later_system):
-            messages = _with_system_text_joined(messages, keep_first=self.traits.system_role)
+        if not (native and traits.writes_results):
+            messages = list(reshape.results_as_text(messages, only_lone=False))
+        elif alternate or not traits.lone_results:
+            messages = list(reshape.results_as_text(messages, only_lone=True))
+        if not (native and traits.writes_calls):
+            messages = reshape.calls_as_text(messages, self._calls_text)
+        user_last = any(message.role == "user" for message in messages[-1:])
+        has_system = traits.system_role if user_last else traits.steady_system
+        if not (has_system and traits.later_system):
+            messages = reshape.with_system_text_joined(messages, keep_first=has_system)
+        if alternate:
+            messages = reshape.with_a_user(list(reshape.alternating(messages)))
+        if not traits.parallel_calls:
+            messages = list(reshape.one_call_at_a_time(messages))
+        if self.format.named_ids:
+            messages = list(_with_named_ids(messages))
         return {"messages": [self._entry(m) for m in messages], "tools": definitions or None}
 
     def shielded(self, message: Message) -> Message:
         """All but the calls, whose arguments are shielded once they are decoded."""
-        exempt: tuple[str, ...] = ()
-        if message.role == "assistant" and self.tags and not self.traits.format.own_tags:
-            exempt = (self.tags.open, self.tags.close)
+        tags, exempt = self.format.tags, tuple[str, ...]()
+        if message.role == "assistant" and tags and not self.format.headed:
+            exempt = (tags.open, tags.close)
         content = self.shield.text(message.content, exempt)
         if content == message.content and not (message.reasoning or message.name):
             return message
@@ -64,69 +78,41 @@ class History:
     def _guide(self, definitions: list[Any]) -> str:
         return _TOOL_GUIDE.format(
             tools="\n".join(_dumps(definition["function"]) for definition in definitions),
-            example=self.traits.format.example("tool_name", "parameter", "value", "a1b2c3d4e"),
+            example=self.format.calls.write([_EXAMPLE]),
         )
 
-    def _calls_as_text(self, messages: Sequence[Message]) -> Iterator[Message]:
-        """Results become part of the next user message, since many templates want alternation."""
-        results: list[str] = []
-        for message in messages:
-            if message.role == "tool":
-                results.append(f"<tool_response>\n{message.content}\n</tool_response>")
-                continue
-            if results and message.role == "user":
-                message = replace(message, content="\n".join([*results, message.content]))
-            elif results:
-                yield Message("user", "\n".join(results))
-            results = []
-            calls = [
-                f"<tool_call>\n{_dumps(self._function(call))}\n</tool_call>"
-                for call in message.tool_calls
-            ]
-            content = "\n".join(filter(None, [message.content, *calls]))
-            yield replace(message, content=content, tool_calls=())
-        if results:
-            yield Message("user", "\n".join(results))
+    def _calls_text(self, message: Message) -> str:
+        return self.format.calls.write([self._invocation(call) for call in message.tool_calls])
 
     def _entry(self, message: Message) -> dict[str, Any]:
         """Templates ask whether a key is there, so those with nothing to say are left out."""
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
+        traits, content, thought = self.traits, message.content, message.reasoning
+        entry: dict[str, Any] = {"role": message.role, "content": content}
+        entry |= self.shield.data(dict(message.languages))
         if message.name:
             entry["name"] = message.name
         if message.role == "tool":
             entry["tool_call_id"] = self._id(message.tool_call_id)
         if message.tool_calls:
-            entry["content"] = message.content or self.traits.empty_content
+            if thought and not traits.thought_and_text:  # it has one place for the two
+                content, thought = "", "\n\n".join(filter(None, [thought, content]))
+            entry["content"] = (traits.text_and_calls and content) or traits.no_text
             entry["tool_calls"] = [self._call(call) for call in message.tool_calls]
-        if message.reasoning and not self.traits.format.own_tags:
-            entry["reasoning_content"] = message.reasoning
-        elif message.reasoning and message.tool_calls:
-            # Harmony has one place for what comes before a call, and refuses to be given two.
-            entry["thinking"] = "\n\n".join(filter(None, [message.reasoning, message.content]))
-            entry["content"] = ""
+        if thought or (traits.needs_thought and message.role == "assistant"):
+            return traits.with_thought(entry, thought)
         return entry
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        function = self._function(call)
-        if not self.traits.object_arguments:
-            function["arguments"] = _dumps(function["arguments"])
-        return {"id": self._id(call.id), "type": "function", "function": function}
+        name, arguments, id = self._invocation(call)
+        given = arguments if self.traits.object_arguments else _dumps(arguments)
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": given}}
 
-    def _function(self, call: ToolCall) -> dict[str, Any]:
-        try:
-            arguments = orjson.loads(call.arguments.strip() or "{}")
-        except orjson.JSONDecodeError:
-            arguments = None
-        if not isinstance(arguments, dict):
-            problem = (
-                f"the arguments of the call to {call.name!r} in messages must be a JSON object"
-            )
-            raise ChatError(problem, "messages")
-        check_depth(arguments, "messages")
-        return {"name": self.shield.text(call.name), "arguments": self.shield.data(arguments)}
+    def _invocation(self, call: ToolCall) -> Invocation:
+        arguments = self.shield.data(arguments_of(call))
+        return Invocation(self.shield.text(call.name), arguments, self._id(call.id))
 
     def _id(self, call_id: str) -> str:
-        if self.traits.format.short_ids and not (len(call_id) == 9 and call_id.isalnum()):
+        if self.traits.short_ids and not (len(call_id) == 9 and call_id.isalnum()):
             return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
         return self.shield.text(call_id)
 
@@ -135,56 +121,12 @@ def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _with_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
-    """Some templates name the tool in its result, where clients give only the call's id."""
-    names: dict[str, str] = {}
+def _with_named_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """Kimi's templates write only a call's id, which must therefore name the tool."""
+    ids: dict[str, str] = {}
+    numbers = count()
     for message in messages:
-        names.update((call.id, call.name) for call in message.tool_calls)
-        if message.role == "tool" and not message.name:
-            message = replace(message, name=names.get(message.tool_call_id, ""))
-        yield message
-
-
-def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
-    if messages and messages[0].role == "system":
-        return [replace(messages[0], content=f"{messages[0].content}\n\n{text}"), *messages[1:]]
-    return [Message("system", text), *messages]
-
-
-def _with_system_text_joined(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
-    """System text stays in its place: moved to the top, it would spoil the cached prefix."""
-    groups: list[list[Message]] = []
-    for message in messages:
-        last = groups[-1] if groups else None
-        if message.role == "system" and last and last[0].role != "assistant":
-            last.append(message)
-        elif message.role == "system" and (last or not keep_first):
-            groups.append([Message("user"), message])
-        elif (
-            message.role == "user" and last and (last[0].role, last[-1].role) == ("user", "system")
-        ):
-            last.append(message)
-        else:
-            groups.append([message])
-    return [
-        replace(group[0], content="\n\n".join(m.content for m in group if m.content))
-        for group in groups
-    ]
-
-
-def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
-    """Rewrites parallel calls as a series, each followed by its result."""
-    waiting: dict[str, list[Message]] = {}
-    for message in messages:
-        if message.role != "tool":
-            yield from (asked for group in waiting.values() for asked in group)
-            waiting = {}
-        if len(message.tool_calls) > 1:
-            for position, call in enumerate(message.tool_calls):
-                base = Message("assistant") if position else message
-                waiting.setdefault(call.id, []).append(replace(base, tool_calls=(call,)))
-            continue
-        if group := waiting.get(message.tool_call_id):
-            yield group.pop(0)
-        yield message
-    yield from (asked for group in waiting.values() for asked in group)
+        calls = [replace(c, id=f"functions.{c.name}:{next(numbers)}") for c in message.tool_calls]
+        ids.update((old.id, new.id) for old, new in zip(message.tool_calls, calls, strict=True))
+        id = ids.get(message.tool_call_id, message.tool_call_id)
+        yield replace(message, tool_calls=tuple(calls), tool_call_id=id)

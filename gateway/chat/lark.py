@@ -6,7 +6,7 @@ lexeme. And no regular expression matches a special token, so those are named by
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from gateway.chat.shield import Shield
 from protocol.model import SpecialToken
@@ -14,10 +14,12 @@ from protocol.model import SpecialToken
 GAP = "GAP?"
 CHARACTERS_PER_TOKEN = 4  # for a budget that has to be counted in characters
 
-_TERMINALS = ("GAP: /[ \\t\\n]{1,4}/", "TEXT: /(?s:.*)/")
+MAX_TRACKED = 64  # members of an object; a rule's parameter has so many bits
+
+_TERMINALS = ("GAP: /[ \\t\\n]{1,4}/", "INDENT: /[ \\t\\n]{1,16}/", "TEXT: /(?s:.*)/")
 # JSON is cut into the lexemes that a schema's grammar has, so that the two can be alternatives.
-# A space between two words is no gap: it stays as it is.
-_LEXEMES = re.compile(r'\s+|"\w[^"\s]*"|[{}:,]|(?:[^\s{}:,]|\b \b)+')
+# A space between two words is no gap: it stays as it is. A marker is a lexeme of its own.
+_LEXEMES = re.compile(r'\s+|"\w[^"\s]*"|[{}:,]|<[^\s<>]+>|\S(?:[^\s{}:,<]|\b \b)*')
 
 
 class Lark:
@@ -61,37 +63,79 @@ class Lark:
     def text(self) -> str:
         return f"{self._ordinary_tokens()} TEXT?"
 
-    def until(self, marker: str) -> str:
-        """Free text and then `marker`. The parser sees only spellings, so a model that spells out
-        a special token has written that marker too."""
-        ways = [self.rule(f"TEXT {quote(marker)}", "lazy")]
+    def until(self, marker: str, text: str = "") -> str:
+        """Free text, or the lexeme `text`, and then `marker`. The parser sees only spellings, so a
+        model that spells out a special token has written that marker too."""
+        body = self._without(marker, text) if text else "TEXT"
+        ways = [self.rule(f"{body} {quote(marker)}", "lazy")]
         first, *others = self._pieces(marker)
         if isinstance(first, SpecialToken):
-            ways.append(f"TEXT? {self.literal(marker)}")
+            ways.append(f"{body if text else 'TEXT?'} {self.literal(marker)}")
         elif others:
-            lead = self.lexeme(f"TEXT {quote(first)}")
+            lead = self.lexeme(f"{body} {quote(first)}")
             ways.append(f"{lead} {self.literal(marker[len(first) :])}")
-        return self.rule(f"{self._ordinary_tokens()} {either(ways)}")
+        return self.rule(f"{'' if text else self._ordinary_tokens()} {either(ways)}")
 
-    def within(self, budget: int, marker: str) -> str:
-        """As `until`, with the marker forced after `budget` tokens. Negative means no limit."""
-        if budget < 0:
-            return self.until(marker)
+    def within(self, budget: int, endings: Mapping[str, str], message: str) -> str:
+        """Free text, and one of `endings` with the rule that follows it. After `budget` tokens,
+        `message` and the first ending are forced."""
+        close = next(iter(endings))
         if budget == 0:
-            return self.literal(marker)
-        if isinstance(self._pieces(marker)[0], str):
+            return f"{self.literal(close)} {endings[close]}"
+        if isinstance(self._pieces(close)[0], str):
             # At its max_tokens a lexeme just ends, so one that includes the marker would lose it.
             most = budget * CHARACTERS_PER_TOKEN
-            return self.rule(f"/(?s:.{{0,{most}}})/ {quote(marker)}", "lazy")
-        unmarked = self.lexeme(f"TEXT & ~(TEXT {quote(marker)} TEXT)")
-        text = self.rule(unmarked, f"max_tokens={budget}")
-        return f"{text}? {self.literal(marker)}"
+            ways = [
+                self.rule(f"/(?s:.{{0,{max(most - len(marker), 0)}}})/ {quote(marker)}", "lazy")
+                + f" {rest}"
+                for marker, rest in endings.items()
+            ]
+            spent = self.lexeme(f"/(?s:.{{{most}}})/")
+        else:
+            # A lexeme at its limit is dropped while another goes on, and ends if it is the last.
+            unmarked = self._without(close, "TEXT")
+            spent = self.rule(unmarked, f"max_tokens={budget}")
+            early = f"{self.rule(unmarked, f'max_tokens={budget - 1}')}?" if budget > 1 else ""
+            ways = [
+                f"{early} {self.literal(marker)} {rest}"
+                for marker, rest in endings.items()
+                if not isinstance(self._pieces(marker)[0], str)
+            ]
+        forced = f"{quote(message) if message else ''} {self.literal(close)} {endings[close]}"
+        return either([*ways, f"{spent} {forced}"])
+
+    def any_order(
+        self, required: Sequence[str], optional: Sequence[str], other: str, separator: str
+    ) -> str:
+        """Each of `required` once, each of `optional` at most once, and any number of `other`."""
+        members = [self.rule(member) for member in (*required, *optional)]
+        members, repeated = members[:MAX_TRACKED], members[MAX_TRACKED:]
+        repeated += [self.rule(other)] if other else []
+        rest, new = self.declare((*members, len(required), *repeated, separator))
+        if not members:
+            member = either(repeated)
+            return f"({member} ({separator} {member})*)?" if repeated else ""
+        if new:  # its parameter has a bit for each member that has been written
+            needed = min(len(required), MAX_TRACKED)
+            ways = [f'"" %if is_ones([0:{needed}])' if needed else '""']
+            ways += [f"{separator} {member} {rest}::_" for member in repeated]
+            ways += [
+                f"{separator} {member} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                for bit, member in enumerate(members)
+            ]
+            self.define(f"{rest}::_", " | ".join(ways))
+        firsts = [f"{member} {rest}::{1 << bit:#x}" for bit, member in enumerate(members)]
+        firsts += [f"{member} {rest}::0x0" for member in repeated]
+        return self.rule(" | ".join(firsts)) + ("" if required else "?")
 
     def leading(self, marker: str) -> str:
         """`marker` at the start of a reply that could otherwise be free text."""
         return either(
             [self.rule(f"{GAP} {quote(marker)}", "lazy"), f"{GAP} {self.literal(marker)}"]
         )
+
+    def _without(self, marker: str, text: str) -> str:
+        return self.lexeme(f"({text}) & ~(TEXT {quote(marker)} TEXT)")
 
     def _ordinary_tokens(self) -> str:
         """Lets free text have those tokens, such as HTML tags, that are special only in name."""
@@ -116,7 +160,13 @@ def quote(text: str) -> str:
 
 def spelled(text: str) -> str:
     """As `Lark.literal` with no special tokens, and so fit for use inside a lexeme."""
-    return " ".join(GAP if word.isspace() else quote(word) for word in _LEXEMES.findall(text))
+    return " ".join(map(_lexeme, _LEXEMES.findall(text)))
+
+
+def _lexeme(word: str) -> str:
+    if not word.isspace():
+        return quote(word)
+    return GAP if len(word) <= 2 else "INDENT?"
 
 
 def either(ways: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, 
 class Output:
     def __init__(self, reasoning_format: ReasoningFormat, expect_calls: bool) -> None:
         self._events: list[ChatEvent] = []
-        self._calls = 0
+        self.n_calls = 0
         self._inline = reasoning_format in ("none", "deepseek-legacy")
         self._extract = reasoning_format != "none"
         self._expect_calls = expect_calls
@@ -38,11 +38,12 @@ class Output:
 
     def start_call(self, name: str) -> None:
         self._text.drop()
-        self._events.append(CallStart(self._calls, f"call_{secrets.token_hex(12)}", name))
-        self._calls += 1
+        self._thought.drop()
+        self._events.append(CallStart(self.n_calls, f"call_{secrets.token_hex(12)}", name))
+        self.n_calls += 1
 
     def arguments(self, text: str) -> None:
-        self._events.append(CallArguments(self._calls - 1, text))
+        self._events.append(CallArguments(self.n_calls - 1, text))
 
     def close(self) -> None:
         self._thought.flush()  # of a thought cut short, which the client may send back to continue

@@ -3,8 +3,10 @@
 from gateway.chat.conversation import ReasoningFormat
 from gateway.chat.cursor import Cursor
 from gateway.chat.events import ChatEvent, Text
+from gateway.chat.formats.format import Format
+from gateway.chat.formats.reader import Reader
 from gateway.chat.output import Output
-from gateway.chat.reply import Format, Reply
+from gateway.chat.reply import Reply
 
 
 class Parser:
@@ -23,7 +25,7 @@ class FormatParser(Parser):
     def __init__(self, format: Format, reply: Reply, reasoning_format: ReasoningFormat) -> None:
         self._cursor = Cursor()
         self._output = Output(reasoning_format, expect_calls=bool(reply.tools))
-        self._reader = format.read(self._cursor, reply, self._output)
+        self._reader = Reader(format, reply, self._cursor, self._output).read()
 
     def feed(self, text: str) -> list[ChatEvent]:
         self._cursor.extend(text)

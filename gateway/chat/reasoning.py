@@ -1,14 +1,16 @@
 """The tags between which models think, and where in a reply the prompt leaves off."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ThoughtState(Enum):
     START = auto()  # the model may open a thought
     OPENED = auto()  # the template has opened one
     THINKING = auto()  # the client has begun one
+    CLOSED = auto()  # there is no thought to come, and the answer is yet to begin
     ANSWERING = auto()
 
 
@@ -18,27 +20,13 @@ class Tags:
     close: str
     after_open: str = ""
     after_close: str = ""
-    before_answer: str = ""
+    variants: tuple[tuple[str, str], ...] = ()  # the tags of other efforts
+    recurs: bool = False  # whether the tags are markup in the middle of an answer too
 
-    def stage_after(self, prompt: str) -> ThoughtState:
-        ending = prompt.rstrip()
-        if ending.endswith(self.open):
-            return ThoughtState.OPENED
-        # Where an answer has a header of its own, a closed message is no sign that one has begun.
-        closed = ending.endswith(self.close) and not self.before_answer
-        return ThoughtState.ANSWERING if closed else ThoughtState.START
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.open, *(opening for opening, _ in self.variants))
 
-
-TAGS = (
-    Tags("<think>", "</think>", "\n", "\n\n"),
-    Tags("[THINK]", "[/THINK]"),
-    Tags("<|channel>thought", "<channel|>", "\n"),
-    Tags("<seed:think>", "</seed:think>"),
-)
-
-
-def find_tags(source: str, spellings: Collection[str]) -> Tags | None:
-    """The tags that a template mentions, or else those that its vocabulary has tokens for."""
-    mentioned = [tags for tags in TAGS if tags.open in source or tags.close in source]
-    known = [tags for tags in TAGS if tags.close in spellings]
-    return next(iter(mentioned + known), None)
+    @property
+    def closings(self) -> tuple[str, ...]:
+        return (self.close, *(closing for _, closing in self.variants))

@@ -15,6 +15,8 @@ MAX_VALUES = 2**17
 # Allowed once between tokens. Left unbounded, a small model indents until its limit.
 WHITESPACE = r" |\n[ \t]{0,32}"
 
+# Without the second, a model that begins "\u00" for an accent must end it as a control character.
+_OPTIONS = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
 _DEFINITIONS = "#/$defs/"
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _HOLD_A_MAP = ("properties", "patternProperties")
@@ -46,7 +48,7 @@ class Schema:
         body: dict[str, Any] = dict(node) if isinstance(node, dict) else {"allOf": [node]}
         if '"$ref"' in json.dumps(body):
             body["$defs"] = self.definitions
-        return body | {"x-guidance": {"whitespace_pattern": WHITESPACE}}
+        return body | {"x-guidance": _OPTIONS}
 
 
 def close(relaxed: Node) -> Schema:

@@ -16,7 +16,7 @@ from jinja2.visitor import NodeTransformer
 
 from gateway.builtin_templates import LAYOUTS
 from gateway.chat import leniency
-from gateway.chat.errors import ChatError
+from gateway.chat.errors import ChatError, TemplateRefusal
 from gateway.http.lanes import stop_if_abandoned
 
 MAX_PROMPT_CHARACTERS = 32 * 2**20
@@ -52,8 +52,13 @@ class Template:
                 _check_size(size)
                 parts.append(part)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ChatError(f"the chat template failed: {error}", "messages") from error
+            kind = ChatError if isinstance(error, _OverLimit) else TemplateRefusal
+            raise kind(f"the chat template failed: {error}", "messages") from error
         return "".join(parts)
+
+
+class _OverLimit(TemplateError):
+    pass
 
 
 class _Meter:
@@ -64,7 +69,7 @@ class _Meter:
         stop_if_abandoned()
         self._steps += steps
         if self._steps > MAX_STEPS:
-            raise TemplateError(f"it takes more than {MAX_STEPS} steps")
+            raise _OverLimit(f"it takes more than {MAX_STEPS} steps")
 
     def charge_each(self, numbers: range) -> Iterator[int]:
         for number in numbers:
@@ -74,7 +79,7 @@ class _Meter:
 
 def _check_size(size: int) -> None:
     if size > MAX_PROMPT_CHARACTERS:
-        raise TemplateError(f"it makes more than {MAX_PROMPT_CHARACTERS} characters")
+        raise _OverLimit(f"it makes more than {MAX_PROMPT_CHARACTERS} characters")
 
 
 @pass_context

@@ -40,6 +40,8 @@ def conversation_for(served: Served, **given: Any) -> Conversation:
         "thinking": None if own.thinking is Thinking.AUTO else own.thinking is Thinking.ON,
         "reasoning_effort": "" if own.reasoning_effort == "default" else own.reasoning_effort,
         "reasoning_budget": own.reasoning_budget,
+        "reasoning_budget_message": own.reasoning_budget_message,
+        "keep_reasoning": own.reasoning_preserve,
     }
     given["template_kwargs"] = (own.template_kwargs or {}) | (given.get("template_kwargs") or {})
     return Conversation(

@@ -1,6 +1,6 @@
 """The ways in which models write a call's arguments. Each is read into JSON text."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from gateway.chat.cursor import Cursor, Reading, Sink
 from gateway.chat.lark import Lark
@@ -8,8 +8,11 @@ from gateway.chat.parameters import Parameters
 
 
 class Arguments(Protocol):
-    def example(self, key: str, value: str) -> str:
-        """How a single string argument is written."""
+    @property
+    def markers(self) -> str:
+        """Text that spells every special token which arguments can hold."""
+
+    def write(self, arguments: dict[str, Any]) -> str: ...
 
     def rule(self, lark: Lark, parameters: Parameters) -> str: ...
 

@@ -1,43 +1,64 @@
-"""Gemma's arguments: like JSON, with bare keys in sorted order and raw strings between tokens."""
+"""Gemma's arguments: like JSON, with bare keys, and raw strings between tokens."""
 
 import json
 import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from gateway.chat.arguments.plain import JsonReader, escaped
+from gateway.chat.arguments.python import python_constants
+from gateway.chat.arguments.raw import raw_string
+from gateway.chat.arguments.values import Values
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
 from gateway.chat.lark import Lark, either, quote
 from gateway.chat.parameters import Parameters
 from gateway.chat.schema import Node
 
 _QUOTE = '<|"|>'
+_KEY_QUOTES = (_QUOTE, '"', "'")  # the template writes none, but the models sometimes do
 _KEY_CHARACTER = "[^:,{}<\\n]"
 _KEY = re.compile(f"{_KEY_CHARACTER}*")
 
 
 class GemmaArguments:
-    def example(self, key: str, value: str) -> str:
-        return f"{{{key}:{_QUOTE}{value}{_QUOTE}}}"
+    markers = _QUOTE
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        return _written(arguments)
 
     def rule(self, lark: Lark, parameters: Parameters) -> str:
-        return _Rules(lark, parameters).object(parameters.schema.root)
+        return _GemmaValues(lark, parameters).value(parameters.schema.root)
 
     def read(self, cursor: Cursor, parameters: Parameters, emit: Sink) -> Reading[None]:
-        return _Reader(cursor, emit).read()
+        return _GemmaReader(cursor, emit).read()
 
 
-class _Reader(JsonReader):
-    quote = _QUOTE
+def _written(value: Any) -> str:
+    match value:
+        case str():
+            return _QUOTE + value + _QUOTE
+        case dict():
+            return f"{{{','.join(f'{key}:{_written(item)}' for key, item in value.items())}}}"
+        case list():
+            return f"[{','.join(map(_written, value))}]"
+    return json.dumps(value)
+
+
+class _GemmaReader(JsonReader):
+    quotes = (_QUOTE,)
 
     def key(self) -> Reading[None]:
-        self.emit('"')
-        yield from self.cursor.run(_KEY, self._emit_escaped)
-        yield from self.cursor.require(":")
-        self.emit('":')
+        if mark := (yield from self.cursor.accept(*_KEY_QUOTES)):
+            yield from self.string(mark)
+        else:
+            self.emit('"')
+            yield from self.cursor.run(_KEY, self._emit_escaped)
+            self.emit('"')
+        self.emit((yield from self.cursor.require(":")))
 
-    def string(self) -> Reading[None]:
+    def string(self, mark: str) -> Reading[None]:
         self.emit('"')
-        if not (yield from self.cursor.until(_QUOTE, self._emit_escaped)):
+        if not (yield from self.cursor.until(mark, self._emit_escaped)):
             raise Mismatch
         self.emit('"')
 
@@ -45,59 +66,29 @@ class _Reader(JsonReader):
         self.emit(escaped(text))
 
 
-class _Rules:
-    def __init__(self, lark: Lark, parameters: Parameters) -> None:
-        self._lark = lark
-        self._parameters = parameters
+class _GemmaValues(Values):
+    def key(self, key: str) -> str:
+        mark = self.lark.literal(_QUOTE)
+        quoted = [quote(f'"{key}"'), quote(f"'{key}'"), f"{mark} {quote(key)} {mark}"]
+        return either([quote(key), *quoted] if _KEY.fullmatch(key) else quoted)
 
-    def object(self, node: Node) -> str:
-        shape = self._parameters.shape(node)
-        # From the last property back: what may follow once one is written, and while none is.
-        after_one = after_none = ""
-        if self._parameters.kind(shape.others).types:
-            unnamed = "".join(f" & ~{quote(key)}" for key in shape.properties)
-            any_key = self._lark.lexeme(f"/{_KEY_CHARACTER}+/{unnamed}")
-            member = f'{any_key} ":" {self._value(shape.others)}'
-            after_one = self._lark.rule(f'("," {member})*')
-            after_none = f"({member} {after_one})?"
-        for key in sorted(shape.properties, key=str.lower, reverse=True):
-            member = f'{quote(key)} ":" {self._value(shape.properties[key])}'
-            first = f"{member} {after_one}"
-            optional = key not in shape.required
-            after_none = self._lark.rule(either([first, after_none or '""']) if optional else first)
-            after_one = self._lark.rule(f'("," {member}){"?" if optional else ""} {after_one}')
-        return f'"{{" {after_none} "}}"'
+    def other_key(self, named: Collection[str]) -> str:
+        def unnamed(pattern: str, mark: str) -> str:
+            others = "".join(f" & ~{quote(mark + key + mark)}" for key in named)
+            return self.lark.lexeme(f"/{pattern}/{others}")
 
-    def _value(self, node: Node) -> str:
-        name, new = self._lark.declare((self._parameters, json.dumps(node)))
-        if new:
-            types = sorted(self._parameters.kind(node).types)
-            self._lark.define(name, either(self._typed(node, each) for each in types))
-        return name
+        mark = self.lark.literal(_QUOTE)
+        bare = unnamed(f"[^:,{{}}<\\s\"']{_KEY_CHARACTER}*", "")
+        inner = unnamed("[^<\\n]+", "")
+        return either([bare, unnamed('"[^"\\n]*"', '"'), f"{mark} {inner} {mark}"])
 
-    def _typed(self, node: Node, name: str) -> str:
-        match name:
-            case "object":
-                return self.object(node)
-            case "array":
-                return self._array(node)
-            case "string":
-                mark = self._lark.literal(_QUOTE)
-                if strings := self._parameters.kind(node).strings:
-                    return f"{mark} {either(map(quote, sorted(strings)))} {mark}"
-                return f"{mark} {self._lark.until(_QUOTE)}"
-            case "null":
-                return '"null" | "None"'
-            case _:
-                scalar: dict[str, Any] = {"allOf": [node], "type": name}
-                return self._lark.rule(self._parameters.schema.expression(scalar))
+    def intricate(self, node: Node, name: str) -> str:
+        return ""
 
-    def _array(self, node: Node) -> str:
-        parts = list(self._parameters.schema.parts(node))
-        items = [item for part in parts for item in part.get("prefixItems", ())]
-        items += [part["items"] for part in parts if "items" in part]
-        schema: Node = {"anyOf": items} if items else True
-        if not self._parameters.kind(schema).types:
-            return '"[" "]"'
-        item = self._value(schema)
-        return f'"[" ({item} ("," {item})*)? "]"'
+    def scalars(self, node: Node, types: list[str]) -> Iterator[str]:
+        if others := [name for name in types if name != "string"]:
+            yield self.compiled(node, others)
+            yield from python_constants({"null"} & set(others))
+        if "string" in types:
+            text = raw_string(self.lark, self.parameters, node)
+            yield f"{self.lark.literal(_QUOTE)} {self.lark.until(_QUOTE, text)}"

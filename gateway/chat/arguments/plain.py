@@ -2,7 +2,9 @@
 
 import json
 import re
+from typing import Any
 
+from gateway.chat.arguments.values import Values
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
 from gateway.chat.lark import Lark
 from gateway.chat.parameters import Parameters
@@ -14,22 +16,24 @@ PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR_CHARACTERS = re.compile(r"[-+.0-9A-Za-z]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _UNESCAPED = re.compile(r'[^"\\\x00-\x1f]*')
-_HEX_DIGITS = "0123456789abcdefABCDEF"
+HEX_DIGITS = "0123456789abcdefABCDEF"
 
 
 class JsonArguments:
-    def example(self, key: str, value: str) -> str:
-        return json.dumps({key: value})
+    markers = ""
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        return json.dumps(arguments, ensure_ascii=False)
 
     def rule(self, lark: Lark, parameters: Parameters) -> str:
-        return lark.rule(parameters.schema.expression(parameters.schema.root))
+        return Values(lark, parameters).value(parameters.schema.root)
 
     def read(self, cursor: Cursor, parameters: Parameters, emit: Sink) -> Reading[None]:
         return JsonReader(cursor, emit).read()
 
 
 class JsonReader:
-    quote = '"'
+    quotes: tuple[str, ...] = ('"',)
 
     def __init__(self, cursor: Cursor, emit: Sink) -> None:
         self.cursor = cursor
@@ -40,12 +44,11 @@ class JsonReader:
         yield from self._members("{", "}", depth=0)
 
     def key(self) -> Reading[None]:
-        yield from self.cursor.require('"')
-        yield from self.string()
+        yield from self.string((yield from self.cursor.require(*self.quotes)))
         yield from self._space()
         self.emit((yield from self.cursor.require(":")))
 
-    def string(self) -> Reading[None]:
+    def string(self, mark: str) -> Reading[None]:
         """From just after the opening quote."""
         self.emit('"')
         while True:
@@ -55,19 +58,19 @@ class JsonReader:
                 return
             escape = yield from self.cursor.require(*'"\\/bfnrtu')
             for _ in range(4 if escape == "u" else 0):
-                escape += yield from self.cursor.require(*_HEX_DIGITS)
+                escape += yield from self.cursor.require(*HEX_DIGITS)
             self.emit("\\" + escape)
 
-    def _value(self, depth: int) -> Reading[None]:
-        match (yield from self.cursor.accept("{", "[", self.quote)):
+    def value(self, depth: int) -> Reading[None]:
+        match (yield from self.cursor.accept("{", "[", *self.quotes)):
             case "{":
                 yield from self._members("{", "}", depth + 1)
             case "[":
                 yield from self._members("[", "]", depth + 1)
             case None:
                 yield from self._scalar()
-            case _:
-                yield from self.string()
+            case mark:
+                yield from self.string(mark)
 
     def _members(self, opening: str, closing: str, depth: int) -> Reading[None]:
         if depth > MAX_NESTING:
@@ -79,7 +82,7 @@ class JsonReader:
             if opening == "{":
                 yield from self.key()
                 yield from self._space()
-            yield from self._value(depth)
+            yield from self.value(depth)
             yield from self._space()
             if (delimiter := (yield from self.cursor.require(",", closing))) == ",":
                 self.emit(",")

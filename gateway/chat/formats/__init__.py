@@ -1,1 +1,1 @@
-"""How each family of models writes tool calls."""
+"""How each family of models lays out a reply: its thought, its text and its calls."""

@@ -1,83 +1,148 @@
-"""The known formats. A template has the first in which it writes a sample call."""
+"""The formats that cannot be derived from a template. Each is known by signs in its source."""
 
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 
-from gateway.chat.arguments.gemma import GemmaArguments
+from gateway.chat.arguments.nested import PREFIX, NestedArguments
 from gateway.chat.arguments.plain import JsonArguments
+from gateway.chat.arguments.python import PythonArguments
 from gateway.chat.arguments.tagged import TaggedArguments
-from gateway.chat.formats.harmony import Harmony
-from gateway.chat.formats.marked import Blank, Marked, Maybe
-from gateway.chat.reply import Format
+from gateway.chat.formats.format import CallSyntax, Format, Sections
+from gateway.chat.parameters import TYPES
+from gateway.chat.pattern import Blank, maybe, one_of
+from gateway.chat.reasoning import Tags
 
-_NAME, _ID = Blank.NAME, Blank.ID
+_NAME, _ID, _INDEX = Blank.NAME, Blank.ID, Blank.INDEX
 _JSON = JsonArguments()
+_NAMED = ('{"name": "', _NAME, '", "arguments": ')
 
-_HERMES = Marked(
-    "hermes",
-    opener="<tool_call>",
-    head=('\n{"name": "', _NAME, '", "arguments": '),
-    arguments=_JSON,
-    tail=("}\n</tool_call>",),
-)
-_DEEPSEEK_V3 = Marked(
-    "deepseek-v3.1",
-    opener="<｜tool▁calls▁begin｜>",
-    head=("<｜tool▁call▁begin｜>", _NAME, "<｜tool▁sep｜>"),
-    arguments=_JSON,
-    tail=("<｜tool▁call▁end｜>",),
-    closer="<｜tool▁calls▁end｜>",
-)
-_DSML = Marked(
-    "deepseek-v3.2",
-    opener="<｜DSML｜function_calls>",
-    head=('\n<｜DSML｜invoke name="', _NAME, '">'),
-    arguments=TaggedArguments(
-        before_key='<｜DSML｜parameter name="',
-        after_key='"',
-        before_string=' string="true">',
-        before_json=' string="false">',
-        after_value="</｜DSML｜parameter>",
-        end="</｜DSML｜invoke>",
-    ),
-    closer="\n</｜DSML｜function_calls>",
-)
 
-FORMATS: tuple[Format, ...] = (
-    _HERMES,
-    Marked(
-        "qwen-xml",
-        opener="<tool_call>",
-        head=("\n<function=", _NAME, ">"),
-        arguments=TaggedArguments(
-            before_key="<parameter=",
-            after_key=">",
-            padding="\n",
-            after_value="</parameter>",
-            end="</function>",
+def _harmony(name: str, gap: str) -> Format:
+    """`gap` is what the tokenizer puts after each special token."""
+    analysis, commentary, final = (
+        f"<|channel|>{gap}{channel}" for channel in ("analysis", "commentary", "final")
+    )
+    message, start = f"<|message|>{gap}", f"<|start|>{gap}assistant"
+    stray = (commentary, maybe(" to=assistant"))
+    content_type = one_of((" <|constrain|> ", _ID), (Blank.SPACE, _ID), ())
+    channel, recipient = one_of((commentary,), (analysis,)), (" to=functions.", _NAME)
+    return Format(
+        name,
+        CallSyntax(
+            opener="",
+            head=(one_of((*recipient, channel), (channel, *recipient)), content_type, message),
+            arguments=_JSON,
+            separator=f"<|end|>{start}",
         ),
-        tail=("\n</tool_call>",),
-    ),
-    Marked(
-        "glm",
-        opener="<tool_call>",
-        head=(_NAME,),
-        arguments=TaggedArguments(
-            before_key="<arg_key>",
-            after_key="</arg_key>",
-            before_string="\n<arg_value>",
-            before_json="\n<arg_value>",
-            after_value="</arg_value>",
-            end="</tool_call>",
+        Tags("<|channel|>analysis<|message|>", "<|end|>"),
+        Sections(
+            "<|channel|>final<|message|>",
+            "<|end|>",
+            next=start,
+            text_header=(
+                one_of((final, content_type), (*stray, final, content_type), (commentary,)),
+                message,
+            ),
+            thought_header=(one_of((analysis,), (*stray, analysis)), message),
         ),
+    )
+
+
+_MUSE = Format(
+    "muse",
+    CallSyntax(
+        opener="",
+        head=(" to=", _NAME, '<|message|><atem:function_calls>\n<atem:invoke name="', _NAME, '">'),
+        arguments=TaggedArguments(
+            '<atem:parameter name="', '">', "</atem:parameter>", "</atem:invoke>"
+        ),
+        tail=("\n</atem:function_calls>",),
+        separator="<|eom|><|start|>assistant",
+        text_after=True,
     ),
-    Marked(
-        "llama-3",
-        follows="<|end_header_id|>",
+    Tags(" to=self<|message|>", "<|eom|>"),
+    Sections(
+        " to=user<|message|>",
+        "<|eom|>",
+        next="<|start|>assistant",
+        text_header=(one_of((" to=user",), (" to=commentary",), ()), "<|message|>"),
+    ),
+)
+_INKLING = Format(
+    "inkling",
+    CallSyntax(
+        opener="",
+        head=(maybe(_NAME), '<|content_invoke_tool_json|>{ "name": "', _NAME, '", "args": '),
+        arguments=_JSON,
+        tail=("}<|end_message|>",),
+        separator="<|message_model|>",
+    ),
+    Tags("<|content_thinking|>", "<|end_message|>"),
+    Sections("<|content_text|>", "<|end_message|>", next="<|message_model|>"),
+)
+_SOLAR = Format(
+    "solar",
+    CallSyntax(
+        opener="<|tool_calls|>",
+        head=("<|tool_call:begin|>", _ID, "<|tool_call:name|>", _NAME, "<|tool_call:args|>"),
+        arguments=_JSON,
+        tail=("<|tool_call:end|>",),
+        one_opener=True,
+    ),
+    Tags("<|think|>", "<|end|>"),
+    Sections("<|content|>", "<|end|>", next="<|begin|>assistant"),
+)
+_KIMI_K3 = Format(
+    "kimi-k3",
+    CallSyntax(
+        opener="<|open|>tools<|sep|>",
+        head=('<|open|>call tool="', _NAME, '" index="', _INDEX, '"<|sep|>'),
+        arguments=TaggedArguments(
+            '<|open|>argument key="',
+            '"',
+            "<|close|>argument<|sep|>",
+            "<|close|>call<|sep|>",
+            before_string=' type="string"<|sep|>',
+            before_others=tuple(f' type="{name}"<|sep|>' for name in sorted(TYPES - {"string"})),
+        ),
+        closer="<|close|>tools<|sep|>",
+    ),
+    Tags("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    Sections("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
+    trailer="<|close|>message<|sep|>",
+)
+_KIMI_K2 = Format(
+    "kimi-k2",
+    CallSyntax(
+        opener="<|tool_calls_section_begin|>",
+        head=("<|tool_call_begin|>functions.", _NAME, ":", _INDEX, "<|tool_call_argument_begin|>"),
+        arguments=_JSON,
+        tail=("<|tool_call_end|>",),
+        closer="<|tool_calls_section_end|>",
+    ),
+    named_ids=True,
+)
+_MINIMAX_M3 = Format(
+    "minimax-m3",
+    CallSyntax(
+        opener=f"{PREFIX}<tool_call>",
+        head=(f'\n{PREFIX}<invoke name="', _NAME, '">'),
+        arguments=NestedArguments(),
+        closer=f"\n{PREFIX}</tool_call>",
+    ),
+)
+_FUNCTIONARY = Format(
+    "functionary-3.2",
+    CallSyntax(opener="", head=(maybe(">>>"), _NAME, "\n"), arguments=_JSON),
+    sections=Sections("all\n", text_header=("all", Blank.LINE_BREAK)),
+)
+_LLAMA_3 = Format(
+    "llama-3",
+    CallSyntax(
         opener="",
         head=(
-            Maybe("<|python_tag|>"),
+            maybe("<|python_tag|>"),
             "{",
-            Maybe('"type": "function", '),
+            maybe('"type": "function", '),
             '"name": "',
             _NAME,
             '", "parameters": ',
@@ -85,45 +150,103 @@ FORMATS: tuple[Format, ...] = (
         arguments=_JSON,
         tail=("}",),
     ),
-    Marked(
-        "mistral-nemo",
-        opener="[TOOL_CALLS]",
-        list_opener=" [",
-        head=('{"name": "', _NAME, '", "arguments": '),
-        arguments=_JSON,
-        tail=(', "id": "', _ID, '"}'),
-        separator=", ",
-        closer="]",
-        short_ids=True,
-    ),
-    Marked(
-        "mistral-3.2",
-        opener="[TOOL_CALLS]",
-        head=(_NAME, "[CALL_ID]", _ID, "[ARGS]"),
-        arguments=_JSON,
-        short_ids=True,
-    ),
-    Marked("mistral", opener="[TOOL_CALLS]", head=(_NAME, "[ARGS]"), arguments=_JSON),
-    replace(
-        _DEEPSEEK_V3,
-        name="deepseek-r1",
+)
+_DEEPSEEK_R1 = Format(
+    "deepseek-r1",
+    CallSyntax(
+        opener="<｜tool▁calls▁begin｜>",
         head=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", _NAME, "\n```json\n"),
+        arguments=_JSON,
         tail=("\n```<｜tool▁call▁end｜>",),
+        separator="\n",
+        closer="<｜tool▁calls▁end｜>",
     ),
-    _DEEPSEEK_V3,
-    _DSML,
-    replace(
-        _DSML, name="deepseek-v4", opener="<｜DSML｜tool_calls>", closer="\n</｜DSML｜tool_calls>"
+)
+_GRANITE_3 = Format(
+    "granite-3",
+    CallSyntax("<|tool_call|>", _NAMED, _JSON, ("}",), list_opener="[", separator=", ", closer="]"),
+)
+_LFM_2 = Format(
+    "lfm-2",
+    CallSyntax(
+        opener="<|tool_call_start|>",
+        list_opener="[",
+        head=(_NAME,),
+        arguments=PythonArguments(),
+        separator=", ",
+        closer="]<|tool_call_end|>",
+        text_after=True,
     ),
-    Marked(
-        "gemma-4",
-        opener="<|tool_call>",
-        head=("call:", _NAME),
-        arguments=GemmaArguments(),
-        tail=("<tool_call|>",),
-    ),
-    Harmony(),
 )
 
-# For every other template. The system message teaches it, and history is rewritten in it.
-GENERIC = replace(_HERMES, name="generic")
+# For a template with no format of its own. The system message teaches it.
+GENERIC = Format(
+    "generic",
+    CallSyntax("<tool_call>", ("\n", *_NAMED), _JSON, ("}\n</tool_call>",), separator="\n"),
+)
+
+_Signed = tuple[tuple[str, ...], Format]
+
+# A sample turn does not show all that these allow.
+_BEFORE_DERIVING: tuple[_Signed, ...] = (
+    (("<|channel|>", "llm-jp"), _harmony("llm-jp", gap=" ")),
+    (("<|channel|>", "to=", "functions"), _harmony("harmony", gap="")),
+    (("<atem:function_calls>", "<|eom|>"), _MUSE),
+    (("<|content_invoke_tool_json|>",), _INKLING),
+    (("<|tool_call:begin|>",), _SOLAR),
+    (("<|open|>", "<|sep|>", "<|end_of_msg|>"), _KIMI_K3),
+    (("<|tool_call_argument_begin|>",), _KIMI_K2),
+    ((PREFIX,), _MINIMAX_M3),
+    ((">>>all",), _FUNCTIONARY),
+    (("<|start_header_id|>", '"parameters": ', "ipython", "Do not use variables"), _LLAMA_3),
+    (("<｜tool▁sep｜>", "```json"), _DEEPSEEK_R1),
+)
+# These templates list tools, and leave it to the client to write past calls.
+_AFTER_DERIVING: tuple[_Signed, ...] = (
+    (("<|tool_call|> followed by a JSON list",), _GRANITE_3),
+    (("List of tools: ", "<|im_start|>"), _LFM_2),
+)
+_TAGS = (
+    Tags("<think>", "</think>", "\n", "\n\n"),
+    Tags("[THINK]", "[/THINK]"),
+    Tags("<seed:think>", "</seed:think>"),
+    Tags("<|inner_prefix|>", "<|inner_suffix|>"),
+)
+_UNUSUAL_TAGS = (
+    Tags("<|channel>thought", "<channel|>", "\n", recurs=True),
+    Tags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "\n", "\n"),
+)
+# The system message asks for these, and past turns do not show them.
+_SECTIONS = {
+    "[BEGIN FINAL RESPONSE]": Sections("", "[END FINAL RESPONSE]", optional=True),
+    "<response></response>": Sections("<response>", "</response>", optional=True),
+}
+# Models spell these out although they have a token for them.
+SPELLED_ENDINGS = ("</assistant>", "<|role_end|>")
+
+
+def known_format(source: str) -> Format | None:
+    return _first(_BEFORE_DERIVING, source)
+
+
+def unwritten_format(source: str) -> Format | None:
+    return _first(_AFTER_DERIVING, source)
+
+
+def unusual_tags(source: str) -> Tags | None:
+    return next((tags for tags in _UNUSUAL_TAGS if tags.close in source), None)
+
+
+def usual_tags(source: str, spellings: Collection[str]) -> Tags | None:
+    """The tags that a template mentions, or else those that its vocabulary has tokens for."""
+    mentioned = [tags for tags in _TAGS if tags.open in source or tags.close in source]
+    known = [tags for tags in (*_TAGS, *_UNUSUAL_TAGS) if tags.close in spellings]
+    return next(iter(mentioned + known), None)
+
+
+def unusual_sections(source: str) -> Sections | None:
+    return next((sections for sign, sections in _SECTIONS.items() if sign in source), None)
+
+
+def _first(entries: Iterable[_Signed], source: str) -> Format | None:
+    return next((entry for signs, entry in entries if all(s in source for s in signs)), None)

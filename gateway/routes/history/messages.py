@@ -33,6 +33,7 @@ def as_messages(sent: Iterable[SentMessage], separator: str) -> tuple[Message, .
             tool_calls=tuple(map(_closed, message.calls)),
             tool_call_id=message.call_id,
             name=message.name,
+            languages=tuple(message.languages.items()),
         )
         for message in history
     )

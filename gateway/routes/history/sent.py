@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.chat.conversation import Role, ToolCall
+from gateway.chat.renderer import LANGUAGES
 from gateway.http.errors import invalid
 from gateway.routes.history.content import Said, content_of, is_compaction, outline, result_of
 from gateway.routes.history.part import HistoryPart, json_text
@@ -21,6 +22,7 @@ class SentMessage:
     name: str = ""
     failed: bool = False
     separator: str = ""  # between its parts, if not the dialect's own
+    languages: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
@@ -47,6 +49,7 @@ def read_message(role: Role, parts: Iterable[HistoryPart]) -> Iterator[SentMessa
                 (message.thoughts if role == "assistant" else message.content).append(thought)
         else:
             message.content += content_of([part])
+            message.languages |= {name: part.text(name) for name in LANGUAGES if part.get(name)}
     if not (divided and message.is_empty):
         yield message
 

@@ -34,6 +34,7 @@ class ChatBody(OpenAiBody, ToolFields):
             "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
         ),
     )
+    reasoning_budget_message: str | None = Field(None, max_length=4096)
     modalities: list[str] = Field(default_factory=list)
 
 
@@ -58,4 +59,5 @@ def read_conversation(body: ChatBody, served: Served) -> Conversation:
         thinking=False if no_effort else None,
         reasoning_effort=None if no_effort else body.reasoning_effort,
         reasoning_budget=body.reasoning_budget,
+        reasoning_budget_message=body.reasoning_budget_message,
     )

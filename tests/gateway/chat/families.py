@@ -1,46 +1,44 @@
-"""The templates whose formats are supported, and the calls that are tried on each."""
+"""The engine's templates, and the calls that are tried on each."""
 
 import json
-from itertools import takewhile
 from typing import Any
 
 from gateway.chat.conversation import Message, Tool, ToolCall
-from tests.gateway.chat.models import ENDINGS, Model
+from gateway.chat.formats.atoms import common_start
+from scripts.native import llama_cpp_tree
+from tests.gateway.chat.models import ENDINGS, Model, source
 
-FAMILIES = {
-    "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "hermes",
-    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
-    "Qwen-Qwen2.5-7B-Instruct": "hermes",
-    "Qwen-Qwen3-0.6B": "hermes",
-    "Qwen-QwQ-32B": "hermes",
-    "ibm-granite-granite-4.0": "hermes",
-    "Qwen3-Coder": "qwen-xml",
-    "Qwen3.5-4B": "qwen-xml",
-    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "qwen-xml",
-    "meta-llama-Llama-3.1-8B-Instruct": "llama-3",
-    "meta-llama-Llama-3.2-3B-Instruct": "llama-3",
-    "meta-llama-Llama-3.3-70B-Instruct": "llama-3",
-    "mistralai-Mistral-Nemo-Instruct-2407": "mistral-nemo",
-    "Mistral-Small-3.2-24B-Instruct-2506": "mistral-3.2",
-    "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
-    "unsloth-mistral-Devstral-Small-2507": "mistral",
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "deepseek-r1",
-    "deepseek-ai-DeepSeek-V3.1": "deepseek-v3.1",
-    "deepseek-ai-DeepSeek-V3.2": "deepseek-v3.2",
-    "deepseek-ai-DeepSeek-V4": "deepseek-v4",
-    "GLM-4.6": "glm",
-    "GLM-4.7-Flash": "glm",
-    "google-gemma-4-31B-it": "gemma-4",
-    "openai-gpt-oss-120b": "harmony",
-    "google-gemma-2-2b-it": "generic",
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "generic",
-    "chatml": "generic",
-}
-ONE_OF_EACH = list({format: template for template, format in FAMILIES.items()}.values())
+TEMPLATES = sorted(
+    path.stem
+    for path in (llama_cpp_tree() / "models" / "templates").glob("*.jinja")
+    if not path.stem.endswith("-tts")  # those take no chat
+)
+FAMILIES = [name for name in TEMPLATES if "tool_call" in source(name)]
+# One of each layout, and of each way of writing arguments.
+ONE_OF_EACH = [
+    "chatml",
+    "Qwen3-Coder",
+    "GLM-4.7-Flash",
+    "meta-llama-Llama-3.3-70B-Instruct",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "deepseek-ai-DeepSeek-V4",
+    "google-gemma-4-31B-it",
+    "openai-gpt-oss-120b",
+    "Cohere2MoE",
+    "Kimi-K3",
+    "LFM2.5-8B-A1B",
+    "MiniMax-M3",
+    "muse-spark",
+    "openbmb-MiniCPM5-1B",
+    "meetkai-functionary-medium-v3.2",
+]
+# These templates escape nothing in a string, or cannot write a null, so no reader can undo them.
+LOSSY = ("LFM2.5-8B-A1B", "LFM2.5-VL", "MiniMax-M3")
+LOSSLESS = [name for name in ONE_OF_EACH if name not in LOSSY]
 
 USER = Message("user", "Hello")
 PING = Tool("ping", "Checks the line")
-# Its name continues the other's, and its properties are in the order that Gemma sorts them into.
+# Its name continues the other's.
 PLAN = Tool(
     "ping_plan",
     "Plans a trip",
@@ -76,31 +74,30 @@ TRIP = {
 Call = tuple[str, dict[str, Any]]
 
 
-def asking(*calls: Call, content: str = "") -> Message:
+def asking(*calls: Call, content: str = "", reasoning: str = "") -> Message:
     made = (ToolCall(f"call_{n}", name, json.dumps(given)) for n, (name, given) in enumerate(calls))
-    return Message("assistant", content, tool_calls=tuple(made))
+    return Message("assistant", content, reasoning, tuple(made))
+
+
+def written(model: Model, message: Message, **settings: Any) -> str:
+    """What the template writes for a message, from the assistant's cue to the end of its turn."""
+    cue = model.turn(USER, **settings).text.rpartition(USER.content)[2]
+    whole = model.turn(USER, message, add_generation_prompt=False, prefill=False, **settings).text
+    whole = whole.rpartition(USER.content)[2]
+    shared = common_start(cue, whole)
+    text = whole.removeprefix(shared)
+    if "</think>" in cue:  # the prompt has closed the thought already
+        text = text.rpartition("</think>")[2]
+    elif "<think>" in cue and "</think>" not in text:  # past turns are written without a thought
+        text = f"{message.reasoning}</think>{text}"
+    for end in (*ENDINGS, "\n<|end|>\n", "<|START_OF_TURN_TOKEN|>"):
+        text = text.partition(end)[0]
+    text = text.removeprefix("<|CHATBOT_TOKEN|>")  # Command R+ has an instruction before its cue
+    return text.rstrip().removesuffix("<|message_sep|>")
 
 
 def ending(model: Model, *calls: Call, tools: tuple[Tool, ...] = TOOLS) -> str:
-    """What the template writes for these calls, from the assistant's cue to the end of its turn."""
-    settings: dict[str, Any] = {"tools": tools, "thinking": False}
-    cue = model.turn(USER, add_generation_prompt=False, **settings).text
-    whole = model.turn(USER, asking(*calls), add_generation_prompt=False, **settings).text
-    prompt = model.turn(USER, **settings).text
-    written = whole[len(_shared(cue, whole)) :]
-    if "</think>" in written:  # an empty thought, which the prompt has closed already
-        written = written.partition("</think>")[2]
-    else:
-        shared = _shared(prompt, whole)
-        written = whole[len(shared.removesuffix("<t").removesuffix("<|").removesuffix("<")) :]
-    for end in ("<|end_of_text|>", *ENDINGS):
-        written = written.partition(end)[0]
-    return written.strip()
-
-
-def _shared(one: str, other: str) -> str:
-    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return "".join(character for character, _ in pairs)
+    return written(model, asking(*calls), tools=tools, thinking=False).lstrip()
 
 
 def decoded(calls: list[tuple[str, str]]) -> list[Call]:

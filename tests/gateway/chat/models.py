@@ -24,19 +24,19 @@ from worker.engine.weights import Weights
 
 Markers = Literal["control", "user-defined", "text"]
 MARKER_KINDS: tuple[Markers, ...] = ("control", "user-defined", "text")
-ENDINGS: tuple[str, ...] = (
-    "</s>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|call|>",
-    "<|return|>",
-    "<|tool_response>",
+ENDINGS = (
+    *("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>", "<|calls|>"),
+    *("<|tool_response>", "<｜end▁of▁sentence｜>", "<end_of_turn>", "<turn|>", "<seed:eos>"),
+    *("<|end_of_text|>", "<|END_OF_TURN_TOKEN|>", "<|ifm|im_end|>", "<|end_of_msg|>", "[e~["),
+    *("<end_of_sentence>", "<SPECIAL_12>", "<sep>", "<|role_end|>", "</assistant>", "<|eot|>"),
+    *("<｜hy_eos:opensource｜>", "<|content_model_end_sampling|>", "<|assistant_end|>"),
 )
-ENDINGS += ("<｜end▁of▁sentence｜>", "<end_of_turn>", "<turn|>")
 
+_UNSPELLED = "<|constrain|> </ifm|think>"  # tokens that no template's source spells
 _MARKER = re.compile(
-    r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]'
+    r'<\|[\w":]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|\]<\]minimax\[>\['
     r"|</?(?:think|tool_call|tool_response|arg_key|arg_value|start_of_turn)>"
+    r"|</?(?:ifm\||seed:|mm:|minimax:)\w+>"
 )
 
 
@@ -58,22 +58,29 @@ class Model:
         self._ids: dict[bytes, list[int]] = {}
         for token, piece in enumerate(self.pieces):
             self._ids.setdefault(piece, []).append(token)
+        self._by_first: dict[int, list[bytes]] = {}
+        for piece in sorted(filter(None, self._ids), key=len, reverse=True):
+            self._by_first.setdefault(piece[0], []).append(piece)
 
     def turn(self, *messages: Message, **fields: Any) -> Turn:
         return self.chat.prepare(Conversation(messages or (Message("user", "Hello"),), **fields))
 
     def accepts(self, grammar: str, text: str) -> bool:
         """Whether a model that wants to write `text`, in the longest tokens it may, can do so."""
+        return self.refused(grammar, text) is None
+
+    def refused(self, grammar: str, text: str) -> str | None:
+        """The end of `text` that cannot be written."""
         matcher, rest = self._matcher(grammar), text.encode()
         while rest:
             allowed = self._allowed(matcher)
-            starts = (rest[:size] for size in range(min(len(rest), 40), 0, -1))
-            tokens = (token for start in starts for token in self._ids.get(start, ()))
+            starts = (piece for piece in self._by_first.get(rest[0], ()) if rest.startswith(piece))
+            tokens = (token for start in starts for token in self._ids[start])
             if (token := next((t for t in tokens if allowed[t]), None)) is None:
-                return False
+                return rest.decode(errors="replace")
             matcher.consume_token(token)
             rest = rest[len(self.pieces[token]) :]
-        return bool(self._allowed(matcher)[self.info.eos])
+        return None if self._allowed(matcher)[self.info.eos] else ""
 
     def babble(self, turn: Turn, seed: int, limit: int = 1500) -> str | None:
         """What a worker would deliver of a random walk through the grammar, if it ends in time."""
@@ -103,7 +110,7 @@ class Model:
 
 @cache
 def source(name: str) -> str:
-    if name == "chatml":
+    if name == "chatml" or "{" in name:
         return name
     return (llama_cpp_tree() / "models" / "templates" / f"{name}.jinja").read_text()
 
@@ -115,7 +122,7 @@ def byte_model(template: str, markers: Markers = "control") -> Model:
 @cache
 def _byte_model(template: str, markers: Markers) -> Model:
     """A token for each byte, for a few runs that straddle lexemes, and for each marker."""
-    found = [] if markers == "text" else _MARKER.findall(source(template) + "<|constrain|>")
+    found = [] if markers == "text" else _MARKER.findall(source(template) + _UNSPELLED)
     spellings = [*ENDINGS, "<s>", *sorted({*found, "<|im_start|>"} - {*ENDINGS})]
     pieces = [bytes([byte]) for byte in range(256)] + [b'{"', b'":', b'"}', b">\n", b"</", b"\n\n"]
     special = tuple(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.chat.conversation import Tool
 from gateway.chat.events import CallStart, Text
-from tests.gateway.chat.families import ONE_OF_EACH, PLAN, TOOLS, TRIP, decoded, ending
+from tests.gateway.chat.families import LOSSLESS, ONE_OF_EACH, PLAN, TOOLS, TRIP, decoded, ending
 from tests.gateway.chat.models import Folded, byte_model, parse, parse_in_every_split
 
 QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=20)
@@ -45,7 +45,7 @@ def test_marker_soup_reads_the_same_in_any_split(template: str, data: st.DataObj
         assert whole.text.endswith(text)
 
 
-@pytest.mark.parametrize("template", ONE_OF_EACH)
+@pytest.mark.parametrize("template", LOSSLESS)
 @QUICK
 @given(text=words, items=st.lists(values, max_size=3))
 def test_any_arguments_come_back(template: str, text: str, items: list[Any]) -> None:

@@ -163,3 +163,12 @@ def test_a_last_assistant_message_is_continued(
 def test_without_prefill_a_last_assistant_message_is_history() -> None:
     turn = byte_model("chatml").turn(USER, Message("assistant", "It"), prefill=False)
     assert turn.text.endswith("It<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(("markers", "spent"), [("control", 10), ("text", 40)])
+def test_the_budget_s_message_ends_only_a_thought_that_has_spent_it(markers, spent) -> None:
+    model = byte_model("GLM-4.7-Flash", markers)
+    grammar = model.turn(reasoning_budget=10, reasoning_budget_message=" Enough.").grammar
+    assert model.accepts(grammar, "aaa</think>b")
+    assert model.accepts(grammar, "a" * spent + " Enough.</think>b")
+    assert not model.accepts(grammar, "a" * spent + "</think>b")

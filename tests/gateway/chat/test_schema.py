@@ -6,10 +6,10 @@ from typing import Any
 import pytest
 
 from gateway.chat.answer import enforced, grammar_of
-from gateway.chat.conversation import Tool
+from gateway.chat.conversation import Message, Tool
 from gateway.chat.errors import ChatError
 from gateway.chat.schema import Node
-from tests.gateway.chat.families import ONE_OF_EACH, TOOLS, decoded, ending
+from tests.gateway.chat.families import LOSSLESS, ONE_OF_EACH, TOOLS, decoded, ending, written
 from tests.gateway.chat.models import byte_model, parse, parse_in_every_split
 
 
@@ -127,7 +127,7 @@ AGENT_CALL = {
 }
 
 
-@pytest.mark.parametrize("template", ONE_OF_EACH)
+@pytest.mark.parametrize("template", LOSSLESS)
 def test_a_tool_as_agents_send_it_is_served(template: str) -> None:
     model, tools = byte_model(template), (AGENT_TOOL,)
     turn = model.turn(tools=tools, thinking=False)
@@ -151,7 +151,7 @@ def test_a_tool_with_open_parameters_takes_any(template: str) -> None:
 def test_with_tools_and_a_schema_a_reply_is_either(template: str) -> None:
     model = byte_model(template)
     turn = model.turn(tools=TOOLS, schema=having(name={"type": "string"}), thinking=False)
-    lead = "<|channel|>final<|message|>" if model.chat.format == "harmony" else ""
+    lead = written(model, Message("assistant", "Ann"), thinking=False).partition("Ann")[0]
     assert model.accepts(turn.grammar, ending(model, ("ping", {})))
     assert model.accepts(turn.grammar, lead + '{"name": "Ann"}')
     assert not model.accepts(turn.grammar, lead + "Ann")

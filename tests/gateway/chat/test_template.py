@@ -131,7 +131,10 @@ def test_tool_choice_none_offers_nothing() -> None:
     ("fields", "field"),
     [
         ({"messages": ()}, "messages"),
-        ({"messages": (Message("assistant", tool_calls=(ToolCall("c", "f", "[]"),)),)}, "messages"),
+        (
+            {"messages": (Message("assistant", tool_calls=(ToolCall("c", "f", "7"),)),)},
+            "messages",
+        ),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": (PING,), "tool_choice": NamedTool("other")}, "tool_choice"),
         ({"tools": (PING, Tool(PING.name, "", {}, strict=True))}, "tools"),

@@ -1,54 +1,32 @@
-"""Real templates as the oracle: what one writes for a call is what its model generates."""
-
-from itertools import product
+"""Grammars and readers of calls, with one template for each way of writing them."""
 
 import pytest
 
 from gateway.chat.conversation import Message, NamedTool, Tool
 from tests.gateway.chat.families import (
-    FAMILIES,
     ONE_OF_EACH,
     PLAN,
     TOOLS,
     TRIP,
-    USER,
     Call,
-    asking,
     decoded,
     ending,
+    written,
 )
-from tests.gateway.chat.models import (
-    MARKER_KINDS,
-    Markers,
-    byte_model,
-    parse,
-    parse_in_every_split,
-    real_model,
-)
+from tests.gateway.chat.models import MARKER_KINDS, Markers, byte_model, parse, real_model
 
-CALL = (PLAN.name, TRIP)
 SHORT = (PLAN.name, {"city": "Bern", "days": 2})
 EMPTY: Call = ("ping", {})
-SINGLE = ("llama-3", "harmony")
+PARALLEL = [name for name in ONE_OF_EACH if not name.startswith(("meta", "openai"))]
 
 
-@pytest.mark.parametrize("template", FAMILIES)
-def test_a_rendered_call_parses_back_in_every_split(template: str) -> None:
-    model = byte_model(template)
-    assert model.chat.format == FAMILIES[template]
-    folded = parse_in_every_split(model.turn(tools=TOOLS, thinking=False), ending(model, CALL))
-    assert (folded.text, folded.reasoning, decoded(folded.calls)) == ("", "", [CALL])
-
-
-@pytest.mark.parametrize(
-    ("template", "markers"),
-    sorted({*product(FAMILIES, ["control"]), *product(ONE_OF_EACH, MARKER_KINDS)}),
-)
-def test_the_grammar_accepts_a_rendered_call(template: str, markers: Markers) -> None:
+@pytest.mark.parametrize("markers", MARKER_KINDS)
+@pytest.mark.parametrize("template", ONE_OF_EACH)
+def test_a_named_tool_is_the_only_one_that_can_be_called(template: str, markers: Markers) -> None:
     model = byte_model(template, markers)
     for choice in ("auto", "required", NamedTool(PLAN.name)):
         grammar = model.turn(tools=TOOLS, tool_choice=choice, thinking=False).grammar
-        assert model.accepts(grammar, ending(model, CALL)), choice
+        assert model.accepts(grammar, ending(model, SHORT)), choice
         assert model.accepts(grammar, ending(model, EMPTY)) == isinstance(choice, str), choice
 
 
@@ -69,7 +47,7 @@ def test_the_grammar_accepts_a_call_in_a_real_vocabulary(template: str, vocabula
         assert not model.accepts(grammar, lead + text.replace("2", "99"))
 
 
-@pytest.mark.parametrize("template", [t for t, f in FAMILIES.items() if f not in SINGLE])
+@pytest.mark.parametrize("template", PARALLEL)
 def test_parallel_calls_parse_and_can_be_forbidden(template: str) -> None:
     model = byte_model(template)
     text = ending(model, SHORT, EMPTY, SHORT)
@@ -88,8 +66,8 @@ def test_under_auto_the_grammar_takes_over_once_a_call_begins(
 ) -> None:
     model = byte_model(template, markers)
     grammar = model.turn(tools=TOOLS, thinking=False).grammar
-    lead = "<|channel|>final<|message|>" if FAMILIES[template] == "harmony" else ""
-    assert model.accepts(grammar, lead + '{"name": "Ann"} is 1 < 2, [or] <tool')
+    said = Message("assistant", '{"name": "Ann"} is 1 < 2, [or] >>> <functional> <tool')
+    assert model.accepts(grammar, written(model, said, tools=TOOLS, thinking=False))
     for wrong in ({"city": "Bern"}, {"city": "Bern", "days": 31}, {**TRIP, "mode": "air"}):
         assert not model.accepts(grammar, ending(model, (PLAN.name, wrong)))
     assert not model.accepts(grammar, ending(model, ("ping", {"unknown": 1})))
@@ -122,7 +100,7 @@ def test_a_call_cut_short_is_a_beginning_of_the_whole_or_text(template: str) -> 
     turn, text = model.turn(tools=TOOLS, thinking=False), ending(model, SHORT)
     for cut in range(len(text)):
         folded = parse(turn, [text[:cut]])
-        assert folded.text == ("" if folded.calls else text[:cut])
+        assert text[:cut].endswith(folded.text) and not (folded.calls and folded.text)
         assert [name for name, _ in folded.calls] in ([], [PLAN.name])
 
 
@@ -134,11 +112,44 @@ def test_a_long_string_streams_before_it_ends(template: str) -> None:
     assert getattr(events[-1], "text", "").endswith("ab" * 30)
 
 
-@pytest.mark.parametrize("template", FAMILIES)
-def test_tools_calls_and_results_all_reach_the_prompt(template: str) -> None:
-    results = [Message("tool", f"result {n}", tool_call_id=f"call_{n}") for n in range(2)]
-    other = (PLAN.name, {"city": "Chur", "days": 3})
-    history = (Message("system", "Be brief"), USER, asking(SHORT, other), *results)
-    text = byte_model(template).turn(*history, Message("assistant", "Done"), USER, tools=TOOLS).text
-    for wanted in ("Be brief", "Plans a trip", "Bern", "Chur", "result 0", "result 1", "Done"):
-        assert wanted in text
+def _object(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+TEXT = {"type": "string"}
+EDIT = _object(old=TEXT, new=TEXT)
+PET = {"anyOf": [_object(kind={"const": "cat"}, purr=TEXT), _object(kind={"const": "dog"}, n=EDIT)]}
+EDITS = {"type": "array", "items": {"$ref": "#/$defs/edit"}, "minItems": 1, "maxItems": 2}
+ONE = {"new": "a", "old": "b"}
+VALUES = [
+    (EDITS, [[ONE], [ONE, {"old": "c", "new": "d"}]], [[], [ONE] * 3, [{"new": "a"}]]),
+    (PET, [{"purr": "x", "kind": "cat"}, {"n": ONE, "kind": "dog"}], [{"kind": "cat", "n": ONE}]),
+    (TEXT | {"pattern": "^a/[0-9]+$|zz"}, ["a/12", "xzzy"], ["a/", "ba/1"]),
+    (TEXT | {"minLength": 2, "maxLength": 3}, ["ab", "abc"], ["a", "abcd"]),
+    (TEXT | {"format": "date"}, ["2026-02-01"], ["soon"]),
+    ({"type": "object", "additionalProperties": {"type": "integer"}}, [{"p": 1}], [{"p": "x"}]),
+]
+
+
+@pytest.mark.parametrize("template", ONE_OF_EACH)
+def test_nested_values_come_in_any_order_and_are_held_to_their_schema(template: str) -> None:
+    model = byte_model(template)
+    for schema, right, wrong in VALUES:
+        tools = (Tool("f", "", _object(x=schema) | {"$defs": {"edit": EDIT}}),)
+        turn = model.turn(tools=tools, thinking=False)
+        for value in right:
+            text = ending(model, ("f", {"x": value}), tools=tools)
+            assert model.refused(turn.grammar, text) is None, value
+            assert decoded(parse(turn, [text]).calls) == [("f", {"x": value})]
+        for value in wrong:
+            text = ending(model, ("f", {"x": value}), tools=tools)
+            assert not model.accepts(turn.grammar, text), value
+
+
+def test_a_tool_may_have_more_arguments_than_can_be_counted() -> None:
+    model = byte_model("chatml")
+    properties = {f"p{n}": {"type": "integer"} for n in range(100)}
+    tools = (Tool("f", "", {"properties": properties, "required": ["p99"]}),)
+    grammar = model.turn(tools=tools).grammar
+    assert model.accepts(grammar, ending(model, ("f", {"p98": 1, "p99": 2, "p0": 3}), tools=tools))
+    assert not model.accepts(grammar, ending(model, ("f", {"p98": 1}), tools=tools))

@@ -1,0 +1,135 @@
+"""Rewriting a history around what a template lacks. Each keeps all that was said, and leaves the
+earlier turns as they were when later ones are added, so that a cached prefix stays good."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from gateway.chat.conversation import Message
+
+# For the turns that a template insists on, and that nobody took.
+_USER_FILLER = Message("user", "Continue.")
+_ASSISTANT_FILLER = Message("assistant", "OK.")
+
+
+def with_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
+    """Some templates name the tool in its result, where clients give only the call's id."""
+    names: dict[str, str] = {}
+    for message in messages:
+        names.update((call.id, call.name) for call in message.tool_calls)
+        if message.role == "tool" and not message.name:
+            message = replace(message, name=names.get(message.tool_call_id, ""))
+        yield message
+
+
+def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages and messages[0].role == "system":
+        return [replace(messages[0], content=f"{messages[0].content}\n\n{text}"), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def with_system_text_joined(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
+    """System text stays in its place: moved to the top, it would spoil the cached prefix."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        last = groups[-1] if groups else None
+        if message.role == "system" and last and last[0].role != "assistant":
+            last.append(message)
+        elif message.role == "system" and (last or not keep_first):
+            groups.append([Message("user"), message])
+        elif (
+            message.role == "user" and last and (last[0].role, last[-1].role) == ("user", "system")
+        ):
+            last.append(message)
+        else:
+            groups.append([message])
+    return [
+        replace(group[0], content="\n\n".join(m.content for m in group if m.content))
+        for group in groups
+    ]
+
+
+def one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
+    """Rewrites parallel calls as a series, each followed by its result."""
+    waiting: dict[str, list[Message]] = {}
+    for message in messages:
+        if message.role != "tool":
+            yield from (asked for group in waiting.values() for asked in group)
+            waiting = {}
+        if len(message.tool_calls) > 1:
+            for position, call in enumerate(message.tool_calls):
+                base = Message("assistant") if position else message
+                waiting.setdefault(call.id, []).append(replace(base, tool_calls=(call,)))
+            continue
+        if group := waiting.get(message.tool_call_id):
+            yield group.pop(0)
+        yield message
+    yield from (asked for group in waiting.values() for asked in group)
+
+
+def without_past_reasoning(messages: Sequence[Message]) -> list[Message]:
+    last = max((place for place, m in enumerate(messages) if m.role == "user"), default=0)
+    return [*(replace(m, reasoning="") for m in messages[:last]), *messages[last:]]
+
+
+def results_as_text(messages: Iterable[Message], *, only_lone: bool) -> Iterator[Message]:
+    """Results become part of the next user message, since many templates want alternation."""
+    results: list[str] = []
+    called = False
+    for message in messages:
+        if message.role == "tool" and not (only_lone and called):
+            results.append(f"<tool_response>\n{message.content}\n</tool_response>")
+            continue
+        if results and message.role == "user":
+            message = replace(message, content="\n".join([*results, message.content]))
+        elif results:
+            yield Message("user", "\n".join(results))
+        results, called = [], message.role == "tool" or bool(message.tool_calls)
+        yield message
+    if results:
+        yield Message("user", "\n".join(results))
+
+
+def calls_as_text(messages: Iterable[Message], write: Callable[[Message], str]) -> list[Message]:
+    return [
+        replace(m, content="\n".join(filter(None, [m.content, write(m)])), tool_calls=())
+        if m.tool_calls
+        else m
+        for m in messages
+    ]
+
+
+def joined(messages: Iterable[Message]) -> Iterator[Message]:
+    """Neighbours of one role become one message. Results stay apart."""
+    for role, group in groupby(messages, key=lambda message: message.role):
+        parts = list(group)
+        if role == "tool" or len(parts) == 1:
+            yield from parts
+            continue
+        yield replace(
+            parts[0],
+            content="\n\n".join(part.content for part in parts if part.content),
+            reasoning="\n\n".join(part.reasoning for part in parts if part.reasoning),
+            tool_calls=tuple(call for part in parts for call in part.tool_calls),
+        )
+
+
+def alternating(messages: Iterable[Message]) -> Iterator[Message]:
+    """The strictest order: the user begins, and is answered in words before speaking again."""
+    users_turn = True
+    for message in joined(messages):
+        if message.role == "user" and not users_turn:
+            yield _ASSISTANT_FILLER
+        elif message.role in ("assistant", "tool") and users_turn:
+            yield _USER_FILLER
+        if message.role != "system":
+            users_turn = message.role == "assistant" and not message.tool_calls
+        if message.role in ("user", "assistant") and not (message.content or message.tool_calls):
+            filler = _ASSISTANT_FILLER if users_turn else _USER_FILLER
+            message = replace(message, content=filler.content)
+        yield message
+
+
+def with_a_user(messages: Sequence[Message]) -> list[Message]:
+    has_one = any(message.role == "user" for message in messages)
+    return list(messages) if has_one else [*messages, _USER_FILLER]
