@@ -154,6 +154,12 @@ def test_only_what_the_compiler_refuses_is_left_out(server):
     assert text_of(ask(server, "/completion", json_schema=picky)) == '{"x":["fig","fig"]}'
 
 
+def test_an_object_may_have_a_thousand_optional_properties(server):
+    properties = {f"key{n}": {"const": n} for n in range(1000)}
+    schema = holding({"properties": properties, "required": ["key900"]})
+    assert '"key' in text_of(ask(server, "/completion", json_schema=schema, max_tokens=20))
+
+
 @pytest.mark.parametrize("route", CHATS)
 def test_a_prefilled_answer_is_finished_under_its_constraint(server, route):
     rest = text_of(ask(server, route, begun='{"ri', **as_format(route, RIPE)))

@@ -9,7 +9,7 @@ import weakref
 
 import llama_cpp
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from protocol.guides import split_guide
@@ -19,6 +19,8 @@ from worker.engine.interface import Ids
 from worker.engine.vocabulary import Vocabulary
 
 _FEW = 2048  # allowed tokens; their logits are quicker picked out than the others masked
+# An optional property takes three items. Too many fail a reply midway, where no check sees them.
+_LIMITS = LLParserLimits(max_items_in_row=2**14)
 MAX_NESTING = 200  # llama.cpp's parser recurses on parentheses until its stack overflows
 _NOT_STRUCTURE = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[^()"\[#]+')
 _DUMP = re.compile(r"\n(?:<state>| *\d+ \|)")  # after its reason, llguidance quotes its input
@@ -67,7 +69,7 @@ class Guide:
     def compiled(cls, text: str, vocabulary: Vocabulary) -> "Guide":
         """With its first mask, which is where some grammars explode."""
         begun, grammar = split_guide(text)
-        matcher = LLMatcher(vocabulary.guidance, grammar, log_level=0)
+        matcher = LLMatcher(vocabulary.guidance, grammar, log_level=0, limits=_LIMITS)
         guide = cls(matcher, vocabulary.size)
         guide.check()
         if begun and not matcher.consume_tokens(vocabulary.guidance.greedy_tokenize(begun)):

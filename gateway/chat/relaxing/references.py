@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.chat.schema import Node, resolve
+from gateway.chat.schema import MAX_DEPTH, Node, resolve
 
 _HOLD_DATA = ("const", "enum", "default", "examples")
 
@@ -32,6 +32,14 @@ class References:
         except LookupError:
             return {}
         return node if isinstance(node, dict) else {}
+
+    def leads_nowhere(self, node: Any) -> bool:
+        """Whether each reference leads only to the next. No value would ever begin."""
+        for _ in range(MAX_DEPTH):
+            node = self.followed(node)
+            if "$ref" not in node:
+                return False
+        return True
 
     @cached_property
     def _names(self) -> dict[str, str]:

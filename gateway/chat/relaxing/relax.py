@@ -179,6 +179,8 @@ class Relaxed:
         except LookupError:
             raise ValueError(f"{shown(str(reference))} is nowhere in this schema") from None
         if place not in self._names:
+            if self._references.leads_nowhere(target):
+                raise ValueError("it leads only to more references")
             self._names[place] = str(len(self._names))
             self._pending.append((place, target))
         return f"#/$defs/{self._names[place]}"

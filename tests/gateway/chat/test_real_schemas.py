@@ -167,6 +167,7 @@ def test_a_strict_schema_is_refused_with_the_keyword_and_its_place(name):
         ({"type": "object", "properties": {}}, True),
         ({"type": "object", "properties": []}, True),
         ({"$ref": "#/nowhere"}, True),
+        ({"$ref": "#"}, True),
         ({"type": "object", "properties": {}, "additionalProperties": False}, False),
         (None, False),
     ],

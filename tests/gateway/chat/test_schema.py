@@ -84,6 +84,7 @@ def test_whitespace_is_bounded_whatever_the_schema_asks() -> None:
         {"properties": ["a"]},
         {"type": "string", "pattern": "^[a-$"},
         {"type": "fruit"},
+        having(a={"$ref": "#/properties/a"}),
         json.loads('{"items":' * 100 + "{}" + "}" * 100),
     ],
 )
