@@ -11,6 +11,7 @@ from gateway.chat.template import Template
 from scripts.native import llama_cpp_tree
 from tests.gateway.chat.emitted import PARAMETERS
 from tests.gateway.chat.models import source
+from tests.server import Server
 
 NAMES = sorted(
     path.stem
@@ -97,3 +98,11 @@ def test_a_change_to_a_value_lasts_for_one_prompt():
     variables = {"given": [1, 2]}
     assert [template.render(variables), template.render(variables)] == ["[2]", "[2]"]
     assert variables == {"given": [1, 2]}
+
+
+def test_a_server_offers_a_tool_with_a_list_of_types(tiny_path):
+    template = source("NousResearch-Hermes-3-Llama-3.1-8B-tool_use")
+    tools = offering(parameters=PARAMETERS["required type list"])["tools"]
+    with Server("-m", tiny_path, "-c", 4096, "-np", 1, "--chat-template", template) as server:
+        reply = server.chat(tools=tools, max_tokens=1, verbose=True).ok
+    assert "f(it: Union[str,None])" in reply["__verbose"]["prompt"]
