@@ -11,8 +11,6 @@ from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
 from gateway.chat.relaxing.spellings import type_names, type_of
 from gateway.chat.schema import Node, close
 
-__all__ = ["TYPES", "Kind", "Parameters", "Shape", "relaxed_parameters", "type_of"]
-
 TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 
 _NO_PARAMETERS = {"additionalProperties": False}

@@ -12,7 +12,8 @@ from gateway.chat.arguments.raw import raw_string
 from gateway.chat.arguments.values import Values
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
 from gateway.chat.lark import GAP, Lark, either, quote
-from gateway.chat.parameters import Kind, Parameters, type_of
+from gateway.chat.parameters import Kind, Parameters
+from gateway.chat.relaxing.spellings import type_of
 from gateway.chat.schema import Node
 
 CDATA_OPEN, _CDATA_CLOSE = "<![CDATA[", "]]>"
