@@ -7,18 +7,17 @@ from typing import Any
 
 from gateway.chat import pattern, reshape, variables
 from gateway.chat.answer import constraint_of
+from gateway.chat.bound import BoundTemplate
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
 from gateway.chat.formats.find import find_format, find_stops
 from gateway.chat.formats.format import Format
-from gateway.chat.formats.grammar import ReplyGrammar
+from gateway.chat.grammars import Grammars
 from gateway.chat.history import History
-from gateway.chat.lark import Lark
 from gateway.chat.parser import FormatParser, Parser
 from gateway.chat.prefill import before_section, begun_answer, end_prompt
 from gateway.chat.prompt import PromptWriter
 from gateway.chat.reasoning import ThoughtState
-from gateway.chat.renderer import Renderer
 from gateway.chat.reply import Reply
 from gateway.chat.samples import USER, Samples
 from gateway.chat.shield import Shield
@@ -44,7 +43,7 @@ class Turn:
 
 
 class Chat:
-    """Never changes once it is made, so any number of threads may use it."""
+    """Any number of threads may use it."""
 
     def __init__(self, template: str, vocabulary: VocabularyInfo, tool_template: str = "") -> None:
         self._plain = _Prompter(Template(template), vocabulary)
@@ -79,13 +78,14 @@ class _Prompter:
 
     def __init__(self, template: Template, vocabulary: VocabularyInfo) -> None:
         self.template, self._vocabulary = template, vocabulary
-        self.render = Renderer(template, vocabulary)
+        self.render = BoundTemplate(template, vocabulary)
         self._samples = Samples.of(self.render)
         self._format_under = lru_cache(8)(self._find_format)
         self.format = self._format_under(())
         self.traits = find_traits(self._samples, self.format.tags)
         own_text = template.source + vocabulary.bos_text + vocabulary.eos_text
         self._shield = Shield(vocabulary.special, own_text)
+        self._grammars = Grammars(self._shield)
         self._stops = find_stops(self._samples, self.format, vocabulary)
 
     def prepare(self, conversation: Conversation) -> Turn:
@@ -105,13 +105,12 @@ class _Prompter:
             budget=conversation.reasoning_budget if may_think else 0,
             budget_message=conversation.reasoning_budget_message,
         )
-        grammar = ReplyGrammar(format, reply, Lark(self._shield)) if reply.constrained else None
         markers = format.markers_in(reply)
         parser = partial(FormatParser, format, reply, conversation.reasoning_format)
         return Turn(
             text=self._shield.restore(prompt),
             pieces=tuple(p if isinstance(p, str) else p.id for p in self._shield.split(prompt)),
-            grammar=grammar.finish() if grammar else "",
+            grammar=self._grammars.of(format, reply, conversation) if reply.constrained else "",
             keep_tokens=self._control_tokens(markers),
             stops=() if reply.schema or reply.must_call else self._stops,
             parser=parser if markers.strip() else Parser,

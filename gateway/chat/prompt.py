@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from gateway.chat.bound import BoundTemplate
 from gateway.chat.conversation import Message, Tool
 from gateway.chat.errors import ChatError, TemplateRefusal
 from gateway.chat.history import History
-from gateway.chat.renderer import Renderer
 from gateway.chat.variables import Variables
 
 _GREETING = (Message("user", "Hello"),)
@@ -17,7 +17,7 @@ _GREETING = (Message("user", "Hello"),)
 
 @dataclass(frozen=True, slots=True)
 class PromptWriter:
-    render: Renderer
+    render: BoundTemplate
     history: History
     settings: Variables
 

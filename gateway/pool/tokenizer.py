@@ -4,8 +4,10 @@ Tasks wait here, in lanes, so that the process has only a few and a short one is
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
 from gateway.http.lanes import Lane
 from gateway.pool.errors import BadTask, PoolError, Unavailable
@@ -44,6 +46,7 @@ class Tokenizer:
         self.peers: list[Peer] = []  # one for each host; the first is asked
         self.has_served = self._being_replaced = False
         self._open: dict[int, _Question] = {}  # oldest first
+        self._checked = deque[tuple[str, bytes, bytes]](maxlen=256)  # agents repeat their tools
         self._short, self._long, self._huge, self._grammars = Lane(16), Lane(4), Lane(2), Lane(4)
 
     @property
@@ -81,10 +84,14 @@ class Tokenizer:
         return list(result.texts)
 
     async def check_grammar(self, grammar: str, guide: str, caller: str = "") -> None:
-        await self._ask(CheckGrammar(grammar=grammar, guide=guide), caller)
+        name = (caller, sha256(grammar.encode()).digest(), sha256(guide.encode()).digest())
+        if name not in self._checked:
+            await self._ask(CheckGrammar(grammar=grammar, guide=guide), caller)
+            self._checked.append(name)
 
     def join(self, peer: Peer) -> None:
         self.peers.append(peer)
+        self._checked.clear()
         self.has_served, self._being_replaced = True, False
         if len(self.peers) == 1:
             self._resend()

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from gateway.chat.bound import LANGUAGES
 from gateway.chat.conversation import Role, ToolCall
-from gateway.chat.renderer import LANGUAGES
 from gateway.http.errors import invalid
 from gateway.routes.history.content import Said, content_of, is_compaction, outline, result_of
 from gateway.routes.history.part import HistoryPart, json_text

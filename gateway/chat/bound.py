@@ -18,7 +18,7 @@ _SAMPLES = {
 }
 
 
-class Renderer:
+class BoundTemplate:
     def __init__(self, template: Template, vocabulary: VocabularyInfo) -> None:
         self._template, self._vocabulary = template, vocabulary
         self._wants_functions = variables.wants_functions(template.source)
