@@ -1,7 +1,8 @@
 """A tool's parameters: what of its schema is enforced, and what that says of each value."""
 
+import logging
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import and_, or_
 from typing import Any
 
@@ -10,6 +11,8 @@ from gateway.chat.errors import ChatError
 from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
 from gateway.chat.relaxing.spellings import type_names, type_of
 from gateway.chat.schema import Node, close
+
+log = logging.getLogger(__name__)
 
 TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 
@@ -46,12 +49,19 @@ class Shape:
 class Parameters:
     def __init__(self, tool: Tool) -> None:
         relaxed = relaxed_parameters(tool)
+        self._tool = tool
         if tool.strict and relaxed.omissions:
-            problem = f"the tool {shown(tool.name)} is strict, but the grammar cannot enforce"
-            advice = "take that out, or leave out strict"
-            raise ChatError(f"{problem} {relaxed.omissions[0]}; {advice}", "tools")
+            self.relax(str(relaxed.omissions[0]))
         self.schema = close(relaxed.root)
         self._kinds: dict[int, tuple[Node, Kind]] = {}
+
+    def relax(self, what: str) -> None:
+        """Say that the grammar leaves something out, which a strict tool does not allow."""
+        name = shown(self._tool.name)
+        if self._tool.strict:
+            problem = f"the tool {name} is strict, but the grammar cannot enforce {what}"
+            raise ChatError(f"{problem}; take that out, or leave out strict", "tools")
+        _warn_once(name, what)
 
     def kind(self, node: Node) -> Kind:
         if isinstance(node, bool):
@@ -105,6 +115,11 @@ class Parameters:
         for key in {"anyOf", "oneOf"} & node.keys():
             kind &= reduce(or_, map(self.kind, node[key]))
         return kind
+
+
+@lru_cache(1024)
+def _warn_once(name: str, what: str) -> None:
+    log.warning("the tool %s is relaxed: the grammar does not enforce %s", name, what)
 
 
 def _join(nodes: list[Node], branched: bool) -> Node:

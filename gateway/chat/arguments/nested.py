@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.chat.arguments.plain import MAX_NESTING
-from gateway.chat.arguments.raw import raw_string
+from gateway.chat.arguments.raw import unlabelled
 from gateway.chat.arguments.tagged import TagKeys, read_key, read_other, read_string
 from gateway.chat.arguments.values import item_schema
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
@@ -60,11 +60,10 @@ class _NestedValues(TagKeys):
         return ""
 
     def scalars(self, node: Node, types: list[str]) -> Iterator[str]:
-        text = raw_string(self.lark, self.parameters, node)
+        text, others = unlabelled(self.lark, self.parameters, {"allOf": [node], "type": types})
         if "string" in types:
             yield self.lark.until(PREFIX, text)
-        others = [name for name in types if name != "string"]
-        if others and (text or "string" not in types):
+        if others:
             empty = "null" in others and "string" not in types  # as the template writes it
             yield f"{self.compiled(node, others)}{'?' * empty} {self.lark.literal(PREFIX)}"
 

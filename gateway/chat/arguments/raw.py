@@ -2,9 +2,10 @@
 
 import re
 
-from gateway.chat.arguments.values import conjuncts
+from gateway.chat.arguments.values import branches, conjuncts
 from gateway.chat.lark import Lark, either, quote
 from gateway.chat.parameters import Parameters
+from gateway.chat.relaxing.relax import shown
 from gateway.chat.schema import Node
 
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
@@ -24,6 +25,7 @@ _FORMATS = {
     "uri": r"[A-Za-z][0-9A-Za-z+.-]*:\S*",
     "uuid": r"[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}",
 }
+_WORDS = {"boolean": "/[Tt]rue|[Ff]alse/", "null": "/null|None/"}
 _ATOMS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
@@ -31,13 +33,34 @@ def raw_string(lark: Lark, parameters: Parameters, node: Node) -> str:
     """A lexeme for the strings that `node` admits; empty if it admits any."""
     if strings := parameters.kind(node).strings:
         return lark.lexeme(either(map(quote, sorted(strings))))
-    limits = []
-    for part in conjuncts(parameters, node):
+    parts, limits = conjuncts(parameters, node), []
+    if alternatives := branches(parameters, parts, {"string"}):
+        ways = [raw_string(lark, parameters, each) for each in alternatives]
+        return lark.lexeme(either(ways)) if all(ways) else ""
+    for part in parts:
         if part.get("minLength") or "maxLength" in part:
             limits.append(f"(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})")
-        limits += [_FORMATS.get(part.get("format", ""), ""), _whole(part.get("pattern", ""))]
+        limits.append(_FORMATS.get(part.get("format", ""), ""))
+        if pattern := part.get("pattern"):
+            limits.append(_whole(pattern))
+            if not limits[-1]:
+                parameters.relax(f"the pattern {shown(pattern)} in this model's syntax")
     body = " & ".join(f"/{limit}/" for limit in limits if limit)
     return lark.lexeme(body) if body else ""
+
+
+def unlabelled(lark: Lark, parameters: Parameters, node: Node) -> tuple[str, list[str]]:
+    """Where nothing tells a string from another value: a lexeme for the strings, and the types that
+    need a rule beside it. The lexer never backs up, so the two must not begin alike."""
+    kind = parameters.kind(node)
+    others = sorted(kind.types - {"string"})
+    text = raw_string(lark, parameters, node) if "string" in kind.types else ""
+    if kind.strings or "string" not in kind.types:
+        return text, others
+    if text and set(others) - _WORDS.keys():
+        parameters.relax("a limited string beside other types in this model's syntax")
+        return "", []
+    return text and lark.lexeme(either([text, *(_WORDS[name] for name in others)])), []
 
 
 def _whole(pattern: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from gateway.chat import pattern
 from gateway.chat.arguments.plain import escaped
 from gateway.chat.arguments.python import PythonValues, literal_as_json, python_constants
-from gateway.chat.arguments.raw import raw_string
+from gateway.chat.arguments.raw import raw_string, unlabelled
 from gateway.chat.arguments.values import Values
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
 from gateway.chat.lark import GAP, Lark, either, quote
@@ -60,11 +60,14 @@ class TaggedArguments:
 
     def _value_rule(self, lark: Lark, parameters: Parameters, node: Node) -> str:
         types, ways = parameters.kind(node).types, []
-        text = raw_string(lark, parameters, node)
+        if self.before_others:
+            text = raw_string(lark, parameters, node) if "string" in types else ""
+            others = sorted(types - {"string"})
+        else:
+            text, others = unlabelled(lark, parameters, node)
         if "string" in types:
             ways.append(f"{lark.literal(self.before_string)} {self._string_rule(lark, text)}")
-        others = sorted(types - {"string"})
-        if others and (text or self.before_others or "string" not in types):
+        if others:
             values = (PythonValues if self.python else Values)(lark, parameters)
             value = either([values.value(node, others), *python_constants(others)])
             before = either(lark.literal(each) or '""' for each in self._before_others)

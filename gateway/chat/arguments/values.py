@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from gateway.chat.lark import Lark, either, quote
+from gateway.chat.lark import MAX_TRACKED, Lark, either, quote
 from gateway.chat.parameters import Parameters
 from gateway.chat.schema import WHITESPACE, Node
 
@@ -17,9 +17,8 @@ Part = dict[str, Any]
 _UNIONS = ("anyOf", "oneOf")
 _NOT_OF_THE_PART = frozenset({"$ref", "allOf", "description", "title", "default", "examples"})
 # An object or array with one of these is left to llguidance, where the notation allows it.
-_INTRICATE = frozenset(
-    {"const", "enum", "patternProperties", "minProperties", "maxProperties", "prefixItems"}
-)
+_INTRICATE = {*_UNIONS, "const", "enum", "prefixItems"}
+_INTRICATE |= {"patternProperties", "minProperties", "maxProperties"}
 _STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 
 
@@ -41,12 +40,18 @@ class Values:
 
     def members(self, node: Node, member: Callable[[str, Node], str], separator: str) -> str:
         """`member` makes the rule for one, from those for its key and from its schema."""
+        parts = conjuncts(self.parameters, node)
+        if alternatives := branches(self.parameters, parts, {"object"}):
+            return either(self.members(each, member, separator) or '""' for each in alternatives)
+        self._relax(parts)
         shape = self.parameters.shape(node)
         is_open = bool(self.parameters.kind(shape.others).types)
         unlisted = sorted(shape.required - shape.properties.keys()) if is_open else []
         properties = shape.properties | dict.fromkeys(unlisted, shape.others)
         if shape.required - properties.keys():  # no object fits, and the compiler will say why
             return self.compiled(node, ["object"])
+        if len(shape.required) > MAX_TRACKED:
+            self.parameters.relax(f"more than {MAX_TRACKED} required properties")
         rules = {key: member(self.key(key), value) for key, value in properties.items()}
         return self.lark.any_order(
             [rule for key, rule in rules.items() if key in shape.required],
@@ -83,6 +88,7 @@ class Values:
 
     def items(self, node: Node, item: Callable[[Node], str], separator: str) -> str:
         parts = conjuncts(self.parameters, node)
+        self._relax(parts)
         schema = item_schema(self.parameters, node)
         least = max((part.get("minItems", 0) for part in parts), default=0)
         most = min((part["maxItems"] for part in parts if "maxItems" in part), default=None)
@@ -93,22 +99,35 @@ class Values:
         return f"({item(schema)} {more}){'' if least else '?'}"
 
     def _ways(self, parts: list[Part], types: list[str]) -> Iterator[str]:
-        unions = [(part, key) for part in parts for key in _UNIONS if key in part]
-        if len(unions) == 1:  # several would multiply, so they are merged into one loose shape
-            [(union, key)] = unions
-            others = [part for part in parts if part is not union]
-            others.append({name: value for name, value in union.items() if name != key})
-            branches: list[Node] = [{"allOf": [*others, branch]} for branch in union[key]]
-            possible = [b for b in branches if self.parameters.kind(b).types & set(types)]
-            yield from (self.value(branch, types) for branch in possible)
+        if alternatives := branches(self.parameters, parts, types):
+            yield from (self.value(each, types) for each in alternatives)
             return
         node: Node = {"allOf": parts} if parts else True
-        intricate = unions or any(_INTRICATE & part.keys() for part in parts)
+        intricate = any(_INTRICATE & part.keys() for part in parts)
         for name, rule in (("object", self.object), ("array", self.array)):
             if name in types:
                 yield (self.intricate(node, name) if intricate else "") or rule(node)
         if scalars := [name for name in types if name not in ("object", "array")]:
             yield from self.scalars(node, scalars)
+
+    def _relax(self, parts: list[Part]) -> None:
+        for keyword in sorted(_INTRICATE & {key for part in parts for key in part}):
+            self.parameters.relax(f'"{keyword}" in this model\'s syntax')
+
+
+def branches(parameters: Parameters, parts: list[Part], types: Collection[str]) -> list[Node]:
+    """Where `parts` hold one union, its branches of these types, each joined with the rest.
+
+    Several unions would multiply, and are left whole.
+    """
+    unions = [(part, key) for part in parts for key in _UNIONS if key in part]
+    if len(unions) != 1:
+        return []
+    [(union, key)] = unions
+    rest = [part for part in parts if part is not union]
+    rest.append({name: value for name, value in union.items() if name != key})
+    joined: list[Node] = [{"allOf": [*rest, branch]} for branch in union[key]]
+    return [node for node in joined if parameters.kind(node).types & set(types)]
 
 
 def conjuncts(parameters: Parameters, node: Node) -> list[Part]:

@@ -3,6 +3,7 @@
 import pytest
 
 from gateway.chat.conversation import Message, NamedTool, Tool
+from gateway.chat.errors import ChatError
 from tests.gateway.chat.families import (
     ONE_OF_EACH,
     PLAN,
@@ -126,6 +127,7 @@ VALUES = [
     (PET, [{"purr": "x", "kind": "cat"}, {"n": ONE, "kind": "dog"}], [{"kind": "cat", "n": ONE}]),
     (TEXT | {"pattern": "^a/[0-9]+$|zz"}, ["a/12", "xzzy"], ["a/", "ba/1"]),
     (TEXT | {"minLength": 2, "maxLength": 3}, ["ab", "abc"], ["a", "abcd"]),
+    ({"anyOf": [TEXT | {"minLength": 6}, {"type": "boolean"}]}, ["abcdef", True], ["abc"]),
     (TEXT | {"format": "date"}, ["2026-02-01"], ["soon"]),
     ({"type": "object", "additionalProperties": {"type": "integer"}}, [{"p": 1}], [{"p": "x"}]),
 ]
@@ -144,6 +146,23 @@ def test_nested_values_come_in_any_order_and_are_held_to_their_schema(template: 
         for value in wrong:
             text = ending(model, ("f", {"x": value}), tools=tools)
             assert not model.accepts(turn.grammar, text), value
+
+
+@pytest.mark.parametrize("template", ONE_OF_EACH)
+def test_a_call_takes_one_branch_of_a_union(template: str) -> None:
+    model, tools = byte_model(template), (Tool("f", "", PET),)
+    grammar = model.turn(tools=tools, thinking=False).grammar
+    for kind in ("cat", "dog"):
+        text = ending(model, ("f", {"purr": "x", "kind": kind}), tools=tools)
+        assert model.accepts(grammar, text) == (kind == "cat")
+
+
+def test_what_a_syntax_cannot_enforce_is_logged_or_refused(caplog) -> None:
+    model, schema = byte_model("Qwen3-Coder"), _object(x=TEXT | {"pattern": "(^a|b)c"})
+    model.turn(tools=(Tool("f", "", schema),))
+    assert '"f" is relaxed' in caplog.text
+    with pytest.raises(ChatError, match=r'"f" is strict.*pattern'):
+        model.turn(tools=(Tool("f", "", schema, strict=True),))
 
 
 def test_a_tool_may_have_more_arguments_than_can_be_counted() -> None:
