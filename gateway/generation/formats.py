@@ -62,7 +62,7 @@ class ResponseFormat(NamedSchema):
     triggers: list[Any] | None = None
 
     def wanted(self, field: str, *, wraps: bool = False) -> Iterator[Wanted]:
-        """A schema in the wrong place is refused, never dropped."""
+        """A misplaced schema is refused. Of two, the wrapped one counts, as in llama-server."""
         if self.type == "structural_tag":
             yield from _tag({"structures": self.structures, "triggers": self.triggers}, field)
             return
@@ -71,8 +71,6 @@ class ResponseFormat(NamedSchema):
         if schema is None and (wrapper or self.type == "json_schema"):
             place = "json_schema.schema" if wrapper or wraps else "schema"
             raise invalid(f"{field}.{place}", "Field required")
-        if self.value not in (None, schema):
-            raise invalid(f"{field}.schema", "it cannot be combined with json_schema.schema")
         if self.type == "text" and schema is not None:
             raise invalid(f"{field}.type", "with a schema it must be json_schema")
         if self.type != "text":

@@ -175,3 +175,8 @@ def test_the_parts_of_a_reply_to_continue_are_paragraphs(tiny):
     messages = [user(parts), {"role": "assistant", "content": parts}]
     prompt = tiny.post("/apply-template", messages=messages).ok["prompt"]
     assert prompt.endswith("user\na\nb<|im_end|>\n<|im_start|>assistant\na\n\nb")
+
+
+def test_the_wrapped_schema_wins_over_one_beside_it(tiny):
+    both = {"type": "json_schema", "json_schema": {"schema": {"const": 1}}, "schema": {"const": 2}}
+    assert tiny.chat(response_format=both).ok["choices"][0]["message"]["content"].strip() == "1"
