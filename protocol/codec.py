@@ -58,6 +58,7 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     messages.Gather: 31,
     messages.Drain: 32,
     messages.Draining: 33,
+    tasks.CacheErase: 34,
 }
 
 # A worker of the first release takes just so many fields. Later ones are sent only if set.

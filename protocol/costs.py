@@ -13,6 +13,7 @@ class Costs:
     reshape: float = 0.0  # for a batch of another shape than the last
     copy: float = 0.0  # for any copy of a state to or from the host,
     copy_byte: float = 0.0  # and for each of its bytes
+    token_bytes: int = 0  # of a saved state
 
     @property
     def prompt_token(self) -> float:

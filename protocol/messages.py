@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from protocol.costs import Costs
 from protocol.model import ModelInfo
-from protocol.results import Result
+from protocol.results import Result, Tier
 from protocol.tasks import Task
 
 TOKENIZER = -1  # in place of a worker's id
@@ -25,6 +25,7 @@ class Feature(StrEnum):
     GATHER = "gather"
     ADAPTIVE_P = "adaptive-p"
     THOUGHTS = "thoughts"  # it takes a completion's `thought`
+    CACHE_ERASE = "cache-erase"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +61,18 @@ class Step:
     seconds: float = 0.0
     n_steps: int = 1  # that did so
     stored: tuple[tuple[int, int], ...] = ()  # tasks that end here, and how many tokens stay cached
-    evicted: tuple[int, ...] = ()  # tasks whose tokens have left every tier since the last frame
+    evicted: tuple[int, ...] = ()  # tasks whose tokens have left the device since the last frame
     free_cells: int = 0  # of the KV cache on the device
+    published: tuple[int, ...] = ()  # ended tasks that any worker of its host can now load
+
+
+@dataclass(frozen=True, slots=True)
+class TierUse:
+    tier: Tier
+    used: int  # bytes
+    capacity: int
+    writable: bool = True
+    byte_seconds: float = 0.0  # that its latest reads took
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +81,7 @@ class Pulse:
 
     device_free: int = 0  # bytes on its GPUs
     device_total: int = 0
+    tiers: tuple[TierUse, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

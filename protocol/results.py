@@ -13,6 +13,14 @@ class StopType(StrEnum):
     LIMIT = "limit"
 
 
+class Tier(StrEnum):
+    """Where cached tokens lie."""
+
+    DEVICE = "device"
+    HOST = "host"
+    DISK = "disk"
+
+
 @dataclass(frozen=True, slots=True)
 class Candidate:
     token: int
@@ -36,6 +44,8 @@ class Progress:
     n_cached: int
     n_done: int  # the cached ones included
     seconds: float
+    tier: Tier | None = None  # the slowest that cached tokens came from
+    changed_at: int = 0  # where the prompt parts from the most alike cache, if that goes on
 
 
 @dataclass(frozen=True, slots=True)

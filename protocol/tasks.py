@@ -92,6 +92,14 @@ class SlotErase:
     slot: int = 0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheErase:
+    """Forget all that no task is using, in every tier. It ends in a `SlotErased`."""
+
+    id: int = 0
+    slot: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Cancel:
     """End the task with this id now. It is always answered, even for a task that is not there."""
@@ -135,7 +143,7 @@ class CheckGrammar:
     guide: str = ""
 
 
-SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase
+SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase | CacheErase
 VocabularyTask = Tokenize | Detokenize | CheckGrammar
 Task = SlotTask | VocabularyTask | Cancel
 

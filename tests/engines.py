@@ -1,6 +1,9 @@
 """Engines and slot loops in the test's own process, on the CPU or on a simulated GPU."""
 
 import os
+import time
+import weakref
+from contextlib import ExitStack
 from ctypes import c_char_p, c_void_p
 from dataclasses import replace
 from functools import cache
@@ -13,9 +16,11 @@ from worker.engine import engine as engine_module
 from worker.engine import native
 from worker.engine.capabilities import capabilities_of
 from worker.engine.engine import Engine
+from worker.kv.host import host_tier
+from worker.models.held import fingerprint_of
 from worker.settings.model import CacheType, ModelSettings, Switch
 from worker.settings.spec import GatewayAddress, Placement, Sizes, Spec
-from worker.slots.assembly import slot_loop
+from worker.slots.assembly import slot_loop, with_adapter_fingerprints
 
 EXACT = {
     "cache_type_k": CacheType.F32,
@@ -60,7 +65,10 @@ def engine_of(spec, **capabilities):
 
 
 class Bench:
-    """A slot loop on an emptied engine, with the test in the gateway's place."""
+    """A slot loop on an emptied engine, with the test in the gateway's place.
+
+    It has a host tier of its own, unless the spec names one.
+    """
 
     gather_seconds = 0.0
 
@@ -68,12 +76,17 @@ class Bench:
         for id in range(engine.capabilities.n_slots + engine.capabilities.n_spare):
             engine.cache.clear(id)
         self.orders, self.frames = [], []
-        self.loop, self.kv = slot_loop(self, engine, engine.info(""), spec, costs)
+        if not spec.host_tier:
+            weakref.finalize(self, (opened := ExitStack()).close)
+            spec = replace(spec, host_tier=opened.enter_context(host_tier(spec.host_bytes)))
+        info = with_adapter_fingerprints(spec, engine.info(fingerprint_of(spec, spec.path)))
+        self.loop, self.kv = slot_loop(self, engine, info, spec, costs)
 
     def send(self, frame):
         self.frames.append(frame)
 
-    def receive(self, *_):
+    def receive(self, seconds, _bell):
+        time.sleep(min(seconds, 0.001))  # for the threads beside the loop
         tasks, self.orders = self.orders, []
         return tasks
 
@@ -83,6 +96,13 @@ class Bench:
         self.loop.step()
         self.kv.check_integrity()
         return [result for frame in self.frames[n:] for result in frame.results]
+
+    def rest(self):
+        """Step until the shared tiers have all that has ended."""
+        while self.kv.is_busy:
+            self.step()
+        self.kv.flush(lambda: None)
+        self.step()
 
     def run(self, *tasks, until):
         """Step until a result is of this kind for each task. Returns all results."""

@@ -148,11 +148,12 @@ class Command:
 class Server(Command):
     """Each worker gets one thread, so that tests keep their pace on a busy machine."""
 
-    def __init__(self, *flags, port=None, wait=True, headers=None, **options):
+    def __init__(self, *flags, port=None, wait=True, headers=None, within=(), **options):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.headers = headers or {}
-        super().__init__(BIN / "slotpool", "--port", self.port, "-t", 1, *flags, **options)
+        command = *within, BIN / "slotpool", "--port", self.port, "-t", 1
+        super().__init__(*command, *flags, **options)
         try:
             if wait:
                 self.wait_until_ready()

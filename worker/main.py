@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -16,14 +17,16 @@ from worker.engine.engine import Engine
 from worker.engine.native import EngineError
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
+from worker.kv.manager import KvManager
 from worker.link import GatewayLink, Refused
 from worker.models.errors import ModelError
 from worker.models.held import check_unchanged, fingerprint_of
-from worker.parent import Parent, Signal
+from worker.parent import HURRY, LEAVE, Parent, Signal
 from worker.settings.model import Numa
 from worker.settings.spec import Spec
 from worker.slots.assembly import slot_loop, with_adapter_fingerprints
 from worker.slots.encoder import EncoderLoop
+from worker.slots.loop import SlotLoop
 from worker.tokenizer.loop import TokenizerLoop
 
 log = logging.getLogger(__name__)
@@ -38,24 +41,24 @@ class Loop(Protocol):
     def step(self) -> None: ...
 
 
-def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello]:
+def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]:
     status = replace(spec.status, state=State.READY, pid=os.getpid())
     check_unchanged(spec)
     fingerprint = fingerprint_of(spec, spec.path)
     if status.worker == TOKENIZER:
         weights = Weights(spec.path, spec.parts(spec.path), spec.settings.metadata_overrides)
-        return TokenizerLoop(link, Vocabulary(weights)), Hello(status, fingerprint, None)
+        return TokenizerLoop(link, Vocabulary(weights)), Hello(status, fingerprint, None), None
     engine = Engine(spec, spec.path)
     engine.warm_up()
     info = with_adapter_fingerprints(spec, engine.info(fingerprint))
     if not spec.settings.generates:
         whole = spec.placement.devices or spec.settings.n_ubatch
         n_tokens = engine.n_ubatch if whole else min(engine.n_ubatch, _CPU_BATCH_TOKENS)
-        return EncoderLoop(link, engine, info, n_tokens), Hello(status, fingerprint, info)
+        return EncoderLoop(link, engine, info, n_tokens), Hello(status, fingerprint, info), None
     costs = engine.calibrate()
     log.debug("measured %s", costs)
-    loop, _ = slot_loop(link, engine, info, spec, costs)
-    return loop, Hello(status, fingerprint, info, tuple(Feature), costs)
+    loop, kv = slot_loop(link, engine, info, spec, costs)
+    return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv
 
 
 def _take_cores(spec: Spec) -> None:
@@ -72,7 +75,7 @@ def _take_cores(spec: Spec) -> None:
         log.warning("--prio %d has no effect: it needs CAP_SYS_NICE", settings.priority)
 
 
-def _watch_memory(names: tuple[str, ...]) -> Callable[[], Pulse]:
+def _watch_memory(names: tuple[str, ...], kv: KvManager | None) -> Callable[[], Pulse]:
     """Asking a GPU's driver can take milliseconds, so a thread does it."""
     latest = [Pulse()]
 
@@ -83,7 +86,7 @@ def _watch_memory(names: tuple[str, ...]) -> Callable[[], Pulse]:
 
     if names:
         threading.Thread(target=keep_asking, daemon=True).start()
-    return lambda: latest[0]
+    return lambda: replace(latest[0], tiers=kv.use() if kv else ())
 
 
 def main() -> None:
@@ -96,13 +99,19 @@ def main() -> None:
             _take_cores(spec)
         link = GatewayLink(spec.route, parent.beat)
         with parent.beating():
-            loop, hello = _load(spec, link)
+            loop, hello, kv = _load(spec, link)
+            leaving: list[bool] = []
+            signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)
+            signal.signal(LEAVE, lambda *_: leaving.append(True))
             gc.freeze()
             parent.wait_for_turn()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        link.introduce(hello, _watch_memory(spec.placement.devices))
-        while True:
+        link.introduce(hello, _watch_memory(spec.placement.devices, kv))
+        while not leaving:
             loop.step()
+        if isinstance(loop, SlotLoop):
+            loop.hand_over(parent.beat)
+        os._exit(0)  # threads may be in the middle of a long grammar
     except (EngineError, ModelError, Refused, MemoryError) as error:
         parent.tell(Signal.FAILED, str(error) or "out of memory")
         sys.exit(1)

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 BEAT_SECONDS = 0.25
 PARENT_VARIABLE = "SLOTPOOL_PARENT"
+HURRY = signal.SIGUSR1  # to a worker that will be replaced: store all that you hold
+LEAVE = signal.SIGUSR2  # store the rest, and end
 _PR_SET_PDEATHSIG = 1
 
 

@@ -9,10 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from gateway.metrics import series
-from gateway.metrics.series import Series, SlotView, WorkerView
+from gateway.metrics.series import Series, SlotView, TierView, WorkerView
 from gateway.metrics.usage import UsageRows
 from gateway.pool.model import ModelPool
-from gateway.pool.stats import BOUNDS
+from gateway.pool.stats import BOUNDS, Miss
+from protocol.results import Tier
 
 T = TypeVar("T")
 Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
@@ -41,6 +42,10 @@ class _Snapshot(Collector):
         yield from _families(series.OF_SLOTS, ["model", "worker", "slot"], slots)
         yield from _families(series.OF_WORKERS, ["model", "worker"], workers)
         yield from _families(series.OF_MODELS, ["model"], models)
+        tiers = [([m.name, tier.value], TierView(m, tier)) for m in self._models for tier in Tier]
+        yield from _families(series.OF_TIERS, ["model", "tier"], tiers)
+        misses = [([m.name, miss.value], (m, miss)) for m in self._models for miss in Miss]
+        yield from _families(series.OF_MISSES, ["model", "cause"], misses)
         yield from self._histograms()
         yield from self._requests()
         keys = [([name, model], totals) for name, model, totals in self._usage]

@@ -7,8 +7,9 @@ from typing import Generic, NamedTuple, TypeVar
 from gateway.metrics.usage import Totals
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
-from gateway.pool.stats import Durations
-from protocol.messages import State
+from gateway.pool.stats import Durations, Miss
+from protocol.messages import State, TierUse
+from protocol.results import Tier
 
 T = TypeVar("T")
 
@@ -30,6 +31,27 @@ class SlotView(NamedTuple):
 class WorkerView(NamedTuple):
     model: ModelPool
     worker: Worker
+
+
+class TierView(NamedTuple):
+    model: ModelPool
+    tier: Tier
+
+    @property
+    def uses(self) -> list[TierUse]:
+        """Each worker has a device tier. The others are shared by the workers of a host."""
+        by_owner = {
+            worker if self.tier is Tier.DEVICE else worker.host: use
+            for worker in self.model.workers
+            for use in worker.tiers
+            if use.tier is self.tier
+        }
+        return [*by_owner.values()]
+
+    @property
+    def n_unwritable(self) -> int:
+        uses = (use for worker in self.model.workers for use in worker.tiers)
+        return sum(use.tier is self.tier and not use.writable for use in uses)
 
 
 def _busy_seconds(view: SlotView) -> float:
@@ -163,6 +185,38 @@ OF_MODELS: list[Series[ModelPool]] = [
         "slotpool_draft_accepted_tokens_total",
         "Drafted tokens that were kept.",
         lambda m: m.stats.accepted_tokens,
+    ),
+]
+
+OF_TIERS: list[Series[TierView]] = [
+    Series(
+        "slotpool_cache_tier_hits_total",
+        "Tasks for which it was the slowest tier that gave tokens.",
+        lambda v: v.model.stats.tier_hits[v.tier],
+    ),
+    Series(
+        "slotpool_cache_tier_tokens_total",
+        "The cached tokens of those tasks.",
+        lambda v: v.model.stats.tier_tokens[v.tier],
+    ),
+    Series("slotpool_cache_tier_used_bytes", "Bytes in it.", lambda v: sum(u.used for u in v.uses)),
+    Series(
+        "slotpool_cache_tier_limit_bytes",
+        "Bytes that it may hold; 0 if it is off.",
+        lambda v: sum(use.capacity for use in v.uses),
+    ),
+    Series(
+        "slotpool_cache_tier_unwritable_workers",
+        "Workers that have stopped writing to it.",
+        lambda v: v.n_unwritable,
+    ),
+]
+
+OF_MISSES: list[Series[tuple[ModelPool, Miss]]] = [
+    Series(
+        "slotpool_cache_misses_total",
+        "Tasks that computed some of their prompt.",
+        lambda pair: pair[0].stats.misses[pair[1]],
     ),
 ]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from gateway.pool.affinity import Affinity
+from gateway.pool.history import History
 from gateway.pool.members import Slot, Worker
 from gateway.pool.preemption import victim_for
 from gateway.pool.prefixes import Blocks, PrefixIndex, blocks_of
@@ -12,10 +13,11 @@ from gateway.pool.queue import FairQueue
 from gateway.pool.request import Job, Request
 from gateway.pool.routing import Vacancies, choose_slot, load_in_tokens
 from protocol.costs import Costs
-from protocol.messages import State
+from protocol.messages import Feature, State, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.results import SlotRestored
 from protocol.tasks import Completion
+from protocol.tokens import count
 
 SUSPECT_STRIKES = 2  # jobs with this many never share a worker, so that the innocent are cleared
 _LOOK_AHEAD = 4  # requests that may be passed over for one whose cache is on the free worker
@@ -33,7 +35,7 @@ class Dispatcher:
     ) -> None:
         self._workers, self._slots, self._start, self.affinity = workers, slots, start, affinity
         self.queue = FairQueue()
-        self.index = PrefixIndex()
+        self.index, self.history = PrefixIndex(), History()
         self._vacancies = Vacancies()
         self._draining: set[Worker] = set()
         self._blocks: dict[Job, Blocks] = {}  # of the jobs at the front of their requests
@@ -63,7 +65,21 @@ class Dispatcher:
     def remember(self, job: Job, worker: Worker, n_tokens: float = math.inf) -> None:
         """The worker holds so many of the job's tokens."""
         blocks = self._blocks.pop(job, []) or _blocks_of(job)
-        self.index.add(worker.bit, job.id, [block for block in blocks if block[0] <= n_tokens])
+        self.index.add(worker.bit, job.id, held := [b for b in blocks if b[0] <= n_tokens])
+        if job.running:
+            job.n_served = self.history.longest(blocks).n_tokens
+        elif held and Feature.CACHE_DELTAS in worker.features:
+            worker.marks[job.id] = self.history.add(held, count(job.prompt))
+
+    def revise(self, worker: Worker, step: Step) -> None:
+        """What it says that it has stored and evicted."""
+        for id in step.published:
+            self.history.publish(worker.marks.pop(id, None), worker.host)
+        for id in step.evicted:
+            self.index.drop(worker.bit, id)
+            worker.marks.pop(id, None)
+        if step.held is not None:
+            self.index.keep_only(worker.bit, (*step.held, *worker.running))
 
     def remember_restored(self, result: SlotRestored, worker: Worker) -> None:
         self.index.add(
@@ -136,7 +152,7 @@ class Dispatcher:
         A prefix that several use, or that is still being computed, is worth a copy on each worker.
         """
         job = request.waiting[0]
-        if (job.id and not job.yielded) or job.pin is not None or len(request.waiting) > 1:
+        if job.pin is not None or len(request.waiting) > 1:
             return False
         n_held, n_lost, holders = self._at_stake(job)
         patient = self.affinity.lasts(request, n_lost, len(self.queue))
@@ -145,7 +161,9 @@ class Dispatcher:
         home = self._workers[holders.bit_length() - 1]
         held = [block for block in self._blocks_for(job) if block[0] <= n_held]
         users = self.index.tasks_holding(home.bit, held)
-        return home.state is State.READY and len(users) == 1 and users[0] not in home.running
+        # One that drains has no slot to wait for, but is about to publish the cache.
+        comes = home.state is State.READY or (home in self._draining and {*users} & {*home.marks})
+        return bool(comes) and len(users) == 1 and users[0] not in home.running
 
     def _regret(self, request: Request) -> int:
         """In coarse steps, so that a few tokens do not reorder the queue."""
@@ -153,12 +171,28 @@ class Dispatcher:
         return math.ceil(n_lost / self._vacancies.load_in_tokens)
 
     def _at_stake(self, job: Job) -> tuple[int, int, int]:
-        """The most of its prompt that is held, what free workers lack of it, and its holders."""
+        """The most of its prompt that is held, what moving costs in tokens, and its holders."""
         blocks = self._blocks_for(job)
         n_held, holders = self.index.matches(blocks, -1)[-1]
         if holders & self._vacancies.all:
             return n_held, 0, holders
-        return n_held, n_held - self.index.matches(blocks, self._vacancies.all)[-1][0], holders
+        n_near = max(n for n, _ in self._matches(job, self._vacancies.all))
+        return n_held, max(n_held - n_near, 0), holders
+
+    def _matches(self, job: Job, among: int) -> list[tuple[int, int]]:
+        """Tokens that some workers need not compute. Those to load count for the time saved."""
+        blocks = self._blocks_for(job)
+        matches = self.index.matches(blocks, among)
+        n_stored, host = self.history.longest(blocks, published=True)
+        loaders = [w for w in self._workers if w.host == host and w.bit & among] if n_stored else []
+        if not loaders:
+            return matches
+        bits, ratio = sum(worker.bit for worker in loaders), loaders[0].load_ratio
+        return matches + [
+            (n_stored - round(ratio * (n_stored - n)), holders & bits)
+            for n, holders in matches
+            if n < n_stored and holders & bits
+        ]
 
     def _seat(self, job: Job) -> tuple[Worker, Slot] | None:
         if job.pin is not None:
@@ -169,9 +203,7 @@ class Dispatcher:
                 return None
         among = self._vacancies.all
         while among:
-            worker = self._workers[
-                self._vacancies.best(self.index.matches(self._blocks_for(job), among))
-            ]
+            worker = self._workers[self._vacancies.best(self._matches(job, among))]
             if _suits(worker, job):
                 free = (slot for slot in worker.slots if not slot.job)
                 generates = isinstance(job.task, Completion)

@@ -2,11 +2,13 @@
 
 from gateway.pool.members import Slot
 from gateway.pool.request import Job
-from gateway.pool.stats import ModelStats
-from protocol.results import Embedded, Final, Partial, Progress, PromptScores, Ranked, Result
+from gateway.pool.stats import Miss, ModelStats
+from protocol.results import Embedded, Final, Partial, Progress, PromptScores, Ranked, Result, Tier
+from protocol.tasks import Completion
 from protocol.tokens import TOKEN_BYTES, count
 
 _HEADWAY_BYTES = 64  # a job that has generated 16 more tokens did not kill the worker before
+_UNCACHED = 64  # tokens; a worker may compute so many again, where that is quicker
 
 
 def book_start(job: Job) -> None:
@@ -57,6 +59,9 @@ def book_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -
         slot.n_done = progress.n_cached
         slot.stats.cached_tokens += progress.n_cached
         stats.cache_hits += progress.n_cached > 0
+        if progress.n_cached:
+            stats.tier_hits[tier := progress.tier or Tier.DEVICE] += 1
+            stats.tier_tokens[tier] += progress.n_cached
         _promise(job, 0)
     slot.stats.prompt_tokens += progress.n_done - slot.n_done
     job.request.share.charge(progress.n_done - slot.n_done)
@@ -65,9 +70,22 @@ def book_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -
     if not job.generated:  # a resumed job's figures stay those of its own prompt
         stats.prompt_seconds += max(progress.seconds - job.prompt_seconds, 0)
         if not job.prompt_seconds:  # or else what it finds cached is its own work
-            job.n_cached = progress.n_cached
+            job.n_cached, job.tier = progress.n_cached, progress.tier
+            job.miss, job.changed_at = _cause_of_miss(job, progress), progress.changed_at
+            stats.misses.update([job.miss] if job.miss else [])
         job.prompt_seconds = max(progress.seconds, job.prompt_seconds)
         job.request.news_for(job).progress = progress
+
+
+def _cause_of_miss(job: Job, progress: Progress) -> Miss | None:
+    task = job.task
+    if isinstance(task, Completion) and (task.score_prompt or not task.params.cache_prompt):
+        return Miss.DISABLED
+    if job.n_served > max(progress.n_cached, progress.changed_at) + _UNCACHED:
+        return Miss.EVICTED
+    if progress.changed_at:
+        return Miss.CHANGED
+    return Miss.NEW if progress.n_cached < count(job.prompt) - 1 else None
 
 
 def book_prompt_scores(job: Job, result: PromptScores) -> None:

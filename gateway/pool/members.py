@@ -5,8 +5,10 @@ from typing import NamedTuple, Protocol
 
 from gateway.pool.request import Job
 from gateway.pool.stats import SlotStats, WorkerStats
-from protocol.messages import Hello, State, Status, ToWorker
+from protocol.costs import Costs
+from protocol.messages import Hello, State, Status, TierUse, ToWorker
 from protocol.model import ModelInfo
+from protocol.results import Tier
 from protocol.tasks import Task
 
 
@@ -70,6 +72,22 @@ class Worker:
     full: bool = False  # it has preempted a task, and none has ended since
     outbox: list[Task] = field(default_factory=list)
     stats: WorkerStats = field(default_factory=WorkerStats)
+    costs: Costs | None = None
+    tiers: tuple[TierUse, ...] = ()  # from its latest pulse
+    marks: dict[int, int | None] = field(default_factory=dict)  # of held tasks, in the history
+
+    @property
+    def host(self) -> str:
+        """Workers with the same share their host and disk tiers."""
+        return self.origin.launcher if self.origin else ""
+
+    @property
+    def load_ratio(self) -> float:
+        """The time to load a token from its quickest shared tier, over the time to compute it."""
+        if not (costs := self.costs):
+            return 1.0
+        reading = next((use.byte_seconds for use in self.tiers if use.tier is not Tier.DEVICE), 0.0)
+        return min(costs.token_bytes * max(costs.copy_byte, reading) / costs.prompt_token, 1.0)
 
     @property
     def state(self) -> State:

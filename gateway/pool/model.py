@@ -29,7 +29,7 @@ from protocol.results import (
     Result,
     SlotRestored,
 )
-from protocol.tasks import Cancel, SlotErase, SlotRestore, SlotSave, SlotTask
+from protocol.tasks import CacheErase, Cancel, SlotErase, SlotRestore, SlotSave, SlotTask
 from protocol.tokens import count
 
 MAX_STRIKES = 4
@@ -64,7 +64,7 @@ class ModelPool:
             self._start,
             Affinity(admission.max_queue, admission.queue_timeout),
         )
-        self._queue = self._dispatcher.queue
+        self._queue, self.history = self._dispatcher.queue, self._dispatcher.history
         self._yielding = 0  # the task that has been told to give up its slot
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
@@ -152,7 +152,7 @@ class ModelPool:
         self.info = self.info if info == self.info else info
         twins = (w.fingerprint for w in self.workers if w.info and not difference(w.info, info))
         worker.fingerprint = next(twins, "") or fingerprint_with_adapters(info)
-        worker.peer, worker.info = peer, info
+        worker.peer, worker.info, worker.costs = peer, info, costs
         worker.features, worker.gathers_for = features, 0.0
         self.fingerprint = worker.fingerprint
         if costs:
@@ -165,12 +165,12 @@ class ModelPool:
     def lose(self, worker: Worker, *, expected: bool) -> None:
         """Its jobs go to the front of the queue, to be resumed from what they have delivered."""
         worker.peer, worker.full, worker.cached = None, False, ()
-        worker.outbox.clear()
+        worker.outbox, worker.marks, worker.tiers = [], {}, ()
         for id in sorted(worker.running, reverse=True):
             job = self._vacate(worker, id)
             job.strikes += not expected
             job.struck_at = len(job.generated)
-            if isinstance(job.task, SlotSave | SlotErase):
+            if isinstance(job.task, SlotSave | SlotErase | CacheErase):
                 self._fail(
                     job.request, Unavailable("the slot's worker was lost, and its cache with it")
                 )
@@ -213,11 +213,8 @@ class ModelPool:
                     ledger.book_prompt_scores(job, result)
                 case _:
                     self._end(worker, slot, result, step)
-        for id in step.evicted:
-            self._dispatcher.index.drop(worker.bit, id)
-        if step.held is not None:
-            self._dispatcher.index.keep_only(worker.bit, (*step.held, *worker.running))
-        if len(worker.running) < n_running:
+        self._dispatcher.revise(worker, step)
+        if len(worker.running) < n_running or step.published:
             self._refresh(worker)
             self._settle()
 

@@ -84,6 +84,7 @@ class Pool:
             case Step():
                 model.tokenizer.receive(message.results)
             case Pulse() if worker:
+                worker.tiers = message.tiers
                 worker.stats.device_free, worker.stats.device_total = (
                     message.device_free,
                     message.device_total,

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from gateway.pool.errors import PoolError
 from gateway.pool.shares import Share
 from protocol.messages import Feature
-from protocol.results import Partial, Progress, Result, Score
+from gateway.pool.stats import Miss
+from protocol.results import Partial, Progress, Result, Score, Tier
 from protocol.tasks import Completion, Embedding, Rerank, Resume, SlotTask
 
 
@@ -33,6 +34,10 @@ class Job:
     mu: float | None = None
     prompt_scored: bool = False
     n_cached: int = 0
+    n_served: int = 0  # of its prompt, that an earlier one had too
+    tier: Tier | None = None  # that its cached tokens came from
+    miss: Miss | None = None  # why the others were computed
+    changed_at: int = 0
     prompt_seconds: float = 0.0
     started_at: float = 0.0
     first_token_at: float = 0.0

@@ -1,9 +1,22 @@
 """Running totals, as plain numbers. They belong to the gateway, and so survive any worker."""
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum
+
+from protocol.results import Tier
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+
+class Miss(StrEnum):
+    """Why a prompt's tokens were computed."""
+
+    NEW = "new"
+    EVICTED = "evicted"  # they had been computed, and were lost or out of reach
+    CHANGED = "changed"  # the most alike cache goes on with other tokens
+    DISABLED = "disabled"  # by the request
 
 
 class Durations:
@@ -43,6 +56,9 @@ class ModelStats:
     longest_context: int = 0
     cache_hits: int = 0
     drafts: int = 0
+    tier_hits: Counter[Tier] = field(default_factory=Counter)
+    tier_tokens: Counter[Tier] = field(default_factory=Counter)
+    misses: Counter[Miss] = field(default_factory=Counter)
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     failovers: int = 0

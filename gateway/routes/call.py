@@ -19,6 +19,7 @@ from gateway.http.request_log import milliseconds
 from gateway.metrics.usage import UsageTable
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
+from gateway.pool.stats import Miss
 from gateway.settings import ServerSettings
 from protocol.model import Purpose
 from protocol.tokens import count
@@ -101,6 +102,13 @@ class Call(Exchange):
             "generated_tokens": sum(count(job.generated) for job in jobs),
             "queue_ms": milliseconds(min(job.started_at for job in jobs) - arrived),
         }
+        if tiers := sorted({job.tier for job in jobs if job.tier}):
+            fields["cache_tier"] = ",".join(tiers)
+        # Of several prompts, the one that computed most.
+        if (worst := max(jobs, key=lambda job: count(job.prompt) - job.n_cached)).miss:
+            fields["cache_miss"] = worst.miss.value
+        if worst.miss is Miss.CHANGED:
+            fields["changed_at"] = worst.changed_at
         if firsts := [job.first_token_at for job in jobs if job.first_token_at]:
             fields["first_token_ms"] = milliseconds(min(firsts) - arrived)
         return fields

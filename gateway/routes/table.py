@@ -1,6 +1,6 @@
 """Every route. A new dialect is one module, and one entry here."""
 
-from gateway.routes import console, embeddings, models, openapi, rerank, status, usage
+from gateway.routes import cache, console, embeddings, models, openapi, rerank, status, usage
 from gateway.routes.anthropic import messages
 from gateway.routes.llamacpp import adapters, completion, infill, model_events, slots, tokens
 from gateway.routes.openai import chat, completions
@@ -17,6 +17,7 @@ _API = (
     *rerank.ROUTES,
     *tokens.ROUTES,
     *slots.ROUTES,
+    *cache.ROUTES,
     *adapters.ROUTES,
     *status.ROUTES,
     *usage.ROUTES,

@@ -6,6 +6,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from worker.buffers import recycled
 from worker.engine import native
 from worker.engine.interface import Capabilities, SavedState
 from worker.engine.native import Pointer
@@ -49,7 +50,7 @@ class KvCache:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, int(partial)))
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState:
-        state = np.empty(self.size(sequence, partial=partial), np.uint8).data  # not zeroed
+        state = recycled(self.size(sequence, partial=partial))
         llama_cpp.llama_state_seq_get_data_ext(
             self._context, _address(state), len(state), sequence, int(partial)
         )

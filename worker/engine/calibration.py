@@ -50,7 +50,8 @@ def calibrate(engine: Decoder, n_vocab: int, cell_ratio: float) -> Costs:
     # A recurrent state is as large for one token as for many, and then all its time is its bytes'.
     (n_small, t_small), (n_large, t_large) = small, large
     copy = min(t_small, t_large) if n_large > 2 * n_small else 0.0
-    return Costs(tuple(batches), cell, median(reshapes), copy, (t_large - copy) / n_large)
+    copy_byte = (t_large - copy) / n_large
+    return Costs(tuple(batches), cell, median(reshapes), copy, copy_byte, n_large // n)
 
 
 def _plausible(n: int, seconds: float, smaller: list[tuple[int, float]]) -> float:
@@ -62,12 +63,19 @@ def _plausible(n: int, seconds: float, smaller: list[tuple[int, float]]) -> floa
 
 
 def _time_a_copy(engine: Decoder) -> tuple[int, float]:
-    """Sequence 0's bytes, and the mean of the ways out and in. Each goes to new memory."""
+    """Sequence 0's bytes, and the mean of the ways out and in.
+
+    Blocks reuse their memory. Whole states are mostly too large for that, and go to new pages.
+    """
     cache, states, times = engine.cache, list[SavedState](), list[float]()
+    if in_blocks := engine.capabilities.scratch is not None:
+        cache.save(0)
     while len(times) < _REPEATS and min(times, default=0.0) < _STEADY_SECONDS:
         out = _timed(lambda: states.append(cache.save(0)))
         times.append((out + _timed(lambda: cache.load(0, states[-1]))) / 2)
-    return len(states[0]), min(times)
+        if in_blocks:
+            states.clear()
+    return cache.size(0), min(times)
 
 
 def _timed(work: Callable[[], object]) -> float:

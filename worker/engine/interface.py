@@ -41,6 +41,10 @@ class Capabilities:
         """Whether any suffix of a sequence can be dropped."""
         return not (self.recurrent or self.window)
 
+    def goes_back(self, n_held: int, n: int) -> bool:
+        """Whether a sequence can be cut to n tokens without a checkpoint."""
+        return self.rewinds or n == n_held or (not self.recurrent and n_held < self.window)
+
     @property
     def mixes_widths(self) -> bool:
         """Whether one pass can take chunks of unequal width."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.kv.cells import Cells
+from worker.kv.checkpoints import Checkpoint
 from worker.kv.index import SequenceIndex
 from worker.scheduling.sequence import Phase, Sequence
 
@@ -66,6 +67,15 @@ class DeviceTier:
         done = self.memory.rewind(id, n, partial_state)
         self.cells.truncate(id, n if done else 0)
         return done
+
+    def go_back(self, id: int, n: int, checkpoint: Checkpoint | None) -> int:
+        """Cut a sequence to n tokens, or else to the checkpoint. Returns how many are left."""
+        if n and self.truncate(id, n):
+            return n
+        if checkpoint and self.rewind(id, checkpoint.position, checkpoint.state):
+            return checkpoint.position
+        self.clear(id)
+        return 0
 
     def load(self, id: int, n: int, state: SavedState) -> bool:
         """Replace a sequence with a whole state of n tokens."""

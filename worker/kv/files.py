@@ -21,6 +21,13 @@ _LAYOUT_SETTINGS = """
 """
 
 
+def layout_of(spec: Spec, info: ModelInfo) -> str:
+    """A saved state is of use only to a worker with the same."""
+    n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
+    settings = [str(getattr(spec.settings, name)) for name in _LAYOUT_SETTINGS.split()]
+    return " ".join([info.build, str(n_streams), *settings])
+
+
 class SlotFolder:
     """Its methods raise ValueError for a bad name or file, and then leave the slot as it was."""
 
@@ -28,9 +35,7 @@ class SlotFolder:
         self._kv, self._info = kv, info
         self._adapters = adapters  # their fingerprints
         self._folder = Path(spec.settings.slot_save_path).resolve()
-        n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
-        settings = [str(getattr(spec.settings, name)) for name in _LAYOUT_SETTINGS.split()]
-        self._layout = " ".join([info.build, str(n_streams), *settings])
+        self._layout = layout_of(spec, info)
 
     def save(self, task: SlotSave) -> Callable[[], SlotSaved]:
         """Copies the slot's state. What it returns hashes and writes that, on any thread."""
@@ -61,7 +66,7 @@ class SlotFolder:
             raise ValueError(f"the slot file {task.filename!r} {error}") from None
 
         def restore() -> SlotRestored:
-            self._kv.erase(task.slot)
+            self._kv.vacate(task.slot)
             sequence = Sequence(task.id, task.slot, token_array(content.tokens), key)
             loaded = not content.tokens or (
                 content.layout == self._layout

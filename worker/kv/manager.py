@@ -1,46 +1,71 @@
 """The one owner of a worker's KV memory: match a prompt, reserve cells, commit a plan, release."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from enum import Enum, auto
 from typing import NamedTuple
 
 from protocol.costs import Costs
+from protocol.messages import TierUse
+from protocol.results import Tier
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.engine.plan import Chunk
+from worker.kv.checkpoints import Checkpoints
 from worker.kv.device import DeviceTier
-from worker.kv.host import HostTier
+from worker.kv.loading import Load
 from worker.kv.matching import SHORTEST, Match, Matcher, Matches
+from worker.kv.names import BLOCK, TEMPLATE_TAIL
 from worker.kv.offloading import Offloader
 from worker.kv.packing import Packer
+from worker.kv.stored import StoredSequences
 from worker.scheduling.sequence import Phase, Sequence
 
-_TEMPLATE_TAIL = 8  # a chat's next prompt may differ from this one in its last few tokens
+_LOAD_SECONDS = 0.02  # for which loads may hold up a step
 _TILES_OF_CONTEXT = 6  # after so many, a whole tile takes less time than three quarters of one
 
 
 class KvBudget(NamedTuple):
-    host_bytes: int  # for saved states and all checkpoints
-    keeps: bool = True  # whether a cache may outlive its slot
+    checkpoint_bytes: int
+    keeps: bool = True  # whether a cache may stay on the device when it loses its slot
     n_checkpoints: int = 8  # of one sequence
+
+
+class CacheChanges(NamedTuple):
+    """As a `Step` has them."""
+
+    stored: dict[int, int]
+    evicted: dict[int, None]
+    published: list[int]
 
 
 class Outcome(Enum):
     PLACED = auto()
-    LATER = auto()  # another sequence is about to compute much of its prompt
+    LATER = auto()  # another sequence is about to compute or store much of its prompt
     NO_ROOM = auto()  # beside the running ones
 
 
 class KvManager:
-    def __init__(self, memory: Memory, can: Capabilities, costs: Costs, budget: KvBudget) -> None:
-        self._can, self._keeps = can, budget.keeps
-        self._n_checkpoints = 0 if can.rewinds else budget.n_checkpoints
-        self._device = DeviceTier(memory, can)
-        self._host = HostTier(budget.host_bytes, self._note_evicted)
-        self._matcher = Matcher(self._device, self._host, costs, can)
-        self._offloader = Offloader(self._device, self._host, costs, can, self._n_checkpoints)
+    def __init__(
+        self,
+        memory: Memory,
+        can: Capabilities,
+        costs: Costs,
+        budget: KvBudget,
+        stored: StoredSequences,
+    ) -> None:
+        self._can, self._costs, self._keeps = can, costs, budget.keeps
+        self._device, self._stored, self._tiers = DeviceTier(memory, can), stored, stored.tiers
+        self._checkpoints = Checkpoints(
+            budget.checkpoint_bytes,
+            0 if can.rewinds else budget.n_checkpoints,
+            self._tiers.set_aside,
+        )
+        self._matcher = Matcher(self._device, stored, self._checkpoints, costs, can)
+        self._offloader = Offloader(self._device, stored, self._checkpoints, costs)
         self._packer = Packer(self._device, costs)
-        self._stored: dict[int, int] = {}
-        self._evicted: dict[int, None] = {}
+        self._loads: dict[Sequence, Load] = {}
+        self._changes = CacheChanges({}, {}, [])
 
     @property
     def n_free(self) -> int:
@@ -50,37 +75,84 @@ class KvManager:
     def slots(self) -> list[Sequence | None]:
         return self._device.slots
 
-    def take_changes(self) -> tuple[tuple[tuple[int, int], ...], tuple[int, ...]]:
-        """Since the last call: released tasks with their cached tokens, and evicted tasks."""
-        changes = tuple(self._stored.items()), tuple(self._evicted)
-        self._stored, self._evicted = {}, {}
+    @property
+    def is_busy(self) -> bool:
+        """Whether `transfer` has more to do."""
+        return bool(self._loads) or self._offloader.is_busy
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._changes.published)
+
+    def use(self) -> tuple[TierUse, ...]:
+        cells, each = self._device.cells, self._costs.token_bytes
+        device = TierUse(Tier.DEVICE, (cells.capacity - cells.free) * each, cells.capacity * each)
+        return device, *self._tiers.use()
+
+    def take_changes(self) -> CacheChanges:
+        """Since the last call."""
+        changes, self._changes = self._changes, CacheChanges({}, {}, [])
         return changes
 
     def match(self, sequence: Sequence) -> Outcome:
         """Start a waiting sequence in its slot, from the best cache that any tier has."""
-        found = self._matcher.match(sequence)
-        if found.leader and (self._can.rewinds or self._n_checkpoints):
+        found, marks = self._matcher.match(sequence), bool(self._checkpoints.n_each)
+        if found.leader and (self._can.rewinds or marks):
             leader, n_shared = found.leader
-            leader.marks |= {n_shared} if self._n_checkpoints else set()
+            leader.marks |= {n_shared} if marks else set()
+            return Outcome.LATER
+        n_found = (found.far or found.near).usable
+        if sequence.reuses and self._offloader.is_writing(sequence, n_found + SHORTEST):
             return Outcome.LATER
         if not self._fits(sequence, found.near):
             return Outcome.NO_ROOM
         if (copied := found.near.source) and found.near is not found.own and self._crowds(copied):
             self._evict(copied)  # it may come back from the host
             return self.match(sequence)
-        source = (found.far or found.near).source
-        inherited = self._host.checkpoints(source) if source else []
-        self._host.set_checkpoints(sequence, inherited)
-        n = self._fetch(sequence, found)
-        if n_back := self._short_of_a_tile(len(sequence.tokens), n):
-            self._device.truncate(sequence.id, n := n - n_back)
-        kept = [each for each in self._host.checkpoints(sequence) if each.end <= n]
-        self._host.set_checkpoints(sequence, kept)
-        if self._n_checkpoints and sequence.reuses:
-            fork = found.fork if found.fork >= n + SHORTEST else 0
-            sequence.marks = {m for m in (fork, len(sequence.tokens) - _TEMPLATE_TAIL) if m > n}
-        sequence.n_computed, sequence.phase = n, Phase.PREFILL
+        sequence.n_prompt, sequence.changed_at = len(sequence.tokens), found.fork * found.changed
+        sequence.wanted = _continues(found)
+        if marks and sequence.reuses:
+            fork = found.fork if found.fork >= n_found + SHORTEST else 0
+            sequence.marks = {fork, len(sequence.tokens) - TEMPLATE_TAIL}
+        if found.far:  # before the slot's old cache can push it out
+            self._loads[sequence] = Load(found.far, self._tiers, in_parts=self._stored.in_parts)
+        near = Match() if found.far and not self._stored.in_parts else found.near
+        self._checkpoints.set(sequence, self._checkpoints.of(near.source) if near.source else [])
+        sequence.n_computed, sequence.phase = self._seat(sequence, found.own, near), Phase.LOADING
+        sequence.tier = Tier.DEVICE if sequence.n_computed else None
+        if not found.far:
+            self._begin(sequence)
         return Outcome.PLACED
+
+    def transfer(self, *, idle: bool) -> None:
+        """Load what has been read, and write behind, for as long as a step may wait."""
+        deadline = time.monotonic() + _LOAD_SECONDS
+        for sequence, load in [*self._loads.items()]:
+            while load.is_ready and time.monotonic() < deadline:
+                load.advance(sequence, self._device, self.reserve)
+            if load.is_over:
+                self._checkpoints.set(sequence, self._loads.pop(sequence).checkpoints)
+                self._begin(sequence)
+        if not self._loads:
+            self._offloader.write_behind(idle=idle)
+        for sequence in self._offloader.published():
+            self._changes.published.append(sequence.task)
+            if sequence.id < 0:
+                self._changes.evicted[sequence.task] = None
+
+    def hurry(self) -> None:
+        """This worker will be replaced, so all that it holds is wanted elsewhere."""
+        self._offloader.hurries = True
+
+    def flush(self, meanwhile: Callable[[], None]) -> None:
+        """Return once the shared tiers have every released sequence."""
+        while self._offloader.is_busy:
+            self.transfer(idle=True)
+            futures.wait(self._tiers.drained(), _LOAD_SECONDS)
+            meanwhile()
+        last = self._tiers.drained()
+        while futures.wait(last, _LOAD_SECONDS).not_done:
+            meanwhile()
 
     def reserve(self, n_cells: int, *spared: Sequence | None) -> bool:
         """Evict the caches that no task uses, least recently used first, until so many are free."""
@@ -96,15 +168,16 @@ class KvManager:
         sequence.n_computed = min(chunk.position + len(chunk.tokens), len(sequence.tokens))
         if sequence.marks and sequence.n_computed in sequence.marks:
             sequence.marks.remove(sequence.n_computed)
-            self._offloader.checkpoint(sequence)
+            self._checkpoints.take(sequence, self._device.memory, self._costs)
+        if sequence.n_computed >= sequence.write_at:
+            self._offloader.note(sequence)
 
     def trim(self, sequence: Sequence) -> None:
         """Free the cells of padding, and of a draft's rejected part."""
         if not self._device.truncate(sequence.id, sequence.n_computed):
-            self._device.clear(
-                sequence.id
-            )  # only a failed task can leave such a cache a token over
-            self._host.drop(sequence)
+            # Only a failed task can leave such a cache a token over.
+            self._device.clear(sequence.id)
+            self._checkpoints.set(sequence, [])
             sequence.n_computed = 0
 
     def release(self, sequence: Sequence) -> None:
@@ -112,11 +185,14 @@ class KvManager:
         placed, sequence.phase = sequence.phase is not Phase.WAITING, Phase.CACHED
         if not placed:
             return
+        if load := self._loads.pop(sequence, None):
+            load.cancel()
         self.trim(sequence)
         del sequence.tokens[sequence.n_computed :]
         sequence.marks, sequence.draft = set(), None
         self._device.index.put(sequence)
-        self._stored[sequence.task] = sequence.n_reusable
+        self._changes.stored[sequence.task] = sequence.n_reusable
+        self._offloader.note(sequence)
 
     def shift(self, sequence: Sequence, start: int, n: int) -> None:
         """Drop n tokens from its middle. Call just before a decode, which carries that out."""
@@ -135,7 +211,8 @@ class KvManager:
         else:
             device.clear(id)  # and compute it all again
             sequence.n_computed, sequence.cut_at = 0, None
-        self._host.drop(sequence)
+        self._checkpoints.set(sequence, [])
+        self._offloader.forget(sequence)
         device.index.put(sequence)
 
     def pack(self) -> None:
@@ -150,17 +227,31 @@ class KvManager:
         id, n = self._device.slot_ids[sequence.slot], len(sequence.tokens)
         if not (self.reserve(n) and self._device.load(id, n, state)):
             return False
-        sequence.n_computed, sequence.phase = n, Phase.CACHED
+        sequence.n_computed, sequence.n_prompt, sequence.phase = n, n, Phase.CACHED
         self._device.seat(sequence)
         return True
 
-    def erase(self, slot: int) -> None:
+    def vacate(self, slot: int) -> None:
         if sequence := self.slots[slot]:
             self._device.clear(self._forget(sequence))
 
+    def erase(self, slot: int | None) -> Callable[[], None]:
+        """A slot's conversation from every tier, or with None all that is not running.
+
+        What it returns waits for the shared tiers, on any thread.
+        """
+        if slot is None:
+            for sequence in [s for s in self._device.index if s.phase is Phase.CACHED]:
+                self._device.clear(self._forget(sequence))
+            return self._tiers.erase(None)
+        held = self.slots[slot]
+        entries = self._stored.entries(held, held.n_reusable) if held else []
+        self.vacate(slot)
+        return self._tiers.erase(entries) if entries else lambda: None
+
     def check_integrity(self) -> None:
         """Compare the books with each other, and with llama.cpp's cache."""
-        if faults := [*self._device.faults(), *self._host.faults([*self._device.index])]:
+        if faults := [*self._device.faults(), *self._checkpoints.faults(self._device.index)]:
             raise AssertionError("; ".join(faults))
 
     def _fits(self, sequence: Sequence, near: Match) -> bool:
@@ -180,32 +271,28 @@ class KvManager:
         n_running = sum(len(s.tokens) for s in self._device.running)
         return n_running + 2 * source.n_computed > self._can.n_cells
 
-    def _fetch(self, sequence: Sequence, found: Matches) -> int:
-        """Keep what the slot holds, and put the best match there. Returns the tokens gained."""
-        device, (own, near, far) = self._device, found[:3]
-        id, blocks = device.slot_ids[sequence.slot], []
-        if far and far.source:
-            blocks = self._host.blocks(far.source)  # the slot's old cache may push them out
-            self._host.renew(far.source)
-            near = near if self._can.scratch is not None else Match()
+    def _seat(self, sequence: Sequence, own: Match, near: Match) -> int:
+        """Keep what the slot holds, and put the match there. Returns the tokens gained."""
+        device, id = self._device, self._device.slot_ids[sequence.slot]
         if resident := self.slots[sequence.slot]:
             self._displace(resident, own.shared, near.source)
         device.seat(sequence)
-        if near is not own:
-            device.clear(id)
-        n = self._go_back(id, own) if near is own else self._copy(near, sequence)
-        if not far or not far.source:
-            return n
-        if self._can.scratch is None:
-            [whole] = blocks
-            device.clear(id)
-            loaded = self.reserve(whole.end) and device.load(id, whole.end, whole.state)
-            return self._go_back(id, far) if loaded else 0
-        for block, end in zip(blocks, [*(b.start for b in blocks[1:]), far.usable], strict=True):
-            if block.start <= n < (end := min(end, far.usable)):
-                room = self.reserve(block.end - block.start)
-                n = end if room and device.load_part(id, end, block.state) else n
-        return n
+        if near is own:
+            return device.go_back(id, own.shared, own.checkpoint)
+        device.clear(id)
+        return self._copy(near, sequence)
+
+    def _begin(self, sequence: Sequence) -> None:
+        """It has all that it will get from caches."""
+        n = sequence.n_computed
+        if n_back := self._short_of_a_tile(len(sequence.tokens), n):
+            self._device.truncate(sequence.id, n := n - n_back)
+        reached = [each for each in self._checkpoints.of(sequence) if each.position <= n]
+        self._checkpoints.set(sequence, reached)
+        sequence.marks = {mark for mark in sequence.marks if mark > n}
+        sequence.n_computed, sequence.n_cached, sequence.phase = n, n, Phase.PREFILL
+        sequence.write_at = n + BLOCK
+        self._offloader.earn(self._costs.computing(0, n) if n >= SHORTEST else 0.0)
 
     def _copy(self, match: Match, sequence: Sequence) -> int:
         """From elsewhere on the device, into an empty slot."""
@@ -217,7 +304,7 @@ class KvManager:
             # llama.cpp would put its own copy off until the next decode, after saves and loads.
             n_cells = device.cells.lengths[source.id]
             loaded = device.load(id, n_cells, device.memory.save(source.id))
-            return self._go_back(id, match) if loaded else 0
+            return device.go_back(id, match.shared, match.checkpoint) if loaded else 0
         if not (can.shares_cells or self.reserve(source.n_computed, source)):
             return 0
         partial = match.checkpoint.state if match.checkpoint else None
@@ -228,15 +315,6 @@ class KvManager:
         if source.id >= can.n_slots and source.n_reusable - n < SHORTEST:
             device.clear(self._forget(source))  # this is that conversation's next turn
         return n
-
-    def _go_back(self, id: int, match: Match) -> int:
-        """Cut a sequence that holds all of the match's source. Returns how many tokens are left."""
-        if match.shared and self._device.truncate(id, match.shared):
-            return match.shared
-        if match.checkpoint and self._device.rewind(id, match.usable, match.checkpoint.state):
-            return match.usable
-        self._device.clear(id)
-        return 0
 
     def _short_of_a_tile(self, n_tokens: int, n_cached: int) -> int:
         """How many cached tokens are better computed again, to fill the prompt's one tile."""
@@ -253,7 +331,7 @@ class KvManager:
         in_spares = (s for s in device.index if s.id >= self._can.n_slots)
         if not device.spare_ids and (victim := self._least_recently_used(in_spares, [spared])):
             self._evict(victim)
-        if device.spare_ids:
+        if device.spare_ids and self._keeps:
             device.move_to_spare(resident)
         else:
             self._offload(resident)
@@ -268,7 +346,7 @@ class KvManager:
             nearest = self._device.index.nearest(sequence.key, sequence.tokens.tobytes())
             covers = (min(n, other.n_reusable) for n, other in nearest if other is not sequence)
             n_staying = max(n_staying, next(covers, 0))
-        return self._keeps and sequence.n_reusable - n_staying >= SHORTEST
+        return sequence.n_reusable - n_staying >= SHORTEST
 
     def _least_recently_used(
         self, among: Iterable[Sequence], spared: Iterable[Sequence | None]
@@ -278,13 +356,20 @@ class KvManager:
 
     def _offload(self, sequence: Sequence) -> int:
         """This and `_forget` return the id that it had, whose cells are still there."""
-        stored = self._offloader.store(sequence)
-        return self._device.unseat(sequence) if stored else self._forget(sequence)
+        self._offloader.evict(sequence)
+        return self._forget(sequence)
 
     def _forget(self, sequence: Sequence) -> int:
-        self._host.drop(sequence)
-        self._note_evicted(sequence)
+        """While it is on its way to the host, the gateway goes on looking for it here."""
+        self._checkpoints.set(sequence, [])
+        self._offloader.forget(sequence)
+        if not self._offloader.is_publishing(sequence):
+            self._changes.evicted[sequence.task] = None
         return self._device.unseat(sequence)
 
-    def _note_evicted(self, sequence: Sequence) -> None:
-        self._evicted[sequence.task] = None
+
+def _continues(found: Matches) -> bool:
+    """Whether it goes on from all of another's prompt, or needs what was stored."""
+    source = found.near.source
+    n_asked = max(source.n_prompt - TEMPLATE_TAIL, SHORTEST) if source else 0
+    return bool(found.far) or 0 < n_asked <= found.near.shared

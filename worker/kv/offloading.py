@@ -1,72 +1,168 @@
-"""From the device to the host tier, where the way there and back costs less than computing."""
+"""From the device to the shared tiers: behind the work while there is time, or else on eviction.
 
-from itertools import pairwise
+A copy holds the loop up, and most prompts never come again. So beside running tasks, a sequence
+that has not shown that it will be wanted is copied only within a small share of the time.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
 
 from protocol.costs import Costs
-from worker.engine.interface import Capabilities
+from protocol.tokens import common_prefix
+from worker.kv.checkpoints import Checkpoints
 from worker.kv.device import DeviceTier
-from worker.kv.host import HostTier, Snapshot
 from worker.kv.matching import SHORTEST
-from worker.scheduling.sequence import Sequence
+from worker.kv.names import BLOCK, Entry, checkpoint_of
+from worker.kv.stored import StoredSequences
+from worker.scheduling.sequence import Phase, Sequence
 
-_BLOCK = 256  # tokens; a load copies at most this many that the device has already
+_SHARE = 0.01  # of the loop's time
+_PAUSE = 0.03  # seconds; a longer copy waits for an idle loop, a drain or an eviction
+# Evictions may overdraw by this much at first, and later by what caching has saved.
+_FIRST_ALLOWANCE, _MOST_ALLOWANCE = 0.1, 10.0
 
 
 class Offloader:
     def __init__(
-        self,
-        device: DeviceTier,
-        host: HostTier,
-        costs: Costs,
-        can: Capabilities,
-        n_checkpoints: int,
+        self, device: DeviceTier, stored: StoredSequences, checkpoints: Checkpoints, costs: Costs
     ) -> None:
-        self._device, self._host, self._costs, self._can = device, host, costs, can
-        self._n_checkpoints = n_checkpoints
+        self._device, self._stored, self._tiers = device, stored, stored.tiers
+        self._checkpoints, self._costs = checkpoints, costs
+        self._due: dict[Sequence, deque[Entry]] = {}  # with its blocks to go, once looked up
+        self._put_off: set[Sequence] = set()  # those of them that would take too long
+        self._publishing: deque[tuple[Future[None], Sequence]] = deque()
+        self._credit, self._allowance, self._since = 0.0, _FIRST_ALLOWANCE, time.monotonic()
+        self.hurries = False
+        """Whether every sequence will be wanted elsewhere."""
 
-    def store(self, sequence: Sequence) -> bool:
-        """Where the cache can be saved in parts, those that the host has are not copied again."""
-        host, device, n = self._host, self._device, sequence.n_reusable
-        in_parts = self._can.scratch is not None
-        tokens = sequence.tokens[:n].tobytes()
-        n_known, nearest = next(host.index.nearest(sequence.key, tokens), (0, None))
-        if n == n_known and self._can.rewinds:
-            return False
-        start = n_known if in_parts else 0
-        known = [block for block in host.blocks(nearest) if block.start < start] if nearest else []
-        edges = [start, *range((start // _BLOCK + 1) * _BLOCK, n, _BLOCK), n]
-        n_copies = len(edges) - 1 if in_parts else 1
-        n_bytes = device.memory.size(sequence.id)
-        if in_parts:  # each part has a header, for which one token more is ample
-            n_bytes = n_bytes * (n - start + 2 * n_copies) // sequence.n_computed
-        if not self._costs.worth_copying(2 * n_bytes, 2 * n_copies, start, n):
-            return False
-        host.set_blocks(sequence, known)
-        if nearest and nearest.n_reusable - n_known < SHORTEST:
-            host.drop(nearest)  # an earlier turn of this conversation
-        if not host.reserve(sequence, n_bytes):
-            return False
-        if in_parts:
-            new = [
-                Snapshot(*span, device.save_part(sequence.id, *span)) for span in pairwise(edges)
-            ]
-        else:
-            new = [Snapshot(0, sequence.n_computed, device.memory.save(sequence.id))]
-        host.set_blocks(sequence, known + new)
-        return host.reserve(sequence, 0)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._due or self._publishing)
 
-    def checkpoint(self, sequence: Sequence) -> None:
-        host, memory, n = self._host, self._device.memory, sequence.n_computed
-        kept = host.checkpoints(sequence).copy()
-        n_bytes = memory.size(sequence.id, partial=True)
-        if not self._costs.worth_copying(2 * n_bytes, 2, kept[-1].end if kept else 0, n):
+    def note(self, sequence: Sequence) -> None:
+        """It has grown, or ended. A whole state is written again only once it is much longer."""
+        n = sequence.n_computed
+        more = BLOCK - n % BLOCK if self._stored.in_parts else max(BLOCK, n // 4)
+        sequence.write_at = n + more
+        if self._tiers.capacity and sequence.n_reusable >= SHORTEST:
+            self._due[sequence] = deque()
+            self._put_off.discard(sequence)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._due.pop(sequence, None)
+        self._put_off.discard(sequence)
+
+    def earn(self, seconds: float) -> None:
+        """A cache has saved so much computing."""
+        self._allowance = min(self._allowance + seconds, _MOST_ALLOWANCE)
+
+    def write_behind(self, *, idle: bool) -> None:
+        """Beside running tasks, one block or one short state."""
+        if not self._due:
             return
-        # The first is most likely the end of a system prompt that others share.
-        while kept and (
-            len(kept) >= self._n_checkpoints or n_bytes * (len(kept) + 1) > host.capacity
-        ):
-            del kept[min(1, len(kept) - 1)]
-        host.set_checkpoints(sequence, kept)
-        if host.reserve(sequence, n_bytes):
-            new = Snapshot(n, n, memory.save(sequence.id, partial=True))
-            host.set_checkpoints(sequence, [*kept, new])
+        deadline, free = self._accrue() + _PAUSE * (idle or self.hurries), idle or self.hurries
+        for sequence in [*self._due]:
+            owed = not (free or sequence.wanted)
+            if (owed and self._credit <= 0) or (sequence in self._put_off and not idle):
+                continue
+            while sequence in self._due and not self._tiers.is_backlogged:
+                if not (idle or self._stored.in_parts) and self._seconds(sequence) > _PAUSE:
+                    self._put_off.add(sequence)
+                    break
+                self._credit -= owed * self._write_next(sequence)
+                if time.monotonic() >= deadline:
+                    return
+
+    def evict(self, sequence: Sequence) -> None:
+        """Its cells are about to go. What was written may be evicted by now, so look again."""
+        self._accrue()
+        owed = not (self.hurries or sequence.wanted)
+        self.note(sequence)
+        if owed and self._credit + self._allowance <= 0:
+            return
+        while sequence in self._due and not self._tiers.is_swamped:
+            seconds = owed * self._write_next(sequence)
+            self._allowance -= (drawn := min(seconds, self._allowance))
+            self._credit -= seconds - drawn
+
+    def is_writing(self, sequence: Sequence, n_tokens: int) -> bool:
+        """Whether more than so many of its tokens have left the device and are yet to arrive."""
+        return any(
+            other.id < 0
+            and other.key == sequence.key
+            and not done.done()
+            and common_prefix(other.tokens.tobytes(), sequence.tokens.tobytes()) > n_tokens
+            for done, other in self._publishing
+        )
+
+    def is_publishing(self, sequence: Sequence) -> bool:
+        return any(other is sequence for _, other in self._publishing)
+
+    def published(self) -> Iterator[Sequence]:
+        """Ended sequences that any worker of this host can now load."""
+        while self._publishing and self._publishing[0][0].done():
+            yield self._publishing.popleft()[1]
+
+    def _accrue(self) -> float:
+        now = time.monotonic()
+        self._credit, self._since = min(self._credit + _SHARE * (now - self._since), _PAUSE), now
+        return now
+
+    def _seconds(self, sequence: Sequence) -> float:
+        return self._costs.copying(self._device.memory.size(sequence.id))
+
+    def _write_next(self, sequence: Sequence) -> float:
+        """Returns what that cost."""
+        entries, seconds = self._due[sequence] or self._plan(sequence), 0.0
+        if entries:
+            seconds = self._write(sequence, entries.popleft())
+        if entries:
+            self._due[sequence] = entries
+            return seconds
+        self.forget(sequence)
+        if entries is not None and sequence.phase is Phase.CACHED:
+            self._publishing.append((self._tiers.published(), sequence))
+        return seconds
+
+    def _plan(self, sequence: Sequence) -> deque[Entry] | None:
+        """What the tiers lack of it. None if it is not to be stored."""
+        stored, n, n_cells = (
+            self._stored,
+            sequence.n_reusable,
+            self._device.cells.lengths[sequence.id],
+        )
+        if not stored.in_parts and n_cells != n:  # shifted, or with a draft's cells
+            return None
+        if stored.in_parts and sequence.phase is not Phase.CACHED:
+            n -= n % BLOCK
+        if n < SHORTEST:
+            return None
+        n_bytes = self._device.memory.size(sequence.id) * n // n_cells
+        entries = stored.entries(sequence, n)
+        if not self._costs.worth_copying(2 * n_bytes, 2 * len(entries), 0, n):
+            return None
+        fitting = [each for each in entries if n_bytes * each.end <= self._tiers.capacity * n]
+        lacking = self._tiers.lacking(fitting)
+        if lacking == entries[-1:]:
+            known = stored.longest(sequence.key, sequence.tokens[:n].tobytes(), entries[-1].start)
+            if known.usable > n - SHORTEST:
+                self._tiers.renew(known.parts[-1].entry)
+                return deque()
+        if fitting and not lacking:
+            self._tiers.renew(fitting[-1])
+        return deque(lacking) if fitting else None
+
+    def _write(self, sequence: Sequence, entry: Entry) -> float:
+        device, saved = self._device, self._costs.computing(entry.start, entry.end)
+        if self._stored.in_parts:
+            state = device.save_part(sequence.id, entry.start, entry.end)
+        else:
+            state = device.memory.save(sequence.id)
+        self._tiers.write(entry, state, saved)
+        own = self._checkpoints.of(sequence)
+        for each in own[:1] + own[1:][-2:]:  # the end of the system prompt, and the latest
+            worth = saved * len(each.state) / len(state)
+            self._tiers.write(checkpoint_of(entry, each.position), each.state, worth)
+        return self._costs.copying(len(state))

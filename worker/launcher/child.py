@@ -44,7 +44,7 @@ class Child:
         label: str,
         request: object,
         environment: Mapping[str, str],
-        held: Sequence[HeldFile] = (),
+        descriptors: Sequence[int] = (),
         *,
         relayed: bool = True,
     ) -> "Child":
@@ -62,7 +62,7 @@ class Child:
                 stderr=PIPE if relayed else None,
                 env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
                 start_new_session=True,
-                pass_fds=[descriptor for file in held for descriptor in file.descriptors],
+                pass_fds=descriptors,
                 limit=_LINE_BYTES,
             )
         except OSError as error:
@@ -80,6 +80,10 @@ class Child:
     @property
     def gave_reason(self) -> bool:
         return bool(self._failure)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            self._process.send_signal(number)
 
     def write(self, line: str = "") -> None:
         if self._process.stdin and not self._process.stdin.is_closing():
@@ -145,8 +149,9 @@ async def ask(
     held: Sequence[HeldFile] = (),
 ) -> T:
     """Run a probe and return its answer. Progress bars of a model's download go to the user."""
+    command, descriptors = f"worker.probe {topic}", [n for file in held for n in file.descriptors]
     child = await Child.start(
-        f"worker.probe {topic}", "probe", request, environment, held, relayed=topic != "model"
+        command, "probe", request, environment, descriptors, relayed=topic != "model"
     )
     try:
         while heard := await child.listen(patience):

@@ -16,7 +16,7 @@ from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.launcher.visibility import isolated
 from worker.models.held import release
-from worker.settings.spec import GatewayAddress, HeldFile, Spec
+from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 
 log = logging.getLogger("slotpool")
 
@@ -31,6 +31,8 @@ class Surroundings:
     watcher: Watcher
     verbose: bool
     gpus: Sequence[Gpu]
+    host_tier: HostTier | None
+    disk_tiers: Mapping[str, DiskTier]  # by --cache-dir
 
 
 @dataclass(eq=False)
@@ -71,6 +73,11 @@ class Crew:
             del self._supervisors[1:]
         for supervisor in self._supervisors:
             supervisor.may_retry.set()
+
+    async def save(self) -> None:
+        """Before `stop`, have the workers write what the disk tier lacks."""
+        savers = [s for s in self._supervisors if s.spec.disk_tier and s.spec.disk_tier.writable]
+        await asyncio.gather(*(supervisor.hand_over() for supervisor in savers))
 
     async def stop(self) -> None:
         await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
@@ -133,6 +140,7 @@ class Crew:
             placement = isolated(seat.layout.gpus, seat.layout.draft_gpus)
             placement = replace(placement, offload=offload, cores=cpus, threads=threads)
         id = seat.id if seat else TOKENIZER
+        caches = seat and settings.generates
         return Spec(
             status=Status(settings.name, id, socket.gethostname(), placement.label),
             route=self._around.route,
@@ -144,6 +152,9 @@ class Crew:
             host_bytes=seat.host_bytes if seat else 0,
             verbose=self._around.verbose,
             held=held,
+            host_tier=self._around.host_tier if caches else None,
+            disk_tier=self._around.disk_tiers.get(settings.cache_dir) if caches else None,
+            long_rope=files.header.long_rope,
         )
 
     async def _smaller(self, seat: Seat, spec: Spec, failure: str) -> Spec:

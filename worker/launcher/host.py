@@ -50,9 +50,10 @@ def available_memory(root: Path = Path("/")) -> int:
     for folder in _cgroup_folders(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Footprint counts the page cache, which gives way; anonymous memory does not.
+            # Footprint counts the page cache, which gives way; anonymous and shared memory do not.
             stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            free.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
+            own = int(stats.get("anon") or stats.get("total_rss") or 0)
+            free.append(int(limit) - own - int(stats.get("shmem", 0)))
     return max(min(free), 0)
 
 

@@ -4,10 +4,13 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from worker.kv.disk import disk_tier
+from worker.kv.host import host_tier
+from worker.kv.store import FAULTS
 from worker.launcher import discovery, host, planning
 from worker.launcher.crew import Crew, Seat, Surroundings
 from worker.launcher.facts import LaunchError, ModelFiles
@@ -18,11 +21,13 @@ from worker.launcher.placement.layout import HOST, MIB, Arrangement, Demand, Mac
 from worker.launcher.placement.table import table
 from worker.launcher.supervisor import Watcher
 from worker.settings.model import ModelSettings
-from worker.settings.spec import GatewayAddress, HeldFile
+from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier
 
 log = logging.getLogger("slotpool")
 
 _HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
+_NO_LIMIT = 2**62
+_DISK_TIER_BYTES = 20 * 2**30
 
 
 class Decision(NamedTuple):
@@ -32,23 +37,31 @@ class Decision(NamedTuple):
     arrangement: Arrangement
 
     def host_bytes(self, settings: ModelSettings) -> int:
-        """--cache-ram is for the host, and its generating workers get equal parts.
+        """--cache-ram is for the host. This is what one of the model's workers adds to its tier.
 
-        With 0 they keep no conversation there, but still need the default room for checkpoints.
+        With 0 it keeps no conversation there, but still needs the default room for checkpoints.
         """
         if not settings.cache_ram:
             total = int(max(dict(self.arrangement.left)[HOST], 0) * _HOST_TIER_SHARE)
         else:
-            total = settings.cache_ram * MIB if settings.cache_ram >= 0 else 2**62
+            total = settings.cache_ram * MIB if settings.cache_ram >= 0 else _NO_LIMIT
         pairs = zip(self.demands, self.arrangement.workers, strict=True)
         n_workers = sum(len(own) for demand, own in pairs if demand.settings.generates)
         return total // n_workers if settings.generates else 0
 
+    @property
+    def host_tier_bytes(self) -> int:
+        pairs = zip(self.demands, self.arrangement.workers, strict=True)
+        parts = (
+            self.host_bytes(demand.settings) * len(own)
+            for demand, own in pairs
+            if demand.settings.cache_ram != 0
+        )
+        return min(sum(parts), _NO_LIMIT)
+
     def __str__(self) -> str:
-        models = [demand.settings for demand in self.demands]
-        pairs = zip(models, self.arrangement.workers, strict=True)
-        host_tier = sum(self.host_bytes(settings) * len(own) for settings, own in pairs)
-        return table([settings.name for settings in models], self.arrangement, host_tier)
+        names = [demand.settings.name for demand in self.demands]
+        return table(names, self.arrangement, self.host_tier_bytes)
 
 
 async def choose(models: Sequence[ModelSettings]) -> Decision:
@@ -57,6 +70,8 @@ async def choose(models: Sequence[ModelSettings]) -> Decision:
     async def fetch_all() -> list[tuple[ModelFiles, tuple[HeldFile, ...]]]:
         return [await planning.fetch(settings) for settings in models]
 
+    if any(settings.cache_disk and not settings.cache_dir for settings in models):
+        raise LaunchError("--cache-disk needs --cache-dir, the folder that it limits")
     fetching = asyncio.create_task(fetch_all())
     try:
         on_gpus = any(wants_gpus(settings) or settings.draft_devices for settings in models)
@@ -85,6 +100,7 @@ class Launcher:
         self._crews: list[Crew] = []
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by device
         self._rolling = asyncio.Lock()
+        self._opened = ExitStack()
 
     async def start(self) -> None:
         """Returns when each model has a worker. Raises LaunchError if one cannot have any."""
@@ -92,8 +108,12 @@ class Launcher:
             return
         for folder in filter(None, (settings.slot_save_path for settings in self._settings)):
             _make_folder(folder)
+        disks = await asyncio.to_thread(_disk_tiers, self._settings)
         choice = await choose(self._settings)
-        around = Surroundings(self._route, self._watcher, self._verbose, choice.machine.gpus)
+        shared = self._host_tier(choice.host_tier_bytes), disks
+        around = Surroundings(
+            self._route, self._watcher, self._verbose, choice.machine.gpus, *shared
+        )
         parts = zip(choice.demands, choice.held, _seats(choice), strict=True)
         self._crews = [Crew(demand, held, seats, around) for demand, held, seats in parts]
         print(choice, flush=True)
@@ -114,8 +134,19 @@ class Launcher:
             else:
                 log.info("the reload is complete")
 
+    async def save(self) -> None:
+        await asyncio.gather(*(crew.save() for crew in self._crews))
+
     async def stop(self) -> None:
-        await asyncio.gather(*(crew.stop() for crew in self._crews))
+        with self._opened:
+            await asyncio.gather(*(crew.stop() for crew in self._crews))
+
+    def _host_tier(self, capacity: int) -> HostTier | None:
+        try:
+            return self._opened.enter_context(host_tier(capacity))
+        except FAULTS as error:
+            log.warning("no conversation is kept in host memory: %s", error)
+            return None
 
     async def _start(self, crew: Crew) -> None:
         """Models that share a device load in turn, as each times itself there."""
@@ -133,6 +164,17 @@ def _seats(choice: Decision) -> list[list[Seat]]:
         [Seat(*next(places), layout, choice.host_bytes(demand.settings)) for layout in own]
         for demand, own in models
     ]
+
+
+def _disk_tiers(models: Sequence[ModelSettings]) -> dict[str, DiskTier]:
+    """Models that name one folder share it, at the largest size that any gives."""
+    sizes: dict[str, int] = {}
+    for settings in models:
+        if (folder := settings.cache_dir) and settings.generates:
+            if Path(folder).exists() and not Path(folder).is_dir():
+                raise LaunchError(f"--cache-dir {folder} is not a folder")
+            sizes[folder] = max(sizes.get(folder, 0), settings.cache_disk)
+    return {name: disk_tier(Path(name), n or _DISK_TIER_BYTES) for name, n in sizes.items()}
 
 
 def _make_folder(folder: str) -> None:

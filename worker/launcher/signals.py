@@ -30,12 +30,16 @@ async def run_until_signal(
         *(asyncio.ensure_future(other()) for other in others),
     }
 
+    async def drain_and_save() -> None:
+        await drain()
+        await launcher.save()
+
     async def obey() -> None:
         while await heard.get() == signal.SIGHUP:
             if on_hangup() and launch.done():
                 log.info("reloading, one process at a time")
                 tasks.add(asyncio.create_task(launcher.roll()))
-        draining = asyncio.ensure_future(drain())
+        draining = asyncio.ensure_future(drain_and_save())
         draining.add_done_callback(lambda _: heard.put_nowait(signal.SIGTERM))
         tasks.add(draining)
         while await heard.get() == signal.SIGHUP:

@@ -11,7 +11,7 @@ from typing import Protocol
 from protocol.messages import TOKENIZER, State, Status
 from worker.launcher.child import Child
 from worker.launcher.facts import LaunchError
-from worker.parent import Signal
+from worker.parent import HURRY, LEAVE, Signal
 from worker.settings.spec import Spec
 
 log = logging.getLogger("slotpool")
@@ -19,6 +19,7 @@ log = logging.getLogger("slotpool")
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0
 _STEADY_SECONDS = 10.0  # a process that served this long was not in a crash loop
 _FIRST_TRIES = 3  # unexplained deaths before the first load counts as failed
+_HAND_OVER_SECONDS = 30.0
 _SIGILL_ADVICE = (
     "llama.cpp died of an illegal instruction, as GCC 12's default build does on CPUs with AMX."
     " Starting again without weight repacking, which is slower. To mend it, reinstall"
@@ -49,12 +50,22 @@ class Supervisor:
             "tokenizer" if spec.status.worker == TOKENIZER else f"worker {spec.status.worker}"
         )
         self._task: asyncio.Task[None] | None = None
+        self._serving: Child | None = None
+        self._leaving = False
         self.first_load: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Empty once it has loaded, or why it cannot."""
         self.may_retry = asyncio.Event()
 
     def start(self, loaded: Child | None = None) -> None:
-        self._task = asyncio.create_task(self._keep_running(loaded))
+        self._task, self._leaving = asyncio.create_task(self._keep_running(loaded)), False
+
+    async def hand_over(self) -> None:
+        """Let it write all its caches to the shared tiers, and end. `stop` must follow."""
+        if self._serving and self._task and (self.spec.host_tier or self.spec.disk_tier):
+            self._leaving = True
+            self._report(state=State.DRAINING)
+            self._serving.signal(LEAVE)
+            await asyncio.wait([self._task], timeout=_HAND_OVER_SECONDS)
 
     async def stop(self) -> None:
         if self._task:
@@ -67,7 +78,10 @@ class Supervisor:
         try:
             if drains and self._status.state is State.READY:
                 self._report(state=State.DRAINING)
+                if self._serving:
+                    self._serving.signal(HURRY)
                 await self._watcher.drained(self._status)
+            await self.hand_over()
             await self.stop()
             child = child or await self._load(spec, announce=True)
         except LaunchError as error:
@@ -96,7 +110,10 @@ class Supervisor:
                     while await child.listen(self.spec.settings.worker_timeout):
                         pass
                 finally:
+                    self._serving = None
                     reason = await child.end()
+                if self._leaving:
+                    return
                 if time.monotonic() - since > _STEADY_SECONDS:
                     delay = _FIRST_DELAY
             except _LoadFailed as failure:
@@ -128,7 +145,9 @@ class Supervisor:
         environment = dict(spec.placement.environment, OPENBLAS_NUM_THREADS="1")
         spec = replace(spec, status=self._status)
         try:
-            child = await Child.start("worker.main", self._role, spec, environment, spec.held)
+            child = await Child.start(
+                "worker.main", self._role, spec, environment, spec.descriptors
+            )
         except LaunchError as error:
             raise _LoadFailed(str(error), explained=True) from None
         try:
@@ -149,6 +168,7 @@ class Supervisor:
         )
 
     def _serve(self, child: Child) -> Child:
+        self._serving = child
         self._report(state=State.READY, pid=child.pid)
         child.write()
         if not self.first_load.done():

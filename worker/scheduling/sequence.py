@@ -1,4 +1,4 @@
-"""A sequence of tokens, from its task's arrival until the last tier forgets it. Plain data."""
+"""A sequence of tokens, from its task's arrival until it leaves the device. Plain data."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from protocol.model import NO_TOKEN
+from protocol.results import Tier
 from protocol.tasks import Scales
 
 
@@ -16,6 +17,7 @@ def token_array(packed: bytes = b"") -> "array[int]":
 
 class Phase(Enum):
     WAITING = auto()  # for its place on the device
+    LOADING = auto()  # its cache is on the way from the host or the disk
     PREFILL = auto()
     DECODE = auto()
     SAMPLING = auto()  # its next token is being drawn beside the loop
@@ -50,6 +52,12 @@ class Sequence:
     cut_at: int | None = None  # after a context shift: the rest still depends on dropped tokens
     draft: Draft | None = None
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
+    n_prompt: int = 0  # the tokens that its task came with
+    n_cached: int = 0  # those that it started from,
+    tier: Tier | None = None  # and the slowest place that some came from
+    changed_at: int = 0  # where it parts from the most alike cache, if that goes on
+    wanted: bool = False  # whether it is likely to be continued, as it continues another
+    write_at: int = 0  # the length at which more of it is written behind
     last_step: int = 0  # that it had a part in
     last_user: int = 0  # the latest task that started from it
     serial: int = field(default_factory=count().__next__)  # a new gateway may repeat task ids

@@ -271,12 +271,24 @@ class ModelSettings:
     cache_ram: Annotated[
         int | None,
         _arg(
-            "MiB of host memory for checkpoints and evicted caches; -1 is no limit",
+            "MiB of host memory for all workers' conversations; -1 is no limit",
             "-cram --cache-ram",
             "CACHE_RAM",
             -1,
         ),
     ] = None
+    cache_dir: Annotated[
+        str,
+        Option(
+            "keep conversations in this folder too, across restarts", "--cache-dir", is_path=True
+        ),
+    ] = ""
+    cache_disk: Annotated[
+        int,
+        Option(
+            "most that it may hold, as in 200G; by default 20G", "--cache-disk", parse=values.size
+        ),
+    ] = 0
     n_checkpoints: Annotated[
         int,
         _arg(

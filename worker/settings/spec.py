@@ -52,6 +52,20 @@ class HeldFile:
 
 
 @dataclass(frozen=True, slots=True)
+class HostTier:
+    descriptor: int  # of the file that holds its states, inherited by each worker
+    folder: str  # of its index
+    capacity: int
+
+
+@dataclass(frozen=True, slots=True)
+class DiskTier:
+    folder: str
+    capacity: int
+    writable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class GatewayAddress:
     """The way to the gateway. The keys are for CURVE, over TCP."""
 
@@ -71,9 +85,18 @@ class Spec:
     sizes: Sizes
     placement: Placement
     draft_path: str = ""
-    host_bytes: int = 0  # its share of --cache-ram, for the host tier
+    host_bytes: int = 0  # its share of --cache-ram, of which its checkpoints may take half
     verbose: bool = False
     held: tuple[HeldFile, ...] = ()
+    host_tier: HostTier | None = None
+    disk_tier: DiskTier | None = None
+    long_rope: bool = False  # whether its cached keys depend on the size of the cache
+
+    @property
+    def descriptors(self) -> list[int]:
+        """That its process inherits."""
+        shared = [self.host_tier.descriptor] if self.host_tier else []
+        return shared + [descriptor for file in self.held for descriptor in file.descriptors]
 
     def parts(self, path: str) -> list[str]:
         """What to open in place of the path."""

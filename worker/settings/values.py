@@ -55,6 +55,15 @@ def margins(text: str) -> tuple[int, ...]:
     return tuple(map(int, items))
 
 
+def size(text: str) -> int:
+    """In bytes. A bare number is MiB, as for --cache-ram."""
+    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*(?:([kmgt])i?b?)?\s*", text.lower())
+    n_bytes = match and float(match[1]) * 1024 ** " kmgt".index(match[2] or "m")
+    if not n_bytes or not 1 <= n_bytes < 2**62:
+        raise ValueError("write a size above 0, as in 500M, 200G or 1.5T")
+    return int(n_bytes)
+
+
 def cpu_mask(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"(0x)?0*[1-9a-f][0-9a-f]*", text.strip().lower()):
         raise ValueError("write hexadecimal digits that name a CPU, as in 0xff")

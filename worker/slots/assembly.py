@@ -7,8 +7,10 @@ from protocol.costs import Costs
 from protocol.model import ModelInfo
 from worker.engine.engine import Engine
 from worker.engine.native import EngineError
-from worker.kv.files import SlotFolder
+from worker.kv.files import SlotFolder, layout_of
 from worker.kv.manager import KvBudget, KvManager
+from worker.kv.shared import SharedTiers
+from worker.kv.stored import Identity, StoredSequences
 from worker.link import GatewayLink
 from worker.models.held import fingerprint_of
 from worker.sampling.drafts import Drafter, LookupDrafter, ModelDrafter
@@ -25,9 +27,9 @@ def slot_loop(
     settings, vocabulary, placement = spec.settings, engine.vocabulary, spec.placement
     with suppress(ValueError):  # the first task with a schema will say why
         _ = vocabulary.guidance
-    budget = KvBudget(spec.host_bytes, settings.cache_ram != 0, settings.n_checkpoints)
-    kv = KvManager(engine.cache, engine.capabilities, costs, budget)
-    folder = SlotFolder(kv, info, spec, [each.fingerprint for each in info.adapters])
+    adapters = [each.fingerprint for each in info.adapters]
+    kv = _kv_manager(engine, info, spec, costs, adapters)
+    folder = SlotFolder(kv, info, spec, adapters)
     gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
     language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
     drafter = _drafter(spec, engine) if info.speculates else None
@@ -40,6 +42,17 @@ def slot_loop(
 def with_adapter_fingerprints(spec: Spec, info: ModelInfo) -> ModelInfo:
     adapters = (replace(a, fingerprint=fingerprint_of(spec, a.path)) for a in info.adapters)
     return replace(info, adapters=tuple(adapters))
+
+
+def _kv_manager(
+    engine: Engine, info: ModelInfo, spec: Spec, costs: Costs, adapters: list[str]
+) -> KvManager:
+    settings, sizes, can = spec.settings, spec.sizes, engine.capabilities
+    rotations = (sizes.n_ctx_total if sizes.unified else sizes.n_ctx) * spec.long_rope
+    identity = Identity(f"{info.fingerprint} {layout_of(spec, info)} {rotations}", adapters)
+    stored = StoredSequences(SharedTiers(spec, info.fingerprint), identity, can)
+    budget = KvBudget(spec.host_bytes // 2, settings.cache_ram != 0, settings.n_checkpoints)
+    return KvManager(engine.cache, can, costs, budget, stored)
 
 
 def _drafter(spec: Spec, target: Engine) -> Drafter:

@@ -83,7 +83,7 @@ class Continuation:
         self._text = ""
         self._n_spelled = 0  # of those tokens
         self._mu: float | None = None
-        self.n_generated = self.n_cached = self._n_drafted = self._n_accepted = self._n_drafts = 0
+        self.n_generated = self._n_drafted = self._n_accepted = self._n_drafts = 0
         self.drafted_at = -1  # how many tokens had been generated at its latest draft
         self._stop_type = StopType.NONE
         self._failure: Failure | None = None
@@ -114,9 +114,8 @@ class Continuation:
         n_top, start = self.task.params.n_probs, sequence.n_computed - len(rows) + 1
         for token, row in zip(self._prompt[start : start + len(rows)], rows, strict=False):
             self._prompt_scorers.append(partial(score, self._vocabulary, token, n_top, row))
-        self._events.append(
-            Progress(self.task.id, self.n_cached, sequence.n_computed, now - self._since)
-        )
+        figures = sequence.n_cached, sequence.n_computed, now - self._since
+        self._events.append(Progress(self.task.id, *figures, sequence.tier, sequence.changed_at))
         if not sequence.n_pending:
             sequence.phase, self._since = Phase.DECODE, now
             self._prompt_scores_due, sequence.scores_prompt = sequence.scores_prompt, False

@@ -1,6 +1,8 @@
 """The slot loop of a worker that generates text."""
 
+import math
 import time
+from collections.abc import Callable
 from functools import partial
 
 from protocol.costs import Costs
@@ -20,6 +22,8 @@ from worker.slots.outbox import Outbox
 from worker.slots.roster import Roster
 
 _SLOW_DRAWS = 0.1  # of a step: how long quick draws wait for slow ones, which else sit one out
+_QUIET_SECONDS = 0.05  # with no task, after which a loop counts as idle
+_TRANSFER_SECONDS = 0.001  # between looks at the threads that read and write the tiers
 
 
 class SlotLoop:
@@ -46,6 +50,7 @@ class SlotLoop:
         self._recent = Recent(settings.worker_timeout / 4, costs.step(1))
         self._unspelled: list[Continuation] = []
         self._sequel: Flight | None = None  # launched before the last step's tokens were booked
+        self._launches_ahead, self._busy_at = self._can.asynchronous, 0.0
 
     def step(self) -> None:
         if not self._can.asynchronous:
@@ -55,8 +60,22 @@ class SlotLoop:
         self._spell()
         self._outbox.send_if_due(flight.decision.prefill_seconds if flight else 0.0)
         self._roster.admit(self._link.receive(self._idle_seconds(flight), self._background.bell))
+        self._busy_at = launched if self._roster.continuations else self._busy_at
+        if self._kv.is_busy:
+            self._roster.transfer(idle=launched > self._busy_at + _QUIET_SECONDS)
         if flight:
             self._land(flight, launched)
+
+    def hand_over(self, meanwhile: Callable[[], None]) -> None:
+        """Leave all that it holds to the other workers. Running tasks stop, and are not ended."""
+        self._launches_ahead = False
+        if self._sequel:
+            self.step()  # a state that cannot be rewound must end before the last token
+        self._spell()
+        self._outbox.send_before(math.inf)
+        for own in self._roster.continuations.values():
+            self._kv.release(own.sequence)
+        self._kv.flush(meanwhile)
 
     def _decide(self) -> Decision:
         """A plan whose cells are free."""
@@ -115,6 +134,8 @@ class SlotLoop:
     def _idle_seconds(self, flight: Flight | None) -> float:
         if flight or self._roster.has_backlog:
             return 0.0
+        if self._kv.is_busy:
+            return _TRANSFER_SECONDS
         return IDLE_SECONDS if (due_in := self._outbox.due_in) is None else due_in
 
     def _land(self, flight: Flight, launched: float) -> None:
@@ -141,7 +162,7 @@ class SlotLoop:
 
     def _sequel_of(self, flight: Flight) -> Flight | None:
         """The next step, if the scheduler would agree. A stream that ends wastes a token."""
-        if not self._can.asynchronous or (self._drafter and self._drafter.uses_device):
+        if not self._launches_ahead or (self._drafter and self._drafter.uses_device):
             return None
         if self._roster.continuations.keys() != {own.task.id for own in flight.members}:
             return None

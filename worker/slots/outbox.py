@@ -68,16 +68,17 @@ class Outbox:
     def _send(self) -> None:
         for continuation in self._streams:
             self._results += continuation.report()
-        stored, evicted = self._kv.take_changes()
+        changes = self._kv.take_changes()
         step = Step(
             results=tuple(self._results),
             cached=tuple([sequence.n_computed if sequence else 0 for sequence in self._kv.slots]),
             n_tokens=self._n_tokens,
             seconds=self._seconds,
             n_steps=self._n_steps,
-            stored=stored,
-            evicted=evicted,
+            stored=tuple(changes.stored.items()),
+            evicted=tuple(changes.evicted),
             free_cells=self._kv.n_free,
+            published=tuple(changes.published),
         )
         self._link.send(step)
         self._results, self._streams, self._urgent = [], {}, False

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from protocol.results import Cancelled, Failure, Preempted, Result, SlotErased
-from protocol.tasks import Cancel, Completion, SlotErase, SlotRestore, SlotSave, Task
+from protocol.tasks import CacheErase, Cancel, Completion, SlotErase, SlotRestore, SlotSave, Task
 from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager, Outcome
 from worker.scheduling.sequence import Phase
@@ -49,11 +49,20 @@ class Roster:
         self._background.abandon(id.__eq__)
         self._outbox.collect(continuation)
         self._outbox.add(*([] if continuation.ended else results))
+        continuation.sequence.wanted |= not continuation.ended  # it may be resumed, or sent again
         self._kv.release(continuation.sequence)
         del self.continuations[id]
         if continuation in self._waiting:
             self._waiting.remove(continuation)
         self.has_backlog = bool(self._waiting)  # one may have been waiting for its prompt
+
+    def transfer(self, *, idle: bool) -> None:
+        """Between the tiers. A task may have been waiting for that."""
+        self._kv.transfer(idle=idle)
+        if self._kv.has_news:
+            self._outbox.add()
+        if self._waiting and not self._kv.is_busy:
+            self._place()
 
     def preempt_youngest(self) -> None:
         *others, youngest = sorted(
@@ -88,10 +97,11 @@ class Roster:
                 start(self._folder.save(task), outbox.add)
             case SlotRestore():
                 start(partial(self._folder.read, task), lambda restore: outbox.add(restore()))
-            case SlotErase():
+            case SlotErase() | CacheErase():
                 held = self._kv.slots[task.slot]
-                outbox.add(SlotErased(task.id, held.n_computed if held else 0))
-                self._kv.erase(task.slot)
+                erased = SlotErased(task.id, held.n_computed if held else 0)
+                wait = self._kv.erase(task.slot if isinstance(task, SlotErase) else None)
+                start(wait, lambda _: outbox.add(erased))
             case _:
                 raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
 
@@ -108,7 +118,6 @@ class Roster:
                 return
             match self._kv.match(continuation.sequence):
                 case Outcome.PLACED:
-                    continuation.n_cached = continuation.sequence.n_computed
                     self._waiting.remove(continuation)
                 case Outcome.NO_ROOM:
                     self.end(continuation, Preempted(continuation.task.id))

@@ -1,0 +1,32 @@
+"""/cache: erase a model's cached conversations from every tier."""
+
+from contextlib import ExitStack
+
+from aiohttp import web
+
+from gateway.http.errors import ApiError
+from gateway.http.exchange import Access, Route, reply
+from gateway.routes.call import Call
+from protocol.messages import Feature, State
+from protocol.model import Purpose
+from protocol.tasks import CacheErase
+
+
+async def erase_cache(call: Call) -> web.Response:
+    """Erase all that no running request uses, from the devices, host memory and the disk."""
+    pool = call.admit("", Purpose.COMPLETION).pool
+    workers = [worker for worker in pool.workers if worker.state is State.READY]
+    if not workers or any(worker.state is State.DRAINING for worker in pool.workers):
+        raise ApiError(503, "the model's workers are starting or reloading; try again after that")
+    if old := [w.status.worker for w in workers if Feature.CACHE_ERASE not in w.features]:
+        raise ApiError(501, f"worker {old[0]} is of a release that cannot erase its whole cache")
+    with ExitStack() as submitted:
+        slots = [min(worker.slots, key=lambda slot: bool(slot.job)).id for worker in workers]
+        requests = [submitted.enter_context(call.use.submit([CacheErase()], id)) for id in slots]
+        for request in requests:
+            await request.results()
+    pool.history.clear()
+    return reply({"success": True, "n_workers": len(workers)})
+
+
+ROUTES = (Route("DELETE", ("/cache",), erase_cache, access=Access.ADMIN),)

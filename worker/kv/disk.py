@@ -1,0 +1,93 @@
+"""The disk tier: a store under --cache-dir, which any number of servers may share.
+
+    kv-1/index      SQLite, with the tables in store.py
+    kv-1/<place>    one state as llama.cpp saved it; the name is 16 hexadecimal digits
+
+The number is the format's version, so releases with different formats keep out of each other's way.
+Nothing is synced: what a power cut tears fails its checksum.
+"""
+
+import logging
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from worker.kv.store import FAULTS, Store
+from worker.settings.spec import DiskTier
+
+log = logging.getLogger("slotpool")
+
+VERSION = 1
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, place: int, state: memoryview) -> None:
+        with open(self.path(place), "wb", opener=_privately) as file:
+            file.write(state)
+
+    def read(self, place: int, into: memoryview) -> None:
+        with self.path(place).open("rb") as file:
+            if file.readinto(into) < len(into):
+                raise OSError(f"{file.name} is cut short")
+
+    def free(self, place: int, n_bytes: int) -> None:
+        self.path(place).unlink(missing_ok=True)
+
+    def path(self, place: int) -> Path:
+        return self._folder / f"{place:016x}"
+
+
+def disk_store(tier: DiskTier) -> Store:
+    folder, query = Path(tier.folder), ""
+    if not tier.writable:  # SQLite cannot make a log there, and must be told to need none
+        query = "?mode=ro" if (folder / "index-wal").exists() else "?immutable=1"
+    return Store((folder / "index").as_uri() + query, Files(folder), tier.capacity)
+
+
+def disk_tier(cache_dir: Path, capacity: int) -> DiskTier:
+    """Make its folder, or tidy the one that is there. One that cannot be written is still read."""
+    tier = DiskTier(str(cache_dir.absolute() / f"kv-{VERSION}"), capacity)
+    try:
+        cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            _prepare(tier)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode not in _DAMAGE:
+                raise
+            log.warning("the index in %s is damaged (%s); starting it again", tier.folder, error)
+            for path in Path(tier.folder).glob("index*"):
+                path.unlink()
+            _prepare(tier)
+    except FAULTS as error:
+        log.warning("%s", cannot_write(f"--cache-dir {cache_dir}", error))
+        return DiskTier(tier.folder, capacity, writable=False)
+    return tier
+
+
+def cannot_write(place: str, error: Exception) -> str:
+    reason = getattr(error, "strerror", None) or error
+    return f"cannot write to {place}: {reason}. Nothing more is stored there"
+
+
+def _prepare(tier: DiskTier) -> None:
+    folder = Path(tier.folder)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o700)
+    if not (index := folder / "index").exists():
+        index.touch(0o600)  # SQLite gives its other files the same mode
+    with closing(disk_store(tier)) as store:
+        store.create()
+        # A row is made before its file, so another server's latest file is no stray.
+        files = {*folder.glob("[0-9a-f]" * 16)}
+        for stray in files - {*map(Files(folder).path, store.places())}:
+            stray.unlink(missing_ok=True)
+        store.trim()
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,229 @@
+"""One worker's way to the host and disk tiers. It looks up on the loop, and copies on threads.
+
+No fault of a store reaches the caller: it is a miss, or the end of writing there.
+"""
+
+import hashlib
+import logging
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+from protocol.messages import TierUse
+from protocol.results import Tier
+from worker.buffers import recycled
+from worker.engine.interface import SavedState
+from worker.kv.disk import cannot_write, disk_store
+from worker.kv.host import host_store
+from worker.kv.names import Entry, checkpoint_of
+from worker.kv.store import FAULTS, Row, Store
+from worker.settings.spec import Spec
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_READERS = 4
+_BACKLOG_BYTES = 2**27  # beyond which nothing is written ahead of need,
+_MOST_BACKLOG_BYTES = 2**31  # and beyond which a tier is passed over
+_TIMED_BYTES = 2**20  # a smaller read says nothing of a tier's speed
+
+
+class OpenTier:
+    """A store, with this worker's queue of writes to it and what it has learnt of it."""
+
+    def __init__(self, kind: Tier, store: Store, label: str, *, writable: bool = True) -> None:
+        self.kind, self.store, self.label, self.writable = kind, store, label, writable
+        self.writer = ThreadPoolExecutor(1)
+        self.queued: dict[bytes, int] = {}  # bytes, by name
+        self.byte_seconds: deque[float] = deque(maxlen=9)  # of the latest reads
+
+    @property
+    def backlog(self) -> int:
+        return sum(self.queued.copy().values())
+
+
+class Stored(NamedTuple):
+    tier: OpenTier
+    row: Row
+
+    @property
+    def entry(self) -> Entry:
+        return self.row.entry
+
+
+class SharedTiers:
+    def __init__(self, spec: Spec, model: str) -> None:
+        """`model` is the fingerprint of the weights, by which entries are erased."""
+        self._spec, self._model, self._tiers = spec, model, list[OpenTier]()  # quickest first
+        if (host := spec.host_tier) and host.capacity and spec.settings.cache_ram != 0:
+            self._tiers.append(OpenTier(Tier.HOST, host_store(host), "the host tier"))
+        if disk := spec.disk_tier:
+            label = f"--cache-dir {spec.settings.cache_dir}"
+            self._tiers.append(OpenTier(Tier.DISK, disk_store(disk), label, writable=disk.writable))
+        self._readers = ThreadPoolExecutor(_READERS)
+
+    def __bool__(self) -> bool:
+        return bool(self._tiers)
+
+    @property
+    def capacity(self) -> int:
+        """Of the largest that is written."""
+        return max((tier.store.capacity for tier in self._written), default=0)
+
+    @property
+    def is_backlogged(self) -> bool:
+        return any(tier.backlog > _BACKLOG_BYTES for tier in self._tiers)
+
+    @property
+    def is_swamped(self) -> bool:
+        return all(tier.backlog > _MOST_BACKLOG_BYTES for tier in self._written)
+
+    def use(self) -> list[TierUse]:
+        return [
+            TierUse(s.kind, used, s.store.capacity, s.writable, median(s.byte_seconds or [0.0]))
+            for s in self._tiers
+            for used in _attempt(lambda store: [store.used], s.store)
+        ]
+
+    def find(self, entries: Sequence[Entry]) -> dict[bytes, Stored]:
+        """By name, each in the quickest tier that has it."""
+        return {
+            row.entry.name: Stored(tier, row)
+            for tier in reversed(self._tiers)
+            for row in _attempt(lambda store: store.find(entries), tier.store)
+        }
+
+    def nearest(self, entry: Entry) -> list[Stored]:
+        return [
+            Stored(tier, row)
+            for tier in self._tiers
+            for row in _attempt(lambda store: store.nearest(entry), tier.store)
+        ]
+
+    def checkpoints(self, state: Stored) -> list[Stored]:
+        def sound(store: Store) -> list[Row]:
+            rows = store.checkpoints(whole := state.entry)
+            return [row for row in rows if row.entry == checkpoint_of(whole, row.entry.start)]
+
+        return [Stored(state.tier, row) for row in _attempt(sound, state.tier.store)]
+
+    def lacking(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Those that the most lasting tier neither has nor is about to have."""
+        if not self._written:
+            return []
+        tier = self._written[-1]
+        known = {*tier.queued.copy()}
+        known.update(row.entry.name for row in _attempt(lambda s: s.find(entries), tier.store))
+        return [entry for entry in entries if entry.name not in known]
+
+    def reads_within(self, wanted: Sequence[Stored], seconds: float) -> bool:
+        """A tier that is too slow forgets one timing, so that it is tried again in the end."""
+        each = (s.row.n_bytes * median(s.tier.byte_seconds or [0.0]) for s in wanted)
+        if sum(each) / min(len(wanted), _READERS) <= seconds:
+            return True
+        for tier in {stored.tier for stored in wanted if stored.tier.byte_seconds}:
+            tier.byte_seconds.popleft()
+        return False
+
+    def read(self, stored: Stored) -> Future[SavedState | None]:
+        """None if it has gone or is damaged."""
+
+        def read() -> SavedState | None:
+            started, (tier, row) = time.monotonic(), stored
+            with suppress(*FAULTS):
+                if tier.store.read(row, state := recycled(row.n_bytes)):
+                    if row.n_bytes >= _TIMED_BYTES:
+                        tier.byte_seconds.append((time.monotonic() - started) / row.n_bytes)
+                    return state
+            self.discard(stored)
+            return None
+
+        return self._readers.submit(read)
+
+    def write(self, entry: Entry, state: SavedState, seconds: float) -> None:
+        """`seconds` is what computing it would take."""
+        for tier in (tiers := self._written):
+            if tier.backlog <= _MOST_BACKLOG_BYTES:
+                tier.queued[entry.name] = len(state)
+                rooted = tier is tiers[-1]  # a quicker tier may go on from what this one has
+                self._change(
+                    tier,
+                    lambda store, r=rooted: store.put(entry, state, self._model, seconds, rooted=r),  # type: ignore[misc]
+                ).add_done_callback(lambda _, queued=tier.queued: queued.pop(entry.name, 0))  # type: ignore[misc]
+
+    def renew(self, entry: Entry) -> None:
+        for tier in self._written:
+            self._change(tier, lambda store: store.renew(entry))
+
+    def discard(self, stored: Stored) -> None:
+        self._change(stored.tier, lambda store: store.discard(stored.row))
+
+    def set_aside(self, n_bytes: int) -> None:
+        """This worker's checkpoints count against the host tier."""
+        for tier in self._tiers:
+            if tier.kind is Tier.HOST:
+                self._change(tier, lambda s: s.set_aside(self._spec.status.worker, n_bytes))
+
+    def erase(self, entries: Sequence[Entry] | None) -> Callable[[], None]:
+        """A chain, or all of the model's. What it returns waits, and may raise OSError."""
+
+        def erase(store: Store) -> None:
+            store.erase_model(self._model) if entries is None else store.erase(entries)
+
+        futures = [(tier, tier.writer.submit(erase, tier.store)) for tier in self._tiers]
+
+        def wait() -> None:
+            for tier, future in futures:
+                if error := future.exception():
+                    raise OSError(f"cannot erase from {tier.label}: {error}")
+
+        return wait
+
+    def published(self) -> Future[None]:
+        """Done once other workers can find all that was written until now."""
+        if self._written:
+            return self._written[0].writer.submit(lambda: None)
+        (done := Future[None]()).set_result(None)
+        return done
+
+    def drained(self) -> list[Future[None]]:
+        """All done once every tier has it."""
+        return [tier.writer.submit(lambda: None) for tier in self._tiers]
+
+    @property
+    def _written(self) -> list[OpenTier]:
+        return [tier for tier in self._tiers if tier.writable]
+
+    def _change(self, tier: OpenTier, change: Callable[[Store], None]) -> Future[None]:
+        def attempt() -> None:
+            try:
+                if tier.writable:
+                    change(tier.store)
+            except FAULTS as error:
+                if getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_BUSY:
+                    self._warn_once(tier.label, error)
+                    tier.writable = False
+
+        return tier.writer.submit(attempt)
+
+    def _warn_once(self, label: str, error: Exception) -> None:
+        """Of a launcher's workers, the first to leave the mark says it."""
+        with suppress(FileExistsError):
+            if host := self._spec.host_tier:
+                Path(host.folder, hashlib.sha256(label.encode()).hexdigest()).mkdir()
+            log.warning("%s", cannot_write(label, error))
+
+
+def _attempt(ask: Callable[[Store], Iterable[T]], store: Store) -> Iterable[T]:
+    try:
+        return ask(store)
+    except FAULTS as error:
+        log.debug("a look-up in the cache failed: %s", error)
+        return ()

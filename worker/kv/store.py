@@ -1,0 +1,285 @@
+"""Saved states that several processes share: an index in SQLite, and their bytes beside it.
+
+The host tier is one store, and the disk tier another. A row is made before its bytes are written,
+and shown to readers after. Bytes are never changed and a place is never used again, so a reader
+takes no lock: what is torn or evicted under it fails its checksum.
+"""
+
+import math
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from mmap import PAGESIZE
+from typing import NamedTuple, Protocol
+
+from protocol.tokens import TOKEN_BYTES
+from worker.kv.names import Entry, name_of
+
+# A damaged index may also hold values of the wrong type or size.
+FAULTS = (OSError, sqlite3.Error, TypeError, ValueError, OverflowError, MemoryError)
+_HALF_LIFE = 120  # seconds of disuse, which halve what an entry is worth
+_PATIENCE = 5  # seconds, with another process's transaction
+_NEIGHBOURS = 3  # on each side of a prompt, in sorted order
+_LATEST_CHECKPOINTS = 3  # that a turn takes over from the one before, beside the first
+_SCHEMA = """
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS entries (
+    name BLOB NOT NULL UNIQUE, parent BLOB, start INT, n_prompt INT, model TEXT,
+    place INT, n_bytes INT, checksum INT, worth REAL, rank REAL, n_children INT, tokens BLOB
+);
+CREATE INDEX IF NOT EXISTS children ON entries (parent, tokens);
+CREATE INDEX IF NOT EXISTS leaves ON entries (rank) WHERE n_children = 0;
+CREATE TABLE IF NOT EXISTS totals AS SELECT 0 AS n_bytes, 0 AS next_place;
+CREATE TABLE IF NOT EXISTS set_aside (worker INTEGER PRIMARY KEY, n_bytes INT);
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
+    UPDATE totals SET n_bytes = n_bytes + new.n_bytes;
+    UPDATE entries SET n_children = n_children + 1 WHERE name = new.parent;
+END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries BEGIN
+    UPDATE totals SET n_bytes = n_bytes - old.n_bytes;
+    UPDATE entries SET n_children = n_children - 1 WHERE name = old.parent;
+END;
+CREATE TRIGGER IF NOT EXISTS adopted AFTER UPDATE OF parent ON entries BEGIN
+    UPDATE entries SET n_children = n_children - 1 WHERE name = old.parent;
+    UPDATE entries SET n_children = n_children + 1 WHERE name = new.parent;
+END;
+COMMIT;
+"""
+
+
+class Blobs(Protocol):
+    """Bytes by their place, which is a multiple of the page size."""
+
+    def write(self, place: int, state: memoryview) -> None: ...
+
+    def read(self, place: int, into: memoryview) -> None: ...
+
+    def free(self, place: int, n_bytes: int) -> None: ...
+
+
+class Row(NamedTuple):
+    entry: Entry
+    place: int
+    n_bytes: int
+    checksum: int | None  # once all its bytes are written
+
+
+class Store:
+    """Any thread may use it. Its methods raise FAULTS."""
+
+    def __init__(self, index_uri: str, blobs: Blobs, capacity: int) -> None:
+        self._uri, self._blobs, self.capacity = index_uri, blobs, capacity
+        self._local = threading.local()
+
+    @property
+    def used(self) -> int:
+        sums = "SELECT n_bytes + (SELECT total(n_bytes) FROM set_aside) FROM totals"
+        return int(self._index.execute(sums).fetchone()[0])
+
+    def create(self) -> None:
+        self._index.execute("PRAGMA journal_mode = WAL")
+        self._index.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        """This thread's connection."""
+        if index := vars(self._local).pop("index", None):
+            index.close()
+
+    def places(self) -> set[int]:
+        return {place for [place] in self._index.execute("SELECT place FROM entries")}
+
+    def find(self, entries: Sequence[Entry]) -> list[Row]:
+        """Those that it has."""
+        wanted = {entry.name: entry for entry in entries}
+        rows = self._index.execute(
+            "SELECT name, place, n_bytes, checksum FROM entries"
+            f" WHERE name IN ({','.join('?' * len(wanted))}) AND checksum NOTNULL",
+            [*wanted],
+        )
+        return [Row(wanted[name], *map(int, figures)) for name, *figures in rows]
+
+    def nearest(self, entry: Entry) -> list[Row]:
+        """Those with its parent whose tokens are most like its own."""
+        rows = [
+            row
+            for side in (">= ? ORDER BY tokens", "< ? ORDER BY tokens DESC")
+            for row in self._rows(
+                f"parent = ? AND checksum NOTNULL AND tokens {side} LIMIT {_NEIGHBOURS}",
+                *(entry.parent, entry.tokens),
+            )
+        ]
+        return [
+            row._replace(entry=row.entry._replace(start=entry.start))
+            for row in rows
+            if row.entry.name == name_of(entry.parent, row.entry.tokens)
+        ]
+
+    def checkpoints(self, state: Entry) -> list[Row]:
+        return self._rows(
+            "parent = ? AND tokens = x'' AND checksum NOTNULL ORDER BY start", state.name
+        )
+
+    def read(self, row: Row, into: memoryview) -> bool:
+        """False if it is gone or damaged."""
+        try:
+            self._blobs.read(row.place, into)
+        except OSError:
+            return False
+        return _checksum(row.entry, into) == row.checksum
+
+    def put(
+        self, entry: Entry, state: memoryview, model: str, seconds: float, *, rooted: bool
+    ) -> None:
+        """`seconds` is the time that it saves. If `rooted`, it is of no use without its parent."""
+        with self._transaction():
+            if rooted and entry.start and not self._rows("name = ?", entry.parent):
+                return
+            for known in self._rows("name = ?", entry.name):
+                if known.checksum is not None:
+                    self._adopt(known, entry.parent)
+                    return
+                self._remove(known)  # its writer was killed, or will find it gone
+            if len(state) > self.capacity or not self._evict(len(state), spared=entry.parent):
+                return
+            row = self._insert(entry, len(state), model, math.log2(seconds / len(state)))
+        shown = False
+        try:
+            self._blobs.write(row.place, state)
+            checksum = _checksum(entry, state)
+            with self._transaction() as index:
+                show = "UPDATE entries SET checksum = ? WHERE name = ? AND place = ?"
+                if found := index.execute(show, (checksum, entry.name, row.place)).rowcount > 0:
+                    self._supersede(entry)
+            shown = found
+        finally:
+            if not shown:
+                self._blobs.free(row.place, row.n_bytes)
+
+    def renew(self, entry: Entry) -> None:
+        """It has been used. Its ancestors stay for as long as it does."""
+        self._index.execute(
+            "UPDATE entries SET rank = worth + ?1 WHERE name = ?2 OR parent = ?2 AND tokens = x''",
+            (time.time() / _HALF_LIFE, entry.name),
+        )
+
+    def set_aside(self, worker: int, n_bytes: int) -> None:
+        """So much of the capacity is taken in that worker's own memory."""
+        with self._transaction() as index:
+            index.execute("REPLACE INTO set_aside VALUES (?, ?)", (worker, n_bytes))
+            self._evict(0)
+
+    def trim(self) -> None:
+        """To a capacity that is lower than it was."""
+        with self._transaction():
+            self._evict(0)
+
+    def discard(self, row: Row) -> None:
+        with self._transaction():
+            self._remove(row)
+
+    def erase(self, entries: Sequence[Entry]) -> None:
+        """A sequence's chain and its earlier turns, back to where another goes on from it."""
+        with self._transaction():
+            for entry in reversed(entries):
+                for row in self._rows("parent = ? AND tokens != x''", entry.parent):
+                    if row.entry.name != entry.name and row.entry.is_earlier_turn_of(entry.tokens):
+                        self._remove_tree(row)
+                for row in self._rows("name = ?", entry.name):
+                    if entry is entries[-1] or not self._rows("parent = ? LIMIT 1", entry.name):
+                        self._remove_tree(row)
+        self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log still has their tokens
+
+    def erase_model(self, model: str) -> None:
+        with self._transaction():
+            for row in self._rows("model = ?", model):
+                self._remove(row)
+        self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @property
+    def _index(self) -> sqlite3.Connection:
+        if not hasattr(self._local, "index"):
+            index = sqlite3.connect(self._uri, _PATIENCE, isolation_level=None, uri=True)
+            index.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+            self._local.index = index
+        connection: sqlite3.Connection = self._local.index
+        return connection
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._index as index:
+            index.execute("BEGIN IMMEDIATE")
+            yield index
+
+    def _rows(self, condition: str, *values: object) -> list[Row]:
+        columns = "name, parent, start, tokens, n_prompt, place, n_bytes, checksum"
+        rows = self._index.execute(f"SELECT {columns} FROM entries WHERE {condition}", values)
+        return [Row(Entry(*row[:5]), int(row[5]), int(row[6]), row[7]) for row in rows]
+
+    def _insert(self, entry: Entry, n_bytes: int, model: str, worth: float) -> Row:
+        [place] = self._index.execute("SELECT next_place FROM totals").fetchone()
+        self._index.execute(
+            "UPDATE totals SET next_place = next_place + ?", (-(-n_bytes // PAGESIZE) * PAGESIZE,)
+        )
+        self._index.execute(
+            "INSERT INTO entries VALUES (?1, ?, ?, ?, ?, ?, ?, NULL, ?, ?,"
+            " (SELECT count() FROM entries WHERE parent = ?1), ?)",
+            (
+                *(entry.name, entry.parent, entry.start, entry.n_prompt, model, place, n_bytes),
+                *(worth, worth + time.time() / _HALF_LIFE, entry.tokens),
+            ),
+        )
+        return Row(entry, place, n_bytes, None)
+
+    def _evict(self, n_bytes: int, spared: bytes = b"") -> bool:
+        """Make room. Of the entries that nothing goes on from, the one worth least goes first."""
+        while self.used + n_bytes > self.capacity:
+            least = self._rows("n_children = 0 AND name != ? ORDER BY rank LIMIT 1", spared)
+            if not least:
+                return False
+            self._remove(least[0])
+        return True
+
+    def _supersede(self, entry: Entry) -> None:
+        """Drop the ends of its conversation's earlier turns, but for their useful checkpoints."""
+        for row in self.nearest(entry) if entry.tokens else ():
+            old, checkpoints = row.entry, self.checkpoints(row.entry)
+            later = entry.n_prompt > old.n_prompt and old.is_earlier_turn_of(entry.tokens)
+            if old.name == entry.name or not (later or entry.tokens.startswith(old.tokens)):
+                continue
+            if self._rows("parent = ? AND tokens != x'' LIMIT 1", old.name):
+                continue
+            valid = [
+                each
+                for each in checkpoints
+                if entry.tokens.startswith(old.tokens[: each.entry.start * TOKEN_BYTES])
+            ]
+            for each in valid[:1] + valid[-_LATEST_CHECKPOINTS:]:
+                self._adopt(each, entry.name)
+            self._remove_tree(row)
+
+    def _adopt(self, row: Row, parent: bytes) -> None:
+        """A checkpoint belongs to the latest state that can go back to it."""
+        self._index.execute(
+            "UPDATE entries SET parent = ?, rank = worth + ? WHERE name = ?",
+            (parent, time.time() / _HALF_LIFE, row.entry.name),
+        )
+
+    def _remove_tree(self, root: Row) -> None:
+        rows = [root]
+        while rows:
+            self._remove(row := rows.pop())
+            rows += self._rows("parent = ?", row.entry.name)
+
+    def _remove(self, row: Row) -> None:
+        self._index.execute(
+            "DELETE FROM entries WHERE name = ? AND place = ?", (row.entry.name, row.place)
+        )
+        self._blobs.free(row.place, row.n_bytes)
+
+
+def _checksum(entry: Entry, state: memoryview) -> int:
+    """It covers the name, so that one entry's bytes never pass for another's."""
+    return zlib.crc32(state, zlib.crc32(entry.name))
