@@ -65,7 +65,7 @@ def serving(command: Sequence[object]) -> Iterator[Running]:
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(10)
+                process.wait(40)  # it may be writing its caches
             process.kill()
             process.wait()
 

@@ -20,6 +20,7 @@ from bench.rows import (
     shares,
     simulated,
     streams,
+    tiers,
 )
 
 _GPU_LOADS = {
@@ -29,6 +30,7 @@ _GPU_LOADS = {
     "turnover": gpu_loads.turnover,
     "schema": gpu_loads.schema,
 }
+_TIERS = {"restart": tiers.restart, "agents": tiers.agents, "no-reuse": tiers.no_reuse}
 USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "one": streams.one,
     "eight": streams.eight,
@@ -41,6 +43,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "long": long_prompt.row,
     "json": schema.row,
     "edits": edits.row,
+    **_TIERS,
     "gateway": gateway.streams,
     "routing": gateway.routing,
     "host": host.row,
@@ -48,6 +51,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     **{f"sim-{name}": partial(simulated.row, load) for name, load in _GPU_LOADS.items()},
     "sim-flood": partial(shares.flood, simulated=True),
     "sim-weights": partial(shares.weights, simulated=True),
+    **{f"sim-{name}": partial(row, simulated=True) for name, row in _TIERS.items()},
     "sim-rows": simulated.whole_rows,
 }
 # These run only when named: they need a GPU, and a model with an 8B's vocabulary.

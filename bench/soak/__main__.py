@@ -34,6 +34,8 @@ workers = 2
 parallel = 4
 ctx-size = 4096
 cache-ram = 256
+cache-dir = "cache"
+cache-disk = "512M"
 
 [[models]]
 alias = "embedder"

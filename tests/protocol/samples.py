@@ -15,6 +15,7 @@ from protocol.messages import (
     Status,
     Step,
     Stranger,
+    TierUse,
 )
 from protocol.model import (
     Adapter,
@@ -44,10 +45,12 @@ from protocol.results import (
     SlotRestored,
     SlotSaved,
     StopType,
+    Tier,
     Tokenized,
 )
 from protocol.stages import Stage
 from protocol.tasks import (
+    CacheErase,
     Cancel,
     CheckGrammar,
     Completion,
@@ -125,6 +128,9 @@ GROWN = {
     "orders-with-a-thought": Orders(
         (Completion(tokens=TOKEN, params=PARAMS, thought=Thought("<", (">",), True, "!", ("x",))),)
     ),
+    "step-with-tiers": Step((Progress(1, 2, 3, 0.5, Tier.DISK, 4),), published=(5,)),
+    "pulse-with-tiers": Pulse(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),)),
+    "orders-to-erase": Orders((CacheErase(id=1, slot=2),)),
     "gather": Gather(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),

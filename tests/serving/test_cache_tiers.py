@@ -82,7 +82,7 @@ def test_five_conversations_on_two_slots_outlive_a_kill_and_a_restart(tmp_path, 
 
     with Server(*flags) as server:
         take_turns(server, warm=False)
-        eventually(lambda: all(is_stored(tmp_path / "cache", chat[-12:-8]) for chat in chats))
+        eventually(lambda: all(is_stored(tmp_path / "cache", chat[-44:-40]) for chat in chats))
         kill_worker(server)
         take_turns(server)
         assert server.metric("slotpool_cache_tier_hits_total", tier="host") == 5
