@@ -33,9 +33,9 @@ hf-repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
 workers = 2
 parallel = 4
 ctx-size = 4096
-cache-ram = 256
+cache-ram = 64
 cache-dir = "cache"
-cache-disk = "512M"
+cache-disk = "256M"
 
 [[models]]
 alias = "embedder"
@@ -71,10 +71,11 @@ class Soak:
             with suppress(asyncio.CancelledError):
                 await task
 
-    async def total(self, name: str) -> float:
+    async def total(self, name: str, **labels: str) -> float:
         async with self._session.get("/metrics") as response:
             families = text_string_to_metric_families(await response.text())
-        return sum(s.value for family in families for s in family.samples if s.name == name)
+        samples = (s for family in families for s in family.samples if s.name == name)
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
     async def _work(self, number: int) -> None:
         client = Client(self._session, Random(f"{self._options.seed} {number}"))
@@ -137,6 +138,9 @@ async def _soak(server: Running, options: argparse.Namespace) -> list[str]:
                 break
             await asyncio.sleep(0.1)
         failovers = await soak.total("slotpool_failovers_total")
+        loads = [
+            await soak.total("slotpool_cache_tier_hits_total", tier=t) for t in ("host", "disk")
+        ]
     quarter = len(soak.samples) // 4
     warm, last = soak.samples[quarter : 2 * quarter], soak.samples[-quarter:]
     memory, files = (
@@ -144,6 +148,7 @@ async def _soak(server: Running, options: argparse.Namespace) -> list[str]:
     )
     print(f"{soak.done.total()} right replies in {options.seconds:g} s: {dict(soak.done)}")
     print(f"{len(soak.faults)} wrong or failed; {soak.kills} kills; {failovers:g} tasks resumed")
+    print("{:g} tasks loaded their cache from the host tier, and {:g} from the disk".format(*loads))
     print("the gateway, after the warm-up and at the end:")
     print(f"  memory {memory[0] / _MIB:.1f} and {memory[1] / _MIB:.1f} MiB")
     print(f"  open files {files[0]:g} and {files[1]:g}")
@@ -153,6 +158,7 @@ async def _soak(server: Running, options: argparse.Namespace) -> list[str]:
         "a slot was left busy": n_busy,
         "the gateway's memory grew": memory[1] - memory[0] > _ALLOWED_GROWTH,
         "the gateway's open files grew": files[1] - files[0] > options.clients,
+        "a tier could not be written": "cannot write to" in server.log.read_text(),
         "the gateway logged a traceback": "Traceback" in server.log.read_text(),
     }
     return [problem for problem, found in checks.items() if found]
