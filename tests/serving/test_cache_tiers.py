@@ -17,7 +17,7 @@ from protocol.tokens import pack
 from tests.server import BIN, EXACT, Command, Server, eventually
 from tests.tiny import tiny_model
 
-SIZES = ("-np", 2, "-c", 4608, "--kv-unified-per-slot", 2304, *EXACT)
+SIZES = ("-np", 2, "-c", 4608, "-kvu", *EXACT)
 
 
 def text(seed, n):
