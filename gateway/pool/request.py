@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from gateway.pool.errors import PoolError
 from gateway.pool.shares import Share
-from protocol.messages import Feature
 from gateway.pool.stats import Miss
+from protocol.messages import Feature
 from protocol.results import Partial, Progress, Result, Score, Tier
 from protocol.tasks import Completion, Embedding, Rerank, Resume, SlotTask
 
