@@ -147,7 +147,8 @@ class Offloader:
         lacking = self._tiers.lacking(fitting)
         if lacking == entries[-1:]:
             known = stored.longest(sequence.key, sequence.tokens[:n].tobytes(), entries[-1].start)
-            if known.usable > n - SHORTEST:
+            pays = stored.in_parts or self._costs.worth_copying(n_bytes, 1, known.usable, n)
+            if known.usable > n - (1 if pays else SHORTEST):
                 self._tiers.renew(known.parts[-1].entry)
                 return deque()
         if fitting and not lacking:
