@@ -107,7 +107,8 @@ class _NestedReader:
         cursor, kind = self._cursor, self._parameters.kind(node)
         tag = yield from cursor.peek(_OPEN, _ITEM, _CLOSE)
         empty = tag == _CLOSE and "string" not in kind.types
-        if (tag == _ITEM or empty) and "array" in kind.types:
+        is_cut_item = tag == _OPEN and cursor.ended and "object" not in kind.types
+        if (tag == _ITEM or empty or is_cut_item) and "array" in kind.types:
             return (yield from self._items(node, depth))
         if tag in (_OPEN, _ITEM) or (empty and "object" in kind.types):
             return (yield from self.members(node, depth))

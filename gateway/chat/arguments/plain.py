@@ -92,7 +92,7 @@ class JsonReader:
     def _scalar(self) -> Reading[None]:
         word = yield from self.cursor.run(_SCALAR_CHARACTERS)
         word = PYTHON_CONSTANTS.get(word, word)
-        if not _SCALAR.fullmatch(word) and not self.cursor.exhausted:
+        if not _SCALAR.fullmatch(word):
             raise Mismatch
         self.emit(word)
 

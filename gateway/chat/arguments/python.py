@@ -41,7 +41,7 @@ class PythonArguments:
         return f'"(" {values.space} {members} {values.space} ")"'
 
     def read(self, cursor: Cursor, parameters: Parameters, emit: Sink) -> Reading[None]:
-        return _PythonReader(cursor, emit).read()
+        return _PythonReader(cursor, emit).call(parameters.shape(parameters.schema.root).properties)
 
 
 class PythonValues(Values):
@@ -81,12 +81,13 @@ class _Keywords(Values):
 class _PythonReader(JsonReader):
     quotes = ('"', "'")
 
-    def read(self) -> Reading[None]:
+    def call(self, named: Collection[str]) -> Reading[None]:
         cursor = self.cursor
+        unusual = [key for key in named if not _KEYWORD.fullmatch(key)]
         yield from cursor.literal("( ")
         lead = "{"
         while not (yield from cursor.accept(")")):
-            key = yield from cursor.run(_KEYWORD)
+            key = (yield from cursor.accept(*unusual)) or (yield from cursor.run(_KEYWORD))
             yield from cursor.literal(" = ")
             self.emit(f'{lead}"{escaped(key)}": ')
             yield from self.value(depth=0)
@@ -130,7 +131,7 @@ def python_constants(types: Collection[str]) -> list[str]:
 def literal_as_json(text: str) -> str | None:
     """None unless `text` is one literal, of Python or of JSON."""
     cursor, parts = Cursor(), list[str]()
-    cursor.extend(text + " ")  # a scalar at the very end would pass as one that was cut short
+    cursor.extend(text)
     cursor.ended = True
     try:
         next(_PythonReader(cursor, parts.append).value(depth=0), None)

@@ -157,15 +157,13 @@ def read_other(
 ) -> Reading[None]:
     """Whether a value is JSON shows only at its end, so it is not streamed."""
     parts: list[str] = []
-    found = yield from cursor.until(end, parts.append)
-    text = "".join(parts).removesuffix(padding)
-    emit(_as_json(text, kind) if found else text)
-    if not found:
+    if not (yield from cursor.until(end, parts.append)):
         raise Mismatch
+    emit(_as_json("".join(parts).removesuffix(padding), kind))
 
 
 def _as_json(text: str, kind: Kind) -> str:
-    literal = literal_as_json(text.strip())
+    literal = None if text in (kind.strings or ()) else literal_as_json(text.strip())
     found = "string" if literal is None else type_of(json.loads(literal, parse_int=float))
     if literal is None or found == "string" or ("string" in kind.types and found not in kind.types):
         return f'"{escaped(text)}"'

@@ -1,9 +1,12 @@
 """Grammars and readers of calls, with one template for each way of writing them."""
 
+import json
+
 import pytest
 
 from gateway.chat.conversation import Message, NamedTool, Tool
 from gateway.chat.errors import ChatError
+from gateway.routes.blocks import finished_members
 from tests.gateway.chat.families import (
     ONE_OF_EACH,
     PLAN,
@@ -103,6 +106,16 @@ def test_a_call_cut_short_is_a_beginning_of_the_whole_or_text(template: str) -> 
         folded = parse(turn, [text[:cut]])
         assert text[:cut].endswith(folded.text) and not (folded.calls and folded.text)
         assert [name for name, _ in folded.calls] in ([], [PLAN.name])
+
+
+@pytest.mark.parametrize("template", ONE_OF_EACH)
+def test_a_call_cut_short_can_be_sent_back_with_the_values_that_it_finished(template: str) -> None:
+    model, given = byte_model(template), {"days": 1, "fast": True, "tags": ["x"]}
+    turn, text = model.turn(tools=TOOLS, thinking=False), ending(model, (PLAN.name, given))
+    for cut in range(len(text)):
+        for _, arguments in parse(turn, [text[:cut]]).calls:
+            finished = json.loads(finished_members(arguments))
+            assert all(value in (given[key], []) for key, value in finished.items())
 
 
 @pytest.mark.parametrize("template", ONE_OF_EACH)
