@@ -12,7 +12,7 @@ _PLACEHOLDER = re.compile(rf"\{{({'|'.join(_VALUES)})\}}")
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class TurnLayout:
     system: str  # empty if it has no place, and its text must join the user's
     user: str
     assistant: str
@@ -50,15 +50,15 @@ def _output(form: str) -> str:
     return "{{ " + " + ".join(terms) + " -}}\n" if terms else ""
 
 
-def _alike(form: str, *names: str, **changes: str) -> Layout:
+def _alike(form: str, *names: str, **changes: str) -> TurnLayout:
     """One form for each `{role}`, or for these names of them. The reply opens as a message does."""
     forms = [form.replace("{role}", name) for name in names or ("system", "user", "assistant")]
-    layout = Layout(*forms)
+    layout = TurnLayout(*forms)
     return replace(layout, **{"reply": _PLACEHOLDER.split(layout.assistant)[0], **changes})
 
 
-def _instruct(opener: str, system: str, user: str, assistant: str, bos: str = "") -> Layout:
-    return Layout(system, user, assistant, start=opener, after_assistant=bos + opener)
+def _instruct(opener: str, system: str, user: str, assistant: str, bos: str = "") -> TurnLayout:
+    return TurnLayout(system, user, assistant, start=opener, after_assistant=bos + opener)
 
 
 _SYS = "<<SYS>>\n{text}\n<</SYS>>\n\n"
@@ -85,14 +85,14 @@ LAYOUTS = {
         "<|START_OF_TURN_TOKEN|><|{role}_TOKEN|>{trimmed}<|END_OF_TURN_TOKEN|>",
         *("SYSTEM", "USER", "CHATBOT"),
     ),
-    "deepseek": Layout(
+    "deepseek": TurnLayout(
         "{text}",
         "### Instruction:\n{text}\n",
         "### Response:\n{text}\n<|EOT|>\n",
         "### Response:\n",
     ),
     "deepseek-ocr": _alike("{text}"),
-    "deepseek2": Layout(
+    "deepseek2": TurnLayout(
         "{text}\n\n", "User: {text}\n\n", "Assistant: {text}<｜end▁of▁sentence｜>", "Assistant:"
     ),
     "deepseek3": _alike(
@@ -127,15 +127,15 @@ LAYOUTS = {
         assistant="Assistant: {text}<|separator|>\n\n",
         reply="Assistant:",
     ),
-    "hunyuan-dense": Layout(
+    "hunyuan-dense": TurnLayout(
         _HUNYUAN_SYSTEM,
         "<｜hy_User｜>{text}<｜hy_Assistant｜>",
         "<｜hy_Assistant｜>{text}<｜hy_place▁holder▁no▁2｜>",
     ),
-    "hunyuan-moe": Layout(
+    "hunyuan-moe": TurnLayout(
         "<|startoftext|>{text}<|extra_4|>", "<|startoftext|>{text}<|extra_0|>", "{text}<|eos|>"
     ),
-    "hunyuan-vl": Layout(
+    "hunyuan-vl": TurnLayout(
         _HUNYUAN_SYSTEM,
         "{text}<｜hy_User｜>",
         "{text}<｜hy_Assistant｜>",
@@ -155,20 +155,20 @@ LAYOUTS = {
     "mistral-v1": _instruct(" [INST] ", "{text}\n\n", "{text} [/INST]", " {text}</s>"),
     "mistral-v3": _instruct("[INST] ", "{text}\n\n", "{text}[/INST]", " {trimmed}</s>"),
     "mistral-v3-tekken": _instruct("[INST]", "{text}\n\n", "{text}[/INST]", "{text}</s>"),
-    "mistral-v7": Layout(
+    "mistral-v7": TurnLayout(
         "[SYSTEM_PROMPT] {text}[/SYSTEM_PROMPT]", "[INST] {text}[/INST]", " {text}</s>"
     ),
-    "mistral-v7-tekken": Layout(
+    "mistral-v7-tekken": TurnLayout(
         "[SYSTEM_PROMPT]{text}[/SYSTEM_PROMPT]", "[INST]{text}[/INST]", "{text}</s>"
     ),
     "monarch": _alike("{role}\n{text}</s>\n", between="<s>", reply="<s>assistant\n"),
-    "openchat": Layout(
+    "openchat": TurnLayout(
         "{text}<|end_of_turn|>",
         "GPT4 Correct User: {text}<|end_of_turn|>",
         "GPT4 Correct Assistant: {text}<|end_of_turn|>",
         "GPT4 Correct Assistant:",
     ),
-    "orion": Layout("", "Human: {text}\n\nAssistant: </s>", "{text}</s>"),
+    "orion": TurnLayout("", "Human: {text}\n\nAssistant: </s>", "{text}</s>"),
     "pangu-embedded": _alike(
         "[unused9]{role}：{text}[unused10]",
         *("系统", "用户", "助手"),
@@ -182,7 +182,7 @@ LAYOUTS = {
     "seed_oss": _alike(
         "<seed:bos>{role}\n{text}<seed:eos>", assistant="<seed:bos>assistant\n{trimmed}<seed:eos>"
     ),
-    "smolvlm": Layout(
+    "smolvlm": TurnLayout(
         "{text}\n\n",
         "User: {text}<end_of_utterance>\n",
         "Assistant: {text}<end_of_utterance>\n",
@@ -190,8 +190,10 @@ LAYOUTS = {
         start="<|im_start|>",
     ),
     "solar-open": _alike("<|begin|>{role}<|content|>{text}<|end|>", reply="<|begin|>assistant"),
-    "vicuna": Layout("{text}\n\n", *_VICUNA),
-    "vicuna-orca": Layout("SYSTEM: {text}\n", *_VICUNA),
-    "yandex": Layout("", " Пользователь: {text}\n\n", " Ассистент: {text}\n\n", " Ассистент:[SEP]"),
+    "vicuna": TurnLayout("{text}\n\n", *_VICUNA),
+    "vicuna-orca": TurnLayout("SYSTEM: {text}\n", *_VICUNA),
+    "yandex": TurnLayout(
+        "", " Пользователь: {text}\n\n", " Ассистент: {text}\n\n", " Ассистент:[SEP]"
+    ),
     "zephyr": _alike("<|{role}|>\n{text}<|endoftext|>\n"),
 }
