@@ -18,6 +18,7 @@ _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_tok
 _EFFORT = ("reasoning_effort", "reasoning_strength", "thinking_effort")
 _KEEPS_REASONING = ("preserve_thinking", "preserved_thinking", "keep_past_thinking")
 _DROPS_REASONING = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
+_SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
 
 def defaults(vocabulary: VocabularyInfo) -> Variables:
@@ -65,7 +66,9 @@ def settings_of(conversation: Conversation, takes: Callable[[Any], bool]) -> Var
         raise ChatError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
     settings = past_reasoning(bool(kwargs.get("preserve_reasoning", conversation.keep_reasoning)))
     thinking = False if conversation.reasoning_budget == 0 else conversation.thinking
-    if (thinking := kwargs.get("enable_thinking", thinking)) is not None:
+    if (given := kwargs.pop("enable_thinking", None)) is not None:
+        thinking = _SWITCHES.get(str(given).lower(), given)
+    if thinking is not None:
         settings |= {"enable_thinking": thinking, "thinking": thinking}
     if level := kwargs.pop("reasoning_effort", conversation.reasoning_effort):
         taken = next(filter(takes, _nearest(level)), None)

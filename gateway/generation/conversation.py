@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +10,7 @@ import orjson
 
 from gateway.chat.chat import Turn
 from gateway.chat.conversation import Conversation, Expression, Message, ReasoningFormat
+from gateway.chat.reshape import joined
 from gateway.chat.tools import distinct, is_callable
 from gateway.generation.catalog import Served
 from gateway.generation.generate import Generation
@@ -29,6 +29,8 @@ from protocol.tokens import pack
 _MESSAGE_SIZE = 1000  # a message costs a template as much as so many characters do
 _SHORT_SIZE = 20_000  # this renders sooner than a thread starts
 _THREADS = Threads(2**17, 2**20)
+# A request's field overrides the operator's template variable of the same meaning.
+_VARIABLES = {"thinking": "enable_thinking", "reasoning_effort": "reasoning_effort"}
 
 
 def conversation_for(served: Served, **given: Any) -> Conversation:
@@ -43,7 +45,9 @@ def conversation_for(served: Served, **given: Any) -> Conversation:
         "reasoning_budget_message": own.reasoning_budget_message,
         "keep_reasoning": own.reasoning_preserve,
     }
-    given["template_kwargs"] = (own.template_kwargs or {}) | (given.get("template_kwargs") or {})
+    asked = {variable for field, variable in _VARIABLES.items() if given.get(field) is not None}
+    kwargs = {name: v for name, v in (own.template_kwargs or {}).items() if name not in asked}
+    given["template_kwargs"] = kwargs | (given.get("template_kwargs") or {})
     return Conversation(
         **defaults | {name: value for name, value in given.items() if value is not None}
     )
@@ -56,17 +60,7 @@ def one_place_for_thoughts(served: Served) -> ReasoningFormat:
 
 def as_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
     """Joins neighbours of one role, for dialects that send a turn in parts."""
-    turns: list[Message] = []
-    for role, group in groupby(messages, key=lambda message: message.role):
-        parts = list(group)
-        if role == "tool":
-            turns += parts
-            continue
-        content = "\n\n".join(part.content for part in parts if part.content)
-        reasoning = "\n\n".join(part.reasoning for part in parts if part.reasoning)
-        calls = tuple(call for part in parts for call in part.tool_calls)
-        turns.append(Message(role, content, reasoning, calls))
-    return tuple(turns)
+    return tuple(joined(messages))
 
 
 async def prepare(conversation: Conversation, use: ModelUse) -> Turn:

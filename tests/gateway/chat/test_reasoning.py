@@ -87,6 +87,12 @@ def test_thinking_is_turned_off_even_where_the_template_has_no_switch() -> None:
     assert not model.accepts(grammar, f"{ANALYSIS}Hm{NEXT}{FINAL}Hi")
 
 
+@pytest.mark.parametrize(("typed", "meant"), [("false", False), (0, False), ("True", True)])
+def test_enable_thinking_as_a_form_sends_it(typed, meant) -> None:
+    turn = byte_model(QWEN).turn(template_kwargs={"enable_thinking": typed})
+    assert turn.text == byte_model(QWEN).turn(thinking=meant).text
+
+
 def test_template_kwargs_and_effort_reach_the_template() -> None:
     turn = byte_model(QWEN).turn(thinking=False, template_kwargs={"enable_thinking": True})
     assert turn.text.endswith("assistant\n")

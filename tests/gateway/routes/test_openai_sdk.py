@@ -296,10 +296,13 @@ def test_a_templates_own_exception_is_a_bad_request(think):
 
 
 def test_flags_set_the_template_its_variables_and_the_place_and_length_of_thoughts(tiny_path):
-    flags = ("--chat-template", TEMPLATE, "--chat-template-kwargs", '{"persona": "grocer"}')
+    variables = {"persona": "grocer", "reasoning_effort": "high", "enable_thinking": True}
+    flags = ("--chat-template", TEMPLATE, "--chat-template-kwargs", json.dumps(variables))
     flags += ("--reasoning-format", "none", "--reasoning-budget", 2)
     with Server("-m", tiny_path, "-c", 512, "-np", 1, *flags) as server:
-        assert prompt_of(server).startswith("Persona: grocer\n")
+        assert prompt_of(server).startswith("Effort: high\nPersona: grocer\n")
+        assert prompt_of(server, reasoning_effort="low").startswith("Effort: low\nPersona: grocer")
+        assert prompt_of(server, reasoning_effort="none").endswith("<think></think>\n")
         message = server.chat(max_tokens=80, **TERSE).ok["choices"][0]["message"]
     thought, closed, _ = message["content"].removeprefix("<think>").partition("</think>")
     assert closed and len(thought) <= 2 * 4
