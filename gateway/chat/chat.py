@@ -10,6 +10,7 @@ from gateway.chat.answer import constraint_of
 from gateway.chat.bound import BoundTemplate
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
+from gateway.chat.formats.derive import derive_ending
 from gateway.chat.formats.find import find_format, find_stops
 from gateway.chat.formats.format import Format
 from gateway.chat.grammars import Grammars
@@ -87,6 +88,7 @@ class _Prompter:
         self._shield = Shield(vocabulary.special, own_text)
         self._grammars = Grammars(self._shield)
         self._stops = find_stops(self._samples, self.format, vocabulary)
+        self._ending = derive_ending(self._samples, self.format.sections)
 
     def prepare(self, conversation: Conversation) -> Turn:
         tools = callable_tools(conversation)
@@ -130,7 +132,16 @@ class _Prompter:
         shielded = {name: self._shield.data(value) for name, value in settings.items()}
         offered = () if conversation.tool_choice == "none" else conversation.tools
         prompt = PromptWriter(self.render, history, shielded | cue).write(messages, offered)
+        if cue["add_generation_prompt"] and self._ending and prompt.rstrip().endswith(self._ending):
+            prompt += self._cue(shielded)
         return prompt, begun and history.shielded(begun)
+
+    def _cue(self, settings: dict[str, Any]) -> str:
+        """What begins the assistant's turn. Gemma 4's template forgets it after a result whose
+        call came with words."""
+        uncued = self._samples.prompt(USER, **settings, add_generation_prompt=False)
+        cued = self._samples.prompt(USER, **settings)
+        return cued[len(uncued) :] if uncued and cued.startswith(uncued) else ""
 
     def _find_format(self, settings: tuple[tuple[str, str], ...]) -> Format:
         samples = Samples.of(lambda given: self.render(dict(settings) | given))
@@ -149,7 +160,7 @@ def _thought(format: Format, reply: Reply, prompt: str) -> Thought | None:
         return None
     opening = before_section(prompt, format) + pattern.write(format.thought_header, {})
     next = format.headed.next if format.headed else ""
-    closings = (closing + next for closing in format.tags.closings)
+    closings = (*(tag + next for tag in format.tags.closings), *format.after_unclosed_thought)
     return Thought(
         opening=opening.strip(),
         closings=(*closings, *(format.calls.triggers if reply.tools else ())),

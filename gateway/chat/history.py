@@ -37,7 +37,8 @@ class History:
         """The template's `messages` and `tools`."""
         traits, native = self.traits, self.format.calls is not GENERIC.calls
         definitions = [self._definition(tool) for tool in tools]
-        messages = [self.shielded(message) for message in reshape.with_tool_names(messages)]
+        ordered = reshape.results_in_order(reshape.with_tool_names(messages))
+        messages = [self.shielded(message) for message in ordered]
         if definitions and not (native and traits.lists_tools):
             messages = reshape.with_system_text(messages, self._guide(definitions))
             definitions = []

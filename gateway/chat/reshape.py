@@ -22,6 +22,18 @@ def with_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
         yield message
 
 
+def results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
+    """Most templates write no ids, so only its place tells which call a result answers."""
+    places: dict[str, int] = {}
+    for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
+        run = list(group)
+        if not is_result:
+            places = {call.id: place for place, call in enumerate(run[-1].tool_calls)}
+        elif len(run) == len({m.tool_call_id for m in run} & places.keys()):
+            run.sort(key=lambda message: places[message.tool_call_id])
+        yield from run
+
+
 def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
     if messages and messages[0].role == "system":
         return [replace(messages[0], content=f"{messages[0].content}\n\n{text}"), *messages[1:]]

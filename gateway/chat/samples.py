@@ -50,7 +50,7 @@ class Samples:
         turn = self.turn(self.asking(CALL))
         return VALUE in turn and not any(f"{VALUE}{mark}" in turn for mark in ('\\"', "'}"))
 
-    def prompt(self, *messages: Entry, **variables: Any) -> str:
+    def prompt(self, /, *messages: Entry, **variables: Any) -> str:
         """Empty if the template refuses."""
         thought = {"reasoning_content": ""} if self.needs_thought else {}
         entries = [thought | m if m["role"] == "assistant" else m for m in messages]

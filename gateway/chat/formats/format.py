@@ -96,6 +96,11 @@ class Format:
         return self.sections if self.sections and not self.sections.optional else None
 
     @property
+    def after_unclosed_thought(self) -> tuple[str, ...]:
+        """The answer's header, where only the thought's closing tag would stand before it."""
+        return (self.headed.open,) if self.headed and not self.headed.next else ()
+
+    @property
     def text_header(self) -> Pattern:
         return (self.sections.text_header or (self.sections.open,)) if self.sections else ()
 

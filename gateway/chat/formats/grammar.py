@@ -20,6 +20,7 @@ class ReplyGrammar:
 
     def finish(self) -> str:
         format, reply, lark = self._format, self._reply, self._lark
+        text = ""
         if format.headed:
             text = lark.rule(either(self._headed_text(format.headed)))
             section = f"{pattern.rule(format.text_header, lark.literal)} {text}"
@@ -29,7 +30,7 @@ class ReplyGrammar:
         if format.headed and reply.stage is ThoughtState.ANSWERING:
             start = text
         elif format.tags and reply.may_think:
-            start = self._thinking(format.tags)
+            start = self._thinking(format.tags, text)
         else:
             start = f"{self._next} {self._body}"
         trailer = f"({lark.literal(format.trailer)} {GAP})?" if format.trailer else ""
@@ -62,13 +63,18 @@ class ReplyGrammar:
     def _interrupted(self) -> list[str]:
         return [f"{self._lark.until(marker)} {rest}" for marker, rest in self._triggers.items()]
 
-    def _thinking(self, tags: Tags) -> str:
+    def _thinking(self, tags: Tags, text: str) -> str:
+        """`text` is the rule for what follows the answer's header."""
         reply, lark, headed = self._reply, self._lark, self._format.headed
         sections, _ = lark.declare("thoughts and body")
         after = f"{GAP} {self._next} {sections if headed and reply.budget < 0 else self._body}"
         endings = dict.fromkeys(tags.closings, after) | self._triggers  # a call ends it too
+        endings |= dict.fromkeys(self._format.after_unclosed_thought, text)
         if reply.budget < 0:
-            thought = either(f"{lark.until(marker)} {rest}" for marker, rest in endings.items())
+            thought, _ = lark.declare("thought")
+            if (opener := self._format.calls.opener) in endings:
+                endings[opener] = either([endings[opener], f"{self._no_call()} {thought}"])
+            lark.define(thought, either(f"{lark.until(m)} {rest}" for m, rest in endings.items()))
         else:
             thought = lark.within(reply.budget, endings, reply.budget_message)
         if headed:
@@ -81,6 +87,19 @@ class ReplyGrammar:
         leading = lark.leading if reply.free else lark.literal
         ways = [f"{leading(tags.open)} {thought}", f"{leading(tags.close)} {after}"]
         return either([f"{GAP if reply.must_call else ''} {either(ways)}", self._body])
+
+    def _no_call(self) -> str:
+        """What follows an opener that is only spoken of: anything but the beginning of a call."""
+        syntax, lark = self._format.calls, self._lark
+        named = (dict.fromkeys(Blank, name) for name in self._reply.tools)
+        heads = [syntax.list_opener + pattern.write(syntax.head, blanks) for blanks in named]
+        # A bracket may begin the thought's closing tag, which must be seen whole.
+        firsts = sorted({"<", "[", *(head.lstrip()[0] for head in heads)})
+        taken = "".join(f"\\x{{{ord(first):x}}}" for first in firsts)
+        other = f"{GAP} /[^\\s{taken}]/" if heads[0][0].isspace() else f"/[^{taken}]/"
+        closing = syntax.opener.replace("<", "</", 1)
+        is_paired = closing != syntax.opener and closing in syntax.markers
+        return either([other, lark.literal(closing)]) if is_paired else other
 
     def _add_calls(self) -> None:
         syntax, reply, lark = self._format.calls, self._reply, self._lark

@@ -63,11 +63,12 @@ class Reader:
 
     def _thought(self) -> Reading[None]:
         assert self._format.tags
-        closings = self._format.tags.closings
-        while (yield from self._cursor.scan((*closings, *self._triggers), self._output.thought)):
+        closings, headers = self._format.tags.closings, self._format.after_unclosed_thought
+        markers = (*closings, *headers, *self._triggers)
+        while (yield from self._cursor.scan(markers, self._output.thought)):
             if (yield from self._cursor.accept(*closings)):
                 return (yield from self._markup_space())
-            if (yield from self._calls()):
+            if (yield from self._cursor.peek(*headers)) or (yield from self._calls()):
                 return
             self._cursor.skip(self._output.thought)
 

@@ -60,6 +60,29 @@ def test_a_reshaped_history_keeps_its_prefix_as_it_grows(template):
     assert texts[1].startswith(texts[0]) and texts[2].startswith(texts[1])
 
 
+@pytest.mark.parametrize("template", ["chatml", "deepseek-ai-DeepSeek-V4", "openai-gpt-oss-120b"])
+def test_results_are_given_in_the_order_of_their_calls(template):
+    model, both = byte_model(template), asking(("ping", {"n": 0}), ("ping", {"n": 1}))
+    first, second = result("qa", "call_0"), result("qb", "call_1")
+    text = model.turn(USER, both, second, first, tools=TOOLS).text
+    assert text == model.turn(USER, both, first, second, tools=TOOLS).text
+    assert text.rindex("qa") < text.rindex("qb")
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_gemma_is_cued_after_a_result_whose_call_came_with_words(thinking):
+    model = byte_model("google-gemma-4-31B-it")
+
+    def prompt(*messages, **fields):
+        return model.turn(USER, *messages, tools=TOOLS, thinking=thinking, **fields).text
+
+    cue = prompt().rpartition(USER.content)[2]
+    history = (asking(("ping", {}), content="Let me see."), result("ok"))
+    assert "<|turn>model" in cue and prompt(*history).endswith(f"Let me see.{cue}")
+    assert prompt(*history, add_generation_prompt=False).endswith("Let me see.<turn|>\n")
+    assert prompt(CALL, result("ok")).endswith("<tool_response|>")
+
+
 def test_what_cannot_be_reshaped_names_the_message():
     template = (
         "{% for m in messages %}{{ m.content }}"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gateway.chat.conversation import Tool
-from tests.gateway.chat.families import TOOLS, decoded
+from tests.gateway.chat.families import PLAN, TOOLS, decoded, ending
 from tests.gateway.chat.models import MARKER_KINDS, Folded, byte_model, parse_in_every_split
 
 PING = [("ping", "{}")]
@@ -34,6 +34,16 @@ SLIPS = {
         "Kimi-K2-Thinking",
         f"<think>Hm.<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>",
         Folded("", "Hm.", PING),
+    ),
+    "an answer in Kimi's thought": (
+        "Kimi-K3",
+        "Hm.<|open|>response<|sep|>Hi<|close|>response<|sep|><|close|>message<|sep|>",
+        Folded("Hi", "Hm."),
+    ),
+    "an answer in Cohere's thought": (
+        "Cohere2MoE",
+        "Hm.<|START_TEXT|>Hi<|END_TEXT|>",
+        Folded("Hi", "Hm."),
     ),
     "no opener": ("Qwen3-Coder", f"Look.\n\n{XML}", Folded("Look.", "", PING)),
     "no opener for two": ("Qwen3-Coder", f"{XML}\n{XML}", Folded("", "", PING * 2)),
@@ -117,6 +127,35 @@ def test_a_thought_that_only_mentions_a_call_goes_on():
     turn = byte_model("Qwen3.5-4B").turn(tools=TOOLS)
     folded = parse_in_every_split(turn, "Use <tool_call> or <function=x>.</think>Hi")
     assert folded == Folded("Hi", "Use <tool_call> or <function=x>.")
+
+
+@pytest.mark.parametrize("markers", MARKER_KINDS)
+@pytest.mark.parametrize("template", ["Qwen-QwQ-32B", "Qwen3.5-4B", "GLM-4.7-Flash"])
+def test_speaking_of_the_opener_in_a_thought_forces_no_call(template, markers):
+    model = byte_model(template, markers)
+    turn = model.turn(tools=TOOLS)
+    thought = "Calls go in <tool_call> tags, `<tool_call>`, or <tool_call></tool_call>. Not now."
+    text = f"{thought}</think>Hi"
+    assert model.refused(turn.grammar, text) is None
+    assert parse_in_every_split(turn, text) == Folded("Hi", thought)
+    lacking = ending(model, (PLAN.name, {"days": 1}))
+    assert not model.accepts(turn.grammar, f"{thought}{lacking}</think>Hi")
+
+
+@pytest.mark.parametrize(
+    ("template", "properties", "given"),
+    [
+        ("LFM2.5-8B-A1B", {"file name": {"type": "string"}}, {"file name": "a"}),
+        ("LFM2.5-8B-A1B", {"size>=": {"type": "integer"}}, {"size>=": 1}),
+        ("Qwen3-Coder", {"level": {"enum": ["1", 2]}}, {"level": "1"}),
+        ("MiniMax-M3", {"level": {"enum": ["true", False]}}, {"level": "true"}),
+    ],
+)
+def test_what_the_grammar_holds_a_call_to_is_read_back(template, properties, given):
+    model, tools = byte_model(template), (Tool("f", "", {"properties": properties}),)
+    turn, text = model.turn(tools=tools, thinking=False), ending(model, ("f", given), tools=tools)
+    assert model.accepts(turn.grammar, text)
+    assert decoded(parse_in_every_split(turn, text).calls) == [("f", given)]
 
 
 def test_gemma_may_open_or_close_a_thought_after_its_answer():
