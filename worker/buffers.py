@@ -1,5 +1,6 @@
 """Memory for states on their way between tiers. Fresh pages cost more than the copy into them."""
 
+import mmap
 import weakref
 from collections import deque
 
@@ -7,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SMALLEST, _LARGEST = 2**20, 2**27  # bytes; malloc serves smaller ones well
-_idle: deque[NDArray[np.uint8]] = deque(maxlen=8)
+N_KEPT = 8
+_idle: deque[NDArray[np.uint8]] = deque(maxlen=N_KEPT)
 
 
 def recycled(n_bytes: int) -> memoryview:
@@ -21,3 +23,10 @@ def recycled(n_bytes: int) -> memoryview:
     view = pages[:n_bytes]
     weakref.finalize(view, _idle.append, pages)
     return view.data
+
+
+def prepare(n_bytes: int) -> None:
+    """Touch the pages of as many states of this size as are kept, so that no step has to."""
+    if n_bytes <= _LARGEST:
+        for state in [recycled(n_bytes) for _ in range(N_KEPT)]:
+            np.frombuffer(state, np.uint8)[:: mmap.PAGESIZE] = 0

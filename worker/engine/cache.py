@@ -46,6 +46,9 @@ class KvCache:
         llama_cpp.llama_memory_seq_add(self._memory, sequence, start + n, -1, -n)
         return True
 
+    def wait(self) -> None:
+        llama_cpp.llama_synchronize(self._context)
+
     def size(self, sequence: int, *, partial: bool = False) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, int(partial)))
 

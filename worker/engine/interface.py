@@ -99,6 +99,9 @@ class Memory(Protocol):
     def cut(self, sequence: int, start: int, n: int) -> bool:
         """Drop n tokens from the middle and close the gap. False if it cannot be done."""
 
+    def wait(self) -> None:
+        """Until the launched step has written its cells, as any save or load must."""
+
     def size(self, sequence: int, *, partial: bool = False) -> int: ...
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState: ...

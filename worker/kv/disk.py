@@ -13,6 +13,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from worker.buffers import recycled
 from worker.kv.store import FAULTS, Store
 from worker.settings.spec import DiskTier
 
@@ -30,10 +31,14 @@ class Files:
         with open(self.path(place), "wb", opener=_privately) as file:
             file.write(state)
 
-    def read(self, place: int, into: memoryview) -> None:
+    def read(self, place: int, n_bytes: int) -> memoryview:
         with self.path(place).open("rb") as file:
-            if file.readinto(into) < len(into):
+            if file.readinto(state := recycled(n_bytes)) < n_bytes:
                 raise OSError(f"{file.name} is cut short")
+        return state
+
+    def checked(self, state: memoryview) -> memoryview:
+        return state
 
     def free(self, place: int, n_bytes: int) -> None:
         self.path(place).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import fcntl
 import mmap
 import os
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -18,9 +19,12 @@ from worker.settings.spec import HostTier
 
 _SHARED_MEMORY, _PREFIX = Path("/dev/shm"), "slotpool-cache-"
 _ADDRESSES = 2**62
+_LOCK = struct.Struct("hhqqi4x")  # struct flock
 
 
 class Arena:
+    """A reader maps a state and copies nothing. Its lock keeps the pages from being freed."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
@@ -29,15 +33,34 @@ class Arena:
         while done < len(state):  # one call moves at most 2 GiB
             done += os.pwrite(self._descriptor, state[done:], place + done)
 
-    def read(self, place: int, into: memoryview) -> None:
-        done = 0
-        while n := os.preadv(self._descriptor, [into[done:]], place + done):
-            done += n
+    def read(self, place: int, n_bytes: int) -> memoryview:
+        with self._holding(place, n_bytes, fcntl.F_RDLCK) as own:
+            if os.lseek(own, place, os.SEEK_HOLE) < place + n_bytes:
+                raise OSError("it was evicted")
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            return memoryview(mmap.mmap(own, n_bytes, flags, mmap.PROT_READ, offset=place))
+
+    def checked(self, state: memoryview) -> memoryview:
+        """RAM is trusted as the device's is. A pass over all of it would cost more than a load."""
+        return state[: mmap.PAGESIZE]
 
     def free(self, place: int, n_bytes: int) -> None:
         n_bytes += -n_bytes % mmap.PAGESIZE
-        with mmap.mmap(self._descriptor, n_bytes, offset=place) as pages:
+        with (
+            self._holding(place, n_bytes, fcntl.F_WRLCK) as own,
+            mmap.mmap(own, n_bytes, offset=place) as pages,
+        ):
             pages.madvise(mmap.MADV_REMOVE)
+
+    @contextmanager
+    def _holding(self, place: int, n_bytes: int, kind: int) -> Iterator[int]:
+        """The file, opened anew. The lock lasts until that is closed and unmapped."""
+        own = os.open(f"/dev/fd/{self._descriptor}", os.O_RDWR)
+        try:
+            fcntl.fcntl(own, fcntl.F_OFD_SETLKW, _LOCK.pack(kind, os.SEEK_SET, place, n_bytes, 0))
+            yield own
+        finally:
+            os.close(own)
 
 
 def host_store(tier: HostTier) -> Store:

@@ -1,5 +1,6 @@
 """From the shared tiers to the device. Threads read and check; the loop copies what is ready."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ from worker.kv.shared import SharedTiers, Stored
 from worker.kv.stored import StoredPrefix
 from worker.scheduling.sequence import Sequence
 
-_AHEAD_BYTES = 2**28  # that are read before the loop takes them
+_AHEAD_BYTES, _AHEAD_BLOCKS = 2**28, 32  # that are read before the loop takes them
 
 Reserve = Callable[[int], bool]  # frees so many cells
 
@@ -75,7 +76,8 @@ class Load:
 
     def _read_ahead(self) -> None:
         n_bytes = sum(stored.row.n_bytes for stored, _ in self._reads)
-        while self._unread and (n_bytes < _AHEAD_BYTES or not self._in_parts):
+        most = _AHEAD_BYTES if self._in_parts else math.inf
+        while self._unread and n_bytes < most and len(self._reads) < _AHEAD_BLOCKS:
             stored = self._unread.popleft()
             self._reads.append((stored, self._tiers.read(stored)))
             n_bytes += stored.row.n_bytes

@@ -8,9 +8,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from protocol.costs import Costs
 from protocol.tokens import common_prefix
+from worker import buffers
 from worker.kv.checkpoints import Checkpoints
 from worker.kv.device import DeviceTier
 from worker.kv.matching import SHORTEST
@@ -18,10 +20,16 @@ from worker.kv.names import BLOCK, Entry, checkpoint_of
 from worker.kv.stored import StoredSequences
 from worker.scheduling.sequence import Phase, Sequence
 
-_SHARE = 0.01  # of the loop's time
+_SHARE = 0.01  # of the time, for the loop's copying and the threads' writing
 _PAUSE = 0.03  # seconds; a longer copy waits for an idle loop, a drain or an eviction
-# Evictions may overdraw by this much at first, and later by what caching has saved.
-_FIRST_ALLOWANCE, _MOST_ALLOWANCE = 0.1, 10.0
+_MOST_SAVED = 10.0  # seconds of computing that caches have saved, which evictions may spend
+
+
+class _Cost(NamedTuple):
+    """In seconds."""
+
+    loop: float = 0.0
+    threads: float = 0.0
 
 
 class Offloader:
@@ -33,7 +41,9 @@ class Offloader:
         self._due: dict[Sequence, deque[Entry]] = {}  # with its blocks to go, once looked up
         self._put_off: set[Sequence] = set()  # those of them that would take too long
         self._publishing: deque[tuple[Future[None], Sequence]] = deque()
-        self._credit, self._allowance, self._since = 0.0, _FIRST_ALLOWANCE, time.monotonic()
+        self._credit, self._saved, self._since = 0.0, _PAUSE, time.monotonic()
+        if stored.tiers and stored.in_parts:
+            buffers.prepare(BLOCK * costs.token_bytes)
         self.hurries = False
         """Whether every sequence will be wanted elsewhere."""
 
@@ -56,7 +66,7 @@ class Offloader:
 
     def earn(self, seconds: float) -> None:
         """A cache has saved so much computing."""
-        self._allowance = min(self._allowance + seconds, _MOST_ALLOWANCE)
+        self._saved = min(self._saved + seconds, _MOST_SAVED)
 
     def write_behind(self, *, idle: bool) -> None:
         """Beside running tasks, one block or one short state."""
@@ -71,21 +81,24 @@ class Offloader:
                 if not (idle or self._stored.in_parts) and self._seconds(sequence) > _PAUSE:
                     self._put_off.add(sequence)
                     break
-                self._credit -= owed * self._write_next(sequence)
+                self._credit -= owed * sum(self._write_next(sequence))
                 if time.monotonic() >= deadline:
                     return
 
     def evict(self, sequence: Sequence) -> None:
         """Its cells are about to go. What was written may be evicted by now, so look again."""
         self._accrue()
-        owed = not (self.hurries or sequence.wanted)
         self.note(sequence)
-        if owed and self._credit + self._allowance <= 0:
+        if sequence not in self._due:
+            return
+        cheap = self._seconds(sequence) < _SHARE * self._costs.computing(0, sequence.n_computed)
+        owed, on_savings = not (cheap or self.hurries or sequence.wanted), self._saved > 0
+        if owed and not on_savings and self._credit <= 0:
             return
         while sequence in self._due and not self._tiers.is_swamped:
-            seconds = owed * self._write_next(sequence)
-            self._allowance -= (drawn := min(seconds, self._allowance))
-            self._credit -= seconds - drawn
+            cost = self._write_next(sequence)
+            self._saved -= owed * on_savings * cost.loop
+            self._credit -= owed * (not on_savings) * sum(cost)
 
     def is_writing(self, sequence: Sequence, n_tokens: int) -> bool:
         """Whether more than so many of its tokens have left the device and are yet to arrive."""
@@ -113,18 +126,17 @@ class Offloader:
     def _seconds(self, sequence: Sequence) -> float:
         return self._costs.copying(self._device.memory.size(sequence.id))
 
-    def _write_next(self, sequence: Sequence) -> float:
-        """Returns what that cost."""
-        entries, seconds = self._due[sequence] or self._plan(sequence), 0.0
+    def _write_next(self, sequence: Sequence) -> _Cost:
+        entries, cost = self._due[sequence] or self._plan(sequence), _Cost()
         if entries:
-            seconds = self._write(sequence, entries.popleft())
+            cost = self._write(sequence, entries.popleft())
         if entries:
             self._due[sequence] = entries
-            return seconds
+            return cost
         self.forget(sequence)
         if entries is not None and sequence.phase is Phase.CACHED:
             self._publishing.append((self._tiers.published(), sequence))
-        return seconds
+        return cost
 
     def _plan(self, sequence: Sequence) -> deque[Entry] | None:
         """What the tiers lack of it. None if it is not to be stored."""
@@ -155,15 +167,18 @@ class Offloader:
             self._tiers.renew(fitting[-1])
         return deque(lacking) if fitting else None
 
-    def _write(self, sequence: Sequence, entry: Entry) -> float:
+    def _write(self, sequence: Sequence, entry: Entry) -> _Cost:
         device, saved = self._device, self._costs.computing(entry.start, entry.end)
+        device.memory.wait()
+        started = time.thread_time()
         if self._stored.in_parts:
             state = device.save_part(sequence.id, entry.start, entry.end)
         else:
             state = device.memory.save(sequence.id)
+        copying = max(time.thread_time() - started, self._costs.copying(len(state)))
         self._tiers.write(entry, state, saved)
         own = self._checkpoints.of(sequence)
         for each in own[:1] + own[1:][-2:]:  # the end of the system prompt, and the latest
             worth = saved * len(each.state) / len(state)
             self._tiers.write(checkpoint_of(entry, each.position), each.state, worth)
-        return self._costs.copying(len(state))
+        return _Cost(copying, len(state) * self._tiers.write_seconds)

@@ -5,19 +5,22 @@ No fault of a store reaches the caller: it is a miss, or the end of writing ther
 
 import hashlib
 import logging
+import os
 import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from protocol.messages import TierUse
 from protocol.results import Tier
-from worker.buffers import recycled
 from worker.engine.interface import SavedState
 from worker.kv.disk import cannot_write, disk_store
 from worker.kv.host import host_store
@@ -43,6 +46,7 @@ class OpenTier:
         self.writer = ThreadPoolExecutor(1)
         self.queued: dict[bytes, int] = {}  # bytes, by name
         self.byte_seconds: deque[float] = deque(maxlen=9)  # of the latest reads
+        self.write_seconds = 0.0  # of CPU time, for each byte of the latest write
 
     @property
     def backlog(self) -> int:
@@ -84,6 +88,11 @@ class SharedTiers:
     @property
     def is_swamped(self) -> bool:
         return all(tier.backlog > _MOST_BACKLOG_BYTES for tier in self._written)
+
+    @property
+    def write_seconds(self) -> float:
+        """For each byte, as a share of the machine's cores."""
+        return sum(tier.write_seconds for tier in self._written) / (os.cpu_count() or 1)
 
     def use(self) -> list[TierUse]:
         return [
@@ -133,15 +142,16 @@ class SharedTiers:
         return False
 
     def read(self, stored: Stored) -> Future[SavedState | None]:
-        """None if it has gone or is damaged."""
+        """None if it has gone or is damaged. Eviction waits until its cells are let go of."""
 
         def read() -> SavedState | None:
             started, (tier, row) = time.monotonic(), stored
             with suppress(*FAULTS):
-                if tier.store.read(row, state := recycled(row.n_bytes)):
+                if state := tier.store.read(row):
                     if row.n_bytes >= _TIMED_BYTES:
                         tier.byte_seconds.append((time.monotonic() - started) / row.n_bytes)
-                    return state
+                    # A checkpoint is kept, and must not hold the store's pages for so long.
+                    return state if row.entry.tokens else np.array(state).data
             self.discard(stored)
             return None
 
@@ -149,14 +159,22 @@ class SharedTiers:
 
     def write(self, entry: Entry, state: SavedState, seconds: float) -> None:
         """`seconds` is what computing it would take."""
-        for tier in (tiers := self._written):
+
+        def put(tier: OpenTier, store: Store) -> None:
+            started, lasting = time.thread_time(), self._written[-1:] == [tier]
+            # A quicker tier may go on from what the most lasting one has.
+            store.put(entry, state, self._model, seconds, rooted=lasting)
+            if len(state) >= _TIMED_BYTES:
+                tier.write_seconds = (time.thread_time() - started) / len(state)
+
+        def enqueue(tier: OpenTier) -> None:
+            tier.queued[entry.name] = len(state)
+            written = self._change(tier, partial(put, tier))
+            written.add_done_callback(lambda _: tier.queued.pop(entry.name, 0))
+
+        for tier in self._written:
             if tier.backlog <= _MOST_BACKLOG_BYTES:
-                tier.queued[entry.name] = len(state)
-                rooted = tier is tiers[-1]  # a quicker tier may go on from what this one has
-                self._change(
-                    tier,
-                    lambda store, r=rooted: store.put(entry, state, self._model, seconds, rooted=r),  # type: ignore[misc]
-                ).add_done_callback(lambda _, queued=tier.queued: queued.pop(entry.name, 0))  # type: ignore[misc]
+                enqueue(tier)
 
     def renew(self, entry: Entry) -> None:
         for tier in self._written:

@@ -2,7 +2,7 @@
 
 The host tier is one store, and the disk tier another. A row is made before its bytes are written,
 and shown to readers after. Bytes are never changed and a place is never used again, so a reader
-takes no lock: what is torn or evicted under it fails its checksum.
+needs no transaction: what is torn, or evicted before it gets there, is a miss.
 """
 
 import math
@@ -55,7 +55,11 @@ class Blobs(Protocol):
 
     def write(self, place: int, state: memoryview) -> None: ...
 
-    def read(self, place: int, into: memoryview) -> None: ...
+    def read(self, place: int, n_bytes: int) -> memoryview:
+        """They stay as they are while the view lives. Raises OSError if some are gone."""
+
+    def checked(self, state: memoryview) -> memoryview:
+        """The part of it that a checksum must cover."""
 
     def free(self, place: int, n_bytes: int) -> None: ...
 
@@ -122,13 +126,13 @@ class Store:
             "parent = ? AND tokens = x'' AND checksum NOTNULL ORDER BY start", state.name
         )
 
-    def read(self, row: Row, into: memoryview) -> bool:
-        """False if it is gone or damaged."""
+    def read(self, row: Row) -> memoryview | None:
+        """None if it is gone or damaged."""
         try:
-            self._blobs.read(row.place, into)
+            state = self._blobs.read(row.place, row.n_bytes)
         except OSError:
-            return False
-        return _checksum(row.entry, into) == row.checksum
+            return None
+        return state if self._checksum(row.entry, state) == row.checksum else None
 
     def put(
         self, entry: Entry, state: memoryview, model: str, seconds: float, *, rooted: bool
@@ -148,7 +152,7 @@ class Store:
         shown = False
         try:
             self._blobs.write(row.place, state)
-            checksum = _checksum(entry, state)
+            checksum = self._checksum(entry, state)
             with self._transaction() as index:
                 show = "UPDATE entries SET checksum = ? WHERE name = ? AND place = ?"
                 if found := index.execute(show, (checksum, entry.name, row.place)).rowcount > 0:
@@ -279,7 +283,6 @@ class Store:
         )
         self._blobs.free(row.place, row.n_bytes)
 
-
-def _checksum(entry: Entry, state: memoryview) -> int:
-    """It covers the name, so that one entry's bytes never pass for another's."""
-    return zlib.crc32(state, zlib.crc32(entry.name))
+    def _checksum(self, entry: Entry, state: memoryview) -> int:
+        """It covers the name, so that one entry's bytes never pass for another's."""
+        return zlib.crc32(self._blobs.checked(state), zlib.crc32(entry.name))

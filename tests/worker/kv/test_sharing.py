@@ -151,7 +151,9 @@ def test_a_slow_read_holds_up_no_stream(worker):
 
 
 def test_beside_streams_a_prompt_that_may_never_return_takes_little_time_to_store(worker):
-    with patch("worker.kv.offloading.time", monotonic=lambda: 0):  # so that none is earned
+    with patch(
+        "worker.kv.offloading.time", monotonic=int, thread_time=int
+    ):  # so that none is earned
         bench = worker(costs=replace(GPU_COSTS, copy_byte=8e-8), gpu=True)  # 10 ms a block
         bench.orders.append(task([1], 1000, slot=1))
         for seed in range(12):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -41,8 +42,8 @@ def held(store, entries):
     """For each, whether it can be read. What is read must be right."""
     sound = set()
     for row in store.find(entries):
-        if store.read(row, into := memoryview(bytearray(row.n_bytes))):
-            assert into == state_of(row.entry, row.n_bytes)
+        if state := store.read(row):
+            assert state == state_of(row.entry, row.n_bytes)
             sound.add(row.entry.name)
     return [entry.name in sound for entry in entries]
 
@@ -118,6 +119,18 @@ def test_erasing_takes_a_conversation_and_its_earlier_replies_but_not_what_other
     store.erase_model("m")
     assert (held(store, other + foreign), store.used) == ([0, 0, 1], SIZE)
     assert opened.n_bytes < 2 * SIZE
+
+
+def test_what_has_been_read_stays_right_while_it_is_erased(opened):
+    store = opened.store()
+    [row] = store.find(put(store, blocks(1)))
+    state = store.read(row)
+    (eraser := threading.Thread(target=store.erase_model, args=("m",))).start()
+    eraser.join(0.05)  # on the host it waits for the reader
+    assert state == state_of(row.entry)
+    del state
+    eraser.join()
+    assert (store.read(row), opened.n_bytes) == (None, 0)
 
 
 def write_for_ever(opened, seed, n_written):
