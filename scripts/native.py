@@ -37,6 +37,7 @@ VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 BACKENDS = ("CUDA", "HIP", "VULKAN", "SYCL", "MUSA", "CANN", "OPENCL", "METAL")  # as in GGML_CUDA
 OLDEST_ROCM = (6, 3)
 VULKAN_HEADERS = ("vulkan/vulkan.hpp", "spirv/unified1/spirv.hpp")
+WHEEL_OPTIONS = ("-DLLAVA_BUILD=ON", "-DMTMD_VIDEO=OFF")  # libmtmd, for images and audio
 PEER_OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=ON",
@@ -299,16 +300,16 @@ def llama_cpp_tree() -> Path:
 
 
 def wheel() -> Path:
-    flags = cmake_flags()
+    flags = [*WHEEL_OPTIONS, *cmake_flags()]
 
     def build(scratch: Path, log: Path) -> Path:
         tree = shutil.copytree(source(), scratch / "source")  # the build writes into its source
-        cost = "about 4 minutes on 2 cores" if backend().name == "CPU" else "tens of minutes"
+        cost = "about 5 minutes on 2 cores" if backend().name == "CPU" else "tens of minutes"
         say(f"Compiling llama.cpp for {backend().name}: {cost}. Once; the log is {log}")
         # The bindings force on llama.cpp's common library, which is slow to build and unused.
         override = scratch / "no-common.cmake"
         override.write_text('set(LLAMA_BUILD_COMMON OFF CACHE BOOL "" FORCE)\n')
-        lean = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={override}"]
+        lean = [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={override}"]
         env = {"CMAKE_ARGS": shlex.join(flags + lean), "CMAKE_BUILD_PARALLEL_LEVEL": JOBS}
         pip = [sys.executable, "-m", "pip", "wheel", "--verbose", "--no-deps"]
         run([*pip, "--wheel-dir", str(scratch / "wheel"), str(tree)], log, env)
