@@ -71,6 +71,12 @@ def _header_names(text: str) -> tuple[str, ...]:
     return names
 
 
+def _marker(text: str) -> str:
+    if not text:
+        raise ValueError("it cannot be empty")
+    return text
+
+
 def _prefix(text: str) -> str:
     if set(text) & set("{}?# "):
         raise ValueError("write a plain path, as in /llm")
@@ -141,6 +147,36 @@ class ServerSettings:
             repeats=True,
         ),
     ] = ()
+    media_path: Annotated[
+        str,
+        Option("folder from which file:// URLs are read", "--media-path", is_path=True),
+    ] = ""
+    media_urls: Annotated[
+        bool,
+        Option(
+            "fetch images and audio from http(s) URLs",
+            "--media-urls",
+            "--no-media-urls",
+            env="SLOTPOOL_MEDIA_URLS",
+        ),
+    ] = True
+    media_private_urls: Annotated[
+        bool,
+        Option(
+            "also from addresses that are not public",
+            "--media-allow-private-urls",
+            env="LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS",
+        ),
+    ] = False
+    media_marker: Annotated[
+        str,
+        Option(
+            "what stands for a file beside multimodal_data",
+            "--media-marker",
+            env="LLAMA_MEDIA_MARKER",
+            parse=_marker,
+        ),
+    ] = "<__media__>"
     ssl_cert_file: Annotated[
         str,
         Option("PEM certificate", "--ssl-cert-file", env="LLAMA_ARG_SSL_CERT_FILE", is_path=True),

@@ -59,10 +59,17 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     messages.Drain: 32,
     messages.Draining: 33,
     tasks.CacheErase: 34,
+    tasks.Inspect: 35,
+    results.Inspected: 36,
 }
 
 # A worker of the first release takes just so many fields. Later ones are sent only if set.
-_FIRST_FIELDS: dict[type, int] = {Params: 40, tasks.Completion: 13}
+_FIRST_FIELDS: dict[type, int] = {
+    Params: 40,
+    tasks.Completion: 13,
+    tasks.Embedding: 5,
+    tasks.Rerank: 5,
+}
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 
+from protocol.media import ProjectorInfo
 from protocol.params import Params
 
 NO_TOKEN = -1
@@ -95,3 +96,9 @@ class ModelInfo:
     saves_slots: bool
     build: str
     file_type: str = ""  # such as Q8_0
+    projector: ProjectorInfo | None = None
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        """What it reads besides text."""
+        return self.projector.modalities if self.projector else ()

@@ -151,6 +151,13 @@ class GrammarChecked:
     id: int
 
 
+@dataclass(frozen=True, slots=True)
+class Inspected:
+    id: int
+    projector: str  # its fingerprint
+    pieces: tuple[bytes | int, ...]  # packed tokens, and for each span its number of cells
+
+
 Result = (
     Progress
     | PromptScores
@@ -167,4 +174,5 @@ Result = (
     | Tokenized
     | Detokenized
     | GrammarChecked
+    | Inspected
 )

@@ -7,6 +7,7 @@ task only to a slot that it knows to be free.
 from dataclasses import dataclass
 from enum import IntEnum
 
+from protocol.media import Media
 from protocol.params import Params
 
 EVERY_TASK = 0  # ids count from 1
@@ -52,6 +53,7 @@ class Completion:
     score_prompt: bool = False
     resume: Resume = Resume()
     thought: Thought | None = None  # only for a worker with the feature
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,6 +63,7 @@ class Embedding:
     index: int = 0
     tokens: bytes
     scales: Scales = ()
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +73,7 @@ class Rerank:
     index: int = 0
     tokens: bytes  # the query and one document, joined
     scales: Scales = ()
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -143,8 +147,16 @@ class CheckGrammar:
     guide: str = ""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inspect:
+    """Read an image or a sound, and say what stands for it in a prompt. It needs a projector."""
+
+    id: int = 0
+    data: bytes
+
+
 SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase | CacheErase
-VocabularyTask = Tokenize | Detokenize | CheckGrammar
+VocabularyTask = Tokenize | Detokenize | CheckGrammar | Inspect
 Task = SlotTask | VocabularyTask | Cancel
 
 SHORT_WORK = 2**14  # a tokenizer answers so much at once, and does more beside its loop

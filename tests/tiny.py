@@ -54,7 +54,7 @@ def tiny_model(
 ) -> Path:
     """Write a `llama`, hybrid `lfm2`, recurrent `mamba`, windowed `gemma2` or `qwen3` reranker.
 
-    `chat_template=""` leaves it with no template at all.
+    A `qwen2vl` has M-RoPE. `chat_template=""` leaves it with no template at all.
     """
     byte_spellings = [spelling for _, spelling in sorted(bytes_to_unicode().items())]
     ordinary = byte_spellings + [merge.replace(" ", "") for merge in MERGES]
@@ -100,6 +100,7 @@ def tiny_model(
             "gemma2": _make_sliding,
             "qwen3": _make_reranker,
             "mamba": _make_recurrent,
+            "qwen2vl": _make_mrope,
         }
         changes[architecture](keys, tensors, rng)
     return _write(path, keys | dict(metadata or {}), tensors, architecture, tensors_a_part)
@@ -147,6 +148,10 @@ def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Gener
         tensors[f"blk.{layer}.ffn_gate.weight"] *= 0
         for name in ("post_attention_norm", "post_ffw_norm"):
             tensors[f"blk.{layer}.{name}.weight"] = np.full(N_EMBD, 2.0, np.float32)
+
+
+def _make_mrope(keys: Metadata, *_: object) -> None:
+    keys["qwen2vl.rope.dimension_sections"] = [4, 6, 6, 0]
 
 
 def _make_reranker(_: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:

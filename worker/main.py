@@ -15,6 +15,7 @@ from protocol.messages import TOKENIZER, Feature, Hello, Pulse, State
 from worker.engine import devices, native
 from worker.engine.engine import Engine
 from worker.engine.native import EngineError
+from worker.engine.projector import Projector
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 from worker.kv.manager import KvManager
@@ -46,19 +47,32 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
     check_unchanged(spec)
     fingerprint = fingerprint_of(spec, spec.path)
     if status.worker == TOKENIZER:
-        weights = Weights(spec.path, spec.parts(spec.path), spec.settings.metadata_overrides)
-        return TokenizerLoop(link, Vocabulary(weights)), Hello(status, fingerprint, None), None
+        # A projector reads the model's sizes, which a vocabulary alone does not have.
+        source = spec.path, spec.parts(spec.path), spec.settings.metadata_overrides
+        weights = Weights(*source, spec, hollow=True) if spec.projector_path else Weights(*source)
+        projector = _projector(spec, weights, encodes=False)
+        tokenizer = TokenizerLoop(link, Vocabulary(weights), projector)
+        return tokenizer, Hello(status, fingerprint, None), None
     engine = Engine(spec, spec.path)
     engine.warm_up()
+    projector = _projector(spec, engine.weights, encodes=True)
     info = with_adapter_fingerprints(spec, engine.info(fingerprint))
+    info = replace(info, projector=projector.info if projector else None)
     if not spec.settings.generates:
         whole = spec.placement.devices or spec.settings.n_ubatch
         n_tokens = engine.n_ubatch if whole else min(engine.n_ubatch, _CPU_BATCH_TOKENS)
-        return EncoderLoop(link, engine, info, n_tokens), Hello(status, fingerprint, info), None
+        encoder = EncoderLoop(link, engine, info, n_tokens, projector)
+        return encoder, Hello(status, fingerprint, info), None
     costs = engine.calibrate()
     log.debug("measured %s", costs)
-    loop, kv = slot_loop(link, engine, info, spec, costs)
+    loop, kv = slot_loop(link, engine, info, spec, costs, projector)
     return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv
+
+
+def _projector(spec: Spec, weights: Weights, *, encodes: bool) -> Projector | None:
+    if not spec.projector_path:
+        return None
+    return Projector(spec, weights, fingerprint_of(spec, spec.projector_path), encodes=encodes)
 
 
 def _take_cores(spec: Spec) -> None:

@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from protocol.codec import encode
@@ -24,6 +25,7 @@ from worker.settings.model import ModelSettings
 
 
 def _model(settings: ModelSettings) -> ModelFiles:
+    from worker.models.projectors import resolve_projector
     from worker.models.resolve import resolve
 
     def find(path: str, repo: str, file: str = "") -> Path:
@@ -34,10 +36,15 @@ def _model(settings: ModelSettings) -> ModelFiles:
     adapters = tuple(read_header(Path(adapter.path)) for adapter in settings.all_adapters)
     path = find(settings.model, settings.hf_repo, settings.hf_file)
     _check_purpose(settings, path, header := read_header(path))
+    files = ModelFiles(str(path), header, adapters=adapters)
+    if projector := resolve_projector(settings, path):
+        files = replace(
+            files, projector_path=str(projector), projector_header=read_header(projector)
+        )
     if not (settings.draft_model or settings.draft_hf_repo):
-        return ModelFiles(str(path), header, adapters=adapters)
+        return files
     draft = find(settings.draft_model, settings.draft_hf_repo)
-    return ModelFiles(str(path), header, str(draft), read_header(draft), adapters)
+    return replace(files, draft_path=str(draft), draft_header=read_header(draft))
 
 
 def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:

@@ -13,6 +13,7 @@ from gateway.pool.pool import Pool
 from gateway.settings import Presentation
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
+from protocol.results import Inspected
 from protocol.tasks import Scales
 
 _NAME_CHARACTERS = 1024
@@ -37,6 +38,7 @@ class Served:
     def __init__(self, pool: ModelPool, offer: Offer) -> None:
         self.pool, self.offer, self.name = pool, offer, pool.name
         self.chosen_scales: Scales | None = None  # through /lora-adapters
+        self.inspections: dict[tuple[str, bytes], Inspected] = {}  # by salt and file, oldest first
         self._derived_from: ModelInfo | None = None
         self._chat: Chat | None = None
 

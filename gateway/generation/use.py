@@ -5,17 +5,20 @@ from contextlib import ExitStack, contextmanager
 
 from gateway.generation.catalog import Served
 from gateway.http import limits
+from gateway.generation.media import RequestMedia
 from gateway.http.caller import Caller
 from gateway.pool.errors import BadTask
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
+from gateway.settings import ServerSettings
 from protocol.tasks import Piece, SlotTask, Spelling
 
 
 class ModelUse:
-    def __init__(self, served: Served, caller: Caller) -> None:
+    def __init__(self, served: Served, caller: Caller, settings: ServerSettings) -> None:
         self.served, self.caller = served, caller
+        self.media = RequestMedia(served, caller, settings)
         self.jobs: list[Job] = []
         self._admission = ExitStack()
         self._ticket: Ticket | None = None
@@ -60,6 +63,7 @@ class ModelUse:
         self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
     ) -> Iterator[Request]:
         assert self._ticket
+        tasks = [*map(self.media.attached, tasks)] if self.media else tasks
         with self.served.pool.submit(self._ticket, tasks, pin, pin_is_hint=pin_is_hint) as request:
             self.jobs += request.jobs
             yield request

@@ -15,16 +15,19 @@ def difference(known: ModelInfo, offered: ModelInfo) -> str:
         return "other LoRA adapters"
     if [adapter.scale for adapter in ours] != [adapter.scale for adapter in theirs]:
         return "other LoRA scales"
+    if offered.projector != known.projector:
+        return "another projector, or other limits on images' tokens"
     if offered.purpose is not known.purpose:
         return "another purpose"
     return "" if offered.pooling is known.pooling else "another pooling"
 
 
 def fingerprint_with_adapters(info: ModelInfo) -> str:
-    if not info.adapters:
+    if not (info.adapters or info.projector):
         return info.fingerprint
     adapters = [(each.fingerprint or _name(each), each.scale) for each in info.adapters]
-    return hashlib.sha256(repr((info.fingerprint, adapters)).encode()).hexdigest()
+    projector = [info.projector.fingerprint] if info.projector else []
+    return hashlib.sha256(repr((info.fingerprint, adapters, *projector)).encode()).hexdigest()
 
 
 def _same_file(one: Adapter, other: Adapter) -> bool:

@@ -13,12 +13,13 @@ from gateway.http.lanes import Lane
 from gateway.pool.errors import BadTask, PoolError, Unavailable
 from gateway.pool.members import Peer
 from protocol.messages import Orders
-from protocol.results import Detokenized, Failure, Result, Tokenized
+from protocol.results import Detokenized, Failure, Inspected, Result, Tokenized
 from protocol.tasks import (
     SHORT_WORK,
     Cancel,
     CheckGrammar,
     Detokenize,
+    Inspect,
     Piece,
     Spelling,
     Tokenize,
@@ -48,6 +49,7 @@ class Tokenizer:
         self._open: dict[int, _Question] = {}  # oldest first
         self._checked = deque[tuple[str, bytes, bytes]](maxlen=256)  # agents repeat their tools
         self._short, self._long, self._huge, self._grammars = Lane(16), Lane(4), Lane(2), Lane(4)
+        self._media = Lane(4)
 
     @property
     def ready(self) -> bool:
@@ -88,6 +90,11 @@ class Tokenizer:
         if name not in self._checked:
             await self._ask(CheckGrammar(grammar=grammar, guide=guide), caller)
             self._checked.append(name)
+
+    async def inspect(self, data: bytes, caller: str = "") -> Inspected:
+        result = await self._ask(Inspect(data=data), caller)
+        assert isinstance(result, Inspected)
+        return result
 
     def join(self, peer: Peer) -> None:
         self.peers.append(peer)
@@ -143,6 +150,8 @@ class Tokenizer:
     def _lane_for(self, task: VocabularyTask) -> Lane:
         if isinstance(task, CheckGrammar):
             return self._grammars
+        if isinstance(task, Inspect):
+            return self._media
         work = work_in(task)
         return (
             self._short if work <= SHORT_WORK else self._long if work <= _HUGE_WORK else self._huge

@@ -60,7 +60,7 @@ class Call(Exchange):
     def model(self, name: str = "", purpose: Purpose | None = None) -> Served:
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
-        self._use = ModelUse(served, self.caller)
+        self._use = ModelUse(served, self.caller, self.settings)
         return served
 
     def admit(self, name: str, purpose: Purpose) -> Served:

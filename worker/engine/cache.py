@@ -54,10 +54,13 @@ class KvCache:
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState:
         state = recycled(self.size(sequence, partial=partial))
+        self.write(sequence, state, partial=partial)
+        return state
+
+    def write(self, sequence: int, state: SavedState, *, partial: bool = False) -> None:
         llama_cpp.llama_state_seq_get_data_ext(
             self._context, _address(state), len(state), sequence, int(partial)
         )
-        return state
 
     def load(self, sequence: int, state: SavedState, *, partial: bool = False) -> bool:
         if not partial:

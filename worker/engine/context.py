@@ -22,7 +22,7 @@ _GGML_TYPES = {
     CacheType.BF16: 30,
     CacheType.F8_E4M3: 43,
 }
-_FLASH_ATTENTION = {Switch.AUTO: -1, Switch.OFF: 0, Switch.ON: 1}
+FLASH_ATTENTION = {Switch.AUTO: -1, Switch.OFF: 0, Switch.ON: 1}
 _SAME_NAME = (
     "swa_full",
     "op_offload",
@@ -50,7 +50,7 @@ def create_context(weights: Weights, spec: Spec, can: Capabilities) -> Pointer:
     params.n_threads = params.n_threads_batch = 1 if idle else spec.placement.threads
     if settings.threads_batch > 0:
         params.n_threads_batch = settings.threads_batch
-    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+    params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
     params.type_k = _GGML_TYPES[settings.cache_type_k]
     params.type_v = _GGML_TYPES[settings.cache_type_v]
     params.offload_kqv = settings.kv_offload

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from worker.engine import native
 from worker.engine.native import EngineError, Pointer, ggml
 
-_DISCRETE, _INTEGRATED = 1, 2  # ggml_backend_dev_type
+_DISCRETE, _INTEGRATED, _HOST = 1, 2, (0, 3)  # ggml_backend_dev_type
 _F32, _F16, _I32 = 0, 1, 26  # ggml_type
 
 
@@ -54,6 +54,13 @@ def backends() -> list[str]:
 
 def _backend_name(backend: Pointer) -> str:
     return str(ggml("backend_reg_name", c_char_p, c_void_p)(backend).decode())
+
+
+def gpu_name(device: Pointer) -> str:
+    """Empty for the CPU, and for what accelerates it."""
+    if not device or ggml("backend_dev_type", c_int, c_void_p)(device) in _HOST:
+        return ""
+    return str(ggml("backend_dev_name", c_char_p, c_void_p)(device).decode())
 
 
 def list_gpus() -> list[Device]:

@@ -16,9 +16,11 @@ from worker.engine.cache import KvCache
 from worker.engine.calibration import calibrate
 from worker.engine.capabilities import capabilities_of, decodes_ahead, picks_on_device
 from worker.engine.context import create_context
-from worker.engine.interface import HostRows, Outputs
+from worker.engine.folds import FoldedCache
+from worker.engine.interface import HostRows, Memory, Outputs
+from worker.engine.media_batch import MediaBatch
 from worker.engine.native import EngineError, Pointer, c_array
-from worker.engine.plan import Chunk, Plan
+from worker.engine.plan import Chunk, EncodedSpan, Plan
 from worker.engine.top_k import DeviceTopK
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
@@ -29,42 +31,50 @@ class Engine:
     def __init__(self, spec: Spec, path: str, *, drafts: bool = False) -> None:
         """An engine that `drafts` gives whole rows, and keeps no cache beyond its slots."""
         self._spec = spec
-        self._weights = Weights(path, spec.parts(path), spec.settings.metadata_overrides, spec)
-        self.vocabulary = Vocabulary(self._weights)
+        self.weights = Weights(path, spec.parts(path), spec.settings.metadata_overrides, spec)
+        self.vocabulary = Vocabulary(self.weights)
         self._encodes = not spec.settings.generates
-        if not self._encodes and llama_cpp.llama_model_has_encoder(self._weights.pointer):
+        if not self._encodes and llama_cpp.llama_model_has_encoder(self.weights.pointer):
             raise EngineError(f"{path} is an encoder-decoder model, which is not supported")
         serves = not (self._encodes or drafts)
         picks = serves and picks_on_device(spec)
-        self.capabilities = can = capabilities_of(spec, self._weights, picks=picks, keeps=serves)
-        self._context = create_context(self._weights, spec, can)
+        self.capabilities = can = capabilities_of(spec, self.weights, picks=picks, keeps=serves)
+        self._context = create_context(self.weights, spec, can)
         self._top_k = (
             DeviceTopK(self._context, can.n_slots, can.n_outputs, self.vocabulary.size)
             if picks
             else None
         )
-        self._decodes_ahead = decodes_ahead(spec, self._weights)
+        self._decodes_ahead = decodes_ahead(spec, self.weights)
         self.n_batch: int = llama_cpp.llama_n_batch(self._context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
-        self.cache = KvCache(self._context, can)
+        cache, folds = KvCache(self._context, can), spec.projector_path and self.weights.mrope
+        self._folded = FoldedCache(cache) if folds else None
+        self.cache: Memory = self._folded or cache
+        self._media_batch = MediaBatch(self._context, self._folded)
         self._batch = Batch(self.n_batch, can.n_slots)
         self._adapters = [
-            self._weights.load_adapter(adapter.path, spec.parts(adapter.path)[0])
+            self.weights.load_adapter(adapter.path, spec.parts(adapter.path)[0])
             for adapter in spec.settings.all_adapters
         ]
         self._scales: Scales = ()
         self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self._context), 0))
-        self._n_embd: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
+        self._n_embd: int = llama_cpp.llama_model_n_embd_out(self.weights.pointer)
         self._logits_address = 0
         self._rows = HostRows([])
 
     def launch(self, plan: Plan) -> None:
         if plan.scales != self._scales:
             self._apply_adapters(plan.scales)
-        self._decode(self._batch.fill(plan.chunks))
+        if not plan.media:
+            self._decode(self._fill(plan))
+            return
+        self._batch.n_outputs = sum(chunk.n_outputs for chunk in plan.chunks)
+        causal = self._encodes or all(span.encoded.causal for span in plan.media)
+        self._decoded(self._media_batch.decode(plan, causal=causal))
 
     def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
-        n_rows, batch = self._batch.n_outputs, self._batch.fill(plan.chunks)
+        n_rows, batch = self._batch.n_outputs, self._fill(plan)
         if self._top_k and self._decodes_ahead:
             self._top_k.decode_ahead(partial(self._decode, batch), n_rows, len(plan.chunks), pick)
         else:
@@ -88,10 +98,12 @@ class Engine:
             )
         return self._rows
 
-    def embed(self, inputs: Sequence[list[int]], scales: Scales) -> list[bytes]:
+    def embed(
+        self, inputs: Sequence[list[int]], scales: Scales, media: tuple[EncodedSpan, ...] = ()
+    ) -> list[bytes]:
         """Each input's pooled vector, its score, or without pooling a vector for each token."""
         chunks = [Chunk(sequence, 0, own, len(own)) for sequence, own in enumerate(inputs)]
-        self.launch(Plan(chunks, scales))
+        self.launch(Plan(chunks, scales, media))
         width = 1 if self._pooling is Pooling.RANK else self._n_embd
         outputs, row = [], 0
         for sequence, own in enumerate(inputs):
@@ -119,10 +131,10 @@ class Engine:
             self.cache.clear(id)
 
     def calibrate(self) -> Costs:
-        return calibrate(self, self.vocabulary.size, self._weights.cell_ratio)
+        return calibrate(self, self.vocabulary.size, self.weights.cell_ratio)
 
     def info(self, fingerprint: str) -> ModelInfo:
-        settings, sizes, weights = self._spec.settings, self._spec.sizes, self._weights
+        settings, sizes, weights = self._spec.settings, self._spec.sizes, self.weights
         n_ctx = self.capabilities.n_ctx
         return ModelInfo(
             path=self._spec.path,
@@ -155,8 +167,14 @@ class Engine:
             ).decode(),
         )
 
+    def _fill(self, plan: Plan) -> Pointer:
+        return self._batch.fill(self._folded.placed(plan.chunks) if self._folded else plan.chunks)
+
     def _decode(self, batch: Pointer) -> None:
-        if status := llama_cpp.llama_decode(self._context, batch):
+        self._decoded(llama_cpp.llama_decode(self._context, batch))
+
+    def _decoded(self, status: int) -> None:
+        if status:
             raise EngineError(f"llama.cpp failed to decode, with status {status}")
         if not self.capabilities.asynchronous:  # so that all of the step's time is spent here
             llama_cpp.llama_synchronize(self._context)

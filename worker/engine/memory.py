@@ -1,20 +1,21 @@
 """The bytes that a worker would take on each device, asked of llama.cpp without allocating them."""
 
 import ctypes
-from collections.abc import Iterator
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_bool, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
 import llama_cpp
 
 from worker.engine.capabilities import capabilities_of, picks_on_device
 from worker.engine.context import create_context
+from worker.engine.devices import gpu_name
 from worker.engine.native import Pointer, ggml
+from worker.engine.projector_usage import context_params, usage_of
+from worker.engine.std_map import StdMap
 from worker.engine.weights import Weights
 from worker.settings.spec import Spec
 
 _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"  # C++ only: it returns a std::map
-_CPU_DEVICES = (0, 3)  # ggml_backend_dev_type: the CPU, and what accelerates it
 
 
 class Buffer(NamedTuple):
@@ -25,43 +26,20 @@ class Buffer(NamedTuple):
     compute: int
 
 
-class _Node(ctypes.Structure):
-    """Of libstdc++'s map."""
-
-    _fields_ = (
-        ("color", c_int),
-        ("parent", c_void_p),
-        ("children", c_void_p * 2),
-        ("buffer_type", c_void_p),
-        ("sizes", c_size_t * 3),
-    )
-
-
-class _Map(ctypes.Structure):
-    _fields_ = (("before", c_size_t * 2), ("root", c_void_p), ("after", c_size_t * 3))
+class _Entry(ctypes.Structure):
+    _fields_ = (("buffer_type", c_void_p), ("sizes", c_size_t * 3))
 
 
 def buffers_of(context: Pointer) -> list[Buffer]:
     """Each call leaks a few small nodes, so only a short-lived process makes it."""
     breakdown = llama_cpp.llama_cpp._lib[_BREAKDOWN]
-    breakdown.restype, breakdown.argtypes = _Map, (c_void_p,)
-
-    def walk(address: int | None) -> Iterator[Buffer]:
-        if address:
-            node = _Node.from_address(address)
-            plain = ggml("backend_buft_is_host", c_bool, c_void_p)(node.buffer_type)
-            yield Buffer("" if plain else _device_of(node.buffer_type), plain, *node.sizes)
-            for child in node.children:
-                yield from walk(child)
-
-    return list(walk(breakdown(context).root))
-
-
-def _device_of(buffer_type: Pointer) -> str:
-    device = ggml("backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
-    if not device or ggml("backend_dev_type", c_int, c_void_p)(device) in _CPU_DEVICES:
-        return ""
-    return str(ggml("backend_dev_name", c_char_p, c_void_p)(device).decode())
+    breakdown.restype, breakdown.argtypes = StdMap, (c_void_p,)
+    buffers = []
+    for entry in breakdown(context).entries(_Entry):
+        plain = ggml("backend_buft_is_host", c_bool, c_void_p)(entry.buffer_type)
+        device = ggml("backend_buft_get_device", c_void_p, c_void_p)(entry.buffer_type)
+        buffers.append(Buffer("" if plain else gpu_name(device), plain, *entry.sizes))
+    return buffers
 
 
 class Meter:
@@ -69,14 +47,25 @@ class Meter:
 
     def __init__(self) -> None:
         self._loaded: dict[tuple[str, bool], tuple[Any, Weights]] = {}
+        self._projectors: dict[object, list[Buffer]] = {}
 
     def measure(self, spec: Spec) -> list[Buffer]:
-        """Those of the model, and of the draft model if it will be used."""
+        """Those of the model and its projector, and of the draft model if it will be used."""
         buffers, rewinds = self._measure(spec, drafts=False)
         settings = spec.settings
         if spec.draft_path and settings.speculation and settings.generates and rewinds:
             buffers += self._measure(spec.of_draft(), drafts=True)[0]
-        return buffers
+        return buffers + self._projector(spec) if spec.projector_path else buffers
+
+    def _projector(self, spec: Spec) -> list[Buffer]:
+        """Its weights count as buffers, since they cannot be moved as layers are."""
+        question = spec.projector_path, spec.settings, spec.placement.projector_device
+        if question not in self._projectors:
+            usage = usage_of(spec.parts(spec.projector_path)[0], context_params(spec))
+            self._projectors[question] = [
+                Buffer(device, False, 0, 0, n) for device, n in usage.n_bytes.items()
+            ]
+        return self._projectors[question]
 
     def _measure(self, spec: Spec, *, drafts: bool) -> tuple[list[Buffer], bool]:
         weights, serves = self._weights(spec, drafts), spec.settings.generates and not drafts

@@ -51,12 +51,12 @@ class _NativeLog:
 
 
 _native_log = _NativeLog()
-_callback = llama_cpp.llama_log_callback(_native_log.write)
+log_callback = llama_cpp.llama_log_callback(_native_log.write)
 
 
 @cache
 def start() -> None:
-    llama_cpp.llama_log_set(_callback, None)
+    llama_cpp.llama_log_set(log_callback, None)
     llama_cpp.llama_backend_init()
     # llama.cpp itself reads this variable only in a build that has no back end linked in.
     if path := os.environ.get("GGML_BACKEND_PATH"):

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from protocol.tasks import Scales
 
 
@@ -19,9 +22,30 @@ class Chunk(NamedTuple):
         return len(self.tokens) + self.n_padding
 
 
+class Encoded(NamedTuple):
+    """What a projector made of one span."""
+
+    rows: NDArray[np.float32]  # one for each cell
+    positions: NDArray[np.int32]  # M-RoPE's four for each cell, if the span stood at the start
+    moving: NDArray[np.int32]  # 1 where such a position grows with the span's own, and else 0
+    n_positions: int  # by which it moves the text after it
+    causal: bool  # if not, it is decoded whole, with nothing beside it
+
+
+class EncodedSpan(NamedTuple):
+    sequence: int
+    offset: int
+    encoded: Encoded
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.encoded.rows)
+
+
 class Plan(NamedTuple):
     chunks: list[Chunk]
     scales: Scales
+    media: tuple[EncodedSpan, ...] = ()  # for the negative ids in its chunks
 
     @property
     def n_tokens(self) -> int:

@@ -105,6 +105,11 @@ class Weights:
         return not self.attends or bool(llama_cpp.llama_model_is_hybrid(self.pointer))
 
     @property
+    def mrope(self) -> bool:
+        kinds = llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE
+        return llama_cpp.llama_model_rope_type(self.pointer) in kinds
+
+    @property
     def n_layers(self) -> int:
         return int(llama_cpp.llama_model_n_layer(self.pointer))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from protocol.model import ModelInfo
+from protocol.model import NO_TOKEN, ModelInfo
 from protocol.results import SlotRestored, SlotSaved
 from protocol.tasks import Scales, SlotRestore, SlotSave
 from protocol.tokens import count, unpack
@@ -83,7 +83,9 @@ class SlotFolder:
             raise ValueError(
                 f"holds {n} tokens, and a slot here has room for {self._info.n_ctx - 1}"
             )
-        if not all(0 <= token < self._info.vocabulary.size for token in unpack(content.tokens)):
+        if not all(
+            NO_TOKEN != token < self._info.vocabulary.size for token in unpack(content.tokens)
+        ):
             raise ValueError("holds a token id that is outside the vocabulary")
 
     def _scales(self, content: SlotFile) -> Scales:

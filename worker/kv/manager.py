@@ -9,6 +9,7 @@ from typing import NamedTuple
 from protocol.costs import Costs
 from protocol.messages import TierUse
 from protocol.results import Tier
+from protocol.media import whole_spans
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.engine.plan import Chunk
 from worker.kv.checkpoints import Checkpoints
@@ -113,7 +114,8 @@ class KvManager:
         sequence.wanted = _continues(found)
         if marks and sequence.reuses:
             fork = found.fork if found.fork >= n_found + SHORTEST else 0
-            sequence.marks = {fork, len(sequence.tokens) - TEMPLATE_TAIL}
+            places = fork, max(len(sequence.tokens) - TEMPLATE_TAIL, 0)
+            sequence.marks = {whole_spans(sequence.tokens, place) for place in places}
         if found.far:  # before the slot's old cache can push it out
             self._loads[sequence] = Load(found.far, self._tiers, in_parts=self._stored.in_parts)
         near = Match() if found.far and not self._stored.in_parts else found.near
@@ -187,9 +189,11 @@ class KvManager:
             return
         if load := self._loads.pop(sequence, None):
             load.cancel()
+        if self._can.rewinds:
+            sequence.n_computed = whole_spans(sequence.tokens, sequence.n_computed)
         self.trim(sequence)
         del sequence.tokens[sequence.n_computed :]
-        sequence.marks, sequence.draft = set(), None
+        sequence.marks, sequence.draft, sequence.spans = set(), None, {}
         self._device.index.put(sequence)
         self._changes.stored[sequence.task] = sequence.n_reusable
         self._offloader.note(sequence)
@@ -285,8 +289,9 @@ class KvManager:
     def _begin(self, sequence: Sequence) -> None:
         """It has all that it will get from caches."""
         n = sequence.n_computed
-        if n_back := self._short_of_a_tile(len(sequence.tokens), n):
-            self._device.truncate(sequence.id, n := n - n_back)
+        n_back = 0 if sequence.spans else self._short_of_a_tile(len(sequence.tokens), n)
+        if (n_kept := whole_spans(sequence.tokens, n - n_back)) < n:
+            n = self._device.go_back(sequence.id, n_kept, None)
         reached = [each for each in self._checkpoints.of(sequence) if each.position <= n]
         self._checkpoints.set(sequence, reached)
         sequence.marks = {mark for mark in sequence.marks if mark > n}

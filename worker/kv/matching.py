@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from protocol.costs import Costs
+from protocol.media import whole_spans
 from protocol.tokens import common_prefix, count
 from worker.engine.interface import Capabilities
 from worker.kv.checkpoints import Checkpoint, Checkpoints
@@ -44,7 +45,8 @@ class Matcher:
 
     def match(self, sequence: Sequence) -> Matches:
         # The last prompt token is always decoded again: its logits are not kept in the cache.
-        prompt = sequence.tokens[:-1].tobytes() if sequence.reuses else b""
+        most = whole_spans(sequence.tokens, len(sequence.tokens) - 1)
+        prompt = sequence.tokens[:most].tobytes() if sequence.reuses else b""
         own = near = Match()
         if (resident := self._device.slots[sequence.slot]) and resident.key == sequence.key:
             own = near = self._match(resident, common_prefix(resident.tokens.tobytes(), prompt))
@@ -76,7 +78,7 @@ class Matcher:
         return best, seen
 
     def _match(self, source: Sequence, n_shared: int) -> Match:
-        shared = min(n_shared, source.n_reusable)
+        shared = whole_spans(source.tokens, min(n_shared, source.n_reusable))
         if self._can.goes_back(source.n_computed, shared):
             return Match(source, shared, shared)
         reached = [each for each in self._checkpoints.of(source) if each.position <= shared]

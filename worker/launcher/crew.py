@@ -137,7 +137,9 @@ class Crew:
         placement = isolated(())
         if seat:
             offload, (cpus, threads) = seat.layout.offload, seat.cores
-            placement = isolated(seat.layout.gpus, seat.layout.draft_gpus)
+            placement = isolated(
+                seat.layout.gpus, seat.layout.draft_gpus, (), seat.layout.projector_gpus
+            )
             placement = replace(placement, offload=offload, cores=cpus, threads=threads)
         id = seat.id if seat else TOKENIZER
         caches = seat and settings.generates
@@ -155,6 +157,7 @@ class Crew:
             host_tier=self._around.host_tier if caches else None,
             disk_tier=self._around.disk_tiers.get(settings.cache_dir) if caches else None,
             long_rope=files.header.long_rope,
+            projector_path=files.projector_path,
         )
 
     async def _smaller(self, seat: Seat, spec: Spec, failure: str) -> Spec:
@@ -226,5 +229,5 @@ class Crew:
 
 
 def _bytes_of(files: ModelFiles) -> list[int]:
-    headers = (files.header, files.draft_header, *files.adapters)
+    headers = (files.header, files.draft_header, files.projector_header, *files.adapters)
     return [header.weights_bytes for header in headers if header]

@@ -16,6 +16,8 @@ class ModelFiles:
     draft_path: str = ""
     draft_header: Header | None = None
     adapters: tuple[Header, ...] = ()
+    projector_path: str = ""
+    projector_header: Header | None = None
 
 
 @dataclass(frozen=True, slots=True)

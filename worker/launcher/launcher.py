@@ -74,14 +74,17 @@ async def choose(models: Sequence[ModelSettings]) -> Decision:
         raise LaunchError("--cache-disk needs --cache-dir, the folder that it limits")
     fetching = asyncio.create_task(fetch_all())
     try:
-        on_gpus = any(wants_gpus(settings) or settings.draft_devices for settings in models)
+        on_gpus = any(wants_gpus(s) or s.draft_devices or s.projector_device for s in models)
         gpus = await discovery.discover() if on_gpus else []
         fetched = await fetching
     finally:
         fetching.cancel()
         await asyncio.gather(fetching, return_exceptions=True)
     demands = [Demand(s, files) for s, (files, _) in zip(models, fetched, strict=True)]
-    machine, held = Machine(tuple(gpus), host.available_memory()), [own for _, own in fetched]
+    projectors = filter(None, (files.projector_header for files, _ in fetched))
+    for_tokenizers = sum(header.weights_bytes for header in projectors)  # each loads a copy
+    machine = Machine(tuple(gpus), host.available_memory() - for_tokenizers)
+    held = [own for _, own in fetched]
     arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
     for warning in arrangement.warnings:
         log.warning("%s", warning)

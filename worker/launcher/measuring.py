@@ -29,7 +29,7 @@ class Measurer:
             (gpu.name if settings.tensor_overrides else gpu.description, gpu.backend, gpu.kv_rows)
             for gpu in gpus
         ]
-        roles = len(layout.gpus), *map(gpus.index, layout.draft_gpus)
+        roles = len(layout.gpus), *map(gpus.index, layout.draft_gpus + layout.projector_gpus)
         question = settings, demand.files.path, *kinds, roles, layout.sizes, layout.offload
         if question not in self._answers:
             self._answers[question] = self._ask(demand, layout)
@@ -43,12 +43,13 @@ class Measurer:
             settings = replace(settings, split_mode=SplitMode.LAYER)
         scale = -(-sizes.n_ctx_total // _MOST_CELLS)
         sizes = replace(sizes, n_ctx_total=sizes.n_ctx_total // scale)
-        placement = isolated(layout.gpus, layout.draft_gpus, self._shown)
+        placement = isolated(layout.gpus, layout.draft_gpus, self._shown, layout.projector_gpus)
         spec = Spec(
             *(Status("", 0, "", ""), GatewayAddress(""), files.path, settings, sizes),
             replace(placement, offload=layout.offload),
             files.draft_path,
             held=self._held,
+            projector_path=files.projector_path,
         )
         try:
             buffers = self._meter.measure(spec)

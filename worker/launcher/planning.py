@@ -30,8 +30,12 @@ class Question:
 async def fetch(settings: ModelSettings) -> tuple[ModelFiles, tuple[HeldFile, ...]]:
     """The caller releases what is held."""
     files = await ask(ModelFiles, "model", settings, NO_GPUS, _patience(settings))
-    paths = [files.path, files.draft_path, *(adapter.path for adapter in settings.all_adapters)]
-    headers = zip(paths, (files.header, files.draft_header, *files.adapters), strict=True)
+    headers = [
+        (files.path, files.header),
+        (files.draft_path, files.draft_header),
+        (files.projector_path, files.projector_header),
+        *zip((adapter.path for adapter in settings.all_adapters), files.adapters, strict=True),
+    ]
     try:
         return files, tuple(hold(path, header.fingerprint) for path, header in headers if header)
     except ModelError as error:

@@ -29,15 +29,18 @@ def name_among(gpu: Gpu, shown: Sequence[Gpu]) -> str:
     return f"{gpu.backend}{number}" if all(each.selector for each in own) else gpu.name
 
 
-def isolated(gpus: Group, draft_gpus: Group = (), shown: Sequence[Gpu] = ()) -> Placement:
+def isolated(
+    gpus: Group, draft_gpus: Group = (), shown: Sequence[Gpu] = (), projector_gpus: Group = ()
+) -> Placement:
     """For a child that sees its own GPUs, or else those that are `shown`."""
-    shown = shown or list(dict.fromkeys(gpus + draft_gpus))
+    shown = shown or list(dict.fromkeys(gpus + draft_gpus + projector_gpus))
     return Placement(
         label=label(gpus) or HOST,
         devices=tuple(name_among(gpu, shown) for gpu in gpus),
         draft_devices=tuple(name_among(gpu, shown) for gpu in draft_gpus),
         environment=tuple(showing(shown).items()),
         kv_rows=all(gpu.kv_rows for gpu in gpus),
+        projector_device="".join(name_among(gpu, shown) for gpu in projector_gpus),
     )
 
 

@@ -13,7 +13,7 @@ PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 # counts: a whole model that includes a draft head has MTP in its name.
 COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
 
-_HUB_ADDRESS = re.compile(r"(https?://)?(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
+HUB_ADDRESS = re.compile(r"(https?://)?(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
 _SPEC = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:\s*:\s*(?P<quant>[\w.-]*)"
@@ -38,7 +38,7 @@ class RepoSpec:
 def parse_spec(text: str, file: str = "") -> RepoSpec:
     """Read `owner/name[:quant]`, or the address of a repository or file as a browser shows it."""
     bare = text.strip()
-    if address := _HUB_ADDRESS.match(bare):
+    if address := HUB_ADDRESS.match(bare):
         bare = unquote(urlsplit("/" + bare[address.end() :].lstrip("/")).path[1:])
     match = _SPEC.fullmatch(bare.rstrip("/"))
     if not match:
@@ -72,6 +72,22 @@ def gguf_models(files: Sequence[str]) -> list[str]:
         and not any(word in PurePosixPath(file).name for word in COMPANIONS)
     )
     return list(dict.fromkeys(models))
+
+
+def choose_projector(files: Sequence[str], model: str) -> str | None:
+    """As in llama-server: from the model's folder or the nearest above, with the nearest bits."""
+
+    def bits(file: str) -> int:
+        found = re.findall(r"(?<![^-._/])(?:I?Q|B?F|MXFP|TQ)(\d+)", file, re.IGNORECASE)
+        return int(found[-1]) if found else 0
+
+    folders = PurePosixPath(model).parents
+    near = [
+        (folders.index(PurePosixPath(file).parent), abs(bits(file) - bits(model)), place, file)
+        for place, file in enumerate(files)
+        if file.endswith(".gguf") and "mmproj" in file and PurePosixPath(file).parent in folders
+    ]
+    return min(near)[-1] if near else None
 
 
 def choose_gguf(files: Sequence[str], quant: str) -> str | None:

@@ -76,9 +76,12 @@ class Lookup:
         if (source := self._source) is None or longest < 1:
             return None
         rate = max(self._hits / (self._guesses + 1), self._streak / (self._streak + 2))
-        return (
-            Draft(self.tokens[source : source + longest], rate, least) if rate > _HOPELESS else None
-        )
+        if rate <= _HOPELESS:
+            return None
+        tokens = self.tokens[source : source + longest]
+        if min(tokens, default=0) < 0:  # an image follows
+            tokens = list(takewhile((0).__le__, tokens))
+        return Draft(tokens, rate, least) if tokens else None
 
     def _follow(self, source: int | None) -> None:
         self._source, self._streak = source, 0
@@ -157,7 +160,7 @@ class ModelDrafter:
             self._engine.cache.truncate(sequence.slot, n)
             del cached[n:]
             tokens = context[n : n + room].tolist()
-            if tokens and max(tokens) < self._n_vocab:
+            if tokens and 0 <= min(tokens) <= max(tokens) < self._n_vocab:
                 chunks.append(Chunk(sequence.slot, n, tokens, int(n + len(tokens) == len(context))))
                 room -= len(tokens)
         return chunks

@@ -1,8 +1,9 @@
 """A batch of prompts: how much of which."""
 
 from protocol.costs import Costs
+from protocol.media import Span
 from worker.engine.interface import Capabilities
-from worker.engine.plan import Chunk
+from worker.engine.plan import Chunk, EncodedSpan, Plan
 from worker.scheduling.sequence import Sequence
 from worker.scheduling.shapes import BatchShape
 
@@ -20,8 +21,10 @@ def in_whole_units(n: int, can: Capabilities) -> int:
 
 
 def ahead(sequence: Sequence, can: Capabilities) -> int:
-    """How far a prompt may go in one chunk: to its end, or to its next checkpoint."""
+    """How far a prompt may go in one chunk: to its end, its next checkpoint, or a span's edge."""
     ends = [len(sequence.tokens), *sequence.marks]
+    if span := next(iter(sequence.spans), None):
+        ends.append(span.end if sequence.span_due else span.offset)
     most = min(can.n_outputs_each, can.n_ubatch) if sequence.scores_prompt else can.n_batch
     return min(min(ends) - sequence.n_computed, most)
 
@@ -32,7 +35,7 @@ def prompt_chunks(
     """As much of the first as may be, and those after it that are cheaper beside it than alone."""
     chunks = [_chunk(prompts[0], min(ahead(prompts[0], can), budget))]
     shape, n_outputs = BatchShape().with_chunks(chunks), chunks[0].n_outputs
-    for sequence in prompts[1:]:
+    for sequence in (s for s in prompts[1:] if not s.span_due):
         left, wanted = min(budget, can.n_ubatch) - shape.n_tokens, ahead(sequence, can)
         wanted = wanted if can.mixes_widths else min(wanted, shape.width)
         # Part of a tile is computed slowly, unless nothing more is to come.
@@ -48,6 +51,19 @@ def prompt_chunks(
             chunks.append(chunk)
             shape, n_outputs = together, n_outputs + chunk.n_outputs
     return chunks
+
+
+def awaits_encoding(sequence: Sequence) -> bool:
+    return (span := sequence.span_due) is not None and not sequence.spans[span]
+
+
+def span_plan(sequence: Sequence, span: Span, budget: int, can: Capabilities) -> Plan:
+    """Media are decoded alone."""
+    encoded = sequence.spans[span]
+    assert encoded
+    n = min(ahead(sequence, can), budget) if encoded.causal else span.n_cells
+    media = (EncodedSpan(sequence.id, span.offset, encoded),)
+    return Plan([_chunk(sequence, n)], sequence.key.scales, media)
 
 
 def _chunk(sequence: Sequence, n: int) -> Chunk:

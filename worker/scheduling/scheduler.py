@@ -6,7 +6,14 @@ from protocol.costs import Costs
 from protocol.tasks import Scales
 from worker.engine.interface import Capabilities
 from worker.engine.plan import Chunk, Plan
-from worker.scheduling.prompts import ahead, in_whole_units, prompt_chunks, tokens_within
+from worker.scheduling.prompts import (
+    ahead,
+    awaits_encoding,
+    in_whole_units,
+    prompt_chunks,
+    span_plan,
+    tokens_within,
+)
 from worker.scheduling.sequence import Phase, Sequence
 from worker.scheduling.shapes import BatchShape
 from worker.scheduling.streams import WIDEST, stream_chunks
@@ -57,6 +64,7 @@ def schedule(
 ) -> Decision:
     """Every plan is one pass, but for a lone prompt's. `n_free` counts the cache's free cells."""
     running = [s for s in sequences if s.phase is Phase.DECODE or s.phase is Phase.PREFILL]
+    running = [s for s in running if not (s.spans and awaits_encoding(s))]
     scales = _whose_turn({s.key.scales for s in running}, recent)
     streams: list[Sequence] = []
     prompts: list[Sequence] = []
@@ -74,6 +82,9 @@ def schedule(
         budget := _prefill_budget(prompts[0], sequences, streams, recent, costs, can)
     ):
         return Decision(Plan(flowing, scales), has_streams=bool(flowing))
+    if span := prompts[0].span_due:
+        plan = span_plan(prompts[0], span, budget, can)
+        return Decision(plan, False, BatchShape().with_chunks(plan.chunks).seconds(costs, can))
     prefill = prompt_chunks(prompts, budget, costs, can)
     seconds = BatchShape().with_chunks(prefill).seconds(costs, can)
     mixes = 0 < len(flowing) == len(streams) and _cheaper_together(flowing, prefill, costs, can)

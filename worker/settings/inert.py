@@ -3,7 +3,7 @@
 _SWITCHES = """
     --metrics --slots --props --jinja --no-jinja -cb --cont-batching -bs --backend-sampling
     --warmup --no-warmup --perf --no-perf -e --escape --spec-default
-    --no-mmproj --no-mmproj-auto --no-mmproj-offload -no-ag --no-agent
+    -no-ag --no-agent
     --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     --cache-idle-slots --no-cache-idle-slots
@@ -23,7 +23,7 @@ _WITH_VALUES = """
     --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match
 """
 _ADVICE = {
-    "-mm --mmproj -mmu --mmproj-url --media-path": "this server reads only text",
+    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "video is not supported",
     "--models-dir --models-preset --models-max": "list the models in a file for --config",
     "-mu --model-url -dr --docker-repo": "use -hf, or download the file and give it to -m",
     "--rpc": "run slotpool-worker on the other hosts",

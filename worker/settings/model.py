@@ -342,6 +342,47 @@ class ModelSettings:
         ),
     ] = AUTO
 
+    projector: Annotated[
+        str, _path("the projector that reads images and audio", "-mm --mmproj", "MMPROJ")
+    ] = ""
+    projector_url: Annotated[
+        str, _arg("the same, to download", "-mmu --mmproj-url", "MMPROJ_URL")
+    ] = ""
+    finds_projector: Annotated[
+        bool,
+        _arg(
+            "use the projector that comes with the model",
+            "--mmproj-auto",
+            "MMPROJ_AUTO",
+            negations="--no-mmproj --no-mmproj-auto",
+        ),
+    ] = True
+    projector_offload: Annotated[
+        bool,
+        _arg(
+            "run the projector on the GPU",
+            "--mmproj-offload",
+            "MMPROJ_OFFLOAD",
+            negations="--no-mmproj-offload",
+        ),
+    ] = True
+    projector_device: Annotated[
+        str,
+        Option(
+            "the projector's device, or none", "-mmdev --mmproj-device", env="MTMD_BACKEND_DEVICE"
+        ),
+    ] = ""
+    image_min_tokens: Annotated[
+        int, _arg("least tokens of an image", "--image-min-tokens", "IMAGE_MIN_TOKENS", -1)
+    ] = 0
+    image_max_tokens: Annotated[
+        int, _arg("most tokens of an image", "--image-max-tokens", "IMAGE_MAX_TOKENS", -1)
+    ] = 0
+    media_batch_tokens: Annotated[
+        int,
+        _arg("most tokens encoded at once", "--mtmd-batch-max-tokens", "MTMD_BATCH_MAX_TOKENS", 1),
+    ] = 1024
+
     adapters: Annotated[
         tuple[Adapter, ...],
         Option("LoRA adapters", "--lora", parse=values.adapters, repeats=True, is_path=True),

@@ -40,6 +40,7 @@ class Placement:
     cores: tuple[int, ...] = ()  # empty for all that the launcher may use
     threads: int = 1
     kv_rows: bool = True  # whether attention in a unified cache reads only a sequence's own cells
+    projector_device: str = ""  # empty for the CPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,7 @@ class Spec:
     host_tier: HostTier | None = None
     disk_tier: DiskTier | None = None
     long_rope: bool = False  # whether its cached keys depend on the size of the cache
+    projector_path: str = ""
 
     @property
     def descriptors(self) -> list[int]:
@@ -120,4 +122,6 @@ class Spec:
         devices, n_layers = self.placement.draft_devices, plain.draft_gpu_layers
         offload = Offload(max(n_layers, -1), (1.0,) * len(devices))
         placement = replace(self.placement, devices=devices, offload=offload)
-        return replace(self, path=self.draft_path, settings=plain, placement=placement)
+        return replace(
+            self, path=self.draft_path, settings=plain, placement=placement, projector_path=""
+        )

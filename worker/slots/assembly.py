@@ -7,6 +7,7 @@ from protocol.costs import Costs
 from protocol.model import ModelInfo
 from worker.engine.engine import Engine
 from worker.engine.native import EngineError
+from worker.engine.projector import Projector
 from worker.kv.files import SlotFolder, layout_of
 from worker.kv.manager import KvBudget, KvManager
 from worker.kv.shared import SharedTiers
@@ -19,10 +20,16 @@ from worker.sampling.guides import Guides
 from worker.settings.spec import Spec
 from worker.slots.continuation import Language
 from worker.slots.loop import SlotLoop
+from worker.slots.media import MediaEncoder
 
 
 def slot_loop(
-    link: GatewayLink, engine: Engine, info: ModelInfo, spec: Spec, costs: Costs
+    link: GatewayLink,
+    engine: Engine,
+    info: ModelInfo,
+    spec: Spec,
+    costs: Costs,
+    projector: Projector | None = None,
 ) -> tuple[SlotLoop, KvManager]:
     settings, vocabulary, placement = spec.settings, engine.vocabulary, spec.placement
     with suppress(ValueError):  # the first task with a schema will say why
@@ -34,8 +41,17 @@ def slot_loop(
     language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
     drafter = _drafter(spec, engine) if info.speculates else None
     shares_cores = placement.threads > 1 and not placement.devices
+    encoder = MediaEncoder(projector) if projector else None
     return SlotLoop(
-        link, engine, costs, kv, folder, language, drafter, shares_cores=shares_cores
+        link,
+        engine,
+        costs,
+        kv,
+        folder,
+        language,
+        drafter,
+        shares_cores=shares_cores,
+        encoder=encoder,
     ), kv
 
 

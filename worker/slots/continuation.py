@@ -33,6 +33,7 @@ from worker.sampling.sampler import Sampler, Scorer
 from worker.sampling.scores import score
 from worker.scheduling.sequence import CacheKey, Phase, Sequence, token_array
 from worker.settings.model import ModelSettings
+from worker.slots.spans import spans_of, text_of
 from worker.slots.text import OutputText
 
 log = logging.getLogger(__name__)
@@ -55,15 +56,17 @@ class Continuation:
     def __init__(self, task: Completion, language: Language) -> None:
         self.task, params = task, task.params
         self._info, self._vocabulary = info, vocabulary = language.info, language.vocabulary
-        self._shifts = language.settings.context_shift
+        self._shifts = language.settings.context_shift and not task.media
         self._prompt, replayed = token_array(task.tokens), unpack(task.resume.tokens)
-        vocabulary.check(self._prompt)
+        vocabulary.check(text := text_of(self._prompt, task.media, info.projector))
+        if task.media and task.score_prompt:
+            raise ValueError("a prompt with images or audio cannot be scored")
         vocabulary.check(replayed)
         if not 0 < len(self._prompt) < info.n_ctx:
             raise ValueError(f"a prompt must have 1 to {info.n_ctx - 1} tokens")
         guide = language.guides.start(task.guide) if task.guide else None
         judge = language.gbnf.judge(params.grammar) if params.grammar else None
-        self.sampler = Sampler(task, self._prompt, vocabulary, info.n_ctx, guide, judge)
+        self.sampler = Sampler(task, text, vocabulary, info.n_ctx, guide, judge)
         shown = vocabulary.hidden if language.settings.special else {*unpack(task.keep_tokens)}
         self._hidden = vocabulary.hidden - shown
         self._output = OutputText(params.stop, params.n_indent, task.thought)
@@ -74,6 +77,7 @@ class Continuation:
             CacheKey(task.scales, task.salt),
             reuses=(params.cache_prompt or bool(task.resume.tokens)) and not task.score_prompt,
             scores_prompt=task.score_prompt,
+            spans=dict.fromkeys(span for span, _ in spans_of(task.media)),
         )
         self._events: list[Result] = []  # these six are not yet reported
         self._prompt_scorers: list[Scorer] = []

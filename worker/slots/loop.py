@@ -18,6 +18,7 @@ from worker.scheduling.streams import wider_would_pay
 from worker.slots.background import Background
 from worker.slots.continuation import Continuation, Language
 from worker.slots.flight import Flight
+from worker.slots.media import MediaEncoder
 from worker.slots.outbox import Outbox
 from worker.slots.roster import Roster
 
@@ -38,6 +39,7 @@ class SlotLoop:
         drafter: Drafter | None,
         *,
         shares_cores: bool = False,
+        encoder: MediaEncoder | None = None,
     ) -> None:
         """`shares_cores` is for a decode whose threads all stall if one loses its core."""
         self._link, self._engine, self._costs, self._kv = link, engine, costs, kv
@@ -46,7 +48,7 @@ class SlotLoop:
         interval = settings.stream_interval / 1000
         self._outbox = Outbox(link, kv, interval * shares_cores, interval)
         self._background = Background(2 * self._can.n_slots + 2)
-        self._roster = Roster(kv, folder, language, self._outbox, self._background)
+        self._roster = Roster(kv, folder, language, self._outbox, self._background, encoder)
         self._recent = Recent(settings.worker_timeout / 4, costs.step(1))
         self._unspelled: list[Continuation] = []
         self._sequel: Flight | None = None  # launched before the last step's tokens were booked
@@ -122,6 +124,8 @@ class SlotLoop:
         for own, chunk in zip(flight.members, flight.decision.plan.chunks, strict=True):
             own.sequence.last_step = self._recent.step + 1
             self._kv.commit(own.sequence, chunk)
+            if flight.decision.plan.media:
+                self._roster.supply(own)
         return flight
 
     def _spell(self) -> None:

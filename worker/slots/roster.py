@@ -11,6 +11,7 @@ from worker.kv.manager import KvManager, Outcome
 from worker.scheduling.sequence import Phase
 from worker.slots.background import Background
 from worker.slots.continuation import Continuation, Language
+from worker.slots.media import MediaEncoder
 from worker.slots.outbox import Outbox
 
 _COPY_SECONDS = 0.05  # once a step has copied caches for this long, further tasks wait for the next
@@ -24,9 +25,11 @@ class Roster:
         language: Language,
         outbox: Outbox,
         background: Background,
+        encoder: MediaEncoder | None = None,
     ) -> None:
         self._kv, self._folder, self._language = kv, folder, language
         self._outbox, self._background = outbox, background
+        self._encoder = encoder
         self.continuations: dict[int, Continuation] = {}  # by task
         self._waiting: list[Continuation] = []  # for their place on the device
         self.has_backlog = False
@@ -63,6 +66,12 @@ class Roster:
             self._outbox.add()
         if self._waiting and not self._kv.is_busy:
             self._place()
+
+    def supply(self, continuation: Continuation) -> None:
+        """Its prompt has moved on, and may need the next of its files encoded."""
+        sequence, task = continuation.sequence, continuation.task
+        if self._encoder and (work := self._encoder.next_for(sequence, task.media)):
+            self._background.start(task.id, work, sequence.spans.update)
 
     def preempt_youngest(self) -> None:
         *others, youngest = sorted(
@@ -119,5 +128,6 @@ class Roster:
             match self._kv.match(continuation.sequence):
                 case Outcome.PLACED:
                     self._waiting.remove(continuation)
+                    self.supply(continuation)
                 case Outcome.NO_ROOM:
                     self.end(continuation, Preempted(continuation.task.id))

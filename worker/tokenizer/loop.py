@@ -4,11 +4,31 @@ from collections import deque
 from functools import partial
 
 from protocol.messages import Step
-from protocol.results import Cancelled, Detokenized, Failure, GrammarChecked, Result, Tokenized
-from protocol.tasks import SHORT_WORK, Cancel, CheckGrammar, Detokenize, Task, Tokenize, work_in
+from protocol.model import NO_TOKEN
+from protocol.results import (
+    Cancelled,
+    Detokenized,
+    Failure,
+    GrammarChecked,
+    Inspected,
+    Result,
+    Tokenized,
+)
+from protocol.tasks import (
+    SHORT_WORK,
+    Cancel,
+    CheckGrammar,
+    Detokenize,
+    Inspect,
+    Task,
+    Tokenize,
+    work_in,
+)
 from protocol.tokens import pack, unpack
+from worker.engine.projector import Projector
 from worker.engine.vocabulary import Vocabulary
 from worker.link import GatewayLink
+from worker.media.files import read_file
 from worker.tokenizer.forks import Allowance, Forks
 from worker.tokenizer.grammars import try_grammar
 from worker.tokenizer.prompts import PromptTokenizer
@@ -21,11 +41,16 @@ _FOR_GRAMMAR = Allowance(
     "the grammar takes longer to compile than the limit of 2 s",
     "the grammar crashes its compiler",
 )
+_FOR_MEDIA = Allowance(
+    30, "the file takes longer to read than the limit of 30 s", "the file crashes its decoder"
+)
 
 
 class TokenizerLoop:
-    def __init__(self, link: GatewayLink, vocabulary: Vocabulary) -> None:
-        self._link, self._vocabulary = link, vocabulary
+    def __init__(
+        self, link: GatewayLink, vocabulary: Vocabulary, projector: Projector | None = None
+    ) -> None:
+        self._link, self._vocabulary, self._projector = link, vocabulary, projector
         self._prompts = PromptTokenizer(vocabulary)
         self._forks = Forks()
         self._good_grammars = deque[tuple[str, str]](maxlen=32)  # agents repeat their tools
@@ -52,6 +77,8 @@ class TokenizerLoop:
                 if task.guide:
                     _ = self._vocabulary.guidance  # built here, so that it outlives the fork
                 self._forks.start(task, partial(self._result, task), _FOR_GRAMMAR)
+            case Inspect():
+                self._forks.start(task, partial(self._result, task), _FOR_MEDIA)
             case Tokenize() | Detokenize() if work_in(task) > SHORT_WORK:
                 self._forks.start(task, partial(self._result, task), _FOR_TEXT)
             case _:
@@ -80,9 +107,14 @@ class TokenizerLoop:
             case CheckGrammar():
                 try_grammar(task, self._vocabulary)
                 return GrammarChecked(task.id)
+            case Inspect() if projector := self._projector:
+                content = read_file(task.data, projector.info.modalities)
+                pieces_of_file = projector.preprocess(content, hollow=True).pieces
+                return Inspected(task.id, projector.info.fingerprint, pieces_of_file)
             case _:
                 raise ValueError(f"a tokenizer takes no {type(task).__name__} task")
 
     def _pieces(self, tokens: list[int]) -> list[bytes]:
-        self._vocabulary.check(tokens)
-        return [self._vocabulary.piece(token) for token in tokens]
+        """The ids in a span of media have no text."""
+        self._vocabulary.check([token for token in tokens if token >= NO_TOKEN])
+        return [self._vocabulary.piece(token) if token >= 0 else b"" for token in tokens]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from worker.launcher.facts import Gpu, LaunchError
 from worker.launcher.placement import advice
 from worker.launcher.placement.fitting import Fitter
-from worker.launcher.placement.groups import draft_group, group_gpus, named
+from worker.launcher.placement.groups import draft_group, group_gpus, named, projector_group
 from worker.launcher.placement.layout import (
     HOST,
     Arrangement,
@@ -192,8 +192,10 @@ class _Ledger:
         return demand.settings.margin(self._gpus.index(gpu))
 
     def _all_gpus(self, demand: Demand, group: Group) -> set[Gpu]:
-        return {*group, *draft_group(demand.settings, group, self._gpus)}
+        drafts_on = draft_group(demand.settings, group, self._gpus)
+        return {*group, *drafts_on, *projector_group(demand, group, self._gpus)}
 
     def _fitter(self, demand: Demand, group: Group, rooms: Mapping[str, int]) -> Fitter:
         drafts_on = draft_group(demand.settings, group, self._gpus)
-        return Fitter(demand, group, drafts_on, rooms, self._measure)
+        encodes_on = projector_group(demand, group, self._gpus)
+        return Fitter(demand, group, drafts_on, rooms, self._measure, encodes_on)

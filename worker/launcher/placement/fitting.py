@@ -21,6 +21,7 @@ class Fitter:
     draft_gpus: Group
     rooms: Mapping[str, int]  # a device that is not named sets no limit
     measure: Measure
+    projector_gpus: Group = ()
 
     def fits(self, layout: Layout) -> bool:
         return min(self._slack(layout), default=0) >= 0
@@ -80,7 +81,7 @@ class Fitter:
         )
 
     def _measured(self, sizes: Sizes, offload: Offload) -> Layout:
-        layout = Layout(self.gpus, self.draft_gpus, sizes, offload)
+        layout = Layout(self.gpus, self.draft_gpus, sizes, offload, (), self.projector_gpus)
         return replace(layout, measured=self.measure(self.demand, layout))
 
     def _slack(self, layout: Layout) -> list[int]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from worker.launcher.facts import Gpu, LaunchError
-from worker.launcher.placement.layout import Group
+from worker.launcher.placement.layout import Demand, Group
 from worker.settings.model import ModelSettings, SplitMode
 
 Holds = Callable[[Group], bool]
@@ -38,6 +38,14 @@ def draft_group(settings: ModelSettings, own: Group, gpus: Sequence[Gpu]) -> Gro
     if not drafts or _is_none(settings.draft_devices) or settings.draft_gpu_layers == 0:
         return ()
     return named("--device-draft", settings.draft_devices, gpus) or own[:1]
+
+
+def projector_group(demand: Demand, own: Group, gpus: Sequence[Gpu]) -> Group:
+    settings = demand.settings
+    names = (settings.projector_device,) if settings.projector_device else ()
+    if not (demand.files.projector_path and settings.projector_offload) or _is_none(names):
+        return ()
+    return named("--mmproj-device", names, gpus) or own[:1]
 
 
 def named(flag: str, names: Sequence[str], gpus: Sequence[Gpu]) -> Group:

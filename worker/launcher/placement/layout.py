@@ -56,10 +56,11 @@ class Layout:
     sizes: Sizes
     offload: Offload
     measured: tuple[Footprint, ...] = ()  # on `all_gpus`, and then on the host
+    projector_gpus: Group = ()  # one at the most
 
     @property
     def all_gpus(self) -> Group:
-        return tuple(dict.fromkeys(self.gpus + self.draft_gpus))
+        return tuple(dict.fromkeys(self.gpus + self.draft_gpus + self.projector_gpus))
 
     @property
     def usage(self) -> dict[str, Footprint]:

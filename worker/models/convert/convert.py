@@ -8,6 +8,7 @@ from gguf import GGML_QUANT_VERSION
 from worker.models.cache import FORMAT_VERSION
 from worker.models.convert.bert import describe_bert
 from worker.models.convert.config import Config, read_config
+from worker.models.convert.idefics3 import describe_idefics3, describe_idefics3_projector
 from worker.models.convert.llama import describe_llama
 from worker.models.convert.writer import FILE_TYPES, Model, write_gguf
 from worker.models.errors import ModelError
@@ -18,10 +19,12 @@ from worker.models.source import Source
 ARCHITECTURES: dict[str, Callable[[Source, Config], Model]] = {
     "LlamaForCausalLM": describe_llama,
     "MistralForCausalLM": describe_llama,
+    "Idefics3ForConditionalGeneration": describe_idefics3,
     "BertModel": describe_bert,
     "BertForMaskedLM": describe_bert,
     "BertForSequenceClassification": describe_bert,
 }
+PROJECTORS = {"Idefics3ForConditionalGeneration": describe_idefics3_projector}
 # What llama.cpp's quantiser makes without an importance matrix.
 NATIVE_QUANTS = (
     *("Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
@@ -51,11 +54,23 @@ def convert(source: Source, quant: str, target: Path) -> None:
         _quantize(unquantized, target, quant)
 
 
+def convert_projector(source: Source, target: Path) -> None:
+    """Always in F16: a projector is small, and loses more by quantising than a model does."""
+    config = read_config(source, "config.json")
+    model = PROJECTORS[architecture_in(config)](source, config)
+    model.metadata.update({"general.type": "mmproj", "slotpool.format_version": FORMAT_VERSION})
+    write_gguf(model, "F16", target)
+
+
+def architecture_in(config: Config) -> str:
+    return str(next(iter(config.get("architectures", list[str]())), "unnamed"))
+
+
 def _describe(source: Source) -> Model:
     if not any(file.endswith(".safetensors") for file in source.files):
         raise ModelError(f"{source.name} has no GGUF or safetensors weights")
     config = read_config(source, "config.json")
-    architecture = str(next(iter(config.get("architectures", list[str]())), "unnamed"))
+    architecture = architecture_in(config)
     if architecture not in ARCHITECTURES:
         raise ModelError(
             f"cannot convert the {architecture} architecture of {source.name}: use a GGUF version "

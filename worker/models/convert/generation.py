@@ -36,6 +36,8 @@ def chat_templates(source: Source) -> Metadata:
 
 def _templates_in_files(source: Source) -> dict[str, str]:
     templates = {}
+    if "chat_template.json" in source.files:  # a processor's, which outranks its tokenizer's
+        templates["default"] = read_config(source, "chat_template.json").get("chat_template", "")
     for path in map(PurePosixPath, source.files):
         if str(path) == "chat_template.jinja":
             templates["default"] = read_text(source, str(path))

@@ -1,6 +1,6 @@
 """The Llama architecture, which Mistral shares."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +25,11 @@ class _Sizes:
     head: int
 
 
-def describe_llama(source: Source, config: Config) -> Model:
+def describe_llama(
+    source: Source,
+    config: Config,
+    open_weights: Callable[[Source], CheckpointWeights] = CheckpointWeights,
+) -> Model:
     config.require("hidden_act", "silu", "swish")
     sizes = _read_sizes(config)
     n_ctx = config.count("max_position_embeddings")
@@ -49,7 +53,7 @@ def describe_llama(source: Source, config: Config) -> Model:
         **decoder_vocabulary(source, config, generation),
     }
 
-    weights = CheckpointWeights(source)
+    weights = open_weights(source)
     table = (sizes.n_vocab, sizes.n_embd)
     tensors = rope_tensors | {
         "token_embd.weight": weights.take("model.embed_tokens.weight", *table)

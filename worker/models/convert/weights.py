@@ -52,6 +52,9 @@ class CheckpointWeights:
     def rename(self, pattern: str, replacement: str) -> None:
         self._stored = {re.sub(pattern, replacement, k): v for k, v in self._stored.items()}
 
+    def keep_only(self, pattern: str) -> None:
+        self._stored = {k: v for k, v in self._stored.items() if re.match(pattern, k)}
+
     def take(self, name: str, *shape: int) -> Tensor:
         stored = self._stored.pop(name, None)
         if stored is None:

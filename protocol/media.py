@@ -1,0 +1,72 @@
+"""Images and audio in a prompt.
+
+A file takes one or more spans of the prompt's tokens, such as an image's tiles. The ids in a span
+are negative, and are a hash of the file and the projector. So whatever compares, hashes or stores
+tokens tells media apart too, and needs only to know that a prefix never ends inside a span.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from protocol.tokens import TOKEN_BYTES
+
+_LAST_CELLS = -(2**30)  # a span's last id lies from here up to -2, and its others lie below
+
+
+class Modality(StrEnum):
+    IMAGE = "image"
+    AUDIO = "audio"
+
+
+@dataclass(frozen=True, slots=True)
+class ProjectorInfo:
+    fingerprint: str  # of its file, and of the settings that change what it makes of an image
+    modalities: tuple[str, ...]  # text, since a later worker may name more than we know
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    offset: int  # in the prompt
+    n_cells: int
+    part: int  # which of its file's spans it is
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.n_cells
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """A file as the client sent it, and where it stands in one prompt."""
+
+    data: bytes
+    digest: bytes  # its SHA-256
+    spans: tuple[Span, ...] = ()
+
+
+def span_ids(projector: str, digest: bytes, part: int, n_cells: int) -> bytes:
+    """Packed. Each has 29 bits of the hash, so nine of them check as much as the whole digest."""
+    stream = hashlib.shake_256(b"%b %d %b" % (projector.encode(), part, digest))
+    bits = np.frombuffer(stream.digest(n_cells * TOKEN_BYTES), "<i4") & (2**29 - 1)
+    ids = _LAST_CELLS - 1 - bits
+    ids[-1] = _LAST_CELLS + bits[-1]
+    return ids.astype("<i4").tobytes()
+
+
+def spans_in(tokens: bytes) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends, in packed tokens."""
+    ids = np.frombuffer(tokens, "<i4")
+    boundaries = np.concatenate([[0], np.flatnonzero(ids >= _LAST_CELLS) + 1])
+    for place in np.flatnonzero(ids[boundaries[1:] - 1] < 0):
+        yield int(boundaries[place]), int(boundaries[place + 1])
+
+
+def whole_spans(tokens: Sequence[int], n: int) -> int:
+    """The longest prefix of at most n tokens that does not end inside a span."""
+    while n and tokens[n - 1] < _LAST_CELLS:
+        n -= 1
+    return n

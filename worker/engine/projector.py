@@ -1,0 +1,169 @@
+"""libmtmd: what turns an image or a sound into cells of the prompt."""
+
+import ctypes
+import hashlib
+import weakref
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, c_float, c_uint8
+from functools import cached_property
+
+import llama_cpp
+import numpy as np
+from llama_cpp import mtmd_cpp as mtmd
+from numpy.typing import NDArray
+
+from protocol.media import Modality, ProjectorInfo
+from protocol.tokens import pack
+from worker.engine import native
+from worker.engine.plan import Encoded
+from worker.engine.projector_usage import context_params, usage_of
+from worker.engine.weights import Weights
+from worker.media.audio import Sound
+from worker.media.images import Pixels
+from worker.settings.spec import Spec
+
+
+class Preprocessed:
+    """One file, cut into the chunks that the projector takes, with their markers between them."""
+
+    def __init__(self) -> None:
+        self.pointer = mtmd.mtmd_input_chunks_init()
+        weakref.finalize(self, mtmd.mtmd_input_chunks_free, self.pointer)
+
+    @cached_property
+    def _chunks(self) -> list[native.Pointer]:
+        places = range(mtmd.mtmd_input_chunks_size(self.pointer))
+        return [mtmd.mtmd_input_chunks_get(self.pointer, place) for place in places]
+
+    @property
+    def parts(self) -> list[native.Pointer]:
+        """The chunk of each span."""
+        return [chunk for chunk in self._chunks if not _is_text(chunk)]
+
+    @property
+    def pieces(self) -> tuple[bytes | int, ...]:
+        """Packed tokens, and for each span its number of cells."""
+        return tuple(
+            _tokens_of(chunk) if _is_text(chunk) else mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+            for chunk in self._chunks
+        )
+
+
+class Projector:
+    """Any thread may use it, but only one at a time. Bad input raises ValueError."""
+
+    def __init__(self, spec: Spec, weights: Weights, fingerprint: str, *, encodes: bool) -> None:
+        """One that `encodes` takes its threads, device and buffers. Any can count cells."""
+        path, source = spec.projector_path, spec.parts(spec.projector_path)[0]
+        self._n_ubatch = min(spec.sizes.n_ubatch, spec.sizes.n_ctx)
+        params = context_params(spec, encodes=encodes)
+        usage = usage_of(source, params) if spec.settings.generates else None
+        if usage and usage.non_causal and usage.most_cells > self._n_ubatch:
+            params.image_max_tokens = self._n_ubatch
+            params.image_min_tokens = min(params.image_min_tokens, self._n_ubatch)
+        with native.captured_errors() as errors:
+            self._pointer = mtmd.mtmd_init_from_file(source.encode(), weights.pointer, params)
+        if not self._pointer:
+            raise native.explained(f"cannot load the projector {path}", errors)
+        self._n_embd: int = llama_cpp.llama_model_n_embd_inp(weights.pointer)
+        self._mrope: bool = mtmd.mtmd_decode_use_mrope(self._pointer)
+        supports = {
+            Modality.IMAGE: mtmd.mtmd_support_vision,
+            Modality.AUDIO: mtmd.mtmd_support_audio,
+        }
+        facts = f"{fingerprint} {params.image_min_tokens} {params.image_max_tokens}"
+        self.info = ProjectorInfo(
+            hashlib.sha256(facts.encode()).hexdigest(),
+            tuple(kind.value for kind, has in supports.items() if has(self._pointer)),
+        )
+
+    def preprocess(self, content: Pixels | Sound, *, hollow: bool = False) -> Preprocessed:
+        """Hollow chunks are quick to make, and can only be counted."""
+        if isinstance(content, Pixels):
+            rgb = None if hollow else ctypes.cast(content.rgb, POINTER(c_uint8))  # type: ignore[arg-type]
+            bitmap = mtmd.mtmd_bitmap_init(content.width, content.height, rgb)
+        else:
+            samples = np.concatenate([*self._resampled(content)])
+            bitmap = mtmd.mtmd_bitmap_init_from_audio(len(samples), _floats(samples))
+        result, part = Preprocessed(), mtmd.mtmd_input_part(bitmap=bitmap)
+        parts = native.c_array(POINTER(mtmd.mtmd_input_part), [ctypes.pointer(part)])
+        status = mtmd.mtmd_tokenize_from_parts(self._pointer, result.pointer, parts, 1, False)
+        mtmd.mtmd_bitmap_free(bitmap)
+        sizes = [mtmd.mtmd_input_chunk_get_n_tokens(chunk) for chunk in result.parts]
+        if status or not min(sizes, default=0):
+            raise ValueError("this model's projector can make nothing of a file of this size")
+        for chunk, n in zip(result.parts, sizes, strict=True):
+            if n > self._n_ubatch and mtmd.mtmd_decode_use_non_causal(self._pointer, chunk):
+                raise ValueError(
+                    f"this model reads an image's {n} tokens in one pass, and a pass holds "
+                    f"{self._n_ubatch}; start the server with --ubatch-size {n}"
+                )
+        return result
+
+    def encode(self, file: Preprocessed, parts: Sequence[int]) -> list[Encoded]:
+        """The first of these parts, and as many of the next as go in one batch with it."""
+        batch, chunks = mtmd.mtmd_batch_init(self._pointer), []
+        try:
+            for part in parts:
+                if mtmd.mtmd_batch_add_chunk(batch, chunk := file.parts[part]):
+                    break
+                chunks.append(chunk)
+            if mtmd.mtmd_batch_encode(batch):
+                raise OSError("the projector failed to encode a file; the worker's log says why")
+            return [self._encoded(batch, chunk) for chunk in chunks]
+        finally:
+            mtmd.mtmd_batch_free(batch)
+
+    def _encoded(self, batch: native.Pointer, chunk: native.Pointer) -> Encoded:
+        n = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        rows = np.ctypeslib.as_array(
+            mtmd.mtmd_batch_get_output_embd(batch, chunk), (n, self._n_embd)
+        )
+        image = mtmd.mtmd_input_chunk_get_tokens_image(chunk) if self._mrope else None
+        if image:
+            at_zero, at_one = (_positions(image, n, start) for start in (0, 1))
+            positions, moving = at_zero, at_one - at_zero
+        else:
+            positions = np.arange(n, dtype=np.int32).repeat(4).reshape(n, 4)
+            moving = np.ones_like(positions)
+        return Encoded(
+            rows=rows.copy(),
+            positions=positions,
+            moving=moving,
+            n_positions=mtmd.mtmd_input_chunk_get_n_pos(chunk),
+            causal=not mtmd.mtmd_decode_use_non_causal(self._pointer, chunk),
+        )
+
+    def _resampled(self, sound: Sound) -> Iterator[NDArray[np.float32]]:
+        rate, out = mtmd.mtmd_get_audio_sample_rate(self._pointer), POINTER(c_float)()
+        if not (resampler := mtmd.mtmd_helper_resampler_init(sound.rate, rate)):
+            raise ValueError(f"audio of {sound.rate} samples a second cannot be resampled")
+        try:
+            for block in sound.blocks:
+                arguments = _floats(block), len(block), ctypes.byref(out)
+                if (n := mtmd.mtmd_helper_resampler_process(resampler, *arguments)) > 0:
+                    yield np.ctypeslib.as_array(out, (n,)).copy()
+        finally:
+            mtmd.mtmd_helper_resampler_free(resampler)
+
+
+def _is_text(chunk: native.Pointer) -> bool:
+    return bool(mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT)
+
+
+def _tokens_of(chunk: native.Pointer) -> bytes:
+    """A marker that the vocabulary lacks comes as -1."""
+    n = ctypes.c_size_t()
+    tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(n))
+    return pack([token for token in tokens[: n.value] if token >= 0])
+
+
+def _positions(image: native.Pointer, n: int, start: int) -> NDArray[np.int32]:
+    found = (mtmd.mtmd_decoder_pos * n)()
+    mtmd.mtmd_helper_image_get_decoder_pos(image, start, found)
+    time_x_y_z = np.frombuffer(found, np.int32).reshape(n, 4)
+    return np.ascontiguousarray(time_x_y_z[:, [0, 2, 1, 3]])
+
+
+def _floats(values: NDArray[np.float32]) -> native.Pointer:
+    return values.ctypes.data_as(POINTER(c_float))

@@ -1,0 +1,1 @@
+"""From a client's file to pixels or samples."""

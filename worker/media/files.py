@@ -1,0 +1,38 @@
+"""What a file holds is told by its bytes, whatever its media type says."""
+
+from collections.abc import Collection
+
+from protocol.media import Modality
+from worker.media import audio, images
+from worker.media.audio import Sound
+from worker.media.images import Pixels
+
+_FORMATS = {Modality.IMAGE: images.FORMATS, Modality.AUDIO: audio.FORMATS}
+_UNREAD = {  # by what stands among a file's first bytes
+    b"ftyphei": "a HEIC image",
+    b"ftypM4A": "M4A audio",
+    b"ftyp": "an MP4 file, and video is not supported",
+    b"\x1a\x45\xdf\xa3": "a WebM file, and video is not supported",
+    b"AVI LIST": "an AVI file, and video is not supported",
+    b"%PDF": "a PDF",
+    b"<svg": "an SVG drawing",
+    b"<html": "a web page",
+}
+
+
+def read_file(data: bytes, modalities: Collection[str]) -> Pixels | Sound:
+    """Raises ValueError, also for a kind that is not among the model's `modalities`."""
+    if not (content := images.read_image(data) or audio.read_sound(data)):
+        kinds = (kind for sign, kind in _UNREAD.items() if sign in data[:200])
+        formats = [name for kind, own in _FORMATS.items() if kind in modalities for name in own]
+        raise ValueError(
+            f"it is {next(kinds, 'no image or audio that can be read')}; "
+            f"send one of {', '.join(formats)}"
+        )
+    if (modality := modality_of(content)) not in modalities:
+        raise ValueError(f"the file is {modality} input, which this model's projector cannot read")
+    return content
+
+
+def modality_of(content: Pixels | Sound) -> Modality:
+    return Modality.IMAGE if isinstance(content, Pixels) else Modality.AUDIO
