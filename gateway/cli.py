@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
@@ -180,6 +181,8 @@ def main() -> None:
             _print_key(settings.make_key)
             return
         start_logging(build(LogSettings, command.shared))
+        if settings.media_path and not Path(settings.media_path).is_dir():
+            raise StartError(f"--media-path {settings.media_path} is not a folder")
         if settings.check:
             print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
             return

@@ -1,6 +1,7 @@
 """The gateway's own flags: those of the server, and those of how one model is presented."""
 
 import re
+import secrets
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any
@@ -171,12 +172,12 @@ class ServerSettings:
     media_marker: Annotated[
         str,
         Option(
-            "what stands for a file beside multimodal_data",
+            "what stands for a file beside multimodal_data; random by default",
             "--media-marker",
             env="LLAMA_MEDIA_MARKER",
             parse=_marker,
         ),
-    ] = "<__media__>"
+    ] = f"<__media_{secrets.token_hex(16)}__>"
     ssl_cert_file: Annotated[
         str,
         Option("PEM certificate", "--ssl-cert-file", env="LLAMA_ARG_SSL_CERT_FILE", is_path=True),

@@ -54,7 +54,7 @@ def span_ids(projector: str, digest: bytes, part: int, n_cells: int) -> bytes:
     bits = np.frombuffer(stream.digest(n_cells * TOKEN_BYTES), "<i4") & (2**29 - 1)
     ids = _LAST_CELLS - 1 - bits
     ids[-1] = _LAST_CELLS + bits[-1]
-    return ids.astype("<i4").tobytes()
+    return bytes(ids.astype("<i4"))
 
 
 def spans_in(tokens: bytes) -> Iterator[tuple[int, int]]:

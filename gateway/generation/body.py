@@ -32,7 +32,7 @@ class GenerationBody(TruncatedBody):
     @classmethod
     def _no_images(cls, images: list[Any]) -> list[Any]:
         if images:
-            raise ValueError("image input is not supported; this server reads only text")
+            raise ValueError("it is not supported; send multimodal_data in the prompt")
         return images
 
     @field_validator("n")

@@ -24,10 +24,6 @@ def is_overflow(error: ApiError) -> bool:
     return error.extra.get("type") == _OVERFLOW
 
 
-def text_only(field: str, kind: str) -> ApiError:
-    return invalid(field, f"{kind} input is not supported; this server reads only text")
-
-
 def as_api_error(error: ApiError | ChatError | PoolError) -> ApiError:
     match error:
         case ChatError() if error.field in str(error):

@@ -27,7 +27,9 @@ from protocol.tasks import Completion, Embedding, Piece, Rerank, SlotTask
 from protocol.tokens import TOKEN_BYTES
 
 ANY_MEDIA = "media"  # the kind of a file that is told only by its bytes
-HEALING = ". Could not process image"  # on these words, Claude Code drops it from its history
+# On these words, Claude Code takes the attachment out of its history.
+HEALING = {"image": ". Could not process image", "file": ". Could not process PDF"}
+_USUAL_MARKER = "<__media__>"  # for clients that do not ask /props
 _AT_ONCE = 4  # files of one request
 _REMEMBERED = 1024  # inspections, for a history that comes again with every turn
 
@@ -35,7 +37,7 @@ _REMEMBERED = 1024  # inspections, for a history that comes again with every tur
 class _Marked(NamedTuple):
     kind: str
     field: str
-    source: str
+    source: str | bytes
 
 
 class RequestMedia:
@@ -46,28 +48,44 @@ class RequestMedia:
         self._spans: dict[bytes, tuple[Media, int]] = {}  # by their ids: the file, and which part
         self._n_bytes = 0
 
-    def __bool__(self) -> bool:
+    @property
+    def has_files(self) -> bool:
         return bool(self._marked)
 
-    def reads(self, kind: str) -> bool:
-        modalities = self._served.info.modalities
-        return kind in modalities or (kind == ANY_MEDIA and bool(modalities))
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return self._served.info.modalities
 
-    def mark(self, kind: str, field: str, source: str) -> str:
+    def reads(self, kind: str) -> bool:
+        return kind in self.modalities or (kind == ANY_MEDIA and bool(self.modalities))
+
+    def mark(self, kind: str, field: str, source: str | bytes) -> str:
         """What stands for the file in a text."""
         if not self.reads(kind):
-            raise unreadable(field, kind, self._served.info.modalities)
+            raise unreadable(field, kind, self.modalities)
         if len(self._marked) == limits.MEDIA_FILES:
             raise invalid(field, f"the limit is {limits.MEDIA_FILES} images and sounds a request")
         self._marked.append(_Marked(kind, field, source))
         return f"{self._nonce}{len(self._marked) - 1:04}"
 
+    def mark_in(self, text: str, field: str, sources: Sequence[str]) -> str:
+        """llama-server's own form: a text that has the server's marker for each file."""
+        marks = [self.mark(ANY_MEDIA, f"{field}[{n}]", each) for n, each in enumerate(sources)]
+        marker = self._settings.media_marker
+        first, *rest = text.split(marker if marker in text else _USUAL_MARKER)
+        if len(rest) != len(marks):
+            problem = f"it has {len(marks)} files, and prompt_string has {len(rest)} markers"
+            raise invalid(field, f"{problem}; write {marker} for each, which /props also gives")
+        return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
+
     def is_in(self, text: str) -> bool:
-        return bool(self._marked) and self._nonce in text
+        return self.has_files and self._nonce in text
 
     def shown(self, text: str) -> str:
         """With the marker that clients know."""
-        return self._marker.sub(lambda _: self._settings.media_marker, text) if self else text
+        return (
+            self._marker.sub(lambda _: self._settings.media_marker, text) if self._marked else text
+        )
 
     async def expanded(self, prompts: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
         """With each marker's tokens in its place. A file that no prompt has is never read."""
@@ -94,7 +112,7 @@ class RequestMedia:
 
     @cached_property
     def _nonce(self) -> str:
-        """Digits come through every filter unchanged. The lone 9 keeps it from overlapping itself."""
+        """Digits pass every filter unchanged. The lone 9 keeps it from overlapping itself."""
         return "9" + "".join(secrets.choice("012345678") for _ in range(24))
 
     @cached_property
@@ -115,14 +133,18 @@ class RequestMedia:
         kind, field, source = self._marked[index]
         try:
             async with turns:
-                data = await read_source(source, self._settings, self._caller.name)
+                data = (
+                    source
+                    if isinstance(source, bytes)
+                    else await read_source(source, self._settings, self._caller.name)
+                )
                 self._n_bytes += len(data)
                 if self._n_bytes > limits.MEDIA_BYTES:
                     raise ValueError(f"a request's files may hold {limits.MEDIA_BYTES >> 20} MiB")
                 digest = await json_work(self._caller.name, len(data), lambda: _digest(data))
                 inspected = await self._inspected(file := Media(data, digest))
         except (ValueError, BadTask) as error:
-            raise invalid(field, f"{error}{HEALING * (kind == 'image')}") from None
+            raise invalid(field, str(error) + HEALING.get(kind, "")) from None
         pieces, n_parts = [], 0
         for piece in inspected.pieces:
             if isinstance(piece, int):
@@ -146,9 +168,8 @@ class RequestMedia:
 def unreadable(field: str, kind: str, modalities: Sequence[str]) -> ApiError:
     name = "image and audio" if kind == ANY_MEDIA else kind
     reads = " and ".join(["text", *modalities]) if modalities else "only text"
-    advice = ", as it has no projector (--mmproj)" if kind != "video" and kind != "file" else ""
-    problem = f"{name} input is not supported; this model reads {reads}"
-    return invalid(field, problem if modalities else problem + advice)
+    advice = "" if modalities or kind in ("video", "file") else ", as it has no --mmproj"
+    return invalid(field, f"{name} input is not supported; this model reads {reads}{advice}")
 
 
 def _digest(data: bytes) -> bytes:

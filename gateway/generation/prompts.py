@@ -1,14 +1,17 @@
 """Prompts in all their shapes, as tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from gateway.generation.catalog import Served
-from gateway.generation.errors import overflow, text_only, too_long
+from gateway.generation.errors import overflow, too_long
+from gateway.generation.media import RequestMedia
 from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
+from protocol.media import Modality
 from protocol.tasks import Piece, Spelling
 from protocol.tokens import count, pack
 
@@ -34,9 +37,11 @@ def _packed(ids: Sequence[Any], field: str, size: int) -> bytes:
     return pack(ids)
 
 
-def read_prompt(value: Any, field: str, served: Served) -> Prompt:
+def read_prompt(
+    value: Any, field: str, served: Served, media: RequestMedia | None = None
+) -> Prompt:
     """A text, token ids, or a mix of the two."""
-    value = _unwrapped(value, field) if isinstance(value, dict) else value
+    value = _unwrapped(value, field, media) if isinstance(value, dict) else value
     if isinstance(value, str):
         return [value]
     if not isinstance(value, list):
@@ -50,32 +55,47 @@ def read_prompt(value: Any, field: str, served: Served) -> Prompt:
     return prompt
 
 
-def _unwrapped(entry: dict[str, Any], field: str) -> Any:
-    """The text in either of the objects that llama-server takes for multimodal input."""
-    if entry.get("multimodal_data"):
-        raise text_only(field, "image and audio")
-    parts = entry.get("content")
+def _unwrapped(entry: dict[str, Any], field: str, media: RequestMedia | None) -> Any:
+    """Either of the objects that llama-server takes for multimodal input, as a text."""
+    parts, text, files = map(entry.get, ("content", "prompt_string", "multimodal_data"))
+    if files:
+        field = f"{field}.multimodal_data"
+        if not (isinstance(text, str) and isinstance(files, list) and {*map(type, files)} == {str}):
+            raise invalid(field, "give a list of base64 texts, beside a prompt_string")
+        return _taking(media, field).mark_in(text, field, files)
     if not isinstance(parts, list):
-        return entry.get("prompt_string")
-    texts = []
-    for index, part in enumerate(parts):
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": "image_url" | "input_audio" | "input_video" as kind}:
-                raise text_only(f"{field}.content[{index}]", kind)
-            case _:
-                raise invalid(f"{field}.content[{index}]", 'give {"type": "text", "text": ...}')
-    return "".join(texts)
+        return text
+    return "".join(_part(part, f"{field}.content[{n}]", media) for n, part in enumerate(parts))
 
 
-def read_prompts(value: Any, field: str, served: Served) -> list[Prompt]:
+def _part(part: Any, field: str, media: RequestMedia | None) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"image_url": {"url": str(source)} | str(source)}:
+            return _taking(media, field).mark(Modality.IMAGE, field, source)
+        case {"input_audio": {"data": str(source)} | {"url": str(source)}}:
+            return _taking(media, field).mark(Modality.AUDIO, field, source)
+        case {"type": "input_video" | "video_url"}:
+            return _taking(media, field).mark("video", field, "")
+    raise invalid(field, 'give {"type": "text", "text": ...}, an image_url or an input_audio')
+
+
+def _taking(media: RequestMedia | None, field: str) -> RequestMedia:
+    if media is None:
+        raise invalid(field, "this route reads only text")
+    return media
+
+
+def read_prompts(value: Any, field: str, use: ModelUse) -> list[Prompt]:
     """A list with a token id in it is one prompt. Any other list is several."""
     if not isinstance(value, list) or any(isinstance(item, int | float) for item in value):
-        return [read_prompt(value, field, served)]
+        return [read_prompt(value, field, use.served, use.media)]
     if not 0 < len(value) <= limits.INPUTS:
         raise invalid(field, f"give at least one, and no more than the limit of {limits.INPUTS}")
-    return [read_prompt(item, f"{field}[{index}]", served) for index, item in enumerate(value)]
+    return [
+        read_prompt(item, f"{field}[{n}]", use.served, use.media) for n, item in enumerate(value)
+    ]
 
 
 async def tokenize(
@@ -86,6 +106,10 @@ async def tokenize(
     add_special: bool,
     spelling: Spelling = Spelling.PARSED,
 ) -> list[bytes]:
+    if use.media.has_files:
+        prompts = await use.media.expanded(
+            [*map(partial(_framed, use), prompts)] if add_special else prompts
+        )
     calls: list[list[Prompt]] = [[]]
     in_call = 0
     for prompt in prompts:
@@ -100,6 +124,14 @@ async def tokenize(
         for call in calls
         for tokens in await use.tokenize(call, add_special=add_special, spelling=spelling)
     ]
+
+
+def _framed(use: ModelUse, prompt: Prompt) -> Prompt:
+    """The tokenizer would put the special tokens around only the text before the first file."""
+    if not any(isinstance(piece, str) and use.media.is_in(piece) for piece in prompt):
+        return prompt
+    own = use.served.info.vocabulary
+    return [pack([own.bos] * own.add_bos), *prompt, *[pack([own.eos])] * own.add_eos]
 
 
 def check_characters(n: int, field: str, served: Served) -> None:

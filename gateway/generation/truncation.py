@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, field_validator
 
 from gateway.http.body import ModelBody
+from protocol.media import whole_spans
 from protocol.model import ModelInfo, VocabularyInfo
 from protocol.tokens import count, pack, unpack
 
@@ -70,7 +71,11 @@ def cut(tokens: bytes, limit: int, side: Side) -> bytes:
     if (excess := count(tokens) - max(limit, 0)) <= 0:
         return tokens
     ids = unpack(tokens)
-    return pack(ids[excess:] if side == "left" else ids[:-excess])
+    if side == "right":
+        return pack(ids[: whole_spans(ids, len(ids) - excess)])
+    while excess < len(ids) and whole_spans(ids[excess - 1 : excess], 1) == 0:
+        excess += 1  # a span of media goes whole
+    return pack(ids[excess:])
 
 
 def cut_within_marks(tokens: bytes, limit: int, side: Side, vocabulary: VocabularyInfo) -> bytes:

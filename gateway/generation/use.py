@@ -63,7 +63,7 @@ class ModelUse:
         self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
     ) -> Iterator[Request]:
         assert self._ticket
-        tasks = [*map(self.media.attached, tasks)] if self.media else tasks
+        tasks = [*map(self.media.attached, tasks)] if self.media.has_files else tasks
         with self.served.pool.submit(self._ticket, tasks, pin, pin_is_hint=pin_is_hint) as request:
             self.jobs += request.jobs
             yield request

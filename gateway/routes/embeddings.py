@@ -53,7 +53,7 @@ async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[
     if body.dimensions and body.dimensions > info.n_embd:
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
     field = "content" if call.data.get("input") is None else "input"
-    prompts = await call.digest(lambda: read_prompts(body.input, field, served))
+    prompts = await call.digest(lambda: read_prompts(body.input, field, call.use))
     inputs = await tokenize(prompts, field, call.use, add_special=True)
     if limit := body.input_limit(info.n_ctx):
         inputs = [cut_within_marks(own, limit, body.side, info.vocabulary) for own in inputs]

@@ -11,6 +11,7 @@ from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.slots import slot_json
+from protocol.media import Modality
 from protocol.model import Purpose
 
 VERSION = version("slotpool")
@@ -21,7 +22,7 @@ async def models(call: Call) -> web.Response:
     served = call.service.catalog.allowed(call.caller)
     data = [model_json(model, call.service.started) for model in served]
     listed = [
-        {"name": m.name, "model": m.name, "type": "model", "capabilities": [m.purpose]}
+        {"name": m.name, "model": m.name, "type": "model", "capabilities": _capabilities(m)}
         for m in served
     ]
     return reply({"object": "list", "data": data, "models": listed})
@@ -45,7 +46,12 @@ async def props(call: Call) -> web.Response:
             "model_alias": served.name,
             "model_path": info.path,
             "model_ftype": info.file_type,
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {
+                "vision": Modality.IMAGE in info.modalities,
+                "video": False,
+                "audio": Modality.AUDIO in info.modalities,
+            },
+            "media_marker": settings.media_marker,
             "endpoint_slots": not settings.no_slots,
             "endpoint_props": False,
             "endpoint_metrics": True,
@@ -72,6 +78,14 @@ def _template(served: Served) -> tuple[str, dict[str, bool]]:
     return served.info.chat_template, {}
 
 
+def _modalities(model: Served) -> tuple[str, ...]:
+    return model.pool.info.modalities if model.pool.info else ()
+
+
+def _capabilities(model: Served) -> list[str | None]:
+    return [model.purpose, "multimodal"] if _modalities(model) else [model.purpose]
+
+
 def model_json(model: Served, created: int) -> dict[str, Any]:
     entry = {
         "id": model.name,
@@ -82,7 +96,10 @@ def model_json(model: Served, created: int) -> dict[str, Any]:
         "tags": model.offer.presentation.tags,
         "state": model.state,
         "purpose": model.purpose,
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {
+            "input_modalities": ["text", *_modalities(model)],
+            "output_modalities": ["text"],
+        },
         "meta": None,
     }
     if info := model.pool.info:

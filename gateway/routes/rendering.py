@@ -65,7 +65,11 @@ async def generate(
 
 async def sized_reply(call: Call, n_bytes: int, content: Callable[[], Any]) -> web.Response:
     """A reply of about so many bytes. If they are many, a thread writes it."""
-    return await json_work(call.caller.name, n_bytes, lambda: reply(content()))
+
+    def written() -> web.Response:
+        return own if isinstance(own := content(), web.Response) else reply(own)
+
+    return await json_work(call.caller.name, n_bytes, written)
 
 
 def _n_bytes(choice: Choice) -> int:

@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic import AliasChoices, Field
 
 from gateway.generation.adapters import AdapterScale, scales_for
-from gateway.generation.errors import text_only
+from gateway.generation.use import ModelUse
 from gateway.generation.pairs import PairLimits, pairs
 from gateway.generation.prompts import check_lengths
 from gateway.generation.truncation import EncoderBody
@@ -17,6 +17,7 @@ from gateway.http.body import Body
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
+from protocol.media import Modality
 from protocol.model import Purpose
 from protocol.results import Ranked
 from protocol.tasks import Rerank
@@ -24,8 +25,8 @@ from protocol.tokens import count
 
 
 class Passage(Body):
-    text: str
-    image: Any = None
+    text: str = ""
+    image: str | list[str] = []
 
 
 class RerankBody(EncoderBody):
@@ -57,10 +58,17 @@ class Ranking:
         ]
 
 
-def _text(passage: str | Passage, field: str) -> str:
-    if isinstance(passage, Passage) and passage.image:
-        raise text_only(field, "image")
-    return passage if isinstance(passage, str) else passage.text
+def _marked(passage: str | Passage, field: str, use: ModelUse) -> str:
+    """As in llama-server, its images follow its text."""
+    if isinstance(passage, str):
+        return passage
+    if not (passage.image or "text" in passage.model_fields_set):
+        raise invalid(f"{field}.text", "Field required")
+    images = [passage.image] if isinstance(passage.image, str) else passage.image
+    marks = "".join(use.media.mark(Modality.IMAGE, field, image) for image in images if image)
+    if marks and not use.served.info.rerank_template:
+        raise invalid(field, "images need a model that has a rerank template")
+    return passage.text + marks
 
 
 async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> Ranking:
@@ -68,12 +76,13 @@ async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> R
     field, passages = ("documents", body.documents) if body.texts is None else ("texts", body.texts)
     if not passages:
         raise invalid(field, "give a list of at least one text")
-    texts = [_text(passage, f"{field}[{index}]") for index, passage in enumerate(passages)]
+    texts = [each if isinstance(each, str) else each.text for each in passages]
+    marked = [_marked(each, f"{field}[{index}]", call.use) for index, each in enumerate(passages)]
     n_pair = body.input_limit(
         served.info.n_ctx, by_default=always_cuts or body.max_tokens_per_doc > 0
     )
     most = PairLimits(body.max_tokens_per_query, body.max_tokens_per_doc, n_pair or 0, body.side)
-    inputs = await pairs(_text(body.query, "query"), texts, field, most, call.use)
+    inputs = await pairs(_marked(body.query, "query", call.use), marked, field, most, call.use)
     check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
     with call.use.submit(

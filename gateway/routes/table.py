@@ -3,13 +3,14 @@
 from gateway.routes import cache, console, embeddings, models, openapi, rerank, status, usage
 from gateway.routes.anthropic import messages
 from gateway.routes.llamacpp import adapters, completion, infill, model_events, slots, tokens
-from gateway.routes.openai import chat, completions
+from gateway.routes.openai import chat, completions, transcriptions
 from gateway.routes.openai.responses import responses
 
 _API = (
     *chat.ROUTES,
     *completions.ROUTES,
     *responses.ROUTES,
+    *transcriptions.ROUTES,
     *messages.ROUTES,
     *completion.ROUTES,
     *infill.ROUTES,

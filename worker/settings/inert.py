@@ -23,7 +23,7 @@ _WITH_VALUES = """
     --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match
 """
 _ADVICE = {
-    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "video is not supported",
+    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "this server reads no video",
     "--models-dir --models-preset --models-max": "list the models in a file for --config",
     "-mu --model-url -dr --docker-repo": "use -hf, or download the file and give it to -m",
     "--rpc": "run slotpool-worker on the other hosts",

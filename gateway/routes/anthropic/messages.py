@@ -17,7 +17,7 @@ from protocol.model import Purpose
 
 
 async def _conversation(call: Call, body: MessagesBody) -> Conversation:
-    whole = await call.digest(lambda: read_conversation(body, call.use.served))
+    whole = await call.digest(lambda: read_conversation(body, call.use.served, call.use.media))
     return await edited(whole, body.context_management, call.use)
 
 

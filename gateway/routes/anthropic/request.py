@@ -9,6 +9,7 @@ from gateway.chat.conversation import Conversation, Message, NamedTool, Tool, To
 from gateway.generation.catalog import Served
 from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
 from gateway.generation.formats import Schema, ToolSchema, Wanted
+from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.errors import invalid
@@ -84,14 +85,14 @@ class MessagesBody(OneReplyBody):
         return "output_format" if self.output_format else "output_config.format"
 
 
-def read_conversation(body: MessagesBody, served: Served) -> Conversation:
+def read_conversation(body: MessagesBody, served: Served, media: RequestMedia) -> Conversation:
     if body.output_format and body.output_config.format:
         raise invalid("output_format", "it cannot be combined with output_config.format")
     format = body.output_format or body.output_config.format
     own = [Wanted(format.value, body.schema_field, format.strict)] if format else []
     return conversation_for(
         served,
-        messages=read_history(body),
+        messages=read_history(body, media),
         tools=_tools(body),
         tool_choice=_tool_choice(body),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
@@ -104,8 +105,8 @@ def read_conversation(body: MessagesBody, served: Served) -> Conversation:
     )
 
 
-def read_history(body: MessagesBody) -> tuple[Message, ...]:
-    return as_turns(as_messages(_sent(body), "\n\n"))
+def read_history(body: MessagesBody, media: RequestMedia | None = None) -> tuple[Message, ...]:
+    return as_turns(as_messages(_sent(body), "\n\n", media))
 
 
 def _sent(body: MessagesBody) -> Iterator[SentMessage]:

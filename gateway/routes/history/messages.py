@@ -4,31 +4,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gateway.chat.conversation import Message, ToolCall
-from gateway.generation.errors import text_only
+from gateway.generation.media import HEALING, RequestMedia, unreadable
 from gateway.http.census import check_json
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, invalid
 from gateway.routes.blocks import finished_members
 from gateway.routes.history.attachments import Attachment
 from gateway.routes.history.content import Said
 from gateway.routes.history.sent import SentMessage
 
-# On these words, Claude Code takes the attachment out of its history.
-_HEALING = {"image": ". Could not process image", "file": ". Could not process PDF"}
 
-
-def as_messages(sent: Iterable[SentMessage], separator: str) -> tuple[Message, ...]:
+def as_messages(
+    sent: Iterable[SentMessage], separator: str, media: RequestMedia | None
+) -> tuple[Message, ...]:
     """`separator` is what the dialect puts between two parts."""
     history = list(sent)
     arguments = (call.arguments for message in history for call in message.calls)
     check_json(arguments, "the JSON in the arguments of past calls")
-    if attachment := _in_opening_question(history):
-        error = text_only(attachment.field, attachment.kind)
-        raise ApiError(400, error.message + _HEALING.get(attachment.kind, ""), error.param)
+    for said in _opening_question(history):
+        if isinstance(said, Attachment) and not _is_read(said, media):
+            raise _refusal(said, media.modalities if media else ())
     return tuple(
         Message(
             role=message.role,
             content="Error: " * message.failed
-            + (message.separator or separator).join(map(_text, message.content)),
+            + _joined(message.content, message.separator or separator, media),
             reasoning="\n\n".join(message.thoughts),
             tool_calls=tuple(map(_closed, message.calls)),
             tool_call_id=message.call_id,
@@ -39,7 +38,7 @@ def as_messages(sent: Iterable[SentMessage], separator: str) -> tuple[Message, .
     )
 
 
-def _in_opening_question(history: Sequence[SentMessage]) -> Attachment | None:
+def _opening_question(history: Sequence[SentMessage]) -> list[Said]:
     """The one place where a refusal ends no session.
 
     Later, agents send what a tool has read as the user's, and send it again with every turn.
@@ -48,14 +47,38 @@ def _in_opening_question(history: Sequence[SentMessage]) -> Attachment | None:
     if turns and turns[-1].role == "assistant" and not turns[-1].calls:
         turns.pop()  # a reply to continue
     if not turns or any(message.role != "user" for message in turns):
-        return None
-    return next((said for said in turns[-1].content if isinstance(said, Attachment)), None)
+        return []
+    return turns[-1].content
 
 
-def _text(said: Said) -> str:
-    if isinstance(said, Attachment):
-        return f"[{said.kind} left out: this model reads only text]"
-    return said
+def _is_read(attachment: Attachment, media: RequestMedia | None) -> bool:
+    return bool(media and media.reads(attachment.kind) and attachment.source)
+
+
+def _refusal(attachment: Attachment, modalities: Sequence[str]) -> ApiError:
+    if attachment.kind in modalities:
+        error = invalid(attachment.field, "give its data or its URL; this server keeps no files")
+    else:
+        error = unreadable(attachment.field, attachment.kind, modalities)
+    return ApiError(400, error.message + HEALING.get(attachment.kind, ""), error.param)
+
+
+def _joined(content: Iterable[Said], separator: str, media: RequestMedia | None) -> str:
+    """As in llama-server, no separator stands beside an image."""
+    texts, between = [], ""
+    for said in content:
+        if isinstance(said, Attachment) and media and _is_read(said, media):
+            texts.append(media.mark(said.kind, said.field, said.source))
+            between = ""
+        else:
+            texts += between, said if isinstance(said, str) else _note(said, media)
+            between = separator
+    return "".join(texts)
+
+
+def _note(attachment: Attachment, media: RequestMedia | None) -> str:
+    reason = "cannot read it" if media and media.modalities else "reads only text"
+    return f"[{attachment.kind} left out: this model {reason}]"
 
 
 def _closed(call: ToolCall) -> ToolCall:

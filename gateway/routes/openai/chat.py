@@ -95,7 +95,7 @@ async def chat_completions(call: Call) -> web.StreamResponse:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs set to true")
     params = await read_params(call.data, call.use)
-    conversation = await call.digest(lambda: read_conversation(body, served))
+    conversation = await call.digest(lambda: read_conversation(body, served, call.use.media))
     generation = await chat_generation(conversation, params, call.use)
     if body.logprobs:
         scoring = replace(generation.params, n_probs=body.top_logprobs or params.n_probs)
@@ -106,14 +106,14 @@ async def chat_completions(call: Call) -> web.StreamResponse:
 async def _read(call: Call) -> tuple[ChatBody, Conversation]:
     body = await call.body(ChatBody)
     served = call.model(body.model, Purpose.COMPLETION)
-    return body, await call.digest(lambda: read_conversation(body, served))
+    return body, await call.digest(lambda: read_conversation(body, served, call.use.media))
 
 
 async def apply_template(call: Call) -> web.Response:
     """The prompt that a chat request would be given."""
     _, conversation = await _read(call)
     turn = await prepare(conversation, call.use)
-    return reply({"prompt": turn.text})
+    return reply({"prompt": call.use.media.shown(turn.text)})
 
 
 async def input_tokens(call: Call) -> web.Response:

@@ -127,7 +127,7 @@ async def completions(call: Call) -> web.StreamResponse:
     if not 0 <= body.logprobs <= MAX_PROBS:
         raise invalid("logprobs", f"it must be between 0 and the limit of {MAX_PROBS}")
     params, scored = await read_params(call.data, call.use), body.logprobs is not False
-    prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", served))
+    prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", call.use))
     if body.suffix:
         tokens = await around_gap(prompts, body.suffix, body, params.n_predict, call.use)
     else:
@@ -146,6 +146,8 @@ async def completions(call: Call) -> web.StreamResponse:
     )
     wanted = await call.digest(lambda: body.constraint(served))
     generation = await guided(generation, wanted, call.use)
+    if call.use.media.has_files and body.echo:
+        raise invalid("echo", "a prompt with images or audio cannot be echoed")
     _check_echo(generation, body.n)
     echoes = await _echoes(prompts, call.use) if body.echo else [""] * len(prompts)
     return await generate(call, body, generation, TextRenderer(body, served, echoes))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gateway.chat.conversation import Message, Role, ToolCall
+from gateway.generation.media import RequestMedia
 from gateway.http.body import Body
 from gateway.http.errors import invalid
 from gateway.routes.history.attachments import Attachment
@@ -64,11 +65,11 @@ class ChatMessage(Body):
     name: str = ""
 
 
-def read_history(messages: Sequence[ChatMessage]) -> tuple[Message, ...]:
+def read_history(messages: Sequence[ChatMessage], media: RequestMedia | None = None) -> tuple[Message, ...]:
     history = list(_sent(messages))
     if history and (last := history[-1]).role == "assistant" and not last.calls:
         last.separator = "\n\n"  # as llama-server joins a reply to continue
-    return as_messages(history, "\n")
+    return as_messages(history, "\n", media)
 
 
 def _sent(messages: Sequence[ChatMessage]) -> Iterator[SentMessage]:

@@ -10,6 +10,7 @@ from gateway.chat.conversation import (
 )
 from gateway.generation.catalog import Served
 from gateway.generation.conversation import conversation_for
+from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.routes.openai.chunks import OpenAiBody
@@ -38,7 +39,7 @@ class ChatBody(OpenAiBody, ToolFields):
     modalities: list[str] = Field(default_factory=list)
 
 
-def read_conversation(body: ChatBody, served: Served) -> Conversation:
+def read_conversation(body: ChatBody, served: Served, media: RequestMedia) -> Conversation:
     if other := [kind for kind in body.modalities if kind != "text"]:
         raise invalid(
             "modalities", f"{other[0][:40]} output is not supported; this server writes only text"
@@ -47,7 +48,7 @@ def read_conversation(body: ChatBody, served: Served) -> Conversation:
     no_effort = body.reasoning_effort == "none"
     return conversation_for(
         served,
-        messages=read_history(body.messages),
+        messages=read_history(body.messages, media),
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls and not body.functions,

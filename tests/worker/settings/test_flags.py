@@ -188,7 +188,7 @@ def test_what_changes_nothing_is_accepted_with_one_log_line(caplog):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("-mm a.gguf", "the flag -mm is not supported; this server reads only text"),
+        ("--video-fps 2", "the flag --video-fps is not supported; this server reads no video"),
         ("--models-dir x", "the flag --models-dir is not supported; list the models in a file"),
         ("--control-vector x", "the flag --control-vector is not supported"),
         ("--ctx-sise 5", "did you mean --ctx-size?"),

@@ -9,6 +9,7 @@ from gateway.chat.conversation import Conversation, Message
 from gateway.generation.catalog import Served
 from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
 from gateway.generation.formats import ResponseFormat
+from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.body import Body
 from gateway.http.errors import invalid
@@ -74,7 +75,9 @@ class ResponsesBody(OneReplyBody):
         return Toolbox(self.tools, added.items())
 
 
-def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> Conversation:
+def read_conversation(
+    body: ResponsesBody, toolbox: Toolbox, served: Served, media: RequestMedia
+) -> Conversation:
     for field in _STATEFUL:
         if getattr(body, field):
             raise invalid(field, f"it is not supported: {NO_STATE}")
@@ -85,7 +88,7 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
     no_effort = body.effort == "none"
     return conversation_for(
         served,
-        messages=read_history(body),
+        messages=read_history(body, media),
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
@@ -98,8 +101,8 @@ def read_conversation(body: ResponsesBody, toolbox: Toolbox, served: Served) -> 
     )
 
 
-def read_history(body: ResponsesBody) -> tuple[Message, ...]:
-    return as_turns(as_messages(_sent(body), "\n"))
+def read_history(body: ResponsesBody, media: RequestMedia | None = None) -> tuple[Message, ...]:
+    return as_turns(as_messages(_sent(body), "\n", media))
 
 
 def _sent(body: ResponsesBody) -> Iterator[SentMessage]:

@@ -1,0 +1,47 @@
+"""A request's body as a multipart form."""
+
+import asyncio
+
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+
+from gateway.http import limits
+from gateway.http.errors import ApiError
+
+_FIELDS, _TEXT_BYTES, _BLOCK_BYTES = 256, 2**16, 2**18
+
+
+async def read_form(
+    request: web.Request, patience: float
+) -> tuple[dict[str, str], dict[str, bytes]]:
+    """Its texts that are not empty, and its files."""
+    if request.content_type != "multipart/form-data":
+        raise ApiError(400, "the body must be multipart/form-data, as with curl -F")
+    try:
+        async with asyncio.timeout(patience):
+            return await _read_parts(request)
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
+    except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
+        raise ApiError(400, "the body is not a well-formed multipart form") from None
+
+
+async def _read_parts(request: web.Request) -> tuple[dict[str, str], dict[str, bytes]]:
+    texts: dict[str, str] = {}
+    files: dict[str, bytes] = {}
+    reader, n_bytes, n_fields = await request.multipart(), 0, 0
+    while (part := await reader.next()) is not None:
+        if not isinstance(part, BodyPartReader) or (n_fields := n_fields + 1) > _FIELDS:
+            raise ApiError(400, f"a form has no nested parts, and at most {_FIELDS} fields")
+        name, data = part.name or "", bytearray()
+        while not part.at_eof():
+            data += (block := await part.read_chunk(_BLOCK_BYTES))
+            if (n_bytes := n_bytes + len(block)) > limits.BODY_BYTES:
+                raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB")
+        if part.filename is not None or name == "file":
+            files[name] = bytes(data)
+        elif len(data) > _TEXT_BYTES:
+            raise ApiError(400, f"{name[:40]}: it is over the limit of {_TEXT_BYTES} bytes")
+        elif data:
+            texts[name] = data.decode(errors="replace")
+    return texts, files
