@@ -72,7 +72,7 @@ class Bench:
 
     gather_seconds = 0.0
 
-    def __init__(self, engine, spec, costs):
+    def __init__(self, engine, spec, costs, projector=None):
         for id in range(engine.capabilities.n_slots + engine.capabilities.n_spare):
             engine.cache.clear(id)
         self.orders, self.frames = [], []
@@ -80,7 +80,8 @@ class Bench:
             weakref.finalize(self, (opened := ExitStack()).close)
             spec = replace(spec, host_tier=opened.enter_context(host_tier(spec.host_bytes)))
         info = with_adapter_fingerprints(spec, engine.info(fingerprint_of(spec, spec.path)))
-        self.loop, self.kv = slot_loop(self, engine, info, spec, costs)
+        info = replace(info, projector=projector and projector.info)
+        self.loop, self.kv = slot_loop(self, engine, info, spec, costs, projector)
 
     def send(self, frame):
         self.frames.append(frame)

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.tiny import N_EMBD, _matrix, _write, tiny_model
 
 WIDTH, N_FF, PATCH, SIDE, N_MELS = 32, 64, 4, 32, 80
-TILE_CELLS = 16
+MARKERS = ("\n\n", "<fake_token_around_image>", "<global-img>")  # that libmtmd looks up
 
 
 def tiny_projector(path, kind="idefics3", *, hears=False, seed=0):
@@ -28,15 +28,21 @@ def tiny_projector(path, kind="idefics3", *, hears=False, seed=0):
 def seeing_model(folder, name, **options):
     """The paths of a model and its projector."""
     architecture, kind = KINDS[name]
-    model = tiny_model(folder / f"{name}.gguf", architecture=architecture, **options)
-    return model, tiny_projector(folder / f"mmproj-{name}.gguf", kind)
+    model = tiny_model(
+        folder / "model.gguf",
+        n_ctx_train=4096,
+        architecture=architecture,
+        markers=MARKERS,
+        **options,
+    )
+    return model, tiny_projector(folder / "mmproj.gguf", kind)
 
 
 KINDS = {
     "tiles": ("llama", "idefics3"),
     "m-rope": ("qwen2vl", "qwen2vl_merger"),
     "non-causal": ("gemma2", "gemma3"),
-    "hybrid": ("lfm2", "idefics3"),
+    "hybrid m-rope": ("qwen35", "qwen2vl_merger"),
 }
 
 

@@ -4,7 +4,7 @@ Token ids 0 to 255 are the bytes, the merges follow, and the control tokens come
 token's logit is always 0, far below the best, so a greedy reply runs on until a limit stops it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -51,14 +51,16 @@ def tiny_model(
     metadata: Mapping[str, Value] | None = None,
     architecture: str = "llama",
     tensors_a_part: int = 0,
+    markers: Sequence[str] = (),
 ) -> Path:
     """Write a `llama`, hybrid `lfm2`, recurrent `mamba`, windowed `gemma2` or `qwen3` reranker.
 
-    A `qwen2vl` has M-RoPE. `chat_template=""` leaves it with no template at all.
+    A `qwen2vl` has M-RoPE, as has the hybrid `qwen35`.
+    `chat_template=""` leaves it with no template at all.
     """
     byte_spellings = [spelling for _, spelling in sorted(bytes_to_unicode().items())]
     ordinary = byte_spellings + [merge.replace(" ", "") for merge in MERGES]
-    control = CONTROL + (FILL_IN if fill_in else [])
+    control = CONTROL + (FILL_IN if fill_in else []) + list(markers)
     tokens = ordinary + control
     types = [TokenType.NORMAL] * len(ordinary) + [TokenType.CONTROL] * len(control)
     keys: Metadata = {
@@ -101,6 +103,7 @@ def tiny_model(
             "qwen3": _make_reranker,
             "mamba": _make_recurrent,
             "qwen2vl": _make_mrope,
+            "qwen35": _make_hybrid_mrope,
         }
         changes[architecture](keys, tensors, rng)
     return _write(path, keys | dict(metadata or {}), tensors, architecture, tensors_a_part)
@@ -152,6 +155,32 @@ def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Gener
 
 def _make_mrope(keys: Metadata, *_: object) -> None:
     keys["qwen2vl.rope.dimension_sections"] = [4, 6, 6, 0]
+
+
+def _make_hybrid_mrope(
+    keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator
+) -> None:
+    """The first layer becomes a gated delta net."""
+    head = N_EMBD // N_HEAD
+    sizes = {"conv_kernel": 4, "inner_size": N_EMBD, "state_size": head}
+    sizes |= {"time_step_rank": N_HEAD, "group_count": N_HEAD}
+    keys |= {f"qwen35.ssm.{name}": size for name, size in sizes.items()}
+    keys |= {"qwen35.rope.dimension_sections": [6, 5, 5, 0], "qwen35.full_attention_interval": 2}
+    for name in ("q", "k", "v", "output"):
+        del tensors[f"blk.0.attn_{name}.weight"]
+    rows = {"attn_qkv": 3 * N_EMBD, "attn_gate": N_EMBD, "ssm_out": N_EMBD}
+    for name, n in (rows | {"ssm_beta": N_HEAD, "ssm_alpha": N_HEAD}).items():
+        tensors[f"blk.0.{name}.weight"] = _matrix(rng, (n, N_EMBD), 1.0)
+    for name in ("0.ssm_norm", "1.attn_q_norm", "1.attn_k_norm"):
+        tensors[f"blk.{name}.weight"] = np.full(head, 1.7, np.float32)
+    tensors |= {
+        "blk.0.ssm_conv1d.weight": _matrix(rng, (3 * N_EMBD, 4), 1.0),
+        "blk.0.ssm_dt.bias": np.zeros(N_HEAD, np.float32),
+        "blk.0.ssm_a": np.full(N_HEAD, -0.02, np.float32),
+        "blk.1.attn_q.weight": _matrix(rng, (2 * N_EMBD, N_EMBD), 1.0),
+    }
+    for block in (f"blk.{layer}" for layer in range(N_LAYER)):
+        tensors[f"{block}.post_attention_norm.weight"] = tensors.pop(f"{block}.ffn_norm.weight")
 
 
 def _make_reranker(_: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:

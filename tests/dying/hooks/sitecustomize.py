@@ -47,6 +47,7 @@ def _before(owner, name):
 
 def _install():
     from worker.engine.engine import Engine
+    from worker.engine.projector import Projector
     from worker.link import GatewayLink
     from worker.tokenizer.prompts import PromptTokenizer
 
@@ -80,6 +81,15 @@ def _install():
             _die(signal.SIGABRT)
         while reached >= int(_fault("hold-at") or 10**9):
             time.sleep(0.01)
+
+    @_before(Projector, "encode")
+    def encode(*_):
+        time.sleep(float(_fault("seconds-an-encoding") or 0))
+
+    @_before(Projector, "preprocess")
+    def preprocess(*_):
+        if _fault("poison-file") is not None:
+            _die(signal.SIGSEGV)
 
     @_before(PromptTokenizer, "tokenize")
     def tokenize(_, pieces, *_options):
