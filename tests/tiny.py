@@ -183,8 +183,9 @@ def _make_hybrid_mrope(
         tensors[f"{block}.post_attention_norm.weight"] = tensors.pop(f"{block}.ffn_norm.weight")
 
 
-def _make_reranker(_: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
-    tensors["cls.output.weight"] = _matrix(rng, (1, N_EMBD), 1.0)
+def _make_reranker(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
+    keys["qwen3.classifier.output_labels"] = ["yes", "no"]
+    tensors["cls.output.weight"] = _matrix(rng, (2, N_EMBD), 1.0)
     for name in (f"blk.{layer}.attn_{part}_norm" for layer in range(N_LAYER) for part in "qk"):
         tensors[f"{name}.weight"] = np.ones(N_EMBD // N_HEAD, np.float32)
 

@@ -24,11 +24,15 @@ def ask(server, seed, before="See", **fields):
     return server.complete(prompt, n_predict=40, ignore_eos=True, **fields).ok
 
 
-@pytest.mark.parametrize("position", [100, 170], ids=["in the image", "in the reply"])
-def test_the_reply_goes_on_after_a_death(server, position):
+@pytest.mark.parametrize(
+    ("fault", "position"),
+    [("die-encoding", 0), ("die-at", 100), ("die-at", 170)],
+    ids=["encoding", "in the image", "in the reply"],
+)
+def test_the_reply_goes_on_after_a_death(server, fault, position):
     server.wait_for_workers()
     before = server.metric("slotpool_failovers_total")
-    server.arm("die-at", position)
+    server.arm(fault, position)
     reply = ask(server, position)
     assert server.metric("slotpool_failovers_total") == before + 1
     assert reply["content"] == ask(server, position, cache_prompt=False)["content"]
@@ -61,11 +65,11 @@ def test_a_prompt_goes_to_the_worker_that_has_its_image(server):
 
 def test_no_worker_encodes_what_another_has(server):
     server.wait_for_workers()
-    before = server.log.count("encoded 120 tokens")
-    first = ask(server, 5, "First", id_slot=0)
-    ask(server, 5, "Second", id_slot=1)
-    assert server.log.count("encoded 120 tokens") == before + 1
-    assert first["content"] == ask(server, 5, "First", id_slot=1, cache_prompt=False)["content"]
+    first, pids = ask(server, 5, "First", id_slot=0), server.children
+    with server.fault("die-encoding"):
+        assert ask(server, 5, "Second", id_slot=1)["timings"]["cache_n"] == 0
+        again = ask(server, 5, "First", id_slot=1, cache_prompt=False)
+    assert (again["content"], server.children) == (first["content"], pids)
 
 
 def test_a_slot_file_holds_the_image(server):

@@ -186,11 +186,12 @@ def test_a_bad_form_is_refused(server, kind, body):
         (image_part("data:text/html;base64,aGVsbG8="), "it is no image"),
         (image_part("file://../cat.png"), "--media-path has no"),
         (image_part(saved(Image.new("1", (9000, 9000)))), "the image is 9000 by 9000"),
+        (image_part(picture(0, 200, 1)), "this model's projector can make nothing"),
         (audio_part(tone(0, 1801, 4000, "FLAC")), "the audio lasts 1801"),
         ({"type": "input_video", "input_video": {"data": "AAAA"}}, "video input is not supported"),
         ({"type": "input_image", "file_id": "file-1"}, "give its data or its URL"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_media_get_a_400_that_names_the_part(server, part, words):
     turns = [{"role": "system", "content": "Hi"}, user([image_part(CAT), text_part("?"), part])]
@@ -207,11 +208,11 @@ def test_too_many_files_and_markers_are_refused(server, tiny):
     assert "1 files, and prompt_string has 0" in server.complete(prompt).error()["message"]
     assert "--mmproj" in tiny.complete(prompt).error()["message"]
     client = openai.OpenAI(base_url=f"{tiny.url}/v1", api_key="none", max_retries=0)
-    with pytest.raises(openai.InternalServerError, match="not_supported_error"):
+    with pytest.raises(openai.InternalServerError, match="501.*does not read audio"):
         client.audio.transcriptions.create(model="m", file=("a.wav", tone()))
 
 
-@pytest.mark.parametrize("size", [(1, 1), (200, 1), (1, 200), (3, 599), (2001, 11)])
+@pytest.mark.parametrize("size", [(1, 1), (60, 1), (1, 60), (20, 599), (2001, 67)])
 def test_an_image_of_any_shape_is_read(server, size):
     assert said(server, image_part(picture(0, *size)))
 
@@ -251,9 +252,8 @@ def test_the_fit_counts_the_projector_on_its_device(folder):
             w: int(row[n + 3]) for row in rows for n, w in enumerate(row[:3]) if w[:4] == "CUDA"
         }
 
-    without, beside, apart = buffers("--no-mmproj"), buffers(), buffers("-mmdev", "CUDA1")
-    assert beside["CUDA0"] > without["CUDA0"] == apart["CUDA0"] and apart["CUDA1"] > 0
-    assert buffers("--no-mmproj-offload") == without
+    on_host, beside, apart = buffers("--no-mmproj-offload"), buffers(), buffers("-mmdev", "CUDA1")
+    assert beside["CUDA0"] > on_host["CUDA0"] == apart["CUDA0"] and apart["CUDA1"] > 0
 
 
 @pytest.mark.parametrize(

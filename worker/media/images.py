@@ -20,6 +20,12 @@ class Pixels(NamedTuple):
     height: int
     rgb: bytes
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Neither tiny nor thin."""
+        short, long = sorted(self[:2])
+        return short >= 64 and long <= 4 * short
+
 
 def read_image(data: bytes) -> Pixels | None:
     """The first frame. None if it is no image; ValueError if it is a bad one."""

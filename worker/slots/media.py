@@ -60,7 +60,7 @@ class MediaEncoder:
             n_new += self._thread.submit(self._turn, salt, media, parts, done, file).result()
         if n_new:
             seconds, name = time.monotonic() - started, media.digest.hex()[:12]
-            log.info("encoded %d tokens of the file %s in %.2f s", n_new, name, seconds)
+            log.debug("encoded %d tokens of the file %s in %.2f s", n_new, name, seconds)
         if any(len(done[s.part].rows) != s.n_cells for s in spans if s.part in done):
             raise ValueError(_MISCOUNTED)
         return {span: done[span.part] for span in spans if span.part in done}

@@ -29,6 +29,7 @@ from worker.engine.projector import Projector
 from worker.engine.vocabulary import Vocabulary
 from worker.link import GatewayLink
 from worker.media.files import read_file
+from worker.media.images import Pixels
 from worker.tokenizer.forks import Allowance, Forks
 from worker.tokenizer.grammars import try_grammar
 from worker.tokenizer.prompts import PromptTokenizer
@@ -109,7 +110,9 @@ class TokenizerLoop:
                 return GrammarChecked(task.id)
             case Inspect() if projector := self._projector:
                 content = read_file(task.data, projector.info.modalities)
-                pieces_of_file = projector.preprocess(content, hollow=True).pieces
+                # Scaling can fail on an odd shape, and had better do so here than in a worker.
+                hollow = isinstance(content, Pixels) and content.is_ordinary
+                pieces_of_file = projector.preprocess(content, hollow=hollow).pieces
                 return Inspected(task.id, projector.info.fingerprint, pieces_of_file)
             case _:
                 raise ValueError(f"a tokenizer takes no {type(task).__name__} task")

@@ -84,6 +84,8 @@ def _install():
 
     @_before(Projector, "encode")
     def encode(*_):
+        if _take("die-encoding"):
+            _die()
         time.sleep(float(_fault("seconds-an-encoding") or 0))
 
     @_before(Projector, "preprocess")

@@ -13,6 +13,8 @@ from tests.projectors import picture, saved, tone
 from worker.media.files import read_file
 from worker.media.images import Pixels
 
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL")
+
 BOTH = ("image", "audio")
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
