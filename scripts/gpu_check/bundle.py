@@ -30,6 +30,7 @@ _UNUSED = re.compile(
     r"(benches|conversion|docs|examples|gguf-py|media|models|pocs|tests|tools/server/tests"
     r"|ui/(?!apps$|apps/chat$|apps/chat/(CMakeLists\.txt|ui\.\w+\.in)$).*)"
 )
+_UNUSED_PROGRAMS = ("cmake/data/bin/ctest", "cmake/data/bin/cpack")  # 21 MiB each
 _BACKEND = re.compile(r"vendor/llama\.cpp/ggml/src/ggml-(\w+)")
 _BACKENDS = ("cpu", "cuda", "hip", "vulkan")
 
@@ -83,7 +84,8 @@ def pack(folder: Path, bundle: Path) -> None:
             members = [(member, deflated.read(member)) for member in deflated.infolist()]
         with zipfile.ZipFile(wheel, "w") as inflated:
             for member, data in members:
-                inflated.writestr(member, data, zipfile.ZIP_STORED)
+                if member.filename not in _UNUSED_PROGRAMS:
+                    inflated.writestr(member, data, zipfile.ZIP_STORED)
     bundle.parent.mkdir(exist_ok=True)
     with tarfile.open(partial := bundle.with_suffix(".partial"), "w:xz") as archive:
         archive.add(folder, ".")

@@ -208,7 +208,7 @@ def test_too_many_files_and_markers_are_refused(server, tiny):
     assert "1 files, and prompt_string has 0" in server.complete(prompt).error()["message"]
     assert "--mmproj" in tiny.complete(prompt).error()["message"]
     client = openai.OpenAI(base_url=f"{tiny.url}/v1", api_key="none", max_retries=0)
-    with pytest.raises(openai.InternalServerError, match="501.*does not read audio"):
+    with pytest.raises(openai.InternalServerError, match=r"501.*does not read audio"):
         client.audio.transcriptions.create(model="m", file=("a.wav", tone()))
 
 
