@@ -8,10 +8,10 @@ from aiohttp import web
 from pydantic import AliasChoices, Field
 
 from gateway.generation.adapters import AdapterScale, scales_for
-from gateway.generation.use import ModelUse
 from gateway.generation.pairs import PairLimits, pairs
 from gateway.generation.prompts import check_lengths
 from gateway.generation.truncation import EncoderBody
+from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.body import Body
 from gateway.http.errors import invalid

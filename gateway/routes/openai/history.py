@@ -65,7 +65,9 @@ class ChatMessage(Body):
     name: str = ""
 
 
-def read_history(messages: Sequence[ChatMessage], media: RequestMedia | None = None) -> tuple[Message, ...]:
+def read_history(
+    messages: Sequence[ChatMessage], media: RequestMedia | None = None
+) -> tuple[Message, ...]:
     history = list(_sent(messages))
     if history and (last := history[-1]).role == "assistant" and not last.calls:
         last.separator = "\n\n"  # as llama-server joins a reply to continue

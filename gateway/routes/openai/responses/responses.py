@@ -28,7 +28,9 @@ _OWN_NAMES = {
 
 
 async def _conversation(call: Call, body: ResponsesBody, toolbox: Toolbox) -> Conversation:
-    whole = await call.digest(lambda: read_conversation(body, toolbox, call.use.served, call.use.media))
+    whole = await call.digest(
+        lambda: read_conversation(body, toolbox, call.use.served, call.use.media)
+    )
     if body.truncation == "auto":
         return await shortened(whole, body.max_output_tokens or -1, call.use)
     return whole
