@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gateway.generation.catalog import Served
-from gateway.http import limits
 from gateway.generation.media import RequestMedia
+from gateway.http import limits
 from gateway.http.caller import Caller
 from gateway.pool.errors import BadTask
 from gateway.pool.queue import Ticket
