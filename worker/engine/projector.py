@@ -4,8 +4,11 @@ import ctypes
 import hashlib
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from ctypes import POINTER, c_float, c_uint8
 from functools import cached_property
+from itertools import count
 
 import llama_cpp
 import numpy as np
@@ -17,10 +20,13 @@ from protocol.tokens import pack
 from worker.engine import native
 from worker.engine.plan import Encoded
 from worker.engine.projector_usage import context_params, usage_of
+from worker.engine.turns import CoreTurns
 from worker.engine.weights import Weights
 from worker.media.audio import Sound
 from worker.media.images import Pixels
 from worker.settings.spec import Spec
+
+_NODES_AT_ONCE = 4
 
 
 class Preprocessed:
@@ -61,6 +67,12 @@ class Projector:
         if usage and usage.non_causal and usage.most_cells > self._n_ubatch:
             params.image_max_tokens = self._n_ubatch
             params.image_min_tokens = min(params.image_min_tokens, self._n_ubatch)
+        self.turns, placement = CoreTurns(), spec.placement
+        """The loop takes these too."""
+        loop_uses_cores = not placement.devices or placement.offload.spills
+        self._takes_turns = loop_uses_cores and params.n_threads > 1 and not params.use_gpu
+        if self._takes_turns:
+            self._on_node = params.cb_eval = _pausing(self.turns)
         with native.captured_errors() as errors:
             self._pointer = mtmd.mtmd_init_from_file(source.encode(), weights.pointer, params)
         if not self._pointer:
@@ -108,7 +120,14 @@ class Projector:
                 if mtmd.mtmd_batch_add_chunk(batch, chunk := file.parts[part]):
                     break
                 chunks.append(chunk)
-            if mtmd.mtmd_batch_encode(batch):
+            # OpenMP's barriers stop spinning while it has more threads than cores, which slows
+            # every decode. Those that it starts for a thread end only with that thread.
+            with (
+                self.turns.for_projector() if self._takes_turns else nullcontext(),
+                ThreadPoolExecutor(1) as own,
+            ):
+                failed = own.submit(mtmd.mtmd_batch_encode, batch).result()
+            if failed:
                 raise OSError("the projector failed to encode a file; the worker's log says why")
             return [self._encoded(batch, chunk) for chunk in chunks]
         finally:
@@ -145,6 +164,18 @@ class Projector:
                     yield np.ctypeslib.as_array(out, (n,)).copy()
         finally:
             mtmd.mtmd_helper_resampler_free(resampler)
+
+
+def _pausing(turns: CoreTurns) -> native.Pointer:
+    """ggml asks of each node whether to stop after it, and calls again once it has."""
+    places = count(1)
+
+    def on_node(_tensor: native.Pointer, asks: bool, _data: native.Pointer) -> bool:
+        if not asks:
+            turns.offer()
+        return not asks or next(places) % _NODES_AT_ONCE == 0
+
+    return llama_cpp.ggml_backend_sched_eval_callback(on_node)
 
 
 def _is_text(chunk: native.Pointer) -> bool:
