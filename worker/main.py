@@ -18,6 +18,7 @@ from worker.engine.native import EngineError
 from worker.engine.projector import Projector
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
+from worker.kv.encodings import RecentEncodings
 from worker.kv.manager import KvManager
 from worker.link import GatewayLink, Refused
 from worker.models.errors import ModelError
@@ -28,6 +29,7 @@ from worker.settings.spec import Spec
 from worker.slots.assembly import slot_loop, with_adapter_fingerprints
 from worker.slots.encoder import EncoderLoop
 from worker.slots.loop import SlotLoop
+from worker.slots.media import MediaEncoder
 from worker.tokenizer.loop import TokenizerLoop
 
 log = logging.getLogger(__name__)
@@ -61,8 +63,13 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
     if not spec.settings.generates:
         whole = spec.placement.devices or spec.settings.n_ubatch
         n_tokens = engine.n_ubatch if whole else min(engine.n_ubatch, _CPU_BATCH_TOKENS)
-        encoder = EncoderLoop(link, engine, info, n_tokens, projector)
-        return encoder, Hello(status, fingerprint, info), None
+        timeout = spec.settings.worker_timeout
+        media = MediaEncoder(projector, RecentEncodings(), timeout) if projector else None
+        return (
+            EncoderLoop(link, engine, info, n_tokens, media),
+            Hello(status, fingerprint, info),
+            None,
+        )
     costs = engine.calibrate()
     log.debug("measured %s", costs)
     loop, kv = slot_loop(link, engine, info, spec, costs, projector)

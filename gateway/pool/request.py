@@ -134,7 +134,10 @@ class Request:
         return list(news.values())
 
     def discard(self) -> None:
-        """A slot remembers its last job, which must not keep a whole batch in memory."""
+        """A slot remembers its last job, which must not keep a whole batch in memory, or files."""
+        for job in self.jobs:
+            if isinstance(job.task, Completion | Embedding | Rerank) and job.task.media:
+                job.task = replace(job.task, media=())
         self.jobs, self._news = [], {}
 
     async def read(self) -> list[News]:

@@ -10,7 +10,7 @@ from tests.server import EXACT
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model, projector = seeing_model(folder := tmp_path_factory.mktemp("media"), "m-rope")
-    flags = "--workers", 2, "-np", 1, "-c", 1024, "--worker-timeout", 3, "--slot-save-path", folder
+    flags = "--workers", 2, "-np", 1, "-c", 1024, "--worker-timeout", 8, "--slot-save-path", folder
     with FaultyServer("-m", model, "-mm", projector, *flags, *EXACT) as server:
         yield server
 
@@ -41,8 +41,8 @@ def test_the_reply_goes_on_after_a_death(server, fault, position):
 def test_a_long_encoding_is_no_hang(server):
     server.wait_for_workers()
     restarts = [worker["restarts"] for worker in server.workers]
-    with server.fault("seconds-an-encoding", 5):
-        assert ask(server, 1)["timings"]["prompt_ms"] > 5000
+    with server.fault("seconds-an-encoding", 10):
+        assert ask(server, 1)["timings"]["prompt_ms"] > 10_000
     assert [worker["restarts"] for worker in server.workers] == restarts
 
 

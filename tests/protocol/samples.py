@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from protocol.costs import Costs
+from protocol.media import Media, ProjectorInfo, Span
 from protocol.messages import (
     Drain,
     Draining,
@@ -35,6 +36,7 @@ from protocol.results import (
     Failure,
     Final,
     GrammarChecked,
+    Inspected,
     Partial,
     Preempted,
     Progress,
@@ -56,6 +58,7 @@ from protocol.tasks import (
     Completion,
     Detokenize,
     Embedding,
+    Inspect,
     Rerank,
     Resume,
     SlotErase,
@@ -118,6 +121,7 @@ RELEASED = {
     "stranger": Stranger(),
     "refusal": Refusal("why"),
 }
+MEDIA = (Media(b"file", b"digest", (Span(0, 1, 2),)),)
 GROWN = {
     "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
     "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
@@ -131,6 +135,17 @@ GROWN = {
     "step-with-tiers": Step((Progress(1, 2, 3, 0.5, Tier.DISK, 4),), published=(5,)),
     "pulse-with-tiers": Pulse(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),)),
     "orders-to-erase": Orders((CacheErase(id=1, slot=2),)),
+    "hello-with-projector": Hello(
+        STATUS, "abc", replace(INFO, projector=ProjectorInfo("def", ("image",)))
+    ),
+    "orders-with-media": Orders(
+        (
+            Completion(tokens=TOKEN, params=PARAMS, media=MEDIA),
+            Embedding(tokens=TOKEN, media=MEDIA),
+            Inspect(id=2, data=b"file"),
+        )
+    ),
+    "step-with-an-inspection": Step((Inspected(2, "def", (TOKEN, 64)),)),
     "gather": Gather(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),

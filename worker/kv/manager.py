@@ -7,9 +7,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from protocol.costs import Costs
+from protocol.media import whole_spans
 from protocol.messages import TierUse
 from protocol.results import Tier
-from protocol.media import whole_spans
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.engine.plan import Chunk
 from worker.kv.checkpoints import Checkpoints

@@ -8,6 +8,7 @@ from protocol.model import ModelInfo
 from worker.engine.engine import Engine
 from worker.engine.native import EngineError
 from worker.engine.projector import Projector
+from worker.kv.encodings import SharedEncodings
 from worker.kv.files import SlotFolder, layout_of
 from worker.kv.manager import KvBudget, KvManager
 from worker.kv.shared import SharedTiers
@@ -34,14 +35,17 @@ def slot_loop(
     settings, vocabulary, placement = spec.settings, engine.vocabulary, spec.placement
     with suppress(ValueError):  # the first task with a schema will say why
         _ = vocabulary.guidance
-    adapters = [each.fingerprint for each in info.adapters]
-    kv = _kv_manager(engine, info, spec, costs, adapters)
-    folder = SlotFolder(kv, info, spec, adapters)
+    tiers = SharedTiers(spec, info.fingerprint)
+    kv = _kv_manager(engine, info, spec, costs, tiers)
+    folder = SlotFolder(kv, info, spec, [each.fingerprint for each in info.adapters])
     gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
     language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
     drafter = _drafter(spec, engine) if info.speculates else None
     shares_cores = placement.threads > 1 and not placement.devices
-    encoder = MediaEncoder(projector) if projector else None
+    encoder = None
+    if projector:
+        kept = SharedEncodings(tiers, projector.info.fingerprint)
+        encoder = MediaEncoder(projector, kept, settings.worker_timeout)
     return SlotLoop(
         link,
         engine,
@@ -61,12 +65,13 @@ def with_adapter_fingerprints(spec: Spec, info: ModelInfo) -> ModelInfo:
 
 
 def _kv_manager(
-    engine: Engine, info: ModelInfo, spec: Spec, costs: Costs, adapters: list[str]
+    engine: Engine, info: ModelInfo, spec: Spec, costs: Costs, tiers: SharedTiers
 ) -> KvManager:
     settings, sizes, can = spec.settings, spec.sizes, engine.capabilities
+    adapters = [each.fingerprint for each in info.adapters]
     rotations = (sizes.n_ctx_total if sizes.unified else sizes.n_ctx) * spec.long_rope
     identity = Identity(f"{info.fingerprint} {layout_of(spec, info)} {rotations}", adapters)
-    stored = StoredSequences(SharedTiers(spec, info.fingerprint), identity, can)
+    stored = StoredSequences(tiers, identity, can)
     budget = KvBudget(spec.host_bytes // 2, settings.cache_ram != 0, settings.n_checkpoints)
     return KvManager(engine.cache, can, costs, budget, stored)
 

@@ -21,6 +21,9 @@ class Background:
     def __len__(self) -> int:
         return len(self._work)
 
+    def __contains__(self, task: int) -> bool:
+        return task in self._work
+
     def start(self, task: int, work: Callable[[], T], then: Callable[[T], None]) -> None:
         future = self._threads.submit(work)
         self._work[task] = future, then

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from protocol.results import Cancelled, Embedded, Failure, Ranked, Result
 from protocol.tasks import Cancel, Embedding, Rerank, Task
 from worker.engine.engine import Engine
 from worker.engine.plan import Encoded, EncodedSpan
-from worker.engine.projector import Projector
 from worker.link import IDLE_SECONDS, GatewayLink
 from worker.scheduling.sequence import token_array
 from worker.slots.background import Background
@@ -33,11 +33,11 @@ class EncoderLoop:
         engine: Engine,
         info: ModelInfo,
         batch_tokens: int,
-        projector: Projector | None = None,
+        encoder: MediaEncoder | None = None,
     ) -> None:
         self._link, self._engine, self._info, self._batch_tokens = link, engine, info, batch_tokens
         self._waiting: dict[int, _Input] = {}
-        self._encoder = MediaEncoder(projector) if projector else None
+        self._encoder = encoder
         self._background = Background(1)
 
     def step(self) -> None:
@@ -51,7 +51,9 @@ class EncoderLoop:
                 for sequence, own in enumerate(batch)
                 for span, encoded in own.spans.items()
             )
-            outputs = self._engine.embed([own.tokens for own in batch], batch[0].task.scales, media)
+            inputs = [own.tokens for own in batch]
+            with self._encoder.turns.for_loop() if self._encoder else nullcontext():
+                outputs = self._engine.embed(inputs, batch[0].task.scales, media)
             results += [_result(own.task, out) for own, out in zip(batch, outputs, strict=True)]
         if results:
             n_tokens = sum(len(own.tokens) for own in batch)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from protocol.costs import Costs
@@ -50,6 +51,7 @@ class SlotLoop:
         self._background = Background(2 * self._can.n_slots + 2)
         self._roster = Roster(kv, folder, language, self._outbox, self._background, encoder)
         self._recent = Recent(settings.worker_timeout / 4, costs.step(1))
+        self._turn = encoder.turns.for_loop if encoder else nullcontext
         self._unspelled: list[Continuation] = []
         self._sequel: Flight | None = None  # launched before the last step's tokens were booked
         self._launches_ahead, self._busy_at = self._can.asynchronous, 0.0
@@ -116,8 +118,9 @@ class SlotLoop:
         if not self._can.asynchronous:
             self._outbox.send_before(decision.prefill_seconds or self._recent.stream_seconds)
         by_id = {own.sequence.id: own for own in self._roster.continuations.values()}
-        flight = Flight(decision, [by_id[chunk.sequence] for chunk in decision.plan.chunks])
-        self._engine.launch(decision.plan)
+        with self._turn():
+            flight = Flight(decision, [by_id[chunk.sequence] for chunk in decision.plan.chunks])
+            self._engine.launch(decision.plan)
         return self._commit(flight)
 
     def _commit(self, flight: Flight) -> Flight:

@@ -1,41 +1,53 @@
-"""Encode the media in prompts, beside the loop, and keep the results for the next prompt."""
+"""Encode the media in prompts, beside the loop."""
 
 import logging
-import threading
+import math
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from dataclasses import dataclass, field
 from functools import partial
 
 from protocol.media import Media, Span
+from worker.engine.native import EngineError
 from worker.engine.plan import Encoded
 from worker.engine.projector import Preprocessed, Projector
+from worker.kv.encodings import Encodings, SpanKey
 from worker.media.files import read_file
 from worker.scheduling.sequence import Phase, Sequence
 
 log = logging.getLogger(__name__)
 
 _MISCOUNTED = "this worker's projector counts a file's tokens differently"
-_KEPT_BYTES = 2**29
-_Key = tuple[str, bytes, int]  # a salt, a file's digest and a part
+_PATIENCE = 20  # times --worker-timeout, for one batch
+
+
+@dataclass(slots=True)
+class _FileWork:
+    media: Media
+    keys: dict[int, SpanKey]  # by part
+    done: dict[int, Encoded] = field(default_factory=dict)
+    preprocessed: Preprocessed | None = None
+
+    @property
+    def missing(self) -> list[int]:
+        return [part for part in self.keys if part not in self.done]
 
 
 class MediaEncoder:
     """One thread has the projector. Tasks take turns at it, a batch at a time."""
 
-    def __init__(self, projector: Projector) -> None:
-        self._projector = projector
-        self._thread = ThreadPoolExecutor(1)
-        self._kept = OrderedDict[_Key, Encoded]()  # least recently used first
-        self._n_bytes, self._lock = 0, threading.Lock()
+    def __init__(self, projector: Projector, kept: Encodings, worker_timeout: float) -> None:
+        self._projector, self._kept, self.turns = projector, kept, projector.turns
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._patience, self._busy_since = _PATIENCE * worker_timeout, math.inf
 
     def next_for(
         self, sequence: Sequence, media: Iterable[Media]
     ) -> Callable[[], dict[Span, Encoded]] | None:
         """Strike off the spans that are computed, and give the work that the next one needs.
 
-        A prompt holds the rows of only one file at a time.
+        So a prompt holds the rows of about one file at a time.
         """
         spans = sequence.spans
         for span in [span for span in spans if span.end <= sequence.n_computed]:
@@ -51,49 +63,40 @@ class MediaEncoder:
         self, media: Media, spans: Collection[Span], salt: str, wanted: Callable[[], bool]
     ) -> dict[Span, Encoded]:
         """These spans of one file. It stops early once they are no longer `wanted`."""
-        parts, started = [*dict.fromkeys(span.part for span in spans)], time.monotonic()
-        done: dict[int, Encoded] = {}
-        file: list[Preprocessed] = []  # once it is needed
-        n_new = 0
-        self._recall(salt, media, parts, done)
-        while len(done) < len(parts) and wanted():
-            n_new += self._thread.submit(self._turn, salt, media, parts, done, file).result()
-        if n_new:
-            seconds, name = time.monotonic() - started, media.digest.hex()[:12]
-            log.debug("encoded %d tokens of the file %s in %.2f s", n_new, name, seconds)
-        if any(len(done[s.part].rows) != s.n_cells for s in spans if s.part in done):
+        work = _FileWork(media, {s.part: SpanKey(salt, media.digest, s.part) for s in spans})
+        self._recall(work)
+        while work.missing and wanted():
+            turn = self._thread.submit(self._take_turn, work)
+            while futures.wait([turn], self._patience / _PATIENCE).not_done:
+                if time.monotonic() > self._busy_since + self._patience:
+                    raise EngineError(f"the projector has not answered for {self._patience:g} s")
+            turn.result()
+        done = {span: work.done[span.part] for span in spans if span.part in work.done}
+        if any(len(encoded.rows) != span.n_cells for span, encoded in done.items()):
             raise ValueError(_MISCOUNTED)
-        return {span: done[span.part] for span in spans if span.part in done}
+        return done
 
-    def _recall(self, salt: str, media: Media, parts: list[int], done: dict[int, Encoded]) -> None:
-        with self._lock:
-            for part in parts:
-                if encoded := self._kept.get(key := (salt, media.digest, part)):
-                    self._kept.move_to_end(key)
-                    done[part] = encoded
+    def _recall(self, work: _FileWork) -> None:
+        for part in work.missing:
+            if encoded := self._kept.get(work.keys[part]):
+                work.done[part] = encoded
 
-    def _turn(
-        self,
-        salt: str,
-        media: Media,
-        parts: list[int],
-        done: dict[int, Encoded],
-        file: list[Preprocessed],
-    ) -> int:
-        """Returns the cells that it encoded. Another task may have done some while this waited."""
-        self._recall(salt, media, parts, done)
-        if not (missing := [part for part in parts if part not in done]):
-            return 0
-        if not file:
-            modalities = self._projector.info.modalities
-            file.append(self._projector.preprocess(read_file(media.data, modalities)))
-        if max(missing) >= len(file[0].parts):
-            raise ValueError(_MISCOUNTED)
-        batch = self._projector.encode(file[0], missing)
-        with self._lock:
-            for part, encoded in zip(missing, batch, strict=False):
-                done[part] = self._kept[salt, media.digest, part] = encoded
-                self._n_bytes += encoded.rows.nbytes
-            while self._n_bytes > _KEPT_BYTES:
-                self._n_bytes -= self._kept.popitem(last=False)[1].rows.nbytes
-        return sum(len(encoded.rows) for encoded in batch)
+    def _take_turn(self, work: _FileWork) -> None:
+        self._recall(work)  # another task may have had the same file, while this one waited
+        if not (missing := work.missing):
+            return
+        self._busy_since = started = time.monotonic()
+        try:
+            if not work.preprocessed:
+                content = read_file(work.media.data, self._projector.info.modalities)
+                work.preprocessed = self._projector.preprocess(content)
+            if not 0 <= min(missing) <= max(missing) < len(work.preprocessed.parts):
+                raise ValueError(_MISCOUNTED)
+            batch = self._projector.encode(work.preprocessed, missing)
+        finally:
+            self._busy_since = math.inf
+        seconds = time.monotonic() - started
+        log.debug("encoded %d span(s) in %.3f s", len(batch), seconds)
+        for part, encoded in zip(missing, batch, strict=False):
+            work.done[part] = encoded
+            self._kept.put(work.keys[part], encoded, seconds / len(batch))

@@ -62,6 +62,8 @@ class Roster:
     def transfer(self, *, idle: bool) -> None:
         """Between the tiers. A task may have been waiting for that."""
         self._kv.transfer(idle=idle)
+        for continuation in self.continuations.values() if self._encoder else ():
+            self.supply(continuation)  # its load may be over
         if self._kv.has_news:
             self._outbox.add()
         if self._waiting and not self._kv.is_busy:
@@ -70,7 +72,11 @@ class Roster:
     def supply(self, continuation: Continuation) -> None:
         """Its prompt has moved on, and may need the next of its files encoded."""
         sequence, task = continuation.sequence, continuation.task
-        if self._encoder and (work := self._encoder.next_for(sequence, task.media)):
+        if not (self._encoder and sequence.spans and sequence.phase is Phase.PREFILL):
+            return
+        if (
+            work := self._encoder.next_for(sequence, task.media)
+        ) and task.id not in self._background:
             self._background.start(task.id, work, sequence.spans.update)
 
     def preempt_youngest(self) -> None:

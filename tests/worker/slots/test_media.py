@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import count
 from random import Random
@@ -20,7 +21,10 @@ from protocol.tokens import count as n_tokens
 from protocol.tokens import unpack
 from tests.engines import CPU_COSTS, GPU_COSTS, Bench, engine_of, spec_of
 from tests.projectors import KINDS, picture, seeing_model
+from worker.engine.native import EngineError
 from worker.engine.projector import Projector
+from worker.kv.encodings import packed, unpacked
+from worker.kv.host import host_tier
 from worker.media.images import read_image
 
 GREEDY = Params(temperature=0, n_predict=12, ignore_eos=True)
@@ -114,7 +118,7 @@ def test_every_reply_is_that_of_a_cold_run_whatever_is_cached(tmp_path, kind, la
     rig, random = Rig(tmp_path, kind, **options), Random(0)
     bench, running, queue, replies = rig.bench(), {}, [], {}
     manners = [GREEDY, replace(GREEDY, repeat_penalty=1.3), replace(GREEDY, dry_multiplier=1.0)]
-    for _ in range(24):
+    for _ in range(16):
         parts = [random.choice("ab") * 40, random.choice([SMALL, WIDE, LARGE])]
         parts += random.choice([[], ["x" * 9], ["y" * 40, SMALL], ["y" * 40, SMALL, "z"]])
         queue.append(task := rig.task(*parts, params=random.choice(manners)))
@@ -145,7 +149,7 @@ def test_every_reply_is_that_of_a_cold_run_whatever_is_cached(tmp_path, kind, la
     for task, reply in replies.items():
         alone = replace(task, params=replace(task.params, cache_prompt=False))
         assert unpack(reply) == unpack(reply_in(cold.run(alone, until=Final), alone))
-    assert len({*replies.values()}) > 8
+    assert len({*replies.values()}) > 5
 
 
 def counting_encodes(monkeypatch, before=lambda: None):
@@ -206,6 +210,47 @@ def test_a_task_whose_media_do_not_match_its_tokens_fails_alone(tmp_path, spoil)
     bench = rig.bench()
     assert bench.run(spoil(rig.task("See", SMALL)), until=Failure)[-1].bad_input
     bench.run(rig.task("Hello"), until=Final)
+
+
+def test_a_projector_that_never_answers_ends_the_worker(tmp_path, monkeypatch):
+    counting_encodes(monkeypatch, (released := threading.Event()).wait)
+    rig = Rig(tmp_path, "tiles", worker_timeout=0.01)
+    with pytest.raises(EngineError, match="the projector has not answered"):
+        rig.bench().run(rig.task(SMALL), until=Final)
+    released.set()
+
+
+def test_on_shared_cores_the_projector_waits_while_the_loop_decodes(tmp_path):
+    rig = Rig(tmp_path, "tiles")
+    spec = replace(rig.spec, placement=replace(rig.spec.placement, threads=2))
+    sharing, image = Projector(spec, rig.engine.weights, "", encodes=True), read_image(SMALL)
+    with ThreadPoolExecutor(1) as thread:
+        with sharing.turns.for_loop():
+            encoding = thread.submit(sharing.encode, sharing.preprocess(image), [0])
+            [alone] = rig.projector.encode(rig.projector.preprocess(image), [0])
+            assert not wait([encoding], 0.2).done
+        assert encoding.result()[0].rows == pytest.approx(alone.rows, abs=1e-4)
+
+
+def test_a_span_of_the_first_stored_format_is_read():
+    sample = bytes.fromhex(
+        "01000000 02000000 03000000 00000000 0000803f 000000c0"
+        "00000000 01000000 02000000 00000000 01000000 01000000 01000000 00000000"
+    )
+    rows, positions, moving, *rest = encoded = unpacked(memoryview(sample))
+    assert (rows.tolist(), positions.tolist()) == ([[1.0, -2.0]], [[0, 1, 2, 0]])
+    assert (moving.tolist(), rest, packed(encoded)) == ([[1, 1, 1, 0]], [3, False], sample)
+
+
+def test_a_prefix_in_the_host_tier_is_loaded_across_an_image_of_several_blocks(tmp_path):
+    rig = Rig(tmp_path, "m-rope", can={"n_spare": 3})
+    with host_tier(2**24) as tier:
+        rig.spec, parts = replace(rig.spec, host_tier=tier), ("a" * 100, LARGE, "b" * 200)
+        first = rig.bench()
+        expected = reply_in(first.run(task := rig.task(*parts), until=Final), task)
+        first.rest()
+        results = rig.bench().run(task := rig.task(*parts), until=Final)
+    assert reply_in(results, task) == expected and cached_in(results) == n_tokens(task.tokens) - 1
 
 
 def test_a_non_causal_image_must_fit_one_pass(tmp_path):

@@ -1,0 +1,94 @@
+"""Where encoded spans are kept, apart from whatever text stood before them.
+
+In the shared tiers, a span is these little-endian values, and its name holds the format's version:
+
+    cells, width of a row, positions, 1 if causal: int32 | rows: float32 | positions, moving: int32
+"""
+
+import struct
+import threading
+from collections import OrderedDict
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from worker.engine.plan import Encoded
+from worker.kv.names import Entry, name_of, root_of
+from worker.kv.shared import SharedTiers
+
+VERSION = 1
+_HEAD = struct.Struct("<4i")
+_ONE_TOKEN = bytes(4)  # an entry with none is a checkpoint
+_RECENT_BYTES = 2**28
+
+
+class SpanKey(NamedTuple):
+    salt: str
+    digest: bytes  # of the file
+    part: int
+
+
+class Encodings(Protocol):
+    """Any thread may use it."""
+
+    def get(self, key: SpanKey) -> Encoded | None: ...
+
+    def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
+        """`seconds` is what encoding it took. On return, `get` finds it unless there is no room."""
+
+
+class SharedEncodings:
+    """For all of a host's workers, within the budgets of the host and disk tiers."""
+
+    def __init__(self, tiers: SharedTiers, projector: str) -> None:
+        self._tiers, self._projector = tiers, projector
+
+    def get(self, key: SpanKey) -> Encoded | None:
+        entry = self._entry(key)
+        stored = self._tiers.find([entry]).get(entry.name)
+        if not (stored and (data := self._tiers.read(stored).result())):
+            return None
+        self._tiers.renew(entry)
+        return unpacked(data)
+
+    def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
+        self._tiers.write(self._entry(key), memoryview(packed(encoded)), seconds)
+        self._tiers.published().result()
+
+    def _entry(self, key: SpanKey) -> Entry:
+        span = f"span {VERSION} {self._projector} {key.digest.hex()} {key.part}"
+        root = root_of(span, [], key.salt)
+        return Entry(name_of(root, _ONE_TOKEN), root, 0, _ONE_TOKEN)
+
+
+class RecentEncodings:
+    """In the RAM of a worker that embeds, and so has no tiers."""
+
+    def __init__(self) -> None:
+        self._kept = OrderedDict[SpanKey, Encoded]()  # least recently used first
+        self._lock = threading.Lock()
+
+    def get(self, key: SpanKey) -> Encoded | None:
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+            return self._kept.get(key)
+
+    def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
+        with self._lock:
+            self._kept[key] = encoded
+            n_bytes = sum(each.rows.nbytes for each in self._kept.values())
+            while n_bytes > _RECENT_BYTES:
+                n_bytes -= self._kept.popitem(last=False)[1].rows.nbytes
+
+
+def packed(encoded: Encoded) -> bytes:
+    head = _HEAD.pack(*encoded.rows.shape, encoded.n_positions, encoded.causal)
+    return b"".join([head, encoded.rows.data, encoded.positions.data, encoded.moving.data])
+
+
+def unpacked(data: memoryview) -> Encoded:
+    n, width, n_positions, causal = _HEAD.unpack_from(data)
+    rows = np.frombuffer(data, "<f4", n * width, _HEAD.size).reshape(n, width)
+    positions, moving = np.frombuffer(data, "<i4", -1, _HEAD.size + rows.nbytes).reshape(2, n, 4)
+    return Encoded(rows, positions, moving, n_positions, bool(causal))
