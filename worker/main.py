@@ -49,9 +49,7 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
     check_unchanged(spec)
     fingerprint = fingerprint_of(spec, spec.path)
     if status.worker == TOKENIZER:
-        # A projector reads the model's sizes, which a vocabulary alone does not have.
-        source = spec.path, spec.parts(spec.path), spec.settings.metadata_overrides
-        weights = Weights(*source, spec, hollow=True) if spec.projector_path else Weights(*source)
+        weights = _tokenizers_weights(spec)
         projector = _projector(spec, weights, encodes=False)
         tokenizer = TokenizerLoop(link, Vocabulary(weights), projector)
         return tokenizer, Hello(status, fingerprint, None), None
@@ -74,6 +72,15 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
     log.debug("measured %s", costs)
     loop, kv = slot_loop(link, engine, info, spec, costs, projector)
     return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv
+
+
+def _tokenizers_weights(spec: Spec) -> Weights:
+    """A projector reads the model's sizes, which a vocabulary alone does not have."""
+    source = spec.path, spec.parts(spec.path), spec.settings.metadata_overrides
+    if not spec.projector_path:
+        return Weights(*source)
+    settings = replace(spec.settings, tensor_overrides=())  # it sees none of their devices
+    return Weights(*source, replace(spec, settings=settings), hollow=True)
 
 
 def _projector(spec: Spec, weights: Weights, *, encodes: bool) -> Projector | None:

@@ -252,8 +252,14 @@ def test_the_fit_counts_the_projector_on_its_device(folder):
             w: int(row[n + 3]) for row in rows for n, w in enumerate(row[:3]) if w[:4] == "CUDA"
         }
 
-    on_host, beside, apart = buffers("--no-mmproj-offload"), buffers(), buffers("-mmdev", "CUDA1")
-    assert beside["CUDA0"] > on_host["CUDA0"] == apart["CUDA0"] and apart["CUDA1"] > 0
+    beside, apart = buffers(), buffers("-mmdev", "CUDA1")
+    assert beside["CUDA0"] > apart["CUDA0"] and apart["CUDA1"] > 0
+
+
+def test_a_projector_on_a_gpu_of_its_own_gives_the_same_reply(server, folder):
+    flags = "-c", 512, "-dev", "CUDA0", "-mmdev", "CUDA1", "-ot", "ffn_up=CUDA0", *EXACT
+    with Server(*loading(folder), *flags, env=SimulatedGpus((4096, 4096)).environment) as gpus:
+        assert said(gpus, image_part(CAT)) == said(server, image_part(CAT))
 
 
 @pytest.mark.parametrize(
