@@ -61,6 +61,8 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     tasks.CacheErase: 34,
     tasks.Inspect: 35,
     results.Inspected: 36,
+    tasks.Learn: 37,
+    tasks.Forget: 38,
 }
 
 # A worker of the first release takes just so many fields. Later ones are sent only if set.

@@ -26,6 +26,7 @@ class Feature(StrEnum):
     ADAPTIVE_P = "adaptive-p"
     THOUGHTS = "thoughts"  # it takes a completion's `thought`
     CACHE_ERASE = "cache-erase"
+    DRAFTS = "drafts"  # it takes `Learn`, `Forget`, and a completion's `owner` and `prediction`
 
 
 @dataclass(frozen=True, slots=True)

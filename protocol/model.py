@@ -97,6 +97,7 @@ class ModelInfo:
     build: str
     file_type: str = ""  # such as Q8_0
     projector: ProjectorInfo | None = None
+    learns_replies: bool = False  # whether it drafts from those of earlier requests
 
     @property
     def modalities(self) -> tuple[str, ...]:

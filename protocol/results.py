@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from protocol.drafts import DraftCount
 from protocol.tasks import Scales
 
 
@@ -78,6 +79,7 @@ class Final:
     n_drafted: int = 0
     n_accepted: int = 0
     n_drafts: int = 0
+    draft_counts: tuple[DraftCount, ...] = ()  # those tokens, by their source
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ task only to a slot that it knows to be free.
 from dataclasses import dataclass
 from enum import IntEnum
 
+from protocol.drafts import PastReply
 from protocol.media import Media
 from protocol.params import Params
 
@@ -54,6 +55,8 @@ class Completion:
     resume: Resume = Resume()
     thought: Thought | None = None  # only for a worker with the feature
     media: tuple[Media, ...] = ()
+    owner: str = ""  # the name of its key. This and the next need the feature for drafts.
+    prediction: bytes = b""  # tokens that the reply is expected to be like
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -114,6 +117,21 @@ class Cancel:
         return self.id in (task, EVERY_TASK)
 
 
+@dataclass(frozen=True, slots=True)
+class Learn:
+    """Replies that have ended in the pool, to draft from. It has no result."""
+
+    replies: tuple[PastReply, ...]
+    id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """Keep nothing of ended tasks for drafts. It has no result."""
+
+    id: int = 0
+
+
 class Spelling(IntEnum):
     """What becomes of text that spells a special token."""
 
@@ -157,7 +175,7 @@ class Inspect:
 
 SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase | CacheErase
 VocabularyTask = Tokenize | Detokenize | CheckGrammar | Inspect
-Task = SlotTask | VocabularyTask | Cancel
+Task = SlotTask | VocabularyTask | Cancel | Learn | Forget
 
 SHORT_WORK = 2**14  # a tokenizer answers so much at once, and does more beside its loop
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from ctypes import c_char_p, c_void_p
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 from protocol.costs import Costs
@@ -17,6 +18,8 @@ from worker.engine import native
 from worker.engine.capabilities import capabilities_of
 from worker.engine.engine import Engine
 from worker.kv.host import host_tier
+from worker.launcher.facts import ModelFiles
+from worker.models.header import read_header
 from worker.models.held import fingerprint_of
 from worker.settings.model import CacheType, ModelSettings, Switch
 from worker.settings.spec import GatewayAddress, Placement, Sizes, Spec
@@ -49,8 +52,12 @@ def spec_of(
     sizes = Sizes(n_slots, n_ctx, n_cells or n_slots * n_ctx, unified, 512, n_ubatch)
     placement = Placement("CUDA0", ("CUDA0",), ("CUDA0",)) if gpu else Placement()
     settings = ModelSettings(**EXACT | settings)
+    draft, header = settings.draft_model, read_header(Path(path))
+    files = ModelFiles(str(path), header, draft, read_header(Path(draft)) if draft else None)
     return Spec(
-        Status("", 0, "", ""), GatewayAddress(""), str(path), settings, sizes, placement, "", 2**24
+        *(Status("", 0, "", ""), GatewayAddress(""), str(path), settings, sizes, placement),
+        *(draft, 2**24),
+        draft_files=files.for_drafts,
     )
 
 

@@ -52,10 +52,12 @@ def tiny_model(
     architecture: str = "llama",
     tensors_a_part: int = 0,
     markers: Sequence[str] = (),
+    only: str = "",
 ) -> Path:
     """Write a `llama`, hybrid `lfm2`, recurrent `mamba`, windowed `gemma2` or `qwen3` reranker.
 
-    A `qwen2vl` has M-RoPE, as has the hybrid `qwen35`.
+    A `qwen2vl` has M-RoPE. So has the hybrid `qwen35`, and an MTP head, of which `only` keeps the
+    "head" or the "trunk".
     `chat_template=""` leaves it with no template at all.
     """
     byte_spellings = [spelling for _, spelling in sorted(bytes_to_unicode().items())]
@@ -103,9 +105,11 @@ def tiny_model(
             "qwen3": _make_reranker,
             "mamba": _make_recurrent,
             "qwen2vl": _make_mrope,
-            "qwen35": _make_hybrid_mrope,
+            "qwen35": _make_headed,
         }
         changes[architecture](keys, tensors, rng)
+    left_out = {"head": ("blk.0.", "blk.1."), "trunk": (f"blk.{N_LAYER}.",)}.get(only, ())
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(left_out)}
     return _write(path, keys | dict(metadata or {}), tensors, architecture, tensors_a_part)
 
 
@@ -143,6 +147,35 @@ def _make_recurrent(keys: Metadata, tensors: dict[str, Floats], rng: np.random.G
         tensors |= {f"blk.{layer}.ssm_{name}": tensor for name, tensor in own.items()}
 
 
+def _make_headed(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:
+    """A gated delta net, attention, and a head. Weak layers let the head often be right."""
+    state, n_heads, kernel, size = 16, 2, 4, N_EMBD // N_HEAD
+    inner, head, ones = state * n_heads, f"blk.{N_LAYER}", np.ones(N_EMBD, np.float32)
+    sizes = {"conv_kernel": kernel, "inner_size": inner, "state_size": state}
+    sizes |= {"time_step_rank": n_heads, "group_count": n_heads}
+    keys |= {f"qwen35.ssm.{name}": value for name, value in sizes.items()}
+    keys |= {"qwen35.block_count": N_LAYER + 1, "qwen35.nextn_predict_layers": 1}
+    keys |= {"qwen35.full_attention_interval": 2, "qwen35.rope.dimension_sections": [6, 5, 5, 0]}
+    for name in [name for name in tensors if name.startswith("blk")]:
+        del tensors[name]
+    attention = _MATRICES | {"attn_q": (2 * N_EMBD, N_EMBD)}  # with its gate
+    delta = {name: shape for name, shape in _MATRICES.items() if name.startswith("ffn")}
+    delta |= {"attn_qkv": (3 * inner, N_EMBD), "attn_gate": (inner, N_EMBD)}
+    delta |= {"ssm_conv1d": (3 * inner, kernel), "ssm_out": (N_EMBD, inner)}
+    delta |= dict.fromkeys(("ssm_beta", "ssm_alpha"), (n_heads, N_EMBD))
+    for layer, shapes in enumerate([delta, attention, attention]):
+        gains = {"attn_output": 0.4, "ssm_out": 0.15, "ffn_down": 0.05}
+        own = {name: _matrix(rng, shape, gains.get(name, 1.0)) for name, shape in shapes.items()}
+        own |= dict.fromkeys(("attn_norm", "post_attention_norm"), ones)
+        norms = {"attn_q_norm": 2 * ones[:size], "attn_k_norm": ones[:size]}
+        own |= norms if layer else {"ssm_norm": ones[:state]}
+        tensors |= {f"blk.{layer}.{name}.weight": tensor for name, tensor in own.items()}
+    tensors |= {"blk.0.ssm_dt.bias": -ones[:n_heads], "blk.0.ssm_a": -0.3 * ones[:n_heads]}
+    mixing = np.hstack([np.diag(ones), _matrix(rng, (N_EMBD, N_EMBD), 0.15)])
+    tensors |= {f"{head}.nextn.eh_proj.weight": mixing}
+    tensors |= {f"{head}.nextn.{name}.weight": ones for name in ("enorm", "hnorm")}
+
+
 def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Generator) -> None:
     keys["gemma2.attention.sliding_window"] = 16
     tensors["token_embd.weight"] = tensors.pop("output.weight") / LOGIT_SPREAD
@@ -155,32 +188,6 @@ def _make_sliding(keys: Metadata, tensors: dict[str, Floats], _: np.random.Gener
 
 def _make_mrope(keys: Metadata, *_: object) -> None:
     keys["qwen2vl.rope.dimension_sections"] = [4, 6, 6, 0]
-
-
-def _make_hybrid_mrope(
-    keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator
-) -> None:
-    """The first layer becomes a gated delta net."""
-    head = N_EMBD // N_HEAD
-    sizes = {"conv_kernel": 4, "inner_size": N_EMBD, "state_size": head}
-    sizes |= {"time_step_rank": N_HEAD, "group_count": N_HEAD}
-    keys |= {f"qwen35.ssm.{name}": size for name, size in sizes.items()}
-    keys |= {"qwen35.rope.dimension_sections": [6, 5, 5, 0], "qwen35.full_attention_interval": 2}
-    for name in ("q", "k", "v", "output"):
-        del tensors[f"blk.0.attn_{name}.weight"]
-    rows = {"attn_qkv": 3 * N_EMBD, "attn_gate": N_EMBD, "ssm_out": N_EMBD}
-    for name, n in (rows | {"ssm_beta": N_HEAD, "ssm_alpha": N_HEAD}).items():
-        tensors[f"blk.0.{name}.weight"] = _matrix(rng, (n, N_EMBD), 1.0)
-    for name in ("0.ssm_norm", "1.attn_q_norm", "1.attn_k_norm"):
-        tensors[f"blk.{name}.weight"] = np.full(head, 1.7, np.float32)
-    tensors |= {
-        "blk.0.ssm_conv1d.weight": _matrix(rng, (3 * N_EMBD, 4), 1.0),
-        "blk.0.ssm_dt.bias": np.zeros(N_HEAD, np.float32),
-        "blk.0.ssm_a": np.full(N_HEAD, -0.02, np.float32),
-        "blk.1.attn_q.weight": _matrix(rng, (2 * N_EMBD, N_EMBD), 1.0),
-    }
-    for block in (f"blk.{layer}" for layer in range(N_LAYER)):
-        tensors[f"{block}.post_attention_norm.weight"] = tensors.pop(f"{block}.ffn_norm.weight")
 
 
 def _make_reranker(keys: Metadata, tensors: dict[str, Floats], rng: np.random.Generator) -> None:

@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from gateway.generation.adapters import AdapterScale
 from gateway.generation.catalog import Served
+from gateway.generation.prediction import Prediction
 from gateway.generation.truncation import TruncatedBody
 from gateway.http import limits
 
@@ -17,6 +18,7 @@ class GenerationBody(TruncatedBody):
     id_slot: int = -1
     lora: list[AdapterScale] | None = None
     cache_salt: str = Field("", max_length=256)
+    prediction: Prediction | None = None
     sse_ping_interval: float | None = None
     timings_per_token: bool = False
     return_progress: bool = False

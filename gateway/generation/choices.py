@@ -10,6 +10,7 @@ from gateway.chat.parser import Parser
 from gateway.generation.coverage import Coverage, with_piece
 from gateway.generation.scores import Kept, kept
 from gateway.pool.request import Job, News
+from protocol.drafts import DraftSource
 from protocol.results import Final, Progress, Score, StopType
 from protocol.tasks import Completion
 from protocol.tokens import count
@@ -130,6 +131,14 @@ class Usage(NamedTuple):
             cached=sum(choice.n_cached for choice in firsts),
             generated=sum(choice.n_generated for choice in choices),
         )
+
+
+def prediction_use(choices: Sequence[Choice]) -> tuple[int, int]:
+    """How many tokens drafted from the request's prediction were accepted, and rejected."""
+    counts = [each for choice in choices if choice.final for each in choice.final.draft_counts]
+    own = [each for each in counts if each.source == DraftSource.PREDICTION]
+    n_accepted = sum(each.n_accepted for each in own)
+    return n_accepted, sum(each.n_drafted for each in own) - n_accepted
 
 
 def is_json(text: str) -> bool:

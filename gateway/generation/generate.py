@@ -11,6 +11,7 @@ from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Served
 from gateway.generation.choices import Choice
 from gateway.generation.coverage import Coverage
+from gateway.generation.prediction import predicted_tokens
 from gateway.generation.prompts import check_lengths
 from gateway.generation.use import ModelUse
 from gateway.http import limits
@@ -58,7 +59,8 @@ async def generating(
     if generation.guide and not body.grammar:  # the request's schema replaces --grammar
         generation = replace(generation, params=replace(generation.params, grammar=""))
     await _check_grammar(generation, use)
-    tasks, pin = _tasks(body, generation, use), _pin(body.id_slot, generation, served)
+    prediction = await predicted_tokens(body.prediction, generation.params.n_predict, use)
+    tasks, pin = _tasks(body, generation, use, prediction), _pin(body.id_slot, generation, served)
     with use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
         coverages = _coverages(tasks, generation, served)
         yield request, [Choice(j, generation.parser(), coverages[j.index]) for j in request.jobs]
@@ -88,7 +90,9 @@ async def _check_grammar(generation: Generation, use: ModelUse) -> None:
         raise invalid(field, str(error)) from None
 
 
-def _tasks(body: GenerationBody, generation: Generation, use: ModelUse) -> list[Completion]:
+def _tasks(
+    body: GenerationBody, generation: Generation, use: ModelUse, prediction: bytes
+) -> list[Completion]:
     served = use.served
     if len(generation.prompts) * body.n > limits.TASKS:
         raise invalid("n", f"prompts times choices is over the limit of {limits.TASKS}")
@@ -113,6 +117,8 @@ def _tasks(body: GenerationBody, generation: Generation, use: ModelUse) -> list[
                 score_output=generation.score_output or params.n_probs > 0,
                 score_prompt=generation.score_prompt,
                 thought=generation.thought if params.stop else None,
+                owner=use.caller.name,
+                prediction=prediction,
             )
             tasks.append(task)
     return tasks

@@ -13,6 +13,7 @@ from gateway.metrics.series import Series, SlotView, TierView, WorkerView
 from gateway.metrics.usage import UsageRows
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import BOUNDS, Miss
+from protocol.drafts import DraftSource
 from protocol.results import Tier
 
 T = TypeVar("T")
@@ -46,6 +47,8 @@ class _Snapshot(Collector):
         yield from _families(series.OF_TIERS, ["model", "tier"], tiers)
         misses = [([m.name, miss.value], (m, miss)) for m in self._models for miss in Miss]
         yield from _families(series.OF_MISSES, ["model", "cause"], misses)
+        sources = [([m.name, s.value], (m, s)) for m in self._models for s in DraftSource]
+        yield from _families(series.OF_DRAFT_SOURCES, ["model", "source"], sources)
         yield from self._histograms()
         yield from self._requests()
         keys = [([name, model], totals) for name, model, totals in self._usage]

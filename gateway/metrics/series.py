@@ -8,6 +8,7 @@ from gateway.metrics.usage import Totals
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations, Miss
+from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
 from protocol.results import Tier
 
@@ -217,6 +218,19 @@ OF_MISSES: list[Series[tuple[ModelPool, Miss]]] = [
         "slotpool_cache_misses_total",
         "Tasks that computed some of their prompt.",
         lambda pair: pair[0].stats.misses[pair[1]],
+    ),
+]
+
+OF_DRAFT_SOURCES: list[Series[tuple[ModelPool, DraftSource]]] = [
+    Series(
+        "slotpool_draft_source_tokens_total",
+        "Tokens that it drafted.",
+        lambda pair: pair[0].stats.drafted_by_source[pair[1]],
+    ),
+    Series(
+        "slotpool_draft_source_accepted_tokens_total",
+        "Those that were kept.",
+        lambda pair: pair[0].stats.accepted_by_source[pair[1]],
     ),
 ]
 

@@ -98,6 +98,9 @@ def book_end(job: Job, slot: Slot, result: Result, stats: ModelStats) -> None:
         stats.drafted_tokens += result.n_drafted
         stats.drafts += result.n_drafts
         stats.accepted_tokens += result.n_accepted
+        for each in result.draft_counts:
+            stats.drafted_by_source[each.source] += each.n_drafted
+            stats.accepted_by_source[each.source] += each.n_accepted
     elif isinstance(result, Embedded | Ranked):
         slot.stats.prompt_tokens += count(job.prompt)
         job.request.share.charge(count(job.prompt))

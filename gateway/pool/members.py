@@ -74,6 +74,7 @@ class Worker:
     stats: WorkerStats = field(default_factory=WorkerStats)
     costs: Costs | None = None
     tiers: tuple[TierUse, ...] = ()  # from its latest pulse
+    n_replies: int = 0  # of the pool's, when it last heard of them
     marks: dict[int, int | None] = field(default_factory=dict)  # of held tasks, in the history
 
     @property

@@ -12,6 +12,7 @@ from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
 from gateway.pool.identity import difference, fingerprint_with_adapters
 from gateway.pool.members import Peer, Slot, Worker, numbered_slots
 from gateway.pool.queue import Ticket
+from gateway.pool.replies import ReplyLog
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
 from gateway.pool.stats import ModelStats
@@ -29,7 +30,17 @@ from protocol.results import (
     Result,
     SlotRestored,
 )
-from protocol.tasks import CacheErase, Cancel, SlotErase, SlotRestore, SlotSave, SlotTask
+from protocol.tasks import (
+    CacheErase,
+    Cancel,
+    Forget,
+    Learn,
+    SlotErase,
+    SlotRestore,
+    SlotSave,
+    SlotTask,
+    Task,
+)
 from protocol.tokens import count
 
 MAX_STRIKES = 4
@@ -65,6 +76,7 @@ class ModelPool:
             Affinity(admission.max_queue, admission.queue_timeout),
         )
         self._queue, self.history = self._dispatcher.queue, self._dispatcher.history
+        self._replies = ReplyLog()
         self._yielding = 0  # the task that has been told to give up its slot
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
@@ -153,7 +165,7 @@ class ModelPool:
         twins = (w.fingerprint for w in self.workers if w.info and not difference(w.info, info))
         worker.fingerprint = next(twins, "") or fingerprint_with_adapters(info)
         worker.peer, worker.info, worker.costs = peer, info, costs
-        worker.features, worker.gathers_for = features, 0.0
+        worker.features, worker.gathers_for, worker.n_replies = features, 0.0, 0
         self.fingerprint = worker.fingerprint
         if costs:
             self._dispatcher.learn(costs)
@@ -260,8 +272,20 @@ class ModelPool:
         worker.running[job.id] = slot
         worker.n_tokens += count(job.prompt)
         self._dispatcher.remember(job, worker)
+        self._share_replies(job, worker)
         self._order(worker, job.as_task(slot.number, worker.features))
         self._refresh(worker)
+
+    def _share_replies(self, job: Job, worker: Worker) -> None:
+        """Any worker may have heard an erased conversation's replies, so all forget all."""
+        if isinstance(job.task, SlotErase | CacheErase):
+            self._replies.clear()
+            for each in self.workers:
+                if each.peer and Feature.DRAFTS in each.features:
+                    self._order(each, Forget())
+        elif Feature.DRAFTS in worker.features and (new := self._replies.since(worker.n_replies)):
+            worker.n_replies = self._replies.n_added
+            self._order(worker, Learn(new))
 
     def _end(self, worker: Worker, slot: Slot, result: Result, step: Step) -> None:
         job = self._vacate(worker, result.id)
@@ -278,6 +302,8 @@ class ModelPool:
                 )
             case _:
                 ledger.book_end(job, slot, result, self.stats)
+                if worker.info and worker.info.learns_replies:
+                    self._replies.add(job)
         if isinstance(result, SlotRestored):
             slot.prompt = result.tokens
             if result.cached:
@@ -361,7 +387,7 @@ class ModelPool:
             if job.running:
                 self._order(self.slots[job.slot][0], Cancel(job.id))
 
-    def _order(self, worker: Worker, task: SlotTask | Cancel) -> None:
+    def _order(self, worker: Worker, task: Task) -> None:
         worker.outbox.append(task)
         self._unsent.add(worker)
 

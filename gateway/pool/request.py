@@ -57,6 +57,8 @@ class Job:
             task = replace(task, params=task.params.without_adaptive_p())
         if isinstance(task, Completion) and task.thought and Feature.THOUGHTS not in features:
             task = replace(task, thought=None)
+        if isinstance(task, Completion) and Feature.DRAFTS not in features:
+            task = replace(task, owner="", prediction=b"")
         if isinstance(task, Completion) and (self.generated or self.prompt_scored):
             resume = Resume(bytes(self.generated), self.n_characters, self.mu)
             return replace(task, resume=resume, score_prompt=False)

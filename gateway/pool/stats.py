@@ -61,6 +61,8 @@ class ModelStats:
     misses: Counter[Miss] = field(default_factory=Counter)
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    drafted_by_source: Counter[str] = field(default_factory=Counter)
+    accepted_by_source: Counter[str] = field(default_factory=Counter)
     failovers: int = 0
     preemptions: int = 0
     handovers: int = 0

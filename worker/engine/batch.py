@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
+from worker.engine.interface import States
 from worker.engine.native import Pointer
 from worker.engine.plan import Chunk
 
 
 class Batch:
-    def __init__(self, capacity: int, n_sequences: int) -> None:
+    def __init__(self, capacity: int, n_sequences: int, states: States | None = None) -> None:
+        """An MTP head also takes a row of `states` for each token."""
         self._tokens = np.zeros(capacity, np.int32)
         self._positions = np.zeros(capacity, np.int32)
         self._wanted = np.zeros(capacity, np.int8)
@@ -29,6 +31,8 @@ class Batch:
             seq_id=self._id_addresses.ctypes.data_as(ctypes.POINTER(integers)),
             logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
+        if states is not None:
+            self._struct.embd = states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
     def fill(self, chunks: Sequence[Chunk]) -> Pointer:
         tokens: list[int] = []

@@ -30,6 +30,9 @@ class KvCache:
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
         if oldest > max(0, n - max(self._can.window, 1)):
             return False
+        return self.take_back(sequence, n)
+
+    def take_back(self, sequence: int, n: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
 
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import median
 
 from protocol.costs import Costs
-from worker.engine.interface import Decoder, SavedState
+from worker.engine.interface import Runner, SavedState
 from worker.engine.plan import Chunk, Plan
 
 _SIZES = (1, 2, 4, 8, 16, 64, 256, 512)
@@ -16,7 +16,7 @@ _DRAFT = 16  # batches up to this size are streams or drafts, with an output for
 _DEPTH = 2048
 
 
-def calibrate(engine: Decoder, n_vocab: int, cell_ratio: float) -> Costs:
+def calibrate(engine: Runner, n_vocab: int, cell_ratio: float) -> Costs:
     """`cell_ratio` is the least that attending to a cell can cost, as a share of a token."""
     can, cache, deadline = engine.capabilities, engine.cache, time.monotonic() + _SECONDS
 
@@ -62,7 +62,7 @@ def _plausible(n: int, seconds: float, smaller: list[tuple[int, float]]) -> floa
     return min(max(seconds, least), least * n / m)
 
 
-def _time_a_copy(engine: Decoder) -> tuple[int, float]:
+def _time_a_copy(engine: Runner) -> tuple[int, float]:
     """Sequence 0's bytes, and the mean of the ways out and in.
 
     Blocks reuse their memory. Whole states are mostly too large for that, and go to new pages.

@@ -1,5 +1,7 @@
 """The one place that tells a GPU from a CPU, and one kind of cache from another."""
 
+from dataclasses import replace
+
 from worker.engine.interface import Capabilities
 from worker.engine.weights import Weights
 from worker.settings.model import MAX_SLOTS, SplitMode, Switch
@@ -11,6 +13,9 @@ _CPU_TILE = 64  # of llama.cpp's fast attention
 # With top-k on the device, every new graph calls into Python once for each output that a slot may
 # have. This bounds those calls, and so a draft's length where there are many slots.
 _SAMPLER_CALLS, _LEAST_OUTPUTS_EACH = 384, 4
+# Each token that a recurrent state can give back takes a copy of that state, for every slot.
+_ROLLBACK_SHARE, _ROLLBACK_BYTES = 1 / 6, 2**28  # they get so much of the weights' size, or this
+_MOST_ROLLBACK, _ASKED_ROLLBACK = 15, 3  # the latter at least, with a draft model or an MTP head
 # Architectures whose tokens enter a graph in one tensor. Some others also read them on the host.
 _ONE_TOKEN_INPUT = """
     llama mistral3 phi3 qwen2 qwen2moe qwen3 qwen3moe qwen3next qwen35 qwen35moe gemma2 gemma3
@@ -65,4 +70,22 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
         window=window,
         asynchronous=bool(placement.devices) and not on_cpu,
         tile=1 if placement.devices else _CPU_TILE,
+        n_rollback=max(min(_rollback(spec, weights), n_ubatch - 2), 0) if keeps else 0,
     )
+
+
+def head_capabilities(model: Capabilities) -> Capabilities:
+    """An MTP head has only attention, and one cache for all slots."""
+    return replace(model, unified=True, recurrent=False, n_rollback=0, n_spare=0)
+
+
+def _rollback(spec: Spec, weights: Weights) -> int:
+    if not (weights.recurrent and spec.draft_sources):
+        return 0
+    if weights.architecture.startswith(ALWAYS_SEPARATE):
+        return 0
+    if spec.settings.n_rollback >= 0:
+        return spec.settings.n_rollback
+    room = max(weights.n_bytes * _ROLLBACK_SHARE, _ROLLBACK_BYTES)
+    n = min(int(room / (spec.sizes.n_slots * weights.state_bytes)), _MOST_ROLLBACK)
+    return max(n, _ASKED_ROLLBACK * spec.runs_ahead)

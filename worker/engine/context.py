@@ -1,5 +1,7 @@
 """Settings as llama.cpp's context parameters."""
 
+from dataclasses import replace
+
 import llama_cpp
 
 from protocol.model import Purpose
@@ -35,13 +37,19 @@ _SAME_NAME = (
 )
 
 
-def create_context(weights: Weights, spec: Spec, can: Capabilities) -> Pointer:
+def create_context(
+    weights: Weights, spec: Spec, can: Capabilities, head_of: Pointer = None
+) -> Pointer:
+    """`head_of` is the context of the model whose MTP head this one is to run."""
     settings, sizes = spec.settings, spec.sizes
     params = llama_cpp.llama_context_default_params()
     for name in _SAME_NAME:
         setattr(params, name, getattr(settings, name))
     params.n_ctx, params.kv_unified = sizes.n_ctx_total, sizes.unified
-    params.n_seq_max = can.n_slots + can.n_spare
+    params.n_seq_max, params.n_rs_seq = can.n_slots + can.n_spare, can.n_rollback
+    if head_of:
+        params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, head_of
+        params.kv_unified = True
     params.n_batch, params.n_ubatch = sizes.n_batch, sizes.n_ubatch
     outputs = (can.n_outputs, can.n_outputs_each) if settings.generates else (sizes.n_batch,) * 2
     params.n_outputs_max, params.n_outputs_max_per_seq = outputs
@@ -68,3 +76,8 @@ def create_context(weights: Weights, spec: Spec, can: Capabilities) -> Pointer:
     if not context:
         raise native.explained(f"cannot make a context of {sizes.n_ctx_total} tokens", errors)
     return context
+
+
+def as_granted(can: Capabilities, context: Pointer) -> Capabilities:
+    """Only a context tells whether its kind of recurrent state can go back."""
+    return replace(can, n_rollback=llama_cpp.llama_n_rs_seq(context))

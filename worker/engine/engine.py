@@ -8,6 +8,7 @@ import llama_cpp
 import numpy as np
 
 from protocol.costs import Costs
+from protocol.drafts import DraftSource
 from protocol.model import Adapter, ModelInfo, Pooling
 from protocol.tasks import Scales
 from worker.engine import native
@@ -15,7 +16,7 @@ from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.calibration import calibrate
 from worker.engine.capabilities import capabilities_of, decodes_ahead, picks_on_device
-from worker.engine.context import create_context
+from worker.engine.context import as_granted, create_context
 from worker.engine.folds import FoldedCache
 from worker.engine.interface import HostRows, Memory, Outputs
 from worker.engine.media_batch import MediaBatch
@@ -38,27 +39,29 @@ class Engine:
             raise EngineError(f"{path} is an encoder-decoder model, which is not supported")
         serves = not (self._encodes or drafts)
         picks = serves and picks_on_device(spec)
-        self.capabilities = can = capabilities_of(spec, self.weights, picks=picks, keeps=serves)
-        self._context = create_context(self.weights, spec, can)
+        wanted = capabilities_of(spec, self.weights, picks=picks, keeps=serves)
+        self.context = create_context(self.weights, spec, wanted)
+        self.capabilities = can = as_granted(wanted, self.context)
+        self.wanted_rollback = wanted.n_rollback
         self._top_k = (
-            DeviceTopK(self._context, can.n_slots, can.n_outputs, self.vocabulary.size)
+            DeviceTopK(self.context, can.n_slots, can.n_outputs, self.vocabulary.size)
             if picks
             else None
         )
         self._decodes_ahead = decodes_ahead(spec, self.weights)
-        self.n_batch: int = llama_cpp.llama_n_batch(self._context)
-        self.n_ubatch: int = llama_cpp.llama_n_ubatch(self._context)
-        cache, folds = KvCache(self._context, can), spec.projector_path and self.weights.mrope
+        self.n_batch: int = llama_cpp.llama_n_batch(self.context)
+        self.n_ubatch: int = llama_cpp.llama_n_ubatch(self.context)
+        cache, folds = KvCache(self.context, can), spec.projector_path and self.weights.mrope
         self._folded = FoldedCache(cache) if folds else None
         self.cache: Memory = self._folded or cache
-        self._media_batch = MediaBatch(self._context, self._folded)
+        self._media_batch = MediaBatch(self.context, self._folded)
         self._batch = Batch(self.n_batch, can.n_slots)
         self._adapters = [
             self.weights.load_adapter(adapter.path, spec.parts(adapter.path)[0])
             for adapter in spec.settings.all_adapters
         ]
         self._scales: Scales = ()
-        self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self._context), 0))
+        self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self.context), 0))
         self._n_embd: int = llama_cpp.llama_model_n_embd_out(self.weights.pointer)
         self._logits_address = 0
         self._rows = HostRows([])
@@ -88,7 +91,7 @@ class Engine:
         if self._top_k:
             self._top_k.collect(n_rows)
             return self._top_k
-        pointer = llama_cpp.llama_get_logits(self._context)
+        pointer = llama_cpp.llama_get_logits(self.context)
         if (where := ctypes.addressof(pointer.contents)) != self._logits_address:
             # Rows past this step's outputs may lie outside llama.cpp's buffer, and are never read.
             shape = self.capabilities.n_outputs, self.vocabulary.size
@@ -109,9 +112,9 @@ class Engine:
         for sequence, own in enumerate(inputs):
             if self._pooling is Pooling.NONE:
                 rows = range(row, row := row + len(own))
-                vectors = [llama_cpp.llama_get_embeddings_ith(self._context, i) for i in rows]
+                vectors = [llama_cpp.llama_get_embeddings_ith(self.context, i) for i in rows]
             else:
-                vectors = [llama_cpp.llama_get_embeddings_seq(self._context, sequence)]
+                vectors = [llama_cpp.llama_get_embeddings_seq(self.context, sequence)]
             outputs.append(b"".join(ctypes.string_at(vector, 4 * width) for vector in vectors))
             self.cache.clear(sequence)
         return outputs
@@ -136,6 +139,7 @@ class Engine:
     def info(self, fingerprint: str) -> ModelInfo:
         settings, sizes, weights = self._spec.settings, self._spec.sizes, self.weights
         n_ctx = self.capabilities.n_ctx
+        sources = self._spec.draft_sources if self.capabilities.speculates else frozenset()
         return ModelInfo(
             path=self._spec.path,
             fingerprint=fingerprint,
@@ -148,7 +152,7 @@ class Engine:
             n_batch=self.n_batch,
             n_embd=self._n_embd,
             n_params=llama_cpp.llama_model_n_params(weights.pointer),
-            n_bytes=llama_cpp.llama_model_size(weights.pointer),
+            n_bytes=weights.n_bytes,
             vocabulary=self.vocabulary.info(),
             chat_template=weights.template(),
             tool_template=weights.template("tool_use"),
@@ -159,30 +163,31 @@ class Engine:
                 for adapter in settings.all_adapters
             ),
             defaults=weights.recommended_params(),
-            speculates=settings.speculation and self.capabilities.rewinds and not self._encodes,
+            speculates=bool(sources),
             saves_slots=bool(settings.slot_save_path),
             build=native.build(),
             file_type=(
                 llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(weights.pointer)) or b""
             ).decode(),
+            learns_replies=DraftSource.REPLIES in sources,
         )
 
     def _fill(self, plan: Plan) -> Pointer:
         return self._batch.fill(self._folded.placed(plan.chunks) if self._folded else plan.chunks)
 
     def _decode(self, batch: Pointer) -> None:
-        self._decoded(llama_cpp.llama_decode(self._context, batch))
+        self._decoded(llama_cpp.llama_decode(self.context, batch))
 
     def _decoded(self, status: int) -> None:
         if status:
             raise EngineError(f"llama.cpp failed to decode, with status {status}")
         if not self.capabilities.asynchronous:  # so that all of the step's time is spent here
-            llama_cpp.llama_synchronize(self._context)
+            llama_cpp.llama_synchronize(self.context)
 
     def _apply_adapters(self, scales: Scales) -> None:
         used = {index: scale for index, scale in enumerate(scales) if scale}
         adapters = c_array(llama_cpp.llama_adapter_lora_p_ctypes, [self._adapters[i] for i in used])
         llama_cpp.llama_set_adapters_lora(
-            self._context, adapters, len(used), c_array(ctypes.c_float, [*used.values()])
+            self.context, adapters, len(used), c_array(ctypes.c_float, [*used.values()])
         )
         self._scales = scales

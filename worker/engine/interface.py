@@ -11,6 +11,7 @@ from worker.engine.plan import Plan
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.integer]
+States = NDArray[np.float32]  # a hidden state, or a row for each of several
 SavedState = memoryview
 
 N_CANDIDATES = 128  # a device's top-k: the default 40, with room for 64 penalised tokens and bans
@@ -35,6 +36,16 @@ class Capabilities:
     window: int = 0  # of its sliding-window layers
     asynchronous: bool = False  # whether the host is free while a step runs
     tile: int = 1  # attention is quickest on a multiple of so many tokens
+    n_rollback: int = 0  # tokens that a recurrent state can give back, just after their step
+
+    @property
+    def widest_guess(self) -> int:
+        """Of a chunk whose last tokens are a draft or padding."""
+        return self.n_rollback + 1 if self.recurrent else self.n_ubatch
+
+    @property
+    def speculates(self) -> bool:
+        return self.widest_guess > 1
 
     @property
     def rewinds(self) -> bool:
@@ -44,6 +55,14 @@ class Capabilities:
     def goes_back(self, n_held: int, n: int) -> bool:
         """Whether a sequence can be cut to n tokens without a checkpoint."""
         return self.rewinds or n == n_held or (not self.recurrent and n_held < self.window)
+
+    @property
+    def copies_partial_state(self) -> bool:
+        """Whether a copy of a sequence needs one of its own, through the host.
+
+        A window's shared cells are never used again, and a shared state forgets that it went back.
+        """
+        return bool(self.window or self.n_rollback)
 
     @property
     def mixes_widths(self) -> bool:
@@ -90,6 +109,9 @@ class Memory(Protocol):
     def truncate(self, sequence: int, n: int) -> bool:
         """Keep the first n tokens. False, with no change, if what they need is gone."""
 
+    def take_back(self, sequence: int, n: int) -> bool:
+        """Keep the first n tokens, the last chunk's first among them. Nothing has run since."""
+
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
         """Go back to the first n tokens, through a partial state that was saved there."""
 
@@ -110,7 +132,7 @@ class Memory(Protocol):
         """False, with the sequence left empty, if llama.cpp cannot read the state."""
 
 
-class Decoder(Protocol):
+class Runner(Protocol):
     @property
     def capabilities(self) -> Capabilities: ...
 
@@ -120,11 +142,25 @@ class Decoder(Protocol):
     def launch(self, plan: Plan) -> None:
         """Its cells must be free, and only its last pass may have outputs."""
 
+    def collect(self) -> Outputs:
+        """Wait for the launched plan."""
+
+
+class Decoder(Runner, Protocol):
     def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
         """Launch a plan of one token and output a sequence, for the adapters of the running one.
 
         Its tokens are those that `pick` makes of the running plan's outputs.
         """
 
-    def collect(self) -> Outputs:
-        """Wait for the launched plan."""
+
+class Head(Runner, Protocol):
+    """An MTP head. States that it returns last until the next launch of their context."""
+
+    def set_states(self, states: list[States]) -> None:
+        """One for each token of its next plan."""
+
+    def model_states(self, n_tokens: int) -> States:
+        """Of the model's last plan."""
+
+    def own_states(self, n_outputs: int) -> States: ...

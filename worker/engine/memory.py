@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 
-from worker.engine.capabilities import capabilities_of, picks_on_device
-from worker.engine.context import create_context
+from protocol.drafts import DraftSource
+from worker.engine.capabilities import capabilities_of, head_capabilities, picks_on_device
+from worker.engine.context import as_granted, create_context
 from worker.engine.devices import gpu_name
+from worker.engine.interface import Capabilities
 from worker.engine.native import Pointer, ggml
 from worker.engine.projector_usage import context_params, usage_of
 from worker.engine.std_map import StdMap
@@ -50,11 +52,8 @@ class Meter:
         self._projectors: dict[object, list[Buffer]] = {}
 
     def measure(self, spec: Spec) -> list[Buffer]:
-        """Those of the model and its projector, and of the draft model if it will be used."""
-        buffers, rewinds = self._measure(spec, drafts=False)
-        settings = spec.settings
-        if spec.draft_path and settings.speculation and settings.generates and rewinds:
-            buffers += self._measure(spec.of_draft(), drafts=True)[0]
+        """Those of the model, of what drafts for it, and of its projector."""
+        buffers = self._measure(spec, drafts=False)
         return buffers + self._projector(spec) if spec.projector_path else buffers
 
     def _projector(self, spec: Spec) -> list[Buffer]:
@@ -67,12 +66,27 @@ class Meter:
             ]
         return self._projectors[question]
 
-    def _measure(self, spec: Spec, *, drafts: bool) -> tuple[list[Buffer], bool]:
+    def _measure(self, spec: Spec, *, drafts: bool) -> list[Buffer]:
         weights, serves = self._weights(spec, drafts), spec.settings.generates and not drafts
         can = capabilities_of(spec, weights, picks=serves and picks_on_device(spec), keeps=serves)
         context = create_context(weights, spec, can)
         try:
-            return buffers_of(context), can.rewinds
+            buffers = buffers_of(context)
+            sources = spec.draft_sources if serves and as_granted(can, context).speculates else ()
+            if DraftSource.MODEL in sources:
+                buffers += self._measure(spec.of_draft(), drafts=True)
+            if DraftSource.MTP in sources:
+                buffers += self._head(spec, context, can)
+            return buffers
+        finally:
+            llama_cpp.llama_free(context)
+
+    def _head(self, spec: Spec, model: Pointer, can: Capabilities) -> list[Buffer]:
+        apart = spec.draft_files.draft_has_head
+        spec = spec.of_draft() if apart else spec
+        context = create_context(self._weights(spec, apart), spec, head_capabilities(can), model)
+        try:
+            return [own._replace(weights=own.weights * apart) for own in buffers_of(context)]
         finally:
             llama_cpp.llama_free(context)
 

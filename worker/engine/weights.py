@@ -68,7 +68,7 @@ class Weights:
             if names:
                 params.split_mode = list(SplitMode).index(settings.split_mode)
                 params.main_gpu = (settings.main_gpu or 0) if len(names) > 1 else 0
-            params.no_alloc = hollow
+            params.no_alloc, params.load_mtp = hollow, spec.loads_head
             params.load_mode = _load_mode(LoadMode.NONE if hollow else settings.loading)
             params.use_extra_bufts = settings.repack
             params.no_host = settings.no_host
@@ -110,6 +110,19 @@ class Weights:
         return llama_cpp.llama_model_rope_type(self.pointer) in kinds
 
     @property
+    def n_bytes(self) -> int:
+        return int(llama_cpp.llama_model_size(self.pointer))
+
+    @property
+    def state_bytes(self) -> int:
+        """Roughly, of one sequence's recurrent state. A short convolution's is negligible."""
+        inner, state, heads = (
+            self._count(key) for key in ("ssm.inner_size", "ssm.state_size", "kda.head_dim")
+        )
+        n_embd = llama_cpp.llama_model_n_embd(self.pointer)
+        return 4 * self.n_layers * int(max(inner * state, n_embd * heads, n_embd))
+
+    @property
     def n_layers(self) -> int:
         return int(llama_cpp.llama_model_n_layer(self.pointer))
 
@@ -130,6 +143,10 @@ class Weights:
         buffer = ctypes.create_string_buffer(size + 1)
         llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
+
+    def _count(self, key: str) -> int:
+        text = self.metadata(f"{self.architecture}.{key}")
+        return int(text) if text.isdecimal() else 0
 
     def template(self, name: str | None = None) -> str:
         text = llama_cpp.llama_model_chat_template(self.pointer, name and name.encode())

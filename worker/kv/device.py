@@ -63,6 +63,12 @@ class DeviceTier:
             self.cells.truncate(id, n)
         return done
 
+    def take_back(self, id: int, n: int) -> bool:
+        done = n >= self.cells.lengths[id] or self.memory.take_back(id, n)
+        if done:
+            self.cells.truncate(id, n)
+        return done
+
     def rewind(self, id: int, n: int, partial_state: SavedState) -> bool:
         done = self.memory.rewind(id, n, partial_state)
         self.cells.truncate(id, n if done else 0)

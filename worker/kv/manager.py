@@ -168,6 +168,7 @@ class KvManager:
         """The chunk has been launched. Whatever reads its cells from now on will wait for them."""
         self._device.cells.grow(chunk.sequence, len(chunk.tokens) + chunk.n_padding)
         sequence.n_computed = min(chunk.position + len(chunk.tokens), len(sequence.tokens))
+        sequence.has_guessed = chunk.position < sequence.n_computed < chunk.position + chunk.width
         if sequence.marks and sequence.n_computed in sequence.marks:
             sequence.marks.remove(sequence.n_computed)
             self._checkpoints.take(sequence, self._device.memory, self._costs)
@@ -176,7 +177,9 @@ class KvManager:
 
     def trim(self, sequence: Sequence) -> None:
         """Free the cells of padding, and of a draft's rejected part."""
-        if not self._device.truncate(sequence.id, sequence.n_computed):
+        cut = self._device.take_back if sequence.has_guessed else self._device.truncate
+        sequence.has_guessed = False
+        if not cut(sequence.id, sequence.n_computed):
             # Only a failed task can leave such a cache a token over.
             self._device.clear(sequence.id)
             self._checkpoints.set(sequence, [])
@@ -313,7 +316,7 @@ class KvManager:
         if not (can.shares_cells or self.reserve(source.n_computed, source)):
             return 0
         partial = match.checkpoint.state if match.checkpoint else None
-        if can.window and partial is None:  # a window's shared cells would never be used again
+        if can.copies_partial_state and partial is None:
             partial = device.memory.save(source.id, partial=True)
         device.share(source.id, id, match.usable)
         n = match.usable if partial is None or device.rewind(id, match.usable, partial) else 0

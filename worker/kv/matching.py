@@ -97,12 +97,12 @@ class Matcher:
         return self._stored.tiers.reads_within(offered.wanted, self._costs.computing(*span))
 
     def _device_copies(self, match: Match) -> list[int]:
-        """Their bytes. Separate caches, and windows, are copied through the host."""
+        """Their bytes. Separate caches, and some partial states, are copied through the host."""
         assert match.source
         can, memory, sizes = self._can, self._device.memory, []
         if match.checkpoint:
             sizes.append(len(match.checkpoint.state))
-        if not can.unified or (can.window and not match.checkpoint):
+        if not can.unified or (can.copies_partial_state and not match.checkpoint):
             sizes += 2 * [memory.size(match.source.id, partial=can.unified)]
         return sizes
 

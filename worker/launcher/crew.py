@@ -158,6 +158,7 @@ class Crew:
             disk_tier=self._around.disk_tiers.get(settings.cache_dir) if caches else None,
             long_rope=files.header.long_rope,
             projector_path=files.projector_path,
+            draft_files=files.for_drafts,
         )
 
     async def _smaller(self, seat: Seat, spec: Spec, failure: str) -> Spec:

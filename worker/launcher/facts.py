@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from worker.models.header import Header
+from worker.settings.speculation import DraftFiles
 
 
 class LaunchError(Exception):
@@ -18,6 +19,12 @@ class ModelFiles:
     adapters: tuple[Header, ...] = ()
     projector_path: str = ""
     projector_header: Header | None = None
+
+    @property
+    def for_drafts(self) -> DraftFiles:
+        if not (draft := self.draft_header):
+            return DraftFiles(self.header.has_head)
+        return DraftFiles(self.header.has_head, draft.has_head, draft.runs_alone, draft.recurrent)
 
 
 @dataclass(frozen=True, slots=True)

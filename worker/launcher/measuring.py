@@ -50,6 +50,7 @@ class Measurer:
             files.draft_path,
             held=self._held,
             projector_path=files.projector_path,
+            draft_files=files.for_drafts,
         )
         try:
             buffers = self._meter.measure(spec)

@@ -15,6 +15,9 @@ SAMPLE_BYTES = 4096
 MAX_LAYERS = 4096
 # llama.cpp treats these as non-causal whether or not the file says so.
 ENCODERS = ("t5encoder", "gemma-embedding")
+# These read another model's hidden states or cache.
+_ATTACHMENTS = re.compile(r"eagle|dflash|dspark|lilicorr|assistant")
+_RECURRENT = re.compile(r"\.(ssm_|shortconv|time_mix)")  # in the names of tensors
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Header:
     pooling: int = 0
     vocabulary: str = ""  # A digest.
     long_rope: bool = False  # Whether its rotations depend on the size of a sequence's cache.
+    has_head: bool = False  # Whether it has the tensors of an MTP head.
+    runs_alone: bool = True  # Unlike a file that has only such a head.
+    recurrent: bool = False  # In some layers or all.
 
 
 def read_header(path: Path) -> Header:
@@ -60,6 +66,7 @@ def read_header(path: Path) -> Header:
     for name, size in sizes.items():
         if stem := re.match(r"blk\.\d+\.\w+(?=\.)", name):
             matrices[stem[0]] += size
+    attached = bool(_ATTACHMENTS.search(architecture))
     return Header(
         architecture=architecture,
         n_ctx_train=figure("context_length"),
@@ -74,6 +81,9 @@ def read_header(path: Path) -> Header:
         classifies=any(name.startswith("cls.") for name in sizes),
         vocabulary=parts[0].vocabulary,
         pooling=figure("pooling_type"),
+        has_head=not attached and any(".nextn.eh_proj" in name for name in sizes),
+        runs_alone=not attached and any(name.startswith("blk.0.") for name in sizes),
+        recurrent=any(map(_RECURRENT.search, sizes)),
     )
 
 

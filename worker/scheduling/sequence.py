@@ -6,6 +6,7 @@ from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
+from protocol.drafts import DraftSource
 from protocol.media import Span, whole_spans
 from protocol.model import NO_TOKEN
 from protocol.results import Tier
@@ -36,7 +37,8 @@ class CacheKey(NamedTuple):
 
 class Draft(NamedTuple):
     tokens: list[int]
-    confidence: float  # the chance that a token is right, if those before it are
+    chances: list[float]  # for each, that it and all before it are right
+    source: DraftSource
     least: int = 1  # a shorter part of it is not wanted
 
 
@@ -53,6 +55,8 @@ class Sequence:
     n_computed: int = 0  # tokens that are in the cache, or on their way there
     cut_at: int | None = None  # after a context shift: the rest still depends on dropped tokens
     draft: Draft | None = None
+    may_guess: bool = True  # whether its chunks may end in a draft or in padding
+    has_guessed: bool = False  # whether its last did, and has not been trimmed
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
     n_prompt: int = 0  # the tokens that its task came with
     n_cached: int = 0  # those that it started from,

@@ -26,7 +26,7 @@ def stream_chunks(
         ]
     chunks = []
     for s in streams:
-        n_own, n_drafted = _parts(s, width)
+        n_own, n_drafted = _parts(s, width, can)
         tokens = s.tokens[s.n_computed : s.n_computed + n_own].tolist()
         tokens += s.draft.tokens[:n_drafted] if s.draft else []
         n_outputs = 1 + n_drafted if n_own == s.n_pending else 0
@@ -58,10 +58,10 @@ def _in_one_pass(streams: list[Sequence], can: Capabilities) -> list[Sequence]:
     return sorted(streams, key=attrgetter("id"))
 
 
-def _parts(sequence: Sequence, width: int) -> tuple[int, int]:
+def _parts(sequence: Sequence, width: int, can: Capabilities) -> tuple[int, int]:
     """How many of its own tokens, and of its draft's, fit this width."""
     n_own, draft = min(sequence.n_pending or 1, width), sequence.draft
-    n_drafted = min(len(draft.tokens), width - n_own) if draft else 0
+    n_drafted = min(len(draft.tokens), min(width, can.widest_guess) - n_own) if draft else 0
     return n_own, n_drafted if draft and n_drafted >= draft.least else 0
 
 
@@ -70,21 +70,22 @@ def _best_width(
 ) -> tuple[int, bool]:
     """And whether narrower chunks are padded to it."""
     n, n_cached = len(streams), sum([s.n_computed for s in streams])
-    n_spare_cells = can.n_ctx - max([s.n_computed for s in streams])
+    most_padded = min(can.n_ctx - max([s.n_computed for s in streams]), can.widest_guess)
+    most_padded *= all(s.may_guess for s in streams)
     plain = BatchShape().plus(1, n_cached - sum(s.n_computed for s in wide), n - len(wide))
     best, choice = n / BatchShape().plus(1, n_cached, n).seconds(costs, can), (1, False)
-    widest = max(sum(_parts(s, WIDEST)) for s in wide)
+    widest = max(sum(_parts(s, WIDEST, can)) for s in wide)
     for width in [*(width for width in _WIDTHS if width < widest), widest]:
         gain, n_guesses, ragged = float(plain.n_tokens), 0, plain
         for s in wide:
-            n_own, n_drafted = _parts(s, width)
-            gain += n_own + (_expected(s.draft.confidence, n_drafted) if s.draft else 0)
+            n_own, n_drafted = _parts(s, width, can)
+            gain += n_own + (sum(s.draft.chances[:n_drafted]) if s.draft else 0)
             n_guesses += n_drafted
             ragged = ragged.plus(n_own + n_drafted, s.n_computed)
         if n + n_guesses > can.n_outputs:
             break
         shapes = {False: ragged}
-        if can.rewinds and width <= n_spare_cells:
+        if width <= most_padded:
             shapes[True] = BatchShape().plus(width, n_cached, n)
         for pads, shape in shapes.items():
             fits = shape.n_tokens <= (
@@ -93,7 +94,3 @@ def _best_width(
             if fits and (rate := gain / (shape.seconds(costs, can) + costs.reshape)) > best:
                 best, choice = rate, (width, pads)
     return choice
-
-
-def _expected(confidence: float, n: int) -> float:
-    return n if confidence >= 1 else confidence * (1 - confidence**n) / (1 - confidence)

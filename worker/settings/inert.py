@@ -7,6 +7,7 @@ _SWITCHES = """
     --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     --cache-idle-slots --no-cache-idle-slots
+    --spec-draft-backend-sampling --no-spec-draft-backend-sampling
 """
 _WITH_VALUES = """
     --threads-http --log-colors --cache-reuse -sps --slot-prompt-similarity -dt --defrag-thold
@@ -21,6 +22,11 @@ _WITH_VALUES = """
     -td --threads-draft --spec-draft-threads -tbd --threads-batch-draft --spec-draft-threads-batch
     -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
     --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match
+    --spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits
+    --spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits
+    --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits
+    --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
+    --spec-draft-n-ubatch --spec-draft-p-split --draft-p-split --spec-draft-sampling
 """
 _ADVICE = {
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "this server reads no video",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
+from protocol.drafts import DraftSource
 from protocol.model import Adapter, Purpose
 from protocol.options import INT32_MAX, Option, comma_list
 from worker.settings import values
@@ -299,18 +300,28 @@ class ModelSettings:
         ),
     ] = 8
     speculation: Annotated[
-        bool,
+        tuple[DraftSource, ...],
         Option(
-            "none turns speculative decoding off",
+            "where drafts come from: ngram (the default), ngram-simple, draft-mtp, or none",
             "--spec-type",
             env="LLAMA_ARG_SPEC_TYPE",
             parse=values.speculation,
+            repeats=True,
         ),
-    ] = True
+    ] = values.LOOKUPS
+    n_rollback: Annotated[
+        int,
+        Option(
+            "longest draft for a hybrid model; each token costs a copy of every slot's state",
+            "--spec-rollback",
+            low=AUTO,
+            high=31,
+        ),
+    ] = AUTO
     draft_model: Annotated[
         str,
         _path(
-            "a small model that drafts tokens",
+            "a small model that drafts tokens, or an MTP head",
             "-md --model-draft --spec-draft-model",
             "SPEC_DRAFT_MODEL",
         ),

@@ -1,9 +1,11 @@
 """What a launcher hands a process that it starts: the settings, with every choice made."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from protocol.drafts import DraftSource
 from protocol.messages import Status
 from worker.settings.model import ModelSettings, SplitMode
+from worker.settings.speculation import DraftFiles, choose_sources
 
 ALWAYS_SEPARATE = "deepseek4"  # how the architectures begin whose sequences each get a whole cache
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in the names of their tensors
@@ -93,6 +95,22 @@ class Spec:
     disk_tier: DiskTier | None = None
     long_rope: bool = False  # whether its cached keys depend on the size of the cache
     projector_path: str = ""
+    draft_files: DraftFiles = field(default_factory=DraftFiles)
+
+    @property
+    def draft_sources(self) -> frozenset[DraftSource]:
+        return choose_sources(self.settings, self.draft_files).sources
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a draft model or an MTP head is to draft."""
+        return bool(self.draft_sources & {DraftSource.MODEL, DraftSource.MTP})
+
+    @property
+    def loads_head(self) -> bool:
+        """Whether the head is to come from the file at `path`."""
+        own = self.path == self.draft_path or not self.draft_files.draft_has_head
+        return DraftSource.MTP in self.draft_sources and own
 
     @property
     def descriptors(self) -> list[int]:
@@ -116,6 +134,7 @@ class Spec:
             cpu_moe=False,
             n_cpu_moe=0,
             n_cpu_ffn=0,
+            swa_full=True,  # it goes back over several passes
             main_gpu=None,
             split_mode=SplitMode.LAYER,
         )

@@ -3,6 +3,7 @@
 import math
 import re
 
+from protocol.drafts import DraftSource
 from protocol.model import Adapter
 from protocol.options import comma_list
 
@@ -12,6 +13,15 @@ _LAST_CPU = 1023
 _METADATA_BYTES = 127  # llama.cpp's buffers for an overriding key and string
 
 MetadataValue = int | float | bool | str
+
+LOOKUPS = (DraftSource.CONTEXT, DraftSource.REPLIES)
+_SPEC_TYPES = {  # llama-server's, of which only ngram-mod and ngram-cache outlive a request
+    "none": (),
+    **dict.fromkeys(("ngram", "ngram-mod", "ngram-cache", "suffix"), LOOKUPS),
+    **dict.fromkeys(("ngram-simple", "ngram-map-k", "ngram-map-k4v"), (DraftSource.CONTEXT,)),
+    **dict.fromkeys(("draft-simple", "draft"), (DraftSource.MODEL,)),
+    **dict.fromkeys(("draft-mtp", "mtp"), (DraftSource.MTP,)),
+}
 
 
 def layers(text: str) -> int:
@@ -23,12 +33,13 @@ def layers(text: str) -> int:
     return max(int(text), ALL_LAYERS)
 
 
-def speculation(text: str) -> bool:
-    """llama-server's n-gram variants all stand for our one lookup."""
-    kinds = set(comma_list(text.lower()))
-    if not all(kind in ("none", "draft-simple") or kind.startswith("ngram") for kind in kinds):
-        raise ValueError("choose from none, ngram and draft-simple")
-    return kinds != {"none"}
+def speculation(text: str) -> tuple[DraftSource, ...]:
+    sources: list[DraftSource] = []
+    for kind in comma_list(text.lower().replace("_", "-")) or ("ngram",):
+        if kind not in _SPEC_TYPES and not kind.startswith("ngram"):
+            raise ValueError(f"{kind} is not supported; choose from {', '.join(_SPEC_TYPES)}")
+        sources += _SPEC_TYPES.get(kind, LOOKUPS)
+    return tuple(sources)
 
 
 def proportions(text: str) -> tuple[float, ...]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from protocol.costs import Costs
 from protocol.model import ModelInfo
+from worker.drafting.table import drafter_for
 from worker.engine.engine import Engine
-from worker.engine.native import EngineError
 from worker.engine.projector import Projector
 from worker.kv.encodings import SharedEncodings
 from worker.kv.files import SlotFolder, layout_of
@@ -15,7 +15,6 @@ from worker.kv.shared import SharedTiers
 from worker.kv.stored import Identity, StoredSequences
 from worker.link import GatewayLink
 from worker.models.held import fingerprint_of
-from worker.sampling.drafts import Drafter, LookupDrafter, ModelDrafter
 from worker.sampling.gbnf import GbnfHelper
 from worker.sampling.guides import Guides
 from worker.settings.spec import Spec
@@ -40,7 +39,7 @@ def slot_loop(
     folder = SlotFolder(kv, info, spec, [each.fingerprint for each in info.adapters])
     gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
     language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
-    drafter = _drafter(spec, engine) if info.speculates else None
+    drafter = drafter_for(spec, engine)
     shares_cores = placement.threads > 1 and not placement.devices
     encoder = None
     if projector:
@@ -74,16 +73,3 @@ def _kv_manager(
     stored = StoredSequences(tiers, identity, can)
     budget = KvBudget(spec.host_bytes // 2, settings.cache_ram != 0, settings.n_checkpoints)
     return KvManager(engine.cache, can, costs, budget, stored)
-
-
-def _drafter(spec: Spec, target: Engine) -> Drafter:
-    if not spec.draft_path:
-        return LookupDrafter()
-    engine = Engine(spec.of_draft(), spec.draft_path, drafts=True)
-    ours, theirs = target.vocabulary, engine.vocabulary
-    sample = range(0, min(ours.size, theirs.size), 97)
-    if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in sample):
-        raise EngineError(f"the draft model {spec.draft_path} has another vocabulary")
-    if not engine.capabilities.rewinds:
-        raise EngineError(f"the draft model {spec.draft_path} cannot take back tokens")
-    return ModelDrafter(engine, theirs.size)

@@ -24,6 +24,7 @@ from protocol.results import (
 )
 from protocol.tasks import Completion
 from protocol.tokens import pack, unpack
+from worker.drafting.source import DraftedStream
 from worker.engine.interface import Logits
 from worker.engine.vocabulary import Vocabulary
 from worker.sampling.draws import Draw
@@ -79,6 +80,8 @@ class Continuation:
             scores_prompt=task.score_prompt,
             spans=dict.fromkeys(span for span, _ in spans_of(task.media)),
         )
+        self.drafts = DraftedStream(task, self.sequence)
+        vocabulary.check(self.drafts.prediction)
         self._events: list[Result] = []  # these six are not yet reported
         self._prompt_scorers: list[Scorer] = []
         self._prompt_scores: list[bytes] = []
@@ -87,8 +90,7 @@ class Continuation:
         self._text = ""
         self._n_spelled = 0  # of those tokens
         self._mu: float | None = None
-        self.n_generated = self._n_drafted = self._n_accepted = self._n_drafts = 0
-        self.drafted_at = -1  # how many tokens had been generated at its latest draft
+        self.n_generated = 0
         self._stop_type = StopType.NONE
         self._failure: Failure | None = None
         self._shifted = self._exhausted = self._prompt_scores_due = False
@@ -128,9 +130,8 @@ class Continuation:
 
     def take(self, draw: Draw) -> None:
         self.sequence.n_computed += draw.n_accepted
-        self._n_drafted += len(draw.draft)
-        self._n_drafts += bool(draw.draft)
-        self._n_accepted += draw.n_accepted
+        if draw.draft:
+            self.drafts.book(len(draw.draft), draw.n_accepted)
         self._scorers += draw.scorers
         self._mu = draw.sampler.mu
         for token in draw.tokens:
@@ -224,9 +225,10 @@ class Continuation:
             word,
             self._shifted or self._exhausted,
             time.monotonic() - self._since,
-            self._n_drafted,
-            self._n_accepted,
-            self._n_drafts,
+            self.drafts.n_drafted.total(),
+            self.drafts.n_accepted.total(),
+            self.drafts.n_drafts,
+            self.drafts.counts,
         )
 
     def _scores_of_prompt(self) -> list[Result]:

@@ -7,15 +7,16 @@ from contextlib import nullcontext
 from functools import partial
 
 from protocol.costs import Costs
+from worker.drafting.drafter import Drafter
 from worker.engine.interface import Decoder, HostRows, Outputs
 from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager
 from worker.link import IDLE_SECONDS, GatewayLink
-from worker.sampling.drafts import Drafter, Wish
 from worker.sampling.draws import Draw
+from worker.scheduling.prices import Prices
 from worker.scheduling.scheduler import Decision, Recent, schedule
 from worker.scheduling.sequence import Phase
-from worker.scheduling.streams import wider_would_pay
+from worker.scheduling.streams import WIDEST, wider_would_pay
 from worker.slots.background import Background
 from worker.slots.continuation import Continuation, Language
 from worker.slots.flight import Flight
@@ -25,6 +26,7 @@ from worker.slots.roster import Roster
 
 _SLOW_DRAWS = 0.1  # of a step: how long quick draws wait for slow ones, which else sit one out
 _QUIET_SECONDS = 0.05  # with no task, after which a loop counts as idle
+_DRAFTS_PAY = 0.1  # accepted tokens a stream and step; above it, each step waits for its drafts
 _TRANSFER_SECONDS = 0.001  # between looks at the threads that read and write the tiers
 
 
@@ -37,7 +39,7 @@ class SlotLoop:
         kv: KvManager,
         folder: SlotFolder,
         language: Language,
-        drafter: Drafter | None,
+        drafter: Drafter,
         *,
         shares_cores: bool = False,
         encoder: MediaEncoder | None = None,
@@ -49,12 +51,15 @@ class SlotLoop:
         interval = settings.stream_interval / 1000
         self._outbox = Outbox(link, kv, interval * shares_cores, interval)
         self._background = Background(2 * self._can.n_slots + 2)
-        self._roster = Roster(kv, folder, language, self._outbox, self._background, encoder)
+        self._roster = Roster(
+            kv, folder, language, self._outbox, self._background, drafter, encoder
+        )
         self._recent = Recent(settings.worker_timeout / 4, costs.step(1))
         self._turn = encoder.turns.for_loop if encoder else nullcontext
         self._unspelled: list[Continuation] = []
         self._sequel: Flight | None = None  # launched before the last step's tokens were booked
         self._launches_ahead, self._busy_at = self._can.asynchronous, 0.0
+        self._accepted = 0.0  # drafted tokens, for each stream in recent steps
 
     def step(self) -> None:
         if not self._can.asynchronous:
@@ -63,7 +68,11 @@ class SlotLoop:
         launched = time.monotonic()
         self._spell()
         self._outbox.send_if_due(flight.decision.prefill_seconds if flight else 0.0)
-        self._roster.admit(self._link.receive(self._idle_seconds(flight), self._background.bell))
+        idle_seconds = self._idle_seconds(flight)
+        if flight and self._must_settle(flight):
+            self._land(flight, launched)
+            flight = None
+        self._roster.admit(self._link.receive(idle_seconds, self._background.bell))
         self._busy_at = launched if self._roster.continuations else self._busy_at
         if self._kv.is_busy:
             self._roster.transfer(idle=launched > self._busy_at + _QUIET_SECONDS)
@@ -102,15 +111,20 @@ class SlotLoop:
 
     def _draft(self, streams: list[Continuation]) -> None:
         """A stream that has sat a step out keeps its draft."""
-        most, wishes = self._can.n_outputs_each - 1, []
-        for own in streams if self._drafter else ():
-            if own.drafted_at != own.n_generated:
-                own.drafted_at, params = own.n_generated, own.task.params
-                longest = min(params.speculative_n_max, own.room - 1, most)
-                wishes.append(Wish(own.sequence, params, longest))
-        if self._drafter and wishes:
-            for wish, draft in zip(wishes, self._drafter.draft(wishes), strict=True):
-                wish.sequence.draft = draft
+        can, due = self._can, []
+        most = min(can.n_outputs_each, can.widest_guess, WIDEST) - 1
+        for own in streams:
+            # GBNF is judged beside later steps, by when only a plain cache can still go back.
+            own.sequence.may_guess = can.rewinds or not own.sampler.judge
+            if (drafts := own.drafts).drafted_at != own.n_generated:
+                longest = min(own.task.params.speculative_n_max, own.room - 1, most)
+                drafts.drafted_at, drafts.longest = (
+                    own.n_generated,
+                    longest * own.sequence.may_guess,
+                )
+                due.append(drafts)
+        if due:
+            self._drafter.draft(due, Prices.of(len(streams), self._costs))
 
     def _launch(self, decision: Decision) -> Flight | None:
         if not decision.plan.chunks:
@@ -138,6 +152,10 @@ class SlotLoop:
                 own.spell()
                 (self._roster.end if own.ended else self._outbox.gather)(own)
 
+    def _must_settle(self, flight: Flight) -> bool:
+        """A window or a recurrent state can drop its guesses only before anything else uses it."""
+        return not self._can.rewinds and any(own.sequence.has_guessed for own in flight.members)
+
     def _idle_seconds(self, flight: Flight | None) -> float:
         if flight or self._roster.has_backlog:
             return 0.0
@@ -147,10 +165,9 @@ class SlotLoop:
 
     def _land(self, flight: Flight, launched: float) -> None:
         """The device idles from `collect` until the next launch, so little is left for then."""
-        flight.prepare(self._ending, asynchronous=self._can.asynchronous)
-        for own, _ in flight.prompts:
-            if self._drafter and not own.sequence.n_pending and own.room > 1:
-                self._drafter.read(own.sequence)
+        beside = self._can.asynchronous and not self._must_settle(flight)
+        flight.prepare(self._ending, asynchronous=beside)
+        self._drafter.study()
         if sequel := self._sequel_of(flight):
             self._engine.launch_behind(sequel.decision.plan, partial(flight.tokens_for, sequel))
             outputs: Outputs = HostRows([])  # all that was wanted of them is taken
@@ -160,6 +177,8 @@ class SlotLoop:
         self._recent = self._recent.after(flight.decision, seconds)
         self._outbox.decoded(flight.decision.plan.n_tokens, seconds)
         self._advance(flight, outputs)
+        if self._drafter.uses_device:
+            self._drafter.follow(flight.decision.plan, [own.sequence for own in flight.members])
         if sequel:
             self._sequel = self._commit(sequel)
         elif flight.slow:
@@ -169,7 +188,7 @@ class SlotLoop:
 
     def _sequel_of(self, flight: Flight) -> Flight | None:
         """The next step, if the scheduler would agree. A stream that ends wastes a token."""
-        if not self._launches_ahead or (self._drafter and self._drafter.uses_device):
+        if not self._launches_ahead or self._drafter.uses_device or self._accepted > _DRAFTS_PAY:
             return None
         if self._roster.continuations.keys() != {own.task.id for own in flight.members}:
             return None
@@ -191,6 +210,9 @@ class SlotLoop:
         flight.draws.finish(outputs)
         for own, draw in flight.quick.items():
             self._take(own, draw)
+        if flight.quick:
+            accepted = sum([draw.n_accepted for draw in flight.quick.values()]) / len(flight.quick)
+            self._accepted += (accepted - self._accepted) / 16
         for own, draw in flight.slow.items():
             own.sequence.phase = Phase.SAMPLING
             self._background.start(

@@ -5,7 +5,18 @@ from collections.abc import Callable
 from functools import partial
 
 from protocol.results import Cancelled, Failure, Preempted, Result, SlotErased
-from protocol.tasks import CacheErase, Cancel, Completion, SlotErase, SlotRestore, SlotSave, Task
+from protocol.tasks import (
+    CacheErase,
+    Cancel,
+    Completion,
+    Forget,
+    Learn,
+    SlotErase,
+    SlotRestore,
+    SlotSave,
+    Task,
+)
+from worker.drafting.drafter import Drafter
 from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager, Outcome
 from worker.scheduling.sequence import Phase
@@ -25,11 +36,12 @@ class Roster:
         language: Language,
         outbox: Outbox,
         background: Background,
+        drafter: Drafter,
         encoder: MediaEncoder | None = None,
     ) -> None:
         self._kv, self._folder, self._language = kv, folder, language
         self._outbox, self._background = outbox, background
-        self._encoder = encoder
+        self._drafter, self._encoder = drafter, encoder
         self.continuations: dict[int, Continuation] = {}  # by task
         self._waiting: list[Continuation] = []  # for their place on the device
         self.has_backlog = False
@@ -108,6 +120,10 @@ class Roster:
                 for id in [*filter(task.ends, self.continuations)]:
                     self.end(self.continuations[id])
                 outbox.add(Cancelled(task.id))
+            case Learn():
+                self._drafter.hear(task.replies)
+            case Forget():
+                self._drafter.forget()
             case SlotSave():
                 start(self._folder.save(task), outbox.add)
             case SlotRestore():

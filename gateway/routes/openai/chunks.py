@@ -12,7 +12,7 @@ from pydantic import Field
 
 from gateway.chat.events import Text
 from gateway.generation.catalog import Served
-from gateway.generation.choices import Choice, Delta, Usage
+from gateway.generation.choices import Choice, Delta, Usage, prediction_use
 from gateway.generation.formats import FormatBody
 from gateway.generation.generate import Generation
 from gateway.http.body import Body
@@ -76,7 +76,7 @@ class ChunkRenderer(Renderer):
         ]
         return self._envelope | {
             "choices": parts,
-            "usage": _usage(choices),
+            "usage": _usage(choices, self._body),
             "timings": choices[0].timings(),
             **self._verbose(choices[0]),
         }
@@ -102,7 +102,9 @@ class ChunkRenderer(Renderer):
     def closing(self, choices: Sequence[Choice]) -> bytes:
         asked = self._body.stream_options.include_usage
         usage = (
-            self.chunk([], usage=_usage(choices), timings=choices[0].timings()) if asked else b""
+            self.chunk([], usage=_usage(choices, self._body), timings=choices[0].timings())
+            if asked
+            else b""
         )
         return usage + b"data: [DONE]\n\n"
 
@@ -123,11 +125,18 @@ class ChunkRenderer(Renderer):
         return self._frames.setdefault(choice.index, (before, after))
 
 
-def _usage(choices: Sequence[Choice]) -> dict[str, Any]:
+def _usage(choices: Sequence[Choice], body: OpenAiBody) -> dict[str, Any]:
     usage = Usage.of(choices)
-    return {
+    fields: dict[str, Any] = {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.generated,
         "total_tokens": usage.prompt + usage.generated,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
     }
+    if body.prediction:
+        n_accepted, n_rejected = prediction_use(choices)
+        fields["completion_tokens_details"] = {
+            "accepted_prediction_tokens": n_accepted,
+            "rejected_prediction_tokens": n_rejected,
+        }
+    return fields

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from protocol.drafts import DraftSource
 from tests.engines import CPU_COSTS, GPU_COSTS
 from worker.engine.interface import Capabilities
 from worker.scheduling.scheduler import Recent, schedule
@@ -16,6 +17,10 @@ CPU = replace(GPU, asynchronous=False, tile=64)
 def sequence(id, n_computed, n_pending=1, phase=Phase.DECODE, **fields):
     tokens = token_array(bytes(4 * (n_computed + n_pending)))
     return Sequence(id + 1, id, tokens, phase=phase, id=id, n_computed=n_computed, **fields)
+
+
+def draft(n, rate, **fields):
+    return Draft([1] * n, [rate**k for k in range(1, n + 1)], DraftSource.CONTEXT, **fields)
 
 
 def prompt(id, n, **fields):
@@ -60,21 +65,21 @@ def test_a_long_prompt_gets_most_of_the_time_and_streams_keep_their_turns(costs,
 
 def test_the_same_guess_is_drafted_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
     def width(n_streams, costs, can):
-        streams = [sequence(id, 100, draft=Draft([1] * 15, 0.7)) for id in range(n_streams)]
+        streams = [sequence(id, 100, draft=draft(15, 0.7)) for id in range(n_streams)]
         return steps(streams, 1, costs, can)[0][0]
 
     assert width(1, GPU_COSTS, GPU) > width(1, CPU_COSTS, CPU) > width(32, CPU_COSTS, CPU) == 1
 
 
 def test_drafts_beside_long_contexts_are_padded_to_one_width():
-    streams = [sequence(0, 30_000, draft=Draft([1] * 7, 0.99)), sequence(1, 30_000)]
-    streams += [sequence(id, 30_000, draft=Draft([1] * 7, 0.99)) for id in range(2, 8)]
+    streams = [sequence(0, 30_000, draft=draft(7, 0.99)), sequence(1, 30_000)]
+    streams += [sequence(id, 30_000, draft=draft(7, 0.99)) for id in range(2, 8)]
     assert steps(streams, 1) == [dict.fromkeys(range(8), 8)]
 
 
 def test_no_guess_evicts_a_cache_or_is_shorter_than_asked():
-    assert steps([sequence(0, 9, draft=Draft([1] * 7, 0.99))], 1, n_free=4) == [{0: 4}]
-    assert steps([sequence(0, 9, draft=Draft([1] * 7, 0.99, least=5))], 1, n_free=4) == [{0: 1}]
+    assert steps([sequence(0, 9, draft=draft(7, 0.99))], 1, n_free=4) == [{0: 4}]
+    assert steps([sequence(0, 9, draft=draft(7, 0.99, least=5))], 1, n_free=4) == [{0: 1}]
 
 
 def test_short_prompts_go_first_and_cannot_starve_a_long_one():
@@ -108,7 +113,15 @@ WORK = st.tuples(st.integers(0, 3000), st.integers(1, 700), st.integers(0, 20), 
 
 @given(
     st.dictionaries(st.integers(0, 11), WORK, min_size=1),
-    st.sampled_from([{}, {"unified": False}, {"recurrent": True}, {"n_ubatch": 8, "n_outputs": 8}]),
+    st.sampled_from(
+        [
+            {},
+            {"unified": False},
+            {"recurrent": True},
+            {"recurrent": True, "n_rollback": 3},
+            {"n_ubatch": 8, "n_outputs": 8},
+        ]
+    ),
     st.sampled_from([(GPU_COSTS, GPU), (CPU_COSTS, CPU)]),
 )
 def test_every_plan_is_one_pass_within_the_limits_and_nobody_starves(work, traits, device):
@@ -116,12 +129,11 @@ def test_every_plan_is_one_pass_within_the_limits_and_nobody_starves(work, trait
     sequences = [
         prompt(id, n)
         if is_prompt
-        else sequence(
-            id, at, 1 + n % 3, draft=Draft([1] * drafted, 0.9) if can.rewinds and drafted else None
-        )
+        else sequence(id, at, 1 + n % 3, draft=draft(drafted, 0.9) if drafted else None)
         for id, (at, n, drafted, is_prompt) in work.items()
     ]
     plan = schedule(sequences, Recent(10, costs.step(1)), costs, can, 10**6).plan
+    assert all(c.width <= can.widest_guess for c in plan.chunks if c.n_padding or c.n_outputs > 1)
     assert sum(chunk.n_outputs for chunk in plan.chunks) <= can.n_outputs
     widths = steps(sequences, 300, costs, can)
     for step in widths:

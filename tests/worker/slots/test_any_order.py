@@ -13,6 +13,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from protocol.drafts import DraftSource
 from protocol.params import Params
 from protocol.results import Failure, Final, Partial, Preempted, Progress, PromptScores
 from protocol.tasks import Cancel, Completion, Resume, SlotErase
@@ -28,6 +29,8 @@ KINDS = {  # architecture, context, cells, settings, capabilities
     "dense, shifting": ("llama", 160, 512, {"context_shift": True}, {"n_spare": 3}),
     "hybrid": ("lfm2", 256, 256, {}, {}),
     "hybrid, separate": ("lfm2", 256, None, {"unified": False}, {}),
+    "delta net": ("qwen35", 256, 256, {"n_rollback": 3}, {}),
+    "delta net, with its head": ("qwen35", 256, 256, {"speculation": (DraftSource.MTP,)}, {}),
     "recurrent": ("mamba", 256, None, {}, {}),
     "windowed": ("gemma2", 256, 256, {}, {}),
     "windowed, crowded": ("gemma2", 256, 256, {"n_ubatch": 256}, {}),
@@ -47,6 +50,15 @@ MANNERS = [
 
 def text(seed, n):
     return Random(seed).choices(range(256), k=n)
+
+
+def cold_run(bench, task):
+    """With no cache and no draft."""
+    params = replace(task.params, cache_prompt=False, speculative_n_max=0)
+    reply = Reply(replace(task, params=params))
+    for result in bench.run(reply.task, until=Final):
+        reply.take(result)
+    return reply
 
 
 class Reply:
@@ -93,6 +105,16 @@ def test_every_reply_is_that_of_a_cold_run(tmp_path, kind, gpu):
                 self.queue.append((self.replies[-1], random.randrange(N_SLOTS)))
             self.step(1)
 
+        @rule(seed=st.integers(0, 2**16))
+        def repeat(self, seed):
+            """With a prediction that is often wrong, so that drafts are cut at any depth."""
+            random = Random(seed)
+            for earlier in random.sample(self.replies, min(len(self.replies), 2)):
+                tokens = [t if random.random() < 0.85 else 7 for t in unpack(earlier.tokens)]
+                self.replies.append(Reply(replace(earlier.task, prediction=pack(tokens))))
+                self.queue.append((self.replies[-1], random.randrange(N_SLOTS)))
+            self.step(8)
+
         @rule(pick=st.integers(0, N_SLOTS))
         def cancel(self, pick):
             if ids := sorted(self.running):
@@ -127,6 +149,9 @@ def test_every_reply_is_that_of_a_cold_run(tmp_path, kind, gpu):
             reply, _ = self.running[result.id]
             reply.take(result)
             seen["cached"] += isinstance(result, Progress) and result.n_cached > 0
+            if isinstance(result, Final):
+                seen["accepted"] += result.n_accepted
+                seen["rejected"] += result.n_drafted - result.n_accepted
             if not isinstance(result, Partial | Progress | PromptScores):
                 del self.running[result.id]
                 self.full = isinstance(result, Preempted) and bool(self.running)
@@ -147,10 +172,7 @@ def test_every_reply_is_that_of_a_cold_run(tmp_path, kind, gpu):
             seen["evicted"] += len(evicted)
             cold = Bench(engine, spec, CPU_COSTS)
             for id, reply in enumerate(self.replies, 1):
-                params = replace(reply.task.params, cache_prompt=False, speculative_n_max=0)
-                alone = Reply(replace(reply.task, id=id, params=params))
-                for result in cold.run(alone.task, until=Final):
-                    alone.take(result)
+                alone = cold_run(cold, replace(reply.task, id=id))
                 assert alone.tokens.startswith(reply.tokens)
                 if reply.end:
                     assert (reply.tokens, reply.text, reply.end) == (
@@ -163,4 +185,5 @@ def test_every_reply_is_that_of_a_cold_run(tmp_path, kind, gpu):
         Gateway, settings=settings(max_examples=6, stateful_step_count=14, phases=[Phase.generate])
     )
     assert seen["cached"] and seen["evicted"]
+    assert bool(seen["accepted"] and seen["rejected"]) == (architecture != "mamba")
     assert bool(seen["preempted"]) == (N_SLOTS * n_ctx > 2 * (n_cells or N_SLOTS * n_ctx))

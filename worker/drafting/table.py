@@ -1,0 +1,68 @@
+"""The table of draft sources, and how a worker sets each up."""
+
+import logging
+from collections.abc import Callable
+
+from protocol.drafts import DraftSource
+from worker.drafting.drafter import Drafter
+from worker.drafting.lookups import ContextLookup, PredictionLookup, ReplyLookup
+from worker.drafting.model import DraftModel
+from worker.drafting.mtp import MtpHead
+from worker.drafting.source import Source
+from worker.engine.calibration import calibrate
+from worker.engine.engine import Engine
+from worker.engine.head import HeadEngine
+from worker.engine.native import EngineError
+from worker.engine.vocabulary import Vocabulary
+from worker.settings.spec import Spec
+from worker.settings.speculation import choose_sources
+
+log = logging.getLogger(__name__)
+
+
+def _draft_model(spec: Spec, target: Engine) -> Source:
+    engine = Engine(spec.of_draft(), spec.draft_path, drafts=True)
+    _check_vocabulary(spec, target.vocabulary, engine.vocabulary)
+    return DraftModel(engine, engine.calibrate(), engine.vocabulary.size)
+
+
+def _mtp_head(spec: Spec, target: Engine) -> Source:
+    head = HeadEngine(spec, target)
+    _check_vocabulary(spec, target.vocabulary, head.vocabulary)
+    return MtpHead(head, calibrate(head, head.vocabulary.size, 0.0))
+
+
+SOURCES: dict[DraftSource, Callable[[Spec, Engine], Source]] = {  # in order of preference
+    DraftSource.PREDICTION: lambda *_: PredictionLookup(),
+    DraftSource.CONTEXT: lambda *_: ContextLookup(),
+    DraftSource.REPLIES: lambda _, target: ReplyLookup(target.vocabulary.size),
+    DraftSource.MODEL: _draft_model,
+    DraftSource.MTP: _mtp_head,
+}
+
+
+def drafter_for(spec: Spec, target: Engine) -> Drafter:
+    for warning in choose_sources(spec.settings, spec.draft_files).warnings:
+        log.warning("%s", warning)
+    if spec.draft_sources and not target.capabilities.speculates:
+        level = logging.WARNING if spec.runs_ahead else logging.INFO
+        log.log(level, "nothing is drafted for %s: %s", spec.path, _obstacle(spec, target))
+        return Drafter([])
+    return Drafter([make(spec, target) for s, make in SOURCES.items() if s in spec.draft_sources])
+
+
+def _obstacle(spec: Spec, target: Engine) -> str:
+    if spec.settings.n_rollback == 0:
+        return "--spec-rollback 0 leaves its recurrent state no way back"
+    if target.wanted_rollback:
+        return "llama.cpp cannot take tokens back from its kind of recurrent state"
+    return (
+        f"copies of the recurrent state for {spec.sizes.n_slots} slots would take too much memory;"
+        " lower -np, or set --spec-rollback"
+    )
+
+
+def _check_vocabulary(spec: Spec, ours: Vocabulary, theirs: Vocabulary) -> None:
+    sample = range(0, min(ours.size, theirs.size), 97)
+    if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in sample):
+        raise EngineError(f"the draft model {spec.draft_path} has another vocabulary")

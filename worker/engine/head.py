@@ -1,0 +1,59 @@
+"""A model's MTP head: a second context, on the model's own weights or on a file of their own."""
+
+import llama_cpp
+import numpy as np
+
+from worker.engine.batch import Batch
+from worker.engine.cache import KvCache
+from worker.engine.capabilities import head_capabilities
+from worker.engine.context import create_context
+from worker.engine.engine import Engine
+from worker.engine.interface import HostRows, Outputs, States
+from worker.engine.native import EngineError, Pointer
+from worker.engine.plan import Plan
+from worker.engine.vocabulary import Vocabulary
+from worker.engine.weights import Weights
+from worker.settings.spec import Spec
+
+
+class HeadEngine:
+    """A `Head`."""
+
+    def __init__(self, spec: Spec, model: Engine) -> None:
+        self._weights, self.vocabulary, self._model = model.weights, model.vocabulary, model.context
+        if spec.draft_files.draft_has_head:
+            spec = spec.of_draft()
+            self._weights = Weights(spec.path, spec.parts(spec.path), (), spec)
+            self.vocabulary = Vocabulary(self._weights)
+        self._width: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
+        if self._width != llama_cpp.llama_model_n_embd_out(model.weights.pointer):
+            raise EngineError(f"the MTP head {spec.path} is for a model of another width")
+        self.capabilities = can = head_capabilities(model.capabilities)
+        self._context = create_context(self._weights, spec, can, head_of=model.context)
+        self.cache = KvCache(self._context, can)
+        self._states = np.zeros((can.n_ubatch, self._width), np.float32)
+        self._batch = Batch(can.n_ubatch, can.n_slots, self._states)
+        llama_cpp.llama_set_embeddings_nextn(self._model, True, False)  # for every token
+        llama_cpp.llama_set_embeddings_nextn(self._context, True, True)  # for its outputs
+
+    def model_states(self, n_tokens: int) -> States:
+        return self._states_of(self._model, n_tokens)
+
+    def own_states(self, n_outputs: int) -> States:
+        return self._states_of(self._context, n_outputs)
+
+    def set_states(self, states: list[States]) -> None:
+        self._states[: len(states)] = states
+
+    def launch(self, plan: Plan) -> None:
+        if status := llama_cpp.llama_decode(self._context, self._batch.fill(plan.chunks)):
+            raise EngineError(f"llama.cpp failed to run the MTP head, with status {status}")
+
+    def collect(self) -> Outputs:
+        shape = self._batch.n_outputs, self.vocabulary.size
+        return HostRows(np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape))
+
+    def _states_of(self, context: Pointer, n: int) -> States:
+        return np.ctypeslib.as_array(
+            llama_cpp.llama_get_embeddings_nextn(context), (n, self._width)
+        )
