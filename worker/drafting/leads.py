@@ -13,7 +13,7 @@ _EACH = 3  # places for a suffix
 _LOOK_BACK = 32
 _FIRM = 4  # a lead that has held for so many tokens is looked for again after an edit,
 _EDIT = 32  # if that takes out and puts in no more than so many
-_WEIGHTS = [0.2 * length**1.3 for length in range(65)]  # the odds of a lone lead, by its length
+_WEIGHTS = [0.25 * length**1.2 for length in range(65)]  # the odds of a lone lead, by its length
 
 
 class Lead(NamedTuple):

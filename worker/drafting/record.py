@@ -3,7 +3,7 @@
 import math
 from array import array
 
-_LEARNING = 0.4  # how far one wholly unexpected outcome moves the logarithm of the trust
+_LEARNING = 0.2  # how far one wholly unexpected outcome moves the logarithm of the trust
 _MOST_TRUST = 30.0
 _MEMORY = 0.9  # how much of the hit rate each new outcome leaves standing
 _PATIENCE = 0.98  # and how much of its shortfall a step without a guess does
