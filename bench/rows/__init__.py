@@ -9,6 +9,7 @@ from bench.row import Row
 from bench.rows import (
     card,
     chats,
+    drafts,
     edits,
     embeddings,
     gateway,
@@ -45,6 +46,9 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "images": images.row,
     "json": schema.row,
     "edits": edits.row,
+    "draft-agent": drafts.agent_row,
+    "draft-prose": drafts.prose_row,
+    "draft-64": drafts.many_row,
     **_TIERS,
     "gateway": gateway.streams,
     "routing": gateway.routing,
@@ -54,6 +58,9 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "sim-flood": partial(shares.flood, simulated=True),
     "sim-weights": partial(shares.weights, simulated=True),
     **{f"sim-{name}": partial(row, simulated=True) for name, row in _TIERS.items()},
+    "sim-draft-agent": partial(drafts.agent_row, simulated=True),
+    "sim-draft-prose": partial(drafts.prose_row, simulated=True),
+    "sim-draft-64": drafts.simulated_many_row,
     "sim-rows": simulated.whole_rows,
 }
 # These run only when named: they need a GPU, and a model with an 8B's vocabulary.

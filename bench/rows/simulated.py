@@ -27,7 +27,7 @@ _CELLS_A_SLOT = 4096
 def row(load_for: Callable[[Rig], Load], rig: Rig) -> Row:
     load, folder = load_for(rig), tempfile.TemporaryDirectory()  # it lives with the contenders
     contenders = [
-        _contender(rig, folder, family, mode, load.n_slots, load.script)
+        contender(rig, folder, family, mode, load.n_slots, load.script)
         for family, mode in [(OURS, ""), *((PEER, mode) for mode in PEER_MODES)]
     ]
     return Row(f"simulated GPU: {load.title}", contenders, [Target(RATE, load.bound, PEER)])
@@ -44,17 +44,17 @@ def whole_rows(rig: Rig) -> Row:
         "GBNF": {"grammar": "root ::= [0-9]+"},
     }
     contenders = [
-        _contender(
+        contender(
             rig, folder, f"beside {name}", "", 64, streams(63, n), ask(Random(0), [9], n) | odd
         )
         for name, odd in kinds.items()
     ]
-    first, *others = (contender.family for contender in contenders)
+    first, *others = (each.family for each in contenders)
     targets = [Target(RATE, None, first, subject=family) for family in others]
     return Row("simulated GPU: 63 streams, beside one of another kind", contenders, targets)
 
 
-def _contender(
+def contender(
     rig: Rig,
     folder: tempfile.TemporaryDirectory[str],
     family: str,
@@ -90,7 +90,7 @@ def _contender(
     shape = Shape(n_slots, n_slots * _CELLS_A_SLOT)
     variables = replace(GPU, counts=counts).environment | {"CUDA_VISIBLE_DEVICES": "0"}
     env = ["env", *(f"{name}={value}" for name, value in variables.items())]
-    program = rig.slotpool_command(model, 1)
+    program = rig.slotpool_command(model, 1, *mode.split())
     if family == PEER:
         program = (rig.peer, "-m", model, "-dev", "CUDA0", "-t", 1, *mode.split())
     return served(family, mode, [(*env, *program, *shape.flags)], warmed(workload, shape))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from protocol.costs import Costs
+from protocol.drafts import DraftCount, PastReply
 from protocol.media import Media, ProjectorInfo, Span
 from protocol.messages import (
     Drain,
@@ -58,7 +59,9 @@ from protocol.tasks import (
     Completion,
     Detokenize,
     Embedding,
+    Forget,
     Inspect,
+    Learn,
     Rerank,
     Resume,
     SlotErase,
@@ -146,6 +149,17 @@ GROWN = {
         )
     ),
     "step-with-an-inspection": Step((Inspected(2, "def", (TOKEN, 64)),)),
+    "orders-to-draft": Orders(
+        (
+            Forget(),
+            Learn((PastReply("ann", "s", TOKEN),)),
+            Completion(tokens=TOKEN, params=PARAMS, owner="ann", prediction=TOKEN),
+        )
+    ),
+    "step-with-draft-counts": Step(
+        (Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2, (DraftCount("mtp", 4, 3),)),)
+    ),
+    "hello-that-learns": Hello(STATUS, "abc", replace(INFO, learns_replies=True)),
     "gather": Gather(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),

@@ -1,9 +1,10 @@
-"""Write mtp.json: llama-server's replies and draft counts, on a generated model with an MTP head.
+"""Write mtp.json: llama-server's replies and drafts, on a generated model with an MTP head.
 
 Run `python -m tests.reference.mtp` after a change to that model.
 """
 
 import json
+import re
 import tempfile
 import urllib.request
 from pathlib import Path
@@ -15,20 +16,21 @@ from tests.server import EXACT
 from tests.tiny import tiny_model
 
 N_DRAFTED, N_TOKENS = 3, 80
-PROMPTS = [Random(n).choices(range(256), k=n) for n in (1, 5, 20, 40, 70, 150)]
+PROMPTS = [Random(n).choices(range(32, 127), k=n) for n in (1, 5, 20, 40, 70, 150)]
 
 
 def headed_model(path, only=""):
     return tiny_model(path, n_ctx_train=4096, architecture="qwen35", only=only)
 
 
-def _ask(url, prompt):
+def _ask(peer, prompt):
     body = {"prompt": prompt, "n_predict": N_TOKENS, "temperature": 0, "return_tokens": True}
     data = json.dumps(body | {"cache_prompt": False}).encode()
-    with urllib.request.urlopen(f"{url}/completion", data) as response:
+    with urllib.request.urlopen(f"{peer.url}/completion", data) as response:
         reply = json.loads(response.read().decode(errors="replace"))
-    counts = {name: reply["timings"][name] for name in ("draft_n", "draft_n_accepted")}
-    return {"tokens": reply["tokens"]} | counts
+    log = peer.log.read_text(errors="replace")
+    drafted = re.findall(r"draft candidate +0, pos +\d+: +(\d+)", log)
+    return {"tokens": reply["tokens"], "drafted": [*map(int, drafted)]}
 
 
 def main():
@@ -37,8 +39,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         command = native.peer(), "-m", headed_model(Path(folder, "m.gguf")), "-t", 1, "-np", 1
         for prompt in PROMPTS:  # its head would begin with the last request's hidden state
-            with serving([*command, *EXACT, *flags.split()]) as peer:
-                replies.append(_ask(peer.url, prompt))
+            with serving([*command, *EXACT, *flags.split(), "-v"]) as peer:
+                replies.append(_ask(peer, prompt))
     lines = ",\n".join(map(json.dumps, replies))
     Path(__file__).with_suffix(".json").write_text(f"[\n{lines}\n]\n")
 

@@ -188,7 +188,7 @@ def test_hybrid_and_sliding_window_models_reuse_prefixes_through_checkpoints(
             192,
             192,
         ]
-        assert {slot["speculative"] for slot in server.get("/slots").ok} == {False}
+        assert {slot["speculative"] for slot in server.get("/slots").ok} == {True}
 
 
 @pytest.mark.parametrize("flags", [["-kvu", "-ub", 64], ["-no-kvu", "--swa-full"]], ids=str)

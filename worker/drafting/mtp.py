@@ -57,6 +57,7 @@ class MtpHead(RunAhead):
             self._catch_up()
 
     def forget(self) -> None:
+        self._own_states = {}
         for slot in range(len(self._tracks)):
             self._head.cache.clear(slot)
             self._tracks[slot] = _Track(slot)
@@ -85,7 +86,8 @@ class MtpHead(RunAhead):
             self._catch_up()
         reads = self._reads([*by_track], n_ahead=1)
         reads = {t: own for t, own in reads.items() if t.end + len(own) == _length(by_track[t])}
-        return self._answers([by_track[t] for t in reads]) if self._read(reads, n_outputs=1) else []
+        widths = {by_track[track]: len(tokens) for track, tokens in reads.items()}
+        return self._answers(widths) if self._read(reads, n_outputs=1) else []
 
     def _later_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
         chunks = []
@@ -93,7 +95,7 @@ class MtpHead(RunAhead):
             track, tokens = self._tracks[run.stream.sequence.slot], run.draft.tokens
             chunks.append(Chunk(track.slot, track.n_cells + len(tokens) - 1, tokens[-1:], 1))
         launched = self._launch(chunks, [self._own_states[run] for run in runs])
-        return self._answers(runs) if launched else []
+        return self._answers(dict.fromkeys(runs, 1)) if launched else []
 
     def _reads(self, tracks: list[_Track], n_ahead: int) -> dict[_Track, list[int]]:
         """One batch of the tokens that have states, up to so far beyond the model's cache."""
@@ -127,10 +129,11 @@ class MtpHead(RunAhead):
         self._head.launch(Plan(chunks, ()))
         return True
 
-    def _answers(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
-        outputs = self._head.collect()
-        self._own_states = dict(zip(runs, self._head.own_states(len(runs)).copy(), strict=True))
-        return [(run, outputs.row(row)) for row, run in enumerate(runs)]
+    def _answers(self, widths: dict[Run, int]) -> list[tuple[Run, Logits]]:
+        """From the last token of each chunk."""
+        outputs, ends = self._head.collect(), np.cumsum([*widths.values()])
+        self._own_states = dict(zip(widths, self._head.own_states(ends[-1])[ends - 1], strict=True))
+        return [(run, outputs.row(row)) for row, run in enumerate(widths)]
 
 
 def _length(run: Run) -> int:

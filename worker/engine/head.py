@@ -33,14 +33,15 @@ class HeadEngine:
         self.cache = KvCache(self._context, can)
         self._states = np.zeros((can.n_ubatch, self._width), np.float32)
         self._batch = Batch(can.n_ubatch, can.n_slots, self._states)
-        llama_cpp.llama_set_embeddings_nextn(self._model, True, False)  # for every token
-        llama_cpp.llama_set_embeddings_nextn(self._context, True, True)  # for its outputs
+        # For every token. Asked for those of its outputs, a head gives those of its first tokens.
+        for context in (self._model, self._context):
+            llama_cpp.llama_set_embeddings_nextn(context, True, False)
 
     def model_states(self, n_tokens: int) -> States:
         return self._states_of(self._model, n_tokens)
 
-    def own_states(self, n_outputs: int) -> States:
-        return self._states_of(self._context, n_outputs)
+    def own_states(self, n_tokens: int) -> States:
+        return self._states_of(self._context, n_tokens)
 
     def set_states(self, states: list[States]) -> None:
         self._states[: len(states)] = states

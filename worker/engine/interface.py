@@ -36,6 +36,7 @@ class Capabilities:
     window: int = 0  # of its sliding-window layers
     asynchronous: bool = False  # whether the host is free while a step runs
     tile: int = 1  # attention is quickest on a multiple of so many tokens
+    row_group: int = 1  # and matrices on a multiple of so many
     n_rollback: int = 0  # tokens that a recurrent state can give back, just after their step
 
     @property
@@ -163,4 +164,4 @@ class Head(Runner, Protocol):
     def model_states(self, n_tokens: int) -> States:
         """Of the model's last plan."""
 
-    def own_states(self, n_outputs: int) -> States: ...
+    def own_states(self, n_tokens: int) -> States: ...

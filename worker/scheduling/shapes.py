@@ -42,4 +42,5 @@ class BatchShape(NamedTuple):
             return math.inf
         all_cells = can.unified and (ragged or not can.reads_own_cells)
         n_checks = self.n_tokens * self.n_cells if all_cells else self.n_own_checks
-        return costs.step(self.n_tokens, n_checks)
+        n, group = self.n_tokens, can.row_group
+        return costs.step(n + -n % group if n > group else n, n_checks)
