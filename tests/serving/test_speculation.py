@@ -111,8 +111,8 @@ def test_a_prediction_is_followed_through_edits_and_is_counted_in_usage(tiny):
     reply = predicted(tiny, edited, "2")
     details = reply.usage.completion_tokens_details
     assert reply.choices[0].message.content == wanted
-    assert 75 < details.accepted_prediction_tokens <= reply.timings["draft_n_accepted"]
-    assert 0 < details.rejected_prediction_tokens < 80
+    assert 75 < details.accepted_prediction_tokens <= (n_kept := reply.timings["draft_n_accepted"])
+    assert 0 < details.rejected_prediction_tokens <= reply.timings["draft_n"] - n_kept
     assert blind.usage.completion_tokens_details.accepted_prediction_tokens == 0
     parts = [{"type": "text", "text": part} for part in (wanted[:50], wanted[50:])]
     *_, last = predicted(tiny, parts, "3", stream=True, stream_options={"include_usage": True})

@@ -6,6 +6,7 @@ from functools import partial
 
 from protocol.results import Cancelled, Failure, Preempted, Result, SlotErased
 from protocol.tasks import (
+    EVERY_TASK,
     CacheErase,
     Cancel,
     Completion,
@@ -119,6 +120,8 @@ class Roster:
                 self._background.abandon(task.ends)
                 for id in [*filter(task.ends, self.continuations)]:
                     self.end(self.continuations[id])
+                if task.id == EVERY_TASK:  # a new gateway, whose keys may have the old one's names
+                    self._drafter.forget()
                 outbox.add(Cancelled(task.id))
             case Learn():
                 self._drafter.hear(task.replies)
