@@ -16,6 +16,7 @@ from tests.server import EXACT
 from tests.tiny import tiny_model
 
 N_DRAFTED, N_TOKENS = 3, 80
+_OWN_CACHE = "-ctkd", "f32", "-ctvd", "f32"
 PROMPTS = [Random(n).choices(range(32, 127), k=n) for n in (1, 5, 20, 40, 70, 150)]
 
 
@@ -39,7 +40,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         command = native.peer(), "-m", headed_model(Path(folder, "m.gguf")), "-t", 1, "-np", 1
         for prompt in PROMPTS:  # its head would begin with the last request's hidden state
-            with serving([*command, *EXACT, *flags.split(), "-v"]) as peer:
+            with serving([*command, *EXACT, *flags.split(), *_OWN_CACHE, "-v"]) as peer:
                 replies.append(_ask(peer, prompt))
     lines = ",\n".join(map(json.dumps, replies))
     Path(__file__).with_suffix(".json").write_text(f"[\n{lines}\n]\n")
