@@ -1,4 +1,4 @@
-"""slotpool -m MODEL | -hf OWNER/NAME[:QUANT] | --config FILE  [FLAGS]
+"""slotpool -m MODEL | -hf OWNER/NAME[:QUANT] | --models-dir DIR | --config FILE  [FLAGS]
 
 Serve models over HTTP from one worker process for each GPU. The flags are llama-server's.
 """
@@ -16,82 +16,54 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.chat.errors import ChatError
-from gateway.chat.template import Template
-from gateway.generation.catalog import Catalog, Offer
-from gateway.http.caller import Caller
-from gateway.http.keys import BadKey, make_key, read_keys
+from gateway.configuration import OWNERS, Configuration, router_of
+from gateway.control import Control
+from gateway.generation.catalog import Catalog
+from gateway.http.keys import BadKey, make_key
 from gateway.pool.link import Link
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteDoor
 from gateway.routes.call import Service
 from gateway.server import Server, StartError
-from gateway.settings import Presentation, ServerSettings
-from protocol.params import Params
+from gateway.settings import ServerSettings
+from worker.launcher.decision import choose
 from worker.launcher.discovery import list_devices
 from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
-from worker.launcher.launcher import Launcher, choose
+from worker.launcher.launcher import Launcher
+from worker.launcher.premises import preview
 from worker.launcher.signals import run_until_signal
 from worker.settings.command import Command, answer_help, read_command
 from worker.settings.config import tables_of
-from worker.settings.flags import Given, SettingsError, build, values_for
+from worker.settings.flags import SettingsError, build
 from worker.settings.logs import LogSettings, start_logging
-from worker.settings.model import ModelSettings
 from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 
-_OWNERS = (ServerSettings, Presentation, Params)
 _SOCKET_FOLDER_BYTES = 80  # the whole path of a socket has room for 107
 
 
 def parse(arguments: Sequence[str]) -> Command:
-    command = read_command(arguments, *_OWNERS)
+    command = read_command(arguments, *OWNERS)
     settings = build(ServerSettings, command.shared)
     if settings.make_key is not None:
         return command
-    if not command.models and not settings.listen_workers:
+    if not (command.models or settings.listen_workers or router_of(command)):
         raise SettingsError(
             "name a model with -m FILE or -hf OWNER/NAME, or in a [[models]] table of --config;"
-            " --help lists the flags"
+            " --models-dir serves a folder of them, and --help lists the flags"
         )
     # A file that was emptied revokes its keys at SIGHUP. It must not open the next start.
     if command.shared.get((ServerSettings, "file_keys")) == ():
         raise SettingsError("--api-key-file: it holds no key")
-    named, file = _named_keys(command, command.models), command.config
-    if file and not (named or settings.api_keys or settings.file_keys or tables_of(file, "models")):
+    configuration, file = Configuration.of(command), command.config
+    is_routers = configuration.router and file and file.document  # an emptied one opens nothing
+    has_keys = configuration.keys or settings.api_keys or settings.file_keys
+    if file and not (has_keys or tables_of(file, "models") or is_routers):
         raise file.error("it has no [[models]] table and no [[keys]] table")
     return command
-
-
-def _named_keys(command: Command, models: Sequence[Given]) -> list[Caller]:
-    if not (file := command.config):
-        return []
-    served = [build(ModelSettings, given) for given in models]
-    names = dict.fromkeys(name for model in served for name in (model.name, *model.aliases))
-    try:
-        return read_keys(tables_of(file, "keys"), build(ServerSettings, command.shared), names)
-    except BadKey as error:
-        raise file.error(str(error), "keys", *error.path) from None
-
-
-def _reload_keys(arguments: Sequence[str], models: Sequence[Given], service: Service) -> bool:
-    """Returns whether the workers are to be replaced, which a change of keys is not worth."""
-    try:
-        command = read_command(arguments, *_OWNERS)
-        named = _named_keys(command, models)
-    except SettingsError as error:
-        log.error("nothing was reloaded, and the old keys still hold: %s", error)
-        return False
-    if not service.set_keys(build(ServerSettings, command.shared), named):
-        return True
-    n_keys = len(service.keyring.callers)
-    log.info("applied %d key(s); to replace the workers too, send SIGHUP again", n_keys)
-    if not n_keys:
-        log.warning("no key is left, so all that needed one is refused; add one before a restart")
-    return False
 
 
 def _print_key(name: str) -> None:
@@ -104,39 +76,16 @@ def _print_key(name: str) -> None:
     print(table)
 
 
-def _offer(given: Given, model: ModelSettings | None) -> Offer:
-    presentation = build(Presentation, given)
-    try:
-        if presentation.template:
-            Template(presentation.template)
-    except ChatError as error:
-        raise SettingsError(f"--chat-template: {error}") from None
-    params = values_for(Params, given)
-    return (
-        Offer(presentation, params, model.aliases, model.purpose)
-        if model
-        else Offer(presentation, params)
-    )
-
-
 async def _serve(command: Command, arguments: Sequence[str]) -> None:
-    settings = build(ServerSettings, command.shared)
-    models = [build(ModelSettings, given) for given in command.models]
-    offers = {
-        model.name: _offer(given, model)
-        for given, model in zip(command.models, models, strict=True)
-    }
+    first = Configuration.of(command)
+    settings, router = first.settings, first.router
     # A worker of another host outlives this gateway, and must never see a task id twice.
     first_id = time.time_ns() // 1000 if settings.listen_workers else 1
-    pool = Pool(
-        offers,
-        Admission(settings.max_queue, settings.queue_timeout),
-        settings.drain_timeout,
-        first_id,
-    )
-    service = Service(settings, pool, Catalog(pool, offers, _offer(command.shared, None)))
-    service.set_keys(settings, _named_keys(command, command.models))
-    server = Server(service)
+    admission = Admission(settings.max_queue, settings.queue_timeout)
+    pool = Pool(first.offers, admission, settings.drain_timeout, first_id)
+    pool.is_open &= not router
+    catalog = Catalog(pool, first.offers, first.fallback, on_demand=bool(router))
+    server = Server(service := Service(settings, pool, catalog))
     async with AsyncExitStack() as opened:
         too_deep = len(tempfile.gettempdir().encode()) > _SOCKET_FOLDER_BYTES
         folder = opened.enter_context(
@@ -151,25 +100,33 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
                 )
             except ValueError as error:
                 raise StartError(f"--listen-workers {endpoint}: {error}") from None
-        launcher = Launcher(
-            models, route, pool, build(LogSettings, command.shared).shows_everything
-        )
+        launcher = Launcher(first.models, route, pool, first.logs.shows_everything, router)
+        control = Control(arguments, first, service, launcher)
+        pool.on_change, service.router = launcher.wake, control if router else None
         opened.push_async_callback(launcher.stop)
+        opened.push_async_callback(control.close)
         opened.push_async_callback(server.close)
-        await server.listen()
+        await server.open()
         command.log_ignored()
         gc.freeze()
         gc.set_threshold(20_000)  # each token leaves an object, and none of them is in a cycle
         sys.setswitchinterval(0.0005)  # for which a thread may keep the interpreter from the loop
-        reload = partial(_reload_keys, arguments, command.models, service)
+        announce = partial(server.announce, launcher.started)
         await run_until_signal(
-            launcher, server.drain, pool.keep_time, server.announce, on_hangup=reload
+            launcher, server.drain, pool.keep_time, announce, on_hangup=control.hang_up
         )
+
+
+async def _check(configuration: Configuration) -> None:
+    if configuration.router:
+        await preview(configuration.models, configuration.router)
+    else:
+        print(await choose([model.settings for model in configuration.models]))
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    answer_help(arguments, __doc__, *_OWNERS)
+    answer_help(arguments, __doc__, *OWNERS)
     try:
         raise_file_limit()
         if "--list-devices" in arguments:
@@ -184,7 +141,7 @@ def main() -> None:
         if settings.media_path and not Path(settings.media_path).is_dir():
             raise StartError(f"--media-path {settings.media_path} is not a folder")
         if settings.check:
-            print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
+            asyncio.run(_check(Configuration.of(command)))
             return
         uvloop.run(_serve(command, arguments))
     except (SettingsError, LaunchError, StartError) as error:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import ipaddress
 import logging
+import shlex
 import socket
 import ssl
 import time
@@ -23,8 +24,9 @@ from protocol.model import Purpose
 log = logging.getLogger("slotpool")
 
 _POLL_SECONDS = 0.02
+_ACCEPTED_SECONDS = 0.5  # for connections that were just accepted to send their requests
 _BACKLOG = 4096
-_EXAMPLES = {
+_EXAMPLES: dict[Purpose, tuple[str, dict[str, object]]] = {
     Purpose.COMPLETION: ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
     Purpose.EMBEDDING: ("embeddings", {"input": "Hello!"}),
     Purpose.RERANK: ("rerank", {"query": "A fruit", "documents": ["A car", "A pear"]}),
@@ -47,10 +49,8 @@ class Server:
             shutdown_timeout=0.5,
         )
 
-    async def listen(self) -> None:
-        settings = self._settings
-        secure = _tls(settings)
-        await self._runner.setup()
+    async def _listen(self) -> None:
+        settings, secure = self._settings, self._secure
         for host in settings.hosts:
             try:
                 await self._site(host, secure).start()
@@ -90,43 +90,76 @@ class Server:
             reuse_port=settings.reuse_port,
         )
 
-    async def announce(self) -> None:
-        """Once every model is ready, print a command to try."""
-        models = self._service.pool.models
-        log.debug("listening on %s", self._url())
-        while not (models and all(model.ready for model in models.values())):  # noqa: ASYNC110
+    async def open(self) -> None:
+        """On a shared port the others serve meanwhile, so this one listens only once it can."""
+        await self._runner.setup()
+        self._secure = _tls(self._settings)
+        if not self._settings.reuse_port:
+            await self._listen()
+            log.debug("listening on %s", self._url())
+
+    async def announce(self, started: asyncio.Event) -> None:
+        """Once the first models are ready, print a command to try."""
+        service = self._service
+        await started.wait()
+        while not self._is_ready():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
-        for model in list(self._service.catalog.models):
+        ready = [model for model in service.catalog.models if model.pool.ready]
+        for model in () if service.router else ready:
             if fault := await fault_in_defaults(model):
                 raise StartError(fault)
-        first = next(iter(self._service.catalog.models))
-        route, body = _EXAMPLES[first.info.purpose]
-        for model in self._service.catalog.models:
+        if service.draining:
+            return
+        if self._settings.reuse_port:
+            await self._listen()
+        for model in ready:
             log.info(
                 "serving %s on %d worker(s), with up to %d tokens a slot",
-                *(model.name, len(model.pool.workers), model.info.n_ctx),
+                *(model.name, len(model.pool.present_workers), model.info.n_ctx),
             )
+        first = next(iter([*ready, *service.catalog.models]), None)
+        route, body = _EXAMPLES[(first and first.purpose) or Purpose.COMPLETION]
+        example = f"/v1/{route} -d {_quoted(body)}"
+        if service.router:
+            names = [model.name for model in service.catalog.models]
+            log.info("%d model(s) load on demand: %s", len(names), ", ".join(names))
+            example = "/models"
+            if first:
+                example = f"/v1/{route} -d {_quoted({'model': first.name} | body)}"
         options = ' -H "Authorization: Bearer $KEY"' * self._service.keyring.needs_key
         if isinstance(address := self._runner.addresses[0], str):
             options += f" --unix-socket {address}"
         print(f"slotpool is ready at {self._url()}. Try:")
-        print(
-            f"  curl{options} {self._url()}/v1/{route} -d '{orjson.dumps(body).decode()}'",
-            flush=True,
-        )
+        print(f"  curl{options} {self._url()}{example}", flush=True)
 
     async def drain(self) -> None:
-        """The port stays open, so that a load balancer sees readiness fail and liveness hold."""
-        service, deadline = self._service, time.monotonic() + self._settings.drain_timeout
-        service.draining = True
+        """The port stays open, so that a load balancer sees readiness fail and liveness hold.
+
+        A shared one is left to the others, as the kernel would go on dealing connections to this.
+        """
+        service = self._service
+        deadline = time.monotonic() + service.settings.drain_timeout
         log.info("draining %d request(s); a second signal ends it now", service.n_working)
+        service.draining = True
+        if self._settings.reuse_port:
+            for site in list(self._runner.sites):
+                await site.stop()
+            await asyncio.sleep(_ACCEPTED_SECONDS)
         while service.n_working and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:
         for model in self._service.pool.models.values():
-            model.abandon(Unavailable("the server was shut down before this request ended"))
+            error = Unavailable("the server was shut down before this request ended")
+            model.abandon(error)
+            model.gate.turn_away(error)
         await self._runner.cleanup()
+
+    def _is_ready(self) -> bool:
+        models = list(self._service.catalog.models)
+        needed = [model for model in models if not model.is_missing()]
+        done = all(model.pool.ready or not model.pool.gate.is_open for model in needed)
+        return bool(self._service.router or (needed and done))
 
     def _url(self) -> str:
         address, settings = self._runner.addresses[0], self._settings
@@ -137,6 +170,10 @@ class Server:
         return (
             f"{scheme}://{f'[{host}]' if ':' in host else host}:{address[1]}{settings.api_prefix}"
         )
+
+
+def _quoted(body: object) -> str:
+    return shlex.quote(orjson.dumps(body).decode())
 
 
 def _tls(settings: ServerSettings) -> ssl.SSLContext | None:

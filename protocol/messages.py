@@ -16,6 +16,7 @@ class State(StrEnum):
     READY = "ready"
     DRAINING = "draining"
     RESTARTING = "restarting"
+    STOPPED = "stopped"  # its model has given up this place; no frame carries it
 
 
 class Feature(StrEnum):

@@ -14,10 +14,13 @@ from typing import Annotated
 
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
+from protocol.presence import Presence, Traffic
 from worker.drain import drain
+from worker.launcher.decision import choose
 from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
-from worker.launcher.launcher import Launcher, choose
+from worker.launcher.launcher import Launcher
+from worker.launcher.resident import Listed
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
 from worker.settings.command import Command, answer_help, read_command
@@ -45,6 +48,10 @@ class HostSettings:
 
 
 class _Host:
+    """Its models stay loaded, as only the gateway knows their traffic."""
+
+    drain_timeout = 0.0
+
     def __init__(self, route: GatewayAddress) -> None:
         self._route = route
         self._refusals: asyncio.Queue[str] = asyncio.Queue()
@@ -57,6 +64,18 @@ class _Host:
             log.info(
                 "worker %d of %s has loaded, and dials the gateway", status.worker, status.model
             )
+
+    def tell(self, model: str, presence: Presence, failure: str) -> None:
+        return
+
+    def traffic(self, model: str) -> Traffic:
+        return Traffic()
+
+    def abandon(self, model: str) -> None:
+        return
+
+    def remove(self, model: str) -> None:
+        return
 
     async def drained(self, status: Status | None = None) -> None:
         """A host that ends waits for nothing: the gateway moves its tasks elsewhere."""
@@ -80,7 +99,7 @@ def parse(arguments: Sequence[str]) -> Command:
 async def _work(command: Command, settings: HostSettings) -> None:
     route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
     host = _Host(route)
-    models = [build(ModelSettings, given) for given in command.models]
+    models = [Listed.of(given) for given in command.models]
     launcher = Launcher(models, route, host, build(LogSettings, command.shared).shows_everything)
     command.log_ignored()
     try:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+from protocol.codec import encode
 from protocol.messages import TOKENIZER, Feature, Hello, Pulse, State
 from worker.engine import devices, native
 from worker.engine.engine import Engine
@@ -68,7 +69,7 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
             Hello(status, fingerprint, info),
             None,
         )
-    costs = engine.calibrate()
+    costs = spec.costs or engine.calibrate()
     log.debug("measured %s", costs)
     loop, kv = slot_loop(link, engine, info, spec, costs, projector)
     return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv
@@ -120,6 +121,8 @@ def _watch_memory(names: tuple[str, ...], kv: KvManager | None) -> Callable[[], 
 def main() -> None:
     parent = Parent()
     spec = parent.read(Spec)
+    if "spare" in sys.argv:
+        spec = spec.renumbered(parent.borrow)
     if spec.verbose:
         logging.getLogger().setLevel(logging.DEBUG)
     try:
@@ -132,7 +135,7 @@ def main() -> None:
             signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)
             signal.signal(LEAVE, lambda *_: leaving.append(True))
             gc.freeze()
-            parent.wait_for_turn()
+            parent.wait_for_turn(encode(hello.costs).hex() if hello.costs else "")
         sys.setswitchinterval(_SWITCH_SECONDS)
         link.introduce(hello, _watch_memory(spec.placement.devices, kv))
         while not leaving:

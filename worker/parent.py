@@ -9,12 +9,14 @@ import ctypes
 import logging
 import os
 import signal
+import stat
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 from typing import TypeVar
 
 from protocol.codec import decode
@@ -33,6 +35,7 @@ class Signal(StrEnum):
     LOADED = "loaded"
     FAILED = "failed"
     ANSWER = "answer"
+    PROGRESS = "progress"
 
 
 class _Lines(logging.Formatter):
@@ -58,9 +61,15 @@ class Parent:
     def read(self, kind: type[T]) -> T:
         return decode(kind, bytes.fromhex(sys.stdin.readline()))
 
-    def wait_for_turn(self) -> None:
+    def borrow(self, descriptor: int) -> int:
+        """A file that the launcher has open, and did not hand on when it started this process."""
+        path = f"/proc/{os.getppid()}/fd/{descriptor}"
+        mode = Path(path).lstat().st_mode  # the link's bits are those that it was opened with
+        return os.open(path, os.O_RDWR if mode & stat.S_IWUSR else os.O_RDONLY)
+
+    def wait_for_turn(self, detail: str = "") -> None:
         """A replacement loads while the worker before it still serves."""
-        self.tell(Signal.LOADED)
+        self.tell(Signal.LOADED, detail)
         sys.stdin.readline()
 
     def tell(self, word: Signal, detail: str = "") -> None:

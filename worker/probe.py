@@ -9,10 +9,12 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from protocol.codec import encode
 from protocol.model import Pooling, Purpose
+from worker.launcher.downloading import DownloadNews, DownloadOrder
 from worker.launcher.facts import Gpu, LaunchError, ModelFiles, Sighting
 from worker.launcher.host import cores_near
 from worker.launcher.placement.arrange import arrange
@@ -59,6 +61,25 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
         raise ModelError(f"{path} is an encoder, and cannot generate: add {flag}")
 
 
+def _download(order: DownloadOrder, parent: Parent) -> None:
+    from worker.models.downloads import files_to_fetch, name_of
+    from worker.models.hub import open_repository
+    from worker.models.names import parse_spec
+    from worker.models.progress import reporting_bar
+
+    def report(file: str = "", done: int = 0, total: int = 0) -> None:
+        parent.tell(Signal.PROGRESS, encode(DownloadNews(name, file, done, total)).hex())
+
+    repository = open_repository(spec := parse_spec(order.repo), order.token)
+    parts, sidecars = files_to_fetch(spec, repository.files, order.sidecars)
+    name = name_of(spec.repo, parts[0])
+    report()
+    sys.stdin.readline()
+    for file in (*sidecars, *parts):  # it is listed once the last is there
+        size = repository.fetch(file, reporting_bar(partial(report, file))).stat().st_size
+        report(file, size, size)
+
+
 def _devices() -> Sighting:
     from worker.engine import devices
     from worker.engine.native import EngineError
@@ -83,6 +104,7 @@ def main() -> None:
     parent = Parent(relayed=topic != "model")
     probes: dict[str, Callable[[], object]] = {
         "model": lambda: _model(parent.read(ModelSettings)),
+        "download": lambda: _download(parent.read(DownloadOrder), parent),
         "devices": _devices,
         "layout": lambda: _layout(parent.read(Question)),
     }

@@ -20,8 +20,10 @@ class ScriptedLauncher:
         route: GatewayAddress,
         watcher: Watcher,
         _verbose: bool,
+        _router: object,
     ) -> None:
         self._script, self._route, self._watcher = script, route, watcher
+        self.started = asyncio.Event()
 
     async def start(self) -> None:
         self._process = await asyncio.create_subprocess_exec(
@@ -29,9 +31,16 @@ class ScriptedLauncher:
         )
         for status in statuses(int(self._script[0]), self._process.pid):
             self._watcher.report(status)
+        self.started.set()
 
-    async def roll(self) -> None:
-        """There is no file to load again."""
+    async def run(self) -> None:
+        """The workers stay as they are."""
+
+    def wake(self) -> None:
+        """Nothing waits for a load."""
+
+    async def save(self) -> None:
+        """They have no cache."""
 
     async def stop(self) -> None:
         self._process.kill()

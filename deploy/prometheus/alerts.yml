@@ -10,15 +10,17 @@ groups:
           summary: No gateway answers Prometheus.
 
       - alert: SlotpoolModelDown
-        expr: sum by (model) (slotpool_worker_up) == 0
+        expr: |
+          sum by (model) (slotpool_worker_up) == 0
+          or min by (model) (slotpool_model_failed) == 1
         for: 5m
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.model }} has no worker on any node."
 
-      # A gateway with no model of its own has no worker series until a worker joins.
+      # A gateway with no model of its own lists none until a worker joins.
       - alert: SlotpoolNoWorkerJoined
-        expr: up{job="slotpool"} == 1 unless on (instance) slotpool_worker_up
+        expr: up{job="slotpool"} == 1 unless on (instance) (slotpool_worker_up or slotpool_model_loads_total)
         for: 15m
         labels: {severity: page}
         annotations:

@@ -8,15 +8,27 @@ from typing import Any
 from gateway.chat.chat import Chat
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
+from gateway.pool.gate import failed_to_load
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
 from gateway.settings import Presentation
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
+from protocol.presence import Presence
 from protocol.results import Inspected
 from protocol.tasks import Scales
 
 _NAME_CHARACTERS = 1024
+_STATUSES: dict[str | Presence, str] = {
+    "ready": "loaded",
+    "loading": "loading",
+    "down": "unloaded",
+    Presence.UNLOADED: "unloaded",
+    Presence.LOADING: "loading",
+    Presence.DRAINING: "loaded",
+    Presence.SLEEPING: "sleeping",
+    Presence.FAILED: "unloaded",
+}
 _WORK = {
     Purpose.COMPLETION: ("completions", "without --embeddings and --reranking"),
     Purpose.EMBEDDING: ("embeddings", "with --embeddings"),
@@ -32,6 +44,10 @@ class Offer:
     params: Mapping[str, Any] = field(default_factory=dict)  # those that flags set
     aliases: tuple[str, ...] = ()
     purpose: Purpose | None = None  # None for a model that another host brings
+    pinned: bool = False
+    source: str = "remote"
+    hidden: bool = False  # from the list, though it answers
+    sidecars: tuple[str, ...] | None = None  # of a download
 
 
 class Served:
@@ -49,8 +65,12 @@ class Served:
     @property
     def info(self) -> ModelInfo:
         if (info := self.pool.info) is None:
+            if failure := self.pool.gate.failure:
+                raise failed_to_load(self.name, failure)
             raise ApiError(503, "Loading model")
         if info is not self._derived_from:  # a reload may bring another template
+            if len(self.chosen_scales or ()) != len(info.adapters):
+                self.chosen_scales = None
             self._derived_from, self._chat = info, None
             self._defaults = replace(info.defaults, **self.offer.params)
         return info
@@ -71,11 +91,35 @@ class Served:
 
     @property
     def state(self) -> str:
-        return "ready" if self.pool.ready else "down" if self.pool.has_served else "loading"
+        pool = self.pool
+        if pool.ready:
+            return "ready"
+        if pool.gate.is_open:
+            return "down" if pool.has_served else "loading"
+        return "failed" if pool.gate.failure else self.status
+
+    @property
+    def status(self) -> str:
+        """In llama-server's words."""
+        gate = self.pool.gate
+        return _STATUSES[self.state if gate.is_open else gate.presence]
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.pool.gate.presence is Presence.DRAINING
+
+    def present(self, offer: Offer) -> None:
+        if offer != self.offer:
+            self.offer, self._derived_from = offer, None
 
     def has_left(self) -> bool:
         """A model that only other hosts brought may be gone for good."""
         return self.offer.purpose is None and not self.pool.ready
+
+    def is_missing(self) -> bool:
+        """Whether the server does without it for now."""
+        gate = self.pool.gate
+        return self.has_left() or bool(gate.failure) or gate.presence is Presence.LATE
 
     @property
     def scales(self) -> Scales:
@@ -83,33 +127,52 @@ class Served:
 
 
 class Catalog:
-    def __init__(self, pool: Pool, offers: Mapping[str, Offer], fallback: Offer) -> None:
-        self._pool, self._offers, self._fallback = pool, offers, fallback
+    def __init__(
+        self, pool: Pool, offers: Mapping[str, Offer], fallback: Offer, *, on_demand: bool = False
+    ) -> None:
+        self._pool, self._on_demand = pool, on_demand
         self._served: dict[str, Served] = {}
+        self._has_one = not on_demand and len(offers) == 1  # and has never had another
+        self._offers = offers
+        self.present(offers, fallback)
+
+    def present(self, offers: Mapping[str, Offer], fallback: Offer) -> None:
+        self._has_one &= offers.keys() == self._offers.keys()
+        self._offers, self._fallback, before = offers, fallback, self._served
+        self._served = before if self._pool.is_open else {}
+        for served in self._served.values():
+            served.present(fallback)
+        for name, offer in offers.items():
+            self._served[name] = before.get(name) or Served(self._pool.models[name], offer)
+            self._served[name].present(offer)
 
     @property
     def models(self) -> Iterable[Served]:
-        if len(self._served) < len(self._pool.models):
-            for name, pool in self._pool.models.items():
-                self._served.setdefault(name, Served(pool, self._offers.get(name, self._fallback)))
+        pools = self._pool.models
+        if len(self._served) < len(pools) and self._pool.is_open:
+            for name, pool in pools.items():
+                self._served.setdefault(name, Served(pool, self._fallback))
         return self._served.values()
 
     def allowed(self, caller: Caller) -> list[Served]:
         return [model for model in self.models if caller.may_use(model.name, *model.offer.aliases)]
 
     def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> Served:
-        """With one model, any name is served. With none given, the first that fits the route."""
+        """A command that names one model serves any name. With none, the first that fits."""
         models, allowed = list(self.models), self.allowed(caller)
-        if not models:
+        if not (models or self._on_demand):
             raise ApiError(503, "no worker has joined yet")
-        listed = ", ".join(model.name for model in allowed) or "those that have yet to join"
-        if name and len(models) > 1 and not (models := _called(name, models)):
+        listed = ", ".join(model.name for model in allowed) or "those that have yet to come"
+        if self._on_demand and not name and not (models := _called("", models)):
+            problem = f"model name is missing from the request; choose from {listed}"
+            raise ApiError(400, problem, "model")
+        if name and not self._has_one and not (models := _called(name, models)):
             raise ApiError(
                 404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
             )
         if not (models := [model for model in models if model in allowed]):
             raise ApiError(403, f"model: this key may not use it; choose from {listed}", "model")
-        for model in sorted(models, key=Served.has_left) if len(models) > 1 else models:
+        for model in sorted(models, key=Served.is_missing) if len(models) > 1 else models:
             if purpose is None or model.purpose is purpose:
                 return model
         assert purpose

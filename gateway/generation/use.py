@@ -8,6 +8,7 @@ from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.caller import Caller
 from gateway.pool.errors import BadTask
+from gateway.pool.gate import Visit
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
@@ -23,6 +24,10 @@ class ModelUse:
         self._admission = ExitStack()
         self._ticket: Ticket | None = None
         self._sound = "", ""  # the last grammar and guide to pass
+
+    def visit(self) -> Visit:
+        """Keep the model loaded, or ask for it, until `close`."""
+        return self._admission.enter_context(self.served.pool.visit())
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""

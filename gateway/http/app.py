@@ -20,6 +20,7 @@ from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, E, Exchange, Route, reply
 from gateway.http.keyring import Keyring
 from gateway.http.quota import Quota
+from gateway.http.sse import BEGUN
 from gateway.settings import ServerSettings
 
 _REQUEST_ID = web.RequestKey("id", str)
@@ -57,6 +58,9 @@ def make_app(front: Front[E], routes: Sequence[Route[E]]) -> web.Application:
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = _request_id(request)
         response.headers["Server"] = "slotpool"
+        if front.draining and front.settings.reuse_port:
+            response.force_close()
+            response.headers["Connection"] = "close"
         response.headers.update(cors_headers(request, front.settings))
 
     @web.middleware
@@ -99,6 +103,8 @@ async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web
     front.n_working += works
     try:
         response = await _respond(front, exchange, route)
+        if BEGUN in request and isinstance(response, web.Response):
+            response = await _into_stream(request[BEGUN], response)
         if works and not response.prepared:
             await _send(exchange, response)  # so that a drain does not end before it is written
         status = exchange.error.status if exchange.error else response.status
@@ -109,13 +115,15 @@ async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web
         raise asyncio.CancelledError from None
     finally:
         front.n_working -= works
+        exchange.close()
         request_log.record(exchange, route, status, time.monotonic() - started)
         if quota := front.quotas.get(exchange.caller.name):
             quota.release(exchange)
 
 
 async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamResponse:
-    refuse = route.access.works and front.draining
+    # On a shared port, what still comes was accepted before the port was left to the others.
+    refuse = route.access.works and front.draining and not front.settings.reuse_port
     try:
         exchange.caller = check_access(exchange.http, route.access, front.settings, front.keyring)
         if refuse:
@@ -130,6 +138,7 @@ async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamR
         if exchange.error:  # its stream could not even be told of that one
             raise ConnectionResetError from cause
         error = exchange.explain(cause).with_traceback(None)  # a cycle would keep the body
+    exchange.error = error if BEGUN in exchange.http else None
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(error.retry_after)
@@ -138,6 +147,15 @@ async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamR
     if refuse or error.status == 408:
         response.force_close()
     return response
+
+
+async def _into_stream(stream: web.StreamResponse, refusal: web.Response) -> web.StreamResponse:
+    """Keep-alives have sent the status, so an error becomes an event."""
+    data = refusal.body
+    assert isinstance(data, bytes)
+    is_json = refusal.content_type == "application/json"
+    await stream.write(b"event: error\ndata: %b\n\n" % data if is_json else data)
+    return stream
 
 
 async def _send(exchange: Exchange, response: web.StreamResponse) -> None:

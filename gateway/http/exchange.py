@@ -88,6 +88,9 @@ class Exchange:
         log.error("a request failed unexpectedly", exc_info=error)
         return ApiError(500, "an unexpected error; the server's log has its traceback")
 
+    def close(self) -> None:
+        """Let go of what it holds. Called for every route."""
+
     def end(self, route: str, outcome: str) -> dict[str, Any]:
         """Called once for a route that works. Returns further fields for its line in the log."""
         return {}

@@ -18,11 +18,24 @@ _HEADERS = {
 }
 KEEP_ALIVE = b": keep-alive\n\n"
 _SHORTEST_WAIT = 0.1
+BEGUN = web.RequestKey("stream", web.StreamResponse)  # one that has had keep-alives, and no event
 
 
 def event(data: Any, name: str = "") -> bytes:
     line = b"data: %b\n\n" % orjson.dumps(data)
     return b"event: %b\n%b" % (name.encode(), line) if name else line
+
+
+async def keep_alive_until(done: asyncio.Event, http: web.Request, interval: float) -> None:
+    """For a stream that cannot yet be opened."""
+    while not done.is_set():
+        try:
+            await asyncio.wait_for(done.wait(), max(interval, _SHORTEST_WAIT))
+        except TimeoutError:
+            if BEGUN not in http:
+                http[BEGUN] = web.StreamResponse(headers=_HEADERS)
+                await http[BEGUN].prepare(http)
+            await http[BEGUN].write(KEEP_ALIVE)
 
 
 class Mailbox(Protocol[T]):
@@ -69,7 +82,8 @@ class EventStream(Generic[T]):
         self._ping_interval, self._patience = ping_interval, patience
         self._keep_alive = keep_alive
         self._loop = asyncio.get_running_loop()
-        self.response = web.StreamResponse(headers=_HEADERS)
+        self.response = http[BEGUN] if BEGUN in http else web.StreamResponse(headers=_HEADERS)
+        self.has_begun = False
         self._written_at = time.monotonic()
         self._fault: Exception | None = None
         self._period = min(ping_interval, patience) if ping_interval > 0 else patience
@@ -81,11 +95,12 @@ class EventStream(Generic[T]):
             news = await self._mailbox.read()
             if self._fault:
                 raise self._fault
-            await self.write((b"" if self.response.prepared else opening()) + self._render(news))
+            await self.write((b"" if self.has_begun else opening()) + self._render(news))
 
     async def write(self, data: bytes) -> None:
         """With no data, send a keep-alive if one is due."""
-        if not self.response.prepared:
+        if not self.has_begun:
+            self.has_begun = True
             await self.response.prepare(self._http)
             if self._http.version == HttpVersion11:  # so aiohttp has announced chunks
                 self._mailbox.on_news = partial(self._loop.call_soon, self._write_directly)

@@ -33,7 +33,7 @@ class _Snapshot(Collector):
         workers = [
             ([m.name, str(w.status.worker)], WorkerView(m, w))
             for m in self._models
-            for w in m.workers
+            for w in m.present_workers
         ]
         slots = [
             ([*labels, str(s.id)], SlotView(*view, s))

@@ -159,6 +159,15 @@ OF_WORKERS: list[Series[WorkerView]] = [
 
 OF_MODELS: list[Series[ModelPool]] = [
     Series(
+        "slotpool_model_loads_total", "Times that it was loaded here.", lambda m: m.gate.n_loads
+    ),
+    Series("slotpool_model_failed", "1 if its last load failed.", lambda m: bool(m.gate.failure)),
+    Series(
+        "slotpool_model_waiting_requests",
+        "Requests that wait for it to be loaded.",
+        lambda m: m.gate.n_waiting,
+    ),
+    Series(
         "slotpool_queue_depth", "Requests with a task that waits for a slot.", lambda m: m.n_waiting
     ),
     Series(

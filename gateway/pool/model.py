@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from gateway.pool import ledger
 from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
+from gateway.pool.gate import Gate, Visit
 from gateway.pool.identity import difference, fingerprint_with_adapters
 from gateway.pool.members import Peer, Slot, Worker, numbered_slots
 from gateway.pool.queue import Ticket
@@ -20,6 +21,7 @@ from gateway.pool.tokenizer import Tokenizer
 from protocol.costs import Costs
 from protocol.messages import Feature, Gather, Orders, State, Status, Step
 from protocol.model import ModelInfo
+from protocol.presence import Traffic
 from protocol.results import (
     Cancelled,
     Failure,
@@ -33,6 +35,7 @@ from protocol.results import (
 from protocol.tasks import (
     CacheErase,
     Cancel,
+    Completion,
     Forget,
     Learn,
     SlotErase,
@@ -68,6 +71,7 @@ class ModelPool:
         self.slots: list[tuple[Worker, Slot]] = []  # by id
         self.tokenizer = Tokenizer(ids)
         self.stats = ModelStats()
+        self.gate = Gate(name, clock)
         self._admission, self._ids, self._clock = admission, ids, clock
         self._dispatcher = Dispatcher(
             self.workers,
@@ -95,6 +99,24 @@ class ModelPool:
     @property
     def n_running(self) -> int:
         return sum(len(worker.running) for worker in self.workers)
+
+    @property
+    def present_workers(self) -> list[Worker]:
+        """The others are kept for their counters, and for the ids of their slots."""
+        return [worker for worker in self.workers if worker.state is not State.STOPPED]
+
+    @property
+    def traffic(self) -> Traffic:
+        """While requests wait, the workers are full, whether of tasks or of tokens."""
+        n_slots = sum(len(worker.slots) for worker in self.workers if worker.peer)
+        return self.gate.traffic(n_slots + self.n_waiting if self.n_waiting else self.n_running)
+
+    def limit(self, admission: Admission) -> None:
+        self._admission = admission
+
+    def visit(self) -> AbstractContextManager[Visit]:
+        """Keeps the model here, or brings it."""
+        return self.gate.visit(self._admission.max_queue)
 
     @contextmanager
     def admit(self, party: Party) -> Iterator[Ticket]:
@@ -161,6 +183,8 @@ class ModelPool:
         features: tuple[str, ...] = (),
         costs: Costs | None = None,
     ) -> None:
+        if self.info and self.info.vocabulary != info.vocabulary:
+            self.abandon(Unavailable("the model was replaced while this request was waiting"))
         self.info = self.info if info == self.info else info
         twins = (w.fingerprint for w in self.workers if w.info and not difference(w.info, info))
         worker.fingerprint = next(twins, "") or fingerprint_with_adapters(info)
@@ -233,6 +257,8 @@ class ModelPool:
     def tick(self, elapsed: float) -> None:
         timeout = self._admission.queue_timeout
         self.tokenizer.tick(elapsed, timeout)
+        self.stats.queue_timeouts += self.gate.expire(timeout)
+        self._unpin_from_stopped()
         self._settle()  # a request that was waiting for its own worker may take another now
         deadline = self._clock() - timeout
         for request in list(self._queue):
@@ -253,7 +279,7 @@ class ModelPool:
                 worker.peer.send(Gather(seconds))
 
     def abandon(self, error: PoolError) -> None:
-        """Fail every request that has not ended."""
+        """Fail every request that has been let in, and has not ended."""
         running = [slot.job.request for _, slot in self.slots if slot.job]
         for request in [*self._queue, *running]:
             self._fail(request, error)
@@ -368,9 +394,19 @@ class ModelPool:
             request.wake()
             self._close(request)
 
+    def _unpin_from_stopped(self) -> None:
+        """While the model is here, nothing says that a worker which has left will come back."""
+        for request in list(self._queue) if self.gate.is_open else ():
+            for job in request.waiting:
+                if job.pin is not None and self.slots[job.pin][0].state is State.STOPPED:
+                    job.pin = None
+                    if not isinstance(job.task, Completion):
+                        self._fail(request, Unavailable("the slot's worker is not loaded"))
+                        break
+
     def _fail_orphans(self) -> None:
         """A stream never moves to other weights, and its own may be gone for good."""
-        present = {worker.fingerprint for worker in self.workers}
+        present = {worker.fingerprint for worker in self.present_workers}
         for request in list(self._queue):
             if any(job.fingerprint and job.fingerprint not in present for job in request.waiting):
                 self._fail(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
 
+from gateway.pool.errors import Unavailable
 from gateway.pool.identity import difference
 from gateway.pool.members import Origin, Peer, Worker
 from gateway.pool.model import Admission, ModelPool
@@ -26,6 +27,7 @@ from protocol.messages import (
     ToGateway,
 )
 from protocol.model import ModelInfo
+from protocol.presence import Presence, Traffic
 
 log = logging.getLogger("slotpool")
 
@@ -39,11 +41,38 @@ class Pool:
         self, names: Iterable[str], admission: Admission, drain_timeout: float, first_id: int = 1
     ) -> None:
         """With no names, it serves whatever models the workers of other hosts bring."""
-        self._admission, self._drain_timeout, self._ids = admission, drain_timeout, count(first_id)
-        self.models = {name: ModelPool(name, admission, self._ids) for name in names}
+        self._ids = count(first_id)
+        self.on_change: Callable[[], object] = lambda: None  # of who waits at a gate
+        self.models: dict[str, ModelPool] = {}
+        self.configure(names, admission, drain_timeout)
         self.is_open = not self.models
         self._members: dict[Peer, tuple[ModelPool, Worker | None]] = {}  # None for a tokenizer
         self._tokenizers: dict[str, Status] = {}  # this host's, by model
+
+    def configure(self, names: Iterable[str], admission: Admission, drain_timeout: float) -> None:
+        """A model that is no longer named stays until it is removed."""
+        self._admission, self.drain_timeout = admission, drain_timeout
+        for name in names:
+            self._add(name)
+        for model in self.models.values():
+            model.limit(admission)
+
+    def tell(self, model: str, presence: Presence, failure: str) -> None:
+        self.models[model].gate.change(presence, failure)
+
+    def traffic(self, model: str) -> Traffic:
+        return self.models[model].traffic
+
+    def abandon(self, model: str) -> None:
+        self.models[model].abandon(Unavailable(f"{model} was unloaded before this request ended"))
+
+    def remove(self, model: str) -> None:
+        self.abandon(model)
+        gone = self.models.pop(model)
+        gone.gate.turn_away(Unavailable(f"{model} is no longer served"))
+        self._tokenizers.pop(model, None)
+        for peer in [peer for peer, (own, _) in self._members.items() if own is gone]:
+            self._lose(peer, expected=True)
 
     def report(self, status: Status) -> None:
         """This host's launcher says that a process has changed state."""
@@ -63,7 +92,7 @@ class Pool:
             self._tokenizers[model.name] = status
 
     async def drained(self, status: Status) -> None:
-        await self._until(status, lambda worker: not worker.running, self._drain_timeout)
+        await self._until(status, lambda worker: not worker.running, self.drain_timeout)
 
     async def joined(self, status: Status) -> None:
         await self._until(status, lambda worker: worker.peer is not None, _HELLO_SECONDS)
@@ -100,13 +129,19 @@ class Pool:
                 model.tick(TICK_SECONDS)
                 model.ask_to_gather(pressure.interval)
 
+    def _add(self, name: str) -> ModelPool:
+        if name not in self.models:
+            self.models[name] = model = ModelPool(name, self._admission, self._ids)
+            model.gate.on_change = lambda: self.on_change()
+        return self.models[name]
+
     async def _until(self, status: Status, holds: Callable[[Worker], bool], seconds: float) -> None:
         if status.worker == TOKENIZER:  # its tasks are simply asked again
             return
         worker = self._local_worker(self.models[status.model], status)
         deadline = time.monotonic() + seconds
         while not holds(worker) and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS / 10)
 
     def _drain_remote(self, asked: Drain) -> bool:
         """Whether the worker may be stopped now."""
@@ -114,7 +149,7 @@ class Pool:
             launcher = worker and worker.origin and worker.origin.launcher
             if worker and (launcher, worker.status.pid) == (asked.launcher, asked.pid):
                 if worker.status.state is not State.DRAINING:
-                    worker.drains_until = time.monotonic() + self._drain_timeout
+                    worker.drains_until = time.monotonic() + self.drain_timeout
                     model.update(worker, replace(worker.status, state=State.DRAINING))
                 return not worker.running or time.monotonic() > worker.drains_until
         return True
@@ -145,7 +180,8 @@ class Pool:
     def _greet(self, peer: Peer, hello: Hello) -> None:
         try:
             model = self._model_for_remote(hello) if peer.remote else self._model_for_local(hello)
-            if model and model.info and hello.info:
+            # A model that is loaded anew may have other settings.
+            if model and model.info and hello.info and (peer.remote or not _is_new(model)):
                 _check_alike(model.info, hello.info)
         except _Unwelcome as reason:
             log.warning("refused a worker on %r: %s", hello.status.host, reason)
@@ -192,8 +228,8 @@ class Pool:
         if model in same:
             return model
         if self.is_open and not (model and any(worker.peer for worker in model.workers)):
-            return self.models.setdefault(name, ModelPool(name, self._admission, self._ids))
-        if any(m.info is None for m in models):
+            return self._add(name)
+        if any(m.info is None and (m is model or m.gate.is_open) for m in models):
             return None
         if model and model.info:
             raise _Unwelcome(
@@ -244,6 +280,10 @@ class Pool:
 
 class _Unwelcome(Exception):
     pass
+
+
+def _is_new(model: ModelPool) -> bool:
+    return model.gate.presence is not Presence.LOADED and not any(w.peer for w in model.workers)
 
 
 def _has_admitted(model: ModelPool, origin: Origin) -> bool:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from aiohttp import web
 
+from gateway.http.body import ModelBody
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
 from gateway.routes.call import Call
@@ -14,7 +15,7 @@ from protocol.tasks import CacheErase
 
 async def erase_cache(call: Call) -> web.Response:
     """Erase all that no running request uses, from the devices, host memory and the disk."""
-    pool = call.admit("", Purpose.COMPLETION).pool
+    pool = (await call.admit(ModelBody(), Purpose.COMPLETION)).pool
     workers = [worker for worker in pool.workers if worker.state is State.READY]
     if not workers or any(worker.state is State.DRAINING for worker in pool.workers):
         raise ApiError(503, "the model's workers are starting or reloading; try again after that")

@@ -1,30 +1,51 @@
 """One call of a route, and what all calls share."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from aiohttp import web
 
 from gateway.chat.errors import ChatError
+from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Catalog, Served
 from gateway.generation.errors import as_api_error
 from gateway.generation.use import ModelUse
 from gateway.http.app import Front
+from gateway.http.body import ModelBody
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Exchange
 from gateway.http.request_log import milliseconds
+from gateway.http.sse import keep_alive_until
 from gateway.metrics.usage import UsageTable
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.pool.stats import Miss
 from gateway.settings import ServerSettings
 from protocol.model import Purpose
+from protocol.presence import Presence
 from protocol.tokens import count
 
 _USER_CHARACTERS = 256
+
+
+class Orders(Protocol):
+    """What a router can be told. Each may raise ApiError."""
+
+    @property
+    def max_models(self) -> int: ...
+
+    def reload(self) -> None: ...
+
+    def load(self, name: str) -> None: ...
+
+    def unload(self, name: str) -> None: ...
+
+    async def download(self, repo: str, sidecars: Sequence[str]) -> None: ...
+
+    async def delete(self, name: str, sidecar: str) -> None: ...
 
 
 class Service(Front["Call"]):
@@ -34,6 +55,14 @@ class Service(Front["Call"]):
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
         self.usage = UsageTable()
+        self.router: Orders | None = None
+        self.autoloads = True
+        self.downloads: dict[str, str] = {}  # the statuses of those that are not finished
+        self.listeners: dict[object, deque[dict[str, Any]]] = {}  # to /models/sse
+
+    def notify(self, model: str, event: str, data: dict[str, Any] | None = None) -> None:
+        for listener in self.listeners.values():
+            listener.append({"model": model, "event": event} | ({"data": data} if data else {}))
 
     def begin(self, request: web.Request, id: str) -> "Call":
         return Call(request, self, id)
@@ -53,21 +82,51 @@ class Call(Exchange):
 
     @property
     def use(self) -> ModelUse:
-        """Of the model that `model` has found."""
+        """Of the model that `find` has found."""
         assert self._use
         return self._use
 
-    def model(self, name: str = "", purpose: Purpose | None = None) -> Served:
+    def find(self, name: str = "", purpose: Purpose | None = None) -> Served:
+        """It may not be loaded."""
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
+        self.close()
         self._use = ModelUse(served, self.caller, self.settings)
         return served
 
-    def admit(self, name: str, purpose: Purpose) -> Served:
+    async def model(
+        self, name: str = "", purpose: Purpose | None = None, ping: float = 0
+    ) -> Served:
+        """It is loaded, and stays so until this call ends. `ping` times the keep-alives."""
+        served, asked = self.find(name, purpose), self.http.query.get("autoload")
+        loads = self.service.autoloads if asked is None else asked in ("true", "1")
+        if not loads and served.pool.gate.presence in (Presence.UNLOADED, Presence.DRAINING):
+            raise ApiError(400, "model is not loaded", "model")
+        visit = self.use.visit()
+        if not visit.settled.is_set() and ping > 0:
+            await keep_alive_until(visit.settled, self.http, ping)
+        await visit.settled.wait()
+        if visit.error:
+            raise visit.error
+        return served
+
+    async def known_model(self) -> Served:
+        """It is loaded only if it never was, as what it told then is kept."""
+        served = self.find()
+        return served if served.pool.info else await self.model()
+
+    async def admit(self, body: ModelBody, purpose: Purpose) -> Served:
         """For a request that needs a slot: it takes its place before any work is done for it."""
-        served = self.model(name, purpose)
+        served = await self.model(body.model, purpose, self.ping_interval(body))
         self.use.admit(_user_in(self.data))
         return served
+
+    def ping_interval(self, body: ModelBody) -> float:
+        """0 if the reply is no stream."""
+        if not (isinstance(body, GenerationBody) and body.stream):
+            return 0
+        own = body.sse_ping_interval
+        return self.settings.ping_interval if own is None else own
 
     def explain(self, error: Exception) -> ApiError:
         if isinstance(error, ChatError | PoolError):
@@ -83,9 +142,11 @@ class Call(Exchange):
             if job.id and (self._ended or job.prompt_seconds or job.end)
         )
 
-    def end(self, route: str, outcome: str) -> dict[str, Any]:
+    def close(self) -> None:
         if self._use:
             self._use.close()
+
+    def end(self, route: str, outcome: str) -> dict[str, Any]:
         model = self._use.served.name if self._use else ""
         self.service.outcomes[model, route, outcome] += 1
         self._ended, submitted = True, self._use.jobs if self._use else []

@@ -85,7 +85,7 @@ def _n_bytes(embedded: list[Vectors]) -> int:
 async def native_embeddings(call: Call) -> web.Response:
     """Embed texts, in llama-server's own dialect. Without pooling, each token has a vector."""
     body = await call.body(EmbeddingBody)
-    embedded, _ = await _embed(call, body, call.admit(body.model, Purpose.EMBEDDING))
+    embedded, _ = await _embed(call, body, await call.admit(body, Purpose.EMBEDDING))
     entries = ({"index": index, "embedding": vectors} for index, vectors in enumerate(embedded))
     return await sized_reply(call, _n_bytes(embedded), lambda: list(map(written, entries)))
 
@@ -93,7 +93,7 @@ async def native_embeddings(call: Call) -> web.Response:
 async def openai_embeddings(call: Call) -> web.Response:
     """Embed texts, in OpenAI's dialect."""
     body = await call.body(EmbeddingBody)
-    served = call.admit(body.model, Purpose.EMBEDDING)
+    served = await call.admit(body, Purpose.EMBEDDING)
     if served.info.pooling is Pooling.NONE:
         raise invalid(
             "input",

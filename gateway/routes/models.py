@@ -7,9 +7,10 @@ from aiohttp import web
 
 from gateway.chat.errors import ChatError
 from gateway.generation.catalog import Served
+from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot
-from gateway.routes.call import Call
+from gateway.routes.call import Call, Orders
 from gateway.routes.llamacpp.slots import slot_json
 from protocol.media import Modality
 from protocol.model import Purpose
@@ -19,8 +20,17 @@ VERSION = version("slotpool")
 
 async def models(call: Call) -> web.Response:
     """The served models, in OpenAI's shape and in Ollama's."""
-    served = call.service.catalog.allowed(call.caller)
-    data = [model_json(model, call.service.started) for model in served]
+    service = call.service
+    if service.router and call.http.query.get("reload"):
+        check_access(call.http, Access.ADMIN, call.settings, service.keyring)
+        service.router.reload()
+    served = [model for model in service.catalog.allowed(call.caller) if not model.offer.hidden]
+    entries = {model.name: model_json(model, service.started) for model in served}
+    for name, status in service.downloads.items():
+        if call.caller.may_use(name) and (status == "downloading" or name not in entries):
+            entries[name] = entries.get(name, _download_json(name, service.started))
+            entries[name]["status"] = {"value": status}
+    data = list(entries.values())
     listed = [
         {"name": m.name, "model": m.name, "type": "model", "capabilities": _capabilities(m)}
         for m in served
@@ -30,19 +40,23 @@ async def models(call: Call) -> web.Response:
 
 async def one_model(call: Call) -> web.Response:
     """One served model."""
-    return reply(model_json(call.model(call.http.match_info["name"]), call.service.started))
+    return reply(model_json(call.find(call.http.match_info["name"]), call.service.started))
 
 
 async def props(call: Call) -> web.Response:
     """A model's settings and chat template."""
-    served, settings = call.model(), call.settings
+    if (router := call.service.router) and not call.http.query.get("model"):
+        return reply(_router_props(call, router))
+    served, settings = await call.known_model(), call.settings
     info = served.info
     template, capabilities = _template(served)
     return reply(
         {
             "default_generation_settings": slot_json(served, served.pool.workers[0], Slot(0, 0))
             | {"n_past": 0},
-            "total_slots": len(served.pool.slots),
+            "total_slots": sum(
+                len(w.slots) for w in served.pool.present_workers or served.pool.workers
+            ),
             "model_alias": served.name,
             "model_path": info.path,
             "model_ftype": info.file_type,
@@ -63,9 +77,33 @@ async def props(call: Call) -> web.Response:
             "bos_token": info.vocabulary.bos_text,
             "eos_token": info.vocabulary.eos_text,
             "build_info": f"slotpool {VERSION}, {info.build}",
-            "is_sleeping": False,
+            "is_sleeping": served.status == "sleeping",
         }
     )
+
+
+def _router_props(call: Call, router: Orders) -> dict[str, Any]:
+    return {
+        "role": "router",
+        "max_instances": router.max_models,
+        "models_autoload": call.service.autoloads,
+        "model_alias": "slotpool",
+        "model_path": "none",
+        "default_generation_settings": {"params": {}, "n_ctx": 0},
+        "ui_settings": {},
+        "build_info": f"slotpool {VERSION}",
+        "cors_proxy_enabled": False,
+    }
+
+
+def _download_json(name: str, created: int) -> dict[str, Any]:
+    entry = {"id": name, "object": "model", "created": created, "owned_by": "slotpool"}
+    return entry | {"aliases": [name], "tags": [], "source": "cache", "can_remove": True}
+
+
+def failure_json(model: Served) -> dict[str, Any]:
+    failure = model.pool.gate.failure
+    return {"failed": True, "exit_code": 1, "error": failure} if failure else {}
 
 
 def _template(served: Served) -> tuple[str, dict[str, bool]]:
@@ -87,7 +125,7 @@ def _capabilities(model: Served) -> list[str | None]:
 
 
 def model_json(model: Served, created: int) -> dict[str, Any]:
-    entry = {
+    entry: dict[str, Any] = {
         "id": model.name,
         "object": "model",
         "created": created,
@@ -101,7 +139,12 @@ def model_json(model: Served, created: int) -> dict[str, Any]:
             "output_modalities": ["text"],
         },
         "meta": None,
+        "status": {"value": model.status} | failure_json(model),
+        "source": model.offer.source,
+        "can_remove": model.offer.source == "cache",
     }
+    if model.offer.sidecars is not None:
+        entry["sidecars"] = model.offer.sidecars
     if info := model.pool.info:
         meta = {
             "vocab_type": info.vocabulary.type,

@@ -105,9 +105,6 @@ class _Rendered:
 async def _stream(
     call: Call, body: GenerationBody, request: Request, choices: list[Choice], renderer: Renderer
 ) -> web.StreamResponse:
-    settings = call.settings
-    interval = settings.ping_interval if body.sse_ping_interval is None else body.sse_ping_interval
-
     n_open, prefills = len(choices), ProgressReports(timed=body.timings_per_token)
 
     def render(batch: list[News]) -> bytes:
@@ -122,7 +119,7 @@ async def _stream(
             n_open -= news.ended
         return data if n_open else data + renderer.closing(choices)
 
-    timing = interval, settings.client_timeout, renderer.keep_alive
+    timing = call.ping_interval(body), call.settings.client_timeout, renderer.keep_alive
     stream: EventStream[Any] = (
         EventStream(call.http, _Rendered(call, request, render), b"".join, *timing)
         if choices[0].task.score_prompt
@@ -134,7 +131,7 @@ async def _stream(
     except ConnectionError:
         raise
     except Exception as cause:
-        if not stream.response.prepared:
+        if not stream.has_begun:
             raise
         call.error = call.explain(cause)
         await stream.write(renderer.failure(call.error))

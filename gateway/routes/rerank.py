@@ -72,7 +72,7 @@ def _marked(passage: str | Passage, field: str, use: ModelUse) -> str:
 
 
 async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> Ranking:
-    served = call.admit(body.model, Purpose.RERANK)
+    served = await call.admit(body, Purpose.RERANK)
     field, passages = ("documents", body.documents) if body.texts is None else ("texts", body.texts)
     if not passages:
         raise invalid(field, "give a list of at least one text")

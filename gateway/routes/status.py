@@ -13,20 +13,22 @@ from gateway.routes.call import Call
 
 
 async def health(call: Call) -> web.Response:
-    """Readiness: 200 when every model, or the one in `?model=`, can take work now."""
+    """Readiness: 200 when every model, or the one in `?model=`, can take work or be loaded."""
     service, name = call.service, call.http.query.get("model")
     if name and service.pool.is_open and name not in service.pool.models:
         raise ApiError(503, f"no worker of {name[:200]!r} has joined")
-    models = [call.model()] if name else list(service.catalog.models)
+    models = [call.find()] if name else list(service.catalog.models)
     states = {model.name: model.state for model in models}
-    each: dict[str, Any] = {"models": states} if len(states) > 1 else {}
-    if service.draining:
+    each: dict[str, Any] = {"models": states} if len(states) > 1 and not service.router else {}
+    if service.draining and not call.settings.reuse_port:
         raise ApiError(503, "the server is shutting down", **each)
-    # One host's failure must not take the other hosts' models out of a load balancer.
-    needed = [states[model.name] for model in models if not model.has_left()]
-    if not states or "loading" in (needed or states.values()):
+    if service.router and not name:
+        return reply({"status": "ok"})
+    # One model's failure must not take the others out of a load balancer.
+    needed = [model for model in models if not model.is_missing()] or models
+    if not needed or any(m.state == "loading" and m.pool.gate.is_open for m in needed):
         raise ApiError(503, "Loading model", **each)
-    if "down" in (needed or states.values()):
+    if any(model.state in ("down", "failed") for model in needed):
         raise ApiError(503, "no worker is up", **each)
     return reply({"status": "ok", **each})
 
@@ -39,11 +41,11 @@ async def livez(call: Call) -> web.Response:
 async def workers(call: Call) -> web.Response:
     """The inference workers of every model."""
     allowed = call.service.catalog.allowed(call.caller)
-    models = [call.model()] if call.http.query.get("model") else allowed
+    models = [call.find()] if call.http.query.get("model") else allowed
     listed = [
         {"id": worker.status.worker} | asdict(worker.status) | {"state": worker.state}
         for model in models
-        for worker in model.pool.workers
+        for worker in model.pool.present_workers
     ]
     return reply(
         [{name: value for name, value in entry.items() if name != "worker"} for entry in listed]

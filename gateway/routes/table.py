@@ -2,7 +2,15 @@
 
 from gateway.routes import cache, console, embeddings, models, openapi, rerank, status, usage
 from gateway.routes.anthropic import messages
-from gateway.routes.llamacpp import adapters, completion, infill, model_events, slots, tokens
+from gateway.routes.llamacpp import (
+    adapters,
+    completion,
+    infill,
+    model_events,
+    router,
+    slots,
+    tokens,
+)
 from gateway.routes.openai import chat, completions, transcriptions
 from gateway.routes.openai.responses import responses
 
@@ -24,5 +32,6 @@ _API = (
     *usage.ROUTES,
     *models.ROUTES,
     *model_events.ROUTES,
+    *router.ROUTES,
 )
 ROUTES = (*_API, openapi.describing(_API), *console.ROUTES)

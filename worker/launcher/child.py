@@ -33,7 +33,8 @@ class Child:
     def __init__(self, process: Process, label: str) -> None:
         self._process = process
         self._failure = self._hung = self._last_line = ""
-        self._relay = asyncio.create_task(self._relay_log(label))
+        self.label = label
+        self._relay = asyncio.create_task(self._relay_log())
         self.pid = process.pid
         self.lacked_memory = False
 
@@ -43,6 +44,20 @@ class Child:
         command: str,
         label: str,
         request: object,
+        environment: Mapping[str, str],
+        descriptors: Sequence[int] = (),
+        *,
+        relayed: bool = True,
+    ) -> "Child":
+        child = await cls.spawn(command, label, environment, descriptors, relayed=relayed)
+        child.write(encode(request).hex())
+        return child
+
+    @classmethod
+    async def spawn(
+        cls,
+        command: str,
+        label: str,
         environment: Mapping[str, str],
         descriptors: Sequence[int] = (),
         *,
@@ -68,9 +83,11 @@ class Child:
         except OSError as error:
             advice = "; raise ulimit -n, or LimitNOFILE" * (error.errno == errno.EMFILE)
             raise LaunchError(f"cannot start a process: {error.strerror}{advice}") from None
-        child = cls(process, label)
-        child.write(encode(request).hex())
-        return child
+        return cls(process, label)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
 
     @property
     def died_of(self) -> int:
@@ -125,7 +142,7 @@ class Child:
         )
         return self._failure or self._hung or how + last_words
 
-    async def _relay_log(self, label: str) -> None:
+    async def _relay_log(self) -> None:
         while self._process.stderr:
             try:
                 line = await self._process.stderr.readline()
@@ -136,7 +153,7 @@ class Child:
             level, text = re.findall(r"(?:<(\d\d)>)?(.*)", line.decode(errors="replace"))[0]
             self.lacked_memory |= bool(_OUT_OF_MEMORY.search(text))
             if text.strip():
-                log.log(int(level or logging.WARNING), "[%s] %s", label, text)
+                log.log(int(level or logging.WARNING), "[%s] %s", self.label, text)
                 self._last_line = self._last_line if level else text.strip()[:300]
 
 

@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import socket
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from protocol.costs import Costs
 from protocol.messages import TOKENIZER, Status
 from worker.launcher import discovery, host, planning
 from worker.launcher.facts import Gpu, LaunchError, ModelFiles
 from worker.launcher.placement.cores import Allotment
-from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine
+from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine, label
+from worker.launcher.spares import Spares
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.launcher.visibility import isolated
-from worker.models.held import release
+from worker.models.held import is_outdated, release
+from worker.settings.model import ModelSettings
 from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 
 log = logging.getLogger("slotpool")
@@ -23,16 +27,20 @@ log = logging.getLogger("slotpool")
 _CUTS = (0.05, 0.1, 0.2, 0.4)  # of a worker's bytes, after each load that ran out of memory
 
 
-@dataclass(frozen=True)
+@dataclass
 class Surroundings:
     """What all models of a host share."""
 
     route: GatewayAddress
     watcher: Watcher
     verbose: bool
-    gpus: Sequence[Gpu]
-    host_tier: HostTier | None
-    disk_tiers: Mapping[str, DiskTier]  # by --cache-dir
+    gpus: Sequence[Gpu] = ()
+    host_tier: HostTier | None = None
+    disk_tiers: dict[str, DiskTier] = field(default_factory=dict)  # by --cache-dir
+    spares: Spares = field(default_factory=Spares)
+    turns: defaultdict[str, asyncio.Lock] = field(  # to load, by device
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
 
 
 @dataclass(eq=False)
@@ -52,27 +60,72 @@ class Crew:
     ) -> None:
         self._demand, self._held, self._seats, self._around = demand, held, seats, around
         self._open = set(held)
-        self._supervisors: list[Supervisor] = []  # the tokenizer's is first
+        self._tokenizer: Supervisor | None = None
+        self._workers: dict[int, Supervisor] = {}  # by place, which is an index of the seats
+        self._costs: dict[object, Costs | None] = {}
 
     @property
-    def devices(self) -> set[str]:
-        return {gpu.name for seat in self._seats for gpu in seat.layout.gpus} or {HOST}
+    def settings(self) -> ModelSettings:
+        return self._demand.settings
 
-    async def start(self) -> None:
+    @property
+    def n_slots(self) -> int:
+        return min(seat.layout.sizes.n_slots for seat in self._seats)
+
+    @property
+    def has_other_files(self) -> bool:
+        return any(map(is_outdated, self._held))
+
+    def label(self, places: Sequence[int]) -> str:
+        return " and ".join(label(self._seats[place].layout.gpus) or HOST for place in places)
+
+    def bytes_at(self, place: int) -> Counter[str]:
+        taken = self._taken([seat := self._seats[place]])
+        taken[HOST] += seat.layout.usage[HOST].mapped
+        return taken
+
+    def want_spares(self) -> None:
+        for seat in (None, *self._seats):
+            placement = self._spec(seat, self._demand, self._held).placement
+            self._around.spares.want(placement, tokenizer=not seat)
+
+    async def start(self, places: Sequence[int]) -> None:
         """Returns when a worker has loaded, or raises LaunchError."""
-        self._supervise(None)
-        while True:
-            workers = [self._supervise(seat) for seat in self._seats]
-            failure, *failures = await asyncio.gather(*(s.first_load for s in self._supervisors))
-            if not (failure or all(failures)):
-                break
-            starved = all(failures) and all(worker.lacks_memory for worker in workers)
-            if not (starved and await self._shrink(self._seats, failures[0], n_ctx=0)):
-                raise LaunchError(failures[0] if all(failures) else failure)
-            await asyncio.gather(*(worker.stop() for worker in workers))
-            del self._supervisors[1:]
+        seats = [self._seats[place] for place in places]
+        async with self._turn(seats):
+            self._tokenizer = self._supervise(None)
+            while True:
+                workers = [self._seat(place) for place in places]
+                failure, *failures = await asyncio.gather(*map(_first_load, self._supervisors))
+                if not (failure or all(failures)):
+                    break
+                starved = all(failures) and all(worker.lacks_memory for worker in workers)
+                if not (starved and await self._shrink(seats, failures[0], n_ctx=0)):
+                    raise LaunchError(failures[0] if all(failures) else failure)
+                await asyncio.gather(*(worker.stop() for worker in workers))
+                self._workers.clear()
+        for seat in self._seats:  # after a cut
+            n_ctx = min(seat.layout.sizes.n_ctx, seats[0].layout.sizes.n_ctx)
+            seat.layout = replace(seat.layout, sizes=replace(seat.layout.sizes, n_ctx=n_ctx))
         for supervisor in self._supervisors:
             supervisor.may_retry.set()
+        await workers[failures.index("")].joined()
+
+    async def add(self, place: int) -> str:
+        """Another worker beside those that serve. Returns why it did not load, if so."""
+        async with self._turn([self._seats[place]]):
+            failure = await _first_load(worker := self._seat(place))
+        if not failure:
+            worker.may_retry.set()
+            await worker.joined()
+        return failure
+
+    async def retire(self, places: Sequence[int]) -> None:
+        """Their streams go on elsewhere, or when the model is back."""
+        leaving = {place: self._workers[place] for place in places if place in self._workers}
+        await asyncio.gather(*(worker.retire() for worker in leaving.values()))
+        for place in leaving:
+            del self._workers[place]
 
     async def save(self) -> None:
         """Before `stop`, have the workers write what the disk tier lacks."""
@@ -81,6 +134,11 @@ class Crew:
 
     async def stop(self) -> None:
         await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
+        if self._tokenizer:
+            await self._tokenizer.retire()
+        self._tokenizer, self._workers = None, {}
+
+    def release(self) -> None:
         self._release(keep=set())
 
     async def roll(self) -> None:
@@ -121,14 +179,38 @@ class Crew:
                 self._spec(wanted, demand, held), side_by_side=roomy, drains=not (roomy and lone)
             )
             seat.layout = layout
-        self._demand, self._held = demand, held
+        self._demand, self._held, self._costs = demand, held, {}
+
+    @property
+    def _supervisors(self) -> list[Supervisor]:
+        return [*filter(None, [self._tokenizer]), *self._workers.values()]
+
+    @asynccontextmanager
+    async def _turn(self, seats: Sequence[Seat]) -> AsyncIterator[None]:
+        """Models that share a device load in turn, as each times itself there."""
+        devices = {gpu.name for seat in seats for gpu in seat.layout.gpus} or {HOST}
+        async with AsyncExitStack() as turns:
+            for device in sorted(devices):
+                await turns.enter_async_context(self._around.turns[device])
+            yield
+
+    def _seat(self, place: int) -> Supervisor:
+        """It takes the lowest id that is free, so that a lone worker's slots count from 0."""
+        free = (seat for n, seat in enumerate(self._seats) if n not in self._workers)
+        seat, lowest = self._seats[place], min(free, key=lambda seat: seat.id)
+        seat.id, lowest.id = lowest.id, seat.id
+        self._workers[place] = worker = self._supervise(seat)
+        kind = _kind_of(seat)
+        worker.first_load.add_done_callback(lambda _: self._costs.update({kind: worker.costs}))
+        return worker
 
     def _supervise(self, seat: Seat | None) -> Supervisor:
-        spec, watcher = self._spec(seat, self._demand, self._held), self._around.watcher
-        supervisor = Supervisor(spec, watcher, partial(self._smaller, seat) if seat else None)
-        watcher.report(spec.status)
+        spec, around = self._spec(seat, self._demand, self._held), self._around
+        spec = replace(spec, costs=self._costs.get(_kind_of(seat)) if seat else None)
+        shrink = partial(self._smaller, seat) if seat else None
+        supervisor = Supervisor(spec, around.watcher, around.spares, shrink)
+        around.watcher.report(spec.status)
         supervisor.start()
-        self._supervisors.append(supervisor)
         return supervisor
 
     def _spec(self, seat: Seat | None, demand: Demand, held: tuple[HeldFile, ...]) -> Spec:
@@ -227,6 +309,16 @@ class Crew:
         for file in self._open - keep:
             release(file)
         self._open &= keep
+
+
+async def _first_load(supervisor: Supervisor) -> str:
+    return await asyncio.shield(supervisor.first_load)
+
+
+def _kind_of(seat: Seat) -> object:
+    """Workers of one kind have the same costs."""
+    layout = seat.layout
+    return *(gpu.description for gpu in layout.gpus), layout.sizes, layout.offload, seat.cores
 
 
 def _bytes_of(files: ModelFiles) -> list[int]:

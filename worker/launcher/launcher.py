@@ -1,189 +1,320 @@
-"""Place every model of this host, start its processes, replace them on request, and end them."""
+"""Keep this host's processes as its models' traffic and settings want them."""
 
 import asyncio
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack
+import time
+from collections.abc import Coroutine, Iterable, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from worker.kv.disk import disk_tier
-from worker.kv.host import host_tier
-from worker.kv.store import FAULTS
-from worker.launcher import discovery, host, planning
-from worker.launcher.crew import Crew, Seat, Surroundings
-from worker.launcher.facts import LaunchError, ModelFiles
-from worker.launcher.placement.cores import Claim, allot
-from worker.launcher.placement.fitting import uses_cpu
-from worker.launcher.placement.groups import wants_gpus
-from worker.launcher.placement.layout import HOST, MIB, Arrangement, Demand, Machine
-from worker.launcher.placement.table import table
+from protocol.presence import Presence
+from worker.launcher.crew import Surroundings
+from worker.launcher.decision import Fetched, check_flags
+from worker.launcher.facts import LaunchError
+from worker.launcher.placement.reconcile import Life, Moves, Policy, reconcile
+from worker.launcher.premises import Premises
+from worker.launcher.resident import Listed, Resident
 from worker.launcher.supervisor import Watcher
-from worker.settings.model import ModelSettings
-from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier
+from worker.models.held import release
+from worker.settings.router import RouterSettings
+from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 
-_HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
-_NO_LIMIT = 2**62
-_DISK_TIER_BYTES = 20 * 2**30
-
-
-class Decision(NamedTuple):
-    demands: list[Demand]
-    held: list[tuple[HeldFile, ...]]  # of each model
-    machine: Machine
-    arrangement: Arrangement
-
-    def host_bytes(self, settings: ModelSettings) -> int:
-        """--cache-ram is for the host. This is what one of the model's workers adds to its tier.
-
-        With 0 it keeps no conversation there, but still needs the default room for checkpoints.
-        """
-        if not settings.cache_ram:
-            total = int(max(dict(self.arrangement.left)[HOST], 0) * _HOST_TIER_SHARE)
-        else:
-            total = settings.cache_ram * MIB if settings.cache_ram >= 0 else _NO_LIMIT
-        pairs = zip(self.demands, self.arrangement.workers, strict=True)
-        n_workers = sum(len(own) for demand, own in pairs if demand.settings.generates)
-        return total // n_workers if settings.generates else 0
-
-    @property
-    def host_tier_bytes(self) -> int:
-        pairs = zip(self.demands, self.arrangement.workers, strict=True)
-        parts = (
-            self.host_bytes(demand.settings) * len(own)
-            for demand, own in pairs
-            if demand.settings.cache_ram != 0
-        )
-        return min(sum(parts), _NO_LIMIT)
-
-    def __str__(self) -> str:
-        names = [demand.settings.name for demand in self.demands]
-        return table(names, self.arrangement, self.host_tier_bytes)
-
-
-async def choose(models: Sequence[ModelSettings]) -> Decision:
-    """Fetch the files, find the GPUs and place the workers. No weights are loaded."""
-
-    async def fetch_all() -> list[tuple[ModelFiles, tuple[HeldFile, ...]]]:
-        return [await planning.fetch(settings) for settings in models]
-
-    if any(settings.cache_disk and not settings.cache_dir for settings in models):
-        raise LaunchError("--cache-disk needs --cache-dir, the folder that it limits")
-    fetching = asyncio.create_task(fetch_all())
-    try:
-        on_gpus = any(wants_gpus(s) or s.draft_devices or s.projector_device for s in models)
-        gpus = await discovery.discover() if on_gpus else []
-        fetched = await fetching
-    finally:
-        fetching.cancel()
-        await asyncio.gather(fetching, return_exceptions=True)
-    demands = [Demand(s, files) for s, (files, _) in zip(models, fetched, strict=True)]
-    projectors = filter(None, (files.projector_header for files, _ in fetched))
-    for_tokenizers = sum(header.weights_bytes for header in projectors)  # each loads a copy
-    machine = Machine(tuple(gpus), host.available_memory() - for_tokenizers)
-    held = [own for _, own in fetched]
-    arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
-    for warning in arrangement.warnings:
-        log.warning("%s", warning)
-    return Decision(demands, held, machine, arrangement)
+_TICK_SECONDS = 0.25
+_STRAGGLER_SECONDS = 10.0  # that the start waits for the other models' files, once it has one's
+_SPARE_SECONDS = 10.0  # for which a new spare process waits for a moment with no requests
 
 
 class Launcher:
     def __init__(
         self,
-        models: Sequence[ModelSettings],
+        models: Sequence[Listed],
         route: GatewayAddress,
         watcher: Watcher,
         verbose: bool,
+        router: RouterSettings | None = None,
     ) -> None:
-        self._settings, self._route, self._watcher, self._verbose = models, route, watcher, verbose
-        self._crews: list[Crew] = []
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by device
-        self._rolling = asyncio.Lock()
-        self._opened = ExitStack()
+        """With no router, every model is loaded at the start, and has its memory for good."""
+        self._watcher, self._ids = watcher, count()
+        self._premises = Premises(Surroundings(route, watcher, verbose), router)
+        self._residents = {each.settings.name: self._resident(each) for each in models}
+        self._told: dict[str, tuple[Presence, str]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._news = asyncio.Event()
+        self._measuring, self._reloading = asyncio.Lock(), asyncio.Lock()
+        self._refill: asyncio.Task[None] | None = None
+        self._started_at = 0.0  # the latest process
+        self.started, self._is_running = asyncio.Event(), False
+        self._tell()
 
     async def start(self) -> None:
-        """Returns when each model has a worker. Raises LaunchError if one cannot have any."""
-        if not self._settings:
-            return
-        for folder in filter(None, (settings.slot_save_path for settings in self._settings)):
-            _make_folder(folder)
-        disks = await asyncio.to_thread(_disk_tiers, self._settings)
-        choice = await choose(self._settings)
-        shared = self._host_tier(choice.host_tier_bytes), disks
-        around = Surroundings(
-            self._route, self._watcher, self._verbose, choice.machine.gpus, *shared
-        )
-        parts = zip(choice.demands, choice.held, _seats(choice), strict=True)
-        self._crews = [Crew(demand, held, seats, around) for demand, held, seats in parts]
-        print(choice, flush=True)
-        try:
-            async with asyncio.TaskGroup() as starts:
-                for crew in self._crews:
-                    starts.create_task(self._start(crew))
-        except* LaunchError as errors:
-            raise errors.exceptions[0] from None
+        """Returns when the first models have loaded or failed.
 
-    async def roll(self) -> None:
-        async with self._rolling:
-            try:
-                for crew in self._crews:
-                    await crew.roll()
-            except LaunchError as error:
-                log.error("the reload stopped: %s", error)
-            else:
+        Raises LaunchError if a server that is no router is left with none.
+        """
+        residents = list(self._residents.values())
+        check_flags(models := [each.listed.settings for each in residents])
+        if self._premises.router:
+            await self._premises.prepare(models)
+        elif residents:
+            await self._measure_together(residents)
+        self._is_running = True
+        self.wake()
+        first = [each for each in residents if each.asked_at is not None]
+        while any(not (r.has_loaded or r.failure or r.late or not r.is_wanted) for r in first):  # noqa: ASYNC110
+            await asyncio.sleep(_TICK_SECONDS / 10)
+        if residents and all(each.fixed and each.failure for each in residents):
+            raise LaunchError(residents[0].failure)
+        self.started.set()
+        self._told.clear()  # failures are logged only now that they do not end the command
+        self._tell()
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _TICK_SECONDS)
+            self._news.clear()
+            for task in [task for task in self._tasks if task.done()]:
+                self._tasks.remove(task)
+                if not task.cancelled():
+                    task.result()
+            if self._is_running:
+                self._step(time.monotonic())
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def load(self, name: str) -> None:
+        self._residents[name].ask()
+        self._tell()
+        self.wake()
+
+    def unload(self, name: str) -> None:
+        self._residents[name].dismiss(self._watcher.drain_timeout)
+        self._tell()
+        self.wake()
+
+    def apply(self, models: Sequence[Listed], router: RouterSettings | None) -> None:
+        """Serve these from now on. `roll` sees to the changed ones that are running."""
+        listed, self._premises.router = {each.settings.name: each for each in models}, router
+        for name, resident in self._residents.items():
+            if name not in listed:
+                resident.removed = resident.stale = True
+                self.unload(name)
+        for name, model in listed.items():
+            if name not in self._residents:
+                self._residents[name] = self._resident(model)
+                self._residents[name].late = True
+            self._residents[name].relist(model)
+        self._tell()
+        self.wake()
+
+    async def roll(self, *, everything: bool = True, quietly: bool = False) -> None:
+        """Replace the processes of all models, or of those whose settings or files changed."""
+        async with self._reloading:
+            await self.started.wait()
+            faults = []
+            for resident in list(self._residents.values()):
+                try:
+                    await self._renew(resident, everything)
+                except LaunchError as error:
+                    faults.append(error)
+            while any(each.stale and not each.removed for each in self._residents.values()):  # noqa: ASYNC110
+                await asyncio.sleep(_TICK_SECONDS)
+            for fault in faults:
+                log.error("the reload stopped: %s", fault)
+            if not (faults or quietly):
                 log.info("the reload is complete")
 
     async def save(self) -> None:
-        await asyncio.gather(*(crew.save() for crew in self._crews))
+        self._is_running = False
+        await asyncio.gather(*(r.crew.save() for r in self._residents.values() if r.crew))
 
     async def stop(self) -> None:
-        with self._opened:
-            await asyncio.gather(*(crew.stop() for crew in self._crews))
-
-    def _host_tier(self, capacity: int) -> HostTier | None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         try:
-            return self._opened.enter_context(host_tier(capacity))
-        except FAULTS as error:
-            log.warning("no conversation is kept in host memory: %s", error)
+            await asyncio.gather(*(r.crew.stop() for r in self._residents.values() if r.crew))
+            await self._premises.around.spares.close()
+        finally:
+            self._premises.close()
+
+    def _resident(self, model: Listed) -> Resident:
+        return Resident(model, self._ids, fixed=not self._premises.router)
+
+    def _step(self, now: float) -> None:
+        for resident in list(self._residents.values()):
+            resident.observe(self._watcher.traffic(resident.name), now)
+            self._tidy(resident)
+        residents = list(self._residents.values())
+        for resident in sorted(residents, key=lambda each: not each.stays):
+            if not (resident.crew or resident.chore or resident.backs_off) and (
+                resident.is_wanted or self._may_look_ahead(resident)
+            ):
+                resident.chore = self._begin(self._measure(resident))
+        router = self._premises.router or RouterSettings(most=0)
+        policy = Policy(router.most, router.wait, router.autoload)
+        tenants = [each.tenant(now) for each in residents if each.crew and not each.chore]
+        self._carry_out(reconcile(tenants, self._premises.rooms, policy, now))
+        self._tell()
+        self._keep_spares(now)
+
+    def _tidy(self, resident: Resident) -> None:
+        """Once its processes are gone."""
+        if resident.chore and resident.stale and not resident.crew:
+            resident.chore.cancel()
+        if resident.chore and resident.chore.done():
+            resident.chore = None
+        if resident.replicas or resident.chore:
+            return
+        paused = resident.traffic.n_requests
+        if resident.leaves_by is not None and not resident.stale and paused:
+            self._watcher.abandon(resident.name)
+        resident.leaves_by, resident.draining = None, False
+        due = resident.is_wanted and not (paused or resident.fixed)
+        if resident.stale or (due and resident.crew and resident.crew.has_other_files):
+            resident.forget()
+        if resident.removed:
+            del self._residents[resident.name]
+            self._told.pop(resident.name, None)
+            self._watcher.remove(resident.name)
+
+    def _may_look_ahead(self, resident: Resident) -> bool:
+        """Files on this host are measured one at a time, before anyone asks for them."""
+        settings, residents = resident.listed.settings, self._residents.values()
+        if any(each.chore or each.living(Life.STARTING) for each in residents):
+            return False
+        is_local = not (settings.hf_repo or settings.draft_hf_repo)
+        return is_local and not Path(settings.model).is_dir()
+
+    def _carry_out(self, moves: Moves) -> None:
+        for name, resident in self._residents.items():
+            resident.draining = name in moves.drain or resident.leaves_by is not None
+            resident.asleep |= name in moves.sleep
+            if places := moves.stop.get(name):
+                self._begin(resident.stop(places))
+            if places := moves.start.get(name):
+                self._watch(resident.start(places))
+                self._started_at = time.monotonic()
+            if name in moves.misfits:
+                resident.fail("the pinned models leave it no room, in memory or in --models-max")
+                resident.stale = not resident.replicas
+
+    def _tell(self) -> None:
+        for name, resident in self._residents.items():
+            state, before = (resident.presence, resident.failure), self._told.get(name)
+            if state != before:
+                if self.started.is_set() and resident.failure not in ("", before and before[1]):
+                    log.error("%s failed, and will be tried again: %s", name, resident.failure)
+                self._told[name] = state
+                self._watcher.tell(name, *state)
+
+    def _keep_spares(self, now: float) -> None:
+        """An import would slow the first tokens of the model that took the last spare."""
+        spares, residents = self._premises.around.spares, self._residents.values()
+        if not spares.lacks_any or (self._refill and not self._refill.done()):
+            return
+        busy = any(each.traffic.n_requests or each.is_wanted for each in residents)
+        if not busy or now - self._started_at > _SPARE_SECONDS:
+            self._refill, self._started_at = self._begin(spares.refill()), now
+
+    async def _measure_together(self, residents: Sequence[Resident]) -> None:
+        """Those whose files come late follow by themselves, and so do all if one does not fit."""
+        fetches = {each: asyncio.create_task(self._fetch(each)) for each in residents}
+        try:
+            await self._premises.prepare([each.listed.settings for each in residents])
+            for fetch in asyncio.as_completed(fetches.values()):
+                if await fetch:
+                    break
+            await asyncio.wait(fetches.values(), timeout=_STRAGGLER_SECONDS)
+        except BaseException:
+            self._watch(fetches.values())
+            raise
+        done = {each: fetch.result() for each, fetch in fetches.items() if fetch.done()}
+        come = {each: files for each, files in done.items() if files}
+        try:
+            if come:
+                print(
+                    await self._premises.measure([*come], [*come.values()], residents), flush=True
+                )
+        except LaunchError as error:
+            if len(residents) == 1:
+                raise
+            log.debug("the models do not fit together: %s", error)
+            for each in sorted(come, key=lambda each: come[each][0].header.weights_bytes):
+                await self._place(each, come[each])
+        finally:
+            for each in fetches.keys() - done.keys():
+                each.late, each.chore = True, self._begin(self._measure(each, fetches[each]))
+
+    async def _measure(
+        self, resident: Resident, fetch: asyncio.Task[Fetched | None] | None = None
+    ) -> None:
+        if fetched := await (fetch or self._fetch(resident)):
+            await self._place(resident, fetched)
+
+    async def _fetch(self, resident: Resident) -> Fetched | None:
+        try:
+            return await resident.listed.fetch()
+        except LaunchError as error:
+            resident.fail(str(error))
             return None
 
-    async def _start(self, crew: Crew) -> None:
-        """Models that share a device load in turn, as each times itself there."""
-        async with AsyncExitStack() as turns:
-            for device in sorted(crew.devices):
-                await turns.enter_async_context(self._turns[device])
-            await crew.start()
+    async def _place(self, resident: Resident, fetched: Fetched) -> None:
+        try:
+            await self._premises.prepare([resident.listed.settings])
+            async with self._measuring:
+                decision = await self._premises.measure(
+                    [resident], [fetched], self._residents.values()
+                )
+        except LaunchError as error:
+            resident.fail(str(error))
+        else:
+            assert resident.crew
+            if resident.fixed:
+                print(decision, flush=True)
+            else:
+                resident.failure = ""
+                resident.crew.want_spares()
+        finally:
+            for file in () if resident.crew else fetched[1]:
+                release(file)
+
+    async def _renew(self, resident: Resident, everything: bool) -> None:
+        """Raises LaunchError, and then the model serves on as it was."""
+        crew, serves = resident.crew, resident.living(Life.SERVING)
+        if resident.removed or resident.stale or not crew:
+            return
+        edited = not resident.listed.runs_like(Listed(crew.settings))
+        if not (edited or crew.has_other_files or (everything and serves)):
+            return
+        if resident.fixed and serves and not edited:
+            resident.chore = self._begin(_settled(rolling := asyncio.ensure_future(crew.roll())))
+            await rolling
+            return
+        if wanted := bool(serves or resident.asked_at):
+            for file in (await resident.listed.fetch())[1]:
+                release(file)
+        asleep = resident.asleep
+        resident.dismiss(self._watcher.drain_timeout)
+        resident.stale, resident.asleep = True, asleep
+        if wanted and not resident.removed:
+            resident.ask()
+        self._tell()
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._watch([task := asyncio.create_task(work)])
+        return task
+
+    def _watch(self, tasks: Iterable[asyncio.Task[Any]]) -> None:
+        for task in tasks:
+            self._tasks.add(task)
+            task.add_done_callback(lambda _: self.wake())
 
 
-def _seats(choice: Decision) -> list[list[Seat]]:
-    models = list(zip(choice.demands, choice.arrangement.workers, strict=True))
-    claims = [Claim(d.settings, each.gpus, uses_cpu(d, each)) for d, own in models for each in own]
-    places = enumerate(allot(claims, host.available_cpus()))
-    return [
-        [Seat(*next(places), layout, choice.host_bytes(demand.settings)) for layout in own]
-        for demand, own in models
-    ]
-
-
-def _disk_tiers(models: Sequence[ModelSettings]) -> dict[str, DiskTier]:
-    """Models that name one folder share it, at the largest size that any gives."""
-    sizes: dict[str, int] = {}
-    for settings in models:
-        if (folder := settings.cache_dir) and settings.generates:
-            if Path(folder).exists() and not Path(folder).is_dir():
-                raise LaunchError(f"--cache-dir {folder} is not a folder")
-            sizes[folder] = max(sizes.get(folder, 0), settings.cache_disk)
-    return {name: disk_tier(Path(name), n or _DISK_TIER_BYTES) for name, n in sizes.items()}
-
-
-def _make_folder(folder: str) -> None:
-    try:
-        Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-    except FileExistsError:
-        raise LaunchError(f"--slot-save-path {folder} is not a folder") from None
-    except OSError as error:
-        raise LaunchError(f"--slot-save-path {folder}: {error.strerror}") from None
+async def _settled(task: asyncio.Future[None]) -> None:
+    await asyncio.wait([task])

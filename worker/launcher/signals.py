@@ -18,7 +18,7 @@ async def run_until_signal(
 ) -> None:
     """SIGHUP reloads. SIGTERM or SIGINT drains, and a second one cuts the drain short.
 
-    `on_hangup` is called first at every SIGHUP, and says whether to replace the processes.
+    `on_hangup` is called first at every SIGHUP, and says whether to replace all processes.
     Raises the first error of the launch or of the `others`. The caller stops the launcher.
     """
     heard: asyncio.Queue[int] = asyncio.Queue()
@@ -27,7 +27,7 @@ async def run_until_signal(
     launch = asyncio.ensure_future(launcher.start())
     tasks: set[asyncio.Future[None]] = {
         launch,
-        *(asyncio.ensure_future(other()) for other in others),
+        *(asyncio.ensure_future(other()) for other in (launcher.run, *others)),
     }
 
     async def drain_and_save() -> None:

@@ -8,9 +8,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
 
+from protocol.codec import decode
+from protocol.costs import Costs
 from protocol.messages import TOKENIZER, State, Status
+from protocol.presence import Presence, Traffic
 from worker.launcher.child import Child
 from worker.launcher.facts import LaunchError
+from worker.launcher.spares import Spares
 from worker.parent import HURRY, LEAVE, Signal
 from worker.settings.spec import Spec
 
@@ -31,7 +35,20 @@ Shrink = Callable[[Spec, str], Awaitable[Spec]]  # for a spec whose load ran out
 
 
 class Watcher(Protocol):
+    """The gateway, as its launcher sees it."""
+
+    drain_timeout: float
+
     def report(self, status: Status) -> None: ...
+
+    def tell(self, model: str, presence: Presence, failure: str) -> None: ...
+
+    def traffic(self, model: str) -> Traffic: ...
+
+    def abandon(self, model: str) -> None:
+        """End the requests that an unloaded model had no time to finish."""
+
+    def remove(self, model: str) -> None: ...
 
     async def drained(self, status: Status) -> None:
         """Return when the worker has finished its tasks, or has had long enough."""
@@ -41,8 +58,12 @@ class Watcher(Protocol):
 
 
 class Supervisor:
-    def __init__(self, spec: Spec, watcher: Watcher, shrink: Shrink | None = None) -> None:
-        self.spec, self._watcher, self._shrink = spec, watcher, shrink
+    def __init__(
+        self, spec: Spec, watcher: Watcher, spares: Spares, shrink: Shrink | None = None
+    ) -> None:
+        self.spec, self._watcher, self._spares, self._shrink = spec, watcher, spares, shrink
+        self.costs: Costs | None = None
+        """As its latest process measured them."""
         self.lacks_memory = False
         """Whether its last load ran out."""
         self._status = spec.status
@@ -71,6 +92,15 @@ class Supervisor:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    async def retire(self) -> None:
+        """End it for good, with its caches in the shared tiers."""
+        await self.hand_over()
+        await self.stop()
+        self._report(state=State.STOPPED, pid=None)
+
+    async def joined(self) -> None:
+        await self._watcher.joined(self._status)
 
     async def replace(self, spec: Spec, *, side_by_side: bool, drains: bool) -> None:
         """Raises LaunchError if the new one does not load, and then the old spec stays in force."""
@@ -141,13 +171,9 @@ class Supervisor:
             delay = min(2 * delay, _LONGEST_DELAY)
 
     async def _load(self, spec: Spec, *, announce: bool) -> Child:
-        # numpy's BLAS would start a thread for each core, and a worker never uses it.
-        environment = dict(spec.placement.environment, OPENBLAS_NUM_THREADS="1")
         spec = replace(spec, status=self._status)
         try:
-            child = await Child.start(
-                "worker.main", self._role, spec, environment, spec.descriptors
-            )
+            child = await self._spares.start(spec, self._role)
         except LaunchError as error:
             raise _LoadFailed(str(error), explained=True) from None
         try:
@@ -155,6 +181,7 @@ class Supervisor:
                 self._report(state=State.LOADING, pid=child.pid)
             while heard := await child.listen(spec.settings.worker_timeout):
                 if heard[0] is Signal.LOADED:
+                    self.costs = decode(Costs, bytes.fromhex(heard[1])) if heard[1] else None
                     return child
         except asyncio.CancelledError:
             await child.end()

@@ -1,6 +1,7 @@
 """Files that stay open from when they are accepted, so that a restart loads what was accepted."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,19 @@ from worker.settings.spec import HeldFile, Spec
 def hold(path: str, accepted: str) -> HeldFile:
     with reading(Path(path)):
         descriptors = tuple(os.open(part, os.O_RDONLY) for part in part_paths(Path(path)))
-    return HeldFile(path, descriptors, accepted)
+    return HeldFile(path, descriptors, accepted, _stamp(descriptors))
+
+
+def is_outdated(file: HeldFile) -> bool:
+    """Whether its path now leads to another file, or the file was written to."""
+    try:
+        return _stamp(part_paths(Path(file.path))) != file.stamp
+    except OSError:
+        return True
+
+
+def _stamp(parts: Sequence[int | Path]) -> str:
+    return str([(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, parts)])
 
 
 def release(file: HeldFile) -> None:

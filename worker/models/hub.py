@@ -13,6 +13,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 
+from worker.models.downloads import downloads_folder
 from worker.models.errors import ModelError, reading, reason
 from worker.models.names import RepoSpec
 from worker.models.progress import progress_bar
@@ -38,8 +39,11 @@ class Repository:
     files: Sequence[str]
     token: str | None
 
-    def fetch(self, file: str) -> Path:
-        bar: Any = partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
+    def fetch(self, file: str, bar: Any = None) -> Path:
+        """`bar` stands in for tqdm."""
+        if file.startswith("/") or ".." in f"{self.revision}/{file}".split("/"):
+            raise ModelError(f"{self.name} lists {file!r}, which would lie outside its folder")
+        bar = bar or partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
         with _explained(self.name):
             path = hf_hub_download(
                 self.name,
@@ -47,7 +51,7 @@ class Repository:
                 revision=self.revision,
                 token=self.token,
                 tqdm_class=bar,
-                cache_dir=_downloads_folder(),
+                cache_dir=downloads_folder(),
                 endpoint=_endpoint(),
             )
         return Path(path)
@@ -70,7 +74,7 @@ def open_repository(spec: RepoSpec, token: str) -> Repository:
 
 def cached_snapshots(spec: RepoSpec) -> list[Folder]:
     """What any program has downloaded of a repository, the latest download first."""
-    root = _downloads_folder()
+    root = downloads_folder()
     with _explained(spec.repo):
         root /= repo_folder_name(repo_id=spec.repo, repo_type="model")
     with reading(root):
@@ -80,12 +84,6 @@ def cached_snapshots(spec: RepoSpec) -> list[Folder]:
             commit = ref.read_text().strip() if ref.is_file() else spec.revision
             paths = [path for path in paths if path.name == commit]
         return [Folder(path, spec.repo, path.name, _files_under(path)) for path in paths]
-
-
-def _downloads_folder() -> Path:
-    """llama-server lays its cache out as the hub's client does, so the two share files."""
-    folder = os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE
-    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (pathlib raises on ~nobody)
 
 
 def _endpoint() -> str:
@@ -124,7 +122,7 @@ def _explained(repo: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
             variable = next(filter(os.environ.get, ("LLAMA_CACHE", "HF_HUB_CACHE")), "HF_HOME")
             raise ModelError(
-                f"cannot download {repo} to {_downloads_folder()}: {reason(error)}; "
+                f"cannot download {repo} to {downloads_folder()}: {reason(error)}; "
                 f"set {variable} to a writable folder with room for the model"
             ) from error
         raise HubError(

@@ -1,6 +1,8 @@
 """Progress bars on stderr."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from tqdm import tqdm
@@ -11,3 +13,13 @@ def progress_bar(**options: Any) -> "tqdm[NoReturn]":
     interval = 0.1 if sys.stderr.isatty() else 5.0
     defaults: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": interval}
     return tqdm(**(defaults | options))
+
+
+def reporting_bar(report: Callable[[int, int], None]) -> Callable[..., "tqdm[NoReturn]"]:
+    """A kind of bar that draws nothing, and tells its bytes and their total instead."""
+
+    class Reporting(tqdm):  # type: ignore[type-arg]
+        def display(self, *_: Any, **__: Any) -> None:
+            report(int(self.n), int(self.total or 0))
+
+    return partial(Reporting, leave=False, mininterval=0.25)

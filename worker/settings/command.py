@@ -12,6 +12,7 @@ from worker.settings.config import read_config
 from worker.settings.flags import Flags, Given, SettingsError, build
 from worker.settings.logs import LogSettings
 from worker.settings.model import ModelSettings
+from worker.settings.router import RouterSettings
 from worker.settings.toml_file import TomlFile
 
 log = logging.getLogger("slotpool")
@@ -20,8 +21,14 @@ log = logging.getLogger("slotpool")
 class Command(NamedTuple):
     shared: Given
     models: list[Given]  # each on top of the shared values
-    ignored: list[str]
-    config: TomlFile | None = None
+    config: TomlFile | None
+    typed: Given  # on the command line
+    flags: Flags
+    shared_only: tuple[type, ...]  # whose fields no single model may set
+
+    @property
+    def ignored(self) -> list[str]:
+        return self.flags.ignored
 
     def log_ignored(self) -> None:
         if self.ignored:
@@ -40,28 +47,30 @@ def read_command(
     flags = Flags(ModelSettings, own, LogSettings, *per_model)
     typed = flags.from_arguments(arguments)
     inherited = flags.from_environment(environment)
-    if _names_a_model(typed):  # -m must not be read as a file of a repository in the environment
-        inherited = {key: value for key, value in inherited.items() if key not in _SOURCES}
+    if names_a_model(typed):  # -m must not be read as a file of a repository in the environment
+        inherited = {key: value for key, value in inherited.items() if key not in SOURCES}
     path = typed.get((own, "config"))
     file = TomlFile.read(path) if path else None
-    top, tables = read_config(file, flags, (own, LogSettings)) if file else ({}, [])
-    if tables or _names_a_model(top):
-        inherited = {key: value for key, value in inherited.items() if key not in _SOURCES}
+    shared_only = own, LogSettings, RouterSettings
+    top, tables = read_config(file, flags, shared_only) if file else ({}, [])
+    if tables or names_a_model(top):
+        inherited = {key: value for key, value in inherited.items() if key not in SOURCES}
     shared = inherited | top | typed
+    rest = file, typed, flags, shared_only
     if not (file and tables):
-        return Command(shared, [shared] if _names_a_model(shared) else [], flags.ignored, file)
-    if _names_a_model(shared):
+        return Command(shared, [shared] if names_a_model(shared) else [], *rest)
+    if names_a_model(shared):
         raise SettingsError(f"with --config, name each model in a [[models]] table of {path}")
     models, taken = [shared | table for table in tables], set[str]()
     for index, model in enumerate(models):
-        if not _names_a_model(model):
+        if not names_a_model(model):
             raise file.error(f"models[{index}] needs the key model or hf-repo", "models", index)
         settings = build(ModelSettings, model)
         if twice := taken & (names := {settings.name, *settings.aliases}):
             problem = f"alias: two models are called {min(twice)!r}; give each its own"
             raise file.error(problem, "models", index, "alias")
         taken |= names
-    return Command(shared, models, flags.ignored, file)
+    return Command(shared, models, *rest)
 
 
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
@@ -75,8 +84,8 @@ def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
         sys.exit(0)
 
 
-_SOURCES = [(ModelSettings, name) for name in ("model", "hf_repo", "hf_file")]
+SOURCES = [(ModelSettings, name) for name in ("model", "hf_repo", "hf_file")]
 
 
-def _names_a_model(given: Given) -> bool:
-    return any(given.get(key) for key in _SOURCES[:2])
+def names_a_model(given: Given) -> bool:
+    return any(given.get(key) for key in SOURCES[:2])

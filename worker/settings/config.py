@@ -40,8 +40,7 @@ def _read_table(
     where = "{}[{}].".format(*place) if place else ""
     given: Given = {}
     for key, value in table.items():
-        name = key.lstrip("-").replace("_", "-")
-        flag = f"-{name}" if flags.knows(f"-{name}") else f"--{name}"
+        flag = flags.named(key)
         try:
             if flag == "--config":
                 raise SettingsError("a config file cannot name another")

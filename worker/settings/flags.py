@@ -110,6 +110,14 @@ class Flags:
     def knows(self, flag: str) -> bool:
         return flag in self._by_flag or flag in INERT_FLAGS
 
+    def named(self, key: str) -> str:
+        """The flag that a file means by a key: a flag without its dashes, or its variable."""
+        for field in self._fields:
+            if key == field.option.env:
+                return (field.option.flags or field.option.file_flags).split()[0]
+        name = key.lstrip("-").replace("_", "-")
+        return f"-{name}" if self.knows(f"-{name}") else f"--{name}"
+
     def repeats(self, flag: str) -> bool:
         return flag not in INERT_FLAGS and self._field(flag).option.repeats
 

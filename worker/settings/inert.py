@@ -30,7 +30,6 @@ _WITH_VALUES = """
 """
 _ADVICE = {
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "this server reads no video",
-    "--models-dir --models-preset --models-max": "list the models in a file for --config",
     "-mu --model-url -dr --docker-repo": "use -hf, or download the file and give it to -m",
     "--rpc": "run slotpool-worker on the other hosts",
     "-nocb --no-cont-batching": "batching is always continuous, but -np 1 runs one at a time",

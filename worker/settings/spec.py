@@ -1,7 +1,9 @@
 """What a launcher hands a process that it starts: the settings, with every choice made."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from protocol.messages import Status
 from worker.settings.model import ModelSettings, SplitMode
@@ -52,6 +54,7 @@ class HeldFile:
     path: str
     descriptors: tuple[int, ...]  # of its parts, inherited by each child
     fingerprint: str
+    stamp: str = ""  # of its parts' inodes, sizes and times
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +99,7 @@ class Spec:
     long_rope: bool = False  # whether its cached keys depend on the size of the cache
     projector_path: str = ""
     draft_files: DraftFiles = field(default_factory=DraftFiles)
+    costs: Costs | None = None  # if an earlier process has measured them
 
     @property
     def draft_sources(self) -> frozenset[DraftSource]:
@@ -117,6 +121,12 @@ class Spec:
         """That its process inherits."""
         shared = [self.host_tier.descriptor] if self.host_tier else []
         return shared + [descriptor for file in self.held for descriptor in file.descriptors]
+
+    def renumbered(self, new: Callable[[int], int]) -> "Spec":
+        """With other descriptors for the same files."""
+        held = (replace(file, descriptors=tuple(map(new, file.descriptors))) for file in self.held)
+        tier = self.host_tier and replace(self.host_tier, descriptor=new(self.host_tier.descriptor))
+        return replace(self, held=tuple(held), host_tier=tier)
 
     def parts(self, path: str) -> list[str]:
         """What to open in place of the path."""

@@ -24,7 +24,7 @@ async def _conversation(call: Call, body: MessagesBody) -> Conversation:
 async def messages(call: Call) -> web.StreamResponse:
     """The assistant's next message, in Anthropic's dialect."""
     body = await call.body(MessagesBody)
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
     with fields_renamed({"stop": "stop_sequences"}):
         params = await read_params(call.data | stops, call.use)
@@ -36,7 +36,7 @@ async def messages(call: Call) -> web.StreamResponse:
 async def count_tokens(call: Call) -> web.Response:
     """How many tokens the prompt of a Messages request has."""
     body = await call.body(MessagesBody)
-    call.model(body.model, Purpose.COMPLETION)
+    await call.model(body.model, Purpose.COMPLETION)
     n_tokens = await counted(await _conversation(call, body), body, call.data, call.use)
     return reply({"input_tokens": n_tokens})
 

@@ -14,7 +14,7 @@ class _Listed(Body):
 
 async def list_adapters(call: Call) -> web.Response:
     """The loaded LoRA adapters, and the scale of each."""
-    served = call.model()
+    served = await call.known_model()
     return reply(
         [
             {"id": id, "path": adapter.path, "scale": scale, "task_name": "", "prompt_prefix": ""}
@@ -27,7 +27,7 @@ async def list_adapters(call: Call) -> web.Response:
 
 async def set_adapters(call: Call) -> web.Response:
     """Set the scales for requests that give none, from a list of `{id, scale}`."""
-    served = call.model()
+    served = await call.known_model()
     served.chosen_scales = scales_for(validate(_Listed, {"lora": await call.json()}).lora, served)
     return reply({"success": True})
 

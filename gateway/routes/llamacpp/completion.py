@@ -134,7 +134,7 @@ async def complete(call: Call, body: NativeBody, generation: Generation) -> web.
 async def completion(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in llama-server's own dialect."""
     body = await call.body(CompletionBody)
-    call.admit(body.model, Purpose.COMPLETION)
+    await call.admit(body, Purpose.COMPLETION)
     prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", call.use))
     generation = Generation(
         params=await read_params(call.data, call.use),

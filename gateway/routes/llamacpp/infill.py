@@ -70,7 +70,7 @@ def _last(tokens: list[int], n: int) -> list[int]:
 async def infill(call: Call) -> web.StreamResponse:
     """Fill in the middle, between a prefix and a suffix."""
     body = await call.body(InfillBody)
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     if (marks := served.info.vocabulary.fill_in) is None:
         raise ApiError(501, f"infill is not supported by {served.name}: it has no fill-in tokens")
     params = await read_params(call.data, call.use)

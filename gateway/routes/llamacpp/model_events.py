@@ -1,6 +1,7 @@
 """/models/sse: each model's state, and then each change of it."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,10 @@ from gateway.generation.catalog import Served
 from gateway.http.exchange import Access, Route
 from gateway.http.sse import EventStream, event
 from gateway.routes.call import Call
-from gateway.routes.models import model_json
+from gateway.routes.models import failure_json, model_json
 
-_STATUS = {"ready": "loaded", "loading": "loading", "down": "unloaded"}
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 0.1
+_NOTICES = 256  # that are kept for a client that does not read
 
 
 class _Changes:
@@ -24,7 +25,8 @@ class _Changes:
 
     def __init__(self, call: Call) -> None:
         self._service, self._caller = call.service, call.caller
-        self._told: dict[str, str] = {}
+        self._told: dict[str, tuple[str, str]] = {}
+        self.notices: deque[dict[str, Any]] = deque(maxlen=_NOTICES)
         self._wait = 0.0
 
     @property
@@ -40,27 +42,35 @@ class _Changes:
 
     def take(self) -> list[bytes]:
         models = self._service.catalog.allowed(self._caller)
-        changed = [model for model in models if self._told.get(model.name) != model.state]
-        self._told = {model.name: model.state for model in models}
-        return [self._event(model) for model in changed]
+        before, self._told = self._told, {m.name: (m.status, m.pool.gate.failure) for m in models}
+        events = [self._event(m) for m in models if before.get(m.name) != self._told[m.name]]
+        events += [{"model": name, "event": "model_remove"} for name in before.keys() - self._told]
+        events += [n for n in self.notices if n["model"] == "*" or self._caller.may_use(n["model"])]
+        self.notices.clear()
+        return [*map(event, events)]
 
     def wake(self) -> None:
         """`read` never waits for long."""
 
-    def _event(self, model: Served) -> bytes:
-        data: dict[str, Any] = {"status": _STATUS[model.state]}
+    def _event(self, model: Served) -> dict[str, Any]:
+        data: dict[str, Any] = {"status": model.status} | failure_json(model)
         if model.pool.ready:
             data["info"] = model_json(model, self._service.started)
-        return event({"model": model.name, "event": "status_change", "data": data})
+        begins = self._service.router and model.status == "loading"
+        kind = "model_status" if begins else "status_change"
+        return {"model": model.name, "event": kind, "data": data}
 
 
 async def model_events(call: Call) -> web.StreamResponse:
-    """A stream of the models' states: loading, loaded or unloaded."""
+    """A stream of the models' statuses, and of downloads and reloads."""
     timing = call.settings.ping_interval, call.settings.client_timeout
-    stream = EventStream(call.http, _Changes(call), b"".join, *timing)
+    stream = EventStream(call.http, changes := _Changes(call), b"".join, *timing)
+    listeners = call.service.listeners
+    listeners[changes] = changes.notices
     try:
         await stream.follow(bytes)
     finally:
+        del listeners[changes]
         stream.close()
     return stream.response
 

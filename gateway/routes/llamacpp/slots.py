@@ -65,10 +65,11 @@ def slot_json(
 
 async def list_slots(call: Call) -> web.Response:
     """The slots of all of a model's workers."""
-    served, settings = call.model(), call.settings
+    served, settings = await call.model(), call.settings
     if settings.no_slots:
         raise ApiError(501, "/slots is turned off by --no-slots")
-    _, slots = served.info, served.pool.slots
+    _, present = served.info, served.pool.present_workers
+    slots = [(worker, slot) for worker, slot in served.pool.slots if worker in present]
     any_free = any(worker.state is State.READY and not slot.job for worker, slot in slots)
     if call.http.query.get("fail_on_no_slot", "0").lower() not in ("0", "false") and not any_free:
         raise ApiError(503, "no slot available")
@@ -95,7 +96,7 @@ async def act_on_slot(call: Call) -> web.Response:
         if needs_body
         else ModelBody()
     )
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     n_slots = len(served.pool.slots)
     if not (number.isdecimal() and len(number) < 9 and (id := int(number)) < n_slots):
         raise invalid(

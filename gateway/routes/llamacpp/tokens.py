@@ -43,7 +43,7 @@ def _spelled(tokens: bytes, pieces: list[bytes]) -> list[Any]:
 async def tokenize_text(call: Call) -> web.Response:
     """A text's token ids."""
     body = await call.body(TokenizeBody)
-    served = call.model(body.model)
+    served = await call.model(body.model)
     spelling = Spelling.PARSED if body.parse_special else Spelling.CONTROL_AS_TEXT
     prompt = await call.digest(lambda: read_prompt(body.content, "content", served))
     [tokens] = await tokenize(
@@ -58,7 +58,7 @@ async def tokenize_text(call: Call) -> web.Response:
 async def detokenize_ids(call: Call) -> web.Response:
     """The text that token ids spell."""
     body = await call.body(DetokenizeBody)
-    served = call.model(body.model)
+    served = await call.model(body.model)
     tokens = await call.digest(lambda: packed_ids(body.tokens, "tokens", served))
     [text] = await call.use.detokenize([tokens])
     return reply({"content": as_text(text)})

@@ -91,7 +91,7 @@ def _logprobs(choice: Choice, scores: Sequence[Kept]) -> dict[str, Any] | None:
 async def chat_completions(call: Call) -> web.StreamResponse:
     """The assistant's next message, in OpenAI's dialect."""
     body = await call.body(ChatBody)
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs set to true")
     params = await read_params(call.data, call.use)
@@ -105,7 +105,7 @@ async def chat_completions(call: Call) -> web.StreamResponse:
 
 async def _read(call: Call) -> tuple[ChatBody, Conversation]:
     body = await call.body(ChatBody)
-    served = call.model(body.model, Purpose.COMPLETION)
+    served = await call.model(body.model, Purpose.COMPLETION)
     return body, await call.digest(lambda: read_conversation(body, served, call.use.media))
 
 

@@ -119,7 +119,7 @@ async def _echoes(prompts: Sequence[Prompt], use: ModelUse) -> list[str]:
 async def completions(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in OpenAI's dialect."""
     body = await call.body(TextBody)
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     if body.suffix and body.echo and body.logprobs is not False:
         raise invalid("suffix", "it cannot be combined with echo and logprobs together")
     if body.best_of > body.n:

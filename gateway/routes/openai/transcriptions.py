@@ -71,7 +71,7 @@ async def transcriptions(call: Call) -> web.StreamResponse:
     """The words in a sound. The body is a multipart form, with the sound as its `file`."""
     call.data, files = await read_form(call.http, call.settings.client_timeout)
     body = validate(TranscriptionBody, call.data)
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     if Modality.AUDIO not in served.info.modalities:
         problem = "does not read audio; start it with a projector that does (--mmproj)"
         raise ApiError(501, f"the model {served.name} {problem}")

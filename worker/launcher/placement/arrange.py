@@ -76,6 +76,7 @@ def _size(demand: Demand) -> int:
 class _Ledger:
     def __init__(self, machine: Machine, measure: Measure) -> None:
         self._gpus, self._measure = machine.gpus, measure
+        self._whole = machine.free
         self._free = machine.free  # less each seated worker's bytes and margins
         self._margins = Counter[str]()
         # An integrated GPU's last so many bytes are the host's too.
@@ -173,6 +174,12 @@ class _Ledger:
             for name, used in old.usage.items()
         }
         waiting.subtract(rooms.keys())
+        if demand.share < 1:
+            fitter = self._fitter(demand, old.gpus, rooms)
+            for name, useful in fitter.whole(USEFUL_CTX * demand.settings.generates).usage.items():
+                margin = sum(self._margin(demand, gpu) for gpu in self._gpus if gpu.name == name)
+                part = int(demand.share * self._whole[name]) - margin
+                rooms[name] = min(rooms[name], max(useful.own, part))
         new = self._fitter(demand, old.gpus, rooms).grown(old)
         self._take({name: used.own - old.usage[name].own for name, used in new.usage.items()})
         return new

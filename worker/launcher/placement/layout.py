@@ -25,12 +25,13 @@ class Machine:
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """A model to place. The last two fields are for one that already has workers."""
+    """A model to place. `n_ctx` and `groups` are for one that already has workers."""
 
     settings: ModelSettings
     files: ModelFiles
     n_ctx: int = 0  # that each slot must have
     groups: tuple[tuple[str, ...], ...] = ()  # the names of each worker's GPUs
+    share: float = 1  # of a device, beyond which only a useful context makes it grow
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,7 @@ def _param_fields(call: Call, body: ResponsesBody) -> dict[str, Any]:
 async def responses(call: Call) -> web.StreamResponse:
     """The assistant's next items, in OpenAI's Responses dialect. Nothing is stored."""
     body = await call.body(ResponsesBody)
-    served = call.admit(body.model, Purpose.COMPLETION)
+    served = await call.admit(body, Purpose.COMPLETION)
     with fields_renamed(_OWN_NAMES):
         toolbox = await call.digest(body.toolbox)
         params = await read_params(_param_fields(call, body), call.use)
@@ -65,7 +65,7 @@ async def responses(call: Call) -> web.StreamResponse:
 async def input_tokens(call: Call) -> web.Response:
     """How many tokens the prompt of a Responses request has."""
     body = await call.body(ResponsesBody)
-    call.model(body.model, Purpose.COMPLETION)
+    await call.model(body.model, Purpose.COMPLETION)
     with fields_renamed(_OWN_NAMES):
         conversation = await _conversation(call, body, await call.digest(body.toolbox))
         n_tokens = await counted(conversation, body, _param_fields(call, body), call.use)

@@ -1,0 +1,125 @@
+"""All that the command line and its files say, read at the start and again at each reload."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from gateway.chat.errors import ChatError
+from gateway.chat.template import Template
+from gateway.generation.catalog import Offer
+from gateway.http.caller import Caller
+from gateway.http.keys import BadKey, read_keys
+from gateway.settings import Presentation, ServerSettings
+from protocol.options import declared
+from protocol.params import Params
+from worker.launcher.resident import Listed
+from worker.settings.command import Command, read_command
+from worker.settings.config import tables_of
+from worker.settings.flags import Given, SettingsError, build, values_for
+from worker.settings.listing import is_router, listed_models
+from worker.settings.logs import LogSettings
+from worker.settings.model import ModelSettings
+from worker.settings.router import Provenance, Residency, RouterSettings
+
+OWNERS = (ServerSettings, RouterSettings, Residency, Presentation, Params)
+_READ_ONCE = (
+    *("hosts", "port", "reuse_port", "api_prefix", "ssl_cert_file", "ssl_key_file"),
+    *("listen_workers", "key_file", "allowed_keys"),
+)
+
+
+@dataclass(frozen=True)
+class Configuration:
+    settings: ServerSettings
+    logs: LogSettings
+    router: RouterSettings | None
+    models: list[Listed]
+    offers: dict[str, Offer]  # by name
+    fallback: Offer  # for the models that other hosts bring
+    keys: list[Caller]
+    hub: ModelSettings  # the flags that a download takes
+
+    @classmethod
+    def read(cls, arguments: Sequence[str]) -> "Configuration":
+        return cls.of(read_command(arguments, *OWNERS))
+
+    @classmethod
+    def of(cls, command: Command) -> "Configuration":
+        """Raises SettingsError."""
+        settings, router = build(ServerSettings, command.shared), router_of(command)
+        givens = listed_models(command) if router else command.models
+        models = [Listed.of(given) for given in givens]
+        if not router and any(model.residency.at_start is False for model in models):
+            raise SettingsError("load-on-startup is false, and that needs models-max")
+        offers = {m.settings.name: _offer(g, m) for g, m in zip(givens, models, strict=True)}
+        shared = build(ModelSettings, command.shared)
+        patterns = tuple(alias for alias in shared.aliases if "*" in alias and not models)
+        fallback = replace(_offer(command.shared, None), aliases=patterns)
+        logs, keys = build(LogSettings, command.shared), _named_keys(command, models)
+        return cls(settings, logs, router, models, offers, fallback, keys, shared)
+
+    def needing_restart(self, edited: "Configuration") -> list[str]:
+        """The flags whose new values cannot apply to a running server."""
+        flags = [
+            *_differing(ServerSettings, self.settings, edited.settings, _READ_ONCE),
+            *_differing(LogSettings, self.logs, edited.logs),
+        ]
+        sizes = [{model.settings.cache_ram for model in c.models} for c in (self, edited)]
+        resized = self.models and not sizes[1] <= sizes[0]
+        return flags + ["--cache-ram"] * bool(resized)
+
+    def taking(self, edited: "Configuration") -> "Configuration":
+        """The edited one, as far as it can apply. Raises SettingsError."""
+        if bool(self.router) != bool(edited.router):
+            raise SettingsError("adding or removing --models-max needs a restart")
+        if self.models and not (edited.models or self.router):
+            raise SettingsError("no model is left")
+        if edited.models and not (self.models or self.router):
+            raise SettingsError("a gateway's first model of its own needs a restart")
+        kept = {name: getattr(self.settings, name) for name in _READ_ONCE}
+        return replace(edited, settings=replace(edited.settings, **kept), logs=self.logs)
+
+
+def router_of(command: Command) -> RouterSettings | None:
+    takes_workers = bool(build(ServerSettings, command.shared).listen_workers)
+    routes = is_router(command, takes_workers=takes_workers)
+    return build(RouterSettings, command.shared) if routes else None
+
+
+def _differing(owner: type, old: object, new: object, names: Sequence[str] = ()) -> Iterator[str]:
+    for field in declared(owner):
+        counts = field.name in names or not names
+        if counts and getattr(old, field.name) != getattr(new, field.name):
+            yield next(flag for flag in field.option.spellings if flag.startswith("--"))
+
+
+def _named_keys(command: Command, models: Sequence[Listed]) -> list[Caller]:
+    if not (file := command.config):
+        return []
+    served = [model.settings for model in models]
+    names = dict.fromkeys(name for model in served for name in (model.name, *model.aliases))
+    try:
+        return read_keys(tables_of(file, "keys"), build(ServerSettings, command.shared), names)
+    except BadKey as error:
+        raise file.error(str(error), "keys", *error.path) from None
+
+
+def _offer(given: Given, model: Listed | None) -> Offer:
+    presentation = build(Presentation, given)
+    try:
+        if presentation.template:
+            Template(presentation.template)
+    except ChatError as error:
+        raise SettingsError(f"--chat-template: {error}") from None
+    offer = Offer(presentation, values_for(Params, given))
+    if not model:
+        return offer
+    found = build(Provenance, given)
+    return replace(
+        offer,
+        aliases=model.settings.aliases,
+        purpose=model.settings.purpose,
+        pinned=model.residency.pinned,
+        source=found.source,
+        hidden=found.hidden,
+        sidecars=found.sidecars,
+    )

@@ -1,0 +1,84 @@
+"""The router's orders: load, unload, download and delete a model."""
+
+from aiohttp import web
+from pydantic import Field
+
+from gateway.generation.catalog import Served
+from gateway.http.body import Body
+from gateway.http.errors import ApiError, invalid
+from gateway.http.exchange import Access, Route, reply
+from gateway.routes.call import Call, Orders
+
+_DONE = {"success": True}
+
+
+class NamedModel(Body):
+    model: str = Field(min_length=1, max_length=1024)
+
+
+class DownloadBody(NamedModel):
+    sidecars: list[str] = ["mmproj"]
+
+
+async def load(call: Call) -> web.Response:
+    """Load a model. The answer does not wait for that."""
+    orders, name = _orders(call), (await call.body(NamedModel)).model
+    served = _listed(call, name, 404)
+    if served.status in ("loading", "loaded") and not served.is_leaving:
+        raise ApiError(400, "model is already running", "model")
+    orders.load(served.name)
+    return reply(_DONE)
+
+
+async def unload(call: Call) -> web.Response:
+    """Unload a model once its requests have ended, or stop its download."""
+    orders, name = _orders(call), (await call.body(NamedModel)).model
+    if call.service.downloads.get(name) != "downloading":
+        served = _listed(call, name, 400)
+        if served.status == "unloaded":
+            raise ApiError(400, "model is not running", "model")
+        if served.offer.pinned:
+            raise invalid("model", f"{served.name} is pinned; remove its pin and reload first")
+        name = served.name
+    orders.unload(name)
+    return reply(_DONE)
+
+
+async def download(call: Call) -> web.Response:
+    """Download a model from the hub, in the background."""
+    orders, body = _orders(call), await call.body(DownloadBody)
+    await orders.download(body.model.strip(), body.sidecars)
+    return reply(_DONE)
+
+
+async def delete(call: Call) -> web.Response:
+    """Delete the download in `?model=`, or only its `?sidecar=`."""
+    orders, name = _orders(call), call.http.query.get("model", "")
+    if name not in call.service.downloads:
+        name = _listed(call, name, 404).name
+    await orders.delete(name, call.http.query.get("sidecar", ""))
+    return reply(_DONE)
+
+
+def _orders(call: Call) -> Orders:
+    if not call.service.router:
+        raise ApiError(501, "the models are fixed; start with --models-dir or --models-max")
+    return call.service.router
+
+
+def _listed(call: Call, name: str, status: int) -> Served:
+    """By its very name or alias, and never by a pattern."""
+    allowed = call.service.catalog.allowed(call.caller)
+    for served in allowed:
+        if served.offer.purpose and name in (served.name, *served.offer.aliases):
+            return served
+    known = ", ".join(served.name for served in allowed) or "none"
+    raise ApiError(status, f"model is not found: {name[:200]!r}; there are {known}", "model")
+
+
+ROUTES = (
+    Route("POST", ("/models/load",), load, (NamedModel,), Access.ADMIN),
+    Route("POST", ("/models/unload",), unload, (NamedModel,), Access.ADMIN),
+    Route("POST", ("/models",), download, (DownloadBody,), Access.ADMIN),
+    Route("DELETE", ("/models",), delete, access=Access.ADMIN),
+)

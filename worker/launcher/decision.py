@@ -1,0 +1,112 @@
+"""Where some models' workers go: from their files and the machine to a seat for each."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from worker.launcher import discovery, host, planning
+from worker.launcher.crew import Seat
+from worker.launcher.facts import Gpu, LaunchError, ModelFiles
+from worker.launcher.placement.cores import Claim, allot
+from worker.launcher.placement.fitting import uses_cpu
+from worker.launcher.placement.groups import wants_gpus
+from worker.launcher.placement.layout import HOST, MIB, Arrangement, Demand, Machine
+from worker.launcher.placement.table import table
+from worker.settings.model import ModelSettings
+from worker.settings.spec import HeldFile
+
+log = logging.getLogger("slotpool")
+
+NO_LIMIT = 2**62
+_HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
+
+Fetched = tuple[ModelFiles, tuple[HeldFile, ...]]
+
+
+class Decision(NamedTuple):
+    demands: list[Demand]
+    held: list[tuple[HeldFile, ...]]  # of each model
+    machine: Machine
+    arrangement: Arrangement
+
+    def host_bytes(self, settings: ModelSettings) -> int:
+        """--cache-ram is for the host. This is what one of the model's workers adds to its tier.
+
+        With 0 it keeps no conversation there, but still needs the default room for checkpoints.
+        """
+        if not settings.cache_ram:
+            total = int(max(dict(self.arrangement.left)[HOST], 0) * _HOST_TIER_SHARE)
+        else:
+            total = settings.cache_ram * MIB if settings.cache_ram >= 0 else NO_LIMIT
+        pairs = zip(self.demands, self.arrangement.workers, strict=True)
+        n_workers = sum(len(own) for demand, own in pairs if demand.settings.generates)
+        return total // n_workers if settings.generates else 0
+
+    @property
+    def host_tier_bytes(self) -> int:
+        pairs = zip(self.demands, self.arrangement.workers, strict=True)
+        parts = (
+            self.host_bytes(demand.settings) * len(own)
+            for demand, own in pairs
+            if demand.settings.cache_ram != 0
+        )
+        return min(sum(parts), NO_LIMIT)
+
+    def seats(self, ids: Sequence[Iterator[int]]) -> list[list[Seat]]:
+        """Of each model, whose workers take their ids from its entry."""
+        models = list(zip(self.demands, self.arrangement.workers, strict=True))
+        claims = [Claim(d.settings, x.gpus, uses_cpu(d, x)) for d, own in models for x in own]
+        cores = iter(allot(claims, host.available_cpus()))
+        return [
+            [Seat(next(own), next(cores), x, self.host_bytes(demand.settings)) for x in layouts]
+            for own, (demand, layouts) in zip(ids, models, strict=True)
+        ]
+
+    def __str__(self) -> str:
+        names = [demand.settings.name for demand in self.demands]
+        return table(names, self.arrangement, self.host_tier_bytes)
+
+
+def looks_for_gpus(settings: ModelSettings) -> bool:
+    return bool(wants_gpus(settings) or settings.draft_devices or settings.projector_device)
+
+
+async def decide(
+    models: Sequence[ModelSettings], fetched: Sequence[Fetched], machine: Machine, share: float = 1
+) -> Decision:
+    """Together, the models grow into no more than a share of each device."""
+    each = share / len(models) if share < 1 else 1
+    pairs = zip(models, fetched, strict=True)
+    demands = [Demand(settings, files, share=each) for settings, (files, _) in pairs]
+    held = [own for _, own in fetched]
+    projectors = filter(None, (files.projector_header for files, _ in fetched))
+    for_tokenizers = sum(header.weights_bytes for header in projectors)  # each loads a copy
+    machine = Machine(machine.gpus, machine.free_ram - for_tokenizers)
+    arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
+    return Decision(demands, held, machine, arrangement)
+
+
+async def choose(models: Sequence[ModelSettings]) -> Decision:
+    """Fetch the files, find the GPUs and place the workers. No weights are loaded."""
+
+    async def fetch_all() -> list[Fetched]:
+        return [await planning.fetch(settings) for settings in models]
+
+    check_flags(models)
+    fetching = asyncio.create_task(fetch_all())
+    try:
+        gpus: list[Gpu] = await discovery.discover() if any(map(looks_for_gpus, models)) else []
+        fetched = await fetching
+    finally:
+        fetching.cancel()
+        await asyncio.gather(fetching, return_exceptions=True)
+    decision = await decide(models, fetched, Machine(tuple(gpus), host.available_memory()))
+    for warning in decision.arrangement.warnings:
+        log.warning("%s", warning)
+    return decision
+
+
+def check_flags(models: Sequence[ModelSettings]) -> None:
+    if any(settings.cache_disk and not settings.cache_dir for settings in models):
+        raise LaunchError("--cache-disk needs --cache-dir, the folder that it limits")

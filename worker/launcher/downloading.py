@@ -1,0 +1,44 @@
+"""A download that a client asked for, in a child."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from protocol.codec import decode
+from worker.launcher.child import Child
+from worker.launcher.facts import LaunchError
+from worker.models.downloads import downloads_folder
+from worker.parent import Signal
+
+_PATIENCE = 60
+
+
+@dataclass(frozen=True, slots=True)
+class DownloadOrder:
+    repo: str  # as for -hf
+    sidecars: tuple[str, ...]
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class DownloadNews:
+    name: str  # under which the model will be listed
+    file: str = ""
+    done: int = 0
+    total: int = 0
+
+
+async def download(order: DownloadOrder) -> AsyncGenerator[DownloadNews, None]:
+    """The first news comes before any file is touched. Raises LaunchError."""
+    environment = {"HF_XET_CACHE": str(downloads_folder() / ".xet")}
+    child = await Child.start("worker.probe download", "download", order, environment)
+    try:
+        while heard := await child.listen(_PATIENCE):
+            if heard[0] is Signal.ANSWER:
+                return
+            if heard[0] is Signal.PROGRESS:
+                yield (news := decode(DownloadNews, bytes.fromhex(heard[1])))
+                if not news.file:
+                    child.write()  # it waits for this
+    finally:
+        reason = await child.end()
+    raise LaunchError(reason)

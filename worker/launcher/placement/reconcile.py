@@ -1,0 +1,300 @@
+"""Which workers start and stop now, from each model's traffic and its measured bytes.
+
+It remembers nothing: a request that leaves takes its claim with it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from protocol.presence import Traffic
+from worker.launcher.placement.layout import HOST
+
+_LINGER = 1.0  # seconds for a client to send its next request, before its model counts as idle
+_OPEN_PART = 2 / 3  # of a model's last turn; for the rest it only finishes what it has
+_SHORTEST_TURN = 0.1  # of the wait
+_CROWDED = 0.5  # of its slots in use, a model spreads to GPUs that nobody uses
+_ADVANTAGE = 1.25  # by which a model must be shorter of slots, to take another's GPU
+_SETTLED, _FORSAKEN = 5.0, 10.0  # seconds: a replica's least life; an idle model's
+
+
+class Life(Enum):
+    STARTING = auto()
+    SERVING = auto()
+    STOPPING = auto()
+
+
+class Replica(NamedTuple):
+    life: Life
+    since: float
+
+
+@dataclass(frozen=True, eq=False)
+class Tenant:
+    """A model that has been measured."""
+
+    name: str
+    places: Sequence[Mapping[str, int]]  # where a worker may run, as its bytes on each device
+    n_slots: int = 1  # of a worker
+    elastic: bool = True  # if not, it takes all its places or none
+    pinned: bool = False
+    idle_seconds: float = math.inf
+    replicas: Mapping[int, Replica] = field(default_factory=dict)  # by place
+    traffic: Traffic = field(default_factory=Traffic)
+    n_steady: int = 0  # tasks that it has had throughout the last seconds,
+    n_peak: int = 0  # and at most
+    draining: bool = False
+    leaves_by: float | None = None  # if it was told to
+
+
+class Policy(NamedTuple):
+    most: int  # models at once; 0 for any number
+    wait: float
+    autoload: bool = True
+
+
+@dataclass
+class Moves:
+    """By the models' names. The numbers are those of their places."""
+
+    start: dict[str, list[int]] = field(default_factory=dict)
+    stop: dict[str, list[int]] = field(default_factory=dict)
+    drain: set[str] = field(default_factory=set)  # they take no new requests
+    sleep: set[str] = field(default_factory=set)
+    misfits: set[str] = field(default_factory=set)  # pinned models leave them no room
+
+
+_Spot = tuple[Tenant, int]
+
+
+def reconcile(
+    tenants: Sequence[Tenant], rooms: Mapping[str, int], policy: Policy, now: float
+) -> Moves:
+    board = _Board(tenants, rooms, policy, now)
+    for tenant in tenants:
+        board.let_go(tenant)
+    absent = (t for t in tenants if not board.spots_of(t) and t.leaves_by is None)
+    waiting = sorted((t for t in absent if t.traffic.waiting_since is not None), key=_since)
+    for n, tenant in enumerate(waiting):
+        board.seat(tenant, [_since(each) for each in waiting[n:]])
+    if not waiting:
+        for tenant in sorted(tenants, key=board.pressure, reverse=True):
+            while board.spread(tenant):
+                pass
+    return board.moves
+
+
+class _Board:
+    """`_held` is what has memory now, and `_kept` what will have it once all moves are made."""
+
+    def __init__(
+        self, tenants: Sequence[Tenant], rooms: Mapping[str, int], policy: Policy, now: float
+    ) -> None:
+        self._rooms, self._policy, self._now = rooms, policy, now
+        self._held = [(tenant, place) for tenant in tenants for place in tenant.replicas]
+        self._kept = [spot for spot in self._held if _life(spot) is not Life.STOPPING]
+        self.moves = Moves()
+
+    def spots_of(self, tenant: Tenant) -> list[_Spot]:
+        return _of(tenant, self._kept)
+
+    def pressure(self, tenant: Tenant) -> float:
+        return tenant.n_steady / max(len(self.spots_of(tenant)) * tenant.n_slots, 1)
+
+    def let_go(self, tenant: Tenant) -> None:
+        """If it was told to leave, or has been idle for long enough."""
+        spots, busy = self.spots_of(tenant), tenant.traffic.n_requests
+        if tenant.leaves_by is not None:
+            self.moves.drain.add(tenant.name)
+            if not busy or self._now >= tenant.leaves_by:
+                self._stop(spots)
+        elif _serving(spots) and not tenant.pinned and self._idle(tenant) >= tenant.idle_seconds:
+            self.moves.sleep.add(tenant.name)
+            self._stop(spots)
+
+    def seat(self, tenant: Tenant, queue: Sequence[float]) -> None:
+        """`queue` says since when it has waited, and then each model behind it."""
+        spots = [(tenant, place) for place in range(len(tenant.places))]
+        options = [[spot] for spot in spots] if tenant.elastic else [spots]
+        found = [
+            (wanted, victims)
+            for wanted in options
+            if (victims := self._victims(wanted, self._may_evict)) is not None
+        ]
+        if not found:
+            if all(map(_runs, self._kept)):  # so it is not that another has claimed the room
+                self.moves.misfits.add(tenant.name)
+            return
+        wanted, victims = min(found, key=lambda option: self._harm(*option))
+        leavers = {owner for owner, _ in victims if len(_of(owner, victims)) == self._n(owner)}
+        turns = {owner: self._turn_used(owner, queue) for owner in leavers}
+        if min(turns.values(), default=1) >= _OPEN_PART:
+            self.moves.drain.update(owner.name for owner in leavers)
+        if min(turns.values(), default=1) >= 1:
+            self._stop(victims)
+        self._claim(wanted, victims)
+
+    def spread(self, tenant: Tenant) -> bool:
+        """Give it one more replica, on GPUs that are idle or that another model needs less."""
+        own, pressure = self.spots_of(tenant), self.pressure(tenant)
+        if pressure <= _CROWDED or not _serving(own) or tenant.name in self.moves.drain:
+            return False
+
+        def yields(spots: Sequence[_Spot], kept: Sequence[_Spot]) -> bool:
+            owner = spots[0][0]
+            if owner is tenant or _serving(spots) != spots or not self._may_evict(spots, kept):
+                return False
+            if not (n_left := len(_of(owner, kept)) - len(spots)):
+                return pressure > 1 and self._policy.autoload and self._idle(owner) >= _FORSAKEN
+            settled = self._now - owner.replicas[spots[0][1]].since >= _SETTLED
+            theirs = owner.n_peak / (n_left * owner.n_slots)
+            return settled and (not theirs or pressure > max(1, theirs * _ADVANTAGE))
+
+        free = [(tenant, n) for n in range(len(tenant.places)) if (tenant, n) not in own]
+        found = [
+            ([spot], victims)
+            for spot in free
+            if (victims := self._victims([spot], yields, alone=True)) is not None
+        ]
+        if found:
+            wanted, victims = min(found, key=lambda option: self._harm(*option))
+            self._stop(victims)
+            self._claim(wanted, victims)
+        return bool(found)
+
+    def _victims(
+        self,
+        wanted: Sequence[_Spot],
+        may_take: Callable[[Sequence[_Spot], Sequence[_Spot]], bool],
+        *,
+        alone: bool = False,
+    ) -> list[_Spot] | None:
+        """The cheapest that make room. If `alone`, no busy model may stay on the same GPUs."""
+        kept = list(self._kept)
+        while True:
+            short, crowd = self._short([*kept, *wanted]), self._too_many([*kept, *wanted])
+            blockers = [s for s in kept if crowd or short & _devices(wanted) & _devices([s])]
+            blockers = blockers or (self._rivals(wanted, kept) if alone else [])
+            if not (blockers or short & _devices(wanted)):
+                return [spot for spot in self._kept if spot not in kept]
+            units = [
+                [spot] if _is_spare(spot, kept) and not crowd else _of(spot[0], kept)
+                for spot in blockers
+            ]
+            if not (units := [unit for unit in units if may_take(unit, kept)]):
+                return None
+            cheapest = min(units, key=lambda unit: self._cost(unit, kept))
+            kept = [spot for spot in kept if spot not in cheapest]
+
+    def _may_evict(self, spots: Sequence[_Spot], kept: Sequence[_Spot]) -> bool:
+        """What was claimed a moment ago, for a model that has waited longer, stays."""
+        owner = spots[0][0]
+        return all(map(_runs, spots)) and not (owner.pinned and _of(owner, kept) == spots)
+
+    def _cost(self, spots: Sequence[_Spot], kept: Sequence[_Spot]) -> tuple[int, float]:
+        """A spare replica; then the model that is idle, or has had its turn, for longest."""
+        owner = spots[0][0]
+        if len(spots) < len(_of(owner, kept)):
+            return 0, owner.n_peak / owner.n_slots
+        if not _serving(spots):
+            return 3, 0.0
+        if owner.draining or not owner.traffic.n_requests:
+            return 1, owner.traffic.used_at
+        return 2, _loaded_at(owner)
+
+    def _harm(self, wanted: Sequence[_Spot], victims: Sequence[_Spot]) -> tuple[object, ...]:
+        owners = dict.fromkeys(owner for owner, _ in victims)
+        costs = [self._cost(_of(owner, victims), self._kept) for owner in owners]
+        staying = [spot for spot in self._kept if spot not in victims]
+        evictions = sorted((cost for cost in costs if cost[0]), reverse=True)
+        return evictions, len(self._rivals(wanted, staying)), costs, not self._has_room(wanted)
+
+    def _turn_used(self, owner: Tenant, queue: Sequence[float]) -> float:
+        """How much of its last turn is over. Turns are so short that nobody waits too long."""
+        if not _serving(self.spots_of(owner)):
+            return 0.0
+        traffic, wait, loaded_at = owner.traffic, self._policy.wait, _loaded_at(owner)
+        paused = traffic.used_at > queue[0] and self._idle(owner) < _LINGER and not owner.draining
+        if not (traffic.n_requests or paused):
+            return 1.0
+        start = max(loaded_at, queue[0])
+        length = min((since + wait - start) / n for n, since in enumerate(queue, 1))
+        return (self._now - start) / max(length, wait * _SHORTEST_TURN)
+
+    def _idle(self, tenant: Tenant) -> float:
+        traffic = tenant.traffic
+        if traffic.n_requests or traffic.waiting_since is not None:
+            return 0.0
+        return self._now - max(traffic.used_at, _loaded_at(tenant))
+
+    def _rivals(self, wanted: Sequence[_Spot], kept: Sequence[_Spot]) -> list[_Spot]:
+        gpus = _devices(wanted) - {HOST}
+        return [spot for spot in kept if spot[0].n_peak and gpus & _devices([spot])]
+
+    def _n(self, tenant: Tenant) -> int:
+        return len(self.spots_of(tenant))
+
+    def _short(self, spots: Iterable[_Spot]) -> set[str]:
+        taken = Counter[str]()
+        for tenant, place in spots:
+            taken.update(tenant.places[place])
+        return {device for device, n in taken.items() if n > self._rooms[device]}
+
+    def _too_many(self, spots: Iterable[_Spot]) -> bool:
+        return 0 < self._policy.most < len({tenant for tenant, _ in spots})
+
+    def _has_room(self, wanted: Sequence[_Spot]) -> bool:
+        """Now, while those that are leaving still hold their memory."""
+        together, own = [*self._held, *wanted], _of(wanted[0][0], self._held)
+        if own and (wanted[0] in own or not _serving(own)):
+            return False
+        return not (self._short(together) & _devices(wanted) or self._too_many(together))
+
+    def _stop(self, spots: Sequence[_Spot]) -> None:
+        for spot in spots:
+            self.moves.stop.setdefault(spot[0].name, []).append(spot[1])
+            self._kept.remove(spot)
+
+    def _claim(self, wanted: Sequence[_Spot], victims: Sequence[_Spot]) -> None:
+        self._kept = [*(spot for spot in self._kept if spot not in victims), *wanted]
+        if self._has_room(wanted):
+            self._held += wanted
+            self.moves.start.setdefault(wanted[0][0].name, []).extend(n for _, n in wanted)
+
+
+def _since(tenant: Tenant) -> float:
+    return tenant.traffic.waiting_since or 0.0
+
+
+def _life(spot: _Spot) -> Life | None:
+    """None for one that is only claimed."""
+    replica = spot[0].replicas.get(spot[1])
+    return replica.life if replica else None
+
+
+def _runs(spot: _Spot) -> bool:
+    return _life(spot) in (Life.STARTING, Life.SERVING)
+
+
+def _of(tenant: Tenant, spots: Iterable[_Spot]) -> list[_Spot]:
+    return [spot for spot in spots if spot[0] is tenant]
+
+
+def _serving(spots: Iterable[_Spot]) -> list[_Spot]:
+    return [spot for spot in spots if _life(spot) is Life.SERVING]
+
+
+def _is_spare(spot: _Spot, kept: Sequence[_Spot]) -> bool:
+    return spot[0].elastic and any(other != spot for other in _serving(_of(spot[0], kept)))
+
+
+def _devices(spots: Iterable[_Spot]) -> set[str]:
+    return {device for tenant, place in spots for device in tenant.places[place]}
+
+
+def _loaded_at(tenant: Tenant) -> float:
+    times = (each.since for each in tenant.replicas.values() if each.life is Life.SERVING)
+    return min(times, default=math.inf)
