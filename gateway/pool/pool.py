@@ -38,10 +38,15 @@ _ALIKE = ("purpose", "n_ctx", "vocabulary")  # on all workers of a model
 
 class Pool:
     def __init__(
-        self, names: Iterable[str], admission: Admission, drain_timeout: float, first_id: int = 1
+        self,
+        names: Iterable[str],
+        admission: Admission,
+        drain_timeout: float,
+        first_id: int = 1,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """With no names, it serves whatever models the workers of other hosts bring."""
-        self._ids = count(first_id)
+        self._ids, self._clock = count(first_id), clock
         self.on_change: Callable[[], object] = lambda: None  # of who waits at a gate
         self.models: dict[str, ModelPool] = {}
         self.configure(names, admission, drain_timeout)
@@ -88,6 +93,8 @@ class Pool:
                 self._lose(peer, expected=status.restarts == before.restarts)
         if worker:
             model.update(worker, status)
+            if worker.peer and status.state is State.DRAINING:
+                worker.peer.send(Orders(()))  # an idle one would sleep on its launcher's signal
         else:
             self._tokenizers[model.name] = status
 
@@ -131,7 +138,7 @@ class Pool:
 
     def _add(self, name: str) -> ModelPool:
         if name not in self.models:
-            self.models[name] = model = ModelPool(name, self._admission, self._ids)
+            self.models[name] = model = ModelPool(name, self._admission, self._ids, self._clock)
             model.gate.on_change = lambda: self.on_change()
         return self.models[name]
 

@@ -122,12 +122,12 @@ class Launcher:
                     await self._renew(resident, everything)
                 except LaunchError as error:
                     faults.append(error)
-            while any(each.stale and not each.removed for each in self._residents.values()):  # noqa: ASYNC110
-                await asyncio.sleep(_TICK_SECONDS)
-            for fault in faults:
-                log.error("the reload stopped: %s", fault)
-            if not (faults or quietly):
-                log.info("the reload is complete")
+        while any(map(_is_changing, self._residents.values())):  # noqa: ASYNC110
+            await asyncio.sleep(_TICK_SECONDS)
+        for fault in faults:
+            log.error("the reload stopped: %s", fault)
+        if not (faults or quietly):
+            log.info("the reload is complete")
 
     async def save(self) -> None:
         self._is_running = False
@@ -152,9 +152,7 @@ class Launcher:
             self._tidy(resident)
         residents = list(self._residents.values())
         for resident in sorted(residents, key=lambda each: not each.stays):
-            if not (resident.crew or resident.chore or resident.backs_off) and (
-                resident.is_wanted or self._may_look_ahead(resident)
-            ):
+            if not (resident.crew or resident.chore) and self._may_measure(resident):
                 resident.chore = self._begin(self._measure(resident))
         router = self._premises.router or RouterSettings(most=0)
         policy = Policy(router.most, router.wait, router.autoload)
@@ -175,7 +173,8 @@ class Launcher:
         if resident.leaves_by is not None and not resident.stale and paused:
             self._watcher.abandon(resident.name)
         resident.leaves_by, resident.draining = None, False
-        due = resident.is_wanted and not (paused or resident.fixed)
+        # A fixed model that has served keeps the files that were accepted, until a reload.
+        due = resident.is_wanted and not paused and not (resident.fixed and not resident.failure)
         if resident.stale or (due and resident.crew and resident.crew.has_other_files):
             resident.forget()
         if resident.removed:
@@ -183,9 +182,14 @@ class Launcher:
             self._told.pop(resident.name, None)
             self._watcher.remove(resident.name)
 
-    def _may_look_ahead(self, resident: Resident) -> bool:
+    def _may_measure(self, resident: Resident) -> bool:
         """Files on this host are measured one at a time, before anyone asks for them."""
         settings, residents = resident.listed.settings, self._residents.values()
+        frees_room = self._reloading.locked() or any(each.stale for each in residents)
+        if resident.backs_off or (resident.fixed and frees_room):
+            return False
+        if resident.is_wanted:
+            return True
         if any(each.chore or each.living(Life.STARTING) for each in residents):
             return False
         is_local = not (settings.hf_repo or settings.draft_hf_repo)
@@ -314,6 +318,11 @@ class Launcher:
         for task in tasks:
             self._tasks.add(task)
             task.add_done_callback(lambda _: self.wake())
+
+
+def _is_changing(resident: Resident) -> bool:
+    arriving = resident.asked_at is not None and not resident.failure
+    return arriving or (resident.stale and not resident.removed)
 
 
 async def _settled(task: asyncio.Future[None]) -> None:

@@ -84,8 +84,8 @@ class Supervisor:
         """Let it write all its caches to the shared tiers, and end. `stop` must follow."""
         if self._serving and self._task and (self.spec.host_tier or self.spec.disk_tier):
             self._leaving = True
-            self._report(state=State.DRAINING)
             self._serving.signal(LEAVE)
+            self._report(state=State.DRAINING)
             await asyncio.wait([self._task], timeout=_HAND_OVER_SECONDS)
 
     async def stop(self) -> None:

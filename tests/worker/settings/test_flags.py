@@ -189,7 +189,7 @@ def test_what_changes_nothing_is_accepted_with_one_log_line(caplog):
     ("line", "words"),
     [
         ("--video-fps 2", "the flag --video-fps is not supported; this server reads no video"),
-        ("--models-dir x", "the flag --models-dir is not supported; list the models in a file"),
+        ("--rpc x", "the flag --rpc is not supported; run slotpool-worker"),
         ("--control-vector x", "the flag --control-vector is not supported"),
         ("--ctx-sise 5", "did you mean --ctx-size?"),
         ("a.gguf", "'a.gguf' is not a flag; name a model with -m"),

@@ -1,0 +1,256 @@
+"""The real pool and launcher over scripted processes, as models load, leave and are edited.
+
+Under any order of events no request is lost, no device is overcommitted, and none starves.
+"""
+
+import asyncio
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from gateway.pool.model import Admission
+from gateway.pool.pool import Pool
+from protocol.messages import State, Status
+from protocol.params import Params
+from protocol.tasks import Completion
+from protocol.tokens import pack, unpack
+from tests.gateway.pool.scripted import NOBODY, ScriptedWorker
+from worker.launcher import launcher, resident
+from worker.launcher.facts import LaunchError
+from worker.launcher.resident import Listed
+from worker.settings.model import ModelSettings
+from worker.settings.router import RouterSettings
+
+ROOMS = {"A": 10, "B": 10}
+PLACES = {
+    "small": [{"A": 4}, {"B": 4}],
+    "other": [{"A": 5}, {"B": 5}],
+    "card": [{"A": 9}, {"B": 9}],
+    "big": [{"A": 8, "B": 8}],
+}
+NAME = st.sampled_from(list(PLACES))
+WAIT, DRAIN, LOAD, TICK = 12, 10**6, 1, 0.5
+
+
+class ScriptedListed(Listed):
+    async def fetch(self):
+        return None, ()
+
+
+class ScriptedCrew:
+    """A load and an unload each take a second, and hold their memory meanwhile."""
+
+    n_slots, has_other_files = 2, False
+
+    def __init__(self, world, settings):
+        self.world, self.settings, self.name = world, settings, settings.name
+        self.workers = {}
+
+    async def start(self, places):
+        if failure := await self.add(*places):
+            raise LaunchError(failure)
+
+    async def add(self, place):
+        world, pool = self.world, self.world.pool.models[self.name]
+        assert (self.name, place) not in world.held
+        world.held.add((self.name, place))
+        await world.after(LOAD)
+        if self.name in world.broken:
+            return "broken"
+        worker = self.workers[place] = ScriptedWorker(pool)
+        worker.join()
+        world.workers.append(worker)
+        return ""
+
+    async def retire(self, places):
+        for worker in filter(None, (self.workers.pop(place, None) for place in places)):
+            self.world.workers.remove(worker)
+            worker.pool.update(worker.member, Status("m", 0, "", "", State.STOPPED))
+            worker.die(expected=True)
+        await self.world.after(LOAD)
+        self.world.held -= {(self.name, place) for place in places}
+
+    async def stop(self):
+        assert not self.workers
+
+    def label(self, places):
+        return str(places)
+
+    def want_spares(self):
+        pass
+
+    def release(self):
+        assert not self.workers
+
+
+class ScriptedPremises:
+    rooms = ROOMS
+
+    def __init__(self, world, router):
+        self.world, self.router = world, router
+        self.around = SimpleNamespace(spares=SimpleNamespace(lacks_any=False))
+
+    async def prepare(self, models):
+        pass
+
+    async def measure(self, newcomers, fetched, everyone):
+        [own] = newcomers
+        own.crew, own.places = ScriptedCrew(self.world, own.listed.settings), PLACES[own.name]
+
+
+@dataclass(eq=False)
+class Client:
+    name: str
+    n_predict: int
+    progressed_at: float
+    opened: ExitStack = field(default_factory=ExitStack)
+    visit: object = None
+    request: object = None
+    tokens: list = field(default_factory=list)
+
+
+class AnyModels(RuleBasedStateMachine):
+    @initialize(most=st.integers(0, 3))
+    def begin(self, most):
+        self.now, self.alarms, self.loop = 1.0, [], asyncio.new_event_loop()
+        self.held, self.broken, self.workers, self.clients = set(), set(), [], []
+        self.router, self.versions = RouterSettings(most=most, wait=WAIT), dict.fromkeys(PLACES, 1)
+        self.patches, clock = ExitStack(), SimpleNamespace(monotonic=lambda: self.now)
+        for owner, name, value in [
+            (launcher, "time", clock),
+            (resident, "time", clock),
+            (launcher, "Premises", lambda _, router: ScriptedPremises(self, router)),
+        ]:
+            self.patches.enter_context(patch.object(owner, name, value))
+        self.admission = Admission(100, 10**6)
+        self.pool = Pool(PLACES, self.admission, DRAIN, clock=clock.monotonic)
+        self.launcher = launcher.Launcher(self.listed(), None, self.pool, False, self.router)
+        self.tasks = [self.loop.create_task(f()) for f in (self.launcher.run, self.launcher.start)]
+        self.spin()
+
+    def listed(self):
+        pairs = self.versions.items()
+        return [ScriptedListed(ModelSettings(aliases=(name,), n_ctx=n)) for name, n in pairs if n]
+
+    async def after(self, seconds):
+        self.alarms.append((self.now + seconds, alarm := asyncio.Event()))
+        await alarm.wait()
+
+    def spin(self):
+        async def turns():
+            for _ in range(12):
+                await asyncio.sleep(0)
+
+        self.launcher.wake()
+        self.loop.run_until_complete(turns())
+        for task in self.tasks:
+            assert not (task.done() and task.result())
+        self.no_device_is_overcommitted()
+
+    @rule(name=NAME, n_predict=st.sampled_from([1, 5, 60]), n=st.integers(1, 4))
+    def ask(self, name, n_predict, n):
+        for _ in range(n if self.versions[name] else 0):
+            self.clients.append(client := Client(name, n_predict, self.now))
+            client.visit = client.opened.enter_context(self.pool.models[name].visit())
+        self.spin()
+
+    @rule(n=st.integers(0, 20))
+    def leave(self, n):
+        if self.clients:
+            self.clients.pop(n % len(self.clients)).opened.close()
+
+    @rule(name=NAME, loads=st.booleans())
+    def order(self, name, loads):
+        if self.versions[name]:
+            (self.launcher.load if loads else self.launcher.unload)(name)
+            self.spin()
+
+    @rule(name=NAME, version=st.integers(0, 2))
+    def edit(self, name, version):
+        """Version 0 removes the model."""
+        self.versions[name] = version
+        models = self.listed()
+        self.pool.configure([model.settings.name for model in models], self.admission, DRAIN)
+        self.launcher.apply(models, self.router)
+        self.tasks.append(self.loop.create_task(self.launcher.roll(everything=False)))
+        self.spin()
+
+    @rule(name=NAME)
+    def break_or_mend(self, name):
+        if not any(client.request for client in self.clients if client.name == name):
+            self.broken ^= {name}
+
+    @rule(n_ticks=st.sampled_from([1, 4, 30]))
+    def wait(self, n_ticks):
+        for _ in range(n_ticks):
+            self.now += TICK
+            for at, alarm in self.alarms:
+                if at <= self.now:
+                    alarm.set()
+            self.alarms = [each for each in self.alarms if each[0] > self.now]
+            self.spin()
+            for worker in list(self.workers):
+                worker.step()
+            for client in list(self.clients):
+                self.follow(client)
+            self.none_starves()
+
+    def follow(self, client):
+        if client.visit.error:
+            assert any(words in str(client.visit.error) for words in ("broken", "no longer"))
+            self.end(client)
+        elif client.request:
+            for news in client.request.take():
+                client.tokens += unpack(news.tokens)
+            if client.request.finished:
+                assert client.tokens == list(range(client.n_predict))
+                self.end(client)
+        elif client.visit.settled.is_set():
+            pool, params = self.pool.models[client.name], Params(n_predict=client.n_predict)
+            ticket = client.opened.enter_context(pool.admit(NOBODY))
+            tasks = [Completion(tokens=pack([1]), params=params)]
+            client.request = client.opened.enter_context(pool.submit(ticket, tasks))
+            self.broken.discard(client.name)
+
+    def end(self, client):
+        self.clients.remove(client)
+        client.opened.close()
+
+    def none_starves(self):
+        """Each model before it may take a load, an unload and its shortest turn."""
+        patience = WAIT + len(PLACES) * (2 * LOAD + WAIT / 10 + 2 * TICK)
+        serving = {worker.pool.name for worker in self.workers}
+        for client in self.clients:
+            if client.name in serving:
+                client.progressed_at = self.now
+            assert self.now - client.progressed_at <= patience
+
+    @invariant()
+    def no_device_is_overcommitted(self):
+        taken = sum((Counter(PLACES[name][place]) for name, place in self.held), Counter())
+        assert all(n <= ROOMS[device] for device, n in taken.items())
+        assert len({name for name, _ in self.held}) <= (self.router.most or len(PLACES))
+
+    def teardown(self):
+        if not hasattr(self, "loop"):
+            return
+        try:
+            for _ in range(200):
+                self.wait(30 if self.clients else 0)
+            assert self.clients == []
+        finally:
+            for task in (tasks := asyncio.all_tasks(self.loop)):
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks))
+            self.loop.close()
+            self.patches.close()
+
+
+TestAnyModels = AnyModels.TestCase
+TestAnyModels.settings = settings(max_examples=40, stateful_step_count=30)

@@ -1,0 +1,122 @@
+"""Which models a router lists, and with which settings."""
+
+import pytest
+
+from gateway.configuration import Configuration
+from worker.models import downloads
+from worker.models.errors import ModelError
+from worker.settings.flags import SettingsError
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def cache(home, *files):
+    repo = home / "cache/models--me--m"
+    touch(repo / "blobs", *files)
+    (snapshot := repo / "snapshots/1").mkdir(parents=True)
+    for file in files:
+        (snapshot / file).symlink_to(f"../../blobs/{file}")
+    return repo
+
+
+def read(home, *flags, preset=None):
+    if preset is not None:
+        (home / "p.ini").write_bytes(preset.encode())
+        flags = (*flags, "--models-preset", "p.ini")
+    found = Configuration.read(flags)
+    return {model.settings.name: model for model in found.models}, found.offers
+
+
+def test_a_folders_files_and_subfolders_are_models(home):
+    touch(home / "m", "x.gguf", "mmproj-x.gguf", "._x.gguf", "notes.txt", "empty/README")
+    touch(home / "m", *(f"big/big-0000{n}-of-00002.gguf" for n in (1, 2)), "big/a.gguf")
+    touch(home / "m", "top-00001-of-00002.gguf", "top-00002-of-00002.gguf", "raw/w.safetensors")
+    models, _ = read(home, "--models-dir", "m")
+    assert {name: model.settings.model for name, model in models.items()} == {
+        "x": "m/x.gguf",
+        "top": "m/top-00001-of-00002.gguf",
+        "big": "m/big/big-00001-of-00002.gguf",
+        "raw": "m/raw",
+    }
+
+
+def test_flags_beat_a_section_which_beats_the_star(home):
+    preset = (
+        "\ufeffversion = 1\r\n[*]\r\nc = 1 ; all\r\nnp=2\r\nb = 3\rport = 1\n"
+        "[a] # first\nm = old\n[a]\nmodel = a.gguf\nLLAMA_ARG_N_PARALLEL = 5\nb = 6\n"
+        "no-mmap = on\nalias = x, y\nstop-timeout = 3\nsleep-idle-seconds = 9\npin = 1\n"
+    )
+    [model] = read(home, "-b", "7", "-a", "ignored", preset=preset)[0].values()
+    own = model.settings
+    assert (own.model, own.n_ctx, own.n_slots, own.n_batch, own.mmap) == ("a.gguf", 1, 5, 7, False)
+    assert own.aliases == ("a", "x", "y")
+    assert (model.residency.idle_seconds, model.residency.pinned) == (9, True)
+
+
+@pytest.mark.parametrize(
+    ("preset", "words"),
+    [
+        ("[a]\nm = x\nctx-sise = 1", r"did you mean --ctx-size\? \(at line 3\)"),
+        ("[a]\n\nc = lots", r"write a whole number \(at line 3\)"),
+        ("[a\n", r"write \[name\] or key = value \(at line 1\)"),
+        ("[a]\nm = x\n[b]\nm = y\nalias = a", r"both called 'a' \(p.ini, at line 3\)"),
+        ("[*]\npin = on\n[a]\nm = x\n[b]\nm = y", "2 models have pin or load-on-startup"),
+        ("[a]\nsleep-idle-seconds = 0", "above 0, or -1"),
+    ],
+)
+def test_a_bad_preset_names_its_line(home, preset, words):
+    with pytest.raises(SettingsError, match=words):
+        read(home, "--models-max", "1", preset=preset)
+
+
+def test_a_section_with_no_model_fails_alone(home):
+    models, _ = read(home, preset="[a]\nm = x\n[gone]\nc = 1")
+    assert models["a"].fault == ""
+    assert models["gone"].fault == "[gone] needs the key model or hf-repo (p.ini, at line 3)"
+
+
+def test_downloads_are_named_by_their_quant_and_presets_add_to_them_or_hide_them(home):
+    cache(home, "m-UD-Q4_K_XL.gguf", "m-f16.gguf", "m-Q2-00001-of-00002.gguf")
+    preset = "[me/m:UD-q4_k_xl]\nc = 9\n[mine]\nhf = me/m:F16\ndedup-cache-models = 1"
+    models, offers = read(home, preset=preset)
+    assert models["me/m:Q4_K_XL"].settings.n_ctx == 9
+    hidden = {name: offer.hidden for name, offer in offers.items()}
+    assert hidden == {"me/m:F16": True, "me/m:Q4_K_XL": False, "mine": False}
+
+
+def test_a_config_is_a_router_only_with_a_routers_key(home):
+    (file := home / "c.toml").write_text(tables := '[[models]]\nmodel = "a"\npin = true\n')
+    assert not Configuration.read(["--config", "c.toml"]).router
+    file.write_text(f"models-max = 2\n{tables}")
+    assert Configuration.read(["--config", "c.toml"]).router.most == 2
+    assert not Configuration.read(["-m", "a", "--models-max", "2"]).router
+
+
+def test_deleting_keeps_what_another_quant_uses(home):
+    repo = cache(home, "m-Q8_0.gguf", "m-F16.gguf", "mmproj-F16.gguf")
+    downloads.delete("me/m:F16")
+    assert {path.name for path in repo.glob("blobs/*")} == {"m-Q8_0.gguf", "mmproj-F16.gguf"}
+    downloads.delete("me/m:Q8_0")
+    assert list(repo.glob("blobs/*")) == []
+
+
+def test_deleting_follows_no_link_out_of_the_folder(home):
+    touch(home / "mine", "m-F16.gguf", "m-Q8_0.gguf")
+    repo = cache(home)
+    (repo / "snapshots/1/m-F16.gguf").symlink_to(home / "mine/m-F16.gguf")
+    downloads.delete("me/m:F16")
+    (repo / "snapshots/2").symlink_to(home / "mine")
+    with pytest.raises(ModelError, match="lies outside"):
+        downloads.delete("me/m:Q8_0")
+    assert len(list((home / "mine").iterdir())) == 2
