@@ -1,7 +1,7 @@
 """All that the command line and its files say, read at the start and again at each reload."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gateway.chat.errors import ChatError
 from gateway.chat.template import Template
@@ -36,7 +36,7 @@ class Configuration:
     offers: dict[str, Offer]  # by name
     fallback: Offer  # for the models that other hosts bring
     keys: list[Caller]
-    hub: ModelSettings  # the flags that a download takes
+    hub_token: str = field(repr=False)
 
     @classmethod
     def read(cls, arguments: Sequence[str]) -> "Configuration":
@@ -55,7 +55,7 @@ class Configuration:
         patterns = tuple(alias for alias in shared.aliases if "*" in alias and not models)
         fallback = replace(_offer(command.shared, None), aliases=patterns)
         logs, keys = build(LogSettings, command.shared), _named_keys(command, models)
-        return cls(settings, logs, router, models, offers, fallback, keys, shared)
+        return cls(settings, logs, router, models, offers, fallback, keys, shared.hf_token)
 
     def needing_restart(self, edited: "Configuration") -> list[str]:
         """The flags whose new values cannot apply to a running server."""
@@ -86,10 +86,10 @@ def router_of(command: Command) -> RouterSettings | None:
 
 
 def _differing(owner: type, old: object, new: object, names: Sequence[str] = ()) -> Iterator[str]:
-    for field in declared(owner):
-        counts = field.name in names or not names
-        if counts and getattr(old, field.name) != getattr(new, field.name):
-            yield next(flag for flag in field.option.spellings if flag.startswith("--"))
+    for each in declared(owner):
+        counts = each.name in names or not names
+        if counts and getattr(old, each.name) != getattr(new, each.name):
+            yield next(flag for flag in each.option.spellings if flag.startswith("--"))
 
 
 def _named_keys(command: Command, models: Sequence[Listed]) -> list[Caller]:

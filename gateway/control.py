@@ -78,13 +78,11 @@ class Control:
     async def download(self, repo: str, sidecars: Sequence[str]) -> None:
         """Returns once the files are chosen."""
         _check_folder_is_given()
-        if self._now.hub.offline:
-            raise ApiError(400, "nothing is downloaded with --offline")
         if unknown := [kind for kind in sidecars if kind not in downloads.SIDECARS]:
             kinds = ", ".join(downloads.SIDECARS)
             raise invalid("sidecars", f"{unknown[0][:50]!r} is no kind; choose from {kinds}")
         self._check_downloadable(repo)
-        news = download(DownloadOrder(repo, tuple(sidecars), self._now.hub.hf_token))
+        news = download(DownloadOrder(repo, tuple(sidecars), self._now.hub_token))
         try:
             self._check_downloadable(name := (await anext(news)).name)
         except LaunchError as error:

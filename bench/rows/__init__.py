@@ -18,6 +18,7 @@ from bench.rows import (
     host,
     images,
     long_prompt,
+    router,
     schema,
     shares,
     simulated,
@@ -50,6 +51,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "draft-prose": drafts.prose_row,
     "draft-64": drafts.many_row,
     **_TIERS,
+    "swap": router.swap,
     "gateway": gateway.streams,
     "routing": gateway.routing,
     "host": host.row,
@@ -61,6 +63,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "sim-draft-agent": partial(drafts.agent_row, simulated=True),
     "sim-draft-prose": partial(drafts.prose_row, simulated=True),
     "sim-draft-64": drafts.simulated_many_row,
+    "sim-replicas": router.replicas,
     "sim-rows": simulated.whole_rows,
 }
 # These run only when named: they need a GPU, and a model with an 8B's vocabulary.

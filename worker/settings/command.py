@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import NamedTuple
 
 from worker.settings.config import read_config
 from worker.settings.flags import Flags, Given, SettingsError, build
@@ -18,12 +18,13 @@ from worker.settings.toml_file import TomlFile
 log = logging.getLogger("slotpool")
 
 
-class Command(NamedTuple):
+@dataclass(frozen=True)
+class Command:
     shared: Given
     models: list[Given]  # each on top of the shared values
     config: TomlFile | None
     typed: Given  # on the command line
-    flags: Flags
+    flags: Flags = field(compare=False)
     shared_only: tuple[type, ...]  # whose fields no single model may set
 
     @property
