@@ -47,10 +47,11 @@ def test_an_edit_touches_only_its_models_and_names_what_needs_a_restart(server, 
     config.write_text(f'api-prefix = "/x"\nno-slots = true\n{aliased}{table("added")}')
     with server.fault("hold-at", 12):
         stream = server.begun(model="cut")
-        eventually(reload(server, "a change to --api-prefix needs a restart"))
+        done = reload(server, "reload is complete")
         eventually(lambda: server.complete(model="cut").status == 404)
     assert_whole(*stream)
-    wait_for(server, "added", "loaded")
+    eventually(done)
+    assert "a change to --api-prefix needs a restart" in server.log
     eventually(lambda: pids(server).keys() == {"good", "added"})
     assert (server.complete(model="fine").status, server.get("/slots").status) == (200, 501)
     assert pids(server)["good"] == before["good"]
