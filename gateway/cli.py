@@ -27,12 +27,11 @@ from gateway.pool.remote import RemoteDoor
 from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from gateway.settings import ServerSettings
-from worker.launcher.decision import choose
+from worker.launcher.decision import choose, preview
 from worker.launcher.discovery import list_devices
 from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
-from worker.launcher.premises import preview
 from worker.launcher.signals import run_until_signal
 from worker.settings.command import Command, answer_help, read_command
 from worker.settings.config import tables_of

@@ -11,7 +11,7 @@ from gateway.http.keys import BadKey, read_keys
 from gateway.settings import Presentation, ServerSettings
 from protocol.options import declared
 from protocol.params import Params
-from worker.launcher.resident import Listed
+from worker.launcher.listed import ListedModel
 from worker.settings.command import Command, read_command
 from worker.settings.config import tables_of
 from worker.settings.flags import Given, SettingsError, build, values_for
@@ -32,7 +32,7 @@ class Configuration:
     settings: ServerSettings
     logs: LogSettings
     router: RouterSettings | None
-    models: list[Listed]
+    models: list[ListedModel]
     offers: dict[str, Offer]  # by name
     fallback: Offer  # for the models that other hosts bring
     keys: list[Caller]
@@ -47,7 +47,7 @@ class Configuration:
         """Raises SettingsError."""
         settings, router = build(ServerSettings, command.shared), router_of(command)
         givens = listed_models(command) if router else command.models
-        models = [Listed.of(given) for given in givens]
+        models = [ListedModel.of(given) for given in givens]
         if not router and any(model.residency.at_start is False for model in models):
             raise SettingsError("load-on-startup is false, and that needs models-max")
         offers = {m.settings.name: _offer(g, m) for g, m in zip(givens, models, strict=True)}
@@ -92,7 +92,7 @@ def _differing(owner: type, old: object, new: object, names: Sequence[str] = ())
             yield next(flag for flag in each.option.spellings if flag.startswith("--"))
 
 
-def _named_keys(command: Command, models: Sequence[Listed]) -> list[Caller]:
+def _named_keys(command: Command, models: Sequence[ListedModel]) -> list[Caller]:
     if not (file := command.config):
         return []
     served = [model.settings for model in models]
@@ -103,7 +103,7 @@ def _named_keys(command: Command, models: Sequence[Listed]) -> list[Caller]:
         raise file.error(str(error), "keys", *error.path) from None
 
 
-def _offer(given: Given, model: Listed | None) -> Offer:
+def _offer(given: Given, model: ListedModel | None) -> Offer:
     presentation = build(Presentation, given)
     try:
         if presentation.template:

@@ -20,7 +20,7 @@ from worker.launcher.decision import choose
 from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
-from worker.launcher.resident import Listed
+from worker.launcher.listed import ListedModel
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
 from worker.settings.command import Command, answer_help, read_command
@@ -99,7 +99,7 @@ def parse(arguments: Sequence[str]) -> Command:
 async def _work(command: Command, settings: HostSettings) -> None:
     route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
     host = _Host(route)
-    models = [Listed.of(given) for given in command.models]
+    models = [ListedModel.of(given) for given in command.models]
     launcher = Launcher(models, route, host, build(LogSettings, command.shared).shows_everything)
     command.log_ignored()
     try:

@@ -1,27 +1,29 @@
-"""Where some models' workers go: from their files and the machine to a seat for each."""
+"""Where some models' workers go: from their files and the machine to an assignment for each."""
 
 import asyncio
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from worker.launcher import discovery, host, planning
-from worker.launcher.crew import Seat
-from worker.launcher.facts import Gpu, LaunchError, ModelFiles
+from worker.launcher.facts import Gpu, LaunchError
+from worker.launcher.listed import ListedModel
 from worker.launcher.placement.cores import Claim, allot
 from worker.launcher.placement.fitting import uses_cpu
 from worker.launcher.placement.groups import wants_gpus
 from worker.launcher.placement.layout import HOST, MIB, Arrangement, Demand, Machine
 from worker.launcher.placement.table import table
+from worker.launcher.planning import Fetched
+from worker.launcher.processes import Assignment
 from worker.settings.model import ModelSettings
+from worker.settings.router import RouterSettings
 from worker.settings.spec import HeldFile
 
 log = logging.getLogger("slotpool")
 
 NO_LIMIT = 2**62
 _HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
-
-Fetched = tuple[ModelFiles, tuple[HeldFile, ...]]
 
 
 class Decision(NamedTuple):
@@ -53,13 +55,16 @@ class Decision(NamedTuple):
         )
         return min(sum(parts), NO_LIMIT)
 
-    def seats(self, ids: Sequence[Iterator[int]]) -> list[list[Seat]]:
+    def assignments(self, ids: Sequence[Iterator[int]]) -> list[list[Assignment]]:
         """Of each model, whose workers take their ids from its entry."""
         models = list(zip(self.demands, self.arrangement.workers, strict=True))
         claims = [Claim(d.settings, x.gpus, uses_cpu(d, x)) for d, own in models for x in own]
         cores = iter(allot(claims, host.available_cpus()))
         return [
-            [Seat(next(own), next(cores), x, self.host_bytes(demand.settings)) for x in layouts]
+            [
+                Assignment(next(own), next(cores), x, self.host_bytes(demand.settings))
+                for x in layouts
+            ]
             for own, (demand, layouts) in zip(ids, models, strict=True)
         ]
 
@@ -105,6 +110,23 @@ async def choose(models: Sequence[ModelSettings]) -> Decision:
     for warning in decision.arrangement.warnings:
         log.warning("%s", warning)
     return decision
+
+
+async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None:
+    """Print where each model's workers may go, or why it has no place."""
+    on_gpus = any(looks_for_gpus(model.settings) for model in models)
+    machine = Machine(tuple(await discovery.discover() if on_gpus else ()), host.available_memory())
+    share = share_of_one(router, len(models), len(machine.gpus))
+    for model in models:
+        try:
+            found = await decide([model.settings], [await model.fetch()], machine, share)
+            print(table([model.settings.name], found.arrangement, 0))
+        except LaunchError as error:
+            print(f"{model.settings.name}: {error}")
+
+
+def share_of_one(router: RouterSettings, n_listed: int, n_gpus: int) -> float:
+    return 1 / math.ceil(min(router.most or n_listed, n_listed) / max(n_gpus, 1) or 1)
 
 
 def check_flags(models: Sequence[ModelSettings]) -> None:

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from protocol.presence import Presence
-from worker.launcher.crew import Surroundings
-from worker.launcher.decision import Fetched, check_flags
+from worker.launcher.decision import check_flags
+from worker.launcher.deployment import Deployment
 from worker.launcher.facts import LaunchError
-from worker.launcher.placement.reconcile import Life, Moves, Policy, reconcile
-from worker.launcher.premises import Premises
-from worker.launcher.resident import Listed, Resident
+from worker.launcher.listed import ListedModel
+from worker.launcher.placement.reconcile import Actions, Policy, ReplicaState, reconcile
+from worker.launcher.preparation import Preparation
+from worker.launcher.processes import HostContext
+from worker.launcher.resources import Resources
 from worker.launcher.supervisor import Watcher
 from worker.models.held import release
 from worker.settings.router import RouterSettings
@@ -24,14 +26,13 @@ from worker.settings.spec import GatewayAddress
 log = logging.getLogger("slotpool")
 
 _TICK_SECONDS = 0.25
-_STRAGGLER_SECONDS = 10.0  # that the start waits for the other models' files, once it has one's
 _SPARE_SECONDS = 10.0  # for which a new spare process waits for a moment with no requests
 
 
 class Launcher:
     def __init__(
         self,
-        models: Sequence[Listed],
+        models: Sequence[ListedModel],
         route: GatewayAddress,
         watcher: Watcher,
         verbose: bool,
@@ -39,12 +40,13 @@ class Launcher:
     ) -> None:
         """With no router, every model is loaded at the start, and has its memory for good."""
         self._watcher, self._ids = watcher, count()
-        self._premises = Premises(Surroundings(route, watcher, verbose), router)
-        self._residents = {each.settings.name: self._resident(each) for each in models}
+        self._resources = Resources(HostContext(route, watcher, verbose), router)
+        self._deployments = {each.settings.name: self._deployment(each) for each in models}
         self._told: dict[str, tuple[Presence, str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
-        self._measuring, self._reloading = asyncio.Lock(), asyncio.Lock()
+        self._preparation = Preparation(self._resources, self._deployments.values())
+        self._reloading = asyncio.Lock()
         self._refill: asyncio.Task[None] | None = None
         self._started_at = 0.0  # the latest process
         self.started, self._is_running = asyncio.Event(), False
@@ -55,19 +57,20 @@ class Launcher:
 
         Raises LaunchError if a server that is no router is left with none.
         """
-        residents = list(self._residents.values())
-        check_flags(models := [each.listed.settings for each in residents])
-        if self._premises.router:
-            await self._premises.prepare(models)
-        elif residents:
-            await self._measure_together(residents)
+        deployments = list(self._deployments.values())
+        check_flags(models := [each.listed.settings for each in deployments])
+        if self._resources.router:
+            await self._resources.prepare(models)
+        elif deployments:
+            for late, fetch in (await self._preparation.together()).items():
+                late.late, late.operation = True, self._begin(self._preparation.alone(late, fetch))
         self._is_running = True
         self.wake()
-        first = [each for each in residents if each.asked_at is not None]
+        first = [each for each in deployments if each.ordered_at is not None]
         while any(not (r.has_loaded or r.failure or r.late or not r.is_wanted) for r in first):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS / 10)
-        if residents and all(each.fixed and each.failure for each in residents):
-            raise LaunchError(residents[0].failure)
+        if deployments and all(each.fixed and each.failure for each in deployments):
+            raise LaunchError(deployments[0].failure)
         self.started.set()
         self._told.clear()  # failures are logged only now that they do not end the command
         self._tell()
@@ -88,27 +91,27 @@ class Launcher:
         self._news.set()
 
     def load(self, name: str) -> None:
-        self._residents[name].ask()
+        self._deployments[name].order_load()
         self._tell()
         self.wake()
 
     def unload(self, name: str) -> None:
-        self._residents[name].dismiss(self._watcher.drain_timeout)
+        self._deployments[name].order_unload(self._watcher.drain_timeout)
         self._tell()
         self.wake()
 
-    def apply(self, models: Sequence[Listed], router: RouterSettings | None) -> None:
+    def apply(self, models: Sequence[ListedModel], router: RouterSettings | None) -> None:
         """Serve these from now on. `roll` sees to the changed ones that are running."""
-        listed, self._premises.router = {each.settings.name: each for each in models}, router
-        for name, resident in self._residents.items():
+        listed, self._resources.router = {each.settings.name: each for each in models}, router
+        for name, deployment in self._deployments.items():
             if name not in listed:
-                resident.removed = resident.stale = True
+                deployment.removed = deployment.stale = True
                 self.unload(name)
         for name, model in listed.items():
-            if name not in self._residents:
-                self._residents[name] = self._resident(model)
-                self._residents[name].late = True
-            self._residents[name].relist(model)
+            if name not in self._deployments:
+                self._deployments[name] = self._deployment(model)
+                self._deployments[name].late = True
+            self._deployments[name].relist(model)
         self._tell()
         self.wake()
 
@@ -117,12 +120,12 @@ class Launcher:
         async with self._reloading:
             await self.started.wait()
             faults = []
-            for resident in list(self._residents.values()):
+            for deployment in list(self._deployments.values()):
                 try:
-                    await self._renew(resident, everything)
+                    await self._renew(deployment, everything)
                 except LaunchError as error:
                     faults.append(error)
-        while any(map(_is_changing, self._residents.values())):  # noqa: ASYNC110
+        while any(map(_is_changing, self._deployments.values())):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS)
         for fault in faults:
             log.error("the reload stopped: %s", fault)
@@ -131,183 +134,133 @@ class Launcher:
 
     async def save(self) -> None:
         self._is_running = False
-        await asyncio.gather(*(r.crew.save() for r in self._residents.values() if r.crew))
+        await asyncio.gather(
+            *(r.processes.save() for r in self._deployments.values() if r.processes)
+        )
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         try:
-            await asyncio.gather(*(r.crew.stop() for r in self._residents.values() if r.crew))
-            await self._premises.around.spares.close()
+            await asyncio.gather(
+                *(r.processes.stop() for r in self._deployments.values() if r.processes)
+            )
+            await self._resources.context.spares.close()
         finally:
-            self._premises.close()
+            self._resources.close()
 
-    def _resident(self, model: Listed) -> Resident:
-        return Resident(model, self._ids, fixed=not self._premises.router)
+    def _deployment(self, model: ListedModel) -> Deployment:
+        return Deployment(model, self._ids, fixed=not self._resources.router)
 
     def _step(self, now: float) -> None:
-        for resident in list(self._residents.values()):
-            resident.observe(self._watcher.traffic(resident.name), now)
-            self._tidy(resident)
-        residents = list(self._residents.values())
-        for resident in sorted(residents, key=lambda each: not each.stays):
-            if not (resident.crew or resident.chore) and self._may_measure(resident):
-                resident.chore = self._begin(self._measure(resident))
-        router = self._premises.router or RouterSettings(most=0)
+        for deployment in list(self._deployments.values()):
+            deployment.observe(self._watcher.traffic(deployment.name), now)
+            self._clean_up(deployment)
+        deployments = list(self._deployments.values())
+        for deployment in sorted(deployments, key=lambda each: not each.stays):
+            if not (deployment.processes or deployment.operation) and self._may_measure(deployment):
+                deployment.operation = self._begin(self._preparation.alone(deployment))
+        router = self._resources.router or RouterSettings(most=0)
         policy = Policy(router.most, router.wait, router.autoload)
-        tenants = [each.tenant(now) for each in residents if each.crew and not each.chore]
-        self._carry_out(reconcile(tenants, self._premises.rooms, policy, now))
+        models = [each.state(now) for each in deployments if each.processes and not each.operation]
+        self._carry_out(reconcile(models, self._resources.rooms, policy, now))
         self._tell()
         self._keep_spares(now)
 
-    def _tidy(self, resident: Resident) -> None:
+    def _clean_up(self, deployment: Deployment) -> None:
         """Once its processes are gone."""
-        if resident.chore and resident.stale and not resident.crew:
-            resident.chore.cancel()
-        if resident.chore and resident.chore.done():
-            resident.chore = None
-        if resident.replicas or resident.chore:
+        if deployment.operation and deployment.stale and not deployment.processes:
+            deployment.operation.cancel()
+        if deployment.operation and deployment.operation.done():
+            deployment.operation = None
+        if deployment.replicas or deployment.operation:
             return
-        paused = resident.traffic.n_requests
-        if resident.leaves_by is not None and not resident.stale and paused:
-            self._watcher.abandon(resident.name)
-        resident.leaves_by, resident.draining = None, False
+        paused = deployment.traffic.n_requests
+        if deployment.leaves_by is not None and not deployment.stale and paused:
+            self._watcher.abandon(deployment.name)
+        deployment.leaves_by, deployment.draining = None, False
         # A fixed model that has served keeps the files that were accepted, until a reload.
-        due = resident.is_wanted and not paused and not (resident.fixed and not resident.failure)
-        if resident.stale or (due and resident.crew and resident.crew.has_other_files):
-            resident.forget()
-        if resident.removed:
-            del self._residents[resident.name]
-            self._told.pop(resident.name, None)
-            self._watcher.remove(resident.name)
+        due = (
+            deployment.is_wanted
+            and not paused
+            and not (deployment.fixed and not deployment.failure)
+        )
+        if deployment.stale or (
+            due and deployment.processes and deployment.processes.has_other_files
+        ):
+            deployment.forget()
+        if deployment.removed:
+            del self._deployments[deployment.name]
+            self._told.pop(deployment.name, None)
+            self._watcher.remove(deployment.name)
 
-    def _may_measure(self, resident: Resident) -> bool:
+    def _may_measure(self, deployment: Deployment) -> bool:
         """Files on this host are measured one at a time, before anyone asks for them."""
-        settings, residents = resident.listed.settings, self._residents.values()
-        frees_room = self._reloading.locked() or any(each.stale for each in residents)
-        if resident.backs_off or (resident.fixed and frees_room):
+        settings, deployments = deployment.listed.settings, self._deployments.values()
+        frees_room = self._reloading.locked() or any(each.stale for each in deployments)
+        if deployment.backs_off or (deployment.fixed and frees_room):
             return False
-        if resident.is_wanted:
+        if deployment.is_wanted:
             return True
-        if any(each.chore or each.living(Life.STARTING) for each in residents):
+        if any(each.operation or each.places_in(ReplicaState.STARTING) for each in deployments):
             return False
         is_local = not (settings.hf_repo or settings.draft_hf_repo)
         return is_local and not Path(settings.model).is_dir()
 
-    def _carry_out(self, moves: Moves) -> None:
-        for name, resident in self._residents.items():
-            resident.draining = name in moves.drain or resident.leaves_by is not None
-            resident.asleep |= name in moves.sleep
-            if places := moves.stop.get(name):
-                self._begin(resident.stop(places))
-            if places := moves.start.get(name):
-                self._watch(resident.start(places))
+    def _carry_out(self, actions: Actions) -> None:
+        for name, deployment in self._deployments.items():
+            deployment.draining = name in actions.drain or deployment.leaves_by is not None
+            deployment.asleep |= name in actions.sleep
+            if places := actions.stop.get(name):
+                self._begin(deployment.stop(places))
+            if places := actions.start.get(name):
+                self._watch(deployment.start(places))
                 self._started_at = time.monotonic()
-            if name in moves.misfits:
-                resident.fail("the pinned models leave it no room, in memory or in --models-max")
-                resident.stale = not resident.replicas
+            if name in actions.unplaceable:
+                deployment.fail("the pinned models leave it no room, in memory or in --models-max")
+                deployment.stale = not deployment.replicas
 
     def _tell(self) -> None:
-        for name, resident in self._residents.items():
-            state, before = (resident.presence, resident.failure), self._told.get(name)
+        for name, deployment in self._deployments.items():
+            state, before = (deployment.presence, deployment.failure), self._told.get(name)
             if state != before:
-                if self.started.is_set() and resident.failure not in ("", before and before[1]):
-                    log.error("%s failed, and will be tried again: %s", name, resident.failure)
+                if self.started.is_set() and deployment.failure not in ("", before and before[1]):
+                    log.error("%s failed, and will be tried again: %s", name, deployment.failure)
                 self._told[name] = state
                 self._watcher.tell(name, *state)
 
     def _keep_spares(self, now: float) -> None:
         """An import would slow the first tokens of the model that took the last spare."""
-        spares, residents = self._premises.around.spares, self._residents.values()
+        spares, deployments = self._resources.context.spares, self._deployments.values()
         if not spares.lacks_any or (self._refill and not self._refill.done()):
             return
-        busy = any(each.traffic.n_requests or each.is_wanted for each in residents)
+        busy = any(each.traffic.n_requests or each.is_wanted for each in deployments)
         if not busy or now - self._started_at > _SPARE_SECONDS:
             self._refill, self._started_at = self._begin(spares.refill()), now
 
-    async def _measure_together(self, residents: Sequence[Resident]) -> None:
-        """Those whose files come late follow by themselves, and so do all if one does not fit."""
-        fetches = {each: asyncio.create_task(self._fetch(each)) for each in residents}
-        try:
-            await self._premises.prepare([each.listed.settings for each in residents])
-            for fetch in asyncio.as_completed(fetches.values()):
-                if await fetch:
-                    break
-            await asyncio.wait(fetches.values(), timeout=_STRAGGLER_SECONDS)
-        except BaseException:
-            self._watch(fetches.values())
-            raise
-        done = {each: fetch.result() for each, fetch in fetches.items() if fetch.done()}
-        come = {each: files for each, files in done.items() if files}
-        try:
-            if come:
-                print(
-                    await self._premises.measure([*come], [*come.values()], residents), flush=True
-                )
-        except LaunchError as error:
-            if len(residents) == 1:
-                raise
-            log.debug("the models do not fit together: %s", error)
-            for each in sorted(come, key=lambda each: come[each][0].header.weights_bytes):
-                await self._place(each, come[each])
-        finally:
-            for each in fetches.keys() - done.keys():
-                each.late, each.chore = True, self._begin(self._measure(each, fetches[each]))
-
-    async def _measure(
-        self, resident: Resident, fetch: asyncio.Task[Fetched | None] | None = None
-    ) -> None:
-        if fetched := await (fetch or self._fetch(resident)):
-            await self._place(resident, fetched)
-
-    async def _fetch(self, resident: Resident) -> Fetched | None:
-        try:
-            return await resident.listed.fetch()
-        except LaunchError as error:
-            resident.fail(str(error))
-            return None
-
-    async def _place(self, resident: Resident, fetched: Fetched) -> None:
-        try:
-            await self._premises.prepare([resident.listed.settings])
-            async with self._measuring:
-                decision = await self._premises.measure(
-                    [resident], [fetched], self._residents.values()
-                )
-        except LaunchError as error:
-            resident.fail(str(error))
-        else:
-            assert resident.crew
-            if resident.fixed:
-                print(decision, flush=True)
-            else:
-                resident.failure = ""
-                resident.crew.want_spares()
-        finally:
-            for file in () if resident.crew else fetched[1]:
-                release(file)
-
-    async def _renew(self, resident: Resident, everything: bool) -> None:
+    async def _renew(self, deployment: Deployment, everything: bool) -> None:
         """Raises LaunchError, and then the model serves on as it was."""
-        crew, serves = resident.crew, resident.living(Life.SERVING)
-        if resident.removed or resident.stale or not crew:
+        processes, serves = deployment.processes, deployment.places_in(ReplicaState.SERVING)
+        if deployment.removed or deployment.stale or not processes:
             return
-        edited = not resident.listed.runs_like(Listed(crew.settings))
-        if not (edited or crew.has_other_files or (everything and serves)):
+        edited = not deployment.listed.runs_like(ListedModel(processes.settings))
+        if not (edited or processes.has_other_files or (everything and serves)):
             return
-        if resident.fixed and serves and not edited:
-            resident.chore = self._begin(_settled(rolling := asyncio.ensure_future(crew.roll())))
+        if deployment.fixed and serves and not edited:
+            deployment.operation = self._begin(
+                _settled(rolling := asyncio.ensure_future(processes.roll()))
+            )
             await rolling
             return
-        if wanted := bool(serves or resident.asked_at):
-            for file in (await resident.listed.fetch())[1]:
+        if wanted := bool(serves or deployment.ordered_at):
+            for file in (await deployment.listed.fetch())[1]:
                 release(file)
-        asleep = resident.asleep
-        resident.dismiss(self._watcher.drain_timeout)
-        resident.stale, resident.asleep = True, asleep
-        if wanted and not resident.removed:
-            resident.ask()
+        asleep = deployment.asleep
+        deployment.order_unload(self._watcher.drain_timeout)
+        deployment.stale, deployment.asleep = True, asleep
+        if wanted and not deployment.removed:
+            deployment.order_load()
         self._tell()
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -320,9 +273,9 @@ class Launcher:
             task.add_done_callback(lambda _: self.wake())
 
 
-def _is_changing(resident: Resident) -> bool:
-    arriving = resident.asked_at is not None and not resident.failure
-    return arriving or (resident.stale and not resident.removed)
+def _is_changing(deployment: Deployment) -> bool:
+    arriving = deployment.ordered_at is not None and not deployment.failure
+    return arriving or (deployment.stale and not deployment.removed)
 
 
 async def _settled(task: asyncio.Future[None]) -> None:

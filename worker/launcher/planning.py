@@ -15,6 +15,8 @@ from worker.settings.spec import HeldFile
 
 _LEAST_PATIENCE = 10.0  # seconds; a probe is silent while Python starts
 
+Fetched = tuple[ModelFiles, tuple[HeldFile, ...]]
+
 
 @dataclass(frozen=True, slots=True)
 class Question:
@@ -27,7 +29,7 @@ class Question:
         return [gpu for gpu in self.machine.gpus if not gpu.error]
 
 
-async def fetch(settings: ModelSettings) -> tuple[ModelFiles, tuple[HeldFile, ...]]:
+async def fetch(settings: ModelSettings) -> Fetched:
     """The caller releases what is held."""
     files = await ask(ModelFiles, "model", settings, NO_GPUS, _patience(settings))
     headers = [

@@ -21,9 +21,9 @@ from protocol.params import Params
 from protocol.tasks import Completion
 from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import NOBODY, ScriptedWorker
-from worker.launcher import launcher, resident
+from worker.launcher import deployment, launcher
 from worker.launcher.facts import LaunchError
-from worker.launcher.resident import Listed
+from worker.launcher.listed import ListedModel
 from worker.settings.model import ModelSettings
 from worker.settings.router import RouterSettings
 
@@ -38,12 +38,12 @@ NAME = st.sampled_from(list(PLACES))
 WAIT, DRAIN, LOAD, TICK = 12, 10**6, 1, 0.5
 
 
-class ScriptedListed(Listed):
+class ScriptedListedModel(ListedModel):
     async def fetch(self):
         return None, ()
 
 
-class ScriptedCrew:
+class ScriptedProcesses:
     """A load and an unload each take a second, and hold their memory meanwhile."""
 
     n_slots, has_other_files = 2, False
@@ -89,19 +89,22 @@ class ScriptedCrew:
         assert not self.workers
 
 
-class ScriptedPremises:
+class ScriptedResources:
     rooms = ROOMS
 
     def __init__(self, world, router):
         self.world, self.router = world, router
-        self.around = SimpleNamespace(spares=SimpleNamespace(lacks_any=False))
+        self.context = SimpleNamespace(spares=SimpleNamespace(lacks_any=False))
 
     async def prepare(self, models):
         pass
 
-    async def measure(self, newcomers, fetched, everyone):
+    async def measure(self, newcomers, everyone):
         [own] = newcomers
-        own.crew, own.places = ScriptedCrew(self.world, own.listed.settings), PLACES[own.name]
+        own.processes, own.places = (
+            ScriptedProcesses(self.world, own.listed.settings),
+            PLACES[own.name],
+        )
 
 
 @dataclass(eq=False)
@@ -124,8 +127,8 @@ class AnyModels(RuleBasedStateMachine):
         self.patches, clock = ExitStack(), SimpleNamespace(monotonic=lambda: self.now)
         for owner, name, value in [
             (launcher, "time", clock),
-            (resident, "time", clock),
-            (launcher, "Premises", lambda _, router: ScriptedPremises(self, router)),
+            (deployment, "time", clock),
+            (launcher, "Resources", lambda _, router: ScriptedResources(self, router)),
         ]:
             self.patches.enter_context(patch.object(owner, name, value))
         self.admission = Admission(100, 10**6)
@@ -136,7 +139,9 @@ class AnyModels(RuleBasedStateMachine):
 
     def listed(self):
         pairs = self.versions.items()
-        return [ScriptedListed(ModelSettings(aliases=(name,), n_ctx=n)) for name, n in pairs if n]
+        return [
+            ScriptedListedModel(ModelSettings(aliases=(name,), n_ctx=n)) for name, n in pairs if n
+        ]
 
     async def after(self, seconds):
         self.alarms.append((self.now + seconds, alarm := asyncio.Event()))

@@ -5,18 +5,25 @@ from dataclasses import replace
 import pytest
 
 from protocol.presence import Traffic
-from worker.launcher.placement.reconcile import Life, Moves, Policy, Replica, Tenant, reconcile
+from worker.launcher.placement.reconcile import (
+    Actions,
+    ModelState,
+    Policy,
+    Replica,
+    ReplicaState,
+    reconcile,
+)
 
 NOW, CARDS = 1000.0, "ABCD"
 
 
 def model(name, size=8, on="", tasks=0, used=900.0, waited=None, cards=CARDS, **more):
     since = None if waited is None else NOW - waited
-    return Tenant(
+    return ModelState(
         name,
         [{card: size} for card in cards],
         4,
-        replicas={cards.index(card): Replica(Life.SERVING, 500.0) for card in on},
+        replicas={cards.index(card): Replica(ReplicaState.SERVING, 500.0) for card in on},
         traffic=Traffic(tasks, tasks, NOW if tasks else used, since),
         n_steady=tasks,
         n_peak=tasks,
@@ -24,58 +31,62 @@ def model(name, size=8, on="", tasks=0, used=900.0, waited=None, cards=CARDS, **
     )
 
 
-def moves(*tenants, most=0, autoload=True):
-    return reconcile(tenants, dict.fromkeys(CARDS, 10), Policy(most, 30, autoload), NOW)
+def actions(*models, most=0, autoload=True):
+    return reconcile(models, dict.fromkeys(CARDS, 10), Policy(most, 30, autoload), NOW)
 
 
 def test_small_models_share_a_card_and_a_big_one_takes_several():
     small = model("small", 4, "A", cards="A"), model("new", 4, waited=0, cards="A")
-    assert moves(*small) == Moves(start={"new": [0]})
+    assert actions(*small) == Actions(start={"new": [0]})
     big = replace(model("big", waited=0), places=[{"A": 8, "B": 8}, {"C": 8, "D": 8}])
-    assert moves(model("one", on="A"), big) == Moves(start={"big": [1]})
+    assert actions(model("one", on="A"), big) == Actions(start={"big": [1]})
 
 
 def test_a_spare_replica_goes_before_an_idle_model_and_the_least_recent_of_those_first():
     old, recent, new = model("old", on="A", used=1), model("recent", on="B"), model("new", waited=0)
-    assert moves(old, recent, model("busy", on="CD", tasks=9), new).stop == {"busy": [2]}
-    assert moves(recent, old, model("busy", on="C", tasks=1), new, most=3).stop == {"old": [0]}
+    assert actions(old, recent, model("busy", on="CD", tasks=9), new).stop == {"busy": [2]}
+    assert actions(recent, old, model("busy", on="C", tasks=1), new, most=3).stop == {"old": [0]}
 
 
 @pytest.mark.parametrize(
     ("waited", "wanted"),
-    [(19, Moves()), (21, Moves(drain={"busy"})), (30, Moves(drain={"busy"}, stop={"busy": [0]}))],
+    [
+        (19, Actions()),
+        (21, Actions(drain={"busy"})),
+        (30, Actions(drain={"busy"}, stop={"busy": [0]})),
+    ],
 )
 def test_a_busy_model_is_drained_and_then_paused(waited, wanted):
-    assert moves(model("busy", on="A", tasks=1), model("new", waited=waited), most=1) == wanted
+    assert actions(model("busy", on="A", tasks=1), model("new", waited=waited), most=1) == wanted
 
 
 def test_a_client_keeps_its_model_between_two_requests():
     between = model("chat", on="A", used=NOW - 0.1)
-    assert moves(between, model("new", waited=5), most=1) == Moves()
+    assert actions(between, model("new", waited=5), most=1) == Actions()
 
 
 def test_memory_is_free_only_once_its_worker_has_ended():
-    leaving = replace(model("old", cards="A"), replicas={0: Replica(Life.STOPPING, NOW)})
-    assert moves(leaving, model("new", waited=0, cards="A")) == Moves()
+    leaving = replace(model("old", cards="A"), replicas={0: Replica(ReplicaState.STOPPING, NOW)})
+    assert actions(leaving, model("new", waited=0, cards="A")) == Actions()
 
 
 def test_a_pinned_model_neither_gives_way_nor_sleeps():
     pinned = model("pinned", on="A", pinned=True, idle_seconds=1)
-    assert moves(pinned, model("new", waited=99), most=1) == Moves(misfits={"new"})
-    assert moves(replace(pinned, pinned=False)) == Moves(stop={"pinned": [0]}, sleep={"pinned"})
+    assert actions(pinned, model("new", waited=99), most=1) == Actions(unplaceable={"new"})
+    assert actions(replace(pinned, pinned=False)) == Actions(stop={"pinned": [0]}, sleep={"pinned"})
 
 
 def test_a_busy_model_spreads_as_far_as_its_load_goes():
-    spread = [moves(model("m", on="A", tasks=n)).start.get("m") for n in (2, 3, 40)]
+    spread = [actions(model("m", on="A", tasks=n)).start.get("m") for n in (2, 3, 40)]
     assert spread == [None, [1], [1, 2, 3]]
-    assert moves(model("m", on="A", tasks=40, elastic=False, cards="A")) == Moves()
+    assert actions(model("m", on="A", tasks=40, elastic=False, cards="A")) == Actions()
 
 
 def test_an_idle_model_leaves_its_last_card_only_if_it_can_come_back():
     idle, busy = model("idle", on="A"), model("busy", on="BCD", tasks=40)
-    assert moves(idle, busy).stop == {"idle": [0]}
-    assert moves(idle, busy, autoload=False) == Moves()
-    assert moves(model("idle", on="A", used=NOW - 3), busy) == Moves()
+    assert actions(idle, busy).stop == {"idle": [0]}
+    assert actions(idle, busy, autoload=False) == Actions()
+    assert actions(model("idle", on="A", used=NOW - 3), busy) == Actions()
 
 
 def test_under_any_steady_loads_the_replicas_settle_and_never_move_back():
@@ -84,7 +95,7 @@ def test_under_any_steady_loads_the_replicas_settle_and_never_move_back():
         while n not in seen:
             seen.append(n)
             first = model("first", on=CARDS[:n], tasks=loads[0])
-            stop = moves(first, model("second", on=CARDS[n:], tasks=loads[1])).stop
+            stop = actions(first, model("second", on=CARDS[n:], tasks=loads[1])).stop
             n += len(stop.get("second", ())) - len(stop.get("first", ()))
         assert n == seen[-1], loads
         assert n == 3 or loads[0] < max(9, 3 * loads[1])

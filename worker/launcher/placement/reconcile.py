@@ -18,22 +18,22 @@ _OPEN_PART = 2 / 3  # of a model's last turn; for the rest it only finishes what
 _SHORTEST_TURN = 0.1  # of the wait
 _CROWDED = 0.5  # of its slots in use, a model spreads to GPUs that nobody uses
 _ADVANTAGE = 1.25  # by which a model must be shorter of slots, to take another's GPU
-_SETTLED, _FORSAKEN = 5.0, 10.0  # seconds: a replica's least life; an idle model's
+_SETTLED, _LONG_IDLE = 5.0, 10.0  # seconds: a replica's least life; an idle model's
 
 
-class Life(Enum):
+class ReplicaState(Enum):
     STARTING = auto()
     SERVING = auto()
     STOPPING = auto()
 
 
 class Replica(NamedTuple):
-    life: Life
+    state: ReplicaState
     since: float
 
 
 @dataclass(frozen=True, eq=False)
-class Tenant:
+class ModelState:
     """A model that has been measured."""
 
     name: str
@@ -57,68 +57,68 @@ class Policy(NamedTuple):
 
 
 @dataclass
-class Moves:
+class Actions:
     """By the models' names. The numbers are those of their places."""
 
     start: dict[str, list[int]] = field(default_factory=dict)
     stop: dict[str, list[int]] = field(default_factory=dict)
     drain: set[str] = field(default_factory=set)  # they take no new requests
     sleep: set[str] = field(default_factory=set)
-    misfits: set[str] = field(default_factory=set)  # pinned models leave them no room
+    unplaceable: set[str] = field(default_factory=set)  # pinned models leave them no room
 
 
-_Spot = tuple[Tenant, int]
+_Spot = tuple[ModelState, int]
 
 
 def reconcile(
-    tenants: Sequence[Tenant], rooms: Mapping[str, int], policy: Policy, now: float
-) -> Moves:
-    board = _Board(tenants, rooms, policy, now)
-    for tenant in tenants:
-        board.let_go(tenant)
-    absent = (t for t in tenants if not board.spots_of(t) and t.leaves_by is None)
+    models: Sequence[ModelState], rooms: Mapping[str, int], policy: Policy, now: float
+) -> Actions:
+    reconciler = _Reconciler(models, rooms, policy, now)
+    for model in models:
+        reconciler.retire(model)
+    absent = (t for t in models if not reconciler.spots_of(t) and t.leaves_by is None)
     waiting = sorted((t for t in absent if t.traffic.waiting_since is not None), key=_since)
-    for n, tenant in enumerate(waiting):
-        board.seat(tenant, [_since(each) for each in waiting[n:]])
+    for n, model in enumerate(waiting):
+        reconciler.place(model, [_since(each) for each in waiting[n:]])
     if not waiting:
-        for tenant in sorted(tenants, key=board.pressure, reverse=True):
-            while board.spread(tenant):
+        for model in sorted(models, key=reconciler.pressure, reverse=True):
+            while reconciler.spread(model):
                 pass
-    return board.moves
+    return reconciler.actions
 
 
-class _Board:
-    """`_held` is what has memory now, and `_kept` what will have it once all moves are made."""
+class _Reconciler:
+    """`_held` is what has memory now, and `_kept` what will have it once all actions are made."""
 
     def __init__(
-        self, tenants: Sequence[Tenant], rooms: Mapping[str, int], policy: Policy, now: float
+        self, models: Sequence[ModelState], rooms: Mapping[str, int], policy: Policy, now: float
     ) -> None:
         self._rooms, self._policy, self._now = rooms, policy, now
-        self._held = [(tenant, place) for tenant in tenants for place in tenant.replicas]
-        self._kept = [spot for spot in self._held if _life(spot) is not Life.STOPPING]
-        self.moves = Moves()
+        self._held = [(model, place) for model in models for place in model.replicas]
+        self._kept = [spot for spot in self._held if _state(spot) is not ReplicaState.STOPPING]
+        self.actions = Actions()
 
-    def spots_of(self, tenant: Tenant) -> list[_Spot]:
-        return _of(tenant, self._kept)
+    def spots_of(self, model: ModelState) -> list[_Spot]:
+        return _of(model, self._kept)
 
-    def pressure(self, tenant: Tenant) -> float:
-        return tenant.n_steady / max(len(self.spots_of(tenant)) * tenant.n_slots, 1)
+    def pressure(self, model: ModelState) -> float:
+        return model.n_steady / max(len(self.spots_of(model)) * model.n_slots, 1)
 
-    def let_go(self, tenant: Tenant) -> None:
+    def retire(self, model: ModelState) -> None:
         """If it was told to leave, or has been idle for long enough."""
-        spots, busy = self.spots_of(tenant), tenant.traffic.n_requests
-        if tenant.leaves_by is not None:
-            self.moves.drain.add(tenant.name)
-            if not busy or self._now >= tenant.leaves_by:
+        spots, busy = self.spots_of(model), model.traffic.n_requests
+        if model.leaves_by is not None:
+            self.actions.drain.add(model.name)
+            if not busy or self._now >= model.leaves_by:
                 self._stop(spots)
-        elif _serving(spots) and not tenant.pinned and self._idle(tenant) >= tenant.idle_seconds:
-            self.moves.sleep.add(tenant.name)
+        elif _serving(spots) and not model.pinned and self._idle(model) >= model.idle_seconds:
+            self.actions.sleep.add(model.name)
             self._stop(spots)
 
-    def seat(self, tenant: Tenant, queue: Sequence[float]) -> None:
+    def place(self, model: ModelState, queue: Sequence[float]) -> None:
         """`queue` says since when it has waited, and then each model behind it."""
-        spots = [(tenant, place) for place in range(len(tenant.places))]
-        options = [[spot] for spot in spots] if tenant.elastic else [spots]
+        spots = [(model, place) for place in range(len(model.places))]
+        options = [[spot] for spot in spots] if model.elastic else [spots]
         found = [
             (wanted, victims)
             for wanted in options
@@ -126,34 +126,34 @@ class _Board:
         ]
         if not found:
             if all(map(_runs, self._kept)):  # so it is not that another has claimed the room
-                self.moves.misfits.add(tenant.name)
+                self.actions.unplaceable.add(model.name)
             return
         wanted, victims = min(found, key=lambda option: self._harm(*option))
         leavers = {owner for owner, _ in victims if len(_of(owner, victims)) == self._n(owner)}
         turns = {owner: self._turn_used(owner, queue) for owner in leavers}
         if min(turns.values(), default=1) >= _OPEN_PART:
-            self.moves.drain.update(owner.name for owner in leavers)
+            self.actions.drain.update(owner.name for owner in leavers)
         if min(turns.values(), default=1) >= 1:
             self._stop(victims)
         self._claim(wanted, victims)
 
-    def spread(self, tenant: Tenant) -> bool:
+    def spread(self, model: ModelState) -> bool:
         """Give it one more replica, on GPUs that are idle or that another model needs less."""
-        own, pressure = self.spots_of(tenant), self.pressure(tenant)
-        if pressure <= _CROWDED or not _serving(own) or tenant.name in self.moves.drain:
+        own, pressure = self.spots_of(model), self.pressure(model)
+        if pressure <= _CROWDED or not _serving(own) or model.name in self.actions.drain:
             return False
 
         def yields(spots: Sequence[_Spot], kept: Sequence[_Spot]) -> bool:
             owner = spots[0][0]
-            if owner is tenant or _serving(spots) != spots or not self._may_evict(spots, kept):
+            if owner is model or _serving(spots) != spots or not self._may_evict(spots, kept):
                 return False
             if not (n_left := len(_of(owner, kept)) - len(spots)):
-                return pressure > 1 and self._policy.autoload and self._idle(owner) >= _FORSAKEN
+                return pressure > 1 and self._policy.autoload and self._idle(owner) >= _LONG_IDLE
             settled = self._now - owner.replicas[spots[0][1]].since >= _SETTLED
             theirs = owner.n_peak / (n_left * owner.n_slots)
             return settled and (not theirs or pressure > max(1, theirs * _ADVANTAGE))
 
-        free = [(tenant, n) for n in range(len(tenant.places)) if (tenant, n) not in own]
+        free = [(model, n) for n in range(len(model.places)) if (model, n) not in own]
         found = [
             ([spot], victims)
             for spot in free
@@ -212,7 +212,7 @@ class _Board:
         evictions = sorted((cost for cost in costs if cost[0]), reverse=True)
         return evictions, len(self._rivals(wanted, staying)), costs, not self._has_room(wanted)
 
-    def _turn_used(self, owner: Tenant, queue: Sequence[float]) -> float:
+    def _turn_used(self, owner: ModelState, queue: Sequence[float]) -> float:
         """How much of its last turn is over. Turns are so short that nobody waits too long."""
         if not _serving(self.spots_of(owner)):
             return 0.0
@@ -224,27 +224,27 @@ class _Board:
         length = min((since + wait - start) / n for n, since in enumerate(queue, 1))
         return (self._now - start) / max(length, wait * _SHORTEST_TURN)
 
-    def _idle(self, tenant: Tenant) -> float:
-        traffic = tenant.traffic
+    def _idle(self, model: ModelState) -> float:
+        traffic = model.traffic
         if traffic.n_requests or traffic.waiting_since is not None:
             return 0.0
-        return self._now - max(traffic.used_at, _loaded_at(tenant))
+        return self._now - max(traffic.used_at, _loaded_at(model))
 
     def _rivals(self, wanted: Sequence[_Spot], kept: Sequence[_Spot]) -> list[_Spot]:
         gpus = _devices(wanted) - {HOST}
         return [spot for spot in kept if spot[0].n_peak and gpus & _devices([spot])]
 
-    def _n(self, tenant: Tenant) -> int:
-        return len(self.spots_of(tenant))
+    def _n(self, model: ModelState) -> int:
+        return len(self.spots_of(model))
 
     def _short(self, spots: Iterable[_Spot]) -> set[str]:
         taken = Counter[str]()
-        for tenant, place in spots:
-            taken.update(tenant.places[place])
+        for model, place in spots:
+            taken.update(model.places[place])
         return {device for device, n in taken.items() if n > self._rooms[device]}
 
     def _too_many(self, spots: Iterable[_Spot]) -> bool:
-        return 0 < self._policy.most < len({tenant for tenant, _ in spots})
+        return 0 < self._policy.most < len({model for model, _ in spots})
 
     def _has_room(self, wanted: Sequence[_Spot]) -> bool:
         """Now, while those that are leaving still hold their memory."""
@@ -255,36 +255,36 @@ class _Board:
 
     def _stop(self, spots: Sequence[_Spot]) -> None:
         for spot in spots:
-            self.moves.stop.setdefault(spot[0].name, []).append(spot[1])
+            self.actions.stop.setdefault(spot[0].name, []).append(spot[1])
             self._kept.remove(spot)
 
     def _claim(self, wanted: Sequence[_Spot], victims: Sequence[_Spot]) -> None:
         self._kept = [*(spot for spot in self._kept if spot not in victims), *wanted]
         if self._has_room(wanted):
             self._held += wanted
-            self.moves.start.setdefault(wanted[0][0].name, []).extend(n for _, n in wanted)
+            self.actions.start.setdefault(wanted[0][0].name, []).extend(n for _, n in wanted)
 
 
-def _since(tenant: Tenant) -> float:
-    return tenant.traffic.waiting_since or 0.0
+def _since(model: ModelState) -> float:
+    return model.traffic.waiting_since or 0.0
 
 
-def _life(spot: _Spot) -> Life | None:
+def _state(spot: _Spot) -> ReplicaState | None:
     """None for one that is only claimed."""
     replica = spot[0].replicas.get(spot[1])
-    return replica.life if replica else None
+    return replica.state if replica else None
 
 
 def _runs(spot: _Spot) -> bool:
-    return _life(spot) in (Life.STARTING, Life.SERVING)
+    return _state(spot) in (ReplicaState.STARTING, ReplicaState.SERVING)
 
 
-def _of(tenant: Tenant, spots: Iterable[_Spot]) -> list[_Spot]:
-    return [spot for spot in spots if spot[0] is tenant]
+def _of(model: ModelState, spots: Iterable[_Spot]) -> list[_Spot]:
+    return [spot for spot in spots if spot[0] is model]
 
 
 def _serving(spots: Iterable[_Spot]) -> list[_Spot]:
-    return [spot for spot in spots if _life(spot) is Life.SERVING]
+    return [spot for spot in spots if _state(spot) is ReplicaState.SERVING]
 
 
 def _is_spare(spot: _Spot, kept: Sequence[_Spot]) -> bool:
@@ -292,9 +292,9 @@ def _is_spare(spot: _Spot, kept: Sequence[_Spot]) -> bool:
 
 
 def _devices(spots: Iterable[_Spot]) -> set[str]:
-    return {device for tenant, place in spots for device in tenant.places[place]}
+    return {device for model, place in spots for device in model.places[place]}
 
 
-def _loaded_at(tenant: Tenant) -> float:
-    times = (each.since for each in tenant.replicas.values() if each.life is Life.SERVING)
+def _loaded_at(model: ModelState) -> float:
+    times = (each.since for each in model.replicas.values() if each.state is ReplicaState.SERVING)
     return min(times, default=math.inf)

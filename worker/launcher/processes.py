@@ -28,7 +28,7 @@ _CUTS = (0.05, 0.1, 0.2, 0.4)  # of a worker's bytes, after each load that ran o
 
 
 @dataclass
-class Surroundings:
+class HostContext:
     """What all models of a host share."""
 
     route: GatewayAddress
@@ -44,7 +44,7 @@ class Surroundings:
 
 
 @dataclass(eq=False)
-class Seat:
+class Assignment:
     """A worker's place, which outlives its processes."""
 
     id: int
@@ -54,14 +54,23 @@ class Seat:
     n_cuts: int = 0
 
 
-class Crew:
+class ModelProcesses:
     def __init__(
-        self, demand: Demand, held: tuple[HeldFile, ...], seats: list[Seat], around: Surroundings
+        self,
+        demand: Demand,
+        held: tuple[HeldFile, ...],
+        assignments: list[Assignment],
+        context: HostContext,
     ) -> None:
-        self._demand, self._held, self._seats, self._around = demand, held, seats, around
+        self._demand, self._held, self._assignments, self._context = (
+            demand,
+            held,
+            assignments,
+            context,
+        )
         self._open = set(held)
         self._tokenizer: Supervisor | None = None
-        self._workers: dict[int, Supervisor] = {}  # by place, which is an index of the seats
+        self._workers: dict[int, Supervisor] = {}  # by place, which is an index of the assignments
         self._costs: dict[object, Costs | None] = {}
 
     @property
@@ -70,51 +79,53 @@ class Crew:
 
     @property
     def n_slots(self) -> int:
-        return min(seat.layout.sizes.n_slots for seat in self._seats)
+        return min(assignment.layout.sizes.n_slots for assignment in self._assignments)
 
     @property
     def has_other_files(self) -> bool:
         return any(map(is_outdated, self._held))
 
     def label(self, places: Sequence[int]) -> str:
-        return " and ".join(label(self._seats[place].layout.gpus) or HOST for place in places)
+        return " and ".join(label(self._assignments[place].layout.gpus) or HOST for place in places)
 
     def bytes_at(self, place: int) -> Counter[str]:
-        taken = self._taken([seat := self._seats[place]])
-        taken[HOST] += seat.layout.usage[HOST].mapped
+        taken = self._taken([assignment := self._assignments[place]])
+        taken[HOST] += assignment.layout.usage[HOST].mapped
         return taken
 
     def want_spares(self) -> None:
-        for seat in (None, *self._seats):
-            placement = self._spec(seat, self._demand, self._held).placement
-            self._around.spares.want(placement, tokenizer=not seat)
+        for assignment in (None, *self._assignments):
+            placement = self._spec(assignment, self._demand, self._held).placement
+            self._context.spares.want(placement, tokenizer=not assignment)
 
     async def start(self, places: Sequence[int]) -> None:
         """Returns when a worker has loaded, or raises LaunchError."""
-        seats = [self._seats[place] for place in places]
-        async with self._turn(seats):
+        assignments = [self._assignments[place] for place in places]
+        async with self._turn(assignments):
             self._tokenizer = self._supervise(None)
             while True:
-                workers = [self._seat(place) for place in places]
+                workers = [self._start_worker(place) for place in places]
                 failure, *failures = await asyncio.gather(*map(_first_load, self._supervisors))
                 if not (failure or all(failures)):
                     break
                 starved = all(failures) and all(worker.lacks_memory for worker in workers)
-                if not (starved and await self._shrink(seats, failures[0], n_ctx=0)):
+                if not (starved and await self._shrink(assignments, failures[0], n_ctx=0)):
                     raise LaunchError(failures[0] if all(failures) else failure)
                 await asyncio.gather(*(worker.stop() for worker in workers))
                 self._workers.clear()
-        for seat in self._seats:  # after a cut
-            n_ctx = min(seat.layout.sizes.n_ctx, seats[0].layout.sizes.n_ctx)
-            seat.layout = replace(seat.layout, sizes=replace(seat.layout.sizes, n_ctx=n_ctx))
+        for assignment in self._assignments:  # after a cut
+            n_ctx = min(assignment.layout.sizes.n_ctx, assignments[0].layout.sizes.n_ctx)
+            assignment.layout = replace(
+                assignment.layout, sizes=replace(assignment.layout.sizes, n_ctx=n_ctx)
+            )
         for supervisor in self._supervisors:
             supervisor.may_retry.set()
         await workers[failures.index("")].joined()
 
     async def add(self, place: int) -> str:
         """Another worker beside those that serve. Returns why it did not load, if so."""
-        async with self._turn([self._seats[place]]):
-            failure = await _first_load(worker := self._seat(place))
+        async with self._turn([self._assignments[place]]):
+            failure = await _first_load(worker := self._start_worker(place))
         if not failure:
             worker.may_retry.set()
             await worker.joined()
@@ -151,18 +162,23 @@ class Crew:
             self._release(keep={*self._held, *(f for s in self._supervisors for f in s.spec.held)})
 
     async def _roll(self, demand: Demand, held: tuple[HeldFile, ...]) -> None:
-        old, new, n_ctx = self._demand.files, demand.files, self._seats[0].layout.sizes.n_ctx
+        old, new, n_ctx = self._demand.files, demand.files, self._assignments[0].layout.sizes.n_ctx
         if len({(f.header.vocabulary, min(f.header.n_ctx_train, n_ctx)) for f in (old, new)}) > 1:
             raise LaunchError(f"{new.path} has another vocabulary or context: it needs a restart")
-        layouts: Sequence[Layout] = [seat.layout for seat in self._seats]
+        layouts: Sequence[Layout] = [assignment.layout for assignment in self._assignments]
         if _bytes_of(new) != _bytes_of(old):
-            free, own = await self._free(self._seats), self._taken(self._seats)
-            at_start = {gpu.name: gpu.free for gpu in self._around.gpus}
+            free, own = await self._free(self._assignments), self._taken(self._assignments)
+            at_start = {gpu.name: gpu.free for gpu in self._context.gpus}
             rooms = {name: free[name] + own[name] for name in own}
             rooms = {name: min(n, at_start.get(name, n)) for name, n in rooms.items()}
-            layouts = await self._fitted(replace(demand, n_ctx=n_ctx), held, self._seats, rooms)
-            pairs = zip(layouts, self._seats, strict=True)
-            if any(layout.offload.spills > seat.layout.offload.spills for layout, seat in pairs):
+            layouts = await self._fitted(
+                replace(demand, n_ctx=n_ctx), held, self._assignments, rooms
+            )
+            pairs = zip(layouts, self._assignments, strict=True)
+            if any(
+                layout.offload.spills > assignment.layout.offload.spills
+                for layout, assignment in pairs
+            ):
                 raise LaunchError(
                     f"{new.path} does not fit the GPUs beside a context of {n_ctx}:"
                     " it needs a restart"
@@ -172,13 +188,13 @@ class Crew:
         lone = len(layouts) == 1 and same[0] == same[1]
         tokenizer, *workers = self._supervisors
         await tokenizer.replace(self._spec(None, demand, held), side_by_side=True, drains=not lone)
-        for supervisor, seat, layout in zip(workers, self._seats, layouts, strict=True):
-            wanted, free = replace(seat, layout=layout), await self._free([seat])
+        for supervisor, assignment, layout in zip(workers, self._assignments, layouts, strict=True):
+            wanted, free = replace(assignment, layout=layout), await self._free([assignment])
             roomy = all(n <= free[name] for name, n in self._taken([wanted]).items())
             await supervisor.replace(
                 self._spec(wanted, demand, held), side_by_side=roomy, drains=not (roomy and lone)
             )
-            seat.layout = layout
+            assignment.layout = layout
         self._demand, self._held, self._costs = demand, held, {}
 
     @property
@@ -186,90 +202,102 @@ class Crew:
         return [*filter(None, [self._tokenizer]), *self._workers.values()]
 
     @asynccontextmanager
-    async def _turn(self, seats: Sequence[Seat]) -> AsyncIterator[None]:
+    async def _turn(self, assignments: Sequence[Assignment]) -> AsyncIterator[None]:
         """Models that share a device load in turn, as each times itself there."""
-        devices = {gpu.name for seat in seats for gpu in seat.layout.gpus} or {HOST}
+        devices = {gpu.name for assignment in assignments for gpu in assignment.layout.gpus} or {
+            HOST
+        }
         async with AsyncExitStack() as turns:
             for device in sorted(devices):
-                await turns.enter_async_context(self._around.turns[device])
+                await turns.enter_async_context(self._context.turns[device])
             yield
 
-    def _seat(self, place: int) -> Supervisor:
+    def _start_worker(self, place: int) -> Supervisor:
         """It takes the lowest id that is free, so that a lone worker's slots count from 0."""
-        free = (seat for n, seat in enumerate(self._seats) if n not in self._workers)
-        seat, lowest = self._seats[place], min(free, key=lambda seat: seat.id)
-        seat.id, lowest.id = lowest.id, seat.id
-        self._workers[place] = worker = self._supervise(seat)
-        kind = _kind_of(seat)
+        free = (
+            assignment for n, assignment in enumerate(self._assignments) if n not in self._workers
+        )
+        assignment, lowest = (
+            self._assignments[place],
+            min(free, key=lambda assignment: assignment.id),
+        )
+        assignment.id, lowest.id = lowest.id, assignment.id
+        self._workers[place] = worker = self._supervise(assignment)
+        kind = _kind_of(assignment)
         worker.first_load.add_done_callback(lambda _: self._costs.update({kind: worker.costs}))
         return worker
 
-    def _supervise(self, seat: Seat | None) -> Supervisor:
-        spec, around = self._spec(seat, self._demand, self._held), self._around
-        spec = replace(spec, costs=self._costs.get(_kind_of(seat)) if seat else None)
-        shrink = partial(self._smaller, seat) if seat else None
-        supervisor = Supervisor(spec, around.watcher, around.spares, shrink)
-        around.watcher.report(spec.status)
+    def _supervise(self, assignment: Assignment | None) -> Supervisor:
+        spec, context = self._spec(assignment, self._demand, self._held), self._context
+        spec = replace(spec, costs=self._costs.get(_kind_of(assignment)) if assignment else None)
+        shrink = partial(self._smaller, assignment) if assignment else None
+        supervisor = Supervisor(spec, context.watcher, context.spares, shrink)
+        context.watcher.report(spec.status)
         supervisor.start()
         return supervisor
 
-    def _spec(self, seat: Seat | None, demand: Demand, held: tuple[HeldFile, ...]) -> Spec:
-        """A worker's, or with no seat the tokenizer's."""
+    def _spec(
+        self, assignment: Assignment | None, demand: Demand, held: tuple[HeldFile, ...]
+    ) -> Spec:
+        """A worker's, or with no assignment the tokenizer's."""
         settings, files = demand.settings, demand.files
         placement = isolated(())
-        if seat:
-            offload, (cpus, threads) = seat.layout.offload, seat.cores
+        if assignment:
+            offload, (cpus, threads) = assignment.layout.offload, assignment.cores
             placement = isolated(
-                seat.layout.gpus, seat.layout.draft_gpus, (), seat.layout.projector_gpus
+                assignment.layout.gpus,
+                assignment.layout.draft_gpus,
+                (),
+                assignment.layout.projector_gpus,
             )
             placement = replace(placement, offload=offload, cores=cpus, threads=threads)
-        id = seat.id if seat else TOKENIZER
-        caches = seat and settings.generates
+        id = assignment.id if assignment else TOKENIZER
+        caches = assignment and settings.generates
         return Spec(
             status=Status(settings.name, id, socket.gethostname(), placement.label),
-            route=self._around.route,
+            route=self._context.route,
             path=files.path,
             settings=settings,
-            sizes=(seat or self._seats[0]).layout.sizes,
+            sizes=(assignment or self._assignments[0]).layout.sizes,
             placement=placement,
             draft_path=files.draft_path,
-            host_bytes=seat.host_bytes if seat else 0,
-            verbose=self._around.verbose,
+            host_bytes=assignment.host_bytes if assignment else 0,
+            verbose=self._context.verbose,
             held=held,
-            host_tier=self._around.host_tier if caches else None,
-            disk_tier=self._around.disk_tiers.get(settings.cache_dir) if caches else None,
+            host_tier=self._context.host_tier if caches else None,
+            disk_tier=self._context.disk_tiers.get(settings.cache_dir) if caches else None,
             long_rope=files.header.long_rope,
             projector_path=files.projector_path,
             draft_files=files.for_drafts,
         )
 
-    async def _smaller(self, seat: Seat, spec: Spec, failure: str) -> Spec:
+    async def _smaller(self, assignment: Assignment, spec: Spec, failure: str) -> Spec:
         """For a worker whose fellows serve, so that its slots must keep their context."""
-        if spec.held == self._held and await self._shrink([seat], failure, spec.sizes.n_ctx):
-            return replace(self._spec(seat, self._demand, self._held), settings=spec.settings)
+        if spec.held == self._held and await self._shrink([assignment], failure, spec.sizes.n_ctx):
+            return replace(self._spec(assignment, self._demand, self._held), settings=spec.settings)
         return spec
 
-    async def _shrink(self, seats: Sequence[Seat], failure: str, n_ctx: int) -> bool:
+    async def _shrink(self, assignments: Sequence[Assignment], failure: str, n_ctx: int) -> bool:
         """One whose fellows serve stays off the CPU: what took its memory may give it back."""
-        if (n_cuts := seats[0].n_cuts) == len(_CUTS):
+        if (n_cuts := assignments[0].n_cuts) == len(_CUTS):
             return False
-        free, kept = await self._free(seats), self._taken(seats, 1 - _CUTS[n_cuts])
+        free, kept = await self._free(assignments), self._taken(assignments, 1 - _CUTS[n_cuts])
         rooms = {name: min(free[name], n) for name, n in kept.items()}
-        if seats[0].layout.gpus:
+        if assignments[0].layout.gpus:
             rooms[HOST] = free[HOST]
         try:
             layouts = await self._fitted(
-                replace(self._demand, n_ctx=n_ctx), self._held, seats, rooms
+                replace(self._demand, n_ctx=n_ctx), self._held, assignments, rooms
             )
         except LaunchError:
             return False
-        old, new = seats[0].layout, layouts[0]
+        old, new = assignments[0].layout, layouts[0]
         if (old.sizes, old.offload) == (new.sizes, new.offload):
             return False
         if n_ctx and new.offload.spills > old.offload.spills:
             return False
-        for seat, layout in zip(seats, layouts, strict=True):
-            seat.layout, seat.n_cuts = layout, n_cuts + 1
+        for assignment, layout in zip(assignments, layouts, strict=True):
+            assignment.layout, assignment.n_cuts = layout, n_cuts + 1
         log.warning(
             "%s ran out of memory as it loaded (%s); trying again smaller, with %d slots,"
             " %d tokens in all and %d MiB of weights on the CPU. --fit-target leaves more room",
@@ -282,25 +310,27 @@ class Crew:
         self,
         demand: Demand,
         held: Sequence[HeldFile],
-        seats: Sequence[Seat],
+        assignments: Sequence[Assignment],
         rooms: Mapping[str, int],
     ) -> Sequence[Layout]:
         """For these workers on the GPUs that they have."""
-        groups = tuple(tuple(gpu.name for gpu in seat.layout.gpus) for seat in seats)
-        gpus = tuple(replace(gpu, free=rooms.get(gpu.name, 0)) for gpu in self._around.gpus)
+        groups = tuple(
+            tuple(gpu.name for gpu in assignment.layout.gpus) for assignment in assignments
+        )
+        gpus = tuple(replace(gpu, free=rooms.get(gpu.name, 0)) for gpu in self._context.gpus)
         machine = Machine(gpus, rooms[HOST])
         return (await planning.arranged([replace(demand, groups=groups)], machine, held)).workers[0]
 
-    async def _free(self, seats: Sequence[Seat]) -> dict[str, int]:
-        gpus = {gpu.name: gpu for seat in seats for gpu in seat.layout.all_gpus}
+    async def _free(self, assignments: Sequence[Assignment]) -> dict[str, int]:
+        gpus = {gpu.name: gpu for assignment in assignments for gpu in assignment.layout.all_gpus}
         now = await asyncio.gather(*map(discovery.measure, gpus.values()))
         return Machine(tuple(now), host.available_memory()).free
 
-    def _taken(self, seats: Sequence[Seat], share: float = 1) -> Counter[str]:
+    def _taken(self, assignments: Sequence[Assignment], share: float = 1) -> Counter[str]:
         """Their bytes on each device, or a share of those, and their margins."""
-        taken, names = Counter[str](), [gpu.name for gpu in self._around.gpus]
-        for seat in seats:
-            for name, used in seat.layout.usage.items():
+        taken, names = Counter[str](), [gpu.name for gpu in self._context.gpus]
+        for assignment in assignments:
+            for name, used in assignment.layout.usage.items():
                 margin = 0 if name == HOST else self._demand.settings.margin(names.index(name))
                 taken[name] += int(share * used.own) + margin
         return taken
@@ -315,10 +345,10 @@ async def _first_load(supervisor: Supervisor) -> str:
     return await asyncio.shield(supervisor.first_load)
 
 
-def _kind_of(seat: Seat) -> object:
+def _kind_of(assignment: Assignment) -> object:
     """Workers of one kind have the same costs."""
-    layout = seat.layout
-    return *(gpu.description for gpu in layout.gpus), layout.sizes, layout.offload, seat.cores
+    layout = assignment.layout
+    return *(gpu.description for gpu in layout.gpus), layout.sizes, layout.offload, assignment.cores
 
 
 def _bytes_of(files: ModelFiles) -> list[int]:

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +12,12 @@ from worker.kv.disk import disk_tier
 from worker.kv.host import host_tier
 from worker.kv.store import FAULTS
 from worker.launcher import discovery, host
-from worker.launcher.crew import Crew, Surroundings
-from worker.launcher.decision import NO_LIMIT, Decision, Fetched, decide, looks_for_gpus
+from worker.launcher.decision import NO_LIMIT, Decision, decide, looks_for_gpus, share_of_one
+from worker.launcher.deployment import Deployment
 from worker.launcher.facts import LaunchError
 from worker.launcher.placement.layout import HOST, MIB, Machine
-from worker.launcher.placement.table import table
-from worker.launcher.resident import Listed, Resident
+from worker.launcher.planning import Fetched
+from worker.launcher.processes import HostContext, ModelProcesses
 from worker.settings.model import ModelSettings
 from worker.settings.router import RouterSettings
 
@@ -28,9 +27,9 @@ _DISK_TIER_BYTES = 20 * 2**30
 _ROUTERS_TIER_SHARE = 0.25  # of the free RAM, as nobody knows yet which models will want the rest
 
 
-class Premises:
-    def __init__(self, around: Surroundings, router: RouterSettings | None) -> None:
-        self.around, self.router = around, router
+class Resources:
+    def __init__(self, context: HostContext, router: RouterSettings | None) -> None:
+        self.context, self.router = context, router
         self._ram = host.available_memory()
         self._has_looked = self._has_tier = False
         self._looking = asyncio.Lock()
@@ -40,7 +39,9 @@ class Premises:
     def rooms(self) -> dict[str, int]:
         """The bytes of each device that models may have."""
         spared = self.router.margin * MIB if self.router else 0
-        return {gpu.name: max(gpu.free - spared, 0) for gpu in self.around.gpus} | {HOST: self._ram}
+        return {gpu.name: max(gpu.free - spared, 0) for gpu in self.context.gpus} | {
+            HOST: self._ram
+        }
 
     async def prepare(self, models: Sequence[ModelSettings]) -> None:
         """Make the folders that the models name, and find the GPUs if one may use them."""
@@ -48,11 +49,11 @@ class Premises:
             _make_folder(folder)
         async with self._looking:
             for name, size in _disk_sizes(models).items():
-                if name not in self.around.disk_tiers:
+                if name not in self.context.disk_tiers:
                     tier = await asyncio.to_thread(disk_tier, Path(name), size or _DISK_TIER_BYTES)
-                    self.around.disk_tiers[name] = tier
+                    self.context.disk_tiers[name] = tier
             if not self._has_looked and any(map(looks_for_gpus, models)):
-                self.around.gpus, self._has_looked = await discovery.discover(), True
+                self.context.gpus, self._has_looked = await discovery.discover(), True
         if self.router and models and not self._has_tier:
             usual = int(self._ram * _ROUTERS_TIER_SHARE)
             sizes = {None: usual, -1: NO_LIMIT}
@@ -61,30 +62,31 @@ class Premises:
             self._ram -= min(capacity, usual)
 
     async def measure(
-        self,
-        newcomers: Sequence[Resident],
-        fetched: Sequence[Fetched],
-        everyone: Iterable[Resident],
+        self, newcomers: Mapping[Deployment, Fetched], everyone: Iterable[Deployment]
     ) -> Decision:
-        """Give each a crew, in the room that those who stay for good leave."""
+        """Give each its processes, in the room that those who stay for good leave."""
         others = [each for each in everyone if each not in newcomers]
         rooms = Counter(self.rooms)
         for other in others:
-            if other.crew and other.stays:
+            if other.processes and other.stays:
                 for place in _kept_places(other):
-                    rooms.subtract(other.crew.bytes_at(place))
-        gpus = tuple(replace(gpu, free=max(rooms[gpu.name], 0)) for gpu in self.around.gpus)
+                    rooms.subtract(other.processes.bytes_at(place))
+        gpus = tuple(replace(gpu, free=max(rooms[gpu.name], 0)) for gpu in self.context.gpus)
         models = [each.listed.settings for each in newcomers]
         share = self._share(len(newcomers), others)
-        decision = await decide(models, fetched, Machine(gpus, max(rooms[HOST], 0)), share)
-        seats = decision.seats([each.ids() for each in newcomers])
+        decision = await decide(
+            models, [*newcomers.values()], Machine(gpus, max(rooms[HOST], 0)), share
+        )
+        assignments = decision.assignments([each.ids() for each in newcomers])
         if not self._has_tier:
             self._open_tier(decision.host_tier_bytes)
-        parts = zip(newcomers, decision.demands, decision.held, seats, strict=True)
-        for resident, demand, held, own in parts:
-            resident.crew = crew = Crew(demand, held, own, self.around)
-            resident.places = [
-                {} if resident.fixed else _within(crew.bytes_at(place), rooms, crew, len(own))
+        parts = zip(newcomers, decision.demands, decision.held, assignments, strict=True)
+        for deployment, demand, held, own in parts:
+            deployment.processes = processes = ModelProcesses(demand, held, own, self.context)
+            deployment.places = [
+                {}
+                if deployment.fixed
+                else _within(processes.bytes_at(place), rooms, processes, len(own))
                 for place in range(len(own))
             ]
         for warning in decision.arrangement.warnings:
@@ -94,46 +96,31 @@ class Premises:
     def close(self) -> None:
         self._opened.close()
 
-    def _share(self, n_newcomers: int, others: Sequence[Resident]) -> float:
+    def _share(self, n_newcomers: int, others: Sequence[Deployment]) -> float:
         """Of each device, leaving room for the models that may come to lie beside these."""
         if not self.router:
-            return n_newcomers / (n_newcomers + sum(not other.crew for other in others))
-        return _share_of_one(self.router, n_newcomers + len(others), len(self.around.gpus))
+            return n_newcomers / (n_newcomers + sum(not other.processes for other in others))
+        return share_of_one(self.router, n_newcomers + len(others), len(self.context.gpus))
 
     def _open_tier(self, capacity: int) -> None:
         self._has_tier = True
         try:
-            self.around.host_tier = self._opened.enter_context(host_tier(capacity))
+            self.context.host_tier = self._opened.enter_context(host_tier(capacity))
         except FAULTS as error:
             log.warning("no conversation is kept in host memory: %s", error)
 
 
-async def preview(models: Sequence[Listed], router: RouterSettings) -> None:
-    """Print where each model's workers may go, or why it has no place."""
-    on_gpus = any(looks_for_gpus(model.settings) for model in models)
-    machine = Machine(tuple(await discovery.discover() if on_gpus else ()), host.available_memory())
-    share = _share_of_one(router, len(models), len(machine.gpus))
-    for model in models:
-        try:
-            found = await decide([model.settings], [await model.fetch()], machine, share)
-            print(table([model.settings.name], found.arrangement, 0))
-        except LaunchError as error:
-            print(f"{model.settings.name}: {error}")
+def _kept_places(deployment: Deployment) -> Iterable[int]:
+    if deployment.fixed or deployment.listed.settings.workers:
+        return range(len(deployment.places))
+    return list(deployment.replicas)[:1] or [0]
 
 
-def _share_of_one(router: RouterSettings, n_listed: int, n_gpus: int) -> float:
-    return 1 / math.ceil(min(router.most or n_listed, n_listed) / max(n_gpus, 1) or 1)
-
-
-def _kept_places(resident: Resident) -> Iterable[int]:
-    if resident.fixed or resident.listed.settings.workers:
-        return range(len(resident.places))
-    return list(resident.replicas)[:1] or [0]
-
-
-def _within(wanted: Counter[str], rooms: Counter[str], crew: Crew, n_places: int) -> dict[str, int]:
+def _within(
+    wanted: Counter[str], rooms: Counter[str], processes: ModelProcesses, n_places: int
+) -> dict[str, int]:
     """Flags may have a model use up its margins, or map more than the RAM holds."""
-    sharers = Counter(device for place in range(n_places) for device in crew.bytes_at(place))
+    sharers = Counter(device for place in range(n_places) for device in processes.bytes_at(place))
     return {name: min(n, max(rooms[name], 0) // sharers[name]) for name, n in wanted.items()}
 
 

@@ -6,18 +6,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from protocol.presence import Presence, Traffic
-from worker.launcher import planning
-from worker.launcher.crew import Crew
-from worker.launcher.decision import Fetched
 from worker.launcher.facts import LaunchError
-from worker.launcher.placement.reconcile import Life, Replica, Tenant
-from worker.settings.flags import Given, build
-from worker.settings.model import ModelSettings
-from worker.settings.router import Provenance, Residency
+from worker.launcher.listed import ListedModel
+from worker.launcher.placement.reconcile import ModelState, Replica, ReplicaState
+from worker.launcher.processes import ModelProcesses
 
 log = logging.getLogger("slotpool")
 
@@ -25,39 +21,17 @@ _FIRST_DELAY, _LONGEST_DELAY = 1.0, 30.0
 _STEADY_SECONDS, _PEAK_SECONDS = 2.0, 5.0
 
 
-@dataclass(frozen=True, slots=True)
-class Listed:
-    settings: ModelSettings
-    residency: Residency = field(default_factory=Residency)
-    fault: str = ""  # why it cannot be loaded
-
-    @classmethod
-    def of(cls, given: Given) -> "Listed":
-        fault = build(Provenance, given).fault
-        return cls(build(ModelSettings, given), build(Residency, given), fault)
-
-    async def fetch(self) -> Fetched:
-        if self.fault:
-            raise LaunchError(self.fault)
-        return await planning.fetch(self.settings)
-
-    def runs_like(self, other: "Listed") -> bool:
-        """Whether the one's workers would do for the other."""
-        unnamed = {(replace(each.settings, aliases=()), each.fault) for each in (self, other)}
-        return len(unnamed) == 1
-
-
-class Resident:
-    def __init__(self, listed: Listed, ids: Iterator[int], *, fixed: bool) -> None:
+class Deployment:
+    def __init__(self, listed: ListedModel, ids: Iterator[int], *, fixed: bool) -> None:
         """A fixed model has its memory for good, and starts with the server."""
         self.listed, self.name, self.fixed = listed, listed.settings.name, fixed
-        self.crew: Crew | None = None  # once it is measured
+        self.processes: ModelProcesses | None = None  # once it is measured
         self.places: Sequence[dict[str, int]] = ()
         self.replicas: dict[int, Replica] = {}
         self.traffic = Traffic()
-        self.chore: asyncio.Task[None] | None = None  # measuring or rolling
+        self.operation: asyncio.Task[None] | None = None  # measuring or rolling
         self.failure = ""
-        self.asked_at: float | None = None  # to load, by other means than a request
+        self.ordered_at: float | None = None  # to load, by other means than a request
         self.leaves_by: float | None = None
         self.stale = self.removed = self.draining = self.asleep = self.late = False
         self.has_loaded = False
@@ -66,7 +40,7 @@ class Resident:
         self._loads: dict[int, asyncio.Task[None]] = {}  # by place
         self._samples: deque[tuple[float, int]] = deque()
         if self.stays or listed.residency.at_start:
-            self.ask()
+            self.order_load()
 
     @property
     def stays(self) -> bool:
@@ -74,7 +48,7 @@ class Resident:
 
     @property
     def is_wanted(self) -> bool:
-        return self.asked_at is not None or self.traffic.waiting_since is not None
+        return self.ordered_at is not None or self.traffic.waiting_since is not None
 
     @property
     def backs_off(self) -> bool:
@@ -82,21 +56,21 @@ class Resident:
 
     @property
     def presence(self) -> Presence:
-        if self.living(Life.SERVING) and not self.draining:
+        if self.places_in(ReplicaState.SERVING) and not self.draining:
             return Presence.LOADED
         if self.asleep:
             return Presence.SLEEPING
-        if self.replicas and not self.living(Life.STARTING) and self.asked_at is None:
+        if self.replicas and not self.places_in(ReplicaState.STARTING) and self.ordered_at is None:
             return Presence.DRAINING
         if self.failure and self.backs_off:
             return Presence.FAILED
         if self.fixed and not self.has_loaded:
             return Presence.LATE if self.late or self.failure else Presence.STARTING
-        loads = self.replicas or self.asked_at is not None or (self.chore and self.is_wanted)
+        loads = self.replicas or self.ordered_at is not None or (self.operation and self.is_wanted)
         return Presence.LOADING if loads else Presence.UNLOADED
 
-    def living(self, life: Life) -> list[int]:
-        return [place for place, replica in self.replicas.items() if replica.life is life]
+    def places_in(self, state: ReplicaState) -> list[int]:
+        return [place for place, replica in self.replicas.items() if replica.state is state]
 
     def ids(self) -> Iterator[int]:
         """The same at each measuring, so that its workers keep their counters."""
@@ -111,16 +85,16 @@ class Resident:
         while samples[0][0] < now - _PEAK_SECONDS:
             samples.popleft()
 
-    def tenant(self, now: float) -> Tenant:
-        assert self.crew
+    def state(self, now: float) -> ModelState:
+        assert self.processes
         residency, traffic = self.listed.residency, self.traffic
-        times = [] if self.backs_off else [self.asked_at, traffic.waiting_since]
+        times = [] if self.backs_off else [self.ordered_at, traffic.waiting_since]
         since = min((each for each in times if each is not None), default=None)
         recent = [n for at, n in self._samples if at >= now - _STEADY_SECONDS]
-        return Tenant(
+        return ModelState(
             self.name,
             self.places,
-            self.crew.n_slots,
+            self.processes.n_slots,
             elastic=not (self.fixed or self.listed.settings.workers),
             pinned=residency.pinned,
             idle_seconds=residency.idle_seconds if residency.idle_seconds > 0 else math.inf,
@@ -132,38 +106,38 @@ class Resident:
             leaves_by=self.leaves_by,
         )
 
-    def relist(self, listed: Listed) -> None:
+    def relist(self, listed: ListedModel) -> None:
         before, self.listed, came_back, self.removed = self.listed, listed, self.removed, False
-        self.forgive()
-        if not self.crew and not listed.runs_like(before):
+        self.reset_back_off()
+        if not self.processes and not listed.runs_like(before):
             self.stale, self.failure = True, ""  # what is being measured is out of date
         if self.stays and (came_back or listed.residency.pinned):
-            self.ask()
+            self.order_load()
 
-    def ask(self) -> None:
+    def order_load(self) -> None:
         self.asleep = False
-        self.forgive()
-        if self.asked_at is None and (self.draining or not self.living(Life.SERVING)):
-            self.asked_at = time.monotonic()
+        self.reset_back_off()
+        if self.ordered_at is None and (self.draining or not self.places_in(ReplicaState.SERVING)):
+            self.ordered_at = time.monotonic()
 
-    def dismiss(self, seconds: float) -> None:
+    def order_unload(self, seconds: float) -> None:
         """Its requests have so long to end."""
-        self.asked_at, self.asleep, self.draining = None, False, True
+        self.ordered_at, self.asleep, self.draining = None, False, True
         self.leaves_by = self.leaves_by or time.monotonic() + seconds
 
-    def forgive(self) -> None:
+    def reset_back_off(self) -> None:
         self._retry_at, self._delay = 0.0, _FIRST_DELAY
 
     def fail(self, cause: str) -> None:
         self.failure, self.asleep = cause, False
-        self.asked_at = time.monotonic() if self.stays and self.leaves_by is None else None
+        self.ordered_at = time.monotonic() if self.stays and self.leaves_by is None else None
         self._back_off()
 
     def forget(self) -> None:
         """Its files and measurements."""
-        if self.crew:
-            self.crew.release()
-        self.crew, self.places, self.stale = None, (), False
+        if self.processes:
+            self.processes.release()
+        self.processes, self.places, self.stale = None, (), False
 
     def start(self, places: Sequence[int]) -> set[asyncio.Task[None]]:
         """Its first workers load as one, and later ones each by itself."""
@@ -171,44 +145,44 @@ class Resident:
             self._loads |= {place: asyncio.create_task(self._grow(place)) for place in places}
         else:
             self._loads |= dict.fromkeys(places, asyncio.create_task(self._load(places)))
-        self._set(places, Life.STARTING)
+        self._set(places, ReplicaState.STARTING)
         self.asleep = False
         return {self._loads[place] for place in places}
 
     def stop(self, places: Sequence[int]) -> Coroutine[Any, Any, None]:
-        self._set(places, Life.STOPPING)
+        self._set(places, ReplicaState.STOPPING)
         return self._unload(places)
 
     async def _load(self, places: Sequence[int]) -> None:
-        assert self.crew
+        assert self.processes
         started = time.monotonic()
         try:
-            await self.crew.start(places)
+            await self.processes.start(places)
         except LaunchError as error:
             await self._vacate(places)
             self.fail(str(error))
             return
-        self._set(places, Life.SERVING)
-        self.failure, self.asked_at, self.has_loaded, self.late = "", None, True, False
-        self.forgive()
+        self._set(places, ReplicaState.SERVING)
+        self.failure, self.ordered_at, self.has_loaded, self.late = "", None, True, False
+        self.reset_back_off()
         if not self.fixed:
-            where = self.crew.label(places)
+            where = self.processes.label(places)
             log.info("loaded %s on %s in %.1f s", self.name, where, time.monotonic() - started)
 
     async def _grow(self, place: int) -> None:
-        assert self.crew
-        where = self.crew.label([place])
-        if failure := await self.crew.add(place):
+        assert self.processes
+        where = self.processes.label([place])
+        if failure := await self.processes.add(place):
             log.warning("%s cannot spread to %s: %s", self.name, where, failure)
             self._back_off()
             await self._vacate([place])
         else:
             log.info("%s has spread to %s", self.name, where)
-            self._set([place], Life.SERVING)
+            self._set([place], ReplicaState.SERVING)
 
     async def _unload(self, places: Sequence[int]) -> None:
-        assert self.crew
-        where = self.crew.label(places)
+        assert self.processes
+        where = self.processes.label(places)
         loads = {self._loads.pop(place) for place in places}
         for load in loads:
             load.cancel()
@@ -217,15 +191,15 @@ class Resident:
         log.info("%s has left %s", self.name, where)
 
     async def _vacate(self, places: Sequence[int]) -> None:
-        assert self.crew
-        await self.crew.retire(places)
+        assert self.processes
+        await self.processes.retire(places)
         if self.replicas.keys() <= {*places}:
-            await self.crew.stop()  # the tokenizer
+            await self.processes.stop()  # the tokenizer
         for place in places:
             self.replicas.pop(place, None)
 
-    def _set(self, places: Sequence[int], life: Life) -> None:
-        self.replicas |= dict.fromkeys(places, Replica(life, time.monotonic()))
+    def _set(self, places: Sequence[int], state: ReplicaState) -> None:
+        self.replicas |= dict.fromkeys(places, Replica(state, time.monotonic()))
 
     def _back_off(self) -> None:
         self._retry_at = time.monotonic() + self._delay

@@ -1,0 +1,32 @@
+"""A model as the flags and files describe it, before any of its own files is opened."""
+
+from dataclasses import dataclass, field, replace
+
+from worker.launcher import planning
+from worker.launcher.facts import LaunchError
+from worker.launcher.planning import Fetched
+from worker.settings.flags import Given, build
+from worker.settings.model import ModelSettings
+from worker.settings.router import Provenance, Residency
+
+
+@dataclass(frozen=True, slots=True)
+class ListedModel:
+    settings: ModelSettings
+    residency: Residency = field(default_factory=Residency)
+    fault: str = ""  # why it cannot be loaded
+
+    @classmethod
+    def of(cls, given: Given) -> "ListedModel":
+        fault = build(Provenance, given).fault
+        return cls(build(ModelSettings, given), build(Residency, given), fault)
+
+    async def fetch(self) -> Fetched:
+        if self.fault:
+            raise LaunchError(self.fault)
+        return await planning.fetch(self.settings)
+
+    def runs_like(self, other: "ListedModel") -> bool:
+        """Whether the one's workers would do for the other."""
+        unnamed = {(replace(each.settings, aliases=()), each.fault) for each in (self, other)}
+        return len(unnamed) == 1
