@@ -42,7 +42,7 @@ def test_a_truncated_model_fails_alone_and_loads_once_it_is_whole(server, config
 
 def test_an_edit_touches_only_its_models_and_names_what_needs_a_restart(server, config):
     before = pids(server)
-    tiny_model(config.with_name("added.gguf"), seed=2)
+    tiny_model(config.with_name("added.gguf"), seed=2, n_ctx_train=512)
     aliased = table("good").replace('"good"', '["good", "fine"]')
     config.write_text(f'api-prefix = "/x"\nno-slots = true\n{aliased}{table("added")}')
     with server.fault("hold-at", 12):
