@@ -140,6 +140,7 @@ def main() -> None:
         if settings.media_path and not Path(settings.media_path).is_dir():
             raise StartError(f"--media-path {settings.media_path} is not a folder")
         if settings.check:
+            command.log_ignored()
             asyncio.run(_check(Configuration.of(command)))
             return
         uvloop.run(_serve(command, arguments))

@@ -120,6 +120,7 @@ def main() -> None:
             return
         start_logging(build(LogSettings, command.shared))
         if settings.check:
+            command.log_ignored()
             print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
             return
         asyncio.run(_work(command, settings))

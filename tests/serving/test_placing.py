@@ -32,10 +32,10 @@ def checked(*flags, env=None, command="slotpool"):
 def test_check_prints_the_choice_of_a_model_too_large_to_load_here(tmp_path, command):
     path = write_hollow_model(tmp_path / "70b.gguf", SHAPES["llama-70b"])
     env = SimulatedGpus((23500, 23500), computes=False).environment
-    rows, log = checked("-m", path, env=env, command=command)
+    rows, log = checked("-m", path, "--jinja", env=env, command=command)
     assert list(rows) == ["CUDA0", "CUDA1", "CPU"]
     assert re.search(r"model +worker +device +weights +cache +buffers +left +slots +context", log)
-    assert "ready" not in log
+    assert "ready" not in log and "changing nothing here: --jinja" in log
 
 
 def test_the_measure_is_what_a_load_takes(thin):
