@@ -59,6 +59,15 @@ def kill_worker(server):
     eventually(lambda: (w := server.workers[0])["pid"] != before["pid"] and w["state"] == "ready")
 
 
+def after_mounting(arguments):
+    """A command's prefix, which gives it mounts of its own."""
+    script = f'mount {arguments} && exec "$@"'
+    within = "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"
+    if subprocess.run([*within, "true"], check=False).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    return within
+
+
 def indexes_in_shared_memory(server):
     folders = Path("/dev/shm").glob("slotpool-cache-*")
     opened = {os.path.realpath(path) for path in Path(f"/proc/{server.process.pid}/fd").iterdir()}
@@ -126,6 +135,17 @@ def test_a_reload_moves_a_stream_with_its_cache(tiny_path, device):
         assert [worker["restarts"] for worker in server.workers] == [0]
 
 
+def test_a_drain_that_runs_out_of_time_moves_a_stream_with_its_cache(tiny_path):
+    flags = "-c", 65536, "-np", 1, "--workers", 2, "--drain-timeout", 0.1
+    with Server("-m", tiny_path, *flags, *EXACT) as server:
+        stream = server.open("/completion", prompt=text(2, 1000), temperature=0, stream=True)
+        next(stream)
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: server.metric("slotpool_cache_tier_hits_total", tier="host"))
+        stream.close()
+        assert server.metric("llamacpp:prompt_tokens_total") <= 1000 + 16
+
+
 def test_an_operator_sees_each_cause_and_erases_all_tiers(tiny_path, tmp_path):
     flags = "-m", tiny_path, *SIZES, "--cache-dir", tmp_path / "new", "--cache-disk", "1.5 GB"
     with Server(*flags) as server, Server(*flags) as neighbour:
@@ -173,10 +193,7 @@ def test_a_killed_gateway_leaves_its_turns_on_disk_and_nothing_in_memory(tiny_pa
 
 @pytest.mark.parametrize("mount", ["-t tmpfs -o size=1m none {0}", "--bind -o ro {0} {0}"])
 def test_a_full_or_read_only_disk_gets_one_warning(tiny_path, tmp_path, mount):
-    script = f'mount {mount.format(shlex.quote(str(tmp_path)))} && exec "$@"'
-    within = "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"
-    if subprocess.run([*within, "true"], check=False).returncode:
-        pytest.skip("this user cannot make a mount namespace")
+    within = after_mounting(mount.format(shlex.quote(str(tmp_path))))
     flags, read_only = ("-m", tiny_path, *SIZES, "--cache-dir", tmp_path), "ro" in mount.split()
     if read_only:
         with Server(*flags) as server:
@@ -192,6 +209,20 @@ def test_a_full_or_read_only_disk_gets_one_warning(tiny_path, tmp_path, mount):
         assert turn(server, text(1, 2000))[1] == 1999
     assert server.log.count("cannot write to --cache-dir") == 1
     assert server.process.returncode == 0
+
+
+@pytest.mark.parametrize("cause", ["/dev/shm", "ulimit -f"])
+def test_with_no_host_tier_a_warning_says_why_and_the_disk_serves(tiny_path, tmp_path, cause):
+    within = "prlimit", f"--fsize={2**30}"
+    if cause == "/dev/shm":
+        within = after_mounting("-t tmpfs -o ro none /dev/shm")
+    with Server("-m", tiny_path, *SIZES, "--cache-dir", tmp_path, within=within) as server:
+        reply, _ = turn(server, prompt := text(1, 1000))
+        eventually(lambda: is_stored(tmp_path, prompt[-4:]))
+        kill_worker(server)
+        assert turn(server, prompt) == (reply, 999)
+    [warning] = re.findall("the host tier is off.*", server.log)
+    assert cause in warning
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 from worker.buffers import recycled
-from worker.kv.store import FAULTS, Store
+from worker.kv.store import FAULTS, Store, is_busy, locked
 from worker.settings.spec import DiskTier
 
 log = logging.getLogger("slotpool")
@@ -56,21 +56,17 @@ def disk_store(tier: DiskTier) -> Store:
 
 def disk_tier(cache_dir: Path, capacity: int) -> DiskTier:
     """Make its folder, or tidy the one that is there. One that cannot be written is still read."""
-    tier = DiskTier(str(cache_dir.absolute() / f"kv-{VERSION}"), capacity)
+    tier = DiskTier(str(folder := cache_dir.absolute() / f"kv-{VERSION}"), capacity)
     try:
         cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            _prepare(tier)
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode not in _DAMAGE:
-                raise
-            log.warning("the index in %s is damaged (%s); starting it again", tier.folder, error)
-            for path in Path(tier.folder).glob("index*"):
-                path.unlink()
-            _prepare(tier)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        folder.chmod(0o700)
+        with locked(folder):  # servers that start together take turns
+            _mend(tier)
     except FAULTS as error:
-        log.warning("%s", cannot_write(f"--cache-dir {cache_dir}", error))
-        return DiskTier(tier.folder, capacity, writable=False)
+        if not is_busy(error):  # or else it is in use, and only goes untidied
+            log.warning("%s", cannot_write(f"--cache-dir {cache_dir}", error))
+            return DiskTier(tier.folder, capacity, writable=False)
     return tier
 
 
@@ -79,14 +75,25 @@ def cannot_write(place: str, error: Exception) -> str:
     return f"cannot write to {place}: {reason}. Nothing more is stored there"
 
 
+def _mend(tier: DiskTier) -> None:
+    try:
+        _prepare(tier)
+    except (sqlite3.DatabaseError, TypeError, ValueError) as error:
+        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+            raise
+        log.warning("the index in %s is damaged (%s); starting it again", tier.folder, error)
+        for path in Path(tier.folder).glob("index*"):
+            path.unlink()
+        _prepare(tier)
+
+
 def _prepare(tier: DiskTier) -> None:
     folder = Path(tier.folder)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    folder.chmod(0o700)
     if not (index := folder / "index").exists():
         index.touch(0o600)  # SQLite gives its other files the same mode
     with closing(disk_store(tier)) as store:
         store.create()
+        store.check_integrity()
         # A row is made before its file, so another server's latest file is no stray.
         files = {*folder.glob("[0-9a-f]" * 16)}
         for stray in files - {*map(Files(folder).path, store.places())}:

@@ -49,7 +49,8 @@ class SharedEncodings:
         if not (stored and (data := self._tiers.read(stored).result())):
             return None
         self._tiers.renew(entry)
-        return unpacked(data)
+        # A copy, as a prompt keeps it for long, and meanwhile the tier could not free its pages.
+        return unpacked(memoryview(bytes(data)))
 
     def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
         self._tiers.write(self._entry(key), memoryview(packed(encoded)), seconds)

@@ -7,6 +7,7 @@ does not limit it. SQLite needs a path, so only the index is there.
 import fcntl
 import mmap
 import os
+import resource
 import shutil
 import struct
 import tempfile
@@ -14,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from worker.kv.store import Store
+from worker.kv.store import Store, locked
 from worker.settings.spec import HostTier
 
 _SHARED_MEMORY, _PREFIX = Path("/dev/shm"), "slotpool-cache-"
@@ -35,6 +36,7 @@ class Arena:
 
     def read(self, place: int, n_bytes: int) -> memoryview:
         with self._holding(place, n_bytes, fcntl.F_RDLCK) as own:
+            # This walks over every page up to the hole, so there must be one after each state.
             if os.lseek(own, place, os.SEEK_HOLE) < place + n_bytes:
                 raise OSError("it was evicted")
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -70,26 +72,20 @@ def host_store(tier: HostTier) -> Store:
 @contextmanager
 def host_tier(capacity: int) -> Iterator[HostTier]:
     """An empty one. Making it also removes the indexes that killed launchers have left."""
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        raise OSError("it is a sparse file, which needs ulimit -f unlimited, or no LimitFSIZE")
+    if not os.access(_SHARED_MEMORY, os.W_OK):
+        raise OSError(f"its index needs a writable {_SHARED_MEMORY}")
     with ExitStack() as opened:
         opened.callback(os.close, descriptor := os.memfd_create("slotpool-cache"))
         os.ftruncate(descriptor, _ADDRESSES)
         folder = opened.enter_context(
             tempfile.TemporaryDirectory(prefix=_PREFIX, dir=_SHARED_MEMORY)
         )
-        opened.enter_context(_locked(Path(folder)))
+        opened.enter_context(locked(Path(folder)))
         for index in _SHARED_MEMORY.glob(f"{_PREFIX}*/index"):  # one without is yet to be locked
-            with suppress(OSError), _locked(index.parent):
+            with suppress(OSError), locked(index.parent, fcntl.LOCK_NB):
                 shutil.rmtree(index.parent)
         with closing(host_store(tier := HostTier(descriptor, folder, capacity))) as store:
             store.create()
         yield tier
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)

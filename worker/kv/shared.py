@@ -6,7 +6,6 @@ No fault of a store reaches the caller: it is a miss, or the end of writing ther
 import hashlib
 import logging
 import os
-import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +24,7 @@ from worker.engine.interface import SavedState
 from worker.kv.disk import cannot_write, disk_store
 from worker.kv.host import host_store
 from worker.kv.names import Entry, checkpoint_of
-from worker.kv.store import FAULTS, Row, Store
+from worker.kv.store import FAULTS, Row, Store, is_busy
 from worker.settings.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -187,7 +186,7 @@ class SharedTiers:
         """This worker's checkpoints count against the host tier."""
         for tier in self._tiers:
             if tier.kind is Tier.HOST:
-                self._change(tier, lambda s: s.set_aside(self._spec.status.worker, n_bytes))
+                self._change(tier, lambda store: store.set_aside(n_bytes))
 
     def erase(self, entries: Sequence[Entry] | None) -> Callable[[], None]:
         """A chain, or all of the model's. What it returns waits, and may raise OSError."""
@@ -225,18 +224,21 @@ class SharedTiers:
                 if tier.writable:
                     change(tier.store)
             except FAULTS as error:
-                if getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_BUSY:
-                    self._warn_once(tier.label, error)
+                if not is_busy(error):
+                    if self._is_first_to_fail(tier):
+                        log.warning("%s", cannot_write(tier.label, error))
                     tier.writable = False
 
         return tier.writer.submit(attempt)
 
-    def _warn_once(self, label: str, error: Exception) -> None:
-        """Of a launcher's workers, the first to leave the mark says it."""
-        with suppress(FileExistsError):
+    def _is_first_to_fail(self, tier: OpenTier) -> bool:
+        """Of a launcher's workers. It leaves a mark for the others, if it has a place for one."""
+        try:
             if host := self._spec.host_tier:
-                Path(host.folder, hashlib.sha256(label.encode()).hexdigest()).mkdir()
-            log.warning("%s", cannot_write(label, error))
+                Path(host.folder, hashlib.sha256(os.fsencode(tier.label)).hexdigest()).mkdir()
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
 
 def _attempt(ask: Callable[[Store], Iterable[T]], store: Store) -> Iterable[T]:

@@ -5,14 +5,17 @@ and shown to readers after. Bytes are never changed and a place is never used ag
 needs no transaction: what is torn, or evicted before it gets there, is a miss.
 """
 
+import fcntl
 import math
+import os
 import sqlite3
 import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from mmap import PAGESIZE
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from protocol.tokens import TOKEN_BYTES
@@ -48,10 +51,21 @@ CREATE TRIGGER IF NOT EXISTS adopted AFTER UPDATE OF parent ON entries BEGIN
 END;
 COMMIT;
 """
+_IS_SOUND = """
+SELECT (SELECT * FROM pragma_integrity_check) = 'ok'
+    AND n_bytes = (SELECT total(n_bytes) FROM entries)
+    AND NOT EXISTS (
+        SELECT * FROM entries AS own WHERE (
+            typeof(place) = 'integer' AND place BETWEEN 0 AND next_place - n_bytes
+            AND n_children = (SELECT count() FROM entries WHERE parent = own.name)
+        ) IS NOT TRUE
+    )
+FROM totals
+"""
 
 
 class Blobs(Protocol):
-    """Bytes by their place, which is a multiple of the page size."""
+    """Bytes by their place, which is a multiple of the page size. An unused page follows each."""
 
     def write(self, place: int, state: memoryview) -> None: ...
 
@@ -71,6 +85,21 @@ class Row(NamedTuple):
     checksum: int | None  # once all its bytes are written
 
 
+@contextmanager
+def locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_busy(error: Exception) -> bool:
+    """Whether it says only that another process was in the way."""
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
 class Store:
     """Any thread may use it. Its methods raise FAULTS."""
 
@@ -86,6 +115,16 @@ class Store:
     def create(self) -> None:
         self._index.execute("PRAGMA journal_mode = WAL")
         self._index.executescript(_SCHEMA)
+
+    def check_integrity(self) -> None:
+        """It reads the whole index."""
+        layout = "SELECT name, sql FROM sqlite_schema"
+        with closing(sqlite3.connect(":memory:")) as new:
+            new.executescript(_SCHEMA)
+            if {*self._index.execute(layout)} != {*new.execute(layout)}:
+                raise ValueError("it has other tables")
+        if self._index.execute(_IS_SOUND).fetchall() != [(1,)]:
+            raise ValueError("its tables disagree")
 
     def close(self) -> None:
         """This thread's connection."""
@@ -169,10 +208,10 @@ class Store:
             (time.time() / _HALF_LIFE, entry.name),
         )
 
-    def set_aside(self, worker: int, n_bytes: int) -> None:
-        """So much of the capacity is taken in that worker's own memory."""
+    def set_aside(self, n_bytes: int) -> None:
+        """So much of the capacity is taken in this process's own memory, while it lives."""
         with self._transaction() as index:
-            index.execute("REPLACE INTO set_aside VALUES (?, ?)", (worker, n_bytes))
+            index.execute("REPLACE INTO set_aside VALUES (?, ?)", (os.getpid(), n_bytes))
             self._evict(0)
 
     def trim(self) -> None:
@@ -197,6 +236,9 @@ class Store:
         self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log still has their tokens
 
     def erase_model(self, model: str) -> None:
+        # Freeing a large tier takes longer than other processes wait for a transaction.
+        for row in self._rows("model = ?", model):
+            self._blobs.free(row.place, row.n_bytes)
         with self._transaction():
             for row in self._rows("model = ?", model):
                 self._remove(row)
@@ -224,9 +266,8 @@ class Store:
 
     def _insert(self, entry: Entry, n_bytes: int, model: str, worth: float) -> Row:
         [place] = self._index.execute("SELECT next_place FROM totals").fetchone()
-        self._index.execute(
-            "UPDATE totals SET next_place = next_place + ?", (-(-n_bytes // PAGESIZE) * PAGESIZE,)
-        )
+        n_pages = math.ceil(n_bytes / PAGESIZE) + 1
+        self._index.execute("UPDATE totals SET next_place = next_place + ?", (n_pages * PAGESIZE,))
         self._index.execute(
             "INSERT INTO entries VALUES (?1, ?, ?, ?, ?, ?, ?, NULL, ?, ?,"
             " (SELECT count() FROM entries WHERE parent = ?1), ?)",
@@ -239,6 +280,9 @@ class Store:
 
     def _evict(self, n_bytes: int, spared: bytes = b"") -> bool:
         """Make room. Of the entries that nothing goes on from, the one worth least goes first."""
+        for [pid] in self._index.execute("SELECT worker FROM set_aside").fetchall():
+            if not Path(f"/proc/{pid}").exists():
+                self._index.execute("DELETE FROM set_aside WHERE worker = ?", (pid,))
         while self.used + n_bytes > self.capacity:
             least = self._rows("n_children = 0 AND name != ? ORDER BY rank LIMIT 1", spared)
             if not least:

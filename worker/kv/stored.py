@@ -37,6 +37,7 @@ class StoredSequences:
         self.tiers, self._identity, self._can = tiers, identity, can
         self.in_parts = can.scratch is not None
         self._block = BLOCK if self.in_parts else _WHOLE
+        self._longest = _WHOLE if self.in_parts else can.n_ctx
 
     def entries(self, sequence: Sequence, n: int) -> list[Entry]:
         """Of its first n tokens."""
@@ -53,7 +54,9 @@ class StoredSequences:
             parts.append(found[entry.name])
         else:
             return StoredPrefix()
-        ends = [self._ending_in(stored, entry, parts) for stored in self.tiers.nearest(entry)]
+        # A worker with larger slots may have stored a whole state that none here could take.
+        fitting = (s for s in self.tiers.nearest(entry) if s.entry.end <= self._longest)
+        ends = [self._ending_in(stored, entry, parts) for stored in fitting]
         n = entry.start if parts else 0
         return max(
             [*ends, StoredPrefix((*parts,), n, n, goes_on=bool(ends))],

@@ -103,11 +103,15 @@ class Resources:
         return share_of_one(self.router, n_newcomers + len(others), len(self.context.gpus))
 
     def _open_tier(self, capacity: int) -> None:
-        self._has_tier = True
+        """One with no room gives way to the first model that wants some."""
+        self._has_tier = capacity > 0
+        if self.context.host_tier and not capacity:
+            return
         try:
             self.context.host_tier = self._opened.enter_context(host_tier(capacity))
         except FAULTS as error:
-            log.warning("no conversation is kept in host memory: %s", error)
+            if capacity:
+                log.warning("the host tier is off: %s", error)
 
 
 def _kept_places(deployment: Deployment) -> Iterable[int]:

@@ -7,6 +7,7 @@ from itertools import count
 from random import Random
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from protocol.model import Adapter
@@ -15,9 +16,13 @@ from protocol.results import Final, Partial, Preempted, Progress, SlotErased, Ti
 from protocol.tasks import Completion, Resume, SlotErase
 from protocol.tokens import pack, unpack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
+from tests.server import PATIENCE
 from tests.tiny import tiny_lora, tiny_model
+from worker.engine.plan import Encoded
 from worker.kv.disk import Files, disk_tier
+from worker.kv.encodings import SharedEncodings, SpanKey
 from worker.kv.host import Arena, host_tier
+from worker.kv.shared import SharedTiers
 from worker.settings.model import CacheType
 
 KINDS = {
@@ -45,6 +50,10 @@ def outcome(results, id=None):
     return next(result for result in own if isinstance(result, Progress)), unpack(tokens)
 
 
+def results_of(bench):
+    return [result for frame in bench.frames for result in frame.results]
+
+
 def ask(bench, prompt, **fields):
     return outcome(bench.run(task(prompt, **fields), until=Final))
 
@@ -57,11 +66,13 @@ def host():
 
 @pytest.fixture
 def worker(tmp_path, host):
-    def start(kind="dense", *, seed=0, n_cells=None, costs=GPU_COSTS, disk=None, **options):
+    def start(
+        kind="dense", *, seed=0, n_ctx=1024, n_cells=None, costs=GPU_COSTS, disk=None, **options
+    ):
         architecture, unified = KINDS[kind]
         if not (path := tmp_path / f"{architecture}{seed}.gguf").exists():
             tiny_model(path, seed=seed, n_ctx_train=4096, architecture=architecture)
-        spec = spec_of(path, 2, 1024, n_cells, unified=unified, **options)
+        spec = spec_of(path, 2, n_ctx, n_cells, unified=unified, **options)
         spec = replace(spec, host_tier=host, disk_tier=disk)
         return Bench(engine_of(spec), spec, costs)
 
@@ -79,14 +90,14 @@ def test_one_worker_goes_on_from_anothers_turn_and_from_its_stream(worker, kind,
         progress, warm = ask(second, turn)
         assert progress.n_cached >= 600 - 8 - 16  # a checkpoint, or a tile, may begin earlier
         assert warm == ask(cold, turn, salt="cold")[1]
-    assert outcome([r for frame in second.frames for r in frame.results])[0].tier is Tier.HOST
+    assert outcome(results_of(second))[0].tier is Tier.HOST
 
     stream = task(prompt := text(4, 300), 100)
     first.orders.append(stream)
-    for _ in range(50):
+    while sum(isinstance(r, Partial) and r.id == stream.id for r in results_of(first)) < 5:
         first.step()
     first.loop.hand_over(lambda: None)
-    _, begun = outcome([r for frame in first.frames for r in frame.results], stream.id)
+    _, begun = outcome(results_of(first), stream.id)
     progress, rest = ask(second, prompt, n_predict=100, resume=Resume(pack(begun)))
     assert 0 < len(begun) < 100
     assert progress.n_cached == len(prompt + begun) - 1
@@ -134,6 +145,34 @@ def test_nothing_crosses_between_salts_scales_adapters_weights_or_layouts(worker
     assert [ask(bench, prompt, **fields)[0].n_cached for bench, fields in strangers] == [0] * 8
     reordered = worker(adapters=(other, one))
     assert ask(reordered, prompt, salt="a", scales=(0.0, 1.0))[0].n_cached == 299
+
+
+def test_a_worker_with_smaller_slots_leaves_a_longer_state_alone(worker):
+    ask(first := worker("dense, separate"), prompt := text(1, 600))
+    first.rest()
+    ask(small := worker("dense, separate", n_ctx=256), prompt[:200] + text(2, 9))
+    small.rest()
+    assert ask(worker("dense, separate"), prompt)[0].n_cached == 599
+
+
+def test_a_hybrid_state_serves_whether_or_not_its_worker_drafts(worker):
+    drafting, plain = worker("hybrid", n_rollback=4), worker("hybrid", n_rollback=0)
+    for seed, (writer, reader) in enumerate([(drafting, plain), (plain, drafting)]):
+        _, reply = ask(writer, prompt := text(seed, 20) * 15, n_predict=40)
+        writer.rest()
+        progress, warm = ask(reader, turn := prompt + reply + text(3, 9))
+        assert progress.n_cached == len(prompt + reply) - 1
+        assert warm == ask(reader, turn, salt="cold")[1]
+
+
+def test_an_encoded_image_that_a_prompt_holds_can_be_evicted(tiny_path, host):
+    tiers = SharedTiers(replace(spec_of(tiny_path, 1, 256), host_tier=host), "m")
+    kept, key, grid = SharedEncodings(tiers, "p"), SpanKey("", b"", 0), np.zeros((2, 4), "<i4")
+    kept.put(key, Encoded(np.ones((2, 8), "<f4"), grid, grid, 2, True), 1.0)
+    held = kept.get(key)
+    tiers.erase(None)
+    tiers.published().result(PATIENCE)
+    assert (kept.get(key), held.rows.sum()) == (None, 16)
 
 
 def test_a_slow_read_holds_up_no_stream(worker):

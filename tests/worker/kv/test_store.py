@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -16,7 +17,7 @@ import pytest
 
 from protocol.tokens import pack
 from tests.server import eventually
-from worker.kv.disk import disk_store, disk_tier
+from worker.kv.disk import Files, disk_store, disk_tier
 from worker.kv.host import host_store, host_tier
 from worker.kv.names import chain, checkpoint_of, root_of
 
@@ -96,11 +97,21 @@ def test_eviction_takes_ends_first_and_weighs_the_time_saved_against_age(opened)
     assert store.used == 5 * SIZE <= opened.n_bytes < 7 * SIZE
 
 
-def test_a_workers_checkpoints_count_against_the_capacity(opened):
+def test_a_workers_checkpoints_count_against_the_capacity_while_it_lives(opened):
+    fork = multiprocessing.get_context("fork")
+    (ended := fork.Process(target=lambda: opened.store().set_aside(5 * SIZE))).start()
+    ended.join()
     store = opened.store()
-    entries = put(store, blocks(*range(20)))
-    store.set_aside(7, 2 * SIZE)
+    assert held(store, entries := put(store, blocks(*range(20)))) == [1] * 5
+    store.set_aside(2 * SIZE)
     assert (held(store, entries), store.used) == ([1, 1, 1, 0, 0], 5 * SIZE)
+
+
+def test_a_read_from_the_host_looks_at_no_pages_but_its_own():
+    with host_tier(5 * SIZE) as tier:
+        store = host_store(tier)
+        first, second = sorted(row.place for row in store.find(put(store, blocks(*range(8)))))
+        assert os.lseek(tier.descriptor, first, os.SEEK_HOLE) < second
 
 
 def test_erasing_takes_a_conversation_and_its_earlier_replies_but_not_what_others_need(opened):
@@ -133,6 +144,20 @@ def test_what_has_been_read_stays_right_while_it_is_erased(opened):
     assert (store.read(row), opened.n_bytes) == (None, 0)
 
 
+def test_others_write_while_a_model_is_erased(tmp_path):
+    store, free, foreign = disk_store(disk_tier(tmp_path, 5 * SIZE)), Files.free, blocks(2)
+    put(store, blocks(1))
+
+    def slowly(files, place, n_bytes):
+        if files.path(place).exists():
+            others.submit(put, store, foreign, model="another").result()
+        free(files, place, n_bytes)
+
+    with ThreadPoolExecutor(1) as others, patch.object(Files, "free", slowly):
+        store.erase_model("m")
+    assert held(store, blocks(1) + foreign) == [0, 1]
+
+
 def write_for_ever(opened, seed, n_written):
     store = opened.store()
     for turn in count():
@@ -159,6 +184,7 @@ def test_writers_that_are_killed_at_any_moment_leave_only_right_entries(opened):
                 assert writer.exitcode == -9
             n_read += sum(sum(held(store, entries)) for entries in everything)
     store = opened.store()
+    store.check_integrity()
     assert n_read > 15
     assert held(store, put(store, blocks(*[8] * 20))) == [1] * 5
     assert store.used == 5 * SIZE <= opened.n_bytes < 7 * SIZE
@@ -196,6 +222,32 @@ def test_a_start_mends_a_damaged_index_and_keeps_to_a_lower_limit(tmp_path, capl
     assert ["is damaged" in message for message in caplog.messages] == [True]
     assert [*Path(tier.folder).glob("0*")] == []
     assert held(store, put(store, entries)) == [1, 1, 1]
+
+
+def test_whatever_byte_of_the_index_is_damaged_the_next_start_can_write(tmp_path):
+    with closing(disk_store(tier := disk_tier(tmp_path / "sound", 5 * SIZE))) as store:
+        entries = put(store, blocks(*range(12)))
+    sound = Path(tier.folder, "index").read_bytes()
+    for at in Random(0).sample([at for at, byte in enumerate(sound) if byte], 30):
+        shutil.copytree(tier.folder, (folder := tmp_path / str(at)) / "kv-1")
+        (folder / "kv-1/index").write_bytes(
+            sound[:at] + bytes([sound[at] ^ 0x44]) + sound[at + 1 :]
+        )
+        with closing(disk_store(disk_tier(folder, 5 * SIZE))) as store:
+            held(store, entries)
+            assert held(store, put(store, blocks(*[7] * 8), seconds=9)) == [1, 1], at
+            assert store.used <= 5 * SIZE
+
+
+def test_servers_that_start_together_or_beside_a_long_transaction_all_write(tmp_path, caplog):
+    with ThreadPoolExecutor(4) as servers:
+        folders = [tmp_path / str(n // 4) for n in range(40)]
+        tiers = [*servers.map(disk_tier, folders, [SIZE] * 40)]
+    with closing(sqlite3.connect(f"{tiers[0].folder}/index")) as index:
+        index.execute("BEGIN IMMEDIATE")
+        with patch("worker.kv.store._PATIENCE", 0):
+            tiers.append(disk_tier(folders[0], SIZE))
+    assert ({tier.writable for tier in tiers}, caplog.messages) == ({True}, [])
 
 
 def sample_entries():
