@@ -118,8 +118,13 @@ class Control:
 
     def _reload(self) -> bool:
         """Returns whether the keys changed. After a SettingsError, nothing has."""
-        edited = Configuration.read(self._arguments)
-        self._now, self._seen = self._now.taking(edited), edited
+        try:
+            edited = Configuration.read(self._arguments)
+            self._now, self._seen = self._now.taking(edited), edited
+        except SettingsError as error:
+            self._service.reload_error = str(error)
+            raise
+        self._service.reload_error = ""
         if flags := self._first.needing_restart(edited):
             log.warning("a change to %s needs a restart", ", ".join(flags))
         self._service.notify("*", "models_reload")

@@ -84,6 +84,8 @@ class Pulse:
     device_free: int = 0  # bytes on its GPUs
     device_total: int = 0
     tiers: tuple[TierUse, ...] = ()
+    n_encoded: int = 0  # cells that its projector has made since the last pulse
+    encode_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,7 +45,7 @@ class Loop(Protocol):
     def step(self) -> None: ...
 
 
-def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]:
+def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None, Projector | None]:
     status = replace(spec.status, state=State.READY, pid=os.getpid())
     check_unchanged(spec)
     fingerprint = fingerprint_of(spec, spec.path)
@@ -53,7 +53,7 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
         weights = _tokenizers_weights(spec)
         projector = _projector(spec, weights, encodes=False)
         tokenizer = TokenizerLoop(link, Vocabulary(weights), projector)
-        return tokenizer, Hello(status, fingerprint, None), None
+        return tokenizer, Hello(status, fingerprint, None), None, None
     engine = Engine(spec, spec.path)
     engine.warm_up()
     projector = _projector(spec, engine.weights, encodes=True)
@@ -68,11 +68,12 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None]
             EncoderLoop(link, engine, info, n_tokens, media),
             Hello(status, fingerprint, info),
             None,
+            projector,
         )
     costs = spec.costs or engine.calibrate()
     log.debug("measured %s", costs)
     loop, kv = slot_loop(link, engine, info, spec, costs, projector)
-    return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv
+    return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv, projector
 
 
 def _tokenizers_weights(spec: Spec) -> Weights:
@@ -104,18 +105,24 @@ def _take_cores(spec: Spec) -> None:
         log.warning("--prio %d has no effect: it needs CAP_SYS_NICE", settings.priority)
 
 
-def _watch_memory(names: tuple[str, ...], kv: KvManager | None) -> Callable[[], Pulse]:
+def _pulses(
+    names: tuple[str, ...], kv: KvManager | None, projector: Projector | None
+) -> Callable[[], Pulse]:
     """Asking a GPU's driver can take milliseconds, so a thread does it."""
-    latest = [Pulse()]
+    memory = [(0, 0)]
 
     def keep_asking() -> None:
         while True:
-            latest[0] = Pulse(*devices.memory(names))
+            memory[0] = devices.memory(names)
             time.sleep(1)
+
+    def pulse() -> Pulse:
+        encoded = projector.report() if projector else (0, 0.0)
+        return Pulse(*memory[0], kv.use() if kv else (), *encoded)
 
     if names:
         threading.Thread(target=keep_asking, daemon=True).start()
-    return lambda: replace(latest[0], tiers=kv.use() if kv else ())
+    return pulse
 
 
 def main() -> None:
@@ -130,14 +137,14 @@ def main() -> None:
             _take_cores(spec)
         link = GatewayLink(spec.route, parent.beat)
         with parent.beating():
-            loop, hello, kv = _load(spec, link)
+            loop, hello, kv, projector = _load(spec, link)
             leaving: list[bool] = []
             signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)
             signal.signal(LEAVE, lambda *_: leaving.append(True))
             gc.freeze()
             parent.wait_for_turn(encode(hello.costs).hex() if hello.costs else "")
         sys.setswitchinterval(_SWITCH_SECONDS)
-        link.introduce(hello, _watch_memory(spec.placement.devices, kv))
+        link.introduce(hello, _pulses(spec.placement.devices, kv, projector))
         while not leaving:
             loop.step()
         if isinstance(loop, SlotLoop):

@@ -20,6 +20,7 @@ from gateway.http.caller import Caller
 from gateway.http.errors import ApiError, invalid
 from gateway.media.sources import read_source
 from gateway.pool.errors import BadTask
+from gateway.pool.stats import Rejection
 from gateway.settings import ServerSettings
 from protocol.media import Media, Span, span_ids, spans_in
 from protocol.results import Inspected
@@ -96,7 +97,7 @@ class RequestMedia:
             async with asyncio.TaskGroup() as reads:
                 for index in sorted(wanted - self._tokens.keys()):
                     reads.create_task(self._read(index, turns))
-        except* Exception as errors:
+        except ExceptionGroup as errors:  # before Python 3.11.4, except* would wrap it again
             raise errors.exceptions[0] from None
         return [[self._tokens[p] if isinstance(p, int) else p for p in own] for own in split]
 
@@ -131,6 +132,7 @@ class RequestMedia:
 
     async def _read(self, index: int, turns: asyncio.Semaphore) -> None:
         kind, field, source = self._marked[index]
+        stats = self._served.pool.stats
         try:
             async with turns:
                 data = (
@@ -144,10 +146,15 @@ class RequestMedia:
                 digest = await json_work(self._caller.name, len(data), lambda: _digest(data))
                 inspected = await self._inspected(file := Media(data, digest))
         except (ValueError, BadTask) as error:
+            cause = Rejection.CONTENT if isinstance(error, BadTask) else Rejection.SOURCE
+            stats.media_rejections[cause] += 1
             raise invalid(field, str(error) + HEALING.get(kind, "")) from None
+        stats.media_files += 1
+        stats.media_bytes += len(data)
         pieces, n_parts = [], 0
         for piece in inspected.pieces:
             if isinstance(piece, int):
+                stats.media_tokens += piece
                 piece = span_ids(inspected.projector, digest, n_parts, piece)
                 self._spans[piece], n_parts = (file, n_parts), n_parts + 1
             pieces.append(piece)

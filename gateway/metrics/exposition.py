@@ -1,6 +1,7 @@
 """The pool's figures in Prometheus's text format. No label comes from a client's text."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeVar
 
@@ -8,11 +9,12 @@ from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from gateway.generation.catalog import Served
 from gateway.metrics import series
 from gateway.metrics.series import Series, SlotView, TierView, WorkerView
 from gateway.metrics.usage import UsageRows
 from gateway.pool.model import ModelPool
-from gateway.pool.stats import BOUNDS, Miss
+from gateway.pool.stats import BOUNDS, Miss, Rejection
 from protocol.drafts import DraftSource
 from protocol.results import Tier
 
@@ -20,13 +22,24 @@ T = TypeVar("T")
 Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
 
 
-def scrape(models: Sequence[ModelPool], outcomes: Outcomes, usage: UsageRows) -> bytes:
-    return generate_latest(_Snapshot(models, outcomes, usage))
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """What one caller may see."""
+
+    models: Sequence[Served]
+    outcomes: Outcomes
+    usage: UsageRows
+    reload_failed: bool
 
 
-class _Snapshot(Collector):
-    def __init__(self, models: Sequence[ModelPool], outcomes: Outcomes, usage: UsageRows) -> None:
-        self._models, self._outcomes, self._usage = models, outcomes, usage
+def scrape(snapshot: Snapshot) -> bytes:
+    return generate_latest(_Families(snapshot))
+
+
+class _Families(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._models: list[ModelPool] = [model.pool for model in snapshot.models]
 
     def collect(self) -> Iterator[Metric]:
         models = [([model.name], model) for model in self._models]
@@ -43,16 +56,21 @@ class _Snapshot(Collector):
         yield from _families(series.OF_SLOTS, ["model", "worker", "slot"], slots)
         yield from _families(series.OF_WORKERS, ["model", "worker"], workers)
         yield from _families(series.OF_MODELS, ["model"], models)
+        statuses = [([m.name, s], (m, s)) for m in self._snapshot.models for s in series.STATUSES]
+        yield from _families(series.OF_STATUSES, ["model", "status"], statuses)
         tiers = [([m.name, tier.value], TierView(m, tier)) for m in self._models for tier in Tier]
         yield from _families(series.OF_TIERS, ["model", "tier"], tiers)
         misses = [([m.name, miss.value], (m, miss)) for m in self._models for miss in Miss]
         yield from _families(series.OF_MISSES, ["model", "cause"], misses)
         sources = [([m.name, s.value], (m, s)) for m in self._models for s in DraftSource]
         yield from _families(series.OF_DRAFT_SOURCES, ["model", "source"], sources)
+        rejections = [([m.name, r.value], (m, r)) for m in self._models for r in Rejection]
+        yield from _families(series.OF_REJECTIONS, ["model", "cause"], rejections)
         yield from self._histograms()
         yield from self._requests()
-        keys = [([name, model], totals) for name, model, totals in self._usage]
+        keys = [([name, model], totals) for name, model, totals in self._snapshot.usage]
         yield from _families(series.OF_KEYS, ["key", "model"], keys)
+        yield from _families(series.OF_RELOADS, [], [([], self._snapshot.reload_failed)])
         # Dashboards made for llama-server expect these without labels.
         yield from _families(series.LLAMA_SERVER, ["model"] if len(models) > 1 else [], models)
         yield from _families(series.VLLM, ["model_name"], models)
@@ -72,7 +90,7 @@ class _Snapshot(Collector):
             "slotpool_requests_total", "Requests that ended.", labels=["model", "route", "outcome"]
         )
         shown = {"", *(model.name for model in self._models)}
-        for labels, n in self._outcomes.items():
+        for labels, n in self._snapshot.outcomes.items():
             if labels[0] in shown:
                 requests.add_metric(labels, n)
         refusals = CounterMetricFamily(

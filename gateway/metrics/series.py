@@ -4,15 +4,17 @@ import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
+from gateway.generation.catalog import Served
 from gateway.metrics.usage import Totals
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
-from gateway.pool.stats import Durations, Miss
+from gateway.pool.stats import Durations, Miss, Rejection
 from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
 from protocol.results import Tier
 
 T = TypeVar("T")
+STATUSES = ("unloaded", "loading", "loaded", "sleeping")
 
 
 class Series(NamedTuple, Generic[T]):
@@ -155,11 +157,29 @@ OF_WORKERS: list[Series[WorkerView]] = [
         "Memory of its GPUs.",
         lambda v: v.worker.stats.device_total,
     ),
+    Series(
+        "slotpool_worker_encoded_tokens_total",
+        "Tokens of images and sounds that its projector made.",
+        lambda v: v.worker.stats.encoded_tokens,
+    ),
+    Series(
+        "slotpool_worker_encode_seconds_total",
+        "Time that they took.",
+        lambda v: v.worker.stats.encode_seconds,
+    ),
 ]
 
 OF_MODELS: list[Series[ModelPool]] = [
     Series(
         "slotpool_model_loads_total", "Times that it was loaded here.", lambda m: m.gate.n_loads
+    ),
+    Series(
+        "slotpool_model_load_seconds_total", "Time that they took.", lambda m: m.gate.load_seconds
+    ),
+    Series(
+        "slotpool_model_replicas",
+        "Its workers that take work.",
+        lambda m: sum(worker.state is State.READY for worker in m.workers),
     ),
     Series("slotpool_model_failed", "1 if its last load failed.", lambda m: bool(m.gate.failure)),
     Series(
@@ -195,6 +215,27 @@ OF_MODELS: list[Series[ModelPool]] = [
         "slotpool_draft_accepted_tokens_total",
         "Drafted tokens that were kept.",
         lambda m: m.stats.accepted_tokens,
+    ),
+    Series(
+        "slotpool_media_files_total", "Images and sounds in prompts.", lambda m: m.stats.media_files
+    ),
+    Series("slotpool_media_bytes_total", "Their bytes.", lambda m: m.stats.media_bytes),
+    Series("slotpool_media_tokens_total", "Their tokens.", lambda m: m.stats.media_tokens),
+]
+
+OF_STATUSES: list[Series[tuple[Served, str]]] = [
+    Series(
+        "slotpool_model_status",
+        "1 for the status that it has.",
+        lambda pair: pair[0].status == pair[1],
+    ),
+]
+
+OF_REJECTIONS: list[Series[tuple[ModelPool, Rejection]]] = [
+    Series(
+        "slotpool_media_rejections_total",
+        "Images and sounds that were refused.",
+        lambda pair: pair[0].stats.media_rejections[pair[1]],
     ),
 ]
 
@@ -266,7 +307,16 @@ OF_KEYS: list[Series[Totals]] = [
     ),
 ]
 
+OF_RELOADS: list[Series[bool]] = [
+    Series("slotpool_reload_failed", "1 if the last reload found an error in the files.", float),
+]
+
 HISTOGRAMS: list[tuple[str, str, Callable[[ModelPool], Durations]]] = [
+    (
+        "slotpool_model_wait_seconds",
+        "How long a request waited for it to be loaded, if it had to.",
+        lambda m: m.gate.wait_time,
+    ),
     ("slotpool_queue_seconds", "From admission to a slot.", lambda m: m.stats.queue_time),
     (
         "slotpool_time_to_first_token_seconds",

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gateway.pool.errors import Overloaded, PoolError, Unavailable
+from gateway.pool.stats import Durations
 from protocol.presence import Presence, Traffic
 
 # A request that comes before the first load is told so at once, as in llama-server.
 _OPEN = (Presence.STARTING, Presence.LATE, Presence.LOADED)
+_COMING = (Presence.STARTING, Presence.LATE, Presence.LOADING)
 
 
 @dataclass(eq=False, slots=True)
@@ -24,11 +26,13 @@ class Gate:
         self._name, self._clock = name, clock
         self.presence = Presence.STARTING  # for good, if only other hosts bring the model
         self.failure = ""  # of the last load, until one succeeds
-        self.n_loads = 0
+        self.n_loads, self.load_seconds = 0, 0.0
+        self.wait_time = Durations()  # of the requests that waited for a load
         self.on_change: Callable[[], object] = lambda: None
         self._inside: set[Visit] = set()
         self._waiting: dict[Visit, None] = {}  # oldest first
         self._used_at = self._changed_at = 0.0
+        self._coming_since = clock()
 
     @property
     def is_open(self) -> bool:
@@ -57,6 +61,7 @@ class Gate:
                 self.on_change()
 
     def change(self, presence: Presence, failure: str) -> None:
+        self._time_load(presence)
         here = (Presence.LOADED, Presence.DRAINING)
         if (presence in here) != (self.presence in here):
             self._changed_at = self._clock()
@@ -85,6 +90,15 @@ class Gate:
     def expire(self, timeout: float) -> int:
         error = Unavailable(f"{self._name} did not load within the queue's limit of {timeout:g} s")
         return self.turn_away(error, self._clock() - timeout)
+
+    def _time_load(self, presence: Presence) -> None:
+        now = self._clock()
+        if self.presence not in _COMING:
+            self._coming_since = now
+        if presence is Presence.LOADED:
+            self.load_seconds += now - self._coming_since
+            for visit in self._waiting:
+                self.wait_time.observe(now - visit.since)
 
     def _settle(self) -> None:
         if self.presence is Presence.FAILED:

@@ -125,6 +125,8 @@ class Pool:
                     message.device_free,
                     message.device_total,
                 )
+                worker.stats.encoded_tokens += message.n_encoded
+                worker.stats.encode_seconds += message.encode_seconds
 
     async def keep_time(self) -> None:
         pressure = Pressure(time.monotonic(), time.thread_time())

@@ -19,6 +19,13 @@ class Miss(StrEnum):
     DISABLED = "disabled"  # by the request
 
 
+class Rejection(StrEnum):
+    """Why an image or a sound was refused."""
+
+    SOURCE = "source"  # its bytes could not be had, or were too many
+    CONTENT = "content"
+
+
 class Durations:
     """A histogram of seconds. The last bucket has no upper bound."""
 
@@ -48,6 +55,8 @@ class WorkerStats:
     free_cells: int = 0
     device_free: int = 0
     device_total: int = 0
+    encoded_tokens: int = 0
+    encode_seconds: float = 0.0
 
 
 @dataclass(slots=True)
@@ -63,6 +72,10 @@ class ModelStats:
     accepted_tokens: int = 0
     drafted_by_source: Counter[str] = field(default_factory=Counter)
     accepted_by_source: Counter[str] = field(default_factory=Counter)
+    media_files: int = 0
+    media_bytes: int = 0
+    media_tokens: int = 0
+    media_rejections: Counter[Rejection] = field(default_factory=Counter)
     failovers: int = 0
     preemptions: int = 0
     handovers: int = 0

@@ -57,6 +57,7 @@ class Service(Front["Call"]):
         self.usage = UsageTable()
         self.router: Orders | None = None
         self.autoloads = True
+        self.reload_error = ""  # of the last reload
         self.downloads: dict[str, str] = {}  # the statuses of those that are not finished
         self.listeners: dict[object, deque[dict[str, Any]]] = {}  # to /models/sse
 

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
-from gateway.metrics.exposition import scrape
+from gateway.metrics.exposition import Snapshot, scrape
 from gateway.routes.call import Call
 
 
@@ -55,8 +55,8 @@ async def workers(call: Call) -> web.Response:
 async def metrics(call: Call) -> web.Response:
     """Prometheus metrics."""
     service = call.service
-    models = [model.pool for model in service.catalog.allowed(call.caller)]
-    body = scrape(models, service.outcomes, service.usage.seen_by(call.caller))
+    models, usage = service.catalog.allowed(call.caller), service.usage.seen_by(call.caller)
+    body = scrape(Snapshot(models, service.outcomes, usage, bool(service.reload_error)))
     headers = {
         "Content-Type": CONTENT_TYPE_PLAIN_0_0_4,
         "Process-Start-Time-Unix": str(call.service.started),

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from urllib.parse import urlencode
 
 import pytest
@@ -89,11 +90,22 @@ def test_computed_and_cached_tokens_sum_to_the_prompts(prometheus, replies):
 
 def test_every_dashboard_query_finds_series_of_metrics_that_exist(prometheus):
     for panel in DASHBOARD["panels"]:
-        for target in panel["targets"]:
+        for target in panel.get("targets", ()):
             query = re.sub(r"\$(instance|model)", ".*", target["expr"])
             query = query.replace("$__rate_interval", "1m")
             assert prometheus.values(query), panel["title"]
             assert not prometheus.unknown_metrics(query)
+
+
+def test_no_panel_covers_another_or_has_its_id():
+    panels = DASHBOARD["panels"]
+    cells = [
+        (box["x"] + x, box["y"] + y)
+        for box in (panel["gridPos"] for panel in panels)
+        for x, y in product(range(box["w"]), range(box["h"]))
+    ]
+    assert len(set(cells)) == len(cells)
+    assert len({panel["id"] for panel in panels}) == len(panels)
 
 
 def test_every_dashboard_variable_has_values(prometheus):

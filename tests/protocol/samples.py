@@ -137,6 +137,7 @@ GROWN = {
     ),
     "step-with-tiers": Step((Progress(1, 2, 3, 0.5, Tier.DISK, 4),), published=(5,)),
     "pulse-with-tiers": Pulse(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),)),
+    "pulse-with-encoding": Pulse(1, 2, (), 64, 0.5),
     "orders-to-erase": Orders((CacheErase(id=1, slot=2),)),
     "hello-with-projector": Hello(
         STATUS, "abc", replace(INFO, projector=ProjectorInfo("def", ("image",)))

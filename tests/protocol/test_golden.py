@@ -28,7 +28,7 @@ def test_fields_of_a_later_release_are_passed_over_and_required_ones_are_not():
     def frame(*values):
         return bytes([VERSION]) + msgpack.packb(values)
 
-    assert decode_to_gateway(frame(2, 5, 6, [], "new", [1])) == Pulse(5, 6)
+    assert decode_to_gateway(frame(2, 5, 6, [], 0, 0.0, "new", [1])) == Pulse(5, 6)
     with pytest.raises(BadFrame, match="results"):
         decode_to_gateway(frame(1))
 

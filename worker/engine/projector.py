@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +78,7 @@ class Projector:
             self._pointer = mtmd.mtmd_init_from_file(source.encode(), weights.pointer, params)
         if not self._pointer:
             raise native.explained(f"cannot load the projector {path}", errors)
+        self._n_encoded, self._seconds, self._reported = 0, 0.0, (0, 0.0)
         self._n_embd: int = llama_cpp.llama_model_n_embd_inp(weights.pointer)
         self._mrope: bool = mtmd.mtmd_decode_use_mrope(self._pointer)
         supports = {
@@ -114,7 +116,7 @@ class Projector:
 
     def encode(self, file: Preprocessed, parts: Sequence[int]) -> list[Encoded]:
         """The first of these parts, and as many of the next as go in one batch with it."""
-        batch, chunks = mtmd.mtmd_batch_init(self._pointer), []
+        batch, chunks, started = mtmd.mtmd_batch_init(self._pointer), [], time.monotonic()
         try:
             for part in parts:
                 if mtmd.mtmd_batch_add_chunk(batch, chunk := file.parts[part]):
@@ -129,9 +131,16 @@ class Projector:
                 failed = own.submit(mtmd.mtmd_batch_encode, batch).result()
             if failed:
                 raise OSError("the projector failed to encode a file; the worker's log says why")
+            self._n_encoded += sum(map(mtmd.mtmd_input_chunk_get_n_tokens, chunks))
+            self._seconds += time.monotonic() - started
             return [self._encoded(batch, chunk) for chunk in chunks]
         finally:
             mtmd.mtmd_batch_free(batch)
+
+    def report(self) -> tuple[int, float]:
+        """The cells encoded since the last report, and their seconds. Safe beside `encode`."""
+        before, self._reported = self._reported, (self._n_encoded, self._seconds)
+        return self._reported[0] - before[0], self._reported[1] - before[1]
 
     def _encoded(self, batch: native.Pointer, chunk: native.Pointer) -> Encoded:
         n = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
