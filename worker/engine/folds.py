@@ -68,6 +68,10 @@ class FoldedCache:
             self._keep(sequence, n)
         return done
 
+    def take_back(self, sequence: int, n: int) -> bool:
+        """A guess is text, so every fold stays."""
+        return self._cache.take_back(sequence, self.position_of(sequence, n))
+
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
         done = self._cache.rewind(sequence, self.position_of(sequence, n), partial_state)
         self._keep(sequence, n if done else 0)
@@ -84,6 +88,9 @@ class FoldedCache:
 
     def cut(self, sequence: int, start: int, n: int) -> bool:
         return False  # llama.cpp cannot shift M-RoPE's positions
+
+    def wait(self) -> None:
+        self._cache.wait()
 
     def size(self, sequence: int, *, partial: bool = False) -> int:
         extra = 0 if partial else len(self._trailer(sequence))
