@@ -11,7 +11,7 @@ from worker.drafting.index import SuffixIndex
 from worker.drafting.leads import Copier, Lead, leads_in
 from worker.drafting.source import DraftedStream, Source
 from worker.scheduling.prices import Prices
-from worker.scheduling.sequence import Draft, token_array
+from worker.scheduling.sequence import Draft, token_array, without_spans
 
 _LONG_SHOT = 0.2  # a match of one token is rarely right more often
 
@@ -70,7 +70,7 @@ class ReplyLookup(Lookup):
 
     def learn(self, replies: Several[PastReply]) -> None:
         for reply in replies:
-            tokens = token_array(reply.tokens)
+            tokens = without_spans(token_array(reply.tokens))
             if tokens and max(tokens) < self._n_vocab:  # or else it is of a model since replaced
                 self._index.add((reply.owner, reply.salt), tokens)
 

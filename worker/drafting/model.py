@@ -7,7 +7,7 @@ from worker.drafting.ahead import Run, RunAhead
 from worker.drafting.source import DraftedStream
 from worker.engine.interface import Decoder, Logits
 from worker.engine.plan import Chunk, Plan
-from worker.scheduling.sequence import token_array
+from worker.scheduling.sequence import token_array, without_spans
 
 
 class DraftModel(RunAhead):
@@ -27,15 +27,16 @@ class DraftModel(RunAhead):
         return stream.task.params.speculative_p_min
 
     def _first_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
-        """One batch a step towards each stream's context."""
+        """One batch a step towards each stream's context, of which it reads only the text."""
         chunks, room = {}, self._engine.capabilities.n_ubatch
         for run in runs:
             sequence = run.stream.sequence
             slot, context = sequence.slot, sequence.tokens
+            context = without_spans(context) if run.stream.task.media else context
             n = common_prefix(self._cached[slot].tobytes(), context[:-1].tobytes())
             n = self._keep(slot, n if self._salts[slot] == sequence.key.salt else 0)
             self._salts[slot], tokens = sequence.key.salt, context[n : n + room].tolist()
-            if tokens and 0 <= min(tokens) <= max(tokens) < self._n_vocab:
+            if tokens and max(tokens) < self._n_vocab:
                 chunks[run] = Chunk(slot, n, tokens, int(n + len(tokens) == len(context)))
                 room -= len(tokens)
         return self._decode(chunks)

@@ -41,7 +41,8 @@ class MtpHead(RunAhead):
         self._own_states: dict[Run, States] = {}  # after each draft's last pass
 
     def follow(self, plan: Plan, sequences: list[Sequence]) -> None:
-        if min(plan.chunks[0].tokens) < 0:
+        if plan.media:  # which are decoded alone
+            self._pass_over(sequences[0], plan.chunks[0].position)
             return
         states, row = self._head.model_states(plan.n_tokens), 0
         for sequence, chunk in zip(sequences, plan.chunks, strict=True):
@@ -69,6 +70,12 @@ class MtpHead(RunAhead):
             n_shared = common_prefix(last.tokens.tobytes(), sequence.tokens[:position].tobytes())
         track.n_cells = max(track.n_cells - max(track.end - n_shared, 0), 0)
         track.sequence, track.end, track.states = sequence, position, [blank]
+
+    def _pass_over(self, sequence: Sequence, position: int) -> None:
+        """Read the text before a span. Its last state has no token to go with."""
+        if (track := self._tracks[sequence.slot]).sequence is sequence:
+            del track.states[position - track.end :]
+            self._catch_up()
 
     def _catch_up(self) -> None:
         while reads := self._reads(self._tracks, n_ahead=0):

@@ -6,6 +6,8 @@ from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
 from protocol.drafts import DraftSource
 from protocol.media import Span, whole_spans
 from protocol.model import NO_TOKEN
@@ -16,6 +18,11 @@ from worker.engine.plan import Encoded
 
 def token_array(packed: bytes = b"") -> "array[int]":
     return array("i", packed)
+
+
+def without_spans(tokens: "array[int]") -> "array[int]":
+    ids = np.array(tokens, np.int32)
+    return token_array(ids[ids >= 0].tobytes())
 
 
 class Phase(Enum):
