@@ -12,6 +12,7 @@ from gateway.settings import Presentation, ServerSettings
 from protocol.options import declared
 from protocol.params import Params
 from worker.launcher.listed import ListedModel
+from worker.models.modalities import declared_modalities
 from worker.settings.command import Command, read_command
 from worker.settings.config import tables_of
 from worker.settings.flags import Given, SettingsError, build, values_for
@@ -122,4 +123,5 @@ def _offer(given: Given, model: ListedModel | None) -> Offer:
         source=found.source,
         hidden=found.hidden,
         sidecars=found.sidecars,
+        modalities=declared_modalities(model.settings),
     )

@@ -48,6 +48,7 @@ class Offer:
     source: str = "remote"
     hidden: bool = False  # from the list, though it answers
     sidecars: tuple[str, ...] | None = None  # of a download
+    modalities: tuple[str, ...] = ()  # beside text, until it has been loaded and tells them itself
 
 
 class Served:

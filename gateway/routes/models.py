@@ -117,7 +117,7 @@ def _template(served: Served) -> tuple[str, dict[str, bool]]:
 
 
 def _modalities(model: Served) -> tuple[str, ...]:
-    return model.pool.info.modalities if model.pool.info else ()
+    return model.pool.info.modalities if model.pool.info else model.offer.modalities
 
 
 def _capabilities(model: Served) -> list[str | None]:

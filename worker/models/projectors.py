@@ -13,6 +13,7 @@ from worker.models.cache import build_once, cache_key, recall, remember
 from worker.models.container import read_part, read_parts
 from worker.models.convert.config import read_config
 from worker.models.errors import ModelError, reason
+from worker.models.modalities import modalities_in
 from worker.models.names import HUB_ADDRESS, RepoSpec, choose_projector, parse_spec
 from worker.models.source import Source, open_folder
 from worker.settings.model import ModelSettings
@@ -122,10 +123,10 @@ def _checked(path: Path) -> Path:
 
 
 def _fault_in(path: Path) -> str:
-    metadata = read_parts(path)[0].metadata
+    metadata = (part := read_parts(path)[0]).metadata
     if metadata.get("general.architecture") != "clip":
         return "is not a projector: those usually have mmproj in their names"
-    if not any(metadata.get(f"clip.has_{kind}_encoder") for kind in ("vision", "audio")):
+    if not modalities_in(part):
         return "reads neither images nor audio"
     kind = metadata.get("clip.projector_type") or metadata.get("clip.vision.projector_type")
     return f"is a {kind} projector, which is not supported" if kind in _PLACE_BOUND else ""
