@@ -25,16 +25,18 @@ class GenerationBody(TruncatedBody):
     preserved_tokens: list[str] = Field(default_factory=list)
     grammar_lazy: bool = False
     image_data: list[Any] = Field(default_factory=list)
+    multimodal_data: list[Any] | None = None
 
     def default_schema(self, served: Served) -> dict[str, Any] | None:
         """That of --json-schema, unless the request has a grammar of its own."""
         return None if self.grammar else served.offer.presentation.json_schema
 
-    @field_validator("image_data")
+    @field_validator("image_data", "multimodal_data")
     @classmethod
     def _no_images(cls, images: list[Any]) -> list[Any]:
         if images:
-            raise ValueError("it is not supported; send multimodal_data in the prompt")
+            form = '"prompt": {"prompt_string": TEXT, "multimodal_data": [BASE64]}'
+            raise ValueError(f"image input is not supported in this field; send {form}")
         return images
 
     @field_validator("n")

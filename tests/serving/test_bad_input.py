@@ -41,6 +41,7 @@ VALID = {
         ("logit_bias", [[1]], "each entry"),
         ("logit_bias", [[True, 1]], "each entry"),
         ("image_data", [{"data": ""}], "image input"),
+        ("multimodal_data", ["AAAA"], "prompt_string"),
         ("lora", [{"id": 0, "scale": 1}], "no adapter 0"),
         ("grammar_lazy", True, "not supported"),
         ("grammar", "root ::= missing", "missing"),

@@ -10,9 +10,11 @@ from worker.media.images import Pixels
 _FORMATS = {Modality.IMAGE: images.FORMATS, Modality.AUDIO: audio.FORMATS}
 _UNREAD = {  # by what stands among a file's first bytes
     b"ftyphei": "a HEIC image",
+    b"ftypmif1": "a HEIF image",
+    b"ftypjp2": "a JPEG 2000 image",
     b"ftypM4A": "M4A audio",
     b"ftyp": "an MP4 file, and video is not supported",
-    b"\x1a\x45\xdf\xa3": "a WebM file, and video is not supported",
+    b"\x1a\x45\xdf\xa3": "a WebM file: video is not supported, and nor is WebM audio",
     b"AVI LIST": "an AVI file, and video is not supported",
     b"%PDF": "a PDF",
     b"<svg": "an SVG drawing",
@@ -23,7 +25,7 @@ _UNREAD = {  # by what stands among a file's first bytes
 def read_file(data: bytes, modalities: Collection[str]) -> Pixels | Sound:
     """Raises ValueError, also for a kind that is not among the model's `modalities`."""
     if not (content := images.read_image(data) or audio.read_sound(data)):
-        kinds = (kind for sign, kind in _UNREAD.items() if sign in data[:200])
+        kinds = (kind for sign, kind in _UNREAD.items() if sign in data[:1000])
         formats = [name for kind, own in _FORMATS.items() if kind in modalities for name in own]
         raise ValueError(
             f"it is {next(kinds, 'no image or audio that can be read')}; "

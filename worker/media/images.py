@@ -5,13 +5,14 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "TGA")
 MOST_PIXELS = 2**26
 MOST_ASPECT = 200  # projectors scale the short side of a thinner image to nothing
 
 Image.MAX_IMAGE_PIXELS = None  # our own limit is lower, and its error gives the size
+PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # a colour profile, or an editor's notes, may pass its 1 MiB
 warnings.filterwarnings("ignore", module="PIL")  # of clients' damaged metadata
 
 

@@ -1,6 +1,8 @@
 """Images, audio, video and files."""
 
 import base64
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
@@ -9,6 +11,10 @@ from gateway.routes.history.part import HistoryPart
 _MEDIA = ("image", "audio", "video")
 _KINDS = {"computer_screenshot": "image", "input_video_reference": "video"} | {
     type: kind for kind in _MEDIA for type in (kind, f"{kind}_url", f"input_{kind}")
+}
+_SIGNS = {  # for a file whose media type says nothing
+    "image": re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", re.DOTALL),
+    "audio": re.compile(rb"RIFF....WAVE|ID3|fLaC|OggS", re.DOTALL),
 }
 FILE_TYPES = ("file", "input_file", "document", "container_upload", "text-plain", "resource")
 
@@ -38,23 +44,25 @@ def file_in(part: HistoryPart) -> str | Attachment:
     if source.startswith("data:"):
         media_type = source[len("data:") : 100]
     kind = next((kind for kind in _MEDIA if media_type.startswith(f"{kind}/")), "file")
-    text = _decoded(source) if kind == "file" and "/pdf" not in media_type else ""
-    if not text or "\0" in text or text.startswith("%PDF-"):
-        return Attachment(kind, part.field, source)
-    return text
+    data = _decoded(source) if kind == "file" and "/pdf" not in media_type else b""
+    with suppress(UnicodeDecodeError):
+        if (text := data.decode("utf-8-sig")) and "\0" not in text and not text.startswith("%PDF-"):
+            return text
+    kind = next((own for own, signs in _SIGNS.items() if signs.match(data)), kind)
+    return Attachment(kind, part.field, source)
 
 
 def _source(part: HistoryPart) -> str:
     return part.text("url", "file_data", "file_url", "data", "base64", "blob")
 
 
-def _decoded(source: str) -> str:
+def _decoded(source: str) -> bytes:
     header, _, data = (
         source.partition(",") if source.startswith("data:") else (";base64", "", source)
     )
     try:
         if header.endswith(";base64"):
-            return base64.b64decode("".join(data.split()), validate=True).decode("utf-8-sig")
-        return unquote_to_bytes(data).decode("utf-8-sig")
+            return base64.b64decode("".join(data.split()), validate=True)
+        return unquote_to_bytes(data)
     except ValueError:
-        return ""
+        return b""

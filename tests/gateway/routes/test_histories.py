@@ -144,6 +144,8 @@ def test_a_reasoning_item_gives_its_content_or_else_its_summary():
         ({"type": "input_file", "file_data": "data:text/plain,a%20b"}, ["a b"]),
         ({"type": "input_file", "file_id": "file-1"}, [NOTE("file")]),
         ({"type": "input_file", "file_data": PNG}, [NOTE("image")]),
+        ({"type": "input_file", "file_data": "iVBORw0KGgo="}, [NOTE("image")]),
+        ({"type": "input_file", "file_data": "data:;base64,ZkxhQwAA"}, [NOTE("audio")]),
         ({"type": "resource", "resource": {"uri": "file:///a", "text": "D"}}, ["file:///a", "D"]),
         ({"type": "compaction", "content": "So far."}, ["So far."]),
         ({"type": "next_years", "text": "D"}, ["D"]),

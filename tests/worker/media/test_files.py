@@ -43,7 +43,9 @@ def png(width, height, depth=8, colour=2, rows=b""):
 
 FLAGS = {
     **{format: saved(flag(), format) for format in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")},
-    "AVIF": saved(flag(), "AVIF"),
+    **{format: saved(flag(), format) for format in ("AVIF", "PPM", "TGA")},
+    "two views": saved(flag(), "MPO", save_all=True, append_images=[Image.new("RGB", (64, 32))]),
+    "large profile": saved(flag(), icc_profile=bytes(2**21)),
     "progressive": saved(flag(), "JPEG", progressive=True),
     "CMYK": saved(flag().convert("CMYK"), "JPEG"),
     "palette": saved(flag().convert("P")),
@@ -108,7 +110,7 @@ def test_a_stereo_sound_becomes_mono_with_its_pitch(format):
 @pytest.mark.parametrize(
     ("data", "modalities", "words"),
     [
-        (b"hello", ("image",), "no image or audio that can be read; send one of JPEG.*PPM$"),
+        (b"hello", ("image",), "no image or audio that can be read; send one of JPEG.*TGA$"),
         (picture(0)[:-900], BOTH, "the image is damaged"),
         (b"\0\0\0\x18ftypmp42" + bytes(99), BOTH, "video is not supported"),
         (b"\0\0\0\x18ftypheic" + bytes(99), BOTH, "a HEIC image; send"),
