@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.checkpoints import EMBEDDER, RERANKER
-from tests.server import Server, user
+from tests.server import Server, eventually, user
 from tests.tiny import N_EMBD, tiny_model
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference" / "checkpoints.json").read_text())
@@ -30,7 +30,8 @@ def several(tmp_path_factory, tiny_path):
     config.write_text(
         "".join(f"[[models]]\n{table}\n" for table in tables), "utf-8-sig", newline="\r\n"
     )
-    with Server("--config", config) as server:
+    with Server("--config", config) as server:  # a model that is first downloaded joins late
+        eventually(lambda: {*server.get("/health").ok["models"].values()} == {"ready"}, 600)
         yield server
 
 
@@ -246,7 +247,7 @@ def test_requests_route_by_model_and_each_model_has_its_own_flags(several):
     assert several.get("/health").ok["models"] == dict.fromkeys(
         ["chat", "embedder", "reranker", "per-token"], "ready"
     )
-    assert [worker["id"] for worker in several.workers] == [0, 1, 2, 3]
+    assert sorted(worker["id"] for worker in several.workers) == [0, 1, 2, 3]
 
 
 def test_reranked_tokens_count_in_usage(several):

@@ -40,11 +40,12 @@ Persona: {{ persona }}
 
 _FIRST_CONTROL = 256 + len(MERGES)
 _ENDS = range(_FIRST_CONTROL, _FIRST_CONTROL + len(CONTROL + FILL_IN))  # most end a reply
-# With these, a constrained reply has no needless whitespace, and ends as soon as it may.
+# With these, a constrained reply has no needless whitespace, names the city before the days, and
+# ends as soon as it may.
 TERSE = {
     "temperature": 0,
     "logit_bias": {_FIRST_CONTROL + CONTROL.index("<|im_end|>"): 100}
-    | dict.fromkeys(b" \t\r\n", -100),
+    | dict.fromkeys(b" \t\r\nd", -100),
 }
 RELUCTANT = TERSE | {"logit_bias": TERSE["logit_bias"] | dict.fromkeys(_ENDS, -200)}  # to end
 
