@@ -1,21 +1,19 @@
-"""What speculation gains for an agent, and what it costs where there is nothing to copy.
+"""What speculation gains for an agent, and what it costs where there is nothing to copy."""
 
-The simulated GPU makes no text. So for it the real model runs on the CPU, its drafts are chosen by
-the simulated costs, and each step that it takes is counted at the simulated device's time.
-"""
-
-import os
 import tempfile
 import urllib.request
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
 
+import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench import agent
-from bench.client import CHAT, COMPLETION, Client, Json, Reply, total
+from bench.client import COMPLETION, Client, Json, Reply, total
+from bench.patches import with_costs, with_replies
+from bench.processes import Running, serving
 from bench.prompts import DRAFTS, varied, words
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape, Workload, served, warmed
@@ -23,12 +21,10 @@ from bench.row import Contender, Row, Sample
 from bench.rows import gpu_loads
 from bench.rows.gpu_loads import RATE
 from bench.rows.simulated import GPU, contender
-from protocol.costs import Costs
 
 TOKENS, STEPS, DRAFTED = Metric("tokens"), Metric("steps"), Metric("drafted")
-SIMULATED_COSTS = Costs(
-    tuple((n, (GPU.step_us + n * GPU.token_us) / 1e6) for n in (1, 512)), reshape=1e-3
-)
+_BATCHES = [(n, (GPU.step_us + n * GPU.token_us) / 1e6) for n in (1, 512)]
+_SPECIAL = 300  # ids below this may end a reply of the simulated model
 _PLAIN, _OFF = f"{OURS} without drafts", "--spec-type none"
 _NGRAMS, _TUNED = f"{PEER} n-gram", f"{PEER} tuned"
 _PEER_MODES = {
@@ -38,7 +34,7 @@ _PEER_MODES = {
         for n, m in ((2, 15), (4, 7))
     ],
 }
-_LITTLE_LOSS = 0.98
+_GAIN, _LITTLE_LOSS = 2.2, 0.98
 _SHAPE = Shape(n_slots=4, n_ctx=8192)
 _ESSAYS = (
     "Tell a story about a lighthouse keeper.",
@@ -46,46 +42,56 @@ _ESSAYS = (
     "Write a letter to a friend about a trip to Spain.",
 )
 
-Script = Callable[[Client, Random], Awaitable[list[Reply]]]
+Script = Callable[[Client, Random], Coroutine[None, None, list[Reply]]]
+
+
+async def agent_script(rig: Rig, client: Client, _rng: Random) -> list[Reply]:
+    replies, fields = [], {"temperature": 0, "n_predict": 160, "stop": agent.STOPS}
+    for session in rig.size(agent.SESSIONS, (agent.SESSIONS[0][:1],)):
+        transcript = agent.SYSTEM
+        for turn in agent.turns(session):
+            body = fields | {"prompt": transcript + turn, "stream": True}
+            replies.append(await client.post(COMPLETION, body))
+            transcript += turn + replies[-1].text
+    return replies
+
+
+async def prose_script(rig: Rig, client: Client, rng: Random) -> list[Reply]:
+    replies, fields = [], {"n_predict": rig.size(128, 8), "stream": True}
+    for essay in _ESSAYS:
+        chat = {"messages": [{"role": "user", "content": essay}]}
+        [(_, templated)] = (await client.post("/apply-template", chat)).events
+        body = fields | templated | {"seed": rng.getrandbits(31)}
+        replies.append(await client.post(COMPLETION, body))
+    return replies
 
 
 def agent_row(rig: Rig, *, simulated: bool = False) -> Row:
-    async def script(client: Client, _rng: Random) -> list[Reply]:
-        replies, fields = [], {"temperature": 0, "n_predict": 160, "stop": agent.STOPS}
-        for session in rig.size(agent.SESSIONS, (agent.SESSIONS[0][:1],)):
-            transcript = agent.SYSTEM
-            for turn in agent.turns(session):
-                body = fields | {"prompt": transcript + turn, "stream": True}
-                replies.append(await client.post(COMPLETION, body))
-                transcript += turn + replies[-1].text
-        return replies
-
-    workload = warmed(partial(_generating, script, simulated), _SHAPE)
-    contenders = _ours(rig, _SHAPE, workload, simulated)
+    """If simulated, the real model runs on the CPU, and each step counts at the device's time."""
+    workload = warmed(partial(_generating, partial(agent_script, rig), simulated), _SHAPE)
+    contenders = _ours(rig, _SHAPE, workload, with_costs(_BATCHES) if simulated else {})
     for family, modes in _PEER_MODES.items():
         for mode in modes:
             flags = *_SHAPE.flags, "--metrics", "--spec-type", *mode.split()
             variant = " ".join(word for word in mode.split() if not word.startswith("--"))
             commands = rig.peer_commands(rig.model, 1, *flags)
             contenders.append(served(family, f"({variant})", commands, workload))
-    targets = [Target(RATE, 2.2, _PLAIN), Target(RATE, 1.3, _NGRAMS), Target(RATE, None, _TUNED)]
+    targets = [Target(RATE, _GAIN, _PLAIN), Target(RATE, 1.3, _NGRAMS), Target(RATE, None, _TUNED)]
     return Row(f"{'simulated GPU: ' * simulated}an agent's calls and edits", contenders, targets)
 
 
-def prose_row(rig: Rig, *, simulated: bool = False) -> Row:
-    async def script(client: Client, rng: Random) -> list[Reply]:
-        fields: Json = {"max_tokens": rig.size(128, 8), "stream": True, "seed": rng.getrandbits(31)}
-        return [
-            await client.post(CHAT, fields | {"messages": [{"role": "user", "content": essay}]})
-            for essay in _ESSAYS
-        ]
+def prose_row(rig: Rig) -> Row:
+    workload = warmed(partial(_generating, partial(prose_script, rig), False), _SHAPE)
+    contenders = _ours(rig, _SHAPE, workload, {})
+    return Row("fresh prose", contenders, [Target(RATE, _LITTLE_LOSS, _PLAIN)])
 
-    workload = warmed(partial(_generating, script, simulated), _SHAPE)
-    contenders, targets = (
-        _ours(rig, _SHAPE, workload, simulated),
-        [Target(RATE, _LITTLE_LOSS, _PLAIN)],
-    )
-    return Row(f"{'simulated GPU: ' * simulated}fresh prose", contenders, targets)
+
+def replayed_agent_row(rig: Rig) -> Row:
+    return _replayed(rig, partial(agent_script, rig), "an agent's calls and edits", None)
+
+
+def replayed_prose_row(rig: Rig) -> Row:
+    return _replayed(rig, partial(prose_script, rig), "fresh prose", _LITTLE_LOSS)
 
 
 def many_row(rig: Rig) -> Row:
@@ -95,7 +101,7 @@ def many_row(rig: Rig) -> Row:
         return {RATE: total(replies, "predicted_n") / seconds, DRAFTED: total(replies, "draft_n")}
 
     shape = Shape(64, 8192)
-    contenders = _ours(rig, shape, warmed(workload, shape), simulated=False)
+    contenders = _ours(rig, shape, warmed(workload, shape), {})
     return Row("64 streams", contenders, [Target(RATE, _LITTLE_LOSS, _PLAIN)])
 
 
@@ -109,10 +115,50 @@ def simulated_many_row(rig: Rig) -> Row:
     return Row(f"simulated GPU: {load.title}", contenders, [Target(RATE, _LITTLE_LOSS, _PLAIN)])
 
 
-def _ours(rig: Rig, shape: Shape, workload: Workload, simulated: bool) -> list[Contender]:
-    bench = Path(agent.__file__).parent
-    hooked = "env", f"PYTHONPATH={bench / 'hooks'}{os.pathsep}{bench.parent}"
-    command = *hooked * simulated, *rig.slotpool_command(rig.model, 1, *shape.flags)
+class _Recorder(Client):
+    """It keeps the tokens of each completion, as ids that are ordinary in the simulated model."""
+
+    def __init__(self, servers: Sequence[Running]) -> None:
+        super().__init__(servers)
+        self.prompts: list[list[int]] = []
+        self.replies: list[list[int]] = []
+
+    async def post(self, path: str, body: Json, key: str = "") -> Reply:
+        reply = await super().post(path, body, key)
+        if path == COMPLETION:
+            text = {"content": body["prompt"], "add_special": True}
+            self.prompts.append(_ordinary(await super().post("/tokenize", text)))
+            self.replies.append(_ordinary(reply))
+        return reply
+
+
+def _ordinary(reply: Reply) -> list[int]:
+    return [_SPECIAL + token for _, event in reply.events for token in event.get("tokens", ())]
+
+
+def _replayed(rig: Rig, script: Script, title: str, bound: float | None) -> Row:
+    """The real model's replies, said again on the simulated device, so that host time counts."""
+    with serving(rig.slotpool_command(rig.model, 1, *_SHAPE.flags, *_OFF.split())) as server:
+        uvloop.run(script(heard := _Recorder([server]), Random(0)))
+    folder = tempfile.TemporaryDirectory()
+    environment = with_replies(heard.replies, Path(folder.name, "replies.json"))
+    asks = [
+        gpu_loads.ask(Random(0), prompt, len(reply)) | {"seed": n}
+        for n, (prompt, reply) in enumerate(zip(heard.prompts, heard.replies, strict=True))
+    ]
+    contenders = [
+        contender(rig, folder, family, mode, _SHAPE.n_slots, lambda _: [asks], None, environment)
+        for family, mode in ((OURS, ""), (_PLAIN, _OFF))
+    ]
+    return Row(f"simulated GPU: {title}, replayed", contenders, [Target(RATE, bound, _PLAIN)])
+
+
+def _ours(rig: Rig, shape: Shape, workload: Workload, variables: dict[str, str]) -> list[Contender]:
+    command = (
+        "env",
+        *map("=".join, variables.items()),
+        *rig.slotpool_command(rig.model, 1, *shape.flags),
+    )
     return [
         served(OURS, "", [command], workload),
         served(_PLAIN, "", [(*command, *_OFF.split())], workload),

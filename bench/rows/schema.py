@@ -16,6 +16,7 @@ SECONDS = Metric("seconds a request", lower_is_better=True)
 TOKENS = Metric("tokens a request")
 RATE = Metric("tokens/s")
 _SHAPE = Shape(n_slots=4, n_ctx=4096)
+_NO_EARLIER_REPLIES = "--spec-type", "ngram-simple"  # the second would be drafted from the first
 _FLAG: Json = {"type": "boolean"}
 _NUMBER: Json = {"type": "integer", "minimum": 0, "maximum": 99}
 _FIELDS = {
@@ -47,7 +48,7 @@ def row(rig: Rig) -> Row:
 
     return Row(
         f"JSON with {len(_FIELDS)} long fixed keys and short values",
-        [rig.slotpool(_SHAPE, workload), *rig.peers(_SHAPE, workload)],
+        [rig.slotpool(_SHAPE, workload, *_NO_EARLIER_REPLIES), *rig.peers(_SHAPE, workload)],
         [Target(SECONDS, 2.5, PEER), Target(RATE, None, PEER)],
     )
 

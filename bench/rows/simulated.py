@@ -1,13 +1,14 @@
 """On a simulated GPU, which takes the same time for the same batch whoever sends it."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
 from bench.client import COMPLETION, Client, Json, total
 from bench.hollow_model import write_hollow_model
+from bench.prompts import DRAFTS
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape, served, warmed
 from bench.row import Contender, Row, Sample
@@ -62,6 +63,7 @@ def contender(
     n_slots: int,
     script: Script,
     uncounted: Json | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> Contender:
     model, counts = Path(folder.name, "thin8b.gguf"), Path(folder.name, "counts")
     if not model.exists():
@@ -85,11 +87,15 @@ def contender(
             STEPS: used.passes,
             UP: used.bytes_up / 1e6,
             DOWN: used.bytes_down / 1e6,
+            DRAFTS: total(replies, "draft_n_accepted"),
         }
 
     shape = Shape(n_slots, n_slots * _CELLS_A_SLOT)
     variables = replace(GPU, counts=counts).environment | {"CUDA_VISIBLE_DEVICES": "0"}
-    env = ["env", *(f"{name}={value}" for name, value in variables.items())]
+    env = [
+        "env",
+        *(f"{name}={value}" for name, value in (variables | {**(environment or {})}).items()),
+    ]
     program = rig.slotpool_command(model, 1, *mode.split())
     if family == PEER:
         program = (rig.peer, "-m", model, "-dev", "CUDA0", "-t", 1, *mode.split())

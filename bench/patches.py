@@ -1,0 +1,42 @@
+"""The simulated GPU makes no text, and a CPU has other costs. These lend a worker what it lacks."""
+
+import json
+import os
+from pathlib import Path
+from unittest.mock import patch
+
+from protocol.costs import Costs
+from worker.sampling.draws import Draw, Draws
+from worker.sampling.sampler import Scorer
+
+_BATCHES, _REPLIES = "BENCH_BATCHES", "BENCH_REPLIES"
+_HOOKED = {
+    "PYTHONPATH": f"{Path(__file__).with_name('hooks')}{os.pathsep}{Path(__file__).parents[1]}"
+}
+_RESHAPE = 1e-3
+
+
+def with_costs(batches: list[tuple[int, float]]) -> dict[str, str]:
+    """The environment of a CPU worker that chooses its drafts as a GPU with these costs would."""
+    return _HOOKED | {_BATCHES: json.dumps(batches)}
+
+
+def with_replies(replies: list[list[int]], file: Path) -> dict[str, str]:
+    """That of a worker which draws as usual, but answers the seed n with the n-th of these."""
+    file.write_text(json.dumps(replies))
+    return _HOOKED | {_REPLIES: str(file)}
+
+
+def patch_worker() -> None:
+    if batches := os.environ.get(_BATCHES):
+        costs = Costs(tuple(map(tuple, json.loads(batches))), reshape=_RESHAPE)
+        patch("worker.engine.engine.Engine.calibrate", return_value=costs).start()
+        patch("worker.engine.capabilities._CPU_ROWS", 1).start()
+    if file := os.environ.get(_REPLIES):
+        replies, take = dict(enumerate(json.loads(Path(file).read_text()))), Draws._take
+
+        def replaying(draws: Draws, draw: Draw, token: int, scorer: Scorer | None) -> bool:
+            reply = replies.get(draw.sampler.task.params.seed)
+            return take(draws, draw, reply[draw.sampler._place] if reply else token, scorer)
+
+        patch.object(Draws, "_take", replaying).start()
