@@ -27,25 +27,26 @@ from worker.settings.model import ModelSettings
 
 
 def _model(settings: ModelSettings) -> ModelFiles:
+    from worker.models.drafts import resolve_draft
     from worker.models.projectors import resolve_projector
     from worker.models.resolve import resolve
 
-    def find(path: str, repo: str, file: str = "") -> Path:
-        return resolve(
-            path=path, repo=repo, file=file, token=settings.hf_token, offline=settings.offline
-        )
-
     adapters = tuple(read_header(Path(adapter.path)) for adapter in settings.all_adapters)
-    path = find(settings.model, settings.hf_repo, settings.hf_file)
+    path = resolve(
+        path=settings.model,
+        repo=settings.hf_repo,
+        file=settings.hf_file,
+        token=settings.hf_token,
+        offline=settings.offline,
+    )
     _check_purpose(settings, path, header := read_header(path))
     files = ModelFiles(str(path), header, adapters=adapters)
     if projector := resolve_projector(settings, path):
         files = replace(
             files, projector_path=str(projector), projector_header=read_header(projector)
         )
-    if not (settings.draft_model or settings.draft_hf_repo):
+    if not (draft := resolve_draft(settings, path)):
         return files
-    draft = find(settings.draft_model, settings.draft_hf_repo)
     return replace(files, draft_path=str(draft), draft_header=read_header(draft))
 
 

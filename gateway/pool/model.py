@@ -185,6 +185,7 @@ class ModelPool:
     ) -> None:
         if self.info and self.info.vocabulary != info.vocabulary:
             self.abandon(Unavailable("the model was replaced while this request was waiting"))
+            self._replies.clear()
         self.info = self.info if info == self.info else info
         twins = (w.fingerprint for w in self.workers if w.info and not difference(w.info, info))
         worker.fingerprint = next(twins, "") or fingerprint_with_adapters(info)

@@ -11,6 +11,7 @@ import numpy as np
 from worker.drafting.leads import Lead, lead_at
 
 CAPACITY = 2**18  # tokens, at 60 bytes each
+_LEAST_ROOM = 128  # for a text, which comes with its scope however short it is
 _SUFFIXES = (2, 4, 12)  # tokens
 _EACH = 4  # places for a suffix
 _WORD = 2**64 - 1
@@ -39,17 +40,18 @@ class SuffixIndex:
     def add(self, scope: Hashable, tokens: "array[int]") -> None:
         tokens, capacity = tokens[-self._capacity :], self._capacity
         text, first = _Text(scope, tokens, self._end), self._end % capacity
-        n_before_wrap = min(len(tokens), capacity - first)
+        room = max(len(tokens), _LEAST_ROOM)
+        n_before_wrap = min(room, capacity - first)
         self._texts[first : first + n_before_wrap] = [text] * n_before_wrap
-        self._texts[: len(tokens) - n_before_wrap] = [text] * (len(tokens) - n_before_wrap)
-        self._end += len(tokens)
+        self._texts[: room - n_before_wrap] = [text] * (room - n_before_wrap)
+        self._end += room
         ids = np.array(tokens, np.int64).view(np.uint64)
         hashes = np.full(len(ids), hash(scope) & _WORD, np.uint64)  # of what precedes each token
         for n, factor in enumerate(self._factors[: len(ids)], 1):
             hashes[n:] += ids[:-n] * np.uint64(factor)
             if n in _SUFFIXES:
                 table, buckets = _SUFFIXES.index(n), (hashes[n:] >> np.uint64(32)) % capacity
-                positions = np.arange(text.start + n, self._end)
+                positions = np.arange(text.start + n, text.start + len(ids))
                 self._earlier[table, positions % capacity] = self._latest[table, buckets]
                 self._latest[table, buckets] = positions
 

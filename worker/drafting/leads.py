@@ -29,9 +29,11 @@ def lead_at(text: "array[int]", at: int, context: "array[int]") -> Lead:
     return Lead(text, at, n)
 
 
-def leads_in(text: "array[int]", context: "array[int]", shortest: int) -> Iterator[Lead]:
-    """By a scan, which costs far less for each token than attending to it does."""
-    packed, found = text.tobytes(), set[int]()
+def leads_in(
+    text: "array[int]", context: "array[int]", shortest: int, reach: int
+) -> Iterator[Lead]:
+    """By a scan of its first `reach` tokens, which costs far less than attending to them does."""
+    packed, found = memoryview(text)[:reach].tobytes(), set[int]()
     for n in _SUFFIXES:
         if n < shortest:
             continue
@@ -50,7 +52,7 @@ class Copier:
 
     def __init__(self, start: "array[int] | None" = None, position: int = 0) -> None:
         """`start` is a text that the context is expected to go on with, from that position."""
-        self._record = Record()
+        self._record, self._in_order = Record(), bool(start)
         self._followed = Lead(start, 0, _FIRM) if start else None
         self._position = position  # of the context, when that lead was taken
         self._lost: Lead | None = None  # where a firm one went wrong
@@ -61,7 +63,10 @@ class Copier:
     ) -> tuple[list[int], list[float]]:
         """Tokens, each with the chance that all up to it are right, while that is over `floor`."""
         self._record.begin(context)
-        known = (*found, *self._resumed(context))
+        known = [*self._resumed(context)]
+        # Lines that are alike must not outvote the next line of a text that comes in order.
+        if not (self._in_order and known and known[0].length > 2 * _FIRM):
+            known = [*found, *known]
         leads = [*{(id(lead.text), lead.at): lead for lead in known}.values()]
         self._followed, self._position = None, len(context)
         tokens: list[int] = []

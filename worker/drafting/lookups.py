@@ -14,6 +14,7 @@ from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Draft, token_array, without_spans
 
 _LONG_SHOT = 0.2  # a match of one token is rarely right more often
+_SKIPPED = 8192  # tokens of a prediction that are searched, beyond twice the reply so far
 
 
 class Lookup(Source):
@@ -50,15 +51,16 @@ class PredictionLookup(Lookup):
         return Copier(stream.prediction, count(stream.task.tokens))
 
     def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[Lead] | None:
-        text = stream.prediction
-        return leads_in(text, stream.sequence.tokens, shortest) if text else None
+        text, reach = stream.prediction, 2 * stream.drafted_at + _SKIPPED
+        return leads_in(text, stream.sequence.tokens, shortest, reach) if text else None
 
 
 class ContextLookup(Lookup):
     name = DraftSource.CONTEXT
 
     def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[Lead]:
-        return leads_in(stream.sequence.tokens, stream.sequence.tokens, shortest)
+        context = stream.sequence.tokens
+        return leads_in(context, context, shortest, len(context))
 
 
 class ReplyLookup(Lookup):

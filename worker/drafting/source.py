@@ -17,11 +17,16 @@ class DraftedStream:
     def __init__(self, task: Completion, sequence: Sequence) -> None:
         self.task, self.sequence = task, sequence
         self.prediction = token_array(task.prediction)
-        self.least = task.params.speculative_n_min
-        self.longest = 0  # of its next draft
+        self.least = self.longest = 0  # of its next draft
         self.drafted_at = -1  # how many tokens it had generated at its latest
         self.n_drafts = 0
         self.n_drafted, self.n_accepted = Counter[DraftSource](), Counter[DraftSource]()
+
+    def limit(self, most: int, room: int) -> None:
+        """`most` is what a step can check. A least length beyond that would mean no drafts."""
+        params = self.task.params
+        self.least = min(params.speculative_n_min, most)
+        self.longest = min(params.speculative_n_max, most, room - 1)
 
     def book(self, n_drafted: int, n_accepted: int) -> None:
         """A step has checked so much of its draft."""

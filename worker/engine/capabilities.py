@@ -10,6 +10,7 @@ from worker.settings.spec import ALWAYS_SEPARATE, Spec
 _SPARE_OUTPUTS = 64  # rows of logits beyond one a slot, for drafts and for scoring prompts
 _SEQUENCES_A_SLOT = 4
 _CPU_TILE, _CPU_ROWS = 64, 4  # of llama.cpp's fast attention, and of its matrix kernels
+_CPU_UNTILED = 6.0  # how much slower its flash attention is for a draft than for a prompt
 # With top-k on the device, every new graph calls into Python once for each output that a slot may
 # have. This bounds those calls, and so a draft's length where there are many slots.
 _SAMPLER_CALLS, _LEAST_OUTPUTS_EACH = 384, 4
@@ -70,6 +71,7 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
         window=window,
         asynchronous=bool(placement.devices) and not on_cpu,
         tile=1 if placement.devices else _CPU_TILE,
+        untiled=_CPU_UNTILED if reads_own_cells and not placement.devices else 1.0,
         row_group=1 if placement.devices else _CPU_ROWS,
         n_rollback=max(min(_rollback(spec, weights), n_ubatch - 2), 0) if keeps else 0,
     )

@@ -36,7 +36,8 @@ class Capabilities:
     window: int = 0  # of its sliding-window layers
     asynchronous: bool = False  # whether the host is free while a step runs
     tile: int = 1  # attention is quickest on a multiple of so many tokens
-    row_group: int = 1  # and matrices on a multiple of so many
+    untiled: float = 1.0  # and on fewer than one tile, takes so many times as long
+    row_group: int = 1  # matrices are quickest on a multiple of so many
     n_rollback: int = 0  # tokens that a recurrent state can give back, just after their step
 
     @property

@@ -75,6 +75,10 @@ def gguf_models(files: Sequence[str]) -> list[str]:
 
 
 def choose_projector(files: Sequence[str], model: str) -> str | None:
+    return choose_companion(files, model, "mmproj")
+
+
+def choose_companion(files: Sequence[str], model: str, word: str) -> str | None:
     """As in llama-server: from the model's folder or the nearest above, with the nearest bits."""
 
     def bits(file: str) -> int:
@@ -85,7 +89,7 @@ def choose_projector(files: Sequence[str], model: str) -> str | None:
     near = [
         (folders.index(PurePosixPath(file).parent), abs(bits(file) - bits(model)), place, file)
         for place, file in enumerate(files)
-        if file.endswith(".gguf") and "mmproj" in file and PurePosixPath(file).parent in folders
+        if file.endswith(".gguf") and word in file and PurePosixPath(file).parent in folders
     ]
     return min(near)[-1] if near else None
 

@@ -66,9 +66,9 @@ class Draws:
             for token in forced:
                 sampler.accept(token)
             draw.tokens += forced
-            return False
-        if draw.n_accepted == len(draw.draft) or draw.draft[draw.n_accepted] != token:
-            return False
-        draw.n_accepted += 1
-        draw.row += 1
+        for token in draw.tokens[draw.n_accepted :]:
+            if draw.n_accepted == len(draw.draft) or draw.draft[draw.n_accepted] != token:
+                return False
+            draw.n_accepted += 1
+            draw.row += 1
         return True

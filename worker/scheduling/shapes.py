@@ -42,5 +42,7 @@ class BatchShape(NamedTuple):
             return math.inf
         all_cells = can.unified and (ragged or not can.reads_own_cells)
         n_checks = self.n_tokens * self.n_cells if all_cells else self.n_own_checks
+        if (self.n_tokens if all_cells else self.width) < can.tile:
+            n_checks = max(n_checks, int(self.n_own_checks * can.untiled))
         n, group = self.n_tokens, can.row_group
         return costs.step(n + -n % group if n > group else n, n_checks)

@@ -74,6 +74,7 @@ def _best_width(
     most_padded *= all(s.may_guess for s in streams)
     plain = BatchShape().plus(1, n_cached - sum(s.n_computed for s in wide), n - len(wide))
     best, choice = n / BatchShape().plus(1, n_cached, n).seconds(costs, can), (1, False)
+    reshapes = 2 * costs.reshape  # to that width, and back
     widest = max(sum(_parts(s, WIDEST, can)) for s in wide)
     for width in [*(width for width in _WIDTHS if width < widest), widest]:
         gain, n_guesses, ragged = float(plain.n_tokens), 0, plain
@@ -91,6 +92,6 @@ def _best_width(
             fits = shape.n_tokens <= (
                 min(can.n_ubatch, n_free) if pads or n_guesses else can.n_ubatch
             )
-            if fits and (rate := gain / (shape.seconds(costs, can) + costs.reshape)) > best:
+            if fits and (rate := gain / (shape.seconds(costs, can) + reshapes)) > best:
                 best, choice = rate, (width, pads)
     return choice

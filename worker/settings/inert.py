@@ -2,7 +2,7 @@
 
 _SWITCHES = """
     --metrics --slots --props --jinja --no-jinja -cb --cont-batching -bs --backend-sampling
-    --warmup --no-warmup --perf --no-perf -e --escape --spec-default
+    --warmup --no-warmup --perf --no-perf -e --escape
     -no-ag --no-agent
     --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps

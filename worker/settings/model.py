@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
-from protocol.drafts import DraftSource
 from protocol.model import Adapter, Purpose
 from protocol.options import INT32_MAX, Option, comma_list
 from worker.settings import values
-from worker.settings.values import AUTO, MetadataValue
+from worker.settings.values import AUTO, MetadataValue, SpecType
 
 MAX_SLOTS = 256  # llama.cpp's most sequences in one context
 
@@ -300,7 +299,7 @@ class ModelSettings:
         ),
     ] = 8
     speculation: Annotated[
-        tuple[DraftSource, ...],
+        tuple[SpecType, ...],
         Option(
             "where drafts come from: ngram (the default), ngram-simple, draft-mtp, or none",
             "--spec-type",
@@ -308,7 +307,10 @@ class ModelSettings:
             parse=values.speculation,
             repeats=True,
         ),
-    ] = values.LOOKUPS
+    ] = ()
+    keeps_lookups: Annotated[bool, Option("ngram, beside the other kinds", "--spec-default")] = (
+        False
+    )
     n_rollback: Annotated[
         int,
         Option(

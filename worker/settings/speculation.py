@@ -1,11 +1,20 @@
 """From --spec-type and the files at hand to the draft sources that will run."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from protocol.drafts import DraftSource
 from worker.settings.model import ModelSettings
-from worker.settings.values import LOOKUPS
+from worker.settings.values import SpecType
+
+_LOOKUPS = {DraftSource.CONTEXT, DraftSource.REPLIES}
+_SOURCES = {
+    SpecType.NGRAM: _LOOKUPS,
+    SpecType.NGRAM_SIMPLE: {DraftSource.CONTEXT},
+    SpecType.DRAFT_SIMPLE: {DraftSource.MODEL},
+    SpecType.DRAFT_MTP: {DraftSource.MTP},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +32,16 @@ class SourceChoice(NamedTuple):
     warnings: list[str]
 
 
+def named_sources(settings: ModelSettings) -> set[DraftSource]:
+    """Kinds add up, and `none` takes back those before it."""
+    kinds = (SpecType.NGRAM,) * (settings.keeps_lookups or not settings.speculation)
+    standing = takewhile(_SOURCES.__contains__, reversed(kinds + settings.speculation))
+    return {source for kind in standing for source in _SOURCES[kind]}
+
+
 def choose_sources(settings: ModelSettings, files: DraftFiles) -> SourceChoice:
     """The lookups stand in for a source that cannot work."""
-    named, draft = {*settings.speculation}, settings.draft_model or settings.draft_hf_repo
+    named, draft = named_sources(settings), settings.draft_model or settings.draft_hf_repo
     if not (named and settings.generates):
         cause = "--spec-type is none" if settings.generates else "this model generates no text"
         return SourceChoice(frozenset(), [f"{draft} drafts nothing: {cause}"] if draft else [])
@@ -48,4 +64,4 @@ def choose_sources(settings: ModelSettings, files: DraftFiles) -> SourceChoice:
             "--spec-type draft-mtp has no head: the model's file has no nextn tensors;"
             " if the head is in a file of its own, give that with -md"
         )
-    return SourceChoice(frozenset({DraftSource.PREDICTION, *(sources or LOOKUPS)}), warnings)
+    return SourceChoice(frozenset({DraftSource.PREDICTION, *(sources or _LOOKUPS)}), warnings)

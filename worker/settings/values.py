@@ -2,8 +2,8 @@
 
 import math
 import re
+from enum import StrEnum
 
-from protocol.drafts import DraftSource
 from protocol.model import Adapter
 from protocol.options import comma_list
 
@@ -14,13 +14,22 @@ _METADATA_BYTES = 127  # llama.cpp's buffers for an overriding key and string
 
 MetadataValue = int | float | bool | str
 
-LOOKUPS = (DraftSource.CONTEXT, DraftSource.REPLIES)
-_SPEC_TYPES = {  # llama-server's, of which only ngram-mod and ngram-cache outlive a request
-    "none": (),
-    **dict.fromkeys(("ngram", "ngram-mod", "ngram-cache", "suffix"), LOOKUPS),
-    **dict.fromkeys(("ngram-simple", "ngram-map-k", "ngram-map-k4v"), (DraftSource.CONTEXT,)),
-    **dict.fromkeys(("draft-simple", "draft"), (DraftSource.MODEL,)),
-    **dict.fromkeys(("draft-mtp", "mtp"), (DraftSource.MTP,)),
+
+class SpecType(StrEnum):
+    NONE = "none"
+    NGRAM = "ngram"
+    NGRAM_SIMPLE = "ngram-simple"
+    DRAFT_SIMPLE = "draft-simple"
+    DRAFT_MTP = "draft-mtp"
+
+
+_SPEC_TYPES = {kind.value: kind for kind in SpecType} | {
+    # Of llama-server's n-gram kinds, only these two outlive a request.
+    **dict.fromkeys(("ngram-mod", "ngram-cache"), SpecType.NGRAM),
+    **dict.fromkeys(("ngram-map-k", "ngram-map-k4v"), SpecType.NGRAM_SIMPLE),
+    "suffix": SpecType.NGRAM,
+    "draft": SpecType.DRAFT_SIMPLE,
+    "mtp": SpecType.DRAFT_MTP,
 }
 
 
@@ -33,13 +42,12 @@ def layers(text: str) -> int:
     return max(int(text), ALL_LAYERS)
 
 
-def speculation(text: str) -> tuple[DraftSource, ...]:
-    sources: list[DraftSource] = []
-    for kind in comma_list(text.lower().replace("_", "-")) or ("ngram",):
-        if kind not in _SPEC_TYPES and not kind.startswith("ngram"):
-            raise ValueError(f"{kind} is not supported; choose from {', '.join(_SPEC_TYPES)}")
-        sources += _SPEC_TYPES.get(kind, LOOKUPS)
-    return tuple(sources)
+def speculation(text: str) -> tuple[SpecType, ...]:
+    names = comma_list(text.lower().replace("_", "-"))
+    for name in names:
+        if name not in _SPEC_TYPES and not name.startswith("ngram"):
+            raise ValueError(f"{name} is not supported; choose from {', '.join(_SPEC_TYPES)}")
+    return tuple(_SPEC_TYPES.get(name, SpecType.NGRAM) for name in names)
 
 
 def proportions(text: str) -> tuple[float, ...]:

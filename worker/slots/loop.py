@@ -117,11 +117,8 @@ class SlotLoop:
             # GBNF is judged beside later steps, by when only a plain cache can still go back.
             own.sequence.may_guess = can.rewinds or not own.sampler.judge
             if (drafts := own.drafts).drafted_at != own.n_generated:
-                longest = min(own.task.params.speculative_n_max, own.room - 1, most)
-                drafts.drafted_at, drafts.longest = (
-                    own.n_generated,
-                    longest * own.sequence.may_guess,
-                )
+                drafts.drafted_at = own.n_generated
+                drafts.limit(most * own.sequence.may_guess, own.room)
                 due.append(drafts)
         if due:
             self._drafter.draft(due, Prices.of(len(streams), self._costs))

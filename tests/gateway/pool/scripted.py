@@ -10,7 +10,7 @@ from protocol.messages import State, Status, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
 from protocol.results import Cancelled, Final, Partial, StopType
-from protocol.tasks import Cancel, Completion
+from protocol.tasks import Cancel, Completion, Learn
 from protocol.tokens import pack, unpack
 
 NOBODY = Party()
@@ -30,20 +30,23 @@ class ScriptedWorker:
     def __init__(self, pool):
         self.pool = pool
         self.member = pool.add_worker(Status("m", len(pool.workers), "host", "CPU", State.READY))
-        self.tasks, self.places, self.cancelled = {}, {}, set()
+        self.tasks, self.places, self.cancelled, self.learnt = {}, {}, set(), []
 
     def send(self, orders):
         for task in orders.tasks:
             if isinstance(task, Cancel):
                 self.cancelled |= {task.id} & self.tasks.keys()
                 continue
+            if isinstance(task, Learn):
+                self.learnt += task.replies
+                continue
             assert task.slot not in [other.slot for other in self.tasks.values()]
             assert task.resume.delivered == len(unpack(task.resume.tokens))
             self.tasks[task.id], self.places[task.id] = task, task.resume.delivered
         return True
 
-    def join(self, **info):
-        self.pool.join(self.member, self, model_info(**info))
+    def join(self, features=(), **info):
+        self.pool.join(self.member, self, model_info(**info), features)
 
     def die(self, expected=False):
         self.tasks, self.cancelled = {}, set()

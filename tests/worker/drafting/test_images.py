@@ -6,13 +6,14 @@ from itertools import product
 import pytest
 
 from protocol.costs import Costs
-from protocol.drafts import DraftSource, PastReply
+from protocol.drafts import PastReply
 from protocol.params import Params
 from protocol.results import Final
 from protocol.tasks import Learn
 from tests.projectors import KINDS, seeing_model
 from tests.worker.slots.test_media import LARGE, SMALL, WIDE, Rig, reply_in
 from worker.scheduling.sequence import Phase
+from worker.settings.values import SpecType
 
 FLAT = Costs(((1, 1.0), (512, 1.0)), copy_byte=1e-12)  # so every draft is checked
 PARAMS = Params(
@@ -48,7 +49,7 @@ def assert_drafted(bench, tasks, expected, source):
 
 @pytest.mark.parametrize(("kind", "gpu"), [*product(KINDS, [False]), ("hybrid m-rope", True)])
 def test_a_reply_is_drafted_from_an_earlier_one_that_differs_here_and_there(tmp_path, kind, gpu):
-    rig = Rig(tmp_path, kind, gpu=gpu, speculation=(DraftSource.REPLIES,))
+    rig = Rig(tmp_path, kind, gpu=gpu, speculation=(SpecType.NGRAM,))
     expected, bench, tasks = undrafted(rig), rig.bench(FLAT), tasks_of(rig)
     edited = [reply[:60] + bytes(4) + reply[64:120] + bytes(4) + reply[124:] for reply in expected]
     past = (PastReply("", "", t.tokens[-128:] + own) for t, own in zip(tasks, edited, strict=True))
@@ -58,7 +59,7 @@ def test_a_reply_is_drafted_from_an_earlier_one_that_differs_here_and_there(tmp_
 
 
 def test_what_follows_the_same_words_in_the_prompt_is_not_drafted_if_it_is_an_image(tmp_path):
-    rig = Rig(tmp_path, "m-rope", speculation=(DraftSource.CONTEXT,))
+    rig = Rig(tmp_path, "m-rope", speculation=(SpecType.NGRAM_SIMPLE,))
     forced = replace(PARAMS, ignore_eos=False, grammar='root ::= "ABCDEFGH"')
     task = rig.task("ABCD", SMALL, "ABCD", WIDE, "?", params=forced)
     results = rig.bench(FLAT).run(task, until=Final)
@@ -69,14 +70,14 @@ def test_what_follows_the_same_words_in_the_prompt_is_not_drafted_if_it_is_an_im
 def test_a_draft_model_reads_the_text_around_images(tmp_path, kind):
     (folder := tmp_path / "draft").mkdir()
     draft = str(seeing_model(folder, kind)[0])
-    rig = Rig(tmp_path, kind, draft_model=draft, speculation=(DraftSource.MODEL,))
+    rig = Rig(tmp_path, kind, draft_model=draft, speculation=(SpecType.DRAFT_SIMPLE,))
     expected = undrafted(rig)
     assert all(assert_drafted(rig.bench(FLAT), tasks_of(rig, AHEAD), expected, "model"))
 
 
 @pytest.mark.parametrize("gpu", [False, True], ids=["CPU", "simulated GPU"])
 def test_the_head_passes_over_images_while_it_reads_other_prompts(tmp_path, gpu):
-    rig = Rig(tmp_path, "hybrid m-rope", 4, gpu=gpu, speculation=(DraftSource.MTP,))
+    rig = Rig(tmp_path, "hybrid m-rope", 4, gpu=gpu, speculation=(SpecType.DRAFT_MTP,))
     expected, bench = undrafted(rig), rig.bench(FLAT)
     for _ in range(2):  # the second time, from the cache
         bench.orders.append(rig.task("Only text. " * 150, params=AHEAD, slot=3))

@@ -1,6 +1,7 @@
 """The sources that copy, played against a reply that is known beforehand."""
 
 from random import Random
+from weakref import WeakSet
 
 import pytest
 
@@ -26,7 +27,7 @@ def text(seed, n=200, n_vocab=50_000):
 def stream_of(prompt, **fields):
     task = Completion(tokens=pack(prompt), params=Params(), **fields)
     stream = DraftedStream(task, Sequence(1, 0, token_array(task.tokens)))
-    stream.longest = 16
+    stream.limit(16, 10**6)
     return stream
 
 
@@ -108,7 +109,7 @@ def test_what_is_forgotten_is_lost_to_a_running_stream_too(drafter):
 
 
 def test_the_index_keeps_the_latest_texts_and_never_mixes_scopes():
-    index, texts = SuffixIndex(capacity=1000), [token_array(pack(text(n, 70))) for n in range(50)]
+    index, texts = SuffixIndex(capacity=2000), [token_array(pack(text(n, 140))) for n in range(50)]
     for n, each in enumerate(texts):
         index.add(n % 2, each)
     found = [[*index.leads(n % 2, each[:40])] for n, each in enumerate(texts)]
@@ -120,10 +121,21 @@ def test_the_index_keeps_the_latest_texts_and_never_mixes_scopes():
     assert any(index.leads(0, token_array(pack(long[:-5]))))
 
 
+def test_the_index_holds_far_fewer_scopes_than_tokens_however_short_the_texts():
+    class Scope:
+        """It may be a kilobyte of salt."""
+
+    index, held = SuffixIndex(capacity=4096), WeakSet()
+    for n in range(1000):
+        held.add(scope := Scope())
+        index.add(scope, token_array(pack(text(n, 5))))
+    assert 0 < len(held) < 50
+
+
 def test_no_draft_holds_part_of_an_image_or_a_token_of_another_vocabulary(drafter):
     own = [*text(0, 20), -5, -6, *text(1, 20)]
     teach(drafter, own, [*text(2, 20), 50_000])
-    assert offer(drafter, stream_of(own[:17])).tokens == own[17:20]
+    assert offer(drafter, stream_of(own[:17])).tokens[:5] == own[17:20] + own[22:24]
     assert offer(drafter, stream_of(own + own[:20], salt="s")) is None
     assert offer(drafter, stream_of(text(2, 20))) is None
 
@@ -147,6 +159,12 @@ def test_after_an_edit_the_nearest_of_like_lines_is_taken(drafter):
         stream.sequence.tokens.append(token)
         draft = offer(drafter, stream)
     assert draft.tokens[:3] == lines[3][:3]
+
+
+def test_an_exact_prediction_is_followed_through_lines_that_are_alike(drafter):
+    own = [token for n in text(0, 20, n_vocab=3) for token in (*text(1, 40), n)]
+    stream, source = play(drafter, [9], own, prediction=pack(own)), DraftSource.PREDICTION
+    assert stream.n_accepted[source] == stream.n_drafted[source] > 0.9 * len(own)
 
 
 def test_a_wrong_prediction_is_hardly_drafted_from(drafter):

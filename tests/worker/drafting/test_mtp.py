@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from protocol.costs import Costs
-from protocol.drafts import DraftSource
 from protocol.params import Params
 from protocol.results import Final, Partial
 from protocol.tasks import Completion
@@ -16,6 +15,7 @@ from protocol.tokens import pack, unpack
 from tests.engines import Bench, engine_of, spec_of
 from tests.reference.mtp import N_DRAFTED, N_TOKENS, PROMPTS, headed_model
 from worker.drafting.source import DraftedStream
+from worker.settings.values import SpecType
 
 PEER = json.loads((Path(__file__).parents[2] / "reference/mtp.json").read_text())
 FLAT = Costs(((1, 1.0), (512, 1.0)))  # so every draft is checked
@@ -25,7 +25,7 @@ PARAMS = Params(
 
 
 def bench_of(path, **settings):
-    spec = spec_of(path, 4, 256, speculation=(DraftSource.MTP,), **settings)
+    spec = spec_of(path, 4, 256, speculation=(SpecType.DRAFT_MTP,), **settings)
     return Bench(engine_of(spec), spec, FLAT)
 
 
@@ -87,3 +87,10 @@ def test_it_goes_on_from_a_cached_prompt_that_it_has_not_seen(tmp_path, outcomes
         assert bench.kv.slots[slot].n_cached > 100
         assert tokens == PEER[longest]["tokens"]
         assert n_accepted > n_cold / 2
+
+
+def test_a_least_length_that_the_cache_cannot_take_back_is_lowered_to_what_it_can(tmp_path):
+    bench = bench_of(headed_model(tmp_path / "m.gguf"), n_rollback=3)
+    params = replace(PARAMS, speculative_n_min=5, speculative_n_max=16)
+    end = bench.run(replace(task(1), params=params), until=Final)[-1]
+    assert end.n_drafted == 3 * end.n_drafts > 0

@@ -71,6 +71,14 @@ def test_the_same_guess_is_drafted_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
     assert width(1, GPU_COSTS, GPU) > width(1, CPU_COSTS, CPU) > width(32, CPU_COSTS, CPU) == 1
 
 
+def test_a_cpu_drafts_less_where_its_slow_attention_takes_most_of_a_step():
+    def width(n_cached, untiled):
+        stream = sequence(0, n_cached, draft=draft(15, 0.9))
+        return steps([stream], 1, CPU_COSTS, replace(CPU, untiled=untiled))[0][0]
+
+    assert width(10, 6) == width(10, 1) >= width(2000, 1) > width(2000, 6)
+
+
 def test_drafts_beside_long_contexts_are_padded_to_one_width():
     streams = [sequence(0, 30_000, draft=draft(7, 0.99)), sequence(1, 30_000)]
     streams += [sequence(id, 30_000, draft=draft(7, 0.99)) for id in range(2, 8)]

@@ -1,8 +1,9 @@
 import pytest
 
+from tests.worker.settings.test_flags import read
 from worker.settings import values
 from worker.settings.model import ModelSettings
-from worker.settings.speculation import DraftFiles, choose_sources
+from worker.settings.speculation import DraftFiles, choose_sources, named_sources
 
 HEADED = DraftFiles(has_head=True)
 SMALL = DraftFiles(draft_is_model=True)
@@ -38,3 +39,18 @@ def test_the_sources_are_those_named_that_can_work(kinds, draft, files, sources,
 def test_a_kind_that_we_lack_is_refused_with_those_that_we_have():
     with pytest.raises(ValueError, match=r"draft-eagle3 is not supported; choose from .*draft-mtp"):
         values.speculation("ngram-mod,draft-eagle3")
+
+
+@pytest.mark.parametrize(
+    ("line", "sources"),
+    [
+        ("", "context replies"),
+        ("--spec-type draft-mtp --spec-type ngram-simple", "context mtp"),
+        ("--spec-type draft-mtp --spec-default", "context replies mtp"),
+        ("--spec-type ngram-mod --spec-type none", ""),
+        ("--spec-type none --spec-default", ""),
+        ("--spec-type ngram --spec-type none --spec-type draft-mtp", "mtp"),
+    ],
+)
+def test_kinds_add_up_and_none_takes_back_those_before_it(line, sources):
+    assert named_sources(read(ModelSettings, line)) == {*sources.split()}

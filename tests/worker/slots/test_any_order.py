@@ -13,13 +13,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from protocol.drafts import DraftSource
 from protocol.params import Params
 from protocol.results import Failure, Final, Partial, Preempted, Progress, PromptScores
 from protocol.tasks import Cancel, Completion, Resume, SlotErase
 from protocol.tokens import pack, unpack
 from tests.engines import CPU_COSTS, GPU_COSTS, Bench, engine_of, spec_of
 from tests.tiny import tiny_model
+from worker.settings.values import SpecType
 
 N_SLOTS = 3
 KINDS = {  # architecture, context, cells, settings, capabilities
@@ -30,7 +30,7 @@ KINDS = {  # architecture, context, cells, settings, capabilities
     "hybrid": ("lfm2", 256, 256, {}, {}),
     "hybrid, separate": ("lfm2", 256, None, {"unified": False}, {}),
     "delta net": ("qwen35", 256, 256, {"n_rollback": 3}, {}),
-    "delta net, with its head": ("qwen35", 256, 256, {"speculation": (DraftSource.MTP,)}, {}),
+    "delta net, with its head": ("qwen35", 256, 256, {"speculation": (SpecType.DRAFT_MTP,)}, {}),
     "recurrent": ("mamba", 256, None, {}, {}),
     "windowed": ("gemma2", 256, 256, {}, {}),
     "windowed, crowded": ("gemma2", 256, 256, {"n_ubatch": 256}, {}),

@@ -186,3 +186,14 @@ def test_streams_of_another_kind_ride_in_repeated_steps_and_are_as_they_are_alon
     together = tokens(*odd, *plain)
     assert max(repeats) > len(plain)
     assert together == [tokens(replace(own, id=own.id + 10))[0] for own in odd + plain]
+
+
+def test_a_draft_is_checked_on_through_the_tokens_that_a_schema_forces(bench):
+    guide = 'start: ("the fixed part" /[0-9]/){9}'
+    plain = bench.run(task(1, n_predict=90, guide=guide), until=Final)
+    tokens = b"".join(r.tokens for r in plain if isinstance(r, Partial))
+    again = replace(task(1, n_predict=90, guide=guide), id=2, prediction=tokens)
+    again = replace(again, params=replace(again.params, speculative_n_max=31))
+    *results, end = bench.run(again, until=Final)
+    assert b"".join(r.tokens for r in results if isinstance(r, Partial)) == tokens
+    assert end.n_accepted == end.n_drafted > 30

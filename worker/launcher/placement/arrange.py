@@ -199,10 +199,10 @@ class _Ledger:
         return demand.settings.margin(self._gpus.index(gpu))
 
     def _all_gpus(self, demand: Demand, group: Group) -> set[Gpu]:
-        drafts_on = draft_group(demand.settings, group, self._gpus)
+        drafts_on = draft_group(demand, group, self._gpus)
         return {*group, *drafts_on, *projector_group(demand, group, self._gpus)}
 
     def _fitter(self, demand: Demand, group: Group, rooms: Mapping[str, int]) -> Fitter:
-        drafts_on = draft_group(demand.settings, group, self._gpus)
+        drafts_on = draft_group(demand, group, self._gpus)
         encodes_on = projector_group(demand, group, self._gpus)
         return Fitter(demand, group, drafts_on, rooms, self._measure, encodes_on)

@@ -32,9 +32,10 @@ def chosen_gpus(settings: ModelSettings, gpus: Sequence[Gpu]) -> list[Gpu]:
     return chosen
 
 
-def draft_group(settings: ModelSettings, own: Group, gpus: Sequence[Gpu]) -> Group:
+def draft_group(demand: Demand, own: Group, gpus: Sequence[Gpu]) -> Group:
     """A small model is quickest on one GPU."""
-    drafts = settings.draft_model or settings.draft_hf_repo
+    settings = demand.settings
+    drafts = settings.draft_model or demand.files.draft_path
     if not drafts or _is_none(settings.draft_devices) or settings.draft_gpu_layers == 0:
         return ()
     return named("--device-draft", settings.draft_devices, gpus) or own[:1]
