@@ -2,27 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Coroutine, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gateway.configuration import Configuration
-from gateway.http.errors import ApiError, invalid
+from gateway.downloads import Downloads
+from gateway.http.errors import ApiError
 from gateway.pool.model import Admission
 from gateway.routes.call import Service
-from protocol.presence import Presence
-from worker.launcher.downloading import DownloadNews, DownloadOrder, download
-from worker.launcher.facts import LaunchError
+from worker.launcher.downloading import DownloadOrder
 from worker.launcher.launcher import Launcher
-from worker.models import downloads
-from worker.models.errors import ModelError
 from worker.settings.flags import SettingsError
 from worker.settings.router import ListedBy
 
 log = logging.getLogger("slotpool")
-
-_AT_REST = (Presence.UNLOADED, Presence.SLEEPING, Presence.FAILED)
 
 
 class Control:
@@ -32,7 +26,7 @@ class Control:
         self._arguments, self._service, self._launcher = arguments, service, launcher
         self._first = self._now = self._seen = first  # `_seen` is as the files last were
         self._tasks: set[asyncio.Task[None]] = set()
-        self._downloads: dict[str, asyncio.Task[None]] = {}
+        self._downloads = Downloads(service, self._list_downloads)
         self._present(first)
 
     @property
@@ -70,48 +64,17 @@ class Control:
         self._launcher.load(name)
 
     def unload(self, name: str) -> None:
-        if name in self._downloads:
-            self._downloads[name].cancel()
-        else:
+        if not self._downloads.stop(name):
             self._launcher.unload(name)
 
     async def download(self, repo: str, sidecars: Sequence[str]) -> None:
-        """Returns once the files are chosen."""
-        _check_folder_is_given()
-        if unknown := [kind for kind in sidecars if kind not in downloads.SIDECARS]:
-            kinds = ", ".join(downloads.SIDECARS)
-            raise invalid("sidecars", f"{unknown[0][:50]!r} is no kind; choose from {kinds}")
-        self._check_downloadable(repo)
-        news = download(DownloadOrder(repo, tuple(sidecars), self._now.hub_token))
-        try:
-            self._check_downloadable(name := (await anext(news)).name)
-        except LaunchError as error:
-            problem = f"{repo[:200]!r} resolves no file to download: {error}"
-            raise invalid("model", problem) from None
-        except ApiError:
-            await news.aclose()
-            raise
-        self._service.downloads[name] = "downloading"
-        self._downloads[name] = self._begin(self._follow(name, news))
+        await self._downloads.start(DownloadOrder(repo, tuple(sidecars), self._now.hub_token))
 
     async def delete(self, name: str, sidecar: str) -> None:
-        _check_folder_is_given()
-        offer = self._now.offers.get(name)
-        if offer and offer.source != ListedBy.CACHE:
-            raise invalid("model", f"{name} comes from {offer.source}; only downloads are deleted")
-        if sidecar and sidecar not in downloads.SIDECARS:
-            raise invalid("sidecar", f"choose from {', '.join(downloads.SIDECARS)}")
-        if running := self._downloads.get(name):
-            running.cancel()
-            await asyncio.wait([running])
-        self._service.downloads.pop(name, None)
-        try:
-            await asyncio.to_thread(downloads.delete, name, sidecar)
-        except ModelError as error:
-            raise ApiError(500, str(error)) from None
-        self._list_downloads()
+        await self._downloads.delete(name, sidecar)
 
     async def close(self) -> None:
+        await self._downloads.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -163,48 +126,6 @@ class Control:
         service.catalog.present(configuration.offers, configuration.fallback)
         return service.set_keys(settings, configuration.keys)
 
-    def _check_downloadable(self, name: str) -> None:
-        if name in self._downloads:
-            raise invalid("model", f"{name} is already downloading")
-        if offer := self._now.offers.get(name):
-            if offer.source != ListedBy.CACHE:
-                raise invalid("model", f"{name} comes from {offer.source}, and is no download")
-            if self._service.pool.models[name].gate.presence not in _AT_REST:
-                raise invalid("model", f"{name} is running, unload it first")
-
-    async def _follow(self, name: str, news: AsyncGenerator[DownloadNews, None]) -> None:
-        service = self._service
-        files: dict[str, dict[str, int]] = {}
-        try:
-            async with aclosing(news):
-                async for each in news:
-                    files = files | {each.file: {"done": each.done, "total": each.total}}
-                    service.notify(name, "download_progress", {"progress": files})
-        except LaunchError as error:
-            log.error("the download of %s failed: %s", name, error)
-            self._give_up(name, {"error": str(error)})
-        except asyncio.CancelledError:
-            self._give_up(name, {"stopped": True})
-            raise
-        else:
-            del self._downloads[name], service.downloads[name]
-            self._list_downloads()
-            service.notify(name, "download_finished")
-
-    def _give_up(self, name: str, why: dict[str, Any]) -> None:
-        del self._downloads[name]
-        self._service.downloads[name], repo = "incomplete", name.partition(":")[0]
-        if not any(other.partition(":")[0] == repo for other in self._downloads):
-            with suppress(ModelError):  # the hub's client never resumes from them
-                downloads.delete_unfinished(repo)
-        self._service.notify(name, "download_failed", why)
-
-    def _begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
-        return task
-
-
-def _check_folder_is_given() -> None:
-    if not downloads.is_given():
-        raise ApiError(400, "set LLAMA_CACHE to the folder in which models may be added or deleted")

@@ -1,0 +1,112 @@
+"""The downloads that a router's clients start, stop and delete."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from typing import Any
+
+from gateway.generation.catalog import Served
+from gateway.http.errors import ApiError, invalid
+from gateway.routes.call import Service
+from worker.launcher.downloading import DownloadNews, DownloadOrder, download
+from worker.launcher.facts import LaunchError
+from worker.models import downloads
+from worker.models.errors import ModelError
+from worker.settings.router import ListedBy
+
+log = logging.getLogger("slotpool")
+
+
+class Downloads:
+    def __init__(self, service: Service, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a model has been added to their folder, or taken from it."""
+        self._service, self._on_change = service, on_change
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    async def start(self, order: DownloadOrder) -> None:
+        """Returns once the files are chosen."""
+        _check_folder_is_given()
+        if unknown := [kind for kind in order.sidecars if kind not in downloads.SIDECARS]:
+            kinds = ", ".join(downloads.SIDECARS)
+            raise invalid("sidecars", f"{unknown[0][:50]!r} is no kind; choose from {kinds}")
+        self._check_downloadable(order.repo)
+        news = download(order)
+        try:
+            self._check_downloadable(name := (await anext(news)).name)
+        except LaunchError as error:
+            problem = f"{order.repo[:200]!r} resolves no file to download: {error}"
+            raise invalid("model", problem) from None
+        except ApiError:
+            await news.aclose()
+            raise
+        self._service.downloads[name] = "downloading"
+        self._running[name] = asyncio.create_task(self._follow(name, news))
+
+    def stop(self, name: str) -> bool:
+        """Returns whether it was running."""
+        return name in self._running and self._running[name].cancel()
+
+    async def delete(self, name: str, sidecar: str) -> None:
+        _check_folder_is_given()
+        if (model := self._listed(name)) and (source := model.offer.source) != ListedBy.CACHE:
+            raise invalid("model", f"{name} comes from {source}; only downloads are deleted")
+        if sidecar and sidecar not in downloads.SIDECARS:
+            raise invalid("sidecar", f"choose from {', '.join(downloads.SIDECARS)}")
+        if self.stop(name):
+            await asyncio.wait([self._running[name]])
+        self._service.downloads.pop(name, None)
+        try:
+            await asyncio.to_thread(downloads.delete, name, sidecar)
+        except ModelError as error:
+            raise ApiError(500, str(error)) from None
+        self._on_change()
+
+    async def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    def _listed(self, name: str) -> Served | None:
+        return next((model for model in self._service.catalog.models if model.name == name), None)
+
+    def _check_downloadable(self, name: str) -> None:
+        if name in self._running:
+            raise invalid("model", f"{name} is already downloading")
+        if model := self._listed(name):
+            if (source := model.offer.source) != ListedBy.CACHE:
+                raise invalid("model", f"{name} comes from {source}, and is no download")
+            if model.status in ("loading", "loaded"):
+                raise invalid("model", f"{name} is running, unload it first")
+
+    async def _follow(self, name: str, news: AsyncGenerator[DownloadNews, None]) -> None:
+        service = self._service
+        files: dict[str, dict[str, int]] = {}
+        try:
+            async with aclosing(news):
+                async for each in news:
+                    files = files | {each.file: {"done": each.done, "total": each.total}}
+                    service.notify(name, "download_progress", {"progress": files})
+        except LaunchError as error:
+            log.error("the download of %s failed: %s", name, error)
+            self._give_up(name, {"error": str(error)})
+        except asyncio.CancelledError:
+            self._give_up(name, {"stopped": True})
+            raise
+        else:
+            del self._running[name], service.downloads[name]
+            self._on_change()
+            service.notify(name, "download_finished")
+
+    def _give_up(self, name: str, why: dict[str, Any]) -> None:
+        del self._running[name]
+        self._service.downloads[name], repo = "incomplete", name.partition(":")[0]
+        if not any(other.partition(":")[0] == repo for other in self._running):
+            with suppress(ModelError):  # the hub's client never resumes from them
+                downloads.delete_unfinished(repo)
+        self._service.notify(name, "download_failed", why)
+
+
+def _check_folder_is_given() -> None:
+    if not downloads.is_given():
+        raise ApiError(400, "set LLAMA_CACHE to the folder in which models may be added or deleted")
