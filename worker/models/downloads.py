@@ -34,15 +34,6 @@ class Download:
         return name_of(self.repo, self.file)
 
     @property
-    def path(self) -> Path:
-        return self.snapshot / self.file
-
-    @property
-    def projector(self) -> Path | None:
-        file = choose_projector(self.files, self.file)
-        return self.snapshot / file if file else None
-
-    @property
     def sidecars(self) -> tuple[str, ...]:
         return tuple(kind for kind in SIDECARS if sidecar_of(self.files, self.file, kind))
 

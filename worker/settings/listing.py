@@ -14,7 +14,8 @@ from worker.settings.model import ModelSettings
 from worker.settings.preset_file import EVERY_MODEL, read_presets
 from worker.settings.router import ListedBy, Provenance, Residency, RouterSettings
 
-_ALIASES, _PROJECTOR = (ModelSettings, "aliases"), (ModelSettings, "projector")
+_ALIASES = ModelSettings, "aliases"
+_DRAFT, _DRAFT_REPO = (ModelSettings, "draft_model"), (ModelSettings, "draft_hf_repo")
 
 
 def is_router(command: Command, *, takes_workers: bool) -> bool:
@@ -31,6 +32,7 @@ def listed_models(command: Command) -> list[Given]:
     cached = downloads.listed() if downloads.is_given() or not command.models else []
     found = {each.name: _of_download(each) for each in cached}
     found |= dict(_in_folder(Path(settings.folder))) if settings.folder else {}
+    on_disk = dict(found)
     presets = (
         read_presets(settings.preset, command.flags, command.shared_only) if settings.preset else {}
     )
@@ -46,6 +48,9 @@ def listed_models(command: Command) -> list[Given]:
         name: command.shared | common | own | command.typed | _named(name, own)
         for name, own in found.items()
     }
+    for name, given in models.items():
+        if given.get(_DRAFT_REPO) and given.get(_DRAFT) == on_disk.get(name, {}).get(_DRAFT):
+            given.pop(_DRAFT, None)  # it would be read as a file of that repository
     models |= {build(ModelSettings, given).name: dict(given) for given in command.models}
     _check_names(models, {name: section.place for name, section in presets.items()})
     _link_downloads(models, cached)
@@ -66,13 +71,19 @@ def _named(name: str, own: Given) -> Given:
 
 
 def _of_download(download: Download) -> Given:
-    given = _of_files(download.path, download.projector, ListedBy.CACHE)
+    given = _of_files(download.snapshot, download.file, download.files, ListedBy.CACHE)
     return given | {(Provenance, "sidecars"): download.sidecars}
 
 
-def _of_files(model: Path, projector: Path | None, source: ListedBy) -> Given:
-    given: Given = {(ModelSettings, "model"): str(model), (Provenance, "source"): source}
-    return given | ({_PROJECTOR: str(projector)} if projector else {})
+def _of_files(folder: Path, model: str, beside: Sequence[str], source: ListedBy) -> Given:
+    """With the projector and the draft head, if they are among the files beside it."""
+    files = {
+        "model": model,
+        "projector": downloads.sidecar_of(beside, model, "mmproj"),
+        "draft_model": downloads.sidecar_of(beside, model, "mtp"),
+    }
+    given: Given = {(ModelSettings, key): str(folder / file) for key, file in files.items() if file}
+    return given | {(Provenance, "source"): source}
 
 
 def _in_folder(folder: Path) -> Iterator[tuple[str, Given]]:
@@ -83,17 +94,16 @@ def _in_folder(folder: Path) -> Iterator[tuple[str, Given]]:
         raise SettingsError(f"--models-dir {folder}: {error.strerror}") from None
     for file in gguf_models(names):
         name = re.sub(r"(-00001-of-\d{5})?\.gguf$", "", file)
-        yield name, _of_files(folder / file, None, ListedBy.FOLDER)
+        yield name, _of_files(folder, file, (), ListedBy.FOLDER)
     for name in names:
         try:
             files = _names_in(own := folder / name)
         except OSError:  # a file, or lost+found
             continue
-        projectors = (own / f for f in files if "mmproj" in f and f.endswith(".gguf"))
         if models := sorted(gguf_models(files), key=lambda file: "-00001-of-" not in file):
-            yield name, _of_files(own / models[0], next(projectors, None), ListedBy.FOLDER)
+            yield name, _of_files(own, models[0], files, ListedBy.FOLDER)
         elif any(file.endswith(".safetensors") for file in files):
-            yield name, _of_files(own, None, ListedBy.FOLDER)
+            yield name, _of_files(folder, name, (), ListedBy.FOLDER)
 
 
 def _names_in(folder: Path) -> list[str]:
