@@ -12,6 +12,7 @@ from gateway.settings import Presentation, ServerSettings
 from protocol.options import declared
 from protocol.params import Params
 from worker.launcher.listed import ListedModel
+from worker.launcher.resources import disk_sizes
 from worker.models.modalities import declared_modalities
 from worker.settings.command import Command, read_command
 from worker.settings.config import tables_of
@@ -24,7 +25,7 @@ from worker.settings.router import Provenance, Residency, RouterSettings
 OWNERS = (ServerSettings, RouterSettings, Residency, Presentation, Params)
 _READ_ONCE = (
     *("hosts", "port", "reuse_port", "api_prefix", "ssl_cert_file", "ssl_key_file"),
-    *("listen_workers", "key_file", "allowed_keys"),
+    *("client_timeout", "listen_workers", "key_file", "allowed_keys"),
 )
 
 
@@ -64,9 +65,13 @@ class Configuration:
             *_differing(ServerSettings, self.settings, edited.settings, _READ_ONCE),
             *_differing(LogSettings, self.logs, edited.logs),
         ]
-        sizes = [{model.settings.cache_ram for model in c.models} for c in (self, edited)]
-        resized = self.models and not sizes[1] <= sizes[0]
-        return flags + ["--cache-ram"] * bool(resized)
+        old, new = ([model.settings for model in each.models] for each in (self, edited))
+        if old and not {each.cache_ram for each in new} <= {each.cache_ram for each in old}:
+            flags.append("--cache-ram")
+        before, after = disk_sizes(old), disk_sizes(new)
+        if any(before.get(folder, size) != size for folder, size in after.items()):
+            flags.append("--cache-disk")
+        return flags
 
     def taking(self, edited: "Configuration") -> "Configuration":
         """The edited one, as far as it can apply. Raises SettingsError."""

@@ -74,6 +74,9 @@ class _Host:
     def abandon(self, model: str) -> None:
         return
 
+    def forget(self, model: str) -> None:
+        return
+
     def remove(self, model: str) -> None:
         return
 

@@ -30,7 +30,8 @@ async def keep_alive_until(done: asyncio.Event, http: web.Request, interval: flo
     """For a stream that cannot yet be opened."""
     while not done.is_set():
         try:
-            await asyncio.wait_for(done.wait(), max(interval, _SHORTEST_WAIT))
+            async with asyncio.timeout(max(interval, _SHORTEST_WAIT)):
+                await done.wait()
         except TimeoutError:
             if BEGUN not in http:
                 http[BEGUN] = web.StreamResponse(headers=_HEADERS)

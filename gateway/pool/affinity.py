@@ -15,10 +15,13 @@ _SHORTEST_WAIT = 0.1  # seconds; the pool's timer could not end a shorter one in
 
 class Affinity:
     def __init__(self, max_queue: int, queue_timeout: float) -> None:
-        self._max_queue, self._longest = max_queue, queue_timeout / 2
+        self.limit(max_queue, queue_timeout)
         self.token_seconds = 0.0
         self._waiting: Iterable[Request] = ()  # beside a free slot
         self._now = 0.0
+
+    def limit(self, max_queue: int, queue_timeout: float) -> None:
+        self._max_queue, self._longest = max_queue, queue_timeout / 2
 
     def observe(self, step: Step, n_running: int) -> None:
         if step.n_tokens >= 2 * n_running * step.n_steps + _PROMPT_TOKENS:

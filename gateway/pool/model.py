@@ -113,6 +113,13 @@ class ModelPool:
 
     def limit(self, admission: Admission) -> None:
         self._admission = admission
+        self._dispatcher.affinity.limit(admission.max_queue, admission.queue_timeout)
+
+    def forget(self) -> None:
+        """Paused replies still need what is known, and they bring the model back at once."""
+        if not (self.traffic.n_requests or any(worker.peer for worker in self.workers)):
+            self.info = None
+            self._replies.clear()
 
     def visit(self) -> AbstractContextManager[Visit]:
         """Keeps the model here, or brings it."""
@@ -377,7 +384,10 @@ class ModelPool:
         )
 
     def _will_resume(self, job: Job) -> bool:
-        """A job that has begun is first in line, and may wait for as long as a worker is up."""
+        """A job that has begun is first in line. It may wait for as long as a worker is up, or
+        its model is only waiting for its turn."""
+        if not (self.gate.is_open or self.gate.failure):
+            return bool(job.id)
         ready = (worker for worker in self.workers if worker.state is State.READY)
         return (
             bool(job.id)

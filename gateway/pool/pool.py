@@ -48,6 +48,7 @@ class Pool:
         """With no names, it serves whatever models the workers of other hosts bring."""
         self._ids, self._clock = count(first_id), clock
         self.on_change: Callable[[], object] = lambda: None  # of who waits at a gate
+        self.on_tell: Callable[[], object] = lambda: None  # of a model's presence
         self.models: dict[str, ModelPool] = {}
         self.configure(names, admission, drain_timeout)
         self.is_open = not self.models
@@ -64,12 +65,16 @@ class Pool:
 
     def tell(self, model: str, presence: Presence, failure: str) -> None:
         self.models[model].gate.change(presence, failure)
+        self.on_tell()
 
     def traffic(self, model: str) -> Traffic:
         return self.models[model].traffic
 
     def abandon(self, model: str) -> None:
         self.models[model].abandon(Unavailable(f"{model} was unloaded before this request ended"))
+
+    def forget(self, model: str) -> None:
+        self.models[model].forget()
 
     def remove(self, model: str) -> None:
         self.abandon(model)

@@ -1,7 +1,7 @@
 """One call of a route, and what all calls share."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -48,6 +48,13 @@ class Orders(Protocol):
     async def delete(self, name: str, sidecar: str) -> None: ...
 
 
+class Listener(Protocol):
+    def look(self) -> None:
+        """A model's status may have changed."""
+
+    def hear(self, notice: dict[str, Any]) -> None: ...
+
+
 class Service(Front["Call"]):
     def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
         super().__init__(settings)
@@ -59,11 +66,16 @@ class Service(Front["Call"]):
         self.autoloads = True
         self.reload_error = ""  # of the last reload
         self.downloads: dict[str, str] = {}  # the statuses of those that are not finished
-        self.listeners: dict[object, deque[dict[str, Any]]] = {}  # to /models/sse
+        self.listeners: set[Listener] = set()  # to /models/sse
+        pool.on_tell = self._look
 
     def notify(self, model: str, event: str, data: dict[str, Any] | None = None) -> None:
-        for listener in self.listeners.values():
-            listener.append({"model": model, "event": event} | ({"data": data} if data else {}))
+        for listener in self.listeners:
+            listener.hear({"model": model, "event": event} | ({"data": data} if data else {}))
+
+    def _look(self) -> None:
+        for listener in self.listeners:
+            listener.look()
 
     def begin(self, request: web.Request, id: str) -> "Call":
         return Call(request, self, id)
@@ -109,10 +121,12 @@ class Call(Exchange):
         await visit.settled.wait()
         if visit.error:
             raise visit.error
+        if purpose and served.purpose is not purpose:  # it was edited meanwhile
+            self.service.catalog.find(self.caller, served.name, purpose)
         return served
 
     async def known_model(self) -> Served:
-        """It is loaded only if it never was, as what it told then is kept."""
+        """It is loaded only if it never was with these settings, as what it told is kept."""
         served = self.find()
         return served if served.pool.info else await self.model()
 

@@ -66,10 +66,19 @@ def test_changed_settings_and_changed_files_get_new_workers(server, config):
     assert {*pids(server).values()}.isdisjoint(before.values())
 
 
-def test_a_model_whose_new_file_is_missing_serves_on(server, config):
+@pytest.mark.parametrize(
+    ("edited", "cause"),
+    [
+        (table("added").replace("added.gguf", "typo.gguf"), "typo.gguf does not exist"),
+        (table("added", "c = 2000000000", "np = 1", "rope-scale = 10000000"), "does not fit"),
+    ],
+    ids=["no file", "no room"],
+)
+def test_a_model_that_could_not_load_as_edited_serves_on(server, config, edited, cause):
     before = pids(server)
-    config.write_text(config.read_text().replace("added.gguf", "typo.gguf"))
-    eventually(reload(server, "typo.gguf does not exist"))
+    config.write_text(table("good") + edited)
+    eventually(reload(server, "the reload stopped: added"))
+    assert cause in server.log.splitlines()[-1]
     assert (pids(server), server.complete(model="added").status) == (before, 200)
 
 

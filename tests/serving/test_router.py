@@ -1,13 +1,16 @@
 """Models on demand, through the real processes."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
 from tests.dying.faults import FaultyServer, assert_whole
 from tests.dying.test_reload import reload
+from tests.projectors import MARKERS, image_part, picture, seeing_model
 from tests.server import Server, eventually, user
 from tests.tiny import tiny_model
 from tests.worker.models.standin import Hub
@@ -37,7 +40,10 @@ def home(tmp_path_factory):
     for folder in ("models/b", "cache", "hub/me/tiny"):
         (home / folder).mkdir(parents=True)
     whole = tiny_model(home / "models/a.gguf", n_ctx_train=1024).read_bytes()
-    tiny_model(home / "models/b/weights.gguf", n_ctx_train=1024, seed=1)
+    seeing_model(home / "models/b", "hybrid m-rope", seed=1, only="trunk")
+    tiny_model(
+        home / "models/b/mtp-b.gguf", seed=1, architecture="qwen35", markers=MARKERS, only="head"
+    )
     tiny_model(home / "hub/me/tiny/tiny-Q8_0.gguf", seed=2)
     (home / "models/half.gguf").write_bytes(whole[:-5000])
     (home / "presets.ini").write_text("[a]\nalias = first\n")
@@ -91,6 +97,26 @@ def test_a_conversation_is_warm_when_its_model_returns(router):
     assert list(pids(router)) == ["a"]
 
 
+def test_a_subfolders_projector_and_draft_head_work_at_each_load_and_nothing_leaks(router):
+    def open_files():
+        links = Path(f"/proc/{router.process.pid}/fd").iterdir()
+        return sorted(path for path in map(os.path.realpath, links) if path.endswith(".gguf"))
+
+    def round_trip():
+        router.complete(model="a")
+        replies = [router.chat([image_part(picture(n))], model="b").ok for n in (1, 2)]
+        return [reply["choices"][0]["message"]["content"] for reply in replies]
+
+    first, n_loads = round_trip(), router.metric("slotpool_model_loads_total", model="b")
+    files = open_files()
+    assert round_trip() == first != first[::-1]
+    assert "mtp-b.gguf" in Path(f"/proc/{pids(router)['b']}/maps").read_text()
+    assert "drafts nothing" not in router.log
+    assert router.metric("slotpool_model_loads_total", model="b") == n_loads + 1
+    assert open_files() == files
+    eventually(lambda: len(router.children) == 4)  # a worker, a tokenizer, and a spare for each
+
+
 def test_a_stream_is_paused_for_a_request_that_has_waited_and_then_ends_whole(router):
     with ThreadPoolExecutor() as clients:
         with router.fault("seconds-a-token", 0.2):
@@ -106,8 +132,10 @@ def test_a_stream_is_paused_for_a_request_that_has_waited_and_then_ends_whole(ro
 
 
 def test_an_error_after_keep_alives_is_an_event(router):
-    router.complete(model="a")
-    reply = router.complete([40] * 2000, model="b", stream=True)
+    with router.fault("seconds-a-token", 0.2):
+        _, busy = router.begun(model="a")
+        reply = router.complete([40] * 5000, model="b", stream=True)
+        busy.close()
     assert "exceeds the available context" in reply.events[-1]["error"]["message"]
 
 
@@ -151,6 +179,15 @@ def test_a_reload_applies_an_edited_preset_and_a_bad_one_changes_nothing(router,
     eventually(reload(router, "reload is complete"))
     assert router.complete(model="a").status == 200
     assert router.get("/props?model=a").ok["default_generation_settings"]["n_ctx"] == 256
+
+
+def test_an_edit_of_a_model_that_is_away_outdates_what_it_told(router, home):
+    router.complete(model="b")
+    (home / "presets.ini").write_text("[a]\nembeddings = on\npooling = mean\n")
+    eventually(reload(router, "reload is complete"))
+    assert router.get("/metrics").status == 200
+    assert (entries(router)["a"]["purpose"], entries(router)["a"]["meta"]) == ("embedding", None)
+    assert len(router.post("/v1/embeddings", model="a", input="x").ok["data"]) == 1
 
 
 def test_a_model_is_downloaded_served_and_deleted(router, home):

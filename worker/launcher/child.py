@@ -116,7 +116,8 @@ class Child:
                     line = await self._process.stdout.readline()
                 if not line:
                     with suppress(TimeoutError):  # let it finish dying, to learn of what
-                        await asyncio.wait_for(self._process.wait(), timeout)
+                        async with asyncio.timeout(timeout):
+                            await self._process.wait()
                     return None
                 word, _, detail = line.decode(errors="replace").strip().partition(" ")
                 if word == Signal.FAILED:

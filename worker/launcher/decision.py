@@ -85,9 +85,8 @@ async def decide(
     pairs = zip(models, fetched, strict=True)
     demands = [Demand(settings, files, share=each) for settings, (files, _) in pairs]
     held = [own for _, own in fetched]
-    projectors = filter(None, (files.projector_header for files, _ in fetched))
-    for_tokenizers = sum(header.weights_bytes for header in projectors)  # each loads a copy
-    machine = Machine(machine.gpus, machine.free_ram - for_tokenizers)
+    for_tokenizers = sum(files.tokenizer_bytes for files, _ in fetched)
+    machine = Machine(machine.gpus, max(machine.free_ram - for_tokenizers, 0))
     arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
     return Decision(demands, held, machine, arrangement)
 

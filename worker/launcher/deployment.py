@@ -55,6 +55,14 @@ class Deployment:
         return time.monotonic() < self._retry_at
 
     @property
+    def takes_new_files(self) -> bool:
+        """A fixed model keeps those that were accepted, and so does one with paused replies."""
+        keeps = (self.fixed or self.traffic.n_requests) and not self.failure
+        return bool(
+            self.is_wanted and not keeps and self.processes and self.processes.has_other_files
+        )
+
+    @property
     def presence(self) -> Presence:
         if self.places_in(ReplicaState.SERVING) and not self.draining:
             return Presence.LOADED
@@ -150,8 +158,12 @@ class Deployment:
         return {self._loads[place] for place in places}
 
     def stop(self, places: Sequence[int]) -> Coroutine[Any, Any, None]:
+        """A load is cancelled here and now, as one that ended next would mark them as serving."""
         self._set(places, ReplicaState.STOPPING)
-        return self._unload(places)
+        loads = {self._loads.pop(place) for place in places}
+        for load in loads:
+            load.cancel()
+        return self._unload(places, loads)
 
     async def _load(self, places: Sequence[int]) -> None:
         assert self.processes
@@ -180,12 +192,9 @@ class Deployment:
             log.info("%s has spread to %s", self.name, where)
             self._set([place], ReplicaState.SERVING)
 
-    async def _unload(self, places: Sequence[int]) -> None:
+    async def _unload(self, places: Sequence[int], loads: set[asyncio.Task[None]]) -> None:
         assert self.processes
         where = self.processes.label(places)
-        loads = {self._loads.pop(place) for place in places}
-        for load in loads:
-            load.cancel()
         await asyncio.wait(loads)
         await self._vacate(places)
         log.info("%s has left %s", self.name, where)

@@ -21,6 +21,11 @@ class ModelFiles:
     projector_header: Header | None = None
 
     @property
+    def tokenizer_bytes(self) -> int:
+        """It loads a copy of the projector, to count the cells of images."""
+        return self.projector_header.weights_bytes if self.projector_header else 0
+
+    @property
     def for_drafts(self) -> DraftFiles:
         if not (draft := self.draft_header):
             return DraftFiles(self.header.has_head)

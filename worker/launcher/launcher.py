@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from protocol.presence import Presence
@@ -16,10 +16,9 @@ from worker.launcher.facts import LaunchError
 from worker.launcher.listed import ListedModel
 from worker.launcher.placement.reconcile import Actions, Policy, ReplicaState, reconcile
 from worker.launcher.preparation import Preparation
-from worker.launcher.processes import HostContext
+from worker.launcher.processes import HostContext, ModelProcesses
 from worker.launcher.resources import Resources
 from worker.launcher.supervisor import Watcher
-from worker.models.held import release
 from worker.settings.router import RouterSettings
 from worker.settings.spec import GatewayAddress
 
@@ -67,7 +66,7 @@ class Launcher:
         self._is_running = True
         self.wake()
         first = [each for each in deployments if each.ordered_at is not None]
-        while any(not (r.has_loaded or r.failure or r.late or not r.is_wanted) for r in first):  # noqa: ASYNC110
+        while any(map(_holds_up_the_start, first)):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS / 10)
         if deployments and all(each.fixed and each.failure for each in deployments):
             raise LaunchError(deployments[0].failure)
@@ -77,8 +76,10 @@ class Launcher:
 
     async def run(self) -> None:
         while True:
+            # On Python 3.11, wait_for would swallow a cancellation that came with news.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _TICK_SECONDS)
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await self._news.wait()
             self._news.clear()
             for task in [task for task in self._tasks if task.done()]:
                 self._tasks.remove(task)
@@ -124,7 +125,7 @@ class Launcher:
                 try:
                     await self._renew(deployment, everything)
                 except LaunchError as error:
-                    faults.append(error)
+                    faults.append(f"{deployment.name}: {error}")
         while any(map(_is_changing, self._deployments.values())):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS)
         for fault in faults:
@@ -134,26 +135,27 @@ class Launcher:
 
     async def save(self) -> None:
         self._is_running = False
-        await asyncio.gather(
-            *(r.processes.save() for r in self._deployments.values() if r.processes)
-        )
+        await asyncio.gather(*(each.save() for each in self._processes))
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         try:
-            await asyncio.gather(
-                *(r.processes.stop() for r in self._deployments.values() if r.processes)
-            )
+            await asyncio.gather(*(each.stop() for each in self._processes))
             await self._resources.context.spares.close()
         finally:
             self._resources.close()
+
+    @property
+    def _processes(self) -> list[ModelProcesses]:
+        return [each.processes for each in self._deployments.values() if each.processes]
 
     def _deployment(self, model: ListedModel) -> Deployment:
         return Deployment(model, self._ids, fixed=not self._resources.router)
 
     def _step(self, now: float) -> None:
+        self._tell()  # a model that has just loaded lets its requests in, or it would look idle
         for deployment in list(self._deployments.values()):
             deployment.observe(self._watcher.traffic(deployment.name), now)
             self._clean_up(deployment)
@@ -163,14 +165,15 @@ class Launcher:
                 deployment.operation = self._begin(self._preparation.alone(deployment))
         router = self._resources.router or RouterSettings(most=0)
         policy = Policy(router.most, router.wait, router.autoload)
-        models = [each.state(now) for each in deployments if each.processes and not each.operation]
+        models = [each.state(now) for each in _placeable(deployments, now - router.wait / 3)]
         self._carry_out(reconcile(models, self._resources.rooms, policy, now))
         self._tell()
         self._keep_spares(now)
 
     def _clean_up(self, deployment: Deployment) -> None:
         """Once its processes are gone."""
-        if deployment.operation and deployment.stale and not deployment.processes:
+        is_leaving = deployment.stale or deployment.leaves_by is not None
+        if deployment.operation and is_leaving and not deployment.processes:
             deployment.operation.cancel()
         if deployment.operation and deployment.operation.done():
             deployment.operation = None
@@ -180,16 +183,9 @@ class Launcher:
         if deployment.leaves_by is not None and not deployment.stale and paused:
             self._watcher.abandon(deployment.name)
         deployment.leaves_by, deployment.draining = None, False
-        # A fixed model that has served keeps the files that were accepted, until a reload.
-        due = (
-            deployment.is_wanted
-            and not paused
-            and not (deployment.fixed and not deployment.failure)
-        )
-        if deployment.stale or (
-            due and deployment.processes and deployment.processes.has_other_files
-        ):
+        if deployment.stale or deployment.takes_new_files:
             deployment.forget()
+            self._watcher.forget(deployment.name)
         if deployment.removed:
             del self._deployments[deployment.name]
             self._told.pop(deployment.name, None)
@@ -197,7 +193,7 @@ class Launcher:
 
     def _may_measure(self, deployment: Deployment) -> bool:
         """Files on this host are measured one at a time, before anyone asks for them."""
-        settings, deployments = deployment.listed.settings, self._deployments.values()
+        deployments = self._deployments.values()
         frees_room = self._reloading.locked() or any(each.stale for each in deployments)
         if deployment.backs_off or (deployment.fixed and frees_room):
             return False
@@ -205,8 +201,7 @@ class Launcher:
             return True
         if any(each.operation or each.places_in(ReplicaState.STARTING) for each in deployments):
             return False
-        is_local = not (settings.hf_repo or settings.draft_hf_repo)
-        return is_local and not Path(settings.model).is_dir()
+        return deployment.listed.is_on_disk
 
     def _carry_out(self, actions: Actions) -> None:
         for name, deployment in self._deployments.items():
@@ -217,6 +212,8 @@ class Launcher:
             if places := actions.start.get(name):
                 self._watch(deployment.start(places))
                 self._started_at = time.monotonic()
+            if deployment.presence is Presence.LOADED:  # an eviction may have been called off
+                deployment.ordered_at = None
             if name in actions.unplaceable:
                 deployment.fail("the pinned models leave it no room, in memory or in --models-max")
                 deployment.stale = not deployment.replicas
@@ -248,14 +245,12 @@ class Launcher:
         if not (edited or processes.has_other_files or (everything and serves)):
             return
         if deployment.fixed and serves and not edited:
-            deployment.operation = self._begin(
-                _settled(rolling := asyncio.ensure_future(processes.roll()))
-            )
+            rolling = asyncio.ensure_future(processes.roll())
+            deployment.operation = self._begin(_settled(rolling))
             await rolling
             return
         if wanted := bool(serves or deployment.ordered_at):
-            for file in (await deployment.listed.fetch())[1]:
-                release(file)
+            await self._preparation.check(deployment)
         asleep = deployment.asleep
         deployment.order_unload(self._watcher.drain_timeout)
         deployment.stale, deployment.asleep = True, asleep
@@ -271,6 +266,23 @@ class Launcher:
         for task in tasks:
             self._tasks.add(task)
             task.add_done_callback(lambda _: self.wake())
+
+
+def _placeable(deployments: Sequence[Deployment], horizon: float) -> Iterator[Deployment]:
+    """None overtakes a model that is only being measured, if that began to wait after `horizon`."""
+    measuring = (each for each in deployments if each.operation and not each.processes)
+    times = (each.traffic.waiting_since for each in measuring if each.listed.is_on_disk)
+    first = min((since for since in times if since and since > horizon), default=math.inf)
+    for each in deployments:
+        overtakes = not each.replicas and (each.traffic.waiting_since or 0) > first
+        if each.processes and not (each.operation or overtakes):
+            yield each
+
+
+def _holds_up_the_start(deployment: Deployment) -> bool:
+    return deployment.is_wanted and not (
+        deployment.has_loaded or deployment.failure or deployment.late
+    )
 
 
 def _is_changing(deployment: Deployment) -> bool:

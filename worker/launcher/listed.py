@@ -1,5 +1,6 @@
 """A model as the flags and files describe it, before any of its own files is opened."""
 
+import os
 from dataclasses import dataclass, field, replace
 
 from worker.launcher import planning
@@ -20,6 +21,13 @@ class ListedModel:
     def of(cls, given: Given) -> "ListedModel":
         fault = build(Provenance, given).fault
         return cls(build(ModelSettings, given), build(Residency, given), fault)
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether it is ready with no download and no conversion."""
+        settings = self.settings
+        remote = settings.hf_repo or settings.draft_hf_repo or settings.projector_url
+        return not (remote or os.path.isdir(os.path.expanduser(settings.model)))  # noqa: PTH111, PTH112
 
     async def fetch(self) -> Fetched:
         if self.fault:

@@ -47,6 +47,17 @@ class Preparation:
         if fetched := await (fetch or _fetch(deployment)):
             await self._place(deployment, fetched)
 
+    async def check(self, deployment: Deployment) -> None:
+        """Raises LaunchError if it could not load as it is now listed. Nothing changes."""
+        fetched = await deployment.listed.fetch()
+        try:
+            await self._resources.prepare([deployment.listed.settings])
+            async with self._measuring:
+                await self._resources.decide({deployment: fetched}, self._deployments)
+        finally:
+            for file in fetched[1]:
+                release(file)
+
     async def _place_all(self, come: dict[Deployment, Fetched]) -> None:
         try:
             print(await self._resources.measure(come, self._deployments), flush=True)

@@ -85,6 +85,10 @@ class ModelProcesses:
     def has_other_files(self) -> bool:
         return any(map(is_outdated, self._held))
 
+    @property
+    def tokenizer_bytes(self) -> Counter[str]:
+        return Counter({HOST: self._demand.files.tokenizer_bytes})
+
     def label(self, places: Sequence[int]) -> str:
         return " and ".join(label(self._assignments[place].layout.gpus) or HOST for place in places)
 

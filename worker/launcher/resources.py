@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -39,17 +39,18 @@ class Resources:
     def rooms(self) -> dict[str, int]:
         """The bytes of each device that models may have."""
         spared = self.router.margin * MIB if self.router else 0
-        return {gpu.name: max(gpu.free - spared, 0) for gpu in self.context.gpus} | {
-            HOST: self._ram
-        }
+        on_gpus = {gpu.name: max(gpu.free - spared, 0) for gpu in self.context.gpus}
+        return on_gpus | {HOST: self._ram}
 
     async def prepare(self, models: Sequence[ModelSettings]) -> None:
         """Make the folders that the models name, and find the GPUs if one may use them."""
         for folder in filter(None, (settings.slot_save_path for settings in models)):
             _make_folder(folder)
         async with self._looking:
-            for name, size in _disk_sizes(models).items():
+            for name, size in disk_sizes(models).items():
                 if name not in self.context.disk_tiers:
+                    if await asyncio.to_thread(_is_no_folder, Path(name)):
+                        raise LaunchError(f"--cache-dir {name} is not a folder")
                     tier = await asyncio.to_thread(disk_tier, Path(name), size or _DISK_TIER_BYTES)
                     self.context.disk_tiers[name] = tier
             if not self._has_looked and any(map(looks_for_gpus, models)):
@@ -61,40 +62,47 @@ class Resources:
             self._open_tier(capacity)
             self._ram -= min(capacity, usual)
 
-    async def measure(
-        self, newcomers: Mapping[Deployment, Fetched], everyone: Iterable[Deployment]
+    async def decide(
+        self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
     ) -> Decision:
-        """Give each its processes, in the room that those who stay for good leave."""
+        """Where they would go, in the room that those who stay for good leave."""
         others = [each for each in everyone if each not in newcomers]
-        rooms = Counter(self.rooms)
-        for other in others:
-            if other.processes and other.stays:
-                for place in _kept_places(other):
-                    rooms.subtract(other.processes.bytes_at(place))
-        gpus = tuple(replace(gpu, free=max(rooms[gpu.name], 0)) for gpu in self.context.gpus)
+        rooms = self._left_by(others)
+        gpus = tuple(replace(gpu, free=rooms[gpu.name]) for gpu in self.context.gpus)
         models = [each.listed.settings for each in newcomers]
         share = self._share(len(newcomers), others)
-        decision = await decide(
-            models, [*newcomers.values()], Machine(gpus, max(rooms[HOST], 0)), share
-        )
+        return await decide(models, [*newcomers.values()], Machine(gpus, rooms[HOST]), share)
+
+    async def measure(
+        self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
+    ) -> Decision:
+        """Decide, and give each its processes and places."""
+        rooms = self._left_by(each for each in everyone if each not in newcomers)
+        decision = await self.decide(newcomers, everyone)
         assignments = decision.assignments([each.ids() for each in newcomers])
-        if not self._has_tier:
+        if not self._has_tier and any(each.settings.generates for each in decision.demands):
             self._open_tier(decision.host_tier_bytes)
         parts = zip(newcomers, decision.demands, decision.held, assignments, strict=True)
         for deployment, demand, held, own in parts:
             deployment.processes = processes = ModelProcesses(demand, held, own, self.context)
-            deployment.places = [
-                {}
-                if deployment.fixed
-                else _within(processes.bytes_at(place), rooms, processes, len(own))
-                for place in range(len(own))
-            ]
+            deployment.places = [{}] * len(own)
+            if not deployment.fixed:
+                deployment.places = _within(rooms, processes, len(own))
         for warning in decision.arrangement.warnings:
             log.warning("%s", warning)
         return decision
 
     def close(self) -> None:
         self._opened.close()
+
+    def _left_by(self, others: Iterable[Deployment]) -> Counter[str]:
+        rooms = Counter(self.rooms)
+        for other in others:
+            if other.processes and other.stays:
+                rooms -= other.processes.tokenizer_bytes
+                for place in _kept_places(other):
+                    rooms -= other.processes.bytes_at(place)
+        return rooms
 
     def _share(self, n_newcomers: int, others: Sequence[Deployment]) -> float:
         """Of each device, leaving room for the models that may come to lie beside these."""
@@ -120,23 +128,29 @@ def _kept_places(deployment: Deployment) -> Iterable[int]:
     return list(deployment.replicas)[:1] or [0]
 
 
-def _within(
-    wanted: Counter[str], rooms: Counter[str], processes: ModelProcesses, n_places: int
-) -> dict[str, int]:
+def _within(rooms: Counter[str], processes: ModelProcesses, n_places: int) -> list[dict[str, int]]:
     """Flags may have a model use up its margins, or map more than the RAM holds."""
-    sharers = Counter(device for place in range(n_places) for device in processes.bytes_at(place))
-    return {name: min(n, max(rooms[name], 0) // sharers[name]) for name, n in wanted.items()}
+    places = [processes.bytes_at(place) for place in range(n_places)]
+    for place in places:  # any one may be the only one that runs
+        place.update(processes.tokenizer_bytes)
+    sharers = Counter(device for place in places for device in place)
+    return [
+        {device: min(n, rooms[device] // sharers[device]) for device, n in place.items()}
+        for place in places
+    ]
 
 
-def _disk_sizes(models: Sequence[ModelSettings]) -> dict[str, int]:
+def disk_sizes(models: Sequence[ModelSettings]) -> dict[str, int]:
     """Models that name one folder share it, at the largest size that any gives."""
     sizes: dict[str, int] = {}
     for settings in models:
         if (folder := settings.cache_dir) and settings.generates:
-            if Path(folder).exists() and not Path(folder).is_dir():
-                raise LaunchError(f"--cache-dir {folder} is not a folder")
             sizes[folder] = max(sizes.get(folder, 0), settings.cache_disk)
     return sizes
+
+
+def _is_no_folder(path: Path) -> bool:
+    return path.exists() and not path.is_dir()
 
 
 def _make_folder(folder: str) -> None:

@@ -48,6 +48,9 @@ class Watcher(Protocol):
     def abandon(self, model: str) -> None:
         """End the requests that an unloaded model had no time to finish."""
 
+    def forget(self, model: str) -> None:
+        """What its workers said of it no longer holds: its files or settings have changed."""
+
     def remove(self, model: str) -> None: ...
 
     async def drained(self, status: Status) -> None:

@@ -14,7 +14,7 @@ from gateway.routes.call import Call
 from gateway.routes.models import failure_json, model_json
 
 _LOOK_SECONDS = 0.1
-_NOTICES = 256  # that are kept for a client that does not read
+_NOTICES = 4096  # that are kept for a client that does not read
 
 
 class _Changes:
@@ -26,7 +26,7 @@ class _Changes:
     def __init__(self, call: Call) -> None:
         self._service, self._caller = call.service, call.caller
         self._told: dict[str, tuple[str, str]] = {}
-        self.notices: deque[dict[str, Any]] = deque(maxlen=_NOTICES)
+        self._notices: deque[dict[str, Any]] = deque(maxlen=_NOTICES)
         self._wait = 0.0
 
     @property
@@ -41,13 +41,23 @@ class _Changes:
         return self.take()
 
     def take(self) -> list[bytes]:
+        self.look()
+        events = [*map(event, self._notices)]
+        self._notices.clear()
+        return events
+
+    def look(self) -> None:
         models = self._service.catalog.allowed(self._caller)
         before, self._told = self._told, {m.name: (m.status, m.pool.gate.failure) for m in models}
-        events = [self._event(m) for m in models if before.get(m.name) != self._told[m.name]]
-        events += [{"model": name, "event": "model_remove"} for name in before.keys() - self._told]
-        events += [n for n in self.notices if n["model"] == "*" or self._caller.may_use(n["model"])]
-        self.notices.clear()
-        return [*map(event, events)]
+        self._notices += (
+            self._event(m) for m in models if before.get(m.name) != self._told[m.name]
+        )
+        self._notices += ({"model": n, "event": "model_remove"} for n in before.keys() - self._told)
+
+    def hear(self, notice: dict[str, Any]) -> None:
+        self.look()
+        if notice["model"] == "*" or self._caller.may_use(notice["model"]):
+            self._notices.append(notice)
 
     def wake(self) -> None:
         """`read` never waits for long."""
@@ -65,12 +75,12 @@ async def model_events(call: Call) -> web.StreamResponse:
     """A stream of the models' statuses, and of downloads and reloads."""
     timing = call.settings.ping_interval, call.settings.client_timeout
     stream = EventStream(call.http, changes := _Changes(call), b"".join, *timing)
-    listeners = call.service.listeners
-    listeners[changes] = changes.notices
+    changes.look()
+    call.service.listeners.add(changes)
     try:
         await stream.follow(bytes)
     finally:
-        del listeners[changes]
+        call.service.listeners.remove(changes)
         stream.close()
     return stream.response
 

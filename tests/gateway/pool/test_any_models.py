@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -38,7 +39,7 @@ NAME = st.sampled_from(list(PLACES))
 WAIT, DRAIN, LOAD, TICK = 12, 10**6, 1, 0.5
 
 
-class ScriptedListedModel(ListedModel):
+class ScriptedListing(ListedModel):
     async def fetch(self):
         return None, ()
 
@@ -60,6 +61,7 @@ class ScriptedProcesses:
         world, pool = self.world, self.world.pool.models[self.name]
         assert (self.name, place) not in world.held
         world.held.add((self.name, place))
+        world.loads.append(self.name)
         await world.after(LOAD)
         if self.name in world.broken:
             return "broken"
@@ -99,8 +101,13 @@ class ScriptedResources:
     async def prepare(self, models):
         pass
 
+    async def decide(self, newcomers, everyone):
+        pass
+
     async def measure(self, newcomers, everyone):
         [own] = newcomers
+        if own.name == "big":
+            await self.world.after(LOAD)
         own.processes, own.places = (
             ScriptedProcesses(self.world, own.listed.settings),
             PLACES[own.name],
@@ -120,9 +127,10 @@ class Client:
 
 class AnyModels(RuleBasedStateMachine):
     @initialize(most=st.integers(0, 3))
-    def begin(self, most):
+    def begin(self, most, queue_timeout=10**6):
         self.now, self.alarms, self.loop = 1.0, [], asyncio.new_event_loop()
         self.held, self.broken, self.workers, self.clients = set(), set(), [], []
+        self.loads = []
         self.router, self.versions = RouterSettings(most=most, wait=WAIT), dict.fromkeys(PLACES, 1)
         self.patches, clock = ExitStack(), SimpleNamespace(monotonic=lambda: self.now)
         for owner, name, value in [
@@ -131,7 +139,7 @@ class AnyModels(RuleBasedStateMachine):
             (launcher, "Resources", lambda _, router: ScriptedResources(self, router)),
         ]:
             self.patches.enter_context(patch.object(owner, name, value))
-        self.admission = Admission(100, 10**6)
+        self.admission = Admission(100, queue_timeout)
         self.pool = Pool(PLACES, self.admission, DRAIN, clock=clock.monotonic)
         self.launcher = launcher.Launcher(self.listed(), None, self.pool, False, self.router)
         self.tasks = [self.loop.create_task(f()) for f in (self.launcher.run, self.launcher.start)]
@@ -139,9 +147,7 @@ class AnyModels(RuleBasedStateMachine):
 
     def listed(self):
         pairs = self.versions.items()
-        return [
-            ScriptedListedModel(ModelSettings(aliases=(name,), n_ctx=n)) for name, n in pairs if n
-        ]
+        return [ScriptedListing(ModelSettings(aliases=(name,), n_ctx=n)) for name, n in pairs if n]
 
     async def after(self, seconds):
         self.alarms.append((self.now + seconds, alarm := asyncio.Event()))
@@ -200,6 +206,8 @@ class AnyModels(RuleBasedStateMachine):
                     alarm.set()
             self.alarms = [each for each in self.alarms if each[0] > self.now]
             self.spin()
+            for pool in self.pool.models.values():
+                pool.tick(TICK)
             for worker in list(self.workers):
                 worker.step()
             for client in list(self.clients):
@@ -259,3 +267,48 @@ class AnyModels(RuleBasedStateMachine):
 
 TestAnyModels = AnyModels.TestCase
 TestAnyModels.settings = settings(max_examples=40, stateful_step_count=30)
+
+
+@pytest.fixture
+def world():
+    yield (world := AnyModels())
+    world.teardown()
+
+
+def test_each_waiting_model_is_loaded_once_and_in_turn(world):
+    world.begin(most=1)
+    for name in ("big", "small", "other"):  # the first is still being measured
+        world.ask(name, n_predict=1, n=2)
+        world.wait(1)
+    world.wait(30)
+    assert (world.clients, world.loads) == ([], ["big", "small", "other"])
+
+
+def test_a_paused_reply_outlasts_the_queues_timeout(world):
+    world.begin(most=1, queue_timeout=WAIT)
+    world.ask("small", n_predict=60, n=1)
+    world.wait(4)
+    world.order("other", loads=True)
+    world.wait(WAIT)
+    world.ask("other", n_predict=60, n=1)
+    world.wait(200)
+    assert (world.clients, world.loads[:3]) == ([], ["small", "other", "small"])
+
+
+def test_a_launcher_that_has_news_can_still_be_cancelled(world):
+    world.begin(most=1)
+    world.launcher.wake()
+    world.loop.call_soon((running := world.tasks.pop(0)).cancel)
+    world.spin()
+    assert running.cancelled()
+
+
+def test_an_unload_that_meets_the_end_of_the_load_leaves_nothing_running(world):
+    world.begin(most=1)
+    world.order("small", loads=True)
+    world.wait(1)
+    world.launcher.unload("small")
+    for _, alarm in world.alarms:
+        world.loop.call_soon(world.loop.call_soon, alarm.set)
+    world.wait(8)
+    assert (world.loads, world.held) == (["small"], set())

@@ -51,6 +51,33 @@ def test_a_folders_files_and_subfolders_are_models(home):
     }
 
 
+def test_a_subfolder_or_a_download_brings_its_projector_and_its_draft_head(home):
+    touch(home / "m/v", "v-Q8_0.gguf", "mmproj-f32.gguf", "v-mmproj-Q8_0.gguf", "mtp-v.gguf")
+    repo = cache(home, "m-F16.gguf", "mmproj-F16.gguf", "mtp-m.gguf")
+    models, _ = read(home, "--models-dir", "m")
+    assert [(each.settings.projector, each.settings.draft_model) for each in models.values()] == [
+        (f"{repo}/snapshots/1/mmproj-F16.gguf", f"{repo}/snapshots/1/mtp-m.gguf"),
+        ("m/v/v-mmproj-Q8_0.gguf", "m/v/mtp-v.gguf"),
+    ]
+    own = read(home, "--models-dir", "m", preset="[v]\nhfd = me/draft")[0]["v"].settings
+    assert (own.draft_model, own.draft_hf_repo) == ("", "me/draft")
+
+
+@pytest.mark.parametrize(
+    ("edit", "flags"),
+    [
+        ("port = 1\ntimeout = 1\nmax-queue = 1", ["--port", "--timeout"]),
+        ("cache-ram = 1\ncache-disk = 1", ["--cache-ram", "--cache-disk"]),
+        ("temp = 0.1\nc = 99\nqueue-timeout = 1", []),
+    ],
+)
+def test_what_needs_a_restart_is_named(home, edit, flags):
+    (file := home / "c.toml").write_text(text := 'cache-dir = "kv"\n[[models]]\nmodel = "a"\n')
+    before = Configuration.read(["--config", "c.toml"])
+    file.write_text(f"{edit}\n{text}")
+    assert before.needing_restart(Configuration.read(["--config", "c.toml"])) == flags
+
+
 def test_flags_beat_a_section_which_beats_the_star(home):
     preset = (
         "\ufeffversion = 1\r\n[*]\r\nc = 1 ; all\r\nnp=2\r\nb = 3\rport = 1\n"
