@@ -61,7 +61,7 @@ class Parameters:
         if self._tool.strict:
             problem = f"the tool {name} is strict, but the grammar cannot enforce {what}"
             raise ChatError(f"{problem}; take that out, or leave out strict", "tools")
-        _warn_once(name, what)
+        warn_relaxed(name, what)
 
     def kind(self, node: Node) -> Kind:
         if isinstance(node, bool):
@@ -118,7 +118,7 @@ class Parameters:
 
 
 @lru_cache(1024)
-def _warn_once(name: str, what: str) -> None:
+def warn_relaxed(name: str, what: str) -> None:
     log.warning("the tool %s is relaxed: the grammar does not enforce %s", name, what)
 
 

@@ -5,6 +5,8 @@ import json
 import pydantic_core
 
 from gateway.chat.conversation import Tool
+from gateway.chat.parameters import warn_relaxed
+from gateway.chat.relaxing.relax import shown
 from gateway.http.body import Body
 
 
@@ -23,6 +25,8 @@ def as_function(name: str, description: str, format: InputFormat) -> Tool:
     text = {"type": "string"}
     if grammar.syntax == "regex":
         text["pattern"] = f"^(?:{grammar.definition})$"
+    elif grammar.definition:  # it would have to hold inside a string, escaped as each family does
+        warn_relaxed(shown(name), f"its {shown(grammar.syntax)} grammar")
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return Tool(name, description, parameters)
 
