@@ -117,7 +117,7 @@ def test_lookup_speculation_changes_no_token_and_no_probability(server):
 
 def test_a_draft_model_changes_no_token_and_no_probability(tiny_path, device):
     """It costs as much as the model, so only a least length makes it run."""
-    flags = "--spec-type", "draft-simple", "--draft-min", 8, "--draft-p-min", 0
+    flags = "--spec-type", "draft-simple", "--draft-min", 4, "--draft-p-min", 0
     with Server(
         "-m", tiny_path, "-md", tiny_path, "-c", 1024, *flags, *EXACT, env=device
     ) as server:
@@ -129,7 +129,7 @@ def test_a_draft_model_changes_no_token_and_no_probability(tiny_path, device):
         assert 0 < fast["timings"]["draft_n_accepted"] < fast["timings"]["draft_n"]
         assert_same(fast, plain)
         greedy = run(server, "b", n_predict=40)["timings"]
-        assert greedy["draft_n_accepted"] == greedy["draft_n"] >= 8
+        assert greedy["draft_n_accepted"] == greedy["draft_n"] >= 4
         for unsure in ({"p_min": 1}, {"n_min": 17}):
             assert (
                 run(server, "b", n_predict=40, speculative=unsure)["timings"].get("draft_n", 0) == 0

@@ -51,7 +51,8 @@ def calibrate(engine: Runner, n_vocab: int, cell_ratio: float) -> Costs:
     (n_small, t_small), (n_large, t_large) = small, large
     copy = min(t_small, t_large) if n_large > 2 * n_small else 0.0
     copy_byte = (t_large - copy) / n_large
-    return Costs(tuple(batches), cell, median(reshapes), copy, copy_byte, n_large // n)
+    reshape = min(median(reshapes), batches[0][1])  # more is noise, or buffers that grow only once
+    return Costs(tuple(batches), cell, reshape, copy, copy_byte, n_large // n)
 
 
 def _plausible(n: int, seconds: float, smaller: list[tuple[int, float]]) -> float:
