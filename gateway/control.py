@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ class Control:
         self._first = self._now = self._seen = first  # `_seen` is as the files last were
         self._tasks: set[asyncio.Task[None]] = set()
         self._downloads = Downloads(service, self._list_downloads)
+        service.host = launcher
         self._present(first)
 
     @property
@@ -81,6 +83,7 @@ class Control:
 
     def _reload(self) -> bool:
         """Returns whether the keys changed. After a SettingsError, nothing has."""
+        self._service.reloaded_at = time.time()
         try:
             edited = Configuration.read(self._arguments)
             self._now, self._seen = self._now.taking(edited), edited

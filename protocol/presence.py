@@ -23,3 +23,13 @@ class Traffic:
     n_tasks: int = 0  # that run, or wait for a slot
     used_at: float = 0.0
     waiting_since: float | None = None  # of the first request that needs it loaded
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUse:
+    """One of the launcher's GPUs, in bytes."""
+
+    name: str
+    description: str
+    limit: int  # what was free when the launcher found it
+    models: dict[str, int]  # what their workers take, as measured when they were placed

@@ -16,6 +16,7 @@ from gateway.metrics.usage import UsageRows
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import BOUNDS, Miss, Rejection
 from protocol.drafts import DraftSource
+from protocol.presence import GpuUse
 from protocol.results import Tier
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Snapshot:
     outcomes: Outcomes
     usage: UsageRows
     reload_failed: bool
+    gpus: Sequence[GpuUse]
 
 
 def scrape(snapshot: Snapshot) -> bytes:
@@ -66,6 +68,7 @@ class _Families(Collector):
         yield from _families(series.OF_DRAFT_SOURCES, ["model", "source"], sources)
         rejections = [([m.name, r.value], (m, r)) for m in self._models for r in Rejection]
         yield from _families(series.OF_REJECTIONS, ["model", "cause"], rejections)
+        yield from self._gpus()
         yield from self._histograms()
         yield from self._requests()
         keys = [([name, model], totals) for name, model, totals in self._snapshot.usage]
@@ -75,6 +78,14 @@ class _Families(Collector):
         yield from _families(series.LLAMA_SERVER, ["model"] if len(models) > 1 else [], models)
         yield from _families(series.VLLM, ["model_name"], models)
         yield from PROCESS_COLLECTOR.collect()
+
+    def _gpus(self) -> Iterator[Metric]:
+        gpus, shown = self._snapshot.gpus, {model.name for model in self._models}
+        shares = [([g.name, m], n) for g in gpus for m, n in g.models.items() if m in shown]
+        named = [([gpu.name, gpu.description], gpu) for gpu in gpus]
+        yield from _families(series.OF_GPU_SHARES, ["gpu", "model"], shares)
+        yield from _families(series.OF_GPUS, ["gpu"], named)
+        yield from _families(series.OF_NAMED_GPUS, ["gpu", "name"], named)
 
     def _histograms(self) -> Iterator[Metric]:
         bounds = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]

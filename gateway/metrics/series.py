@@ -11,6 +11,7 @@ from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations, Miss, Rejection
 from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
+from protocol.presence import GpuUse
 from protocol.results import Tier
 
 T = TypeVar("T")
@@ -237,6 +238,18 @@ OF_REJECTIONS: list[Series[tuple[ModelPool, Rejection]]] = [
         "Images and sounds that were refused.",
         lambda pair: pair[0].stats.media_rejections[pair[1]],
     ),
+]
+
+OF_GPU_SHARES: list[Series[int]] = [
+    Series("slotpool_gpu_model_bytes", "What the model's workers take of the GPU.", lambda n: n),
+]
+
+OF_GPUS: list[Series[GpuUse]] = [
+    Series("slotpool_gpu_used_bytes", "What all models take.", lambda g: sum(g.models.values())),
+]
+
+OF_NAMED_GPUS: list[Series[GpuUse]] = [
+    Series("slotpool_gpu_limit_bytes", "What was free at the start.", lambda g: g.limit),
 ]
 
 OF_TIERS: list[Series[TierView]] = [

@@ -58,6 +58,7 @@ class Worker:
     status: Status
     place: int  # among its model's workers
     remote: bool = False
+    last_error_at: float | None = None  # a Unix time
     peer: Peer | None = None
     origin: Origin | None = None  # of a remote one
     info: ModelInfo | None = None  # from its latest hello

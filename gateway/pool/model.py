@@ -179,6 +179,9 @@ class ModelPool:
         return worker
 
     def update(self, worker: Worker, status: Status) -> None:
+        before = worker.status
+        if (status.last_error, status.restarts) != (before.last_error, before.restarts):
+            worker.last_error_at = time.time() if status.last_error else None
         worker.status = status
         self._refresh(worker)
 

@@ -25,7 +25,7 @@ from gateway.pool.pool import Pool
 from gateway.pool.stats import Miss
 from gateway.settings import ServerSettings
 from protocol.model import Purpose
-from protocol.presence import Presence
+from protocol.presence import GpuUse, Presence
 from protocol.tokens import count
 
 _USER_CHARACTERS = 256
@@ -55,6 +55,15 @@ class Listener(Protocol):
     def hear(self, notice: dict[str, Any]) -> None: ...
 
 
+class Host(Protocol):
+    """What this host's launcher shows of itself."""
+
+    n_rolls: int  # under way, each of which replaces workers
+    roll_failed: bool
+
+    def gpu_use(self) -> list[GpuUse]: ...
+
+
 class Service(Front["Call"]):
     def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
         super().__init__(settings)
@@ -63,7 +72,9 @@ class Service(Front["Call"]):
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
         self.usage = UsageTable()
         self.router: Orders | None = None
+        self.host: Host | None = None
         self.autoloads = True
+        self.reloaded_at: float | None = None  # a Unix time
         self.reload_error = ""  # of the last reload
         self.downloads: dict[str, str] = {}  # the statuses of those that are not finished
         self.listeners: set[Listener] = set()  # to /models/sse

@@ -142,6 +142,7 @@ def model_json(model: Served, created: int) -> dict[str, Any]:
         "status": {"value": model.status} | failure_json(model),
         "source": model.offer.source,
         "can_remove": model.offer.source == "cache",
+        "pinned": model.offer.pinned,
     }
     if model.offer.sidecars is not None:
         entry["sidecars"] = model.offer.sidecars

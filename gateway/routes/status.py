@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
 from gateway.metrics.exposition import Snapshot, scrape
-from gateway.routes.call import Call
+from gateway.routes.call import Call, Service
 
 
 async def health(call: Call) -> web.Response:
@@ -38,12 +38,36 @@ async def livez(call: Call) -> web.Response:
     return reply({"status": "ok"})
 
 
+async def status(call: Call) -> web.Response:
+    """What kind of server this is, what the caller is to it, and how its last reload went."""
+    service = call.service
+    return reply(
+        {
+            "router": service.router is not None,
+            "keys": bool(service.keyring.callers),
+            "admin": call.caller.admin,
+            "draining": service.draining,
+            "reload": _reload_json(service),
+        }
+    )
+
+
+def _reload_json(service: Service) -> dict[str, Any] | None:
+    """Without the cause of a failure, which may quote a line of a config file."""
+    if not (service.reloaded_at and (host := service.host)):
+        return None
+    rolled = "running" if host.n_rolls else "failed" if host.roll_failed else "done"
+    return {"at": service.reloaded_at, "state": "failed" if service.reload_error else rolled}
+
+
 async def workers(call: Call) -> web.Response:
     """The inference workers of every model."""
     allowed = call.service.catalog.allowed(call.caller)
     models = [call.find()] if call.http.query.get("model") else allowed
     listed = [
-        {"id": worker.status.worker} | asdict(worker.status) | {"state": worker.state}
+        {"id": worker.status.worker}
+        | asdict(worker.status)
+        | {"state": worker.state, "last_error_at": worker.last_error_at}
         for model in models
         for worker in model.pool.present_workers
     ]
@@ -56,7 +80,8 @@ async def metrics(call: Call) -> web.Response:
     """Prometheus metrics."""
     service = call.service
     models, usage = service.catalog.allowed(call.caller), service.usage.seen_by(call.caller)
-    body = scrape(Snapshot(models, service.outcomes, usage, bool(service.reload_error)))
+    gpus = service.host.gpu_use() if service.host else []
+    body = scrape(Snapshot(models, service.outcomes, usage, bool(service.reload_error), gpus))
     headers = {
         "Content-Type": CONTENT_TYPE_PLAIN_0_0_4,
         "Process-Start-Time-Unix": str(call.service.started),
@@ -67,6 +92,7 @@ async def metrics(call: Call) -> web.Response:
 ROUTES = (
     Route("GET", ("/health", "/v1/health"), health, access=Access.OPEN),
     Route("GET", ("/livez",), livez, access=Access.OPEN),
+    Route("GET", ("/status",), status, access=Access.READ),
     Route("GET", ("/workers",), workers, access=Access.READ),
     Route("GET", ("/metrics",), metrics, access=Access.READ),
 )

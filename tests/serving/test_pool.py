@@ -102,7 +102,7 @@ def test_only_the_workers_and_the_tokenizer_load_the_native_library(smol):
 
     workers = smol.workers
     assert [w.keys() for w in workers] == [
-        {"id", "pid", "host", "device", "model", "state", "restarts", "last_error"}
+        {"id", "pid", "host", "device", "model", "state", "restarts", "last_error", "last_error_at"}
     ] * 2
     assert len(smol.children) == 3
     assert {worker["pid"] for worker in workers} < set(smol.children)

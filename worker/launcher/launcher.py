@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from protocol.presence import Presence
+from protocol.presence import GpuUse, Presence
 from worker.launcher.decision import check_flags
 from worker.launcher.deployment import Deployment
 from worker.launcher.facts import LaunchError
@@ -48,6 +48,7 @@ class Launcher:
         self._reloading = asyncio.Lock()
         self._refill: asyncio.Task[None] | None = None
         self._started_at = 0.0  # the latest process
+        self.n_rolls, self.roll_failed = 0, False  # those under way, and the last that ended
         self.started, self._is_running = asyncio.Event(), False
         self._tell()
 
@@ -91,6 +92,18 @@ class Launcher:
     def wake(self) -> None:
         self._news.set()
 
+    def gpu_use(self) -> list[GpuUse]:
+        placed = {n: each.processes for n, each in self._deployments.items() if each.processes}
+        return [
+            GpuUse(
+                gpu.name,
+                gpu.description,
+                gpu.free,
+                {name: n for name, each in placed.items() if (n := each.bytes_on(gpu.name))},
+            )
+            for gpu in self._resources.context.gpus
+        ]
+
     def load(self, name: str) -> None:
         self._deployments[name].order_load()
         self._tell()
@@ -118,6 +131,7 @@ class Launcher:
 
     async def roll(self, *, everything: bool = True, quietly: bool = False) -> None:
         """Replace the processes of all models, or of those whose settings or files changed."""
+        self.n_rolls += 1
         async with self._reloading:
             await self.started.wait()
             faults = []
@@ -128,6 +142,7 @@ class Launcher:
                     faults.append(f"{deployment.name}: {error}")
         while any(map(_is_changing, self._deployments.values())):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS)
+        self.n_rolls, self.roll_failed = self.n_rolls - 1, bool(faults)
         for fault in faults:
             log.error("the reload stopped: %s", fault)
         if not (faults or quietly):

@@ -97,6 +97,11 @@ class ModelProcesses:
         taken[HOST] += assignment.layout.usage[HOST].mapped
         return taken
 
+    def bytes_on(self, gpu: str) -> int:
+        """Of the workers that it has now, without their margins."""
+        usages = (self._assignments[place].layout.usage for place in self._workers)
+        return sum(usage[gpu].own for usage in usages if gpu in usage)
+
     def want_spares(self) -> None:
         for assignment in (None, *self._assignments):
             placement = self._spec(assignment, self._demand, self._held).placement
