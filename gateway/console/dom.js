@@ -21,11 +21,17 @@ export function setBadge(element, state, text = state) {
   setText(element, text);
 }
 
-/** One child for each item, made from a template and reused from one call to the next. */
+/**
+ * One child for each item, made from a template and reused from one call to the next.
+ * `draw` is given the child, the item, and a function that finds the child's parts.
+ */
 export function setChildren(parent, template, items, draw) {
   while (parent.children.length > items.length) parent.lastElementChild.remove();
   while (parent.children.length < items.length) parent.append(fromTemplate(template));
-  items.forEach((item, index) => draw(parent.children[index], item));
+  for (const [index, item] of items.entries()) {
+    const child = parent.children[index];
+    draw(child, item, (selector) => child.querySelector(selector));
+  }
 }
 
 /** Choices are [value, label]. The chosen one stays chosen for as long as it is offered. */
@@ -35,4 +41,35 @@ export function setChoices(select, choices) {
   if (values.length === select.length && values.every(same)) return;
   select.replaceChildren(...choices.map(([value, label]) => new Option(label, value)));
   if (values.includes(chosen)) select.value = chosen;
+}
+
+/** The second click of a double click is ignored: another button may be there by then. */
+export function onPress(element, act) {
+  element.addEventListener("click", (event) => event.detail < 2 && act(event));
+}
+
+/** For the buttons with a `data-action` inside an element: calls that action with the button. */
+export function onActions(parent, actions) {
+  onPress(parent, ({ target }) => {
+    const button = target.closest("[data-action]");
+    if (button && button.ariaDisabled !== "true") actions[button.dataset.action]?.(button);
+  });
+}
+
+/** Unlike `disabled`, this lets a button keep the keyboard's focus. */
+export function setUsable(button, usable) {
+  button.ariaDisabled = usable ? null : "true";
+}
+
+export function setShare(element, part, whole) {
+  element.style.setProperty("--fill", whole ? Math.min(part / whole, 1) : 0);
+}
+
+/** For a screen reader. */
+export const announce = (text) => setText(byId("spoken"), text);
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
 }

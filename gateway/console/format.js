@@ -18,3 +18,16 @@ export const bytes = (n) =>
 
 /** The parts that apply, on one line. */
 export const line = (...parts) => parts.filter(Boolean).join(" · ");
+
+export const percent = (part, total) => `${whole(total ? (100 * part) / total : 0)}%`;
+
+/** A Unix time: the hour if it is today's, and else the day too. */
+export function moment(seconds) {
+  const date = new Date(seconds * 1000);
+  if (date.toDateString() === new Date().toDateString()) return date.toLocaleTimeString();
+  return date.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+}
+
+/** The server's words, as a sentence. */
+export const sentence = (text) =>
+  text.charAt(0).toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");

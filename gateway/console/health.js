@@ -1,21 +1,42 @@
-// How the server is: the badge at the top, and the notice while it cannot be read.
+// How the server is: the badge at the top, its last reload, and the notice while it cannot be read.
 
 import { Refusal } from "./api.js";
 import { byId, setBadge, setNotice } from "./dom.js";
+import { counted, moment } from "./format.js";
 
-let lastSeen = "";
+const RELOADS = {
+  running: (time) => `Reloading since ${time}`,
+  done: (time) => `Reloaded at ${time}`,
+  failed: (time) => `The reload at ${time} failed: the server's log says why`,
+};
+let lastSeen = 0;
 
-export function drawHealth({ at, unready, models }) {
-  lastSeen = new Date(at * 1000).toLocaleTimeString();
+export function drawHealth({ at, status, models }) {
+  const { reload } = status;
+  lastSeen = at;
+  draw(...summary(status, models));
+  setNotice(byId("reload"), reload ? RELOADS[reload.state](moment(reload.at)) : "");
+  byId("reload").dataset.state = reload?.state ?? "";
+}
+
+/** The badge's state and label. The worst news goes first. */
+function summary({ draining, reload, router }, models) {
+  const those = (...states) => models.filter(({ state }) => states.includes(state));
+  const [down, loading] = [those("down", "failed"), those("loading")];
+  const named = (some) => (some.length > 1 ? counted(some.length, "model") : some[0].name);
   const workers = models.flatMap((model) => model.workers);
   const nReady = workers.filter((worker) => worker.state === "ready").length;
-  if (unready) draw("unready", unready[0].toUpperCase() + unready.slice(1));
-  else if (nReady < workers.length) draw("unready", `${nReady} of ${workers.length} workers ready`);
-  else draw("ready", "Ready");
+  if (draining) return ["unready", "Shutting down"];
+  if (!router && down.length === models.length) return ["down", "No worker is up"];
+  if (down.length) return ["unready", `${named(down)} ${down.length > 1 ? "are" : "is"} down`];
+  if (reload?.state === "running") return ["loading", "Reloading"];
+  if (loading.length) return ["loading", `Loading ${named(loading)}`];
+  if (nReady < workers.length) return ["unready", `${nReady} of ${workers.length} workers ready`];
+  return ["ready", "Ready"];
 }
 
 export function drawLocked() {
-  draw("locked", "Needs a key", "Enter the key to see the pool.");
+  draw("locked", "Needs a key", "Choose Enter key, at the top, to see the pool.");
 }
 
 export function drawFailure(error) {
@@ -23,8 +44,8 @@ export function drawFailure(error) {
   const cause =
     error instanceof Refusal
       ? `The server answered with an error: ${error.message}.`
-      : "The server does not answer.";
-  const shown = lastSeen && ` This is how it was at ${lastSeen}.`;
+      : "The server does not answer. Check that it is running.";
+  const shown = lastSeen ? ` This is how it was at ${moment(lastSeen)}.` : "";
   draw("down", "Unreachable", `${cause}${shown} Trying again.`);
 }
 

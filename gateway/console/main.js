@@ -1,32 +1,47 @@
 // Starts each part of the console, and hands them every reading of the server.
 
-import { offerModels, startChat } from "./chat.js";
+import { offerModels, startChat } from "./chat/chat.js";
 import { drawFailure, drawHealth, drawLocked } from "./health.js";
-import { record } from "./history.js";
-import { keyIsWanted, startKey } from "./key.js";
-import { drawPlots, startPlots } from "./plots.js";
+import { isLocked, startKey } from "./key.js";
+import { drawCache, startCache } from "./panels/cache.js";
+import { drawGpus } from "./panels/gpus.js";
+import { record } from "./panels/history.js";
+import { startOrders } from "./panels/orders.js";
+import { drawPlots, startPlots } from "./panels/plots.js";
+import { drawPool } from "./panels/pool.js";
+import { drawUsage, startUsage } from "./panels/usage.js";
 import { startPolling } from "./poll.js";
-import { drawPool } from "./pool.js";
 import { takeSnapshot } from "./snapshot.js";
 import { startTheme } from "./theme.js";
+import { startViews } from "./views.js";
+
+const READERS = [
+  record,
+  drawHealth,
+  drawPlots,
+  drawGpus,
+  drawPool,
+  drawCache,
+  drawUsage,
+  offerModels,
+];
 
 async function refresh() {
-  if (keyIsWanted()) {
+  if (isLocked()) {
     drawLocked();
     return true;
   }
   const snapshot = await takeSnapshot().catch(drawFailure);
-  if (!snapshot) return false;
-  record(snapshot);
-  drawHealth(snapshot);
-  drawPlots(snapshot.models);
-  drawPool(snapshot.models);
-  offerModels(snapshot.models);
-  return true;
+  if (snapshot) for (const read of READERS) read(snapshot);
+  return Boolean(snapshot);
 }
 
 startTheme();
+startViews();
 startPlots();
+startCache();
+startUsage();
 startChat();
 const refreshNow = startPolling(refresh);
 startKey(refreshNow);
+startOrders(refreshNow);

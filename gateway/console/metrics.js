@@ -1,33 +1,38 @@
 // Prometheus's text format, as far as the console needs it.
 
-const SAMPLE = /^slotpool_(\w+)\{(.*)\} (\S+)$/s;
+const SAMPLE = /^([\w:]+)(?:\{(.*)\})? (\S+)$/s;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 
 const unescaped = (text) => text.replace(/\\(.)/g, (_, c) => (c === "n" ? "\n" : c));
 
-/**
- * The samples as a tree, by their labels: models hold `workers`, which hold `slots`.
- * Each node has its `values` by metric name, less the "slotpool_".
- */
-export function parseMetrics(text) {
-  const models = new Map();
-  for (const row of text.split("\n")) {
-    const [, name, labelText, value] = SAMPLE.exec(row) ?? [];
-    if (!name) continue;
-    const labels = Object.fromEntries(
-      Array.from(labelText.matchAll(LABEL), ([, label, text]) => [label, unescaped(text)]),
-    );
-    let node = child(models, labels.model);
-    if (labels.worker) node = child(node.workers, Number(labels.worker));
-    if (labels.slot) node = child(node.slots, Number(labels.slot));
-    node.values[name] = Number(value);
+/** Names are given less their "slotpool_". */
+export class Metrics {
+  #samples = new Map(); // by name
+  #values = new Map(); // by name and the labels' values
+
+  constructor(text) {
+    for (const row of text.split("\n")) {
+      const [, fullName, labelText = "", value] = SAMPLE.exec(row) ?? [];
+      if (!fullName || fullName.endsWith("_bucket")) continue;
+      const name = fullName.replace(/^slotpool_/, "");
+      const labels = Object.fromEntries(
+        Array.from(labelText.matchAll(LABEL), ([, label, text]) => [label, unescaped(text)]),
+      );
+      if (!this.#samples.has(name)) this.#samples.set(name, []);
+      this.#samples.get(name).push({ ...labels, value: Number(value) });
+      this.#values.set(keyOf(name, labels), Number(value));
+    }
   }
-  return models;
+
+  /** Each has its labels, and its `value`. */
+  samples(name) {
+    return this.#samples.get(name) ?? [];
+  }
+
+  /** Of the sample with just these labels, or 0. */
+  value(name, labels = {}) {
+    return this.#values.get(keyOf(name, labels)) ?? 0;
+  }
 }
 
-export const emptyNode = () => ({ values: {}, workers: new Map(), slots: new Map() });
-
-function child(nodes, key) {
-  if (!nodes.has(key)) nodes.set(key, emptyNode());
-  return nodes.get(key);
-}
+const keyOf = (name, labels) => [name, ...Object.entries(labels).sort()].join("\0");

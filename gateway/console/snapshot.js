@@ -1,8 +1,8 @@
 // One reading of the server. Slots come from /metrics, which the plots need anyway: one request
 // covers every model, holds no prompt, and still answers under --no-slots.
 
-import { Refusal, request } from "./api.js";
-import { emptyNode, parseMetrics } from "./metrics.js";
+import { request } from "./api.js";
+import { Metrics } from "./metrics.js";
 
 const PATIENCE_MS = 10_000;
 const SLOT_STATES = ["idle", "prefill", "generating"];
@@ -11,71 +11,70 @@ export const sum = (items, read) => items.reduce((total, item) => total + read(i
 
 export async function takeSnapshot() {
   const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-  const [listed, workers, [metrics, at], unready] = await Promise.all([
-    request("v1/models", options).then((response) => response.json()),
-    request("workers", options).then((response) => response.json()),
+  const json = (path) => request(path, options).then((response) => response.json());
+  const [[metrics, at], status, listed, statuses, usage] = await Promise.all([
     request("metrics", options).then(readMetrics),
-    request("health", options).then(() => "", whyUnready),
+    ...["status", "v1/models", "workers", "usage"].map(json),
   ]);
+  const slots = Map.groupBy(metrics.samples("slot_state"), ({ worker }) => worker);
+  const workers = statuses.map((each) => worker(each, slots.get(String(each.id)) ?? [], metrics));
   const models = listed.data.map((entry) =>
-    model(
-      entry,
-      workers.filter((worker) => worker.model === entry.id),
-      metrics.get(entry.id) ?? emptyNode(),
-    ),
+    model(entry, workers.filter((each) => each.model === entry.id), metrics),
   );
-  return { at, unready, models };
+  return { at, status, models, metrics, usage };
 }
 
 async function readMetrics(response) {
   // Not performance.now(), which may stand still while the computer sleeps.
   const at = Date.now() / 1000;
-  return [parseMetrics(await response.text()), at];
+  return [new Metrics(await response.text()), at];
 }
 
-function whyUnready(error) {
-  if (error instanceof Refusal && error.status === 503) return error.message;
-  throw error;
-}
-
-function model(entry, statuses, { values, workers: nodes }) {
-  const workers = statuses.map((status) => worker(status, nodes.get(status.id) ?? emptyNode()));
-  const slots = workers.flatMap((worker) => worker.slots);
+function model(entry, workers, metrics) {
+  const value = (name) => metrics.value(name, { model: entry.id });
+  // These outlast an unloading, as the slots' counters do not. With one model they have no label.
+  const total = (name) => value(`llamacpp:${name}`) + metrics.value(`llamacpp:${name}`);
+  const { value: status, error } = entry.status;
   return {
     name: entry.id,
-    state: entry.state,
+    state: status === "downloading" ? status : (entry.state ?? status),
+    status,
+    error,
+    pinned: entry.pinned,
     purpose: entry.purpose,
     meta: entry.meta,
+    // What a model reads is known only once it has been loaded.
+    readsImages: !entry.meta || entry.architecture.input_modalities.includes("image"),
     workers,
-    slots,
+    slots: workers.flatMap((worker) => worker.slots),
     figures: {
-      generated: sum(slots, (slot) => slot.generated),
-      prompted: sum(slots, (slot) => slot.prompted),
-      waiting: values.queue_depth ?? 0,
-      firstTokens: values.time_to_first_token_seconds_count ?? 0,
-      firstTokenSeconds: values.time_to_first_token_seconds_sum ?? 0,
+      generated: total("tokens_predicted_total"),
+      prompted: total("prompt_tokens_total"),
+      cached: total("prompt_tokens_cached_total"),
+      waiting: value("queue_depth") + value("model_waiting_requests"),
+      firstTokens: value("time_to_first_token_seconds_count"),
+      firstTokenSeconds: value("time_to_first_token_seconds_sum"),
     },
   };
 }
 
-function worker(status, { values, slots }) {
+function worker(status, slots, metrics) {
+  const value = (name) => metrics.value(name, { model: status.model, worker: status.id });
   return {
     ...status,
-    kvUse: values.worker_kv_usage_ratio ?? 0,
-    memoryUsed: values.worker_device_memory_used_bytes,
-    memoryLimit: values.worker_device_memory_limit_bytes,
-    slots: Array.from(slots, ([id, node]) => slot(id, node.values)),
+    kvUse: value("worker_kv_usage_ratio"),
+    memoryUsed: value("worker_device_memory_used_bytes"),
+    memoryLimit: value("worker_device_memory_limit_bytes"),
+    slots: slots.filter(({ model }) => model === status.model).map((each) => slot(each, metrics)),
   };
 }
 
-function slot(id, values) {
+function slot({ value: state, ...labels }, metrics) {
   return {
-    id,
-    state: SLOT_STATES[values.slot_state] ?? "down",
-    busy: values.slot_state > 0,
-    tokens: values.slot_context_tokens,
-    limit: values.slot_context_limit_tokens,
-    generated: values.slot_generated_tokens_total,
-    prompted: values.slot_prompt_tokens_total,
+    id: labels.slot,
+    state: SLOT_STATES[state] ?? "down",
+    busy: state > 0,
+    tokens: metrics.value("slot_context_tokens", labels),
+    limit: metrics.value("slot_context_limit_tokens", labels),
   };
 }

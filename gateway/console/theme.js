@@ -1,6 +1,6 @@
 // Light or dark: the system's choice, until the user makes another.
 
-import { byId, setText } from "./dom.js";
+import { byId } from "./dom.js";
 import { stored } from "./storage.js";
 
 const button = byId("theme");
@@ -21,5 +21,5 @@ export function startTheme() {
 
 function draw() {
   document.documentElement.style.colorScheme = chosen.value;
-  setText(button, other() === "dark" ? "Dark theme" : "Light theme");
+  button.title = button.ariaLabel = other() === "dark" ? "Dark theme" : "Light theme";
 }

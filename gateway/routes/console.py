@@ -15,7 +15,8 @@ _FOLDER = Path(__file__).parent.parent / "console"
 _ASSET_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # the user's own attachments
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
@@ -63,8 +64,8 @@ def _require_ui(call: Call) -> None:
 @cache
 def _assets() -> dict[str, _File]:
     return {
-        path.name: _read(path, _ASSET_TYPES[path.suffix])
-        for path in _FOLDER.iterdir()
+        path.relative_to(_FOLDER).as_posix(): _read(path, _ASSET_TYPES[path.suffix])
+        for path in _FOLDER.rglob("*")
         if path.suffix in _ASSET_TYPES
     }
 
@@ -88,5 +89,5 @@ def _send(call: Call, file: _File) -> web.Response:
 
 ROUTES = (
     Route("GET", ("/", ""), page, access=Access.OPEN),  # "" is --api-prefix without its slash
-    Route("GET", ("/console/{name}",), asset, access=Access.OPEN),
+    Route("GET", ("/console/{name:.+}",), asset, access=Access.OPEN),
 )

@@ -144,4 +144,5 @@ def test_an_installed_wheel_serves_from_a_folder_that_has_a_worker_py(tiny_path,
     ) as command:
         eventually(lambda: "curl" in command.log or command.process.poll())
         assert f"curl http://127.0.0.1:{port}/v1/chat/completions" in command.log
-        assert list(venv.glob("lib/*/site-packages/gateway/console/index.html"))
+        for name in ("index.html", "vendor/highlight.js", "vendor/highlight.LICENSE"):
+            assert list(venv.glob(f"lib/*/site-packages/gateway/console/{name}"))

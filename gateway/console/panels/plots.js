@@ -1,10 +1,13 @@
 // The plots of traffic.
 
-import { byId, setChildren, setChoices, setText } from "./dom.js";
-import { duration, short, whole } from "./format.js";
+import { byId, setChildren, setText } from "../dom.js";
+import { duration, short, whole } from "../format.js";
+import { sum } from "../snapshot.js";
+import { offerFilter } from "./filter.js";
 import { SPAN_SECONDS, runs } from "./history.js";
 
 // `floor` is the lowest top of the axis. An interval for which `read` gives NaN has no point.
+// The figure above a plot is its latest point, unless it has a `headline` of its own.
 const PLOTS = [
   {
     id: "generated",
@@ -34,6 +37,7 @@ const PLOTS = [
     id: "first-token",
     title: "First token",
     unit: "mean",
+    headline: meanFirstToken,
     floor: 0.01,
     format: duration,
     read: (interval) => interval.firstTokenSeconds / interval.firstTokens,
@@ -48,30 +52,35 @@ export function startPlots() {
   drawAll();
 }
 
-export function drawPlots(models) {
-  setChoices(select, [["", "All models"], ...models.map(({ name }) => [name, name])]);
-  select.hidden = models.length < 2;
+export function drawPlots({ models }) {
+  offerFilter(select, models);
   drawAll();
 }
 
 function drawAll() {
   const intervals = runs(select.value);
-  setChildren(byId("plots"), "plot", PLOTS, (figure, plot) => draw(figure, plot, intervals));
+  setChildren(byId("plots"), "plot", PLOTS, (...drawn) => draw(...drawn, intervals));
 }
 
-function draw(figure, { id, title, unit, floor, format, read, dotted }, intervals) {
-  const part = (selector) => figure.querySelector(selector);
+function meanFirstToken(intervals) {
+  const n = sum(intervals, (interval) => interval.firstTokens);
+  const seconds = sum(intervals, (interval) => interval.firstTokenSeconds);
+  return n ? { value: seconds / n, unit: `mean of ${whole(n)}` } : null;
+}
+
+function draw(figure, { id, title, unit, floor, format, read, headline, dotted }, part, intervals) {
   const point = (interval) => ({ age: interval.age, value: read(interval) });
   const lines = intervals.map((run) => run.map(point).filter(({ value }) => !Number.isNaN(value)));
   const values = lines.flat().map(({ value }) => value);
-  const [latest, peak] = [lines.at(-1).at(-1), Math.max(0, ...values)];
+  const shown = headline ? headline(intervals.flat()) : lines.at(-1).at(-1);
+  const peak = Math.max(0, ...values);
   const top = roundUp(Math.max(peak, floor));
 
   figure.dataset.plot = id;
   figure.classList.toggle("dotted", Boolean(dotted));
   setText(part(".title"), title);
-  setText(part(".value"), latest ? format(latest.value) : "–");
-  setText(part(".unit"), unit);
+  setText(part(".value"), shown ? format(shown.value) : "–");
+  setText(part(".unit"), shown?.unit ?? unit);
   setText(part(".top"), format(top));
   setText(part(".span"), `${SPAN_SECONDS / 60} min ago`);
   const summary = values.length ? `peak ${format(peak)} ${unit}` : "nothing yet";

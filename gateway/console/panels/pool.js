@@ -1,30 +1,34 @@
 // The picture of the pool: a card for each model, a row for each worker, a tile for each slot.
 
-import { byId, setBadge, setChildren, setNotice, setText } from "./dom.js";
-import { bytes, counted, line, short, whole } from "./format.js";
+import { byId, setBadge, setChildren, setNotice, setShare, setText } from "../dom.js";
+import { bytes, counted, line, moment, percent, short, whole } from "../format.js";
+import { drawOrder } from "./orders.js";
 
 const MOST_TILES = 16; // a worker with more slots gets small squares
 
-export function drawPool(models) {
-  byId("no-models").hidden = models.length > 0;
-  setChildren(byId("models"), "model", models, drawModel);
+export function drawPool({ status, models }) {
+  const none = status.router ? "No model is listed." : "No worker has joined yet.";
+  setNotice(byId("no-models"), models.length ? "" : none);
+  setChildren(byId("models"), "model", models, (card, model, part) => {
+    drawModel(model, part);
+    drawOrder(card, model, status.router);
+  });
 }
 
-function drawModel(card, { name, state, purpose, meta, workers, slots, figures }) {
-  const part = (selector) => card.querySelector(selector);
+function drawModel({ name, state, error, pinned, purpose, meta, workers, slots, figures }, part) {
   const facts = meta
     ? [`${short(meta.n_params)} parameters`, bytes(meta.size), `context of ${whole(meta.n_ctx)}`]
     : [];
   setText(part("h3"), name);
   setBadge(part(".badge"), state);
-  setText(part(".facts"), line(purpose, ...facts));
+  setText(part(".facts"), line(purpose, ...facts, pinned && "pinned"));
+  setNotice(part(".failure"), error ? `Its last load failed: ${error}` : "");
   setText(part(".load"), line(busy(slots), figures.waiting && `${whole(figures.waiting)} waiting`));
   setChildren(part(".workers"), "worker", workers, drawWorker);
 }
 
-function drawWorker(row, worker) {
-  const part = (selector) => row.querySelector(selector);
-  const { id, state, slots, restarts, memoryUsed, memoryLimit } = worker;
+function drawWorker(row, worker, part) {
+  const { id, state, slots, restarts, memoryUsed, memoryLimit, last_error, last_error_at } = worker;
   row.dataset.state = state;
   setText(part("h4"), `Worker ${id}`);
   setBadge(part(".badge"), state);
@@ -32,12 +36,13 @@ function drawWorker(row, worker) {
   setText(
     part(".usage"),
     line(
-      slots.length && `KV cache ${whole(100 * worker.kvUse)}%`,
-      memoryLimit && `${bytes(memoryUsed)} of ${bytes(memoryLimit)}`,
+      slots.length && `KV cache ${percent(worker.kvUse, 1)}`,
       restarts && counted(restarts, "restart"),
     ),
   );
-  setNotice(part(".error"), worker.last_error ? `Last error: ${worker.last_error}` : "");
+  setText(part(".memory"), memoryLimit ? `GPU ${bytes(memoryUsed)} of ${bytes(memoryLimit)}` : "");
+  const when = last_error_at ? `, at ${moment(last_error_at)}` : "";
+  setNotice(part(".error"), last_error ? `Last error${when}: ${last_error}` : "");
   const list = part(".slots");
   list.classList.toggle("dense", slots.length > MOST_TILES);
   list.setAttribute("aria-label", line(`Worker ${id}`, busy(slots)));
@@ -50,7 +55,7 @@ function drawSlot(tile, { id, state, tokens, limit }) {
   if (tip.title === title) return;
   tip.title = title;
   tile.dataset.state = state;
-  tile.style.setProperty("--fill", limit ? Math.min(tokens / limit, 1) : 0);
+  setShare(tile, tokens, limit);
   setText(name, `Slot ${id}`);
   setText(activity, state);
   setText(fill, `${whole(tokens)} / ${whole(limit)}`);

@@ -1,7 +1,7 @@
 // The last few minutes of readings, and what changed from each to the next.
 
-import { LONGEST_MS } from "./poll.js";
-import { sum } from "./snapshot.js";
+import { LONGEST_MS } from "../poll.js";
+import { sum } from "../snapshot.js";
 
 export const SPAN_SECONDS = 120;
 const GAP_SECONDS = (3 * LONGEST_MS) / 1000;
