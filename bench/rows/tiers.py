@@ -99,8 +99,11 @@ def restart(rig: Rig, *, simulated: bool = False) -> Row:
             seconds += reply.first_token_seconds
             return {FIRST_TOKEN: seconds, COMPUTED: reply.timing("prompt_n")}
 
-        with _all_serving(commands) as servers:
-            stage.drive(servers, before)
+        if family == PEER:  # unasked, it writes nothing that could outlive it
+            session += _tokens(rng, 8)
+        else:
+            with _all_serving(commands) as servers:
+                stage.drive(servers, before)
         with _all_serving(commands) as servers:
             return stage.drive(servers, after)
 
