@@ -144,11 +144,14 @@ class SharedTiers:
         """None if it has gone or is damaged. Eviction waits until its cells are let go of."""
 
         def read() -> SavedState | None:
-            started, (tier, row) = time.monotonic(), stored
+            tier, row = stored
+            # In RAM it waits only for a core, and on a busy machine so does all else.
+            clock = time.thread_time if tier.kind is Tier.HOST else time.monotonic
+            started = clock()
             with suppress(*FAULTS):
                 if state := tier.store.read(row):
                     if row.n_bytes >= _TIMED_BYTES:
-                        tier.byte_seconds.append((time.monotonic() - started) / row.n_bytes)
+                        tier.byte_seconds.append((clock() - started) / row.n_bytes)
                     # A checkpoint is kept, and must not hold the store's pages for so long.
                     return state if row.entry.tokens else np.array(state).data
             self.discard(stored)
