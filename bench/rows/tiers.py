@@ -31,7 +31,8 @@ T = TypeVar("T")
 FIRST_TOKEN = Metric("first token (s)", lower_is_better=True)
 EXCESS = Metric("times the fewest possible", lower_is_better=True)
 _BY_HAND, _OFF = f"{PEER}, saved and restored by the client", f"{OURS} with no tiers"
-_PEER_CACHES = ("--cache-ram", -1, "--cache-reuse", 256)
+# With -1, its "no limit", the peer keeps only as many tokens as its context has.
+_PEER_CACHES = ("--cache-ram", 8192, "--cache-reuse", 256)
 
 
 @dataclass(frozen=True)
