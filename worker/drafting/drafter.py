@@ -1,5 +1,6 @@
 """Ask a worker's sources, and leave the best draft of each stream for the scheduler."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
@@ -11,6 +12,7 @@ from worker.scheduling.sequence import Sequence
 
 _FULL = 0.9  # where a guess must be likelier than this to pay, none is made
 _PREFERENCE = 1.25  # how much more a later source must promise
+_LOOKS_A_STEP = 8  # streams with nothing to copy take turns at the lookups, so many at a time
 _LEARNT_A_STEP = 16  # replies
 _UNLEARNT = 256  # of which no more wait
 
@@ -23,11 +25,14 @@ class Drafter:
         self._unlearnt = deque[PastReply](maxlen=_UNLEARNT)
 
     def draft(self, streams: list[DraftedStream], prices: Prices) -> None:
+        period = math.ceil(prices.n_streams / _LOOKS_A_STEP)
+        able = [stream for stream in streams if stream.longest >= max(stream.least, 1)]
+        looking = [stream for stream in able if _looks(stream, period)]
         for stream in streams:
             stream.sequence.draft = None
-        streams = [stream for stream in streams if stream.longest >= max(stream.least, 1)]
-        for source in self._sources if streams and prices.least_chance < _FULL else ():
-            for stream, draft in zip(streams, source.draft(streams, prices), strict=True):
+        for source in self._sources if prices.least_chance < _FULL else ():
+            asked = able if source.uses_device else looking
+            for stream, draft in zip(asked, source.draft(asked, prices), strict=True):
                 if draft and len(draft.tokens) >= draft.least:
                     held = stream.sequence.draft
                     if not held or sum(draft.chances) > _PREFERENCE * sum(held.chances):
@@ -51,3 +56,9 @@ class Drafter:
         self._unlearnt.clear()
         for source in self._sources:
             source.forget()
+
+
+def _looks(stream: DraftedStream, period: int) -> bool:
+    """Always at its first token, and while it has something to copy."""
+    sequence, n = stream.sequence, stream.drafted_at
+    return bool(sequence.draft) or n <= 1 or not (n + sequence.slot) % period

@@ -1,5 +1,6 @@
 """A batch of streams: which of them, and how many forced or drafted tokens each brings."""
 
+from dataclasses import replace
 from operator import attrgetter
 
 from protocol.costs import Costs
@@ -36,10 +37,19 @@ def stream_chunks(
 
 def wider_would_pay(streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int) -> bool:
     """Than one token each, for streams of which some have yet to draw that."""
-    wide = [s for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
+    wide = [_after_its_draw(s) for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
     if any(s.n_pending > WIDEST for s in wide):
         return True
     return bool(wide) and _best_width(streams, wide, costs, can, n_free)[0] > 1
+
+
+def _after_its_draw(sequence: Sequence) -> Sequence:
+    """A draft that was made before the draw begins with a guess at the token being drawn."""
+    if sequence.n_pending or not (draft := sequence.draft):
+        return sequence
+    return replace(
+        sequence, draft=draft._replace(tokens=draft.tokens[1:], chances=draft.chances[1:])
+    )
 
 
 def _in_one_pass(streams: list[Sequence], can: Capabilities) -> list[Sequence]:

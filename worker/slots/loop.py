@@ -26,7 +26,7 @@ from worker.slots.roster import Roster
 
 _SLOW_DRAWS = 0.1  # of a step: how long quick draws wait for slow ones, which else sit one out
 _QUIET_SECONDS = 0.05  # with no task, after which a loop counts as idle
-_DRAFTS_PAY = 0.1  # accepted tokens a stream and step; above it, each step waits for its drafts
+_DRAFTS_PAY = 0.5  # accepted tokens a stream and step; above it, each step waits for its drafts
 _TRANSFER_SECONDS = 0.001  # between looks at the threads that read and write the tiers
 
 
@@ -209,7 +209,7 @@ class SlotLoop:
             self._take(own, draw)
         if flight.quick:
             accepted = sum([draw.n_accepted for draw in flight.quick.values()]) / len(flight.quick)
-            self._accepted += (accepted - self._accepted) / 16
+            self._accepted += (accepted - self._accepted) / 4
         for own, draw in flight.slow.items():
             own.sequence.phase = Phase.SAMPLING
             self._background.start(

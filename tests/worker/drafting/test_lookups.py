@@ -83,6 +83,15 @@ def test_drafts_are_long_on_an_idle_device_and_absent_on_a_full_one(drafter):
     assert drafts[2] is None
 
 
+def test_among_many_streams_one_with_nothing_to_copy_looks_now_and_then(drafter):
+    own, stream, offered = text(0), stream_of(text(0)), []
+    for stream.drafted_at, token in enumerate(text(1, 21) + own[:60], 1):
+        stream.sequence.tokens.append(token)
+        offered.append(bool(offer(drafter, stream, Prices.of(64, GPU_COSTS))))
+    assert 26 < offered.index(True) < 40
+    assert all(offered[offered.index(True) :])
+
+
 def test_the_commoner_way_on_wins_over_the_latest(drafter):
     start = text(0, 8)
     teach(drafter, *(text(n, 5) + start + [1, 2] for n in (1, 2, 3)), text(4, 5) + start + [3, 4])

@@ -9,6 +9,7 @@ from tests.engines import CPU_COSTS, GPU_COSTS
 from worker.engine.interface import Capabilities
 from worker.scheduling.scheduler import Recent, schedule
 from worker.scheduling.sequence import CacheKey, Draft, Phase, Sequence, token_array
+from worker.scheduling.streams import wider_would_pay
 
 GPU = Capabilities(64, 32768, 2**20, n_batch=2048, n_outputs=128, asynchronous=True)
 CPU = replace(GPU, asynchronous=False, tile=64)
@@ -77,6 +78,14 @@ def test_a_cpu_drafts_less_where_its_slow_attention_takes_most_of_a_step():
         return steps([stream], 1, CPU_COSTS, replace(CPU, untiled=untiled))[0][0]
 
     assert width(10, 6) == width(10, 1) >= width(2000, 1) > width(2000, 6)
+
+
+def test_a_guess_at_the_token_being_drawn_is_no_reason_to_wait_for_that_draw():
+    def pays(n_pending, n_drafted):
+        stream = sequence(0, 100, n_pending, draft=draft(n_drafted, 0.9))
+        return wider_would_pay([stream], GPU_COSTS, GPU, 10**6)
+
+    assert (pays(1, 1), pays(0, 1), pays(0, 2)) == (True, False, True)
 
 
 def test_drafts_beside_long_contexts_are_padded_to_one_width():
