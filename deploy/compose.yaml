@@ -13,6 +13,7 @@ services:
       - /run/secrets/api-key
       - --log-format
       - json
+    init: true # it collects the children that a dead worker leaves
     environment: [HF_TOKEN]
     secrets: [api-key]
     volumes: ["models:/cache"]
@@ -21,7 +22,7 @@ services:
       test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/health')"]
       interval: 10s
       start_period: 30m # the first start downloads the model
-    stop_grace_period: 75s # longer than --drain-timeout
+    stop_grace_period: 105s # longer than --drain-timeout and the writing of a disk tier
     restart: unless-stopped
 
   prometheus:

@@ -8,7 +8,8 @@ rule_files:
 scrape_configs:
   # The alerts and the dashboard look for this job name.
   - job_name: slotpool
-    # /metrics needs an API key if the server has one. If it has none, remove these two lines.
+    # /metrics needs an API key if the server has one, and an admin key to show every key's usage.
+    # If it has none, remove these two lines.
     authorization:
       credentials_file: /run/secrets/api-key
     # List every gateway itself, never the load balancer.

@@ -10,6 +10,8 @@ import pytest
 import yaml
 
 from gateway import cli as gateway
+from gateway.configuration import Configuration
+from gateway.http.keys import make_key
 from gateway.settings import ServerSettings
 from tests.deploy.programs import (
     CHART,
@@ -32,6 +34,18 @@ EVERYTHING = (
     *("--set", "modelArgs={-ctk,q8_0},gatewayArgs={--max-queue,64}"),
     *("--set-file", f"alerts={DEPLOY / 'prometheus' / 'alerts.yml'}"),
 )
+LATER_VALUES = {
+    "secrets.adminKey": "admin",
+    "secrets.config": "config",
+    "modelsClaim": "models",
+    "cache.diskTier": "200Gi",
+    "cache.diskTierStorageClass": "local",
+}
+LATER = (
+    *("--set", ",".join(f"{name}={value}" for name, value in LATER_VALUES.items())),
+    *("--set", "model=/models/a.gguf"),
+)
+HAND_OVER_SECONDS = 30  # for the disk tier, after the drain
 
 
 def parse(program, *arguments):
@@ -70,7 +84,7 @@ def selected(objects, labels):
     return workload
 
 
-@pytest.mark.parametrize("options", [("--set", "secrets.linkKeys=keys"), EVERYTHING])
+@pytest.mark.parametrize("options", [("--set", "secrets.linkKeys=keys"), EVERYTHING + LATER])
 def test_helm_lint_passes(shape, options):
     report = output_of("helm", "lint", "--strict", CHART, "--set", f"shape={shape}", *options)
     assert "0 chart(s) failed" in report
@@ -84,6 +98,10 @@ def test_helm_lint_passes(shape, options):
         ("gpus=0,image=example.com:5000/slotpool:1.0-cuda", "a build of Dockerfile.cpu"),
         ("shape=pool", "needs secrets.linkKeys"),
         ("autoscaling.enabled=true", "needs serviceMonitor.enabled"),
+        ("model=", "model is empty"),
+        ("shape=pool,secrets.linkKeys=keys,modelsClaim=m", "the pool shape serves one model"),
+        ("cache.diskTier=200", "write a size such as 200Gi"),
+        ("secrets.config=c,serviceMonitor.enabled=true", "needs secrets.adminKey"),
     ],
 )
 def test_values_that_cannot_work_are_refused_by_name(values, cause):
@@ -126,7 +144,39 @@ def test_the_monitored_service_leads_to_a_gateway_that_has_time_to_drain(objects
     assert (server.hosts, server.max_queue) == (("0.0.0.0",), 64)
     delay = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
     grace = pods["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
-    assert grace > delay + server.drain_timeout
+    assert grace > delay + server.drain_timeout + HAND_OVER_SECONDS
+
+
+def test_a_release_that_reuses_values_from_before_the_later_ones_gets_the_same_objects(shape):
+    unset = ",".join(f"{name}=null" for name in LATER_VALUES)
+    options = "--set", f"shape={shape}", *EVERYTHING
+    assert rendered_chart(*options, "--set", unset) == rendered_chart(*options)
+
+
+@pytest.mark.parametrize("claim", ["", "shared"])
+def test_every_path_of_a_pod_is_in_a_volume_and_only_gateways_get_keys(shape, claim):
+    values = f"shape={shape},cache.existingClaim={claim}"
+    objects = rendered_chart("--set", values, *EVERYTHING, *LATER)
+    for pods in of_kind(objects, "StatefulSet", "Deployment"):
+        container, spec = container_of(pods), pods["spec"]
+        volumes = [each["name"] for each in spec["template"]["spec"]["volumes"]]
+        volumes += [each["metadata"]["name"] for each in spec.get("volumeClaimTemplates", ())]
+        mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
+        assert sorted(mounts) == sorted(volumes)
+        folders = re.findall(r"(?:^|=)(/\w+)", "\n".join(container["args"]), re.M)
+        assert {"/tmp", *folders} <= set(mounts.values())
+        serves = container["command"][-1] == "slotpool"
+        variables = [each["name"] for each in container["env"]]
+        assert ("config" in mounts) == ("SLOTPOOL_ADMIN_KEY" in variables) == serves
+    (monitor,) = of_kind(objects, "ServiceMonitor")
+    assert monitor["spec"]["endpoints"][0]["authorization"]["credentials"]["name"] == "admin"
+
+
+@pytest.mark.parametrize(("size", "n_bytes"), [("200Gi", 200 * 2**30), ("1.5T", 1.5e12)])
+def test_the_disk_tier_nearly_fills_its_claim(size, n_bytes):
+    (pods,) = of_kind(rendered_chart("--set", f"cache.diskTier={size}"), "StatefulSet")
+    _, (model,) = parse("slotpool", *container_of(pods)["args"])
+    assert 0.8 * n_bytes < model.cache_disk < 0.95 * n_bytes
 
 
 def test_workers_reach_a_gateway_that_is_not_ready_yet():
@@ -164,7 +214,8 @@ def test_the_compose_file_serves_where_prometheus_looks_and_has_time_to_drain(ke
         f"slotpool:{server.port}"
     ]
     assert server.file_keys == ("the-key",)
-    assert int(services["slotpool"]["stop_grace_period"].removesuffix("s")) > server.drain_timeout
+    grace = int(services["slotpool"]["stop_grace_period"].removesuffix("s"))
+    assert grace > server.drain_timeout + HAND_OVER_SECONDS
     mounts = [volume.partition(":")[0] for each in services.values() for volume in each["volumes"]]
     assert all((DEPLOY / mount).exists() for mount in mounts if mount.startswith("."))
 
@@ -182,7 +233,20 @@ def test_systemd_accepts_a_unit_and_we_its_command(name, key_file):
     server, models = parse(*shlex.split(line))
     assert len(models) == 1
     assert unit["KillMode"] == "mixed"
-    assert int(unit.get("TimeoutStopSec", 90)) > server.drain_timeout
+    drain = server.drain_timeout if name == "slotpool" else 0
+    assert int(unit.get("TimeoutStopSec", 90)) > drain + HAND_OVER_SECONDS
+
+
+def test_the_units_sample_config_takes_keys_and_writes_only_where_the_unit_may(tmp_path):
+    (tmp_path / "a.gguf").touch()
+    config = localised("systemd/slotpool.toml", tmp_path, {"/srv/models": tmp_path})
+    config.write_text(config.read_text() + make_key("ci")[1])
+    read = Configuration.read(["--config", str(config)])
+    unit = (DEPLOY / "systemd" / "slotpool.service").read_text()
+    (own,) = re.findall("^CacheDirectory=(.*)", unit, re.M)
+    (model,) = [each.settings for each in read.models if each.settings.name == "a"]
+    assert model.cache_dir.startswith(f"/var/cache/{own}/")
+    assert [key.name for key in read.keys] == ["ci"]
 
 
 @pytest.mark.parametrize("name", ["slotpool", "slotpool-worker"])

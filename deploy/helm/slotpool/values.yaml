@@ -6,9 +6,14 @@ shape: nodes
 image: slotpool:cuda
 imagePullSecrets: []
 
-# A hub repository, owner/name[:quant], or the absolute path of a model in the cache volume.
+# A hub repository, owner/name[:quant], or the absolute path of a model in /cache or /models.
+# In the nodes shape it may be "", if secrets.config names the models.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-# Fixed here, because a gateway takes only workers whose slots are alike.
+# A claim that holds model files, mounted read-only at /models. Unless `model` is one of them, each
+# node serves them all on demand, in place of `model`.
+modelsClaim: ""
+# Fixed here, because a gateway takes only workers whose slots are alike. With several models they
+# hold for each, and a contextSize of 0 fits it.
 contextSize: 32768
 slots: 4
 # More flags for the model's processes (-ctk, --lora), and for the gateway (--max-queue).
@@ -17,7 +22,9 @@ gatewayArgs: []
 
 # Names of Secrets that you have made.
 secrets:
-  apiKey: "" # holds api-key; without it, anyone who reaches the Service can use it
+  apiKey: "" # holds api-key; with no key here or in config, anyone who reaches the Service can use it
+  adminKey: "" # holds admin-key, which may change the server, and shows Prometheus every key's usage
+  config: "" # holds slotpool.toml, with named keys and any settings; gateways apply its edits
   hubToken: "" # holds token
   linkKeys: "" # the pool shape needs it: the four files of slotpool-worker --make-keys
 
@@ -39,6 +46,10 @@ cache:
   size: 100Gi # a claim for each pod
   storageClass: ""
   existingClaim: "" # instead, one ReadWriteMany claim for all
+  # A size, such as 200Gi, gives each pod a second claim, which keeps conversations across restarts.
+  # It holds users' prompts. Choose a class of local or block disks, not a network file system.
+  diskTier: ""
+  diskTierStorageClass: ""
 
 # The gateway of the pool shape.
 gateway:

@@ -34,7 +34,10 @@ their settings, and after a change of those, old workers cannot reach the new ga
 {{- define "slotpool.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
-terminationGracePeriodSeconds: {{ add .Values.drain.delay .Values.drain.timeout 15 }}
+# The pod's first process then collects the children that a dead worker leaves.
+shareProcessNamespace: true
+# After a drain, writing the disk tier takes up to 30 s.
+terminationGracePeriodSeconds: {{ add .Values.drain.delay .Values.drain.timeout 45 }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -53,20 +56,74 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
+{{/* Not empty if the nodes serve all of modelsClaim. */}}
+{{- define "slotpool.onDemand" -}}
+{{- if and .Values.modelsClaim (not (hasPrefix "/models/" .Values.model)) }}true{{ end -}}
+{{- end }}
+
+{{/* In MiB. A tenth of the claim is left for the file system and the index. */}}
+{{- define "slotpool.cacheDisk" -}}
+{{- $size := toString .Values.cache.diskTier -}}
+{{- if not (regexMatch `^[0-9]+(\.[0-9]+)?[MGT]i?$` $size) -}}
+{{- fail (printf "cache.diskTier is %q; write a size such as 200Gi or 1.5Ti" $size) -}}
+{{- end -}}
+{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- divf (mulf (regexFind "[0-9.]+" $size) (get $units (regexFind "[A-Z]i?" $size)) 0.9) 1048576 | int -}}
+{{- end }}
+
+{{/* Kubernetes reads $$ in a command as $. */}}
+{{- define "slotpool.gatewayCommand" -}}
+{{- if or .Values.secrets.config (include "slotpool.onDemand" .) -}}
+command:
+  - sh
+  - -c
+  - |
+    {{- .Files.Get "files/reload.sh" | trim | replace "$" "$$" | nindent 4 }}
+  - reload
+  - slotpool
+{{- else -}}
+command: [slotpool]
+{{- end }}
+{{- end }}
+
 {{- define "slotpool.gatewayArgs" -}}
 - --host=0.0.0.0
 - --port=8080
 - --drain-timeout={{ int .Values.drain.timeout }}
+{{- if .Values.secrets.config }}
+- --config=/config/slotpool.toml
+{{- end }}
 {{- range .Values.gatewayArgs }}
 - {{ quote . }}
 {{- end }}
 {{- end }}
 
-{{- define "slotpool.apiKey" -}}
-{{- with .Values.secrets.apiKey -}}
+{{- define "slotpool.keys" -}}
+{{- with .Values.secrets.apiKey }}
 - name: LLAMA_API_KEY
   valueFrom:
     secretKeyRef: {name: {{ quote . }}, key: api-key}
+{{- end }}
+{{- with .Values.secrets.adminKey }}
+- name: SLOTPOOL_ADMIN_KEY
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: admin-key}
+{{- end }}
+{{- end }}
+
+{{/* The whole folder is mounted, as a subPath would never be updated. */}}
+{{- define "slotpool.configMount" -}}
+{{- if .Values.secrets.config -}}
+- {name: config, mountPath: /config, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "slotpool.configVolume" -}}
+{{- with .Values.secrets.config -}}
+- name: config
+  secret:
+    secretName: {{ quote . }}
+    items: [{key: slotpool.toml, path: slotpool.toml}]
 {{- end }}
 {{- end }}
 

@@ -25,7 +25,7 @@ spec:
       containers:
         - name: gateway
           {{- include "slotpool.container" . | nindent 10 }}
-          command: [slotpool]
+          {{- include "slotpool.gatewayCommand" . | nindent 10 }}
           args:
             - --listen-workers=tcp://0.0.0.0:{{ $link }}
             - --key=/keys/gateway.key_secret
@@ -35,7 +35,7 @@ spec:
           env:
             # NVIDIA's images otherwise ask for every GPU of the host.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-            {{- include "slotpool.apiKey" . | nindent 12 }}
+            {{- include "slotpool.keys" . | nindent 12 }}
           resources: {{ toJson .Values.gateway.resources }}
           ports:
             - {name: http, containerPort: 8080}
@@ -44,8 +44,10 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: keys, mountPath: /keys, readOnly: true}
+            {{- include "slotpool.configMount" . | nindent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- include "slotpool.configVolume" . | nindent 8 }}
         - name: keys
           secret:
             secretName: {{ include "slotpool.linkKeys" . }}

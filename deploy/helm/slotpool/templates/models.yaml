@@ -2,6 +2,12 @@
 {{- $component := include "slotpool.holder" . }}
 {{- $labels := include "slotpool.labels" (list . $component) }}
 {{- $remote := eq $component "worker" }}
+{{- $onDemand := include "slotpool.onDemand" . }}
+{{- if and $remote (or $onDemand (not .Values.model)) }}
+{{- fail "the pool shape serves one model; set model to it, as /models/FILE if it is in modelsClaim, or use shape=nodes" }}
+{{- else if not (or .Values.model $onDemand .Values.secrets.config .Values.modelArgs .Values.gatewayArgs) }}
+{{- fail "model is empty; set it, modelsClaim, or a secrets.config that names models" }}
+{{- end }}
 {{- $gpus := dict }}
 {{- if int .Values.gpus }}
 {{- $gpus = dict "limits" (dict .Values.gpuResource (int .Values.gpus)) }}
@@ -38,13 +44,23 @@ spec:
       containers:
         - name: {{ $component }}
           {{- include "slotpool.container" . | nindent 10 }}
-          command: [{{ ternary "slotpool-worker" "slotpool" $remote }}]
+          {{- if $remote }}
+          command: [slotpool-worker]
+          {{- else }}
+          {{- include "slotpool.gatewayCommand" . | nindent 10 }}
+          {{- end }}
           args:
+            {{- if and .Values.model (not $onDemand) }}
             - {{ hasPrefix "/" .Values.model | ternary "--model" "--hf-repo" }}
             - {{ quote .Values.model }}
+            {{- end }}
             - --ctx-size={{ int .Values.contextSize }}
             - --parallel={{ int .Values.slots }}
             - --log-format=json
+            {{- if .Values.cache.diskTier }}
+            - --cache-dir=/conversations
+            - --cache-disk={{ include "slotpool.cacheDisk" . }}M
+            {{- end }}
             {{- range .Values.modelArgs }}
             - {{ quote . }}
             {{- end }}
@@ -56,13 +72,16 @@ spec:
             {{- include "slotpool.gatewayArgs" . | nindent 12 }}
             {{- end }}
           env:
+            {{- if $onDemand }}
+            - {name: LLAMA_ARG_MODELS_DIR, value: /models}
+            {{- end }}
             {{- with .Values.secrets.hubToken }}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ quote . }}, key: token}
             {{- end }}
             {{- if not $remote }}
-            {{- include "slotpool.apiKey" . | nindent 12 }}
+            {{- include "slotpool.keys" . | nindent 12 }}
             {{- end }}
           resources: {{ merge $gpus .Values.resources | toJson }}
           {{- if $remote }}
@@ -82,11 +101,26 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+            {{- if .Values.cache.diskTier }}
+            - {name: conversations, mountPath: /conversations}
+            {{- end }}
+            {{- if .Values.modelsClaim }}
+            - {name: models, mountPath: /models, readOnly: true}
+            {{- end }}
             {{- if $remote }}
             - {name: keys, mountPath: /keys, readOnly: true}
+            {{- else }}
+            {{- include "slotpool.configMount" . | nindent 12 }}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        # For the host tier's index, which can outgrow the usual 64 MiB.
+        - {name: shm, emptyDir: {medium: Memory}}
+        {{- with .Values.modelsClaim }}
+        - name: models
+          persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
+        {{- end }}
         {{- with .Values.cache.existingClaim }}
         - name: cache
           persistentVolumeClaim: {claimName: {{ quote . }}}
@@ -98,9 +132,12 @@ spec:
             items:
               - {key: worker.key_secret, path: worker.key_secret}
               - {key: gateway.key, path: gateway.key}
+        {{- else }}
+        {{- include "slotpool.configVolume" . | nindent 8 }}
         {{- end }}
-  {{- if not .Values.cache.existingClaim }}
+  {{- if or .Values.cache.diskTier (not .Values.cache.existingClaim) }}
   volumeClaimTemplates:
+    {{- if not .Values.cache.existingClaim }}
     - metadata: {name: cache}
       spec:
         accessModes: [ReadWriteOnce]
@@ -109,6 +146,17 @@ spec:
         {{- end }}
         resources:
           requests: {storage: {{ .Values.cache.size }}}
+    {{- end }}
+    {{- if .Values.cache.diskTier }}
+    - metadata: {name: conversations}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.cache.diskTierStorageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ .Values.cache.diskTier }}}
+    {{- end }}
   {{- end }}
 ---
 # A lasting name for each pod, which a load balancer with affinity can list.

@@ -13,9 +13,14 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
-      {{- with .Values.secrets.apiKey }}
+      {{- if .Values.secrets.adminKey }}
       authorization:
-        credentials: {name: {{ quote . }}, key: api-key}
+        credentials: {name: {{ quote .Values.secrets.adminKey }}, key: admin-key}
+      {{- else if .Values.secrets.apiKey }}
+      authorization:
+        credentials: {name: {{ quote .Values.secrets.apiKey }}, key: api-key}
+      {{- else if .Values.secrets.config }}
+      {{- fail "serviceMonitor.enabled with secrets.config needs secrets.adminKey, for Prometheus to scrape with" }}
       {{- end }}
 {{- end }}
 {{- if .Values.alerts }}
