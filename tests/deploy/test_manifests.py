@@ -203,6 +203,14 @@ def test_an_image_is_portable_and_serves_its_port_as_a_plain_user(kind, monkeypa
     assert any(line.startswith('ENV CMAKE_ARGS="-DGGML_NATIVE=OFF ') for line in lines)
 
 
+def test_the_cuda_image_takes_the_steps_of_the_cpu_image_which_is_the_one_that_has_run():
+    def steps(kind):
+        lines = (DEPLOY / "docker" / f"Dockerfile.{kind}").read_text().splitlines()
+        return [line for line in lines if not re.match("$|#|FROM |ARG CUDA_|ENV CMAKE_", line)]
+
+    assert steps("cuda") == steps("cpu")
+
+
 def test_the_compose_file_serves_where_prometheus_looks_and_has_time_to_drain(key_file):
     text = localised(
         "compose.yaml", key_file.parent, {"/run/secrets/api-key": key_file}
