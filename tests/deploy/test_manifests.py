@@ -267,7 +267,7 @@ def test_a_unit_has_root_load_unified_memory_and_starts_where_that_fails(name):
 
 def test_the_commands_in_the_manual_parse():
     text = (ROOT / "docs" / "deploy.md").read_text().replace("\\\n", " ")
-    commands = re.findall(r"^slotpool(?:-worker)? -.*", text, re.M)
+    commands = re.findall(r"^slotpool(?:-worker)? -[^>\n]*", text, re.M)
     assert len(commands) >= 3
     for command in commands:
         parse(*shlex.split(command, comments=True))

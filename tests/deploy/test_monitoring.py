@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.programs import DEPLOY, ROOT, localised, output_of, rendered_chart, wait_for_port
 from tests.server import Command, Server, eventually, free_port
+from tests.simgpu.device import SimulatedGpus
 
 KEY = "the-key"
 METRIC = re.compile(r"\b(?:slotpool_|process_|llamacpp:|vllm:)\w+")
@@ -50,7 +51,8 @@ class Prometheus(Server):
 @pytest.fixture(scope="module")
 def pool(tiny_path):
     flags = "-m", tiny_path, "--workers", 2, "-c", 2048, "-np", 2, "--api-key", KEY
-    with Server(*flags, headers={"Authorization": f"Bearer {KEY}"}) as server:
+    headers, env = {"Authorization": f"Bearer {KEY}"}, SimulatedGpus().environment
+    with Server(*flags, headers=headers, env=env) as server:
         yield server
 
 
