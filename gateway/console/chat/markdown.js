@@ -6,6 +6,7 @@ import hljs from "../vendor/highlight.js";
 import MarkdownIt from "../vendor/markdown-it.js";
 
 const LONGEST_HIGHLIGHTED = 20_000; // characters; some grammars are quadratic
+const DEEPEST = 100; // elements within each other, which a model in a loop can exceed
 const HEADINGS = { h1: "h4", h2: "h4", h3: "h5", h4: "h6", h5: "h6" }; // under the page's own
 
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
@@ -35,7 +36,7 @@ export function setMarkdown(parent, text) {
   for (const [index, tokens] of blocks.entries()) {
     const [old, source] = [parent.children[index], lines.slice(...tokens[0].map).join("\n")];
     if (old && sources.get(old) === source + references) continue;
-    const [made] = nodesOf(tokens);
+    const made = blockOf(tokens, source);
     if (old) update(old, made);
     else parent.append(made);
     sources.set(parent.children[index], source + references);
@@ -52,9 +53,24 @@ function blocksOf(tokens) {
   return blocks;
 }
 
+/** One that is too deep or too long to build is shown as it was written. */
+function blockOf(tokens, source) {
+  try {
+    return nodesOf(tokens)[0];
+  } catch (error) {
+    if (error instanceof RangeError) return codeBlock({ info: "", content: source });
+    throw error;
+  }
+}
+
+function checkDepth(depth) {
+  if (depth > DEEPEST) throw new RangeError("the elements are too deep");
+}
+
 function nodesOf(tokens) {
   const open = [document.createDocumentFragment()];
   for (const token of tokens.filter(({ hidden }) => !hidden)) {
+    checkDepth(open.length);
     if (token.nesting > 0) open.push(open.at(-1).appendChild(container(token)));
     else if (token.nesting < 0) open.pop();
     else open.at(-1).append(...(LEAVES[token.type]?.(token) ?? [token.content]));
@@ -87,9 +103,10 @@ function codeBlock({ info, content }) {
   return block;
 }
 
-function scoped(node) {
+function scoped(node, depth = 0) {
+  checkDepth(depth);
   if (typeof node === "string") return node;
-  const span = element("span", {}, ...node.children.map(scoped));
+  const span = element("span", {}, ...node.children.map((child) => scoped(child, depth + 1)));
   if (node.scope) span.dataset.scope = node.scope.split(".")[0];
   return span;
 }

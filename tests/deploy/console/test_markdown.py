@@ -1,5 +1,7 @@
 """A reply's Markdown, and what must stay text in it."""
 
+import json
+
 import pytest
 from playwright.sync_api import expect
 
@@ -112,6 +114,14 @@ def test_no_script_link_or_image_of_a_model_is_live(chat):
     expect(answer.locator("img, script, iframe, style, [onerror]")).to_have_count(0)
     expect(answer).to_contain_text("<script>alert(1)</script>")
     expect(answer).to_contain_text("[a](javascript:alert(1))")
+
+
+def test_what_is_nested_without_end_is_shown_as_it_was_written(chat):
+    blocks = ["*" * 500 + "a" + "*" * 500, "```js\n" + "`${" * 6000]
+    chunk = {"model": "tiny", "choices": [{"delta": {"content": "\n\n".join(blocks)}}]}
+    body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+    chat.route("**/chat/completions", lambda route: route.fulfill(body=body))
+    expect(say(chat, "Loop.").locator(".answer pre")).to_have_text(blocks)
 
 
 def test_the_browser_itself_would_refuse_markup(chat):
