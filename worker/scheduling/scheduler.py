@@ -43,6 +43,7 @@ class Recent(NamedTuple):
     n_prefills: int = 0
     last_prefill: int = 0  # the step
     paused: float = 0.0  # seconds of prefill since streams last ran
+    n_tokens: int = 0  # of the last step
 
     def after(self, decision: Decision, seconds: float) -> "Recent":
         step, scales = self.step + 1, decision.plan.scales
@@ -55,7 +56,15 @@ class Recent(NamedTuple):
         prefills = (self.n_prefills, self.last_prefill)
         prefills = (self.n_prefills + 1, step) if decision.prefill_seconds else prefills
         return Recent(
-            self.longest, stream_seconds, slowdown, step, scales, turn_steps, *prefills, paused
+            self.longest,
+            stream_seconds,
+            slowdown,
+            step,
+            scales,
+            turn_steps,
+            *prefills,
+            paused,
+            decision.plan.n_tokens,
         )
 
 
@@ -73,7 +82,7 @@ def schedule(
             # A long run of forced tokens, or a shifted context, is computed as a prompt is.
             streaming = s.phase is Phase.DECODE and len(s.tokens) - s.n_computed <= WIDEST
             (streams if streaming else prompts).append(s)
-    flowing = stream_chunks(streams, costs, can, n_free) if streams else []
+    flowing = stream_chunks(streams, costs, can, n_free, recent.n_tokens) if streams else []
     if recent.n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1:
         prompts.sort(key=lambda s: s.task)
     else:

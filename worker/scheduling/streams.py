@@ -14,12 +14,15 @@ WIDEST = _WIDTHS[-1]
 
 
 def stream_chunks(
-    streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int
+    streams: list[Sequence], costs: Costs, can: Capabilities, n_free: int, n_last: int = 0
 ) -> list[Chunk]:
-    """The batch that is expected to make the most tokens a second. No guess evicts a cache."""
+    """The batch that is expected to make the most tokens a second. No guess evicts a cache.
+
+    `n_last` counts the tokens of the step before, whose graph may serve again.
+    """
     streams = _in_one_pass(streams, can)
     wide = [s for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
-    width, pads = _best_width(streams, wide, costs, can, n_free) if wide else (1, False)
+    width, pads = _best_width(streams, wide, costs, can, n_free, n_last) if wide else (1, False)
     if width == 1:
         return [
             Chunk(s.id, n := s.n_computed, [s.tokens[n]], int(n + 1 == len(s.tokens)))
@@ -40,7 +43,7 @@ def wider_would_pay(streams: list[Sequence], costs: Costs, can: Capabilities, n_
     wide = [_after_its_draw(s) for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
     if any(s.n_pending > WIDEST for s in wide):
         return True
-    return bool(wide) and _best_width(streams, wide, costs, can, n_free)[0] > 1
+    return bool(wide) and _best_width(streams, wide, costs, can, n_free, 0)[0] > 1
 
 
 def _after_its_draw(sequence: Sequence) -> Sequence:
@@ -76,7 +79,12 @@ def _parts(sequence: Sequence, width: int, can: Capabilities) -> tuple[int, int]
 
 
 def _best_width(
-    streams: list[Sequence], wide: list[Sequence], costs: Costs, can: Capabilities, n_free: int
+    streams: list[Sequence],
+    wide: list[Sequence],
+    costs: Costs,
+    can: Capabilities,
+    n_free: int,
+    n_last: int,
 ) -> tuple[int, bool]:
     """And whether narrower chunks are padded to it."""
     n, n_cached = len(streams), sum([s.n_computed for s in streams])
@@ -84,7 +92,7 @@ def _best_width(
     most_padded *= all(s.may_guess for s in streams)
     plain = BatchShape().plus(1, n_cached - sum(s.n_computed for s in wide), n - len(wide))
     best, choice = n / BatchShape().plus(1, n_cached, n).seconds(costs, can), (1, False)
-    reshapes = 2 * costs.reshape  # to that width, and back
+    change = costs.reshape * (1 if n_last > n else 2)  # from plain steps, the way back counts too
     widest = max(sum(_parts(s, WIDEST, can)) for s in wide)
     for width in [*(width for width in _WIDTHS if width < widest), widest]:
         gain, n_guesses, ragged = float(plain.n_tokens), 0, plain
@@ -102,6 +110,7 @@ def _best_width(
             fits = shape.n_tokens <= (
                 min(can.n_ubatch, n_free) if pads or n_guesses else can.n_ubatch
             )
-            if fits and (rate := gain / (shape.seconds(costs, can) + reshapes)) > best:
+            seconds = shape.seconds(costs, can) + change * (shape.n_tokens != n_last)
+            if fits and (rate := gain / seconds) > best:
                 best, choice = rate, (width, pads)
     return choice

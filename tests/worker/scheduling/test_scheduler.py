@@ -88,6 +88,14 @@ def test_a_guess_at_the_token_being_drawn_is_no_reason_to_wait_for_that_draw():
     assert (pays(1, 1), pays(0, 1), pays(0, 2)) == (True, False, True)
 
 
+def test_a_modest_draft_pays_only_in_the_shape_of_the_step_before():
+    def width(n_last):
+        streams, recent = [sequence(0, 100, draft=draft(3, 0.15))], Recent(10, 1, n_tokens=n_last)
+        return schedule(streams, recent, GPU_COSTS, GPU, 10**6).plan.n_tokens
+
+    assert (width(1), width(4), width(8)) == (1, 4, 1)
+
+
 def test_drafts_beside_long_contexts_are_padded_to_one_width():
     streams = [sequence(0, 30_000, draft=draft(7, 0.99)), sequence(1, 30_000)]
     streams += [sequence(id, 30_000, draft=draft(7, 0.99)) for id in range(2, 8)]
