@@ -39,7 +39,7 @@ class Launcher:
     ) -> None:
         """With no router, every model is loaded at the start, and has its memory for good."""
         self._watcher, self._ids = watcher, count()
-        self._resources = Resources(HostContext(route, watcher, verbose), router)
+        self._resources = Resources(HostContext(route, watcher, verbose, bool(router)), router)
         self._deployments = {each.settings.name: self._deployment(each) for each in models}
         self._told: dict[str, tuple[Presence, str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()

@@ -34,6 +34,7 @@ class HostContext:
     route: GatewayAddress
     watcher: Watcher
     verbose: bool
+    on_demand: bool = False
     gpus: Sequence[Gpu] = ()
     host_tier: HostTier | None = None
     disk_tiers: dict[str, DiskTier] = field(default_factory=dict)  # by --cache-dir
@@ -278,6 +279,7 @@ class ModelProcesses:
             long_rope=files.header.long_rope,
             projector_path=files.projector_path,
             draft_files=files.for_drafts,
+            on_demand=self._context.on_demand,
         )
 
     async def _smaller(self, assignment: Assignment, spec: Spec, failure: str) -> Spec:

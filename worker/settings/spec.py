@@ -100,6 +100,7 @@ class Spec:
     projector_path: str = ""
     draft_files: DraftFiles = field(default_factory=DraftFiles)
     costs: Costs | None = None  # if an earlier process has measured them
+    on_demand: bool = False  # whether a router starts it
 
     @property
     def draft_sources(self) -> frozenset[DraftSource]:

@@ -32,8 +32,9 @@ def slot_loop(
     projector: Projector | None = None,
 ) -> tuple[SlotLoop, KvManager]:
     settings, vocabulary, placement = spec.settings, engine.vocabulary, spec.placement
-    with suppress(ValueError):  # the first task with a schema will say why
-        _ = vocabulary.guidance
+    if not spec.on_demand:  # or else a request waits for this load, and may have no schema
+        with suppress(ValueError):  # the first task with a schema will say why
+            _ = vocabulary.guidance
     tiers = SharedTiers(spec, info.fingerprint)
     kv = _kv_manager(engine, info, spec, costs, tiers)
     folder = SlotFolder(kv, info, spec, [each.fingerprint for each in info.adapters])
