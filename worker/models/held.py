@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from protocol.messages import TOKENIZER
 from worker.models.container import part_paths, read_part
 from worker.models.errors import ModelError, reading
 from worker.models.header import fingerprint, read_header
@@ -36,7 +37,11 @@ def release(file: HeldFile) -> None:
 
 def check_unchanged(spec: Spec) -> None:
     """An open file outlives a rename or a deletion, but not a write."""
+    # A header is slow to read. Costs come from an earlier worker, which has read these.
+    vouched_for = spec.on_demand and (spec.costs or spec.status.worker == TOKENIZER)
     for file in spec.held:
+        if vouched_for and _stamp(file.descriptors) == file.stamp:
+            continue
         with suppress(ModelError):
             parts = [read_part(Path(part)) for part in spec.parts(file.path)]
             if fingerprint(parts) == file.fingerprint:
