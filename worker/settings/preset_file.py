@@ -8,7 +8,9 @@ from worker.settings.flags import Flags, Given, SettingsError, read_text
 
 EVERY_MODEL = "*"
 _HEADER = re.compile(r"\[([^\]]*)\]\s*(?:[;#].*)?")
-_PAIR = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?", re.ASCII)
+_PAIR = re.compile(
+    r"""([A-Za-z_][\w.-]*)\s*=\s*(?:"([^"]*)"\s*|'([^']*)'\s*|([^;#]*))(?:[;#].*)?""", re.ASCII
+)
 _UNUSED = ("version", "stop-timeout")
 
 
@@ -34,8 +36,9 @@ def read_presets(path: str, flags: Flags, shared_only: tuple[type, ...]) -> dict
             if pair[1] in _UNUSED:
                 continue
             own: Given = {}
+            value = pair[2] or pair[3] or (pair[4] or "").strip()
             try:
-                flags.assign(own, flag := flags.named(pair[1]), pair[2].strip())
+                flags.assign(own, flag := flags.named(pair[1]), value)
             except SettingsError as error:
                 raise SettingsError(f"{path}: {pair[1]}: {error} (at line {number})") from None
             if any(owner in shared_only for owner, _ in own):

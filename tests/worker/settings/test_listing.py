@@ -107,6 +107,14 @@ def test_a_bad_preset_names_its_line(home, preset, words):
         read(home, "--models-max", "1", preset=preset)
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [('"my #1.gguf" ; new', "my #1.gguf"), ("'a b'", "a b"), ('"a" b "c"', '"a" b "c"')],
+)
+def test_quotes_around_a_whole_value_are_dropped(home, written, meant):
+    assert read(home, preset=f"[a]\nm = {written}")[0]["a"].settings.model == meant
+
+
 def test_a_section_with_no_model_fails_alone(home):
     models, _ = read(home, preset="[a]\nm = x\n[gone]\nc = 1")
     assert models["a"].fault == ""
