@@ -25,3 +25,12 @@ def test_a_busy_model_spreads_and_gives_a_card_back_with_no_stream_cut(tiny_path
         assert server.metric("slotpool_model_loads_total", model="a") == 1
         for stream in streams:
             stream.close()
+
+
+def test_models_that_are_kept_to_one_worker_take_whichever_card_is_free(tiny_path, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.gguf").symlink_to(tiny_path)
+    env = SimulatedGpus((1500, 1500)).environment | {"LLAMA_CACHE": str(tmp_path)}
+    flags = "--workers", 1, "-c", 8192, "--load-on-startup"
+    with Server("--models-dir", tmp_path, *flags, env=env) as server:
+        assert sorted(worker["device"] for worker in server.workers) == ["CUDA0", "CUDA1"]

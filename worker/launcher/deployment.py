@@ -26,6 +26,7 @@ class Deployment:
         """A fixed model has its memory for good, and starts with the server."""
         self.listed, self.name, self.fixed = listed, listed.settings.name, fixed
         self.processes: ModelProcesses | None = None  # once it is measured
+        self.measured = listed  # as it was listed then
         self.places: Sequence[dict[str, int]] = ()
         self.replicas: dict[int, Replica] = {}
         self.traffic = Traffic()
@@ -45,6 +46,11 @@ class Deployment:
     @property
     def stays(self) -> bool:
         return self.fixed or self.listed.residency.pinned
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it runs on any one of its places, and not only on all."""
+        return not self.fixed and self.measured.settings.workers <= 1
 
     @property
     def is_wanted(self) -> bool:
@@ -103,7 +109,8 @@ class Deployment:
             self.name,
             self.places,
             self.processes.n_slots,
-            elastic=not (self.fixed or self.listed.settings.workers),
+            elastic=self.is_elastic,
+            spreads=not self.measured.settings.workers,
             pinned=residency.pinned,
             idle_seconds=residency.idle_seconds if residency.idle_seconds > 0 else math.inf,
             replicas=dict(self.replicas),

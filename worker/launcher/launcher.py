@@ -256,7 +256,7 @@ class Launcher:
         processes, serves = deployment.processes, deployment.places_in(ReplicaState.SERVING)
         if deployment.removed or deployment.stale or not processes:
             return
-        edited = not deployment.listed.runs_like(ListedModel(processes.settings))
+        edited = not deployment.listed.runs_like(deployment.measured)
         if not (edited or processes.has_other_files or (everything and serves)):
             return
         if deployment.fixed and serves and not edited:

@@ -19,7 +19,6 @@ from worker.launcher.spares import Spares
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.launcher.visibility import isolated
 from worker.models.held import is_outdated, release
-from worker.settings.model import ModelSettings
 from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 
 log = logging.getLogger("slotpool")
@@ -73,10 +72,6 @@ class ModelProcesses:
         self._tokenizer: Supervisor | None = None
         self._workers: dict[int, Supervisor] = {}  # by place, which is an index of the assignments
         self._costs: dict[object, Costs | None] = {}
-
-    @property
-    def settings(self) -> ModelSettings:
-        return self._demand.settings
 
     @property
     def n_slots(self) -> int:

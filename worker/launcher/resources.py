@@ -15,6 +15,7 @@ from worker.launcher import discovery, host
 from worker.launcher.decision import NO_LIMIT, Decision, decide, looks_for_gpus, share_of_one
 from worker.launcher.deployment import Deployment
 from worker.launcher.facts import LaunchError
+from worker.launcher.placement.groups import wants_gpus
 from worker.launcher.placement.layout import HOST, MIB, Machine
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import HostContext, ModelProcesses
@@ -69,7 +70,7 @@ class Resources:
         others = [each for each in everyone if each not in newcomers]
         rooms = self._left_by(others)
         gpus = tuple(replace(gpu, free=rooms[gpu.name]) for gpu in self.context.gpus)
-        models = [each.listed.settings for each in newcomers]
+        models = [self._to_place(each.listed.settings) for each in newcomers]
         share = self._share(len(newcomers), others)
         return await decide(models, [*newcomers.values()], Machine(gpus, rooms[HOST]), share)
 
@@ -78,6 +79,7 @@ class Resources:
     ) -> Decision:
         """Decide, and give each its processes and places."""
         rooms = self._left_by(each for each in everyone if each not in newcomers)
+        listed = {each: each.listed for each in newcomers}
         decision = await self.decide(newcomers, everyone)
         assignments = decision.assignments([each.ids() for each in newcomers])
         if not self._has_tier and any(each.settings.generates for each in decision.demands):
@@ -85,7 +87,7 @@ class Resources:
         parts = zip(newcomers, decision.demands, decision.held, assignments, strict=True)
         for deployment, demand, held, own in parts:
             deployment.processes = processes = ModelProcesses(demand, held, own, self.context)
-            deployment.places = [{}] * len(own)
+            deployment.measured, deployment.places = listed[deployment], [{}] * len(own)
             if not deployment.fixed:
                 deployment.places = _within(rooms, processes, len(own))
         for warning in decision.arrangement.warnings:
@@ -94,6 +96,12 @@ class Resources:
 
     def close(self) -> None:
         self._opened.close()
+
+    def _to_place(self, settings: ModelSettings) -> ModelSettings:
+        """A router's lone worker is measured on all GPUs, so that it can take any that is free."""
+        on_gpus = self.context.gpus and wants_gpus(settings)
+        anywhere = self.router and on_gpus and settings.workers == 1
+        return replace(settings, workers=0) if anywhere else settings
 
     def _left_by(self, others: Iterable[Deployment]) -> Counter[str]:
         rooms = Counter(self.rooms)
@@ -123,7 +131,7 @@ class Resources:
 
 
 def _kept_places(deployment: Deployment) -> Iterable[int]:
-    if deployment.fixed or deployment.listed.settings.workers:
+    if not deployment.is_elastic:
         return range(len(deployment.places))
     return list(deployment.replicas)[:1] or [0]
 

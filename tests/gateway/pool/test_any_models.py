@@ -106,6 +106,7 @@ class ScriptedResources:
 
     async def measure(self, newcomers, everyone):
         [own] = newcomers
+        own.measured = own.listed
         if own.name == "big":
             await self.world.after(LOAD)
         own.processes, own.places = (

@@ -80,6 +80,7 @@ def test_a_busy_model_spreads_as_far_as_its_load_goes():
     spread = [actions(model("m", on="A", tasks=n)).start.get("m") for n in (2, 3, 40)]
     assert spread == [None, [1], [1, 2, 3]]
     assert actions(model("m", on="A", tasks=40, elastic=False, cards="A")) == Actions()
+    assert actions(model("m", on="A", tasks=40, spreads=False)) == Actions()
 
 
 def test_an_idle_model_leaves_its_last_card_only_if_it_can_come_back():

@@ -48,6 +48,7 @@ class ModelState:
     n_peak: int = 0  # and at most
     draining: bool = False
     leaves_by: float | None = None  # if it was told to
+    spreads: bool = True  # whether its load may get it more replicas
 
 
 class Policy(NamedTuple):
@@ -140,7 +141,8 @@ class _Reconciler:
     def spread(self, model: ModelState) -> bool:
         """Give it one more replica, on GPUs that are idle or that another model needs less."""
         own, pressure = self.spots_of(model), self.pressure(model)
-        if pressure <= _CROWDED or not _serving(own) or model.name in self.actions.drain:
+        may_grow = model.spreads and _serving(own) and model.name not in self.actions.drain
+        if pressure <= _CROWDED or not may_grow:
             return False
 
         def yields(spots: Sequence[_Spot], kept: Sequence[_Spot]) -> bool:
