@@ -35,9 +35,6 @@ class Vocabulary:
         self._longest_first = sorted(  # as llama.cpp matches them
             (entry for entry in spelled if entry[1]), key=lambda entry: -len(entry[1])
         )
-        self.ending = frozenset(
-            token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(self.pointer, token)
-        )
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(self.pointer, ctypes.byref(count))
         self.suppressed: list[int] = suppressed[: count.value] if suppressed else []
@@ -105,6 +102,12 @@ class Vocabulary:
         ids = np.asarray(tokens)
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.size:
             raise ValueError(f"a token id is outside the vocabulary of {self.size}")
+
+    @cached_property
+    def ending(self) -> frozenset[int]:
+        return frozenset(
+            token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(self.pointer, token)
+        )
 
     @cached_property
     def markers(self) -> dict[int, str]:
