@@ -48,7 +48,8 @@ def test_an_edit_touches_only_its_models_and_names_what_needs_a_restart(server, 
     with server.fault("hold-at", 12):
         stream = server.begun(model="cut")
         done = reload(server, "reload is complete")
-        eventually(lambda: server.complete(model="cut").status == 404)
+        eventually(lambda: "cut" not in entries(server))
+        assert server.complete(model="cut").status == 404
     assert_whole(*stream)
     eventually(done)
     assert "a change to --api-prefix needs a restart" in server.log
