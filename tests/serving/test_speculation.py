@@ -122,7 +122,7 @@ def test_a_prediction_is_followed_through_edits_and_is_counted_in_usage(tiny):
 def test_a_wrong_and_huge_prediction_is_hardly_drafted_from(tiny):
     reply = predicted(tiny, "nothing like it " * 200_000, "4")
     assert reply.usage.completion_tokens == 120
-    assert reply.usage.completion_tokens_details.rejected_prediction_tokens < 16
+    assert reply.usage.completion_tokens_details.rejected_prediction_tokens < 120 / 5
 
 
 @pytest.mark.parametrize(

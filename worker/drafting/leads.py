@@ -13,6 +13,7 @@ _EACH = 3  # places for a suffix
 _LOOK_BACK = 32
 _FIRM = 4  # a lead that has held for so many tokens is looked for again after an edit,
 _EDIT = 32  # if that takes out and puts in no more than so many
+_NAME = 2  # most tokens in place of one; the text goes on then as after a match of so many
 _WEIGHTS = [0.25 * length**1.2 for length in range(65)]  # the odds of a lone lead, by its length
 
 
@@ -95,6 +96,8 @@ class Copier:
             with suppress(ValueError):
                 lead = lead_at(text, text.index(context[-1], at, at + _EDIT) + 1, context)
                 yield lead._replace(length=lead.length + _FIRM - 1)
+            if 0 < len(context) - self._lost_at <= _NAME:
+                yield Lead(text, at + 1, _NAME)
 
 
 def _vote(leads: list[Lead], depth: int) -> tuple[int, float, list[Lead]] | None:

@@ -160,6 +160,14 @@ def test_a_prediction_finds_its_place_again_after_an_edit(drafter, n_out, n_in):
     assert stream.n_accepted[DraftSource.PREDICTION] > n_unchanged * 16 / 17 - 6
 
 
+def test_a_copy_goes_on_at_once_after_a_changed_name(drafter):
+    own = text(0)
+    stream = stream_of(own + own[:30])
+    offer(drafter, stream)
+    stream.sequence.tokens.extend([own[30], 7])
+    assert offer(drafter, stream).tokens[:4] == own[32:36]
+
+
 def test_after_an_edit_the_nearest_of_like_lines_is_taken(drafter):
     lines = [[*text(n, 10), 1, 2, 3] for n in range(12)]
     old = [token for line in lines for token in line]
@@ -177,4 +185,4 @@ def test_an_exact_prediction_is_followed_through_lines_that_are_alike(drafter):
 
 
 def test_a_wrong_prediction_is_hardly_drafted_from(drafter):
-    assert play(drafter, [1], text(1), prediction=pack(text(0))).n_drafted.total() < 16
+    assert play(drafter, [1], text(1), prediction=pack(text(0))).n_drafted.total() < 200 / 8
