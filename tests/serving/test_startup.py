@@ -36,7 +36,7 @@ def failure(*flags):
     [
         ([], "name a model"),
         (["-m", "/no/such.gguf"], "/no/such.gguf does not exist"),
-        (["-m", "x", "--mmproj", "y"], "--mmproj is not supported"),
+        (["-m", "x", "--rpc", "y"], "--rpc is not supported"),
         (["-m", "x", "--host", "a..b"], "--host a..b"),
         (["-m", "t\udcff.gguf"], "-m 't"),
         (["-m", "x", "--override-kv", f"a=int:{2**70}"], "64 bits"),
