@@ -1,7 +1,7 @@
-"""Soak a pool on loopback: mixed clients, random disconnects, and a process killed now and then.
+"""Soak a pool on loopback: mixed clients, disconnects, model swaps, kills and reloads.
 
-It fails on any failed or corrupted reply, on a slot left busy, and if the gateway's memory or open
-files grow after the warm-up, which is the first quarter of the run.
+It fails on any failed or corrupted reply, on a slot left busy, and if the gateway's memory, open
+files or children grow after the warm-up, which is the first quarter of the run.
 """
 
 import argparse
@@ -12,154 +12,136 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from random import Random
 from statistics import median
-from typing import Any
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
 from bench.processes import SLOTPOOL, Running, serving
+from bench.soak import pool
+from bench.soak.watch import Holdings, Watch
 from bench.soak.work import KINDS, Client
 
-_POOL = """
-threads = 1
-
-[[models]]
-alias = "chat"
-hf-repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
-workers = 2
-parallel = 4
-ctx-size = 4096
-cache-ram = 64
-cache-dir = "cache"
-cache-disk = "256M"
-
-[[models]]
-alias = "embedder"
-hf-repo = "sentence-transformers/all-MiniLM-L6-v2"
-embeddings = true
-
-[[models]]
-alias = "reranker"
-hf-repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
-reranking = true
-"""
-_MIB = 2**20
-_ALLOWED_GROWTH = 8 * _MIB
+_ALLOWED_MIB = 8
+_ALLOWED_CHILDREN = 4  # a swap's, a roll's and the spare ones come and go
 _REQUEST_SECONDS = 600
+_KILLS_A_RELOAD = 3
 
 
 class Soak:
     def __init__(
-        self, server: Running, session: aiohttp.ClientSession, options: argparse.Namespace
+        self, watch: Watch, clients: Sequence[Client], config: Path, options: argparse.Namespace
     ) -> None:
-        self._server, self._session, self._options = server, session, options
+        self._watch, self._clients, self._config, self._options = watch, clients, config, options
         self._end = time.monotonic() + options.seconds
         self.done: Counter[str] = Counter()
         self.faults: list[str] = []
-        self.kills = 0
-        self.samples: list[tuple[int, int]] = []  # the gateway's memory and open files
+        self.kills = self.reloads = 0
+        self.samples: list[Holdings] = []
 
     async def run(self) -> None:
-        upkeep = [asyncio.create_task(job) for job in (self._kill(), self._sample())]
-        await asyncio.gather(*map(self._work, range(self._options.clients)))
+        upkeep = [
+            asyncio.create_task(job) for job in (self._kill(), self._reload(), self._sample())
+        ]
+        await asyncio.gather(*map(self._work, self._clients))
         for task in upkeep:
             task.cancel()
             with suppress(asyncio.CancelledError):
                 await task
 
-    async def total(self, name: str, **labels: str) -> float:
-        async with self._session.get("/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        samples = (s for family in families for s in family.samples if s.name == name)
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
-
-    async def _work(self, number: int) -> None:
-        client = Client(self._session, Random(f"{self._options.seed} {number}"))
+    async def _work(self, client: Client) -> None:
         while (
             pause := client.random.uniform(0, 2 * self._options.pause)
         ) < self._end - time.monotonic():
             await asyncio.sleep(pause)
-            kind = client.random.choice(KINDS)
+            [kind] = client.random.choices(list(KINDS), list(KINDS.values()))
             try:
                 await kind(client)
                 self.done[kind.__name__] += 1
             except Exception as error:
                 self.faults.append(f"{kind.__name__}: {error!r}")
-                print(self.faults[-1], flush=True)
+                print(time.strftime("%X"), self.faults[-1], flush=True)
 
     async def _kill(self) -> None:
-        """Mostly a worker that is generating; otherwise any child, tokenizers included."""
+        """Mostly a worker that is generating; otherwise any child, whatever it is doing."""
         random = Random(self._options.seed)
         while True:
             await asyncio.sleep(self._options.kill_every * random.uniform(0.5, 1.5))
+            pids = [child.pid for child in self._watch.gateway.children()]
             if random.random() < 0.7:
-                pid = await self._busy_worker()
-            else:
-                pid = random.choice(self._server.process.children()).pid
+                while not (pids := await self._watch.generating_pids()):  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(random.choice(pids), signal.SIGKILL)
                 self.kills += 1
 
-    async def _busy_worker(self) -> int:
+    async def _reload(self) -> None:
+        """In turn with an edit, and with none, which replaces every worker."""
+        random = Random(f"{self._options.seed} edits")
         while True:
-            busy = {
-                slot["worker"]
-                for slot in await self._get("/slots")
-                if slot["state"] == "generating"
-            }
-            for worker in await self._get("/workers"):
-                if worker["id"] in busy and worker["pid"]:
-                    return int(worker["pid"])
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_KILLS_A_RELOAD * self._options.kill_every)
+            if self.reloads % 2:
+                self._config.write_text(pool.config(random))
+            self._watch.gateway.send_signal(signal.SIGHUP)
+            self.reloads += 1
 
     async def _sample(self) -> None:
-        gateway = self._server.process
         while True:
             await asyncio.sleep(self._options.seconds / 200)
-            self.samples.append((gateway.memory_info().rss, gateway.num_fds()))
-
-    async def _get(self, path: str) -> Any:
-        async with self._session.get(path) as response:
-            return await response.json()
+            self.samples.append(self._watch.holdings())
 
 
-async def _soak(server: Running, options: argparse.Namespace) -> list[str]:
+async def _soak(server: Running, config: Path, options: argparse.Namespace) -> list[str]:
     timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(server.url, timeout=timeout, connector=connector) as session:
-        soak = Soak(server, session, options)
-        await soak.run()
-        for _ in range(100):  # the last disconnects take a step to free their slots
-            if not (n_busy := await soak.total("vllm:num_requests_running")):
-                break
-            await asyncio.sleep(0.1)
-        failovers = await soak.total("slotpool_failovers_total")
-        loads = [
-            await soak.total("slotpool_cache_tier_hits_total", tier=t) for t in ("host", "disk")
+        clients = [
+            Client(session, Random(f"{options.seed} {n}"), pool.KEYS[n % len(pool.KEYS)])
+            for n in range(options.clients)
         ]
+        for kind in KINDS:  # so that each model is downloaded before the clock starts
+            await kind(clients[0])
+        soak = Soak(watch := Watch(server, session), clients, config, options)
+        await soak.run()
+        return await _report(soak, watch, server.log, options)
+
+
+async def _report(soak: Soak, watch: Watch, log: Path, options: argparse.Namespace) -> list[str]:
+    """Prints the figures, and returns the problems."""
+    for _ in range(100):  # the last disconnects take a step to free their slots
+        if not (n_busy := await watch.total("vllm:num_requests_running")):
+            break
+        await asyncio.sleep(0.1)
+    failovers = await watch.total("slotpool_failovers_total")
+    loads = await watch.total("slotpool_model_loads_total")
+    hits = [await watch.total("slotpool_cache_tier_hits_total", tier=t) for t in ("host", "disk")]
     quarter = len(soak.samples) // 4
-    warm, last = soak.samples[quarter : 2 * quarter], soak.samples[-quarter:]
-    memory, files = (
-        [median(sample[n] for sample in part) for part in (warm, last)] for n in (0, 1)
+    warm, last = (
+        Holdings(*map(median, zip(*part, strict=True)))
+        for part in (soak.samples[quarter : 2 * quarter], soak.samples[-quarter:])
     )
     print(f"{soak.done.total()} right replies in {options.seconds:g} s: {dict(soak.done)}")
     print(f"{len(soak.faults)} wrong or failed; {soak.kills} kills; {failovers:g} tasks resumed")
-    print("{:g} tasks loaded their cache from the host tier, and {:g} from the disk".format(*loads))
+    print(f"{soak.reloads} reloads; {loads:g} loads of a model")
+    print("{:g} tasks loaded their cache from the host tier, and {:g} from the disk".format(*hits))
     print("the gateway, after the warm-up and at the end:")
-    print(f"  memory {memory[0] / _MIB:.1f} and {memory[1] / _MIB:.1f} MiB")
-    print(f"  open files {files[0]:g} and {files[1]:g}")
+    print(f"  memory {warm.memory:.1f} and {last.memory:.1f} MiB")
+    print(f"  open files {warm.files:g} and {last.files:g}")
+    print(f"  children {warm.children:g} and {last.children:g}")
+    logged = await asyncio.to_thread(log.read_text)
     checks = {
         "a reply failed or was corrupted": soak.faults,
         "no task was failed over, so the run shows nothing": not failovers,
         "a slot was left busy": n_busy,
-        "the gateway's memory grew": memory[1] - memory[0] > _ALLOWED_GROWTH,
-        "the gateway's open files grew": files[1] - files[0] > options.clients,
-        "a tier could not be written": "cannot write to" in server.log.read_text(),
-        "the gateway logged a traceback": "Traceback" in server.log.read_text(),
+        "a reload was refused": await watch.total("slotpool_reload_failed"),
+        "the gateway's memory grew": last.memory - warm.memory > _ALLOWED_MIB,
+        "the gateway's open files grew": last.files - warm.files > options.clients,
+        "the gateway's children grew": last.children - warm.children > _ALLOWED_CHILDREN,
+        "a tier could not be written": "cannot write to" in logged,
+        "the gateway logged a traceback": "Traceback" in logged,
     }
     return [problem for problem, found in checks.items() if found]
 
@@ -173,17 +155,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "pool.toml")).write_text(_POOL)
+        (config := Path(folder, "pool.toml")).write_text(pool.config(Random(options.seed)))
         with serving([*SLOTPOOL, "--config", config]) as server:
-            if problems := asyncio.run(_soak(server, options)):
-                print(
-                    *(
-                        line
-                        for line in server.log.read_text().splitlines()
-                        if "outcome=ok" not in line
-                    ),
-                    sep="\n",
-                )
+            if problems := asyncio.run(_soak(server, config, options)):
+                lines = server.log.read_text().splitlines()
+                print(*(line for line in lines if "outcome=ok" not in line), sep="\n")
                 sys.exit(f"The soak failed: {'; '.join(problems)}.")
 
 

@@ -1,6 +1,8 @@
 """The kinds of request in a soak. Each knows its one right reply, and raises on any other."""
 
 import asyncio
+import base64
+import io
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -10,6 +12,9 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+from PIL import Image
+
+from bench.prompts import words
 
 _WORDS = (
     "river",
@@ -26,6 +31,9 @@ _WORDS = (
     "sea",
 )
 _SYSTEM = "You keep the log of a small harbour, and you answer in as few words as you can. " * 3
+_N_LOGS, _LOG_WORDS = 16, 280  # more than a block each, and together more than the host tier
+_COLOURS = {"Red": (230, 0, 0), "Green": (0, 160, 0), "Blue": (0, 0, 230)}
+_N_SHADES = 8
 
 
 class Corrupted(Exception):
@@ -36,6 +44,7 @@ class Corrupted(Exception):
 class Client:
     session: aiohttp.ClientSession
     random: Random
+    key: str
     vectors: dict[str, Any] = field(default_factory=dict)  # the first that each word was given
     scores: dict[str, float] = field(default_factory=dict)
 
@@ -51,7 +60,9 @@ class Client:
 
     async def post(self, path: str, body: dict[str, Any]) -> list[Any]:
         """A stream's events, or the one reply."""
-        async with self.session.post(path, json=body) as response:
+        headers = {"Authorization": f"Bearer {self.key}"}
+        body = {"model": "chat"} | body
+        async with self.session.post(path, json=body, headers=headers) as response:
             text = await response.text()
         if response.status != 200:
             raise aiohttp.ClientError(f"{response.status}: {text[:200]}")
@@ -118,20 +129,48 @@ async def tool_call(client: Client) -> None:
     _expect(json.loads("".join(call["function"]["arguments"] for call in calls)), {"text": text})
 
 
+async def recall(client: Client) -> None:
+    """Nothing forces this reply: only the right cache holds the code, which stands far back."""
+    random = Random(client.random.randrange(_N_LOGS))
+    code = f" {random.randrange(1000, 10_000)}"
+    lead = "The secret code of the harbour is"
+    prompt = f"{lead}{code}. Remember it.\n\n{words(random, _LOG_WORDS)}\n\n{lead}"
+    body = {"prompt": prompt, "temperature": 0, "grammar": 'root ::= " " [0-9]{4}'}
+    [reply] = await client.post("/completion", body)
+    _expect(reply["content"], code)
+
+
+async def picture(client: Client) -> None:
+    """The model picks the colour, so another image's cache gives another reply."""
+    name, shade = client.random.choice(list(_COLOURS)), client.random.randrange(_N_SHADES)
+    red, green, blue = (value + shade for value in _COLOURS[name])
+    Image.new("RGB", (64, 64), (red, green, blue)).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What colour is this image? Answer with one word."},
+    ]
+    grammar = f'root ::= " " ({" | ".join(map(json.dumps, _COLOURS))})'
+    messages = [{"role": "user", "content": parts}]
+    body = client.chat(model="vision", messages=messages, grammar=grammar, temperature=0)
+    _expect(_content(await client.post("/v1/chat/completions", body)).strip(), name)
+
+
 async def embeddings(client: Client) -> None:
-    words = client.random.choices(_WORDS, k=client.random.randint(1, 40))
-    [reply] = await client.post("/v1/embeddings", {"input": words})
-    for word, entry in zip(words, reply["data"], strict=True):
+    texts = client.random.choices(_WORDS, k=client.random.randint(1, 40))
+    [reply] = await client.post("/v1/embeddings", {"model": "embedder", "input": texts})
+    for word, entry in zip(texts, reply["data"], strict=True):
         first = client.vectors.setdefault(word, entry["embedding"])
         _expect(np.dot(first, entry["embedding"]) > 0.999, True)
 
 
 async def rerank(client: Client) -> None:
-    words = client.random.sample(_WORDS, 6)
-    [reply] = await client.post("/v1/rerank", {"query": "Which is a fruit?", "documents": words})
-    _expect(len(reply["results"]), len(words))
+    texts = client.random.sample(_WORDS, 6)
+    body = {"model": "reranker", "query": "Which is a fruit?", "documents": texts}
+    [reply] = await client.post("/v1/rerank", body)
+    _expect(len(reply["results"]), len(texts))
     for result in reply["results"]:
-        first = client.scores.setdefault(words[result["index"]], result["relevance_score"])
+        first = client.scores.setdefault(texts[result["index"]], result["relevance_score"])
         _expect(abs(first - result["relevance_score"]) < 0.05, True)
 
 
@@ -142,12 +181,15 @@ async def disconnect(client: Client) -> None:
             await client.post("/v1/chat/completions", client.chat(ignore_eos=True, max_tokens=300))
 
 
-KINDS: tuple[Callable[[Client], Awaitable[None]], ...] = (
-    forced_chat,
-    stopped_completion,
-    structured,
-    tool_call,
-    embeddings,
-    rerank,
-    disconnect,
-)
+# With how often each is sent.
+KINDS: dict[Callable[[Client], Awaitable[None]], int] = {
+    forced_chat: 4,
+    stopped_completion: 4,
+    structured: 4,
+    tool_call: 4,
+    recall: 4,
+    picture: 1,
+    embeddings: 2,
+    rerank: 2,
+    disconnect: 4,
+}
