@@ -28,8 +28,9 @@ async def health(call: Call) -> web.Response:
     needed = [model for model in models if not model.is_missing()] or models
     if not needed or any(m.state == "loading" and m.pool.gate.is_open for m in needed):
         raise ApiError(503, "Loading model", **each)
-    if any(model.state in ("down", "failed") for model in needed):
-        raise ApiError(503, "no worker is up", **each)
+    if down := [model.name for model in needed if model.state in ("down", "failed")]:
+        which = f" for {', '.join(down)}" if each else ""
+        raise ApiError(503, f"no worker is up{which}", **each)
     return reply({"status": "ok", **each})
 
 

@@ -29,6 +29,17 @@ def test_one_bad_worker_backs_off_in_plain_sight_and_stops_no_other(tiny_path):
         server.wait_for_workers()
 
 
+def test_health_names_the_model_that_has_no_worker(tiny_path, tmp_path):
+    tables = (f'[[models]]\nalias = "{name}"\nmodel = "{tiny_path}"\n' for name in "ab")
+    (config := tmp_path / "pool.toml").write_text("".join(tables))
+    with FaultyServer("--config", config, "-c", 256) as server:
+        [worker] = server.get("/workers?model=b").ok
+        server.arm(f"broken-{worker['id']}")
+        psutil.Process(worker["pid"]).kill()
+        eventually(lambda: server.get("/health").status == 503)
+        assert server.get("/health").error(503)["message"] == "no worker is up for b"
+
+
 def test_a_worker_that_can_never_load_ends_the_command(tiny_path):
     with FaultyServer("-m", tiny_path, "-c", 256, faults={"broken-0": ""}, wait=False) as server:
         assert server.wait() == 1
