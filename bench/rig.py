@@ -21,7 +21,7 @@ from bench.report import OURS, PEER
 from bench.row import Contender, Sample
 from protocol.messages import Status
 from worker.launcher import host
-from worker.launcher.decision import choose
+from worker.launcher.allocation import choose
 from worker.launcher.facts import Gpu
 from worker.launcher.placement.cores import Claim, allot
 from worker.launcher.placement.groups import chosen_gpus

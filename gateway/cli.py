@@ -27,7 +27,7 @@ from gateway.pool.remote import RemoteDoor
 from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from gateway.settings import ServerSettings
-from worker.launcher.decision import choose, preview
+from worker.launcher.allocation import choose, preview
 from worker.launcher.discovery import list_devices
 from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit

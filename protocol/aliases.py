@@ -51,6 +51,7 @@ MOVED = {
     "gateway.chat.formats.call": "gateway.chat.formats.reader",
     "gateway.chat.formats.harmony": "gateway.chat.formats.table",
     "gateway.chat.formats.marked": "gateway.chat.formats.format",
+    "gateway.chat.shield": "gateway.chat.escaping",
     "gateway.pool.patience": "gateway.pool.affinity",
     "gateway.pool.tally": "gateway.pool.stats",
     "worker.engine.chance": "worker.sampling.random_stages",

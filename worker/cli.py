@@ -16,7 +16,7 @@ from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
 from protocol.presence import Presence, Traffic
 from worker.drain import drain
-from worker.launcher.decision import choose
+from worker.launcher.allocation import choose
 from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher

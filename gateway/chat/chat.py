@@ -10,6 +10,7 @@ from gateway.chat.answer import constraint_of
 from gateway.chat.bound import BoundTemplate
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
+from gateway.chat.escaping import Escaper
 from gateway.chat.formats.derive import derive_ending
 from gateway.chat.formats.find import find_format, find_stops
 from gateway.chat.formats.format import Format
@@ -21,7 +22,6 @@ from gateway.chat.prompt import PromptWriter
 from gateway.chat.reasoning import ThoughtState
 from gateway.chat.reply import Reply
 from gateway.chat.samples import USER, Samples
-from gateway.chat.shield import Shield
 from gateway.chat.template import Template
 from gateway.chat.tools import callable_tools
 from gateway.chat.traits import find_traits
@@ -85,8 +85,8 @@ class _Prompter:
         self.format = self._format_under(())
         self.traits = find_traits(self._samples, self.format.tags)
         own_text = template.source + vocabulary.bos_text + vocabulary.eos_text
-        self._shield = Shield(vocabulary.special, own_text)
-        self._grammars = Grammars(self._shield)
+        self._escaper = Escaper(vocabulary.special, own_text)
+        self._grammars = Grammars(self._escaper)
         self._stops = find_stops(self._samples, self.format, vocabulary)
         self._ending = derive_ending(self._samples, self.format.sections)
 
@@ -110,31 +110,31 @@ class _Prompter:
         markers = format.markers_in(reply)
         parser = partial(FormatParser, format, reply, conversation.reasoning_format)
         return Turn(
-            text=self._shield.restore(prompt),
-            pieces=tuple(p if isinstance(p, str) else p.id for p in self._shield.split(prompt)),
+            text=self._escaper.restore(prompt),
+            pieces=tuple(p if isinstance(p, str) else p.id for p in self._escaper.split(prompt)),
             grammar=self._grammars.of(format, reply, conversation) if reply.constrained else "",
             keep_tokens=self._control_tokens(markers),
             stops=() if reply.schema or reply.must_call else self._stops,
             parser=parser if markers.strip() else Parser,
-            begun=self._shield.restore(begun_answer(begun, format.tags)),
+            begun=self._escaper.restore(begun_answer(begun, format.tags)),
             thought=_thought(format, reply, prompt),
         )
 
     def _prompt(
         self, conversation: Conversation, format: Format, settings: dict[str, Any]
     ) -> tuple[str, Message | None]:
-        """The template's text, and the assistant message to continue after it, both shielded."""
+        """The template's text, and the assistant message to continue after it, both escaped."""
         messages, begun = _take_prefill(conversation)
         if not settings["preserve_reasoning"]:
             messages = tuple(reshape.without_past_reasoning(messages))
-        history = History(self.traits, format, self._shield)
+        history = History(self.traits, format, self._escaper)
         cue = {"add_generation_prompt": conversation.add_generation_prompt or begun is not None}
-        shielded = {name: self._shield.data(value) for name, value in settings.items()}
+        escaped = {name: self._escaper.data(value) for name, value in settings.items()}
         offered = () if conversation.tool_choice == "none" else conversation.tools
-        prompt = PromptWriter(self.render, history, shielded | cue).write(messages, offered)
+        prompt = PromptWriter(self.render, history, escaped | cue).write(messages, offered)
         if cue["add_generation_prompt"] and self._ending and prompt.rstrip().endswith(self._ending):
-            prompt += self._cue(shielded)
-        return prompt, begun and history.shielded(begun)
+            prompt += self._cue(escaped)
+        return prompt, begun and history.escaped(begun)
 
     def _cue(self, settings: dict[str, Any]) -> str:
         """What begins the assistant's turn. Gemma 4's template forgets it after a result whose
@@ -151,7 +151,7 @@ class _Prompter:
         return bool(self._samples.prompt(USER, **variables.effort(level)))
 
     def _control_tokens(self, markers: str) -> tuple[int, ...]:
-        tokens = {piece for piece in self._shield.split(markers) if not isinstance(piece, str)}
+        tokens = {piece for piece in self._escaper.split(markers) if not isinstance(piece, str)}
         return tuple(sorted(t.id for t in tokens if t.control and not t.ends_generation))
 
 

@@ -1,4 +1,4 @@
-"""A conversation as a template wants it: shielded, and rewritten around what the template lacks."""
+"""A conversation as a template wants it: escaped, and rewritten around what the template lacks."""
 
 import hashlib
 import json
@@ -9,10 +9,10 @@ from typing import Any
 
 from gateway.chat import reshape
 from gateway.chat.conversation import Message, Tool, ToolCall
+from gateway.chat.escaping import Escaper
 from gateway.chat.formats.format import Format, Invocation
 from gateway.chat.formats.table import GENERIC
 from gateway.chat.past_calls import arguments_of
-from gateway.chat.shield import Shield
 from gateway.chat.traits import Traits
 
 _TOOL_GUIDE = """\
@@ -29,7 +29,7 @@ _EXAMPLE = Invocation("tool_name", {"parameter": "value"}, "a1b2c3d4e")
 class History:
     traits: Traits
     format: Format
-    shield: Shield
+    escaper: Escaper
 
     def variables(
         self, messages: Sequence[Message], tools: Sequence[Tool], *, alternate: bool = False
@@ -38,7 +38,7 @@ class History:
         traits, native = self.traits, self.format.calls is not GENERIC.calls
         definitions = [self._definition(tool) for tool in tools]
         ordered = reshape.results_in_order(reshape.with_tool_names(messages))
-        messages = [self.shielded(message) for message in ordered]
+        messages = [self.escaped(message) for message in ordered]
         if definitions and not (native and traits.lists_tools):
             messages = reshape.with_system_text(messages, self._guide(definitions))
             definitions = []
@@ -60,21 +60,21 @@ class History:
             messages = list(_with_named_ids(messages))
         return {"messages": [self._entry(m) for m in messages], "tools": definitions or None}
 
-    def shielded(self, message: Message) -> Message:
-        """All but the calls, whose arguments are shielded once they are decoded."""
+    def escaped(self, message: Message) -> Message:
+        """All but the calls, whose arguments are escaped once they are decoded."""
         tags, exempt = self.format.tags, tuple[str, ...]()
         if message.role == "assistant" and tags and not self.format.headed:
             exempt = (tags.open, tags.close)
-        content = self.shield.text(message.content, exempt)
+        content = self.escaper.text(message.content, exempt)
         if content == message.content and not (message.reasoning or message.name):
             return message
-        reasoning, name = self.shield.text(message.reasoning), self.shield.text(message.name)
+        reasoning, name = self.escaper.text(message.reasoning), self.escaper.text(message.name)
         return replace(message, content=content, reasoning=reasoning, name=name)
 
     def _definition(self, tool: Tool) -> Any:
         parameters = {"type": "object", "properties": {}} | (tool.parameters or {})
         function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-        return {"type": "function", "function": self.shield.data(function)}
+        return {"type": "function", "function": self.escaper.data(function)}
 
     def _guide(self, definitions: list[Any]) -> str:
         return _TOOL_GUIDE.format(
@@ -89,7 +89,7 @@ class History:
         """Templates ask whether a key is there, so those with nothing to say are left out."""
         traits, content, thought = self.traits, message.content, message.reasoning
         entry: dict[str, Any] = {"role": message.role, "content": content}
-        entry |= self.shield.data(dict(message.languages))
+        entry |= self.escaper.data(dict(message.languages))
         if message.name:
             entry["name"] = message.name
         if message.role == "tool":
@@ -109,13 +109,13 @@ class History:
         return {"id": id, "type": "function", "function": {"name": name, "arguments": given}}
 
     def _invocation(self, call: ToolCall) -> Invocation:
-        arguments = self.shield.data(arguments_of(call))
-        return Invocation(self.shield.text(call.name), arguments, self._id(call.id))
+        arguments = self.escaper.data(arguments_of(call))
+        return Invocation(self.escaper.text(call.name), arguments, self._id(call.id))
 
     def _id(self, call_id: str) -> str:
         if self.traits.short_ids and not (len(call_id) == 9 and call_id.isalnum()):
             return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
-        return self.shield.text(call_id)
+        return self.escaper.text(call_id)
 
 
 def _dumps(value: Any) -> str:

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from gateway.chat.shield import Shield
+from gateway.chat.escaping import Escaper
 from protocol.model import SpecialToken
 
 GAP = "GAP?"
@@ -25,8 +25,8 @@ _LEXEMES = re.compile(r'\s+|"\w[^"\s]*"|[{}:,]|<[^\s<>]+>|\S(?:[^\s{}:,<]|\b \b)
 class Lark:
     """Methods return expressions. The rules that those refer to are gathered for `finish`."""
 
-    def __init__(self, shield: Shield) -> None:
-        self._shield = shield
+    def __init__(self, escaper: Escaper) -> None:
+        self._escaper = escaper
         self._names: dict[object, str] = {}
         self._lines: list[str] = []
 
@@ -139,12 +139,12 @@ class Lark:
 
     def _ordinary_tokens(self) -> str:
         """Lets free text have those tokens, such as HTML tags, that are special only in name."""
-        tokens = [token for token in self._shield.ordinary if _is_special(token)]
+        tokens = [token for token in self._escaper.ordinary if _is_special(token)]
         return f"(TEXT? {_reference(tokens)})*" if tokens else ""
 
     def _pieces(self, text: str) -> list[str | SpecialToken]:
         pieces: list[str | SpecialToken] = []
-        for piece in self._shield.split(text):
+        for piece in self._escaper.split(text):
             if isinstance(piece, SpecialToken) and not _is_special(piece):
                 piece = piece.text
             if isinstance(piece, str) and pieces and isinstance(last := pieces[-1], str):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from gateway.chat.shield import Shield
+from gateway.chat.escaping import Escaper
 from gateway.generation.errors import too_long
 from gateway.generation.prompts import Prompt, tokenize
 from gateway.generation.truncation import Side, cut, shares
@@ -43,15 +43,15 @@ async def pairs(
         raise too_long("query", count(asked), info.n_ctx)
     if not template:
         return _cut(asked, await tokens_of([[d] for d in documents]), _segments(info), limits)
-    shield = Shield(info.vocabulary.special, template)
+    escaper = Escaper(info.vocabulary.special, template)
 
     async def uncut(texts: Iterable[str]) -> list[bytes]:
-        return await tokens_of([_filled(template, shield, query=query, document=t) for t in texts])
+        return await tokens_of([_filled(template, escaper, query=query, document=t) for t in texts])
 
     if not (limits.query or limits.document or limits.pair):
         return await uncut(documents)
     parts = _PLACE.split(template)
-    frame, places = await tokens_of([_filled(part, shield) for part in parts[::2]]), parts[1::2]
+    frame, places = await tokens_of([_filled(part, escaper) for part in parts[::2]]), parts[1::2]
 
     def framed(query: bytes, document: bytes) -> bytes:
         texts = [query if place == "query" else document for place in places]
@@ -90,6 +90,6 @@ def _segments(info: ModelInfo) -> Joiner:
     )
 
 
-def _filled(template: str, shield: Shield, **texts: str) -> Prompt:
-    text = _PLACE.sub(lambda found: shield.text(texts[found[1]]), template)
-    return [piece if isinstance(piece, str) else pack([piece.id]) for piece in shield.split(text)]
+def _filled(template: str, escaper: Escaper, **texts: str) -> Prompt:
+    text = _PLACE.sub(lambda found: escaper.text(texts[found[1]]), template)
+    return [piece if isinstance(piece, str) else pack([piece.id]) for piece in escaper.split(text)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from gateway.pool.affinity import Affinity
-from gateway.pool.history import History
+from gateway.pool.history import PromptHistory
 from gateway.pool.members import Slot, Worker
 from gateway.pool.preemption import victim_for
 from gateway.pool.prefixes import Blocks, PrefixIndex, blocks_of
@@ -35,7 +35,7 @@ class Dispatcher:
     ) -> None:
         self._workers, self._slots, self._start, self.affinity = workers, slots, start, affinity
         self.queue = FairQueue()
-        self.index, self.history = PrefixIndex(), History()
+        self.index, self.history = PrefixIndex(), PromptHistory()
         self._vacancies = Vacancies()
         self._draining: set[Worker] = set()
         self._blocks: dict[Job, Blocks] = {}  # of the jobs at the front of their requests

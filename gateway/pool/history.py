@@ -18,7 +18,7 @@ class Precedent(NamedTuple):
     host: str | None = None  # whose shared tiers were given them
 
 
-class History:
+class PromptHistory:
     def __init__(self) -> None:
         self._hosts: OrderedDict[int, str | None] = OrderedDict()  # by hash, oldest first
 

@@ -31,7 +31,7 @@ from protocol.tokens import count
 _USER_CHARACTERS = 256
 
 
-class Orders(Protocol):
+class RouterOrders(Protocol):
     """What a router can be told. Each may raise ApiError."""
 
     @property
@@ -71,7 +71,7 @@ class Service(Front["Call"]):
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
         self.usage = UsageTable()
-        self.router: Orders | None = None
+        self.router: RouterOrders | None = None
         self.host: Host | None = None
         self.autoloads = True
         self.reloaded_at: float | None = None  # a Unix time

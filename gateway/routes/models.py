@@ -10,7 +10,7 @@ from gateway.generation.catalog import Served
 from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot
-from gateway.routes.call import Call, Orders
+from gateway.routes.call import Call, RouterOrders
 from gateway.routes.llamacpp.slots import slot_json
 from protocol.media import Modality
 from protocol.model import Purpose
@@ -82,7 +82,7 @@ async def props(call: Call) -> web.Response:
     )
 
 
-def _router_props(call: Call, router: Orders) -> dict[str, Any]:
+def _router_props(call: Call, router: RouterOrders) -> dict[str, Any]:
     return {
         "role": "router",
         "max_instances": router.max_models,

@@ -8,8 +8,8 @@ import numpy as np
 
 from protocol.costs import HOST_SECONDS, Costs
 from protocol.drafts import DraftSource
+from worker.drafting.proposer import DraftedStream, Proposer
 from worker.drafting.record import Record
-from worker.drafting.source import DraftedStream, Source
 from worker.engine.interface import Logits
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Draft
@@ -32,7 +32,7 @@ class Run:
         return self.draft.chances[-1] if self.draft.chances else 1.0
 
 
-class RunAhead(Source):
+class RunAhead(Proposer):
     uses_device = True
     name: DraftSource
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from protocol.drafts import PastReply
-from worker.drafting.source import DraftedStream, Source
+from worker.drafting.proposer import DraftedStream, Proposer
 from worker.engine.plan import Plan
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Sequence
@@ -18,7 +18,7 @@ _UNLEARNT = 256  # of which no more wait
 
 
 class Drafter:
-    def __init__(self, sources: list[Source]) -> None:
+    def __init__(self, sources: list[Proposer]) -> None:
         """In order of preference. There may be none."""
         self._sources = sources
         self.uses_device = any(source.uses_device for source in sources)

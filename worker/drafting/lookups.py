@@ -9,7 +9,7 @@ from protocol.drafts import DraftSource, PastReply
 from protocol.tokens import count
 from worker.drafting.index import SuffixIndex
 from worker.drafting.leads import Copier, Lead, leads_in
-from worker.drafting.source import DraftedStream, Source
+from worker.drafting.proposer import DraftedStream, Proposer
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Draft, token_array, without_spans
 
@@ -17,7 +17,7 @@ _LONG_SHOT = 0.2  # a match of one token is rarely right more often
 _SKIPPED = 8192  # tokens of a prediction that are searched, beyond twice the reply so far
 
 
-class Lookup(Source):
+class Lookup(Proposer):
     name: DraftSource
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from protocol.tokens import common_prefix
 from worker.drafting.ahead import Run, RunAhead
-from worker.drafting.source import DraftedStream
+from worker.drafting.proposer import DraftedStream
 from worker.engine.interface import Decoder, Logits
 from worker.engine.plan import Chunk, Plan
 from worker.scheduling.sequence import token_array, without_spans

@@ -8,7 +8,7 @@ from worker.drafting.drafter import Drafter
 from worker.drafting.lookups import ContextLookup, PredictionLookup, ReplyLookup
 from worker.drafting.model import DraftModel
 from worker.drafting.mtp import MtpHead
-from worker.drafting.source import Source
+from worker.drafting.proposer import Proposer
 from worker.engine.calibration import calibrate
 from worker.engine.engine import Engine
 from worker.engine.head import HeadEngine
@@ -20,19 +20,19 @@ from worker.settings.speculation import choose_sources
 log = logging.getLogger(__name__)
 
 
-def _draft_model(spec: Spec, target: Engine) -> Source:
+def _draft_model(spec: Spec, target: Engine) -> Proposer:
     engine = Engine(spec.of_draft(), spec.draft_path, drafts=True)
     _check_vocabulary(spec, target.vocabulary, engine.vocabulary)
     return DraftModel(engine, engine.calibrate(), engine.vocabulary.size)
 
 
-def _mtp_head(spec: Spec, target: Engine) -> Source:
+def _mtp_head(spec: Spec, target: Engine) -> Proposer:
     head = HeadEngine(spec, target)
     _check_vocabulary(spec, target.vocabulary, head.vocabulary)
     return MtpHead(head, calibrate(head, head.vocabulary.size, 0.0))
 
 
-SOURCES: dict[DraftSource, Callable[[Spec, Engine], Source]] = {  # in order of preference
+SOURCES: dict[DraftSource, Callable[[Spec, Engine], Proposer]] = {  # in order of preference
     DraftSource.PREDICTION: lambda *_: PredictionLookup(),
     DraftSource.CONTEXT: lambda *_: ContextLookup(),
     DraftSource.REPLIES: lambda _, target: ReplyLookup(target.vocabulary.size),

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from protocol.presence import GpuUse, Presence
-from worker.launcher.decision import check_flags
+from worker.launcher.allocation import check_flags
 from worker.launcher.deployment import Deployment
 from worker.launcher.facts import LaunchError
 from worker.launcher.listed import ListedModel

@@ -53,7 +53,7 @@ class Preparation:
         try:
             await self._resources.prepare([deployment.listed.settings])
             async with self._measuring:
-                await self._resources.decide({deployment: fetched}, self._deployments)
+                await self._resources.allocate({deployment: fetched}, self._deployments)
         finally:
             for file in fetched[1]:
                 release(file)
@@ -72,13 +72,13 @@ class Preparation:
         try:
             await self._resources.prepare([deployment.listed.settings])
             async with self._measuring:
-                decision = await self._resources.measure({deployment: fetched}, self._deployments)
+                allocation = await self._resources.measure({deployment: fetched}, self._deployments)
         except LaunchError as error:
             deployment.fail(str(error))
         else:
             assert deployment.processes
             if deployment.fixed:
-                print(decision, flush=True)
+                print(allocation, flush=True)
             else:
                 deployment.failure = ""
                 deployment.processes.want_spares()

@@ -12,7 +12,7 @@ from worker.kv.disk import disk_tier
 from worker.kv.host import host_tier
 from worker.kv.store import FAULTS
 from worker.launcher import discovery, host
-from worker.launcher.decision import NO_LIMIT, Decision, decide, looks_for_gpus, share_of_one
+from worker.launcher.allocation import NO_LIMIT, Allocation, allocate, looks_for_gpus, share_of_one
 from worker.launcher.deployment import Deployment
 from worker.launcher.facts import LaunchError
 from worker.launcher.placement.groups import wants_gpus
@@ -63,36 +63,36 @@ class Resources:
             self._open_tier(capacity)
             self._ram -= min(capacity, usual)
 
-    async def decide(
+    async def allocate(
         self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
-    ) -> Decision:
+    ) -> Allocation:
         """Where they would go, in the room that those who stay for good leave."""
         others = [each for each in everyone if each not in newcomers]
         rooms = self._left_by(others)
         gpus = tuple(replace(gpu, free=rooms[gpu.name]) for gpu in self.context.gpus)
         models = [self._to_place(each.listed.settings) for each in newcomers]
         share = self._share(len(newcomers), others)
-        return await decide(models, [*newcomers.values()], Machine(gpus, rooms[HOST]), share)
+        return await allocate(models, [*newcomers.values()], Machine(gpus, rooms[HOST]), share)
 
     async def measure(
         self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
-    ) -> Decision:
+    ) -> Allocation:
         """Decide, and give each its processes and places."""
         rooms = self._left_by(each for each in everyone if each not in newcomers)
         listed = {each: each.listed for each in newcomers}
-        decision = await self.decide(newcomers, everyone)
-        assignments = decision.assignments([each.ids() for each in newcomers])
-        if not self._has_tier and any(each.settings.generates for each in decision.demands):
-            self._open_tier(decision.host_tier_bytes)
-        parts = zip(newcomers, decision.demands, decision.held, assignments, strict=True)
+        allocation = await self.allocate(newcomers, everyone)
+        assignments = allocation.assignments([each.ids() for each in newcomers])
+        if not self._has_tier and any(each.settings.generates for each in allocation.demands):
+            self._open_tier(allocation.host_tier_bytes)
+        parts = zip(newcomers, allocation.demands, allocation.held, assignments, strict=True)
         for deployment, demand, held, own in parts:
             deployment.processes = processes = ModelProcesses(demand, held, own, self.context)
             deployment.measured, deployment.places = listed[deployment], [{}] * len(own)
             if not deployment.fixed:
                 deployment.places = _within(rooms, processes, len(own))
-        for warning in decision.arrangement.warnings:
+        for warning in allocation.arrangement.warnings:
             log.warning("%s", warning)
-        return decision
+        return allocation
 
     def close(self) -> None:
         self._opened.close()

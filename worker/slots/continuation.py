@@ -24,7 +24,7 @@ from protocol.results import (
 )
 from protocol.tasks import Completion
 from protocol.tokens import pack, unpack
-from worker.drafting.source import DraftedStream
+from worker.drafting.proposer import DraftedStream
 from worker.engine.interface import Logits
 from worker.engine.vocabulary import Vocabulary
 from worker.sampling.draws import Draw

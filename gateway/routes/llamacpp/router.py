@@ -7,7 +7,7 @@ from gateway.generation.catalog import Served
 from gateway.http.body import Body
 from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Access, Route, reply
-from gateway.routes.call import Call, Orders
+from gateway.routes.call import Call, RouterOrders
 
 _DONE = {"success": True}
 
@@ -60,7 +60,7 @@ async def delete(call: Call) -> web.Response:
     return reply(_DONE)
 
 
-def _orders(call: Call) -> Orders:
+def _orders(call: Call) -> RouterOrders:
     if not call.service.router:
         raise ApiError(501, "the models are fixed; start with --models-dir or --models-max")
     return call.service.router

@@ -101,7 +101,7 @@ class ScriptedResources:
     async def prepare(self, models):
         pass
 
-    async def decide(self, newcomers, everyone):
+    async def allocate(self, newcomers, everyone):
         pass
 
     async def measure(self, newcomers, everyone):

@@ -13,7 +13,7 @@ from tests.engines import CPU_COSTS, GPU_COSTS
 from worker.drafting.drafter import Drafter
 from worker.drafting.index import SuffixIndex
 from worker.drafting.lookups import ContextLookup, PredictionLookup, ReplyLookup
-from worker.drafting.source import DraftedStream
+from worker.drafting.proposer import DraftedStream
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Sequence, token_array
 

@@ -14,7 +14,7 @@ from protocol.tasks import Completion
 from protocol.tokens import pack, unpack
 from tests.engines import Bench, engine_of, spec_of
 from tests.reference.mtp import N_DRAFTED, N_TOKENS, PROMPTS, headed_model
-from worker.drafting.source import DraftedStream
+from worker.drafting.proposer import DraftedStream
 from worker.settings.values import SpecType
 
 PEER = json.loads((Path(__file__).parents[2] / "reference/mtp.json").read_text())

@@ -12,7 +12,6 @@ from protocol.tasks import SHORT_WORK, Cancel, Tokenize
 from scripts.native import llama_cpp_tree
 from tests.server import eventually
 from tests.vocabularies import vocabulary_of
-from worker.engine import vocabulary as module
 from worker.tokenizer.loop import TokenizerLoop
 from worker.tokenizer.prompts import PromptTokenizer
 
@@ -68,6 +67,15 @@ def test_a_long_text_that_crashes_or_runs_out_of_time_fails_alone(looping, numbe
     assert words in long.message
 
 
+def in_one_call(vocabulary, text, add_special, parse_special):
+    data = text.encode()
+    tokens = (llama_cpp.llama_token * (len(data) + 8))()
+    n = llama_cpp.llama_tokenize(
+        vocabulary.pointer, data, len(data), tokens, len(tokens), add_special, parse_special
+    )
+    return tokens[:n]
+
+
 @pytest.mark.parametrize("name", ["qwen35", "llama-spm", "phi-3", "bert-bge", "gpt-neox", "mpt"])
 def test_a_text_of_many_special_tokens_goes_in_parts_and_gets_the_same_tokens(name, monkeypatch):
     vocabulary = vocabulary_of(llama_cpp_tree() / "models" / f"ggml-vocab-{name}.gguf")
@@ -75,9 +83,7 @@ def test_a_text_of_many_special_tokens_goes_in_parts_and_gets_the_same_tokens(na
     pieces = [*special, *(text[:-1] for text in special), *[" ", "   ", "\n", "river", "🦩"] * 3]
     text = "".join(Random(0).choices(pieces, k=10_000))
     options = [{"add_special": a, "parse_special": p} for a in (False, True) for p in (False, True)]
-    with monkeypatch.context() as patched:
-        patched.setattr(module, "_LONG_BYTES", 2**30)
-        whole = [vocabulary.tokenize(text, **each) for each in options]
+    whole = [in_one_call(vocabulary, text, **each) for each in options]
     sizes, native = [], llama_cpp.llama_tokenize
     monkeypatch.setattr(llama_cpp, "llama_tokenize", lambda *a: sizes.append(a[2]) or native(*a))
     for each, tokens in zip(options, whole, strict=True):

@@ -21,7 +21,7 @@ _HTML = (
 _LOOKS_ORDINARY = re.compile(rf"\s+|\w+|</?(?:{_HTML})>")
 
 
-class Shield:
+class Escaper:
     def __init__(self, special: Iterable[SpecialToken], own_text: str) -> None:
         """`own_text` is what the template writes itself. No token in it is ordinary text."""
         self._tokens = {token.text: token for token in special if token.text}

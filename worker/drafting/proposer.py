@@ -40,7 +40,7 @@ class DraftedStream:
         return tuple(DraftCount(s.value, n, self.n_accepted[s]) for s, n in self.n_drafted.items())
 
 
-class Source(ABC):
+class Proposer(ABC):
     uses_device = False
 
     @abstractmethod

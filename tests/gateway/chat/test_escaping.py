@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway.chat.chat import Chat, Turn
 from gateway.chat.conversation import Conversation, Message, Tool, ToolCall
-from gateway.chat.shield import Shield
+from gateway.chat.escaping import Escaper
 from protocol.model import SpecialToken
 from tests.gateway.chat.families import ONE_OF_EACH, USER
 from tests.gateway.chat.models import Model, byte_model, real_vocabulary, source
@@ -69,8 +69,8 @@ def test_user_defined_tokens_that_are_only_text_still_match() -> None:
         SpecialToken(1, "<table>", False, False),
         SpecialToken(2, "<think>", False, False),
     )
-    shield = Shield([table, think], own_text="<think>")
-    assert shield.split(shield.text("<table><think>")) == [table, "<think>"]
+    escaper = Escaper([table, think], own_text="<think>")
+    assert escaper.split(escaper.text("<table><think>")) == [table, "<think>"]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ NO_LIMIT = 2**62
 _HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
 
 
-class Decision(NamedTuple):
+class Allocation(NamedTuple):
     demands: list[Demand]
     held: list[tuple[HeldFile, ...]]  # of each model
     machine: Machine
@@ -77,9 +77,9 @@ def looks_for_gpus(settings: ModelSettings) -> bool:
     return bool(wants_gpus(settings) or settings.draft_devices or settings.projector_device)
 
 
-async def decide(
+async def allocate(
     models: Sequence[ModelSettings], fetched: Sequence[Fetched], machine: Machine, share: float = 1
-) -> Decision:
+) -> Allocation:
     """Together, the models grow into no more than a share of each device."""
     each = share / len(models) if share < 1 else 1
     pairs = zip(models, fetched, strict=True)
@@ -88,10 +88,10 @@ async def decide(
     for_tokenizers = sum(files.tokenizer_bytes for files, _ in fetched)
     machine = Machine(machine.gpus, max(machine.free_ram - for_tokenizers, 0))
     arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
-    return Decision(demands, held, machine, arrangement)
+    return Allocation(demands, held, machine, arrangement)
 
 
-async def choose(models: Sequence[ModelSettings]) -> Decision:
+async def choose(models: Sequence[ModelSettings]) -> Allocation:
     """Fetch the files, find the GPUs and place the workers. No weights are loaded."""
 
     async def fetch_all() -> list[Fetched]:
@@ -105,10 +105,10 @@ async def choose(models: Sequence[ModelSettings]) -> Decision:
     finally:
         fetching.cancel()
         await asyncio.gather(fetching, return_exceptions=True)
-    decision = await decide(models, fetched, Machine(tuple(gpus), host.available_memory()))
-    for warning in decision.arrangement.warnings:
+    allocation = await allocate(models, fetched, Machine(tuple(gpus), host.available_memory()))
+    for warning in allocation.arrangement.warnings:
         log.warning("%s", warning)
-    return decision
+    return allocation
 
 
 async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None:
@@ -118,7 +118,7 @@ async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None
     share = share_of_one(router, len(models), len(machine.gpus))
     for model in models:
         try:
-            found = await decide([model.settings], [await model.fetch()], machine, share)
+            found = await allocate([model.settings], [await model.fetch()], machine, share)
             print(table([model.settings.name], found.arrangement, 0))
         except LaunchError as error:
             print(f"{model.settings.name}: {error}")
