@@ -29,6 +29,10 @@ class FaultyServer(Server):
         draft.write_text(str(value))
         draft.rename(draft.with_name(name))
 
+    @property
+    def armed(self):
+        return {path.name for path in Path(self._folder.name).iterdir()}
+
     def disarm(self, name):
         Path(self._folder.name, name).unlink(missing_ok=True)
 

@@ -12,6 +12,12 @@ def test_a_death_while_loading_is_tried_again(tiny_path):
         assert (server.complete().ok["tokens_predicted"], server.workers[0]["restarts"]) == (16, 1)
 
 
+def test_a_killed_probe_is_run_again(tiny_path):
+    faults = {"kill-probe-model": "", "kill-probe-layout": ""}
+    with FaultyServer("-m", tiny_path, "-c", 256, faults=faults) as server:
+        assert (server.complete().ok["tokens_predicted"], server.armed) == (16, set())
+
+
 def test_one_bad_worker_backs_off_in_plain_sight_and_stops_no_other(tiny_path):
     with FaultyServer(
         "-m", tiny_path, "-c", 256, "--workers", 2, faults={"broken-0": ""}, wait=False

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _LINE_BYTES = 2**20
 _DESCRIPTORS_TO_START = 16
+_PROBE_TRIES = 2
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|(unable|failed) to allocate|OutOfDeviceMemory|bad_alloc"
 )
@@ -93,6 +94,11 @@ class Child:
     def died_of(self) -> int:
         """The signal that ended it, or 0."""
         return max(-(self._process.returncode or 0), 0)
+
+    @property
+    def was_killed(self) -> bool:
+        """From outside, as by the kernel when memory is short, and not for a fault of its own."""
+        return self.died_of == signal.SIGKILL and not (self._failure or self._hung)
 
     @property
     def gave_reason(self) -> bool:
@@ -168,13 +174,16 @@ async def ask(
 ) -> T:
     """Run a probe and return its answer. Progress bars of a model's download go to the user."""
     command, descriptors = f"worker.probe {topic}", [n for file in held for n in file.descriptors]
-    child = await Child.start(
-        command, "probe", request, environment, descriptors, relayed=topic != "model"
-    )
-    try:
-        while heard := await child.listen(patience):
-            if heard[0] is Signal.ANSWER:
-                return decode(kind, bytes.fromhex(heard[1]))
-    finally:
-        reason = await child.end()
+    for _ in range(_PROBE_TRIES):
+        child = await Child.start(
+            command, "probe", request, environment, descriptors, relayed=topic != "model"
+        )
+        try:
+            while heard := await child.listen(patience):
+                if heard[0] is Signal.ANSWER:
+                    return decode(kind, bytes.fromhex(heard[1]))
+        finally:
+            reason = await child.end()
+        if not child.was_killed:
+            break
     raise LaunchError(reason if child.gave_reason else f"looking for the {topic} failed: {reason}")

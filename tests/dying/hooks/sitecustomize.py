@@ -101,3 +101,5 @@ def _install():
 
 if "worker.main" in sys.orig_argv:
     _install()
+elif "worker.probe" in sys.orig_argv and _take(f"kill-probe-{sys.orig_argv[-1]}"):
+    _die()
