@@ -16,8 +16,12 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.patches import with_costs
+
 BIN = Path(sys.executable).parent
 PATIENCE = 180  # seconds; only a failing test waits this long
+# For a test that needs unsure drafts to pay, whatever a busy machine makes of the timings at load.
+CHEAP_DRAFTS = with_costs([(1, 0.005), (512, 0.05)])
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")  # rounding stays far below any real fault
 
 

@@ -46,9 +46,9 @@ def tier_bytes(server, tier):
     return server.metric("slotpool_cache_tier_used_bytes", tier=tier)
 
 
-def is_stored(folder, tokens):
+def is_stored(folder, tokens, within="kv-1"):
     """Whether a finished entry ends in these."""
-    with closing(sqlite3.connect(folder / "kv-1" / "index")) as index:
+    with closing(sqlite3.connect(folder / within / "index")) as index:
         query = "SELECT 1 FROM entries WHERE checksum NOTNULL AND instr(tokens, ?)"
         return index.execute(query, (pack(tokens),)).fetchone()
 
@@ -91,7 +91,9 @@ def test_five_conversations_on_two_slots_outlive_a_kill_and_a_restart(tmp_path, 
 
     with Server(*flags) as server:
         take_turns(server, warm=False)
-        eventually(lambda: all(is_stored(tmp_path / "cache", chat[-44:-40]) for chat in chats))
+        [host], ends = indexes_in_shared_memory(server), [chat[-44:-40] for chat in chats]
+        eventually(lambda: all(is_stored(tmp_path / "cache", end) for end in ends))
+        eventually(lambda: all(is_stored(host, end, within="") for end in ends))
         kill_worker(server)
         take_turns(server)
         assert server.metric("slotpool_cache_tier_hits_total", tier="host") == 5

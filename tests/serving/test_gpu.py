@@ -4,7 +4,7 @@ import pytest
 
 from tests.server import BIN, EXACT, Command, Server, eventually
 from tests.serving.test_shortcuts import run, text
-from tests.simgpu.device import Counts, SimulatedGpus
+from tests.simgpu.device import SimulatedGpus
 
 SAMPLED = [
     {"temperature": 0},
@@ -33,21 +33,15 @@ def test_seeded_replies_are_the_same_on_a_cpu_a_gpu_and_a_pair_of_them(tiny_path
 
 
 @pytest.mark.parametrize("kv_rows", [True, False], ids=["a recent card", "one before Turing"])
-def test_displaced_conversations_stay_on_a_card_that_can_pass_over_them(
-    tiny_path, tmp_path, kv_rows
-):
-    (counts := tmp_path / "counts").touch()
-    env = SimulatedGpus(kv_rows=kv_rows, counts=counts).environment
+def test_displaced_conversations_stay_on_a_card_that_can_pass_over_them(tiny_path, kv_rows):
+    env = SimulatedGpus(kv_rows=kv_rows).environment
     with Server("-m", tiny_path, "-np", 2, "-c", 4096, env=env) as server:
-        before, chats = (
-            Counts.read(counts),
-            [[*text(0, 500), n, *text(n, 299)] for n in range(1, 6)],
-        )
+        chats = [[*text(0, 500), n, *text(n, 299)] for n in range(1, 6)]
         for chat in chats:
             run(server, chat, n_predict=1, n_probs=0)
         again = [run(server, [*chat, 1], n_predict=1, n_probs=0) for chat in chats]
         assert [reply["timings"]["cache_n"] for reply in again] == [800] * 5
-        assert (Counts.read(counts).since(before).bytes_down < 100_000) == kv_rows
+        assert (server.metric("slotpool_cache_tier_hits_total", tier="host") == 0) == kv_rows
         assert (
             eventually(lambda: server.metric("slotpool_worker_device_memory_limit_bytes")) == 2**32
         )

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from tests.server import EXACT, Server, eventually, literal
+from tests.server import CHEAP_DRAFTS, EXACT, Server, eventually, literal
 from tests.tiny import tiny_model
 
 
@@ -119,7 +119,7 @@ def test_a_draft_model_changes_no_token_and_no_probability(tiny_path, device):
     """It costs as much as the model, so only a least length makes it run."""
     flags = "--spec-type", "draft-simple", "--draft-min", 4, "--draft-p-min", 0
     with Server(
-        "-m", tiny_path, "-md", tiny_path, "-c", 1024, *flags, *EXACT, env=device
+        "-m", tiny_path, "-md", tiny_path, "-c", 1024, *flags, *EXACT, env=device | CHEAP_DRAFTS
     ) as server:
         sampled = {"n_predict": 80, "temperature": 0.8, "seed": 2, "repeat_penalty": 1.1}
         fast, plain = (

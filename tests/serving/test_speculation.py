@@ -7,7 +7,7 @@ import pytest
 from openai import OpenAI
 
 from tests.dying.faults import FaultyServer
-from tests.server import EXACT, Server, user
+from tests.server import CHEAP_DRAFTS, EXACT, Server, user
 from tests.tiny import tiny_model
 
 KEYS = """version = 1
@@ -137,7 +137,7 @@ def test_a_malformed_prediction_is_refused_by_name(tiny, prediction):
 def test_an_mtp_head_drafts_and_changes_no_reply(tmp_path, device):
     path = tiny_model(tmp_path / "m.gguf", n_ctx_train=4096, architecture="qwen35")
     flags = "--spec-type", "draft-mtp", "--spec-draft-n-min", 2, "-c", 1024, "-np", 2
-    with Server("-m", path, *flags, *EXACT, env=device) as server:
+    with Server("-m", path, *flags, *EXACT, env=device | CHEAP_DRAFTS) as server:
         for fields in ({}, {"temperature": 0.3, "seed": 1}):
             fields |= {"repeat_penalty": 1}
             fast, plain = (run(server, text(1), **fields, **own) for own in ({}, PLAIN))

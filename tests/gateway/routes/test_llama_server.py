@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.projectors import image_part, picture
 from tests.server import Server, literal, user
 
 LONG = "This is a test. " * 8
@@ -57,9 +58,9 @@ def test_text_parts_are_read_as_one_text_and_an_image_is_refused(tiny):
     parts = [{"type": "text", "text": "t"}, {"type": "text", "text": "he"}]
     tokens = tiny.post("/tokenize", content="the").ok
     assert tiny.post("/tokenize", content={"content": parts}).ok == tokens
-    error = tiny.complete([{"content": [*parts, {"type": "image_url"}]}]).error()
-    assert error["param"] == "prompt[0].content[2]"
-    assert "reads only text" in error["message"]
+    for image, words in (image_part(picture(0)), "mmproj"), ({"type": "image_url"}, "give"):
+        error = tiny.complete([{"content": [*parts, image]}]).error()
+        assert (error["param"], words in error["message"]) == ("prompt[0].content[2]", True)
 
 
 @pytest.mark.parametrize("shape", [{"grammar": 'root ::= "a"'}, {"json_schema": {"const": 1}}])
