@@ -209,8 +209,9 @@ def test_a_full_or_read_only_disk_gets_one_warning(tiny_path, tmp_path, mount):
         ]
         eventually(lambda: server.metric("slotpool_cache_tier_unwritable_workers") == 2)
         assert turn(server, text(1, 2000))[1] == 1999
+        server.process.terminate()
+        assert server.wait() == 0
     assert server.log.count("cannot write to --cache-dir") == 1
-    assert server.process.returncode == 0
 
 
 @pytest.mark.parametrize("cause", ["/dev/shm", "ulimit -f"])
