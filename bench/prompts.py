@@ -1,7 +1,11 @@
 """Prompts and sampling that leave speculation nothing to copy."""
 
+import base64
+import io
 from random import Random
 from typing import Any
+
+from PIL.Image import Image
 
 from bench.report import Metric
 
@@ -31,6 +35,11 @@ _VARIED = {"temperature": 1.5, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_
 
 def words(rng: Random, n: int) -> str:
     return " ".join(rng.choices(WORDS, k=n))
+
+
+def data_url(image: Image) -> str:
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def varied(rng: Random, n_tokens: int) -> dict[str, Any]:

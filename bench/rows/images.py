@@ -1,14 +1,12 @@
 """An image that is new, one that was seen after other text, and one that arrives among streams."""
 
-import base64
-import io
 from itertools import pairwise
 from random import Random
 
 from PIL import Image
 
 from bench.client import CHAT, COMPLETION, BadReply, Client, Json
-from bench.prompts import varied, words
+from bench.prompts import data_url, varied, words
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape, model_file, served, warmed
 from bench.row import Row, Sample
@@ -28,8 +26,7 @@ _ENDLESS = 1900  # tokens; the client hangs up long before
 
 def _picture(rng: Random) -> str:
     patches = Image.frombytes("RGB", (16, 16), rng.randbytes(16 * 16 * 3))
-    patches.resize((_SIDE, _SIDE)).save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return data_url(patches.resize((_SIDE, _SIDE)))
 
 
 def _about(url: str, rng: Random) -> Json:

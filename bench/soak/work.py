@@ -1,8 +1,6 @@
 """The kinds of request in a soak. Each knows its one right reply, and raises on any other."""
 
 import asyncio
-import base64
-import io
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,7 +12,7 @@ import aiohttp
 import numpy as np
 from PIL import Image
 
-from bench.prompts import words
+from bench.prompts import data_url, words
 
 _WORDS = (
     "river",
@@ -144,8 +142,7 @@ async def picture(client: Client) -> None:
     """The model picks the colour, so another image's cache gives another reply."""
     name, shade = client.random.choice(list(_COLOURS)), client.random.randrange(_N_SHADES)
     red, green, blue = (value + shade for value in _COLOURS[name])
-    Image.new("RGB", (64, 64), (red, green, blue)).save(file := io.BytesIO(), "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    url = data_url(Image.new("RGB", (64, 64), (red, green, blue)))
     parts = [
         {"type": "image_url", "image_url": {"url": url}},
         {"type": "text", "text": "What colour is this image? Answer with one word."},
