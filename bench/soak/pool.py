@@ -7,7 +7,7 @@ KEYS = ("soak-light", "soak-heavy", "soak-private")
 
 
 def config(random: Random) -> str:
-    """Each draw changes a key, a default, or a flag for which a model must load anew."""
+    """Most draws change a key, a default, or a flag for which a model must load anew."""
     return f"""
 threads = 1
 models-max = 3
