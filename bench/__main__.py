@@ -14,6 +14,7 @@ from bench.client import BadReply
 from bench.report import Result, as_text
 from bench.rig import Rig, model_file
 from bench.rows import ROWS, USUAL_ROWS
+from bench.traces import TraceError, read_trace, sample_of
 from scripts import native
 from worker.launcher.discovery import discover
 from worker.launcher.facts import LaunchError
@@ -52,6 +53,8 @@ def _options() -> argparse.Namespace:
     add("--rows", type=_row_names, help=f"some of {','.join(ROWS)}")
     add("--runs", type=_count, default=3, help="runs of each contender (default 3)")
     add("--threads", type=_count, default=0, help="of each worker and peer (default: slotpool's)")
+    add("--trace", type=_existing, help="in Mooncake's format, for the replay (default: generated)")
+    add("--sample", type=int, default=0, help="which of the trace's samples (default 0)")
     add("--quick", action="store_true", help="small sizes, only to see that the rows work")
     add("--peer", type=_existing, help="a llama-server (default: built from our source and flags)")
     add("--json", type=_output, metavar="FILE", help="save every sample, after each row")
@@ -90,10 +93,10 @@ def _measure(options: argparse.Namespace) -> None:
     """A row that fails does not cost the others their figures. A missed target is no failure."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream is a file
+    trace = sample_of(read_trace(options.trace), options.sample) if options.trace else None
     model, peer = model_file(options.model), options.peer or native.peer()
-    rig = Rig(
-        model, options.embedder, peer, asyncio.run(discover()), options.threads, options.quick
-    )
+    gpus = asyncio.run(discover())
+    rig = Rig(model, options.embedder, peer, gpus, options.threads, options.quick, trace)
     runs = f"{options.runs} {'quick ' * options.quick}run(s)"
     _show_setup(setup := machine.describe(rig) | {"runs": runs})
     results, failed = [], []
@@ -117,7 +120,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
     try:
         (_load if options.load else _measure)(options)
-    except (ModelError, LaunchError) as error:
+    except (ModelError, LaunchError, TraceError) as error:
         sys.exit(f"bench: {error}")
     except KeyboardInterrupt:
         sys.exit("bench: interrupted")

@@ -32,6 +32,11 @@ async def _ours(model: Path) -> Sequence[Layout]:
     return (await arranged([demand], Machine(tuple(await discover()), _RAM), ())).workers[0]
 
 
+_MODELS = """
+    llama-8b llama-70b qwen3-30b-a3b gemma3-27b qwen3.5-27b gpt-oss-120b deepseek-v3
+""".split()  # noqa: SIM905
+
+
 def _peers(model: Path, n_cards: int) -> tuple[int, int]:
     """Its weights on the GPUs, and the least that it leaves on one, as its router asks a child."""
     role = {"LLAMA_SERVER_CHILD_ROLE": "measure", "LLAMA_SERVER_ROUTER_PORT": "1"}
@@ -48,7 +53,7 @@ def main() -> None:
     print("| Model | Cards | Workers | MiB on GPUs | The peer's | Least left | The peer's |")
     print("|---" * 7 + "|")
     n_behind = 0
-    for name in sys.argv[1:] or [name for name in SHAPES if not name.startswith("thin")]:
+    for name in sys.argv[1:] or _MODELS:
         with tempfile.TemporaryDirectory() as folder:
             model = write_hollow_model(Path(folder, f"{name}.gguf"), SHAPES[name])
             for cards, mib in CARDS.items():

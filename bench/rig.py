@@ -19,6 +19,7 @@ from bench.processes import SLOTPOOL, serving
 from bench.prompts import varied
 from bench.report import OURS, PEER
 from bench.row import Contender, Sample
+from bench.traces import TracedRequest
 from protocol.messages import Status
 from worker.launcher import host
 from worker.launcher.allocation import choose
@@ -62,6 +63,7 @@ class Rig:
     gpus: Sequence[Gpu]
     threads: int  # 0 leaves the choice to slotpool
     quick: bool
+    trace: Sequence[TracedRequest] | None = None  # a sample of the one that the user gave
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full

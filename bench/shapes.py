@@ -8,6 +8,9 @@ from worker.models.convert.writer import Metadata
 
 Dimensions = tuple[int, ...]  # as numpy orders them: experts, rows, columns
 
+_GEMMA4_SLIDES: list[int] = [layer % 6 < 5 for layer in range(30)]
+_GEMMA4_WINDOW_HEAD, _GEMMA4_WINDOW_KV_HEADS = 256, 8
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -46,13 +49,15 @@ class ModelShape:
     def tensors(self) -> dict[str, tuple[Dimensions, Type]]:
         table = self.n_vocab, self.width
         shapes = {"token_embd": table, "output_norm": (self.width,)}
-        if self.architecture != "gemma3":
+        if not self.architecture.startswith("gemma"):
             shapes["output"] = table
+        if self.architecture == "gemma4":
+            shapes["rope_freqs"] = (self.head // 2,)
         for n in range(self.n_layers):
             layer = self._norms() | self._mixer(n) | self._feed_forward(n)
             shapes |= {f"blk.{n}.{name}": own for name, own in layer.items()}
         return {
-            name if name.endswith((".bias", ".ssm_a")) else f"{name}.weight": (
+            name if name.endswith((".bias", ".scale", ".ssm_a")) else f"{name}.weight": (
                 own,
                 self._type(name, own),
             )
@@ -67,6 +72,10 @@ class ModelShape:
     def _norms(self) -> dict[str, Dimensions]:
         further = {
             "gemma3": ("post_attention_norm", "ffn_norm", "post_ffw_norm"),
+            "gemma4": (
+                *("post_attention_norm", "ffn_norm", "post_ffw_norm"),
+                *("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2", "ffn_gate_inp.scale"),
+            ),
             "gpt-oss": ("post_attention_norm",),
             "qwen35": ("post_attention_norm",),
         }.get(self.architecture, ("ffn_norm",))
@@ -77,7 +86,10 @@ class ModelShape:
             return self._latent_attention()
         if self.architecture == "qwen35" and layer % 4 < 3:
             return self._delta_net()
-        queries, cached = self.n_heads * self.head, self.n_kv_heads * self.head
+        head, n_kv_heads = self.head, self.n_kv_heads
+        if self.architecture == "gemma4" and _GEMMA4_SLIDES[layer]:
+            head, n_kv_heads = _GEMMA4_WINDOW_HEAD, _GEMMA4_WINDOW_KV_HEADS
+        queries, cached = self.n_heads * head, n_kv_heads * head
         gated = self.architecture == "qwen35"
         shapes: dict[str, Dimensions] = {
             "attn_q": (queries * (1 + gated), self.width),
@@ -88,7 +100,7 @@ class ModelShape:
         if self.architecture == "gpt-oss":
             return shapes | {"attn_sinks": (self.n_heads,), "attn_output.bias": (self.width,)}
         if self.architecture != "llama":
-            shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (self.head,))
+            shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (head,))
         return shapes
 
     def _latent_attention(self) -> dict[str, Dimensions]:
@@ -104,7 +116,9 @@ class ModelShape:
         }
 
     def _delta_net(self) -> dict[str, Dimensions]:
-        n_heads, values = 48, 48 * 128
+        n_heads = self.more["ssm.time_step_rank"]
+        assert isinstance(n_heads, int)
+        values = n_heads * 128
         convolved = values + 2 * 16 * 128
         return {
             "attn_qkv": (convolved, self.width),
@@ -130,9 +144,24 @@ class ModelShape:
         shapes["ffn_gate_inp"] = self.n_experts, self.width
         if self.architecture == "deepseek2":
             return shapes | block("_shexp", self.expert_ff)
+        if self.architecture == "gemma4":
+            return shapes | block("", self.n_ff)
         if self.architecture == "gpt-oss":
             return shapes | {f"{name}.bias": own[:-1] for name, own in shapes.items()}
         return shapes
+
+
+def _delta_net_keys(n_heads: int) -> Metadata:
+    return {
+        "full_attention_interval": 4,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "ssm.conv_kernel": 4,
+        "ssm.group_count": 16,
+        "ssm.inner_size": n_heads * 128,
+        "ssm.state_size": 128,
+        "ssm.time_step_rank": n_heads,
+    }
 
 
 _LLAMA_8B = ModelShape("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 131_072, Type.Q8_0)
@@ -140,6 +169,8 @@ SHAPES = {
     "llama-8b": _LLAMA_8B,
     # The same graph, cache and vocabulary with narrow weights, so that it loads at once.
     "thin-8b": replace(_LLAMA_8B, width=64, n_ff=64, matrices=Type.Q4_0),
+    "llama-8b-q4": replace(_LLAMA_8B, matrices=Type.Q4_0),
+    "llama2-7b-f16": ModelShape("llama", 32, 4096, 11008, 32, 32, 128, 32_000, 4096, Type.F16),
     "llama-70b": ModelShape("llama", 80, 8192, 28672, 64, 8, 128, 128_256, 131_072),
     "qwen3-30b-a3b": ModelShape(
         *("qwen3moe", 48, 2048, 6144, 32, 4, 128, 151_936, 262_144),
@@ -151,18 +182,31 @@ SHAPES = {
         *("gemma3", 62, 5376, 21504, 32, 16, 128, 262_208, 131_072),
         more={"attention.sliding_window": 1024},
     ),
-    "qwen3.5-27b": ModelShape(
-        *("qwen35", 64, 5120, 17408, 24, 4, 256, 248_320, 262_144),
+    "gemma3-12b": ModelShape(
+        *("gemma3", 48, 3840, 15360, 16, 8, 256, 262_208, 131_072),
+        more={"attention.sliding_window": 1024},
+    ),
+    "gemma4-26b-a4b": ModelShape(
+        *("gemma4", 30, 2816, 2112, 16, 2, 512, 262_144, 262_144),
+        n_experts=128,
+        expert_ff=704,
         more={
-            "full_attention_interval": 4,
-            "rope.dimension_count": 64,
-            "rope.dimension_sections": [11, 11, 10, 0],
-            "ssm.conv_kernel": 4,
-            "ssm.group_count": 16,
-            "ssm.inner_size": 48 * 128,
-            "ssm.state_size": 128,
-            "ssm.time_step_rank": 48,
+            "expert_used_count": 8,
+            "embedding_length_per_layer_input": 0,
+            "attention.sliding_window": 1024,
+            "attention.sliding_window_pattern": _GEMMA4_SLIDES,
+            "attention.head_count_kv": [
+                _GEMMA4_WINDOW_KV_HEADS if s else 2 for s in _GEMMA4_SLIDES
+            ],
+            "attention.key_length_swa": _GEMMA4_WINDOW_HEAD,
+            "attention.value_length_swa": _GEMMA4_WINDOW_HEAD,
         },
+    ),
+    "qwen3.5-9b": ModelShape(
+        *("qwen35", 32, 4096, 12288, 16, 4, 256, 248_320, 262_144), more=_delta_net_keys(32)
+    ),
+    "qwen3.5-27b": ModelShape(
+        *("qwen35", 64, 5120, 17408, 24, 4, 256, 248_320, 262_144), more=_delta_net_keys(48)
     ),
     "gpt-oss-120b": ModelShape(
         *("gpt-oss", 36, 2880, 2880, 64, 8, 64, 201_088, 131_072, Type.Q8_0),
@@ -187,3 +231,5 @@ SHAPES = {
         },
     ),
 }
+# A quarter of its layers, so that random weights for it are soon written.
+SHAPES["qwen3-30b-a3b-quarter"] = replace(SHAPES["qwen3-30b-a3b"], n_layers=12)

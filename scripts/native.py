@@ -108,13 +108,19 @@ class Host:
         return named or self.tool("nvcc", "CUDA_HOME", "usr/local/cuda/bin")
 
     def has_cublas(self) -> bool:
-        probe = ("-M", "-x", "c++", "-include", "cublas_v2.h", os.devnull)
-        return "CUDA_cublas_LIBRARY" in self.settings or bool(output_of(self.nvcc(), *probe))
+        return "CUDA_cublas_LIBRARY" in self.settings or self.has_cuda_header("cublas_v2.h")
 
-    def nvidia_architectures(self) -> list[int]:
+    def has_cuda_header(self, name: str) -> bool:
+        return bool(output_of(self.nvcc(), "-M", "-x", "c++", "-include", name, os.devnull))
+
+    def nvidia_capabilities(self) -> list[int]:
+        """One for each card: 86 for compute capability 8.6."""
         query = ("--query-gpu=compute_cap", "--format=csv,noheader")
         found = re.findall(r"(\d+)\.(\d+)", output_of(self.tool("nvidia-smi"), *query))
-        return sorted({int(major + minor) for major, minor in found})
+        return [int(major + minor) for major, minor in found]
+
+    def nvidia_architectures(self) -> list[int]:
+        return sorted(set(self.nvidia_capabilities()))
 
     def amd_architectures(self) -> list[str]:
         nodes = self.root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")
@@ -147,8 +153,18 @@ def cuda(host: Host) -> Backend:
             "and a C++ compiler that this nvcc supports."
         )
     flags = ("-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}")
+    advice = []
+    if not host.has_cuda_header("nvml.h"):
+        advice.append(
+            f"{nvcc} cannot include nvml.h, which the build needs. Install cuda-nvml-dev."
+        )
+    if len(host.nvidia_capabilities()) > 2 and not host.has_cuda_header("nccl.h"):
+        advice.append(
+            "NCCL was not found, so --split-mode tensor will be slow on more than two cards. "
+            "To use that, install libnccl-dev first."
+        )
     if "CMAKE_CUDA_ARCHITECTURES" in host.settings:
-        return Backend("CUDA", flags, version)
+        return Backend("CUDA", flags, version, tuple(advice))
     if not (cards := host.nvidia_architectures()):
         raise Unusable("nvidia-smi lists no card. Install NVIDIA's driver, 510 or later.")
     known = [int(n) for n in re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))]
@@ -161,7 +177,9 @@ def cuda(host: Host) -> Backend:
                 f"Install {wanted} toolkit and set CUDA_HOME to its folder."
             )
     targets = ";".join(map(str, cards))
-    return Backend("CUDA", (*flags, f"-DCMAKE_CUDA_ARCHITECTURES={targets}"), version)
+    return Backend(
+        "CUDA", (*flags, f"-DCMAKE_CUDA_ARCHITECTURES={targets}"), version, tuple(advice)
+    )
 
 
 def hip(host: Host) -> Backend:
@@ -211,7 +229,8 @@ def choose_backend(host: Host) -> Backend:
     for name, suits in (("CUDA", "NVIDIA" in vendors), ("HIP", "AMD" in vendors), ("VULKAN", True)):
         if suits:
             try:
-                return replace(builders[name](host), advice=tuple(advice))
+                built = builders[name](host)
+                return replace(built, advice=(*advice, *built.advice))
             except Unusable as reason:
                 advice.append(f"No {name} build: {reason}")
     advice.append(

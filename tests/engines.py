@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 from protocol.costs import Costs
 from protocol.messages import Status
+from tests.simgpu.cards import FREE_CARD
 from tests.simgpu.device import SimulatedGpus
 from worker.engine import engine as engine_module
 from worker.engine import native
@@ -38,7 +39,7 @@ CPU_COSTS = Costs(((1, 0.012), (4, 0.03), (16, 0.07), (64, 0.2)), cell=1e-6, cop
 @cache
 def _plug_in_a_gpu():
     native.start()
-    variables = SimulatedGpus(step_us=0, token_us=0, gb_s=0).environment
+    variables = SimulatedGpus(card=FREE_CARD).environment
     with patch.dict(os.environ, variables | {"CUDA_VISIBLE_DEVICES": "0"}):
         load = native.ggml("backend_load", c_void_p, c_char_p)
         assert load(variables["GGML_BACKEND_PATH"].encode())
@@ -80,7 +81,7 @@ class Bench:
     gather_seconds = 0.0
 
     def __init__(self, engine, spec, costs, projector=None):
-        for id in range(engine.capabilities.n_slots + engine.capabilities.n_spare):
+        for id in range(engine.capabilities.n_sequences):
             engine.cache.clear(id)
         self.orders, self.frames = [], []
         if not spec.host_tier:

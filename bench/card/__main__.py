@@ -10,9 +10,9 @@ from pathlib import Path
 
 from bench.card import failover, steps
 from bench.card.model import write_filled_model
+from bench.cards import H100
 from bench.client import BadReply
 from bench.processes import SLOTPOOL
-from bench.rows.simulated import GPU
 from bench.shapes import SHAPES
 from scripts import native
 from tests.simgpu.device import SimulatedGpus
@@ -73,7 +73,7 @@ def main() -> None:
     job, *arguments = (word for word in sys.argv[1:] if word != "--simulated")
     if "--simulated" in sys.argv and job != "model":  # which may be written before the build
         # The tests' models are small enough to compute; an 8B is not.
-        os.environ |= (SimulatedGpus() if job == "tests" else GPU).environment
+        os.environ |= (SimulatedGpus() if job == "tests" else H100).environment
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
     try:
         JOBS[job](*arguments)

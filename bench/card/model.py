@@ -1,4 +1,4 @@
-"""A Llama of any size with random weights, written about as fast as the disk takes them."""
+"""A model of any shape with random weights, written about as fast as the disk takes them."""
 
 import math
 from functools import cache
@@ -13,7 +13,7 @@ from bench.shapes import ModelShape
 # Matrices are filled from a ring of so many blocks. It is prime, so no two rows start alike.
 _N_BLOCKS = 262_139
 # Layers add little to a token's embedding, or the logits would be much the same after any token.
-_GAINS = {"output": 3.0, "attn_output": 0.125, "ffn_down": 0.125}
+_GAINS = {"output": 3.0, "attn_output": 0.125, "ssm_out": 0.125, "ffn_down": 0.125}
 
 
 def write_filled_model(path: Path, shape: ModelShape) -> Path:
@@ -31,6 +31,9 @@ def write_filled_model(path: Path, shape: ModelShape) -> Path:
             role = tensor.name.split(".")[-2]
             if role.endswith("norm"):
                 file.write(np.ones(tensor.n_elements, np.float32).data)
+                continue
+            if tensor.name.endswith("ssm_a"):  # a state decays only if this is negative
+                file.write(np.full(tensor.n_elements, -1, np.float32).data)
                 continue
             spread = 1 if role == "token_embd" else _GAINS.get(role, 1) / math.sqrt(tensor.shape[0])
             blocks = np.roll(ring(tensor.tensor_type, spread), rng.integers(_N_BLOCKS), axis=0)

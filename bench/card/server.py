@@ -8,9 +8,9 @@ from pathlib import Path
 
 import orjson
 
+from bench.cards import ALL_LAYERS
 from bench.client import BadReply, Json
 from bench.processes import SLOTPOOL, Running, serving
-from bench.rows.card import ALL_LAYERS
 
 _PATIENCE = 300
 

@@ -26,16 +26,17 @@ def logged_costs(log: str) -> Costs:
 
 
 def figures(costs: Costs) -> dict[str, float]:
-    """The first two are the settings of tests/simgpu that would imitate this card."""
+    """The first two are a line through the batches of up to 64 tokens."""
     sizes, seconds = zip(*(pair for pair in costs.batches if pair[0] <= _MOST_STREAMS), strict=True)
     line = linear_regression(sizes, seconds)
     return {
-        "step_us: a pass": line.intercept * 1e6,
-        "token_us: each token in it": line.slope * 1e6,
+        "a pass, us": line.intercept * 1e6,
+        "each token in it, us": line.slope * 1e6,
         "a state's copy to the host, us a MB": costs.copy_byte * 1e12,
         "any such copy, us": costs.copy * 1e6,
         "a batch of a new shape, us": costs.reshape * 1e6,
         "a token's look at a cell, ns": costs.cell * 1e9,
+        "a stream's read of a cell, ns": costs.cell_read * 1e9,
     } | {f"a batch of {n}, ms": seconds * 1e3 for n, seconds in costs.batches}
 
 

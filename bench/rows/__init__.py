@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from bench.cards import RealCard
 from bench.client import KEYS
 from bench.rig import Rig
 from bench.row import Row
 from bench.rows import (
     card,
     chats,
+    depth,
     drafts,
     edits,
     embeddings,
@@ -18,6 +20,8 @@ from bench.rows import (
     host,
     images,
     long_prompt,
+    published,
+    replay,
     router,
     schema,
     shares,
@@ -34,7 +38,13 @@ _GPU_LOADS = {
     "schema": gpu_loads.schema,
 }
 _TIERS = {"restart": tiers.restart, "agents": tiers.agents, "no-reuse": tiers.no_reuse}
+_DEPTH = {"q8": depth.quantized, "uneven": depth.uneven, "experts": depth.experts}
 USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
+    **{f"sim-replay-{name}": partial(replay.chats, kind) for name, kind in replay.KINDS.items()},
+    **{f"sim-branch-{name}": partial(replay.agents, kind) for name, kind in replay.KINDS.items()},
+    **{f"sim-{name}": row for name, row in _DEPTH.items()},
+    "sim-pipeline": depth.pipeline,
+    "sim-fit": published.row,
     "one": streams.one,
     "eight": streams.eight,
     "mixed": streams.mixed,
@@ -67,5 +77,17 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "sim-replicas": router.replicas,
     "sim-rows": simulated.whole_rows,
 }
-# These run only when named: they need a GPU, and a model with an 8B's vocabulary.
-ROWS = USUAL_ROWS | {f"gpu-{name}": partial(card.row, load) for name, load in _GPU_LOADS.items()}
+
+
+def _on_the_card(row: Callable[[Rig, RealCard], Row], rig: Rig) -> Row:
+    return row(rig, RealCard(rig))
+
+
+# These run only when named. The `gpu-` rows need a GPU, and the model that `make gpu-check` writes.
+ROWS = USUAL_ROWS | {
+    **{f"sim-search-{name}": partial(replay.search, kind) for name, kind in replay.KINDS.items()},
+    **{f"gpu-{name}": partial(card.row, load) for name, load in _GPU_LOADS.items()},
+    **{f"gpu-{name}": partial(_on_the_card, row) for name, row in _DEPTH.items()},
+    "gpu-replay": partial(replay.on_the_card, replay.KINDS["dense"]),
+    "gpu-hybrid": partial(replay.on_the_card, replay.KINDS["hybrid"]),
+}

@@ -2,6 +2,7 @@
 
 import tempfile
 import urllib.request
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,10 +21,11 @@ from bench.rig import Rig, Shape, Workload, served, warmed
 from bench.row import Contender, Row, Sample
 from bench.rows import gpu_loads
 from bench.rows.gpu_loads import RATE
-from bench.rows.simulated import GPU, contender
+from bench.rows.simulated import contender
 
 TOKENS, STEPS, DRAFTED = Metric("tokens"), Metric("steps"), Metric("drafted")
-_BATCHES = [(n, (GPU.step_us + n * GPU.token_us) / 1e6) for n in (1, 512)]
+_STEP, _TOKEN = 6.7e-3, 45e-6  # seconds: a line through the simulated H100's batches, up to 64
+_BATCHES = [(n, _STEP + n * _TOKEN) for n in (1, 512)]
 _SPECIAL = 300  # ids below this may end a reply of the simulated model
 _PLAIN, _OFF = f"{OURS} without drafts", "--spec-type none"
 _NGRAMS, _TUNED = f"{PEER} n-gram", f"{PEER} tuned"
@@ -107,9 +109,9 @@ def many_row(rig: Rig) -> Row:
 
 def simulated_many_row(rig: Rig) -> Row:
     """This one does run on the simulated device, as the host's time is what matters."""
-    load, folder = gpu_loads.many(rig), tempfile.TemporaryDirectory()
+    load = gpu_loads.many(rig)
     contenders = [
-        contender(rig, folder, family, mode, load.n_slots, load.script)
+        contender(rig, family, mode, load.n_slots, load.script)
         for family, mode in ((OURS, ""), (_PLAIN, _OFF))
     ]
     return Row(f"simulated GPU: {load.title}", contenders, [Target(RATE, _LITTLE_LOSS, _PLAIN)])
@@ -147,10 +149,12 @@ def _replayed(rig: Rig, script: Script, title: str, bound: float | None) -> Row:
         for n, (prompt, reply) in enumerate(zip(heard.prompts, heard.replies, strict=True))
     ]
     contenders = [
-        contender(rig, folder, family, mode, _SHAPE.n_slots, lambda _: [asks], None, environment)
+        contender(rig, family, mode, _SHAPE.n_slots, lambda _: [asks], None, environment)
         for family, mode in ((OURS, ""), (_PLAIN, _OFF))
     ]
-    return Row(f"simulated GPU: {title}, replayed", contenders, [Target(RATE, bound, _PLAIN)])
+    row = Row(f"simulated GPU: {title}, replayed", contenders, [Target(RATE, bound, _PLAIN)])
+    weakref.finalize(row, folder.cleanup)
+    return row
 
 
 def _ours(rig: Rig, shape: Shape, workload: Workload, variables: dict[str, str]) -> list[Contender]:
@@ -173,7 +177,7 @@ async def _generating(script: Script, simulated: bool, client: Client, rng: Rand
     n_tokens, n_drafted = total(replies, "predicted_n") - len(replies), total(replies, "draft_n")
     seconds = sum(reply.seconds - reply.first_token_seconds for reply in replies)
     if simulated:
-        seconds = (n_steps * GPU.step_us + (n_steps + n_drafted) * GPU.token_us) / 1e6
+        seconds = n_steps * _STEP + (n_steps + n_drafted) * _TOKEN
     counts = {TOKENS: n_tokens, STEPS: n_steps, DRAFTED: n_drafted}
     return {RATE: n_tokens / seconds, **counts, DRAFTS: total(replies, "draft_n_accepted")}
 

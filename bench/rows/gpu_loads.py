@@ -58,9 +58,12 @@ def turnover(rig: Rig) -> Load:
     n_clients, n_asks = rig.size((32, 3), (4, 2))
 
     def script(rng: Random) -> Asks:
-        shared = _tokens(rng, 1000)
+        shared = random_tokens(rng, 1000)
         return [
-            [ask(rng, shared + _tokens(rng, 500), rng.randint(50, 250)) for _ in range(n_asks)]
+            [
+                ask(rng, shared + random_tokens(rng, 500), rng.randint(50, 250))
+                for _ in range(n_asks)
+            ]
             for _ in range(n_clients)
         ]
 
@@ -68,7 +71,9 @@ def turnover(rig: Rig) -> Load:
 
 
 def streams(n_streams: int, n_tokens: int, **fields: object) -> Script:
-    return lambda rng: [[ask(rng, _tokens(rng, 8), n_tokens) | fields] for _ in range(n_streams)]
+    return lambda rng: [
+        [ask(rng, random_tokens(rng, 8), n_tokens) | fields] for _ in range(n_streams)
+    ]
 
 
 def ask(rng: Random, prompt: list[int], n_tokens: int) -> Json:
@@ -77,8 +82,8 @@ def ask(rng: Random, prompt: list[int], n_tokens: int) -> Json:
     return fields | {"prompt": prompt, "n_predict": n_tokens}
 
 
-def _tokens(rng: Random, n: int) -> list[int]:
-    return [rng.randrange(300, SHAPES["thin-8b"].n_vocab) for _ in range(n)]
+def random_tokens(rng: Random, n: int) -> list[int]:
+    return [rng.randrange(300, SHAPES["llama-8b"].n_vocab) for _ in range(n)]
 
 
 async def prime(client: Client, asks: Asks) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -18,8 +17,9 @@ from bench.rig import Command, Rig
 from bench.row import Contender, Row, Sample
 from bench.rows.chats import COMPUTED
 from bench.rows.gpu_loads import RATE, ask
-from bench.rows.simulated import GPU
 from bench.shapes import SHAPES
+from tests.simgpu.cards import Card
+from tests.simgpu.device import SimulatedGpus
 
 RETURNING = Metric("first token on return (s)", lower_is_better=True)
 COLD = Metric("cold swap (s)", lower_is_better=True)
@@ -29,7 +29,7 @@ _NAMES = ("a", "b")
 _PAUSE_SECONDS = 2.0  # before each request that needs the other model
 
 # Each card holds one worker. Its steps are slow, so that two cores can feed four cards.
-_CARDS = replace(GPU, mib=(2600,) * 4, step_us=40_000)
+_CARDS = SimulatedGpus((2600,) * 4, computes=False, card=Card(graph_us=40_000))
 _SLOTS = 4
 
 

@@ -8,15 +8,13 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
+from bench.cards import H100, hollow_model
 from bench.client import COMPLETION, KEYS, Client, Json, total
-from bench.hollow_model import write_hollow_model
 from bench.prompts import varied, words
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import LAYOUTS, Command, Rig, Shape, Workload, served, warmed
 from bench.row import Contender, Row, Sample
 from bench.rows.gpu_loads import PEER_MODES, RATE
-from bench.rows.simulated import GPU
-from bench.shapes import SHAPES
 
 FIRST_TOKEN = Metric("the light key's first token (s)", lower_is_better=True)
 RATIO = Metric("tokens of weight 3 for each of weight 1")
@@ -33,8 +31,8 @@ class _Servers:
         self.title = "simulated GPU: " * simulated
         self._model, self._env = rig.model, ["env"]
         if simulated:
-            self._model = write_hollow_model(self.path("thin8b.gguf"), SHAPES["thin-8b"])
-            self._env += map("=".join, GPU.environment.items())
+            self._model = hollow_model("llama-8b")
+            self._env += map("=".join, H100.environment.items())
 
     def path(self, name: str) -> Path:
         return Path(self._folder.name, name)

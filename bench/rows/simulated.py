@@ -1,34 +1,27 @@
 """On a simulated GPU, which takes the same time for the same batch whoever sends it."""
 
-import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path
 from random import Random
 
+from bench.cards import SimulatedCards
 from bench.client import COMPLETION, Client, Json, total
-from bench.hollow_model import write_hollow_model
 from bench.prompts import DRAFTS
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape, served, warmed
 from bench.row import Contender, Row, Sample
 from bench.rows.gpu_loads import PEER_MODES, RATE, SCHEMA, Load, Script, ask, play, prime, streams
-from bench.shapes import SHAPES
-from tests.simgpu.device import Counts, SimulatedGpus
 
 HOST = Metric("host ms a step", lower_is_better=True)
 STEPS = Metric("steps")
 UP, DOWN = Metric("MB up", lower_is_better=True), Metric("MB down", lower_is_better=True)
 
-# A guess at an H100 with an 8B model.
-GPU = SimulatedGpus(mib=(80_500,), computes=False, step_us=4500, token_us=85, gb_s=25)
 _CELLS_A_SLOT = 4096
 
 
 def row(load_for: Callable[[Rig], Load], rig: Rig) -> Row:
-    load, folder = load_for(rig), tempfile.TemporaryDirectory()  # it lives with the contenders
+    load = load_for(rig)
     contenders = [
-        contender(rig, folder, family, mode, load.n_slots, load.script)
+        contender(rig, family, mode, load.n_slots, load.script)
         for family, mode in [(OURS, ""), *((PEER, mode) for mode in PEER_MODES)]
     ]
     return Row(f"simulated GPU: {load.title}", contenders, [Target(RATE, load.bound, PEER)])
@@ -36,7 +29,7 @@ def row(load_for: Callable[[Rig], Load], rig: Rig) -> Row:
 
 def whole_rows(rig: Rig) -> Row:
     """What one request that needs a whole row of logits costs the 63 others."""
-    n, folder = rig.size(256, 8), tempfile.TemporaryDirectory()
+    n = rig.size(256, 8)
     kinds: dict[str, Json] = {
         "a plain one": {},
         "log-probabilities": {"n_probs": 5},
@@ -45,9 +38,7 @@ def whole_rows(rig: Rig) -> Row:
         "GBNF": {"grammar": "root ::= [0-9]+"},
     }
     contenders = [
-        contender(
-            rig, folder, f"beside {name}", "", 64, streams(63, n), ask(Random(0), [9], n) | odd
-        )
+        contender(rig, f"beside {name}", "", 64, streams(63, n), ask(Random(0), [9], n) | odd)
         for name, odd in kinds.items()
     ]
     first, *others = (each.family for each in contenders)
@@ -57,7 +48,6 @@ def whole_rows(rig: Rig) -> Row:
 
 def contender(
     rig: Rig,
-    folder: tempfile.TemporaryDirectory[str],
     family: str,
     mode: str,
     n_slots: int,
@@ -65,20 +55,17 @@ def contender(
     uncounted: Json | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Contender:
-    model, counts = Path(folder.name, "thin8b.gguf"), Path(folder.name, "counts")
-    if not model.exists():
-        write_hollow_model(model, SHAPES["thin-8b"])
-        counts.touch()
+    card = SimulatedCards(rig, "llama-8b")
 
     async def workload(client: Client, rng: Random) -> Sample:
-        asks, path = script(rng), Path(folder.name, counts.name)
+        asks = script(rng)
         await prime(client, asks)
         beside = uncounted and await client.start(COMPLETION, uncounted)
         if beside:
             await beside.flowing(1)
-        before = Counts.read(path)
+        before = card.counts()
         replies, seconds = await play(client, asks)
-        used, n = Counts.read(path).since(before), total(replies, "predicted_n")
+        used, n = card.counts().since(before), total(replies, "predicted_n")
         if beside:
             beside.hang_up()
         return {
@@ -91,12 +78,7 @@ def contender(
         }
 
     shape = Shape(n_slots, n_slots * _CELLS_A_SLOT)
-    variables = replace(GPU, counts=counts).environment | {"CUDA_VISIBLE_DEVICES": "0"}
-    env = [
-        "env",
-        *(f"{name}={value}" for name, value in (variables | {**(environment or {})}).items()),
-    ]
-    program = rig.slotpool_command(model, 1, *mode.split())
-    if family == PEER:
-        program = (rig.peer, "-m", model, "-dev", "CUDA0", "-t", 1, *mode.split())
-    return served(family, mode, [(*env, *program, *shape.flags)], warmed(workload, shape))
+    flags = *mode.split(), *shape.flags
+    [command] = card.peers(*flags) if family == PEER else [card.ours(*flags)]
+    env = "env", *map("=".join, (environment or {}).items())
+    return served(family, mode, [(*env, *command)], warmed(workload, shape))

@@ -6,7 +6,7 @@ import tempfile
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -15,16 +15,14 @@ from typing import TypeVar
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.cards import SimulatedCards
 from bench.client import COMPLETION, Client, Reply, total
-from bench.hollow_model import write_hollow_model
 from bench.processes import Running, serving
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Command, Rig, Shape, warmed
 from bench.row import Contender, Row, Sample
 from bench.rows.chats import COMPUTED
 from bench.rows.gpu_loads import RATE, ask, play
-from bench.rows.simulated import GPU
-from bench.shapes import SHAPES
 
 T = TypeVar("T")
 
@@ -45,16 +43,16 @@ class Stage:
     folder: Path  # empty at first
 
     def ours(self, *flags: object) -> list[Command]:
-        rig, n = self.rig, self.shape.n_workers
-        command = rig.slotpool_command(self._model, n, *self.shape.flags, *flags)
-        return [(*self._showing(range(n)), *command)]
+        flags = *self.shape.flags, *flags
+        if self.simulated:
+            return [self._cards.ours(*flags)]
+        return [self.rig.slotpool_command(self.rig.model, self.shape.n_workers, *flags)]
 
     def peers(self, *flags: object) -> list[Command]:
-        rig, n, flags = self.rig, self.shape.n_workers, (*self.shape.flags, *_PEER_CACHES, *flags)
-        if not self.simulated:
-            return rig.peer_commands(rig.model, n, *flags)
-        program = rig.peer, "-m", self._model, "-dev", "CUDA0", "-t", 1, "-bs", *flags
-        return [(*self._showing([gpu]), *program) for gpu in range(n)]
+        flags = *self.shape.flags, *_PEER_CACHES, *flags
+        if self.simulated:
+            return self._cards.peers("-bs", *flags)
+        return self.rig.peer_commands(self.rig.model, self.shape.n_workers, *flags)
 
     def drive(self, servers: Sequence[Running], work: Callable[[Client], Awaitable[T]]) -> T:
         async def run() -> T:
@@ -64,19 +62,8 @@ class Stage:
         return uvloop.run(run())
 
     @property
-    def _model(self) -> Path:
-        if not self.simulated:
-            return self.rig.model
-        if not (model := self.folder / "thin8b.gguf").exists():
-            write_hollow_model(model, SHAPES["thin-8b"])
-        return model
-
-    def _showing(self, gpus: Sequence[int]) -> Command:
-        if not self.simulated:
-            return ()
-        variables = replace(GPU, mib=GPU.mib * self.shape.n_workers).environment
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
-        return "env", *map("=".join, variables.items())
+    def _cards(self) -> SimulatedCards:
+        return SimulatedCards(self.rig, "llama-8b", n_cards=self.shape.n_workers)
 
 
 def restart(rig: Rig, *, simulated: bool = False) -> Row:

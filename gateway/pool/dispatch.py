@@ -48,12 +48,12 @@ class Dispatcher:
 
     def refresh(self, worker: Worker, info: ModelInfo) -> None:
         """Call whenever a worker's state or load has changed."""
-        load = len(worker.running)
+        n_running, generates = len(worker.running), info.purpose is Purpose.COMPLETION
         # An encoder is sent one batch of look-ahead.
-        sated = info.purpose is not Purpose.COMPLETION and worker.n_tokens >= 2 * info.n_batch
-        free = (
-            worker.state is State.READY and load < len(worker.slots) and not (worker.full or sated)
-        )
+        sated = not generates and worker.n_tokens >= 2 * info.n_batch
+        has_room = n_running < len(worker.slots) and not (worker.full or sated)
+        free = worker.state is State.READY and has_room
+        load = self._vacancies.load_of(n_running, worker.n_to_prefill if generates else 0)
         self._vacancies.set(worker.bit, load if free else None)
         draining = worker.peer and worker.state is State.DRAINING
         (self._draining.add if draining else self._draining.discard)(worker)

@@ -10,6 +10,7 @@ from protocol.messages import Hello, State, Status, TierUse, ToWorker
 from protocol.model import ModelInfo
 from protocol.results import Tier
 from protocol.tasks import Task
+from protocol.tokens import count
 
 
 class Peer(Protocol):
@@ -90,6 +91,12 @@ class Worker:
             return 1.0
         reading = next((use.byte_seconds for use in self.tiers if use.tier is not Tier.DEVICE), 0.0)
         return min(costs.token_bytes * max(costs.copy_byte, reading) / costs.prompt_token, 1.0)
+
+    @property
+    def n_to_prefill(self) -> int:
+        """Tokens of its running tasks' prompts that it has yet to report as computed."""
+        slots = self.running.values()
+        return sum([max(count(s.job.prompt) - s.n_done, 0) for s in slots if s.job])
 
     @property
     def state(self) -> State:

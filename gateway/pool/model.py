@@ -256,6 +256,7 @@ class ModelPool:
                     ledger.book_partial(job, slot, result, self.stats, now)
                 case Progress():
                     ledger.book_progress(job, slot, result, self.stats)
+                    self._refresh(worker)
                 case PromptScores():
                     ledger.book_prompt_scores(job, result)
                 case _:

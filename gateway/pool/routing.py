@@ -9,6 +9,9 @@ from protocol.tokens import TOKEN_BYTES, common_prefix, count
 
 _REPLY_STEPS = 128  # for which a new task is expected to share its worker's steps
 _FEW_STREAMS = 8
+# Moving a conversation adds work, and waiting behind a prompt only delays it. So a token that a
+# worker has yet to compute counts for this share of one that it would have to compute again.
+_BACKLOG_WEIGHT = 1 / 8
 _SPARE_TOKENS = 32  # a slot whose last prompt differs by less is this conversation's own
 
 
@@ -19,7 +22,7 @@ def load_in_tokens(costs: Costs) -> int:
 
 
 class Vacancies:
-    """The workers that can take a task now, by how many they are running."""
+    """The workers that can take a task now, by their load in busy slots."""
 
     def __init__(self) -> None:
         self.all = 0
@@ -27,6 +30,10 @@ class Vacancies:
         self._by_load: dict[int, int] = {}
         self._loads: dict[int, int] = {}
         self._last = 0
+
+    def load_of(self, n_running: int, n_to_prefill: int) -> int:
+        """Count a worker's unfinished prompts as further busy slots."""
+        return n_running + int(_BACKLOG_WEIGHT * n_to_prefill / self.load_in_tokens)
 
     def set(self, worker: int, load: int | None) -> None:
         """A load of None means that it takes nothing."""

@@ -19,7 +19,7 @@ from scripts import native
 ROOT = native.CONSTRAINTS.parent
 BUNDLES = ROOT / ".gpu-bundle"
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
-BUILD_TOOLS = ("pip", "cmake", "ninja", "scikit-build-core", "editables")
+BUILD_TOOLS = ("pip", "cmake", "ninja", "scikit-build-core", "editables", "nvidia-nvml-dev")
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-aiohttp", "pytest-timeout", "pytest-xdist")
 _MOST_MIB = 58  # with the checkout, under 64
 _GLIBC_MINORS = range(5, 32)  # pip takes only the manylinux tags that it is given

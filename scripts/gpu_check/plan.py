@@ -6,7 +6,9 @@ from pathlib import Path
 from scripts import native
 from scripts.gpu_check.stages import Stage
 
-ROWS = ("gpu-64", "gpu-one", "gpu-turnover", "gpu-penalty", "gpu-schema")
+ROWS = ("gpu-64", "gpu-one", "gpu-replay", "gpu-q8", "gpu-uneven")
+_FURTHER_MODELS = {"hybrid": "qwen3.5-9b", "experts": "qwen3-30b-a3b-quarter"}  # each has one row
+_LAST_ROWS = ("gpu-turnover", "gpu-penalty", "gpu-schema")
 _HOUR = 3600
 
 
@@ -23,7 +25,17 @@ def plan(folder: Path, shape: str, n_runs: int, simulated: bool) -> list[Stage]:
         return Stage(name, [*python, *map(str, command)], needs, offline, limit)
 
     served = ("devices", "model")
-    bench = ("bench", f"--model={model}", f"--peer={tree}/bin/llama-server", f"--runs={n_runs}")
+
+    def bench(row: str, file: Path = model, written_by: str = "model") -> Stage:
+        flags = f"--model={file}", f"--peer={tree}/bin/llama-server", f"--runs={n_runs}"
+        needs = "devices", written_by
+        return job(row, needs, "bench", *flags, f"--rows={row}", limit=n_runs * _HOUR // 3)
+
+    further = []
+    for kind, own_shape in _FURTHER_MODELS.items():
+        file, written_by = folder / f"{own_shape}.gguf", f"model-{kind}"
+        further.append(job(written_by, ("install",), "model", file, own_shape))
+        further.append(bench(f"gpu-{kind}", file, written_by))
     return [
         Stage("machine", prepare("machine" if simulated else "card", tree)),
         Stage("fetch", prepare("fetch", folder), ("machine",), limit=_HOUR),
@@ -35,5 +47,7 @@ def plan(folder: Path, shape: str, n_runs: int, simulated: bool) -> list[Stage]:
         job("steps", served, "steps", model),
         job("failover", served, "failover", model),
         job("tests", ("devices",), "tests"),
-        *(job(row, served, *bench, f"--rows={row}", limit=n_runs * _HOUR // 3) for row in ROWS),
+        *map(bench, ROWS),
+        *further,
+        *map(bench, _LAST_ROWS),
     ]

@@ -68,6 +68,9 @@ def compile_all(folder: Path, tree: Path) -> None:
     """The tree is kept, so an interrupted build goes on from where it was."""
     os.environ["PATH"] = f"{folder}/venv/bin{os.pathsep}{os.environ['PATH']}"
     os.environ["GIT_CEILING_DIRECTORIES"] = str(folder)  # or llama.cpp takes our commit for its own
+    # Toolkits that were made for PyTorch lack nvml.h. It comes last in the search, so theirs wins.
+    for header in folder.glob("venv/lib/*/site-packages/nvidia/*/include/nvml.h"):
+        os.environ["NVCC_APPEND_FLAGS"] = f"-Xcompiler=-idirafter,{header.parent}"
     source = bundle.source_in(folder) / "vendor/llama.cpp"
     pruned = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP")]
     options = [*native.PEER_OPTIONS, *pruned, *native.cmake_flags()]

@@ -54,7 +54,7 @@ def test_the_random_model_does_not_repeat_itself(model):
 def test_step_times_come_from_a_running_worker(model, a_gpu):
     done = python("bench.card", "steps", model)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"^token_us.* -?\d", done.stdout, re.MULTILINE)
+    assert re.search(r"^each token in it.* -?\d", done.stdout, re.MULTILINE)
 
 
 def test_logits_that_are_not_finite_fail_the_stage(tmp_path, a_gpu):

@@ -162,6 +162,7 @@ GROWN = {
     ),
     "hello-that-learns": Hello(STATUS, "abc", replace(INFO, learns_replies=True)),
     "gather": Gather(0.25),
+    "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "drain": Drain("id", 99),
     "draining": Draining(True),
     "hello-with-launcher": Hello(

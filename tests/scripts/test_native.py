@@ -112,6 +112,17 @@ def test_an_nvcc_that_does_not_know_the_card_is_explained(machine, card, knows, 
     assert (machine.choice().name, machine.choice().advice) == ("VULKAN", choice.advice[:1])
 
 
+@pytest.mark.parametrize(
+    ("n_cards", "missing", "said"),
+    [(1, "nvml.h", "nvml"), (3, "nccl.h", "NCCL"), (2, "nccl.h", "")],
+)
+def test_a_missing_header_is_named_before_the_build(machine, monkeypatch, n_cards, missing, said):
+    machine.nvidia(*["9.0"] * n_cards), machine.nvcc()
+    monkeypatch.setattr(native.Host, "has_cuda_header", lambda _, name: name != missing)
+    choice = machine.choice()
+    assert (choice.name, [said in line for line in choice.advice]) == ("CUDA", [True] * bool(said))
+
+
 def test_a_toolkit_without_cublas_is_explained_and_the_check_borrows_a_package(machine):
     machine.nvidia("9.0"), machine.nvcc(version="release 13.0", cublas=False)
     assert "libcublas-dev" in machine.choice().advice[0]

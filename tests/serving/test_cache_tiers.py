@@ -105,6 +105,33 @@ def test_five_conversations_on_two_slots_outlive_a_kill_and_a_restart(tmp_path, 
     assert "WARN" not in server.log.upper()
 
 
+@pytest.mark.parametrize("architecture", ["gemma2", "lfm2", "qwen35"])
+def test_branches_outlive_eviction_a_kill_and_a_restart(tmp_path, architecture, device):
+    model = tiny_model(tmp_path / "m.gguf", n_ctx_train=4096, architecture=architecture)
+    flags = "-m", model, *SIZES, "--cache-dir", tmp_path / "cache"
+    asked = []
+
+    def branch(server):
+        asked.append(prompt := text(0, 2000) + text(len(asked) + 1, 40))
+        reply, n_cached = turn(server, prompt)
+        assert turn(server, prompt, cache_prompt=False, cache_salt="cold") == (reply, 0)
+        return n_cached
+
+    with Server(*flags, env=device) as server:
+        assert branch(server) == 0
+        assert branch(server) >= 2040 - 600
+        assert branch(server) == 2000
+        eventually(lambda: is_stored(tmp_path / "cache", asked[-1][-4:]))
+        for seed in (10, 11):  # these take all slots and cells
+            turn(server, text(seed, 2250))
+        assert branch(server) == 2000
+        kill_worker(server)
+        assert branch(server) == 2000
+    with Server(*flags, env=device) as server:
+        assert branch(server) == 2000
+        assert server.metric("slotpool_cache_tier_hits_total", tier="disk") == 1
+
+
 def test_kills_during_writes_never_give_a_wrong_token(tiny_path, tmp_path):
     flags, random = ("-m", tiny_path, *SIZES, "--cache-dir", tmp_path), Random(0)
     prompts = [text(seed, 2200) for seed in range(4)]

@@ -1,13 +1,16 @@
 """Replicas that follow the load, on simulated cards that each hold one worker."""
 
 from tests.server import Server, eventually
+from tests.simgpu.cards import Card
 from tests.simgpu.device import SimulatedGpus
 
 
 def test_a_busy_model_spreads_and_gives_a_card_back_with_no_stream_cut(tiny_path, tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.gguf").symlink_to(tiny_path)
-    env = SimulatedGpus((1500, 1500), step_us=20_000).environment | {"LLAMA_CACHE": str(tmp_path)}
+    env = SimulatedGpus((1500, 1500), card=Card(graph_us=20_000)).environment | {
+        "LLAMA_CACHE": str(tmp_path)
+    }
     with Server("--models-dir", tmp_path, "-np", 1, "-c", 8192, env=env) as server:
 
         def placed():

@@ -1,7 +1,7 @@
 """Simulated GPUs, on which unchanged llama.cpp runs, and so both slotpool and llama-server.
 
-They show discovery, placement, host time, bytes copied and reads that come too early. They show
-nothing of kernels, CUDA graphs or the cost of attention.
+They show discovery, placement, host time, bytes copied and reads that come too early. Each op takes
+the time that its bytes and arithmetic would take on a named card. No CUDA kernel runs.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scripts import native
+from tests.simgpu.cards import TEST_CARD, Card
 
 _FOLDER = Path(__file__).parent
 _COUNTS = struct.Struct("4q")
@@ -32,7 +33,7 @@ class Counts(NamedTuple):
     """Totals of all processes that were given one file."""
 
     passes: int
-    busy_us: int
+    busy_us: int  # in kernels; copies do not count
     bytes_up: int
     bytes_down: int
 
@@ -48,9 +49,7 @@ class Counts(NamedTuple):
 class SimulatedGpus:
     mib: tuple[int, ...] = (4096,)  # of each card
     computes: bool = True  # with the CPU's kernels; if not, logits are noise and no weight is read
-    step_us: int = 500  # a pass ends this long after its launch,
-    token_us: int = 50  # and this much later for each token
-    gb_s: int = 25  # between host and device
+    card: Card = TEST_CARD
     kv_rows: bool = True  # cards before Turing lack this attention
     backend: str = "CUDA"  # or ROCm, or Vulkan
     n_integrated: int = 0  # the first cards
@@ -60,7 +59,11 @@ class SimulatedGpus:
     @property
     def environment(self) -> dict[str, str]:
         counted = {"SIM_COUNTS": str(self.counts)} if self.counts else {}
-        return counted | {
+        preloaded = {} if self.computes else {"LD_PRELOAD": str(_compiled("hollow.c"))}
+        return {
+            **counted,
+            **preloaded,
+            **self.card.environment,
             "GGML_BACKEND_PATH": str(plug_in()),
             "PATH": f"{_FOLDER}{os.pathsep}{os.environ['PATH']}",  # for nvidia-smi
             "SIM_MIB": ",".join(map(str, self.mib)),
@@ -68,24 +71,27 @@ class SimulatedGpus:
             "SIM_INTEGRATED": str(self.n_integrated),
             "SIM_HIDDEN_MIB": str(self.hidden_mib),
             "SIM_COMPUTE": str(int(self.computes)),
-            "SIM_STEP_US": str(self.step_us),
-            "SIM_TOKEN_US": str(self.token_us),
-            "SIM_GB_S": str(self.gb_s),
             "SIM_NO_KV_ROWS": str(int(not self.kv_rows)),
         }
 
 
 def plug_in() -> Path:
-    """Compiled on first use. It binds to whichever ggml the loading process has."""
-    source = _FOLDER / "simgpu.c"
+    """The ggml back end. It binds to whichever ggml the loading process has."""
+    return _compiled("simgpu.c", "prices.c", libraries=("-lggml-base", "-lggml", "-lm"))
+
+
+def _compiled(*names: str, libraries: tuple[str, ...] = ()) -> Path:
+    """Compile these files into a shared library, on first use."""
+    sources = [_FOLDER / name for name in names]
 
     def build(scratch: Path, _log: Path) -> Path:
         ggml = native.llama_cpp_tree() / "ggml"
-        libraries = distribution(native.PACKAGE).locate_file("llama_cpp/lib")
-        flags = ["-O2", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src", f"-L{libraries}"]
-        target = scratch / "simgpu.so"
-        subprocess.run(["cc", *flags, source, "-lggml-base", "-lggml", "-o", target], check=True)
+        folder = distribution(native.PACKAGE).locate_file("llama_cpp/lib")
+        flags = ["-O2", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src", f"-L{folder}"]
+        target = scratch / "library.so"
+        subprocess.run(["cc", *flags, *sources, *libraries, "-o", target], check=True)
         return target
 
-    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
-    return native.cached(f"simgpu-{native.pinned_version()}-{digest}.so", build)
+    text = b"".join(path.read_bytes() for path in [*sources, *sorted(_FOLDER.glob("*.h"))])
+    digest = hashlib.sha256(text).hexdigest()[:12]
+    return native.cached(f"{sources[0].stem}-{native.pinned_version()}-{digest}.so", build)

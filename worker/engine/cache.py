@@ -1,6 +1,7 @@
 """llama.cpp's KV cache, by sequence. `Memory` says what each method does."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import llama_cpp
@@ -16,6 +17,22 @@ class KvCache:
     def __init__(self, context: Pointer, capabilities: Capabilities) -> None:
         self._context, self._can = context, capabilities
         self._memory = llama_cpp.llama_get_memory(context)
+        self._no_state: SavedState | None = None
+        self._far_window: SavedState | None = None
+
+    def prepare_blocks(self, decode_at: Callable[[int], None]) -> None:
+        """Make the partial states that `drop_partial` loads, while the cache is empty.
+
+        llama.cpp has no call that drops only a recurrent state or a window, but a load replaces
+        them. An empty state drops a recurrent one. It leaves a window alone, so that is replaced
+        with one cell beyond every real position. `decode_at` puts a token there, in sequence 0.
+        """
+        self._no_state = self.save(0, partial=True)
+        if self._can.window:
+            decode_at(self._can.n_ctx)
+            self.load(0, self._no_state, partial=True)
+            self._far_window = self.save(0, partial=True)
+            self.clear(0)
 
     def length(self, sequence: int) -> int:
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, sequence)) + 1
@@ -41,6 +58,17 @@ class KvCache:
 
     def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def snapshot(self, source: int, target: int) -> None:
+        end = self.length(source)
+        self.share(source, target, max(end - self._can.window, 0), end)
+
+    def drop_partial(self, sequence: int) -> bool:
+        assert self._no_state is not None
+        if self._far_window is None:
+            return self.load(sequence, self._no_state, partial=True)
+        loaded = self.load(sequence, self._far_window, partial=True)
+        return loaded and self.take_back(sequence, self._can.n_ctx)
 
     def cut(self, sequence: int, start: int, n: int) -> bool:
         if not (self._can.rewinds and llama_cpp.llama_memory_can_shift(self._memory)):

@@ -22,11 +22,30 @@ _ONE_TOKEN_INPUT = """
     llama mistral3 phi3 qwen2 qwen2moe qwen3 qwen3moe qwen3next qwen35 qwen35moe gemma2 gemma3
     gpt-oss glm4 glm4moe deepseek2 lfm2
 """
+# Hybrids whose indexer mirrors the layout of their cells. They are saved only as whole states.
+_INDEXED = ("qwen4exp", "kimi-k31", "glm5-next")
 
 
 def picks_on_device(spec: Spec) -> bool:
     on_device = spec.placement.devices and spec.placement.offload.n_layers
-    return bool(on_device) and spec.settings.split_mode is not SplitMode.TENSOR
+    allowed = spec.settings.backend_sampling and spec.settings.split_mode is not SplitMode.TENSOR
+    return bool(on_device) and allowed
+
+
+def uses_cell_lists(spec: Spec) -> bool:
+    """Whether attention in a unified cache is to read each sequence's cells through a list.
+
+    With lists, a GPU converts a quantized cache whole in every step. One slot has no need of them.
+    """
+    lone_and_converted = spec.sizes.n_slots == 1 and _is_converted(spec)
+    has_kernel = spec.placement.kv_rows and spec.settings.flash_attention is not Switch.OFF
+    return has_kernel and not lone_and_converted
+
+
+def _is_converted(spec: Spec) -> bool:
+    settings = spec.settings
+    on_gpu = bool(spec.placement.devices) and settings.kv_offload
+    return on_gpu and settings.quantizes_cache and settings.flash_attention is not Switch.OFF
 
 
 def decodes_ahead(spec: Spec, weights: Weights) -> bool:
@@ -42,34 +61,44 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
     n_batch = min(sizes.n_batch, sizes.n_ctx_total)
     n_ubatch = min(sizes.n_ubatch, n_batch)
     n_outputs = min(n_slots + _SPARE_OUTPUTS, n_batch)
-    reads_own_cells = placement.kv_rows and settings.flash_attention is not Switch.OFF
+    reads_own_cells = uses_cell_lists(spec)
     # llama.cpp keeps some kinds of cache apart by sequence, whatever it is asked.
     apart = not weights.attends or weights.architecture.startswith(ALWAYS_SEPARATE)
-    unified, n_spare = sizes.unified and not apart, 0
-    # A further sequence of any other kind of cache would take a window or a state of its own.
-    if keeps and unified and not (weights.recurrent or window):
-        wanted = _SEQUENCES_A_SLOT * n_slots if reads_own_cells else n_slots + 1
-        n_spare = max(min(wanted, n_outputs, n_ubatch, MAX_SLOTS) - n_slots, 0)
+    unified = sizes.unified and not apart
     # Windows are never shared. Where they may fill the cache, no cell can count as shared.
-    windows_fit = window * n_slots + n_ubatch <= sizes.n_ctx_total
+    n_windows = (sizes.n_ctx_total - n_ubatch) // window if window else MAX_SLOTS
+    shares_cells = unified and n_windows >= n_slots
+    n_further = max(min(n_outputs, n_ubatch, MAX_SLOTS) - n_slots, 0)  # sequences that may be added
+    n_spare = n_snapshots = 0
+    if keeps and unified and not (weights.recurrent or window):
+        n_spare = min((_SEQUENCES_A_SLOT - 1) * n_slots if reads_own_cells else 1, n_further)
+    elif keeps and shares_cells and n_further and weights.architecture not in _INDEXED:
+        # Each further sequence takes a window or a state of its own, so one is the scratch and
+        # placement has said how many more there is room for.
+        n_spare = 1
+        n_snapshots = min(sizes.n_snapshots, n_further - 1, n_windows - n_slots)
     most_each = max(_SAMPLER_CALLS // n_slots, _LEAST_OUTPUTS_EACH) if picks else n_outputs
-    on_cpu = settings.places_tensors or placement.offload.spills or not settings.kv_offload
+    weights_on_cpu = settings.places_tensors or placement.offload.spills
+    on_cpu = weights_on_cpu or not settings.kv_offload
     return Capabilities(
         n_slots=n_slots,
         n_ctx=min(sizes.n_ctx, weights.n_ctx_train or sizes.n_ctx),
         n_cells=sizes.n_ctx_total if unified else n_slots * sizes.n_ctx,
         n_spare=n_spare,
+        n_snapshots=n_snapshots,
         n_ubatch=n_ubatch,
         # In a unified cache, planning a second pass purges a window that the first still needs.
         n_batch=n_ubatch if unified and window else n_batch,
         n_outputs=n_outputs,
         n_outputs_each=min(most_each, n_outputs),
         unified=unified,
-        shares_cells=unified and (not window or windows_fit),
+        shares_cells=shares_cells,
         reads_own_cells=reads_own_cells,
+        converts_cache=unified and _is_converted(spec),
         recurrent=weights.recurrent or apart,
         window=window,
         asynchronous=bool(placement.devices) and not on_cpu,
+        uploads_weights=bool(placement.devices) and weights_on_cpu and settings.op_offload,
         tile=1 if placement.devices else _CPU_TILE,
         untiled=_CPU_UNTILED if reads_own_cells and not placement.devices else 1.0,
         row_group=1 if placement.devices else _CPU_ROWS,
@@ -79,7 +108,7 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
 
 def head_capabilities(model: Capabilities) -> Capabilities:
     """An MTP head has only attention, and one cache for all slots."""
-    return replace(model, unified=True, recurrent=False, n_rollback=0, n_spare=0)
+    return replace(model, unified=True, recurrent=False, n_rollback=0, n_spare=0, n_snapshots=0)
 
 
 def _rollback(spec: Spec, weights: Weights) -> int:

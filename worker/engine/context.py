@@ -1,5 +1,8 @@
 """Settings as llama.cpp's context parameters."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import llama_cpp
@@ -25,6 +28,7 @@ _GGML_TYPES = {
     CacheType.F8_E4M3: 43,
 }
 FLASH_ATTENTION = {Switch.AUTO: -1, Switch.OFF: 0, Switch.ON: 1}
+_NO_CELL_LISTS = "LLAMA_KV_ROWS_DISABLE"
 _SAME_NAME = (
     "swa_full",
     "op_offload",
@@ -46,7 +50,7 @@ def create_context(
     for name in _SAME_NAME:
         setattr(params, name, getattr(settings, name))
     params.n_ctx, params.kv_unified = sizes.n_ctx_total, sizes.unified
-    params.n_seq_max, params.n_rs_seq = can.n_slots + can.n_spare, can.n_rollback
+    params.n_seq_max, params.n_rs_seq = can.n_sequences, can.n_rollback
     if head_of:
         params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, head_of
         params.kv_unified = True
@@ -63,6 +67,7 @@ def create_context(
     params.type_v = _GGML_TYPES[settings.cache_type_v]
     params.offload_kqv = settings.kv_offload
     params.no_perf = True
+    params.moe_cache_size = 0 if head_of else settings.moe_cache_mib * 2**20
     params.rope_freq_scale = (
         1 / settings.rope_scale if settings.rope_scale else settings.rope_freq_scale
     )
@@ -71,11 +76,24 @@ def create_context(
     params.embeddings = not settings.generates
     if pooling := PoolingName.RANK if settings.purpose is Purpose.RERANK else settings.pooling:
         params.pooling_type = list(PoolingName).index(pooling)
-    with native.captured_errors() as errors:
+    with native.captured_errors() as errors, _cell_lists(wanted=can.reads_own_cells):
         context = llama_cpp.llama_init_from_model(weights.pointer, params)
     if not context:
         raise native.explained(f"cannot make a context of {sizes.n_ctx_total} tokens", errors)
     return context
+
+
+@contextmanager
+def _cell_lists(*, wanted: bool) -> Iterator[None]:
+    """llama.cpp has no parameter for them, but reads a variable as it makes a context."""
+    turns_off = not wanted and _NO_CELL_LISTS not in os.environ
+    if turns_off:
+        os.environ[_NO_CELL_LISTS] = "1"
+    try:
+        yield
+    finally:
+        if turns_off:
+            del os.environ[_NO_CELL_LISTS]
 
 
 def as_granted(can: Capabilities, context: Pointer) -> Capabilities:

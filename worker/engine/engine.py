@@ -1,6 +1,7 @@
 """A model and its context: launch a plan and collect its logits, or embed a batch."""
 
 import ctypes
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -16,6 +17,7 @@ from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.calibration import calibrate
 from worker.engine.capabilities import capabilities_of, decodes_ahead, picks_on_device
+from worker.engine.comparison import Comparison
 from worker.engine.context import as_granted, create_context
 from worker.engine.folds import FoldedCache
 from worker.engine.interface import HostRows, Memory, Outputs
@@ -26,6 +28,8 @@ from worker.engine.top_k import DeviceTopK
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 from worker.settings.spec import Spec
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -43,11 +47,7 @@ class Engine:
         self.context = create_context(self.weights, spec, wanted)
         self.capabilities = can = as_granted(wanted, self.context)
         self.wanted_rollback = wanted.n_rollback
-        self._top_k = (
-            DeviceTopK(self.context, can.n_slots, can.n_outputs, self.vocabulary.size)
-            if picks
-            else None
-        )
+        self._top_k: DeviceTopK | None = None
         self._decodes_ahead = decodes_ahead(spec, self.weights)
         self.n_batch: int = llama_cpp.llama_n_batch(self.context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self.context)
@@ -65,6 +65,12 @@ class Engine:
         self._n_embd: int = llama_cpp.llama_model_n_embd_out(self.weights.pointer)
         self._logits_address = 0
         self._rows = HostRows([])
+        if can.scratch is not None and not can.rewinds:
+            cache.prepare_blocks(
+                lambda position: self.launch(Plan([Chunk(0, position, [0], 1)], ()))
+            )
+        if picks:
+            self._use_fast_paths()
 
     def launch(self, plan: Plan) -> None:
         if plan.scales != self._scales:
@@ -171,6 +177,19 @@ class Engine:
             ).decode(),
             learns_replies=DraftSource.REPLIES in sources,
         )
+
+    def _use_fast_paths(self) -> None:
+        """Turn on top-k on the device and the launch ahead, if they agree with plain decoding."""
+        can, n_vocab = self.capabilities, self.vocabulary.size
+        comparison = Comparison(self, n_vocab)
+        self._top_k = DeviceTopK(self.context, can.n_slots, can.n_outputs, n_vocab)
+        if not comparison.top_k_agrees():
+            self._top_k.detach()
+            self._top_k = None
+            log.warning("top-k on the device differs from plain decoding, so it is turned off")
+        elif self._decodes_ahead and not comparison.launch_ahead_agrees():
+            self._decodes_ahead = False
+            log.warning("a step launched ahead differs from plain decoding, so none is launched so")
 
     def _fill(self, plan: Plan) -> Pointer:
         return self._batch.fill(self._folded.placed(plan.chunks) if self._folded else plan.chunks)

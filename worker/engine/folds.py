@@ -86,6 +86,12 @@ class FoldedCache:
             if end < 0 or fold.start < end
         ]
 
+    def snapshot(self, source: int, target: int) -> None:
+        self._cache.snapshot(source, target)
+
+    def drop_partial(self, sequence: int) -> bool:
+        return self._cache.drop_partial(sequence)
+
     def cut(self, sequence: int, start: int, n: int) -> bool:
         return False  # llama.cpp cannot shift M-RoPE's positions
 

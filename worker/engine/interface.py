@@ -14,6 +14,7 @@ Ids = NDArray[np.integer]
 States = NDArray[np.float32]  # a hidden state, or a row for each of several
 SavedState = memoryview
 
+UPLOAD_TOKENS = 32  # from so many on, a pass copies the CPU's weights to the GPU
 N_CANDIDATES = 128  # a device's top-k: the default 40, with room for 64 penalised tokens and bans
 
 
@@ -25,6 +26,7 @@ class Capabilities:
     n_ctx: int  # of one sequence
     n_cells: int  # of all together
     n_spare: int = 0  # sequences beyond the slots', for caches that lost their slot
+    n_snapshots: int = 0  # sequences beyond those, which each hold a checkpoint
     n_ubatch: int = 512  # most tokens in a pass
     n_batch: int = 512  # most in a step of one prompt, whose passes several GPUs can overlap
     n_outputs: int = 64  # most rows of logits in a step,
@@ -32,13 +34,23 @@ class Capabilities:
     unified: bool = True  # whether all sequences lie in one cache
     shares_cells: bool = True  # whether a copied prefix takes no more cells
     reads_own_cells: bool = True  # whether attention can pass over other sequences' cells
+    converts_cache: bool = False  # whether attention converts all cells in use, idle ones too
     recurrent: bool = False  # in some layers or all
     window: int = 0  # of its sliding-window layers
     asynchronous: bool = False  # whether the host is free while a step runs
+    uploads_weights: bool = False  # whether a pass of many tokens copies weights to the GPU
     tile: int = 1  # attention is quickest on a multiple of so many tokens
     untiled: float = 1.0  # and on fewer than one tile, takes so many times as long
     row_group: int = 1  # matrices are quickest on a multiple of so many
     n_rollback: int = 0  # tokens that a recurrent state can give back, just after their step
+
+    @property
+    def n_sequences(self) -> int:
+        return self.n_slots + self.n_spare + self.n_snapshots
+
+    @property
+    def snapshot_ids(self) -> range:
+        return range(self.n_slots + self.n_spare, self.n_sequences)
 
     @property
     def widest_guess(self) -> int:
@@ -119,6 +131,12 @@ class Memory(Protocol):
 
     def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
         """In a unified cache, add the source's cells to the target."""
+
+    def snapshot(self, source: int, target: int) -> None:
+        """Let the empty target share the source's partial state as it is now. Nothing is copied."""
+
+    def drop_partial(self, sequence: int) -> bool:
+        """Keep only the cells of full-attention layers. False if that cannot be done."""
 
     def cut(self, sequence: int, start: int, n: int) -> bool:
         """Drop n tokens from the middle and close the gap. False if it cannot be done."""

@@ -50,11 +50,19 @@ class Meter:
     def __init__(self) -> None:
         self._loaded: dict[tuple[str, bool], tuple[Any, Weights]] = {}
         self._projectors: dict[object, list[Buffer]] = {}
+        self._checked: set[str] = set()
 
     def measure(self, spec: Spec) -> list[Buffer]:
         """Those of the model, of what drafts for it, and of its projector."""
         buffers = self._measure(spec, drafts=False)
         return buffers + self._projector(spec) if spec.projector_path else buffers
+
+    def check_loads(self, spec: Spec) -> None:
+        """Raise EngineError if llama.cpp refuses the model with this way of splitting it."""
+        if spec.path not in self._checked:
+            overrides = spec.settings.metadata_overrides
+            Weights(spec.path, spec.parts(spec.path), overrides, spec, hollow=True).close()
+            self._checked.add(spec.path)
 
     def _projector(self, spec: Spec) -> list[Buffer]:
         """Its weights count as buffers, since they cannot be moved as layers are."""

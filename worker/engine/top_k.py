@@ -99,13 +99,21 @@ class DeviceTopK:
         )
         make = llama_cpp.llama_cpp._lib["llama_sampler_init"]
         make.restype, make.argtypes = llama_cpp.llama_sampler_p_ctypes, (c_void_p, c_void_p)
-        # An output of a sequence with no sampler would bring all rows down.
+        self._chains = []
         for sequence in range(n_sequences):
             chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_params(True))
             calls = self._calls[min(sequence, 1)]
             llama_cpp.llama_sampler_chain_add(chain, make(ctypes.addressof(calls), None))
+            self._chains.append(chain)
+        # An output of a sequence with no sampler would bring all rows down.
+        for sequence, chain in enumerate(self._chains):
             if not llama_cpp.llama_set_sampler(context, sequence, chain):
                 raise EngineError("llama.cpp cannot sample on this device")
+
+    def detach(self) -> None:
+        """Take the top-k out of the graph, so that whole rows come down again."""
+        for sequence in range(len(self._chains)):
+            llama_cpp.llama_set_sampler(self._context, sequence, None)
 
     def collect(self, n_rows: int) -> None:
         if GgmlTensor.from_address(self._built.logits).ne[1] != n_rows:
@@ -151,8 +159,10 @@ class DeviceTopK:
                 outcome.append(error)
 
         self._set_input_hook(_Hook(on_input))
-        decode()
-        self._set_input_hook(_Hook())
+        try:
+            decode()
+        finally:
+            self._set_input_hook(_Hook())
         if outcome != [None]:
             raise next(filter(None, outcome), EngineError("llama.cpp did not ask for the tokens"))
 

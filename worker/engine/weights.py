@@ -69,7 +69,9 @@ class Weights:
                 params.split_mode = list(SplitMode).index(settings.split_mode)
                 params.main_gpu = (settings.main_gpu or 0) if len(names) > 1 else 0
             params.no_alloc, params.load_mtp = hollow, spec.loads_head
-            params.load_mode = _load_mode(LoadMode.NONE if hollow else settings.loading)
+            params.load_mode = _load_mode(
+                LoadMode.NONE if hollow or offload.pinned else settings.loading
+            )
             params.use_extra_bufts = settings.repack
             params.no_host = settings.no_host
             params.check_tensors = settings.check_tensors and not hollow

@@ -78,7 +78,7 @@ class DeviceTier:
         """Cut a sequence to n tokens, or else to the checkpoint. Returns how many are left."""
         if n and self.truncate(id, n):
             return n
-        if checkpoint and self.rewind(id, checkpoint.position, checkpoint.state):
+        if checkpoint and self.rewind(id, checkpoint.position, checkpoint.read(self.memory)):
             return checkpoint.position
         self.clear(id)
         return 0
@@ -90,16 +90,21 @@ class DeviceTier:
         self.cells.grow(id, n * done)
         return done
 
-    def save_part(self, id: int, start: int, end: int) -> SavedState:
+    def save_block(self, id: int, start: int, end: int) -> SavedState | None:
+        """Save the full-attention cells of these positions. None if they cannot be set apart."""
         scratch = self._can.scratch
         assert scratch is not None
         self.memory.share(id, scratch, start, end)
-        state = self.memory.save(scratch)
+        is_apart = self._can.rewinds or self.memory.drop_partial(scratch)
+        state = self.memory.save(scratch) if is_apart else None
         self.memory.clear(scratch)
         return state
 
-    def load_part(self, id: int, end: int, state: SavedState) -> bool:
-        """Extend a sequence to `end`. For a moment, all of the state's cells are needed."""
+    def load_block(self, id: int, end: int, state: SavedState) -> bool:
+        """Extend a sequence's cells to `end`. For a moment, all of the block's cells are needed.
+
+        A hybrid or sliding-window sequence then needs a partial state before it can go on.
+        """
         scratch = self._can.scratch
         assert scratch is not None
         if done := self.memory.load(scratch, state):
@@ -132,6 +137,8 @@ class DeviceTier:
                 yield f"slot {slot} and the index disagree"
         for id in range(self._can.n_slots + self._can.n_spare):
             n_real, own = self.memory.length(id), by_id.get(id)
+            if own and own.phase is Phase.LOADING and not (own.n_computed or self._can.rewinds):
+                continue  # llama.cpp does not count cells that lack their partial state
             n_known = own.n_computed if own else 0
             may_guess = own is not None and own.phase is not Phase.CACHED
             if (

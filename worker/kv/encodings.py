@@ -14,7 +14,7 @@ import numpy as np
 
 from worker.engine.plan import Encoded
 from worker.kv.names import Entry, name_of, root_of
-from worker.kv.shared import SharedTiers
+from worker.kv.shared import SharedTiers, Write
 
 VERSION = 1
 _HEAD = struct.Struct("<4i")
@@ -53,7 +53,7 @@ class SharedEncodings:
         return unpacked(memoryview(bytes(data)))
 
     def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
-        self._tiers.write(self._entry(key), memoryview(packed(encoded)), seconds)
+        self._tiers.write(Write(self._entry(key), memoryview(packed(encoded)), seconds))
         self._tiers.published().result()
 
     def _entry(self, key: SpanKey) -> Entry:

@@ -40,7 +40,8 @@ class Arena:
             if os.lseek(own, place, os.SEEK_HOLE) < place + n_bytes:
                 raise OSError("it was evicted")
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            return memoryview(mmap.mmap(own, n_bytes, flags, mmap.PROT_READ, offset=place))
+            # Nothing writes to it, but CUDA can pin only writable pages for a batch of copies.
+            return memoryview(mmap.mmap(own, n_bytes, flags, offset=place))
 
     def checked(self, state: memoryview) -> memoryview:
         """RAM is trusted as the device's is. A pass over all of it would cost more than a load."""

@@ -1,6 +1,5 @@
 """From the shared tiers to the device. Threads read and check; the loop copies what is ready."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,15 +18,25 @@ Reserve = Callable[[int], bool]  # frees so many cells
 
 
 class Load:
-    """It stops at the first part that is gone, damaged or without room, and keeps those before."""
+    """Brings a stored prefix into a sequence, one entry at a time.
 
-    def __init__(self, prefix: StoredPrefix, tiers: SharedTiers, *, in_parts: bool) -> None:
-        self._prefix, self._tiers, self._in_parts = prefix, tiers, in_parts
+    It stops at the first entry that is gone, damaged or without room. A dense cache keeps the
+    blocks before that one. Any other cache cannot use them without the checkpoint, and is emptied.
+    """
+
+    def __init__(
+        self, sequence: Sequence, prefix: StoredPrefix, tiers: SharedTiers, device: DeviceTier
+    ) -> None:
+        self._sequence, self._prefix, self._tiers, self._device = sequence, prefix, tiers, device
         self._unread = deque(prefix.wanted)
         self._reads: deque[tuple[Stored, Future[SavedState | None]]] = deque()
-        self.checkpoints: list[Checkpoint] = []
+        self.position = prefix.usable
+        self.partial_state: SavedState | None = None
+        """That of the prefix's checkpoint, once it has been read."""
         self._read_ahead()
         tiers.renew(prefix.parts[-1].entry)
+        if prefix.checkpoint:
+            tiers.renew(prefix.checkpoint.entry)
 
     @property
     def is_over(self) -> bool:
@@ -35,49 +44,69 @@ class Load:
 
     @property
     def is_ready(self) -> bool:
-        """For `advance`."""
-        needed = [*self._reads][: 1 if self._in_parts else None]
-        return bool(needed) and all(read.done() for _, read in needed)
+        """Whether `advance` has an entry to copy."""
+        return bool(self._reads) and self._reads[0][1].done()
 
-    def advance(self, sequence: Sequence, device: DeviceTier, reserve: Reserve) -> None:
-        """Copy one block, or a whole state."""
+    def advance(self, reserve: Reserve) -> None:
+        """Take the next entry: a checkpoint, a block or a whole state."""
         stored, read = self._reads.popleft()
-        entry, state, n = stored.entry, read.result(), 0
-        if state and entry.start <= sequence.n_computed and reserve(entry.end - entry.start):
-            n = (self._add if self._in_parts else self._replace)(sequence, device, stored, state)
-        if n > sequence.n_computed:
-            sequence.n_computed = n
-            sequence.tier = Tier.DISK if sequence.tier is Tier.DISK else stored.tier.kind
-        self._read_ahead() if n and self._in_parts else self.cancel()
+        entry, state = stored.entry, read.result()
+        if state is None:
+            done = False
+        elif stored is self._prefix.checkpoint:
+            self.partial_state, done = state, True
+        else:
+            n_cells = self._device.cells.lengths[self._sequence.id]
+            copy = self._add_block if self._prefix.in_blocks else self._replace
+            done = (
+                entry.start <= n_cells and reserve(entry.end - entry.start) and copy(stored, state)
+            )
+        if not done:
+            self.cancel()
+            return
+        self._read_ahead()
 
     def cancel(self) -> None:
         while self._reads:
             self._reads.pop()[1].cancel()
+        if self._device.cells.lengths[self._sequence.id] > self._sequence.n_computed:
+            self._device.clear(self._sequence.id)
 
-    def _add(
-        self, sequence: Sequence, device: DeviceTier, stored: Stored, state: SavedState
-    ) -> int:
-        end = min(stored.entry.end, self._prefix.usable)
-        if end <= sequence.n_computed or device.load_part(sequence.id, end, state):
-            return max(end, sequence.n_computed)
-        self._tiers.discard(stored)
-        return 0
-
-    def _replace(
-        self, sequence: Sequence, device: DeviceTier, stored: Stored, state: SavedState
-    ) -> int:
-        prefix = self._prefix
-        if not device.load(sequence.id, stored.entry.end, state):
+    def _add_block(self, stored: Stored, state: SavedState) -> bool:
+        sequence, device, usable = self._sequence, self._device, self._prefix.usable
+        end = min(stored.entry.end, usable)
+        if end <= device.cells.lengths[sequence.id]:
+            return True
+        if not device.load_block(sequence.id, end, state):
             self._tiers.discard(stored)
-            return 0
-        if prefix.checkpoint and (partial := self._reads.pop()[1].result()):
-            self.checkpoints = [Checkpoint(prefix.usable, partial)]
-        return device.go_back(sequence.id, prefix.shared, next(iter(self.checkpoints), None))
+            return False
+        self._note_tier(stored)
+        if self.partial_state is None:
+            sequence.n_computed = end
+            return True
+        # Until its checkpoint is in place, none of it counts, and no other task may start from it.
+        sequence.n_computed = 0
+        if end == usable and device.rewind(sequence.id, end, self.partial_state):
+            sequence.n_computed = end
+        return True
+
+    def _replace(self, stored: Stored, state: SavedState) -> bool:
+        sequence, prefix, partial = self._sequence, self._prefix, self.partial_state
+        if not self._device.load(sequence.id, stored.entry.end, state):
+            self._tiers.discard(stored)
+            return False
+        checkpoint = Checkpoint(prefix.usable, len(partial), partial) if partial else None
+        sequence.n_computed = self._device.go_back(sequence.id, prefix.shared, checkpoint)
+        self._note_tier(stored)
+        return True
+
+    def _note_tier(self, stored: Stored) -> None:
+        if self._sequence.tier is not Tier.DISK:
+            self._sequence.tier = stored.tier.kind
 
     def _read_ahead(self) -> None:
         n_bytes = sum(stored.row.n_bytes for stored, _ in self._reads)
-        most = _AHEAD_BYTES if self._in_parts else math.inf
-        while self._unread and n_bytes < most and len(self._reads) < _AHEAD_BLOCKS:
+        while self._unread and n_bytes < _AHEAD_BYTES and len(self._reads) < _AHEAD_BLOCKS:
             stored = self._unread.popleft()
             self._reads.append((stored, self._tiers.read(stored)))
             n_bytes += stored.row.n_bytes

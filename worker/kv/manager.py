@@ -12,7 +12,7 @@ from protocol.messages import TierUse
 from protocol.results import Tier
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.engine.plan import Chunk
-from worker.kv.checkpoints import Checkpoints
+from worker.kv.checkpoints import Checkpoints, marks_of
 from worker.kv.device import DeviceTier
 from worker.kv.loading import Load
 from worker.kv.matching import SHORTEST, Match, Matcher, Matches
@@ -20,6 +20,7 @@ from worker.kv.names import BLOCK, TEMPLATE_TAIL
 from worker.kv.offloading import Offloader
 from worker.kv.packing import Packer
 from worker.kv.stored import StoredSequences
+from worker.kv.writing import Writer
 from worker.scheduling.sequence import Phase, Sequence
 
 _LOAD_SECONDS = 0.02  # for which loads may hold up a step
@@ -42,7 +43,7 @@ class CacheChanges(NamedTuple):
 
 class Outcome(Enum):
     PLACED = auto()
-    LATER = auto()  # another sequence is about to compute or store much of its prompt
+    LATER = auto()  # another sequence is about to compute or store its prompt, or to leave its slot
     NO_ROOM = auto()  # beside the running ones
 
 
@@ -57,15 +58,15 @@ class KvManager:
     ) -> None:
         self._can, self._costs, self._keeps = can, costs, budget.keeps
         self._device, self._stored, self._tiers = DeviceTier(memory, can), stored, stored.tiers
+        n_checkpoints = 0 if can.rewinds else budget.n_checkpoints
         self._checkpoints = Checkpoints(
-            budget.checkpoint_bytes,
-            0 if can.rewinds else budget.n_checkpoints,
-            self._tiers.set_aside,
+            memory, can, costs, budget.checkpoint_bytes, n_checkpoints, self._tiers.set_aside
         )
         self._matcher = Matcher(self._device, stored, self._checkpoints, costs, can)
-        self._offloader = Offloader(self._device, stored, self._checkpoints, costs)
+        writer = Writer(self._device, stored, self._checkpoints, costs, can)
+        self._offloader = Offloader(self._device, stored, writer, costs)
         self._packer = Packer(self._device, costs)
-        self._loads: dict[Sequence, Load] = {}
+        self._starting: dict[Sequence, Load | None] = {}  # those that wait for room, or load
         self._changes = CacheChanges({}, {}, [])
 
     @property
@@ -79,7 +80,7 @@ class KvManager:
     @property
     def is_busy(self) -> bool:
         """Whether `transfer` has more to do."""
-        return bool(self._loads) or self._offloader.is_busy
+        return bool(self._starting) or self._offloader.is_busy
 
     @property
     def has_news(self) -> bool:
@@ -110,33 +111,32 @@ class KvManager:
         if (copied := found.near.source) and found.near is not found.own and self._crowds(copied):
             self._evict(copied)  # it may come back from the host
             return self.match(sequence)
+        leaving = self._pushed_out(sequence.slot, found)
+        if leaving and not self._offloader.write_out(leaving):
+            return Outcome.LATER
         sequence.n_prompt, sequence.changed_at = len(sequence.tokens), found.fork * found.changed
         sequence.wanted = _continues(found)
-        if marks and sequence.reuses:
-            fork = found.fork if found.fork >= n_found + SHORTEST else 0
-            places = fork, max(len(sequence.tokens) - TEMPLATE_TAIL, 0)
-            sequence.marks = {whole_spans(sequence.tokens, place) for place in places}
+        sequence.fork = found.fork if found.fork >= n_found + SHORTEST else 0
+        load = None
         if found.far:  # before the slot's old cache can push it out
-            self._loads[sequence] = Load(found.far, self._tiers, in_parts=self._stored.in_parts)
-        near = Match() if found.far and not self._stored.in_parts else found.near
+            load = Load(sequence, found.far, self._tiers, self._device)
+        near = Match() if found.far and not found.far.in_blocks else found.near
         self._checkpoints.set(sequence, self._checkpoints.of(near.source) if near.source else [])
-        sequence.n_computed, sequence.phase = self._seat(sequence, found.own, near), Phase.LOADING
+        sequence.n_computed, sequence.phase = self._seat(sequence, found, near), Phase.LOADING
+        self._checkpoints.keep_until(sequence, sequence.n_computed)
         sequence.tier = Tier.DEVICE if sequence.n_computed else None
-        if not found.far:
+        if not load and self._make_room():
             self._begin(sequence)
+        else:
+            self._starting[sequence] = load
         return Outcome.PLACED
 
     def transfer(self, *, idle: bool) -> None:
-        """Load what has been read, and write behind, for as long as a step may wait."""
-        deadline = time.monotonic() + _LOAD_SECONDS
-        for sequence, load in [*self._loads.items()]:
-            while load.is_ready and time.monotonic() < deadline:
-                load.advance(sequence, self._device, self.reserve)
-            if load.is_over:
-                self._checkpoints.set(sequence, self._loads.pop(sequence).checkpoints)
-                self._begin(sequence)
-        if not self._loads:
+        """Make room, load what has been read, or write behind, for as long as a step may wait."""
+        if not self._starting:
             self._offloader.write_behind(idle=idle)
+        elif self._make_room():
+            self._advance_loads()
         for sequence in self._offloader.published():
             self._changes.published.append(sequence.task)
             if sequence.id < 0:
@@ -148,6 +148,7 @@ class KvManager:
 
     def flush(self, meanwhile: Callable[[], None]) -> None:
         """Return once the shared tiers have every released sequence."""
+        self._offloader.note_outdated()
         while self._offloader.is_busy:
             self.transfer(idle=True)
             futures.wait(self._tiers.drained(), _LOAD_SECONDS)
@@ -166,12 +167,15 @@ class KvManager:
 
     def commit(self, sequence: Sequence, chunk: Chunk) -> None:
         """The chunk has been launched. Whatever reads its cells from now on will wait for them."""
+        self._offloader.begin_step()
         self._device.cells.grow(chunk.sequence, len(chunk.tokens) + chunk.n_padding)
         sequence.n_computed = min(chunk.position + len(chunk.tokens), len(sequence.tokens))
         sequence.has_guessed = chunk.position < sequence.n_computed < chunk.position + chunk.width
         if sequence.marks and sequence.n_computed in sequence.marks:
             sequence.marks.remove(sequence.n_computed)
-            self._checkpoints.take(sequence, self._device.memory, self._costs)
+            self._checkpoints.take(sequence)
+            if self._stored.in_blocks:
+                sequence.write_at = 0  # its blocks are of use up to here
         if sequence.n_computed >= sequence.write_at:
             self._offloader.note(sequence)
 
@@ -190,14 +194,16 @@ class KvManager:
         placed, sequence.phase = sequence.phase is not Phase.WAITING, Phase.CACHED
         if not placed:
             return
-        if load := self._loads.pop(sequence, None):
+        if load := self._starting.pop(sequence, None):
             load.cancel()
+            self._checkpoints.keep_until(sequence, sequence.n_computed)
         if self._can.rewinds:
             sequence.n_computed = whole_spans(sequence.tokens, sequence.n_computed)
         self.trim(sequence)
         del sequence.tokens[sequence.n_computed :]
         sequence.marks, sequence.draft, sequence.spans = set(), None, {}
         self._device.index.put(sequence)
+        self._checkpoints.note_end(sequence)
         self._changes.stored[sequence.task] = sequence.n_reusable
         self._offloader.note(sequence)
 
@@ -252,9 +258,9 @@ class KvManager:
                 self._device.clear(self._forget(sequence))
             return self._tiers.erase(None)
         held = self.slots[slot]
-        entries = self._stored.entries(held, held.n_reusable) if held else []
+        chains = self._stored.chains(held) if held and held.n_reusable else []
         self.vacate(slot)
-        return self._tiers.erase(entries) if entries else lambda: None
+        return self._tiers.erase(chains) if chains else lambda: None
 
     def check_integrity(self) -> None:
         """Compare the books with each other, and with llama.cpp's cache."""
@@ -278,11 +284,42 @@ class KvManager:
         n_running = sum(len(s.tokens) for s in self._device.running)
         return n_running + 2 * source.n_computed > self._can.n_cells
 
-    def _seat(self, sequence: Sequence, own: Match, near: Match) -> int:
+    def _make_room(self) -> bool:
+        """Evict the idle caches that running prompts would push out. False while one is written.
+
+        Where attention converts every cell in use, all idle caches go.
+        """
+        device = self._device
+        n_coming = sum(len(s.tokens) - device.cells.lengths[s.id] for s in device.running)
+        evicts_all = self._can.converts_cache and self._keeps
+        while evicts_all or device.cells.free < n_coming:
+            victim = self._least_recently_used(device.index, ())
+            if not victim:
+                break
+            victim.wanted |= evicts_all  # it would have stayed, so it is copied at any price
+            if self._is_worth_keeping(victim, 0) and not self._offloader.write_out(victim):
+                return False
+            self._evict(victim)
+        return True
+
+    def _advance_loads(self) -> None:
+        deadline = time.monotonic() + _LOAD_SECONDS
+        for sequence, load in [*self._starting.items()]:
+            while load and load.is_ready and time.monotonic() < deadline:
+                load.advance(self.reserve)
+            if load and not load.is_over:
+                continue
+            del self._starting[sequence]
+            self._checkpoints.keep_until(sequence, sequence.n_computed)
+            if load and load.partial_state and sequence.n_computed == load.position:
+                self._checkpoints.take(sequence, load.partial_state)
+            self._begin(sequence)
+
+    def _seat(self, sequence: Sequence, found: Matches, near: Match) -> int:
         """Keep what the slot holds, and put the match there. Returns the tokens gained."""
-        device, id = self._device, self._device.slot_ids[sequence.slot]
+        device, id, own = self._device, self._device.slot_ids[sequence.slot], found.own
         if resident := self.slots[sequence.slot]:
-            self._displace(resident, own.shared, near.source)
+            self._displace(resident, found)
         device.seat(sequence)
         if near is own:
             return device.go_back(id, own.shared, own.checkpoint)
@@ -295,12 +332,16 @@ class KvManager:
         n_back = 0 if sequence.spans else self._short_of_a_tile(len(sequence.tokens), n)
         if (n_kept := whole_spans(sequence.tokens, n - n_back)) < n:
             n = self._device.go_back(sequence.id, n_kept, None)
-        reached = [each for each in self._checkpoints.of(sequence) if each.position <= n]
-        self._checkpoints.set(sequence, reached)
-        sequence.marks = {mark for mark in sequence.marks if mark > n}
+        self._checkpoints.keep_until(sequence, n)
         sequence.n_computed, sequence.n_cached, sequence.phase = n, n, Phase.PREFILL
+        if self._checkpoints.n_each and sequence.reuses:
+            sequence.marks |= marks_of(sequence, self._can)
+            if n == sequence.fork > 0:  # its window still had the cells to go back to there
+                self._checkpoints.take(sequence)
+        sequence.marks = {mark for mark in sequence.marks if mark > n}
         sequence.write_at = n + BLOCK
-        self._offloader.earn(self._costs.computing(0, n) if n >= SHORTEST else 0.0)
+        if n >= SHORTEST:
+            self._offloader.earn(self._costs.computing(0, n), sequence.tier)
 
     def _copy(self, match: Match, sequence: Sequence) -> int:
         """From elsewhere on the device, into an empty slot."""
@@ -315,7 +356,7 @@ class KvManager:
             return device.go_back(id, match.shared, match.checkpoint) if loaded else 0
         if not (can.shares_cells or self.reserve(source.n_computed, source)):
             return 0
-        partial = match.checkpoint.state if match.checkpoint else None
+        partial = match.checkpoint.read(device.memory) if match.checkpoint else None
         if can.copies_partial_state and partial is None:
             partial = device.memory.save(source.id, partial=True)
         device.share(source.id, id, match.usable)
@@ -330,19 +371,41 @@ class KvManager:
         long = self._can.rewinds and n_cached >= _TILES_OF_CONTEXT * tile
         return tile - n_left if long and 3 * tile <= 4 * n_left < 4 * tile else 0
 
-    def _displace(self, resident: Sequence, n_staying: int, spared: Sequence | None) -> None:
+    def _pushed_out(self, slot: int, found: Matches) -> Sequence | None:
+        """Return the cache that must be written out before this slot has room for a newcomer."""
+        resident = self.slots[slot]
+        if not (resident and self._outlives_its_slot(resident, found.own)):
+            return None
+        if self._device.spare_ids and self._keeps:
+            return None
+        victim = self._oldest_spare(found.near.source)
+        if not victim:
+            return resident
+        return victim if self._is_worth_keeping(victim, 0) else None
+
+    def _displace(self, resident: Sequence, found: Matches) -> None:
         """It leaves the slot, where its cells stay for the newcomer to cut back."""
         device = self._device
-        if not self._is_worth_keeping(resident, n_staying):
+        if not self._outlives_its_slot(resident, found.own):
             self._forget(resident)
             return
-        in_spares = (s for s in device.index if s.id >= self._can.n_slots)
-        if not device.spare_ids and (victim := self._least_recently_used(in_spares, [spared])):
+        if not device.spare_ids and (victim := self._oldest_spare(found.near.source)):
             self._evict(victim)
         if device.spare_ids and self._keeps:
             device.move_to_spare(resident)
         else:
             self._offload(resident)
+
+    def _outlives_its_slot(self, resident: Sequence, own: Match) -> bool:
+        """An old reply is not worth a further checkpoint, if its next turn has left it out."""
+        goes_on = own.usable >= max(resident.n_prompt - TEMPLATE_TAIL, SHORTEST)
+        if goes_on and not self._can.rewinds:
+            return False
+        return self._is_worth_keeping(resident, own.shared)
+
+    def _oldest_spare(self, spared: Sequence | None) -> Sequence | None:
+        in_spares = (s for s in self._device.index if s.id >= self._can.n_slots)
+        return self._least_recently_used(in_spares, [spared])
 
     def _evict(self, victim: Sequence) -> None:
         keep = self._is_worth_keeping(victim, 0)

@@ -101,7 +101,8 @@ class Matcher:
         assert match.source
         can, memory, sizes = self._can, self._device.memory, []
         if match.checkpoint:
-            sizes.append(len(match.checkpoint.state))
+            n_copies = 1 if match.checkpoint.snapshot is None else 2
+            sizes += n_copies * [match.checkpoint.n_bytes]
         if not can.unified or (can.copies_partial_state and not match.checkpoint):
             sizes += 2 * [memory.size(match.source.id, partial=can.unified)]
         return sizes

@@ -15,7 +15,8 @@ TEMPLATE_TAIL = 8  # a chat's next prompt may differ from this one in its last f
 class Entry(NamedTuple):
     """The cells of some tokens: a block, a sequence's last few, or all of a sequence.
 
-    A checkpoint has no tokens. Its parent is the whole state that it takes back to `start`.
+    A checkpoint has no tokens. Its `start` is its position, and its parent is the block or the
+    whole state in which that lies.
     """
 
     name: bytes
@@ -53,5 +54,5 @@ def chain(root: bytes, tokens: bytes, block: int, n_prompt: int = 0) -> Iterator
 
 def checkpoint_of(state: Entry, position: int) -> Entry:
     """States that begin alike give it one name. No count of tokens has the length of its mark."""
-    tokens = state.tokens[: position * TOKEN_BYTES]
+    tokens = state.tokens[: (position - state.start) * TOKEN_BYTES]
     return Entry(name_of(state.parent, tokens + b"checkpoint"), state.name, position)

@@ -20,6 +20,7 @@ import numpy as np
 
 from protocol.messages import TierUse
 from protocol.results import Tier
+from worker.buffers import recycled
 from worker.engine.interface import SavedState
 from worker.kv.disk import cannot_write, disk_store
 from worker.kv.host import host_store
@@ -51,6 +52,12 @@ class OpenTier:
     def backlog(self) -> int:
         return sum(self.queued.copy().values())
 
+    @property
+    def is_swamped(self) -> bool:
+        """Queued states take RAM that no tier counts, so a small tier gets a short queue."""
+        most = min(max(self.store.capacity // 4, _BACKLOG_BYTES), _MOST_BACKLOG_BYTES)
+        return self.backlog > most
+
 
 class Stored(NamedTuple):
     tier: OpenTier
@@ -59,6 +66,12 @@ class Stored(NamedTuple):
     @property
     def entry(self) -> Entry:
         return self.row.entry
+
+
+class Write(NamedTuple):
+    entry: Entry
+    state: SavedState
+    seconds: float  # that computing it would take
 
 
 class SharedTiers:
@@ -86,7 +99,7 @@ class SharedTiers:
 
     @property
     def is_swamped(self) -> bool:
-        return all(tier.backlog > _MOST_BACKLOG_BYTES for tier in self._written)
+        return bool(self._written) and all(tier.is_swamped for tier in self._written)
 
     @property
     def write_seconds(self) -> float:
@@ -122,6 +135,13 @@ class SharedTiers:
 
         return [Stored(state.tier, row) for row in _attempt(sound, state.tier.store)]
 
+    def checkpoint_positions(self, blocks: Sequence[Entry]) -> set[int]:
+        return {
+            position
+            for tier in self._tiers
+            for position in _attempt(lambda store: store.checkpoint_positions(blocks), tier.store)
+        }
+
     def lacking(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those that the most lasting tier neither has nor is about to have."""
         if not self._written:
@@ -153,30 +173,32 @@ class SharedTiers:
                     if row.n_bytes >= _TIMED_BYTES:
                         tier.byte_seconds.append((clock() - started) / row.n_bytes)
                     # A checkpoint is kept, and must not hold the store's pages for so long.
-                    return state if row.entry.tokens else np.array(state).data
+                    return state if row.entry.tokens else _copy_of(state)
             self.discard(stored)
             return None
 
         return self._readers.submit(read)
 
-    def write(self, entry: Entry, state: SavedState, seconds: float) -> None:
-        """`seconds` is what computing it would take."""
+    def write(self, *writes: Write) -> None:
+        """Queue entries for each tier that is not swamped. A tier takes all of them or none."""
 
-        def put(tier: OpenTier, store: Store) -> None:
+        def put(tier: OpenTier, write: Write, store: Store) -> None:
+            entry, state, seconds = write
             started, lasting = time.thread_time(), self._written[-1:] == [tier]
             # A quicker tier may go on from what the most lasting one has.
             store.put(entry, state, self._model, seconds, rooted=lasting)
             if len(state) >= _TIMED_BYTES:
                 tier.write_seconds = (time.thread_time() - started) / len(state)
 
-        def enqueue(tier: OpenTier) -> None:
-            tier.queued[entry.name] = len(state)
-            written = self._change(tier, partial(put, tier))
-            written.add_done_callback(lambda _: tier.queued.pop(entry.name, 0))
+        def enqueue(tier: OpenTier, write: Write) -> None:
+            name = write.entry.name
+            tier.queued[name] = len(write.state)
+            written = self._change(tier, partial(put, tier, write))
+            written.add_done_callback(lambda _: tier.queued.pop(name, 0))
 
         for tier in self._written:
-            if tier.backlog <= _MOST_BACKLOG_BYTES:
-                enqueue(tier)
+            for write in () if tier.is_swamped else writes:
+                enqueue(tier, write)
 
     def renew(self, entry: Entry) -> None:
         for tier in self._written:
@@ -191,11 +213,14 @@ class SharedTiers:
             if tier.kind is Tier.HOST:
                 self._change(tier, lambda store: store.set_aside(n_bytes))
 
-    def erase(self, entries: Sequence[Entry] | None) -> Callable[[], None]:
-        """A chain, or all of the model's. What it returns waits, and may raise OSError."""
+    def erase(self, chains: list[list[Entry]] | None) -> Callable[[], None]:
+        """Some chains, or all of the model's. What it returns waits, and may raise OSError."""
 
         def erase(store: Store) -> None:
-            store.erase_model(self._model) if entries is None else store.erase(entries)
+            if chains is None:
+                store.erase_model(self._model)
+            for entries in chains or ():
+                store.erase(entries)
 
         futures = [(tier, tier.writer.submit(erase, tier.store)) for tier in self._tiers]
 
@@ -242,6 +267,12 @@ class SharedTiers:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
+
+
+def _copy_of(state: SavedState) -> SavedState:
+    copy = recycled(len(state))
+    np.copyto(np.frombuffer(copy, np.uint8), np.frombuffer(state, np.uint8))  # without the GIL
+    return copy
 
 
 def _attempt(ask: Callable[[Store], Iterable[T]], store: Store) -> Iterable[T]:

@@ -18,8 +18,7 @@ from mmap import PAGESIZE
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from protocol.tokens import TOKEN_BYTES
-from worker.kv.names import Entry, name_of
+from worker.kv.names import Entry, checkpoint_of, name_of
 
 # A damaged index may also hold values of the wrong type or size.
 FAULTS = (OSError, sqlite3.Error, TypeError, ValueError, OverflowError, MemoryError)
@@ -165,6 +164,16 @@ class Store:
             "parent = ? AND tokens = x'' AND checksum NOTNULL ORDER BY start", state.name
         )
 
+    def checkpoint_positions(self, blocks: Sequence[Entry]) -> list[int]:
+        """Of the checkpoints in these blocks, and in other blocks with the same parents."""
+        rows = self._index.execute(
+            "SELECT DISTINCT own.start FROM entries AS block"
+            " CROSS JOIN entries AS own ON own.parent = block.name AND own.tokens = x''"
+            f" WHERE block.parent IN ({','.join('?' * len(blocks))})",
+            [block.parent for block in blocks],
+        )
+        return [int(position) for [position] in rows]
+
     def read(self, row: Row) -> memoryview | None:
         """None if it is gone or damaged."""
         try:
@@ -231,7 +240,7 @@ class Store:
                     if row.entry.name != entry.name and row.entry.is_earlier_turn_of(entry.tokens):
                         self._remove_tree(row)
                 for row in self._rows("name = ?", entry.name):
-                    if entry is entries[-1] or not self._rows("parent = ? LIMIT 1", entry.name):
+                    if entry is entries[-1] or not self._is_continued(entry):
                         self._remove_tree(row)
         self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log still has their tokens
 
@@ -297,16 +306,19 @@ class Store:
             later = entry.n_prompt > old.n_prompt and old.is_earlier_turn_of(entry.tokens)
             if old.name == entry.name or not (later or entry.tokens.startswith(old.tokens)):
                 continue
-            if self._rows("parent = ? AND tokens != x'' LIMIT 1", old.name):
+            if self._is_continued(old):
                 continue
             valid = [
                 each
                 for each in checkpoints
-                if entry.tokens.startswith(old.tokens[: each.entry.start * TOKEN_BYTES])
+                if checkpoint_of(entry, each.entry.start).name == each.entry.name
             ]
             for each in valid[:1] + valid[-_LATEST_CHECKPOINTS:]:
                 self._adopt(each, entry.name)
             self._remove_tree(row)
+
+    def _is_continued(self, entry: Entry) -> bool:
+        return bool(self._rows("parent = ? AND tokens != x'' LIMIT 1", entry.name))
 
     def _adopt(self, row: Row, parent: bytes) -> None:
         """A checkpoint belongs to the latest state that can go back to it."""

@@ -32,41 +32,47 @@ async def look(environment: Mapping[str, str]) -> Sighting:
     return await ask(Sighting, "devices", None, environment, _PATIENCE)
 
 
-def count_nvidia_gpus() -> int:
+def nvidia_devices() -> list[str]:
+    """Return an entry of CUDA_VISIBLE_DEVICES for each NVIDIA GPU, or each of its MIG slices."""
     listed = ""
     with suppress(OSError, subprocess.TimeoutExpired):
         listed = subprocess.run(
             ["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30
         ).stdout
-    return len(
-        re.findall(r"^GPU \d+", listed, re.MULTILINE) or [*Path("/dev").glob("nvidia[0-9]*")]
-    )
+    cards = re.findall(r"^GPU \d+.*(?:\n[ \t].*)*", listed, re.MULTILINE)
+    if "(UUID: MIG-" not in listed:
+        return [str(n) for n in range(len(cards or [*Path("/dev").glob("nvidia[0-9]*")]))]
+    # CUDA's numbers count slices and cards differently from the driver's, so all go by UUID.
+    uuids = (re.findall(r"\(UUID: ([^)]+)\)", card) for card in cards)
+    return [uuid for own in uuids for uuid in own[1:] or own]
 
 
-def selectors(listed: str | None, n_installed: int) -> list[str]:
+def selectors(listed: str | None, installed: Sequence[str]) -> list[str]:
     """An entry for each visible GPU. As in CUDA, the first entry that names none ends the list."""
     if listed is None:
-        return [str(index) for index in range(n_installed)]
+        return list(installed)
 
     def names_a_gpu(entry: str) -> bool:
-        return int(entry) < n_installed if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
+        if entry.isdecimal():
+            return int(entry) < len(installed)
+        return entry.startswith(("GPU-", "MIG-"))
 
     entries = (entry.strip() for entry in listed.split(","))
     return list(dict.fromkeys(takewhile(names_a_gpu, entries)))
 
 
 async def discover() -> list[Gpu]:
-    n_nvidia = await asyncio.to_thread(count_nvidia_gpus)
-    return await find_gpus(n_nvidia, gpu_makers() | {"NVIDIA"} if n_nvidia else gpu_makers())
+    nvidia = await asyncio.to_thread(nvidia_devices)
+    return await find_gpus(nvidia, gpu_makers() | {"NVIDIA"} if nvidia else gpu_makers())
 
 
-async def find_gpus(n_nvidia: int, makers: set[str], look: Look = look) -> list[Gpu]:
+async def find_gpus(nvidia: Sequence[str], makers: set[str], look: Look = look) -> list[Gpu]:
     """A card that two back ends offer belongs to the first. Warns of makers left with none."""
     general = await look(NO_GPUS)
     gpus = list(general.gpus)
     for backend in filter(general.backends.__contains__, VARIABLES):
-        if backend == "CUDA" and n_nvidia:
-            entries = enumerate(selectors(inherited(backend), n_nvidia))
+        if backend == "CUDA" and nvidia:
+            entries = enumerate(selectors(inherited(backend), nvidia))
             unseen = [Gpu(f"CUDA{n}", selector=entry) for n, entry in entries]
             found = await asyncio.gather(*(measure(gpu, look) for gpu in unseen))
         else:

@@ -37,10 +37,9 @@ class Measurer:
 
     def _ask(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
         settings, files, sizes = demand.settings, demand.files, layout.sizes
-        if settings.split_mode is SplitMode.TENSOR and layout.gpus:  # its buffers name no device
-            if settings.flash_attention is Switch.OFF:
-                raise LaunchError("--split-mode tensor needs flash attention; leave out -fa off")
-            settings = replace(settings, split_mode=SplitMode.LAYER)
+        splits_tensors = settings.split_mode is SplitMode.TENSOR and layout.gpus
+        if splits_tensors and settings.flash_attention is Switch.OFF:
+            raise LaunchError("--split-mode tensor needs flash attention; leave out -fa off")
         scale = -(-sizes.n_ctx_total // _MOST_CELLS)
         sizes = replace(sizes, n_ctx_total=sizes.n_ctx_total // scale)
         placement = isolated(layout.gpus, layout.draft_gpus, self._shown, layout.projector_gpus)
@@ -53,10 +52,13 @@ class Measurer:
             draft_files=files.for_drafts,
         )
         try:
+            if splits_tensors:  # its buffers name no device, so it is measured as layers
+                self._meter.check_loads(spec)
+                spec = replace(spec, settings=replace(settings, split_mode=SplitMode.LAYER))
             buffers = self._meter.measure(spec)
         except EngineError as error:
             raise LaunchError(str(error)) from None
-        maps = settings.loading in (LoadMode.AUTO, LoadMode.MMAP)
+        maps = settings.loading in (LoadMode.AUTO, LoadMode.MMAP) and not layout.offload.pinned
         usage = [
             _summed([buffer for buffer in buffers if buffer.device == name], scale, maps)
             for name in (*(name_among(gpu, self._shown) for gpu in layout.all_gpus), "")

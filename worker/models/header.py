@@ -40,6 +40,7 @@ class Header:
     has_head: bool = False  # Whether it has the tensors of an MTP head.
     runs_alone: bool = True  # Unlike a file that has only such a head.
     recurrent: bool = False  # In some layers or all.
+    window: int = 0  # Of its sliding-window layers.
 
 
 def read_header(path: Path) -> Header:
@@ -84,6 +85,7 @@ def read_header(path: Path) -> Header:
         has_head=not attached and any(".nextn.eh_proj" in name for name in sizes),
         runs_alone=not attached and any(name.startswith("blk.0.") for name in sizes),
         recurrent=any(map(_RECURRENT.search, sizes)),
+        window=figure("attention.sliding_window"),
     )
 
 

@@ -13,9 +13,12 @@ class Prices(NamedTuple):
     token: float  # seconds for each token more
 
     @classmethod
-    def of(cls, n_streams: int, costs: Costs) -> "Prices":
-        step = costs.step(n_streams)
-        return cls(n_streams, step, (costs.step(n_streams + _GUESSES) - step) / _GUESSES)
+    def of(cls, n_streams: int, costs: Costs, n_cells: int = 0) -> "Prices":
+        """`n_cells` is the sum of the streams' contexts."""
+        step = costs.step(n_streams, n_cells, n_cells)
+        n_tokens = n_streams + _GUESSES
+        wider = costs.step(n_tokens, n_cells * n_tokens // n_streams, n_cells)
+        return cls(n_streams, step, (wider - step) / _GUESSES)
 
     @property
     def least_chance(self) -> float:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from protocol.costs import Costs
 from protocol.tasks import Scales
-from worker.engine.interface import Capabilities
+from worker.engine.interface import UPLOAD_TOKENS, Capabilities
 from worker.engine.plan import Chunk, Plan
+from worker.scheduling.pacing import STREAMS_SHARE, longest_pause
 from worker.scheduling.prompts import (
     ahead,
     awaits_encoding,
@@ -19,8 +20,6 @@ from worker.scheduling.shapes import BatchShape
 from worker.scheduling.streams import WIDEST, stream_chunks
 
 TURN_STEPS = 16  # switching adapters reserves the graph again, so a set keeps the engine a while
-_PAUSE_STEPS = 12  # a stream may be held up by this many of its steps, so prefill loses 1/12
-_SHORTEST_PAUSE = 0.05  # seconds; no reader notices less
 _QUIET_SECONDS = 1.0  # with no stream running: how long a new or cancelled task may go unseen
 _OLDEST_EVERY = 4  # prefill steps, so that short prompts cannot starve a long one
 
@@ -44,6 +43,7 @@ class Recent(NamedTuple):
     last_prefill: int = 0  # the step
     paused: float = 0.0  # seconds of prefill since streams last ran
     n_tokens: int = 0  # of the last step
+    owed: float = 0.0  # seconds that streams get after a prefill that outlasted their pause
 
     def after(self, decision: Decision, seconds: float) -> "Recent":
         step, scales = self.step + 1, decision.plan.scales
@@ -53,6 +53,9 @@ class Recent(NamedTuple):
             stream_seconds += (seconds - stream_seconds) / 8
         elif not decision.has_streams:
             slowdown, paused = seconds / decision.prefill_seconds, self.paused + seconds
+        owed = max(self.owed - seconds, 0.0)
+        if decision.prefill_seconds and seconds > longest_pause(self.stream_seconds):
+            owed = STREAMS_SHARE * seconds
         prefills = (self.n_prefills, self.last_prefill)
         prefills = (self.n_prefills + 1, step) if decision.prefill_seconds else prefills
         return Recent(
@@ -65,6 +68,7 @@ class Recent(NamedTuple):
             *prefills,
             paused,
             decision.plan.n_tokens,
+            owed,
         )
 
 
@@ -120,17 +124,31 @@ def _prefill_budget(
         return tokens_within(seconds / recent.slowdown, first, costs)
 
     most = max(within(recent.longest), 1)
-    pause = max(_PAUSE_STEPS * recent.stream_seconds, _SHORTEST_PAUSE)
+    pause = longest_pause(recent.stream_seconds)
     if not streams and any(s.phase is Phase.SAMPLING for s in everyone):
         return min(in_whole_units(within(pause), can), most)
     if not streams:
         return min(in_whole_units(max(within(_QUIET_SECONDS), can.n_ubatch), can), most)
     if not recent.paused and any(s.last_step < recent.last_prefill for s in streams):
         return 0  # they take several passes, and not all have had theirs
+    if can.uploads_weights:
+        is_streams_turn = recent.paused or recent.owed
+        return 0 if is_streams_turn else min(_small_or_whole(first, pause, costs, can), most)
     left = within(pause - recent.paused)
     if recent.paused and left < min(ahead(first, can), max(within(pause / 2), can.tile)):
         return 0  # a sliver would waste a pass
     return min(in_whole_units(left, can), most)
+
+
+def _small_or_whole(first: Sequence, pause: float, costs: Costs, can: Capabilities) -> int:
+    """Return the tokens that the CPU computes within a pause, or a whole pass if that is quicker.
+
+    A pass that uploads weights takes much the same time for any number of tokens.
+    """
+    small = max((n for n in range(1, UPLOAD_TOKENS) if costs.step(n) <= pause), default=1)
+    n_tokens = min(ahead(first, can), can.n_ubatch)
+    in_small_chunks = n_tokens / small * costs.step(small)
+    return small if in_small_chunks <= costs.step(n_tokens) else can.n_ubatch
 
 
 def _cheaper_together(

@@ -27,7 +27,7 @@ def without_spans(tokens: "array[int]") -> "array[int]":
 
 class Phase(Enum):
     WAITING = auto()  # for its place on the device
-    LOADING = auto()  # its cache is on the way from the host or the disk
+    LOADING = auto()  # its cache is on the way from another tier, or others are making room
     PREFILL = auto()
     DECODE = auto()
     SAMPLING = auto()  # its next token is being drawn beside the loop
@@ -65,6 +65,7 @@ class Sequence:
     may_guess: bool = True  # whether its chunks may end in a draft or in padding
     has_guessed: bool = False  # whether its last did, and has not been trimmed
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
+    fork: int = 0  # where it parts from other sequences, if they could not go back to there
     n_prompt: int = 0  # the tokens that its task came with
     n_cached: int = 0  # those that it started from,
     tier: Tier | None = None  # and the slowest place that some came from

@@ -9,6 +9,9 @@ from worker.engine.interface import Capabilities
 from worker.engine.plan import Chunk
 
 _RAGGED = -1
+# A GPU deals its thread blocks out equally among a batch's sequences, whatever their lengths. The
+# longest one gets about so many times its equal share of the memory's speed.
+_LONGEST_SHARE = 4
 
 
 class BatchShape(NamedTuple):
@@ -16,9 +19,11 @@ class BatchShape(NamedTuple):
     n_tokens: int = 0
     n_cells: int = 0  # of all its sequences
     n_own_checks: int = 0  # if each token looks only at its own sequence's cells
+    n_chunks: int = 0
+    longest: int = 0  # of the contexts
 
-    def plus(self, width: int, n_cached: int, n_chunks: int = 1) -> "BatchShape":
-        """`n_cached` is the sum of the chunks' contexts."""
+    def plus(self, width: int, n_cached: int, n_chunks: int = 1, longest: int = 0) -> "BatchShape":
+        """Add chunks of one width. `n_cached` is the sum of their contexts."""
         if not n_chunks:
             return self
         n_cells = n_cached + n_chunks * width
@@ -27,6 +32,8 @@ class BatchShape(NamedTuple):
             self.n_tokens + n_chunks * width,
             self.n_cells + n_cells,
             self.n_own_checks + width * n_cells,
+            self.n_chunks + n_chunks,
+            max(self.longest, longest, n_cached // n_chunks),
         )
 
     def with_chunks(self, chunks: Iterable[Chunk]) -> "BatchShape":
@@ -44,5 +51,9 @@ class BatchShape(NamedTuple):
         n_checks = self.n_tokens * self.n_cells if all_cells else self.n_own_checks
         if (self.n_tokens if all_cells else self.width) < can.tile:
             n_checks = max(n_checks, int(self.n_own_checks * can.untiled))
+        n_read = self.n_cells
+        if costs.cell_read and not all_cells:
+            n_read = max(n_read, self.longest * self.n_chunks // _LONGEST_SHARE)
+            n_checks = self.width * n_read
         n, group = self.n_tokens, can.row_group
-        return costs.step(n + -n % group if n > group else n, n_checks)
+        return costs.step(n + -n % group if n > group else n, n_checks, n_read)

@@ -11,6 +11,7 @@ from worker.scheduling.shapes import BatchShape
 
 _WIDTHS = (2, 4, 6, 8, 12, 16, 24, 32)  # few, so that graphs come round again
 WIDEST = _WIDTHS[-1]
+_FEW = 4  # streams, among which a long one is not slowed
 
 
 def stream_chunks(
@@ -20,7 +21,7 @@ def stream_chunks(
 
     `n_last` counts the tokens of the step before, whose graph may serve again.
     """
-    streams = _in_one_pass(streams, can)
+    streams = _in_one_pass(_of_like_length(streams, costs, can), can)
     wide = [s for s in streams if s.draft or len(s.tokens) - s.n_computed > 1]
     width, pads = _best_width(streams, wide, costs, can, n_free, n_last) if wide else (1, False)
     if width == 1:
@@ -53,6 +54,26 @@ def _after_its_draw(sequence: Sequence) -> Sequence:
     return replace(
         sequence, draft=draft._replace(tokens=draft.tokens[1:], chances=draft.chances[1:])
     )
+
+
+def _of_like_length(streams: list[Sequence], costs: Costs, can: Capabilities) -> list[Sequence]:
+    """Return the long streams or the short ones, if two passes are quicker than one for all.
+
+    The group of the stream that has waited longest goes first.
+    """
+    if not (costs.cell_read and can.unified and len(streams) > _FEW):
+        return streams
+
+    def seconds(group: list[Sequence]) -> float:
+        n_cached = sum([s.n_computed for s in group])
+        return BatchShape().plus(1, n_cached, len(group), group[0].n_computed).seconds(costs, can)
+
+    by_length = sorted(streams, key=attrgetter("n_computed"), reverse=True)
+    n_long = sum([2 * s.n_computed > by_length[0].n_computed for s in streams])
+    long, short = by_length[:n_long], by_length[n_long:]
+    if not short or seconds(long) + seconds(short) + 2 * costs.reshape >= seconds(by_length):
+        return streams
+    return long if min(streams, key=attrgetter("last_step")) in long else short
 
 
 def _in_one_pass(streams: list[Sequence], can: Capabilities) -> list[Sequence]:
@@ -88,10 +109,11 @@ def _best_width(
 ) -> tuple[int, bool]:
     """And whether narrower chunks are padded to it."""
     n, n_cached = len(streams), sum([s.n_computed for s in streams])
-    most_padded = min(can.n_ctx - max([s.n_computed for s in streams]), can.widest_guess)
+    longest = max([s.n_computed for s in streams])
+    most_padded = min(can.n_ctx - longest, can.widest_guess)
     most_padded *= all(s.may_guess for s in streams)
     plain = BatchShape().plus(1, n_cached - sum(s.n_computed for s in wide), n - len(wide))
-    best, choice = n / BatchShape().plus(1, n_cached, n).seconds(costs, can), (1, False)
+    best, choice = n / BatchShape().plus(1, n_cached, n, longest).seconds(costs, can), (1, False)
     change = costs.reshape * (1 if n_last > n else 2)  # from plain steps, the way back counts too
     widest = max(sum(_parts(s, WIDEST, can)) for s in wide)
     for width in [*(width for width in _WIDTHS if width < widest), widest]:
@@ -105,7 +127,7 @@ def _best_width(
             break
         shapes = {False: ragged}
         if width <= most_padded:
-            shapes[True] = BatchShape().plus(width, n_cached, n)
+            shapes[True] = BatchShape().plus(width, n_cached, n, longest)
         for pads, shape in shapes.items():
             fits = shape.n_tokens <= (
                 min(can.n_ubatch, n_free) if pads or n_guesses else can.n_ubatch

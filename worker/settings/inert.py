@@ -1,7 +1,7 @@
 """llama-server flags that are not honoured: the harmless ones, and advice for some of the rest."""
 
 _SWITCHES = """
-    --metrics --slots --props --jinja --no-jinja -cb --cont-batching -bs --backend-sampling
+    --metrics --slots --props --jinja --no-jinja -cb --cont-batching
     --warmup --no-warmup --perf --no-perf -e --escape
     -no-ag --no-agent
     --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing

@@ -454,6 +454,19 @@ class ModelSettings:
     op_offload: Annotated[
         bool, Option("run host tensors' operations on the GPU", "--op-offload", "--no-op-offload")
     ] = True
+    backend_sampling: Annotated[
+        bool,
+        _arg(
+            "pick the best tokens on the GPU, and launch each step ahead of the last one's draw",
+            "-bs --backend-sampling",
+            "BACKEND_SAMPLING",
+            negations="--no-backend-sampling",
+        ),
+    ] = True
+    moe_cache_mib: Annotated[
+        int,
+        _arg("GPU memory for the CPU's most used experts", "--moe-cache-mib", "MOE_CACHE_MIB", 0),
+    ] = 0
     check_tensors: Annotated[bool, Option("check the weights while loading", "--check-tensors")] = (
         False
     )
@@ -521,6 +534,11 @@ class ModelSettings:
     def margin(self, gpu: int) -> int:
         """Bytes for the driver's context and scratch memory, which llama.cpp does not report."""
         return self.margins[min(gpu, len(self.margins) - 1)] * 2**20
+
+    @property
+    def quantizes_cache(self) -> bool:
+        """Whether keys or values have another type than F16, which a GPU's attention converts."""
+        return {self.cache_type_k, self.cache_type_v} != {CacheType.F16}
 
     @property
     def places_tensors(self) -> bool:

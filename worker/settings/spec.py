@@ -21,6 +21,7 @@ class Sizes:
     unified: bool  # whether the slots' tokens lie in one cache
     n_batch: int
     n_ubatch: int
+    n_snapshots: int = 0  # checkpoints that a hybrid or sliding-window model may keep on its GPUs
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Offload:
     experts_on_cpu: bool = False  # but for the moved ones
     moved: tuple[tuple[str, int], ...] = ()  # matrices that would be on the CPU, and their GPUs
     spills: bool = False  # whether that leaves some of the layers' work to the CPU
+    pinned: bool = False  # whether the CPU's weights are read into pinned memory, and not mapped
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +147,7 @@ class Spec:
             cpu_moe=False,
             n_cpu_moe=0,
             n_cpu_ffn=0,
+            moe_cache_mib=0,
             swa_full=True,  # it goes back over several passes
             main_gpu=None,
             split_mode=SplitMode.LAYER,

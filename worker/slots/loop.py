@@ -18,6 +18,7 @@ from worker.scheduling.scheduler import Decision, Recent, schedule
 from worker.scheduling.sequence import Phase
 from worker.scheduling.streams import WIDEST, wider_would_pay
 from worker.slots.background import Background
+from worker.slots.clock import StepClock
 from worker.slots.continuation import Continuation, Language
 from worker.slots.flight import Flight
 from worker.slots.media import MediaEncoder
@@ -59,6 +60,7 @@ class SlotLoop:
         self._unspelled: list[Continuation] = []
         self._sequel: Flight | None = None  # launched before the last step's tokens were booked
         self._launches_ahead, self._busy_at = self._can.asynchronous, 0.0
+        self._clock = StepClock()
         self._accepted = 0.0  # drafted tokens, for each stream in recent steps
 
     def step(self) -> None:
@@ -121,10 +123,12 @@ class SlotLoop:
                 drafts.limit(most * own.sequence.may_guess, own.room)
                 due.append(drafts)
         if due:
-            self._drafter.draft(due, Prices.of(len(streams), self._costs))
+            n_cells = sum([own.sequence.n_computed for own in streams])
+            self._drafter.draft(due, Prices.of(len(streams), self._costs, n_cells))
 
     def _launch(self, decision: Decision) -> Flight | None:
         if not decision.plan.chunks:
+            self._clock.reset()
             return None
         if not self._can.asynchronous:
             self._outbox.send_before(decision.prefill_seconds or self._recent.stream_seconds)
@@ -165,13 +169,21 @@ class SlotLoop:
         beside = self._can.asynchronous and not self._must_settle(flight)
         flight.prepare(self._ending, asynchronous=beside)
         self._drafter.study()
-        if sequel := self._sequel_of(flight):
-            self._engine.launch_behind(sequel.decision.plan, partial(flight.tokens_for, sequel))
-            outputs: Outputs = HostRows([])  # all that was wanted of them is taken
+        outputs: Outputs = HostRows([])
+        if self._runs_unattended(flight):
+            sequel = None
+            seconds = self._clock.expect(flight, self._recent.slowdown)
+            self._recent = self._recent.after(flight.decision, seconds)
         else:
-            flight.take_outputs(outputs := self._engine.collect())
-        seconds = (flight.landed if self._can.asynchronous else launched) - flight.started
-        self._recent = self._recent.after(flight.decision, seconds)
+            if sequel := self._sequel_of(flight):  # which takes all that is wanted of the outputs
+                self._engine.launch_behind(sequel.decision.plan, partial(flight.tokens_for, sequel))
+            else:
+                flight.take_outputs(outputs := self._engine.collect())
+            ended = flight.landed if self._can.asynchronous else launched
+            seconds, slowdown = self._clock.measure(flight, launched, ended)
+            self._recent = self._recent.after(flight.decision, seconds)
+            if slowdown is not None:
+                self._recent = self._recent._replace(slowdown=slowdown)
         self._outbox.decoded(flight.decision.plan.n_tokens, seconds)
         self._advance(flight, outputs)
         if self._drafter.uses_device:
@@ -182,6 +194,16 @@ class SlotLoop:
             seconds = self._recent.stream_seconds * (_SLOW_DRAWS if flight.quick else 1)
             self._background.wait([own.task.id for own in flight.slow], seconds)
             self._roster.finish_background()
+
+    def _runs_unattended(self, flight: Flight) -> bool:
+        """Whether it is a chunk with no outputs, which the next step can be launched behind.
+
+        llama.cpp then builds that step's graph and masks while the device works.
+        """
+        plan = flight.decision.plan
+        if not self._launches_ahead or self._drafter.uses_device or plan.media:
+            return False
+        return not (flight.decision.has_streams or any(chunk.n_outputs for chunk in plan.chunks))
 
     def _sequel_of(self, flight: Flight) -> Flight | None:
         """The next step, if the scheduler would agree. A stream that ends wastes a token."""

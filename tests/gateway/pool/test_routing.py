@@ -168,3 +168,12 @@ def test_an_earlier_worker_is_not_sent_adaptive_p():
     with scripted.pool.admit(NOBODY) as ticket, scripted.pool.submit(ticket, [task]):
         [sent] = scripted.workers[0].tasks.values()
     assert sent.params == Params(samplers=(Stage.TOP_K,))
+
+
+def test_long_prompts_are_spread_by_their_tokens_and_a_conversation_stays_with_its_cache():
+    scripted = ScriptedPool(2, n_slots=8)
+    home = scripted.submit(prompt(1, 8000), n_predict=1)
+    scripted.finish()
+    requests = [scripted.submit(prompt(2 + n, size)) for n, size in enumerate([40_000, 9, 9, 9000])]
+    assert [worker_of(each) == worker_of(requests[0]) for each in requests] == [1, 0, 0, 0]
+    assert worker_of(scripted.submit(prompt(1, 8100))) == worker_of(home)

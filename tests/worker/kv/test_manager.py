@@ -1,5 +1,7 @@
 """What the manager copies and keeps. tests/worker/slots/test_any_order.py checks the replies."""
 
+import logging
+import os
 from dataclasses import replace
 from itertools import count
 from random import Random
@@ -18,6 +20,7 @@ from worker.kv.cells import Cells
 from worker.kv.index import SequenceIndex
 from worker.kv.packing import gap_to_close
 from worker.scheduling.sequence import CacheKey, Sequence, token_array
+from worker.settings.model import CacheType, Switch
 
 BYTES_A_TOKEN = 512  # of the tiny model's cache
 
@@ -149,3 +152,43 @@ def test_closing_gaps_ends_with_consecutive_ids(running):
             running = running - {pair[0]} | {pair[1]}
     assert len(running) == n
     assert not running or max(running) - min(running) == n - 1
+
+
+QUANTIZED = {
+    "cache_type_k": CacheType.Q8_0,
+    "cache_type_v": CacheType.Q8_0,
+    "flash_attention": Switch.ON,
+}
+
+
+def test_idle_conversations_leave_a_shared_cache_that_a_gpu_converts_and_come_back(tiny_path):
+    worker = Worker(spec_of(tiny_path, 3, 1024, gpu=True, **QUANTIZED))
+    assert [worker.n_cached(text(slot, 600), slot) for slot in range(3)] == [0, 0, 0]
+    assert worker.bench.kv.n_free == 3 * 1024 - 600
+    assert worker.n_cached([*text(0, 600), 1]) == 600
+
+
+@pytest.mark.parametrize(("n_slots", "has_lists"), [(1, False), (2, True)])
+def test_a_lone_slot_reads_its_quantized_cache_without_cell_lists(
+    tiny_path, caplog, n_slots, has_lists
+):
+    with caplog.at_level(logging.DEBUG, "llama.cpp"):
+        engine = engine_of(spec_of(tiny_path, n_slots, 256, gpu=True, **QUANTIZED))
+    assert engine.capabilities.reads_own_cells == has_lists
+    assert ("disabling kv_rows" in caplog.text) != has_lists
+    assert "LLAMA_KV_ROWS_DISABLE" not in os.environ
+
+
+def test_a_large_whole_state_is_written_again_only_when_it_has_grown_by_a_quarter(tiny_path):
+    costs = replace(GPU_COSTS, copy_byte=7e-8)
+    worker = Worker(spec_of(tiny_path, 2, 4096, unified=False, n_ubatch=512), costs)
+
+    def tokens_written(n_prompt):
+        before = worker.down
+        worker.n_cached(text(0, n_prompt))
+        while worker.bench.kv.is_busy:
+            worker.bench.step()
+        return round((worker.down - before) / BYTES_A_TOKEN, -3)
+
+    assert tokens_written(2000) >= 2000
+    assert [tokens_written(n) for n in (2300, 2900, 3000)] == [0, 3000, 0]

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from worker.launcher.discovery import count_nvidia_gpus, find_gpus, selectors
+from worker.launcher.discovery import find_gpus, nvidia_devices, selectors
 from worker.launcher.facts import Gpu, LaunchError, Sighting
 from worker.launcher.host import available_cpus, available_memory, cpu_quota, gpu_makers
 
@@ -20,15 +20,27 @@ from worker.launcher.host import available_cpus, available_memory, cpu_quota, gp
     ],
 )
 def test_an_inherited_list_is_read_as_cuda_reads_it(inherited, visible):
-    assert selectors(inherited, 4) == visible
+    assert selectors(inherited, "0123") == visible
 
 
-def test_gpus_are_counted_though_the_tool_fails_on_one(tmp_path, monkeypatch):
-    listing = "GPU 0: A (UUID: GPU-a)\n  MIG 1g Device 0: (UUID: MIG-m)\nGPU 1: B (UUID: GPU-b)"
+@pytest.mark.parametrize(
+    ("slices", "found"),
+    [
+        ("", ["0", "1"]),
+        (
+            "  MIG 1g Device 0: (UUID: MIG-m)\n  MIG 3g Device 1: (UUID: MIG-n)\n",
+            ["MIG-m", "MIG-n", "GPU-b"],
+        ),
+    ],
+)
+def test_gpus_and_slices_are_found_though_the_tool_fails_on_one(
+    tmp_path, monkeypatch, slices, found
+):
+    listing = f"GPU 0: A (UUID: GPU-a)\n{slices}GPU 1: B (UUID: GPU-b)"
     (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\nexit 15\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert count_nvidia_gpus() == 2
+    assert nvidia_devices() == found
 
 
 async def test_a_bad_gpu_fails_alone(monkeypatch):
@@ -40,7 +52,7 @@ async def test_a_bad_gpu_fails_alone(monkeypatch):
         return Sighting(seen, ("CUDA", "CPU"))
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-bad,GPU-ok,3")
-    gpus = await find_gpus(4, {"NVIDIA"}, look)
+    gpus = await find_gpus("0123", {"NVIDIA"}, look)
     assert [(gpu.name, gpu.selector, gpu.free, bool(gpu.error)) for gpu in gpus] == [
         ("CUDA0", "2", 80, False),
         ("CUDA1", "GPU-bad", 0, True),
@@ -67,7 +79,7 @@ async def test_a_gpu_is_never_left_unused_in_silence(
         return Sighting((), (*built, "CPU"))
 
     monkeypatch.setattr(os, "environ", variables)
-    assert await find_gpus(0, {maker}, look) == []
+    assert await find_gpus([], {maker}, look) == []
     assert re.search(f"has an {maker} GPU.*{words}", caplog.text)
 
 
@@ -89,13 +101,13 @@ def vulkan_driver(*cards):
 
 async def test_vulkans_devices_are_found_among_those_that_ggml_passes_over(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    gpus = await find_gpus(0, {"AMD"}, vulkan_driver(None, "0b", "0c"))
+    gpus = await find_gpus([], {"AMD"}, vulkan_driver(None, "0b", "0c"))
     assert [(gpu.name, gpu.selector) for gpu in gpus] == [("Vulkan0", "1"), ("Vulkan1", "2")]
 
 
 async def test_a_card_that_two_back_ends_offer_counts_once(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    gpus = await find_gpus(1, {"NVIDIA", "AMD"}, vulkan_driver("0a", "0b"))
+    gpus = await find_gpus(["0"], {"NVIDIA", "AMD"}, vulkan_driver("0a", "0b"))
     assert [gpu.name for gpu in gpus] == ["CUDA0", "Vulkan1"]
 
 

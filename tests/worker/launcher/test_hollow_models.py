@@ -13,7 +13,7 @@ from worker.launcher.facts import Gpu, LaunchError, ModelFiles
 from worker.launcher.placement.layout import HOST, MIB, Demand, Machine
 from worker.launcher.planning import arranged
 from worker.models.header import read_header
-from worker.settings.model import ModelSettings
+from worker.settings.model import LoadMode, ModelSettings, SplitMode
 
 RAM = 128 * 2**30
 # Each worker's number of GPUs. With + it spills to the CPU, and - is a refusal.
@@ -83,3 +83,28 @@ async def test_an_8b_uses_an_80_gb_card(files_of):
     [layout] = await workers_of(files_of("llama-8b"), CARDS["80"])
     assert layout.sizes.n_slots >= 32
     assert layout.usage["CUDA0"].own > 79_000 * MIB
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-27b", "gemma3-27b"])
+async def test_checkpoints_get_room_on_a_large_card_and_take_none_from_a_small_one(files_of, name):
+    [large] = await workers_of(files_of(name), CARDS["80"])
+    assert large.sizes.n_snapshots == 2 * large.sizes.n_slots >= 32
+    [small] = await workers_of(files_of(name), CARDS["24"])
+    assert small.sizes.n_snapshots == 0
+
+
+async def test_experts_on_the_cpu_get_long_passes_and_pinned_memory_if_the_ram_allows(files_of):
+    files = files_of("gpt-oss-120b")
+    for flags in ({}, {"cpu_moe": True}):
+        [layout] = await workers_of(files, CARDS["24"], **flags)
+        assert layout.sizes.n_batch >= layout.sizes.n_ubatch >= 2048
+        assert (layout.offload.pinned, layout.usage[HOST].mapped) == (True, 0)
+    [told] = await workers_of(files, CARDS["24"], n_ubatch=256, load_mode=LoadMode.MMAP)
+    assert (told.sizes.n_ubatch, told.offload.pinned) == (256, False)
+
+
+async def test_split_tensors_take_all_cards_unless_llama_cpp_refuses_the_model(files_of):
+    [layout] = await workers_of(files_of("llama-8b"), CARDS["2x24"], split_mode=SplitMode.TENSOR)
+    assert len(layout.gpus) == 2
+    with pytest.raises(LaunchError, match="not implemented for architecture 'deepseek2'"):
+        await workers_of(files_of("deepseek-v3"), CARDS["8x80"], split_mode=SplitMode.TENSOR)

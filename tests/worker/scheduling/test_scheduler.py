@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from tests.engines import CPU_COSTS, GPU_COSTS
 from worker.engine.interface import Capabilities
@@ -166,3 +167,36 @@ def test_every_plan_is_one_pass_within_the_limits_and_nobody_starves(work, trait
         assert can.mixes_widths or len({*step.values()}) == 1
         assert can.unified or max(step) - min(step) == len(step) - 1
     assert {id for step in widths for id in step} == work.keys()
+
+
+READING = replace(GPU_COSTS, cell_read=1e-7)
+UPLOADING = Costs(((1, 0.033), (16, 0.33), (31, 0.5), (32, 2.4), (4096, 4.0)), cell=1e-9)
+EXPERTS = replace(GPU, asynchronous=False, uploads_weights=True, n_ubatch=4096, n_batch=4096)
+
+
+def test_one_long_stream_among_many_short_ones_gets_passes_of_its_own():
+    streams = [sequence(0, 30_000), *(sequence(id, 500) for id in range(1, 32))]
+    assert [len(step) for step in steps(streams, 4, READING)] == [1, 31, 1, 31]
+    alike = [sequence(id, 10_000 + 500 * id) for id in range(32)]
+    assert [len(step) for step in steps(alike, 2, READING)] == [32, 32]
+
+
+def test_long_streams_draft_because_their_tokens_share_one_read_of_the_cells():
+    def widths(costs):
+        streams = [sequence(id, 32_000, draft=draft(3, 0.25)) for id in range(16)]
+        return set(steps(streams, 1, costs)[0].values())
+
+    assert (widths(GPU_COSTS), widths(READING)) == ({1}, {4})
+
+
+def test_with_experts_on_the_cpu_a_long_prompt_gets_whole_passes_and_streams_a_share():
+    widths = steps([sequence(0, 100), prompt(1, 20_000)], 100, UPLOADING, EXPERTS)
+    passes = [place for place, step in enumerate(widths) if 1 in step]
+    assert {widths[place][1] for place in passes} <= {4096, 4095}
+    between = (passes[1] - passes[0] - 1) * UPLOADING.step(1)
+    assert between == pytest.approx(UPLOADING.step(4096) / 4, rel=0.1)
+
+
+def test_with_experts_on_the_cpu_a_short_prompt_uploads_nothing():
+    widths = steps([sequence(0, 100), prompt(1, 60)], 8, UPLOADING, EXPERTS)
+    assert 1 < max(step.get(1, 0) for step in widths) < 32

@@ -174,13 +174,13 @@ def test_flags_for_memory_and_cores(line, fields):
 
 
 def test_what_changes_nothing_is_accepted_with_one_log_line(caplog):
-    line = "--metrics --slots --jinja --jinja --backend_sampling --cache-reuse 256 --prio-batch 1"
+    line = "--metrics --slots --jinja --jinja --cont_batching --cache-reuse 256 --prio-batch 1"
     given = command(f"{line} -c 512", LLAMA_ARG_JINJA="1", LLAMA_ARG_THREADS="2", HOME="/")
     with caplog.at_level(logging.INFO, "slotpool"):
         given.log_ignored()
     assert build(ModelSettings, given.shared) == ModelSettings(n_ctx=512, threads=2)
     assert caplog.messages == [
-        "accepted, and changing nothing here: --metrics --slots --jinja --backend-sampling"
+        "accepted, and changing nothing here: --metrics --slots --jinja --cont-batching"
         " --cache-reuse --prio-batch LLAMA_ARG_JINJA"
     ]
 

@@ -5,7 +5,7 @@ The manager's books are checked after every step, and each reply against a cold 
 
 from collections import Counter
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 from random import Random
 
 import pytest
@@ -28,14 +28,25 @@ KINDS = {  # architecture, context, cells, settings, capabilities
     "dense, separate": ("llama", 256, None, {"unified": False}, {}),
     "dense, shifting": ("llama", 160, 512, {"context_shift": True}, {"n_spare": 3}),
     "hybrid": ("lfm2", 256, 256, {}, {}),
+    "hybrid, with snapshots": ("lfm2", 256, 256, {}, {"n_snapshots": 3}),
     "hybrid, separate": ("lfm2", 256, None, {"unified": False}, {}),
     "delta net": ("qwen35", 256, 256, {"n_rollback": 3}, {}),
+    "delta net, with snapshots": ("qwen35", 256, 256, {"n_rollback": 3}, {"n_snapshots": 3}),
     "delta net, with its head": ("qwen35", 256, 256, {"speculation": (SpecType.DRAFT_MTP,)}, {}),
     "recurrent": ("mamba", 256, None, {}, {}),
     "windowed": ("gemma2", 256, 256, {}, {}),
+    "windowed, with snapshots": ("gemma2", 256, 256, {}, {"n_snapshots": 3}),
     "windowed, crowded": ("gemma2", 256, 256, {"n_ubatch": 256}, {}),
     "windowed, separate": ("gemma2", 256, None, {"unified": False}, {}),
 }
+MACHINES = [  # costs, and the bytes of the host tier
+    (GPU_COSTS, 0),
+    (GPU_COSTS, 2**24),
+    (CPU_COSTS, 200_000),
+    (CPU_COSTS, 2**24),
+    (replace(GPU_COSTS, copy_byte=2e-7), 2**24),
+    (GPU_COSTS, 200_000),
+]
 MANNERS = [
     {"params": Params(temperature=0)},
     {"params": Params(seed=1, top_k=5, presence_penalty=1.5, ignore_eos=True)},
@@ -79,13 +90,12 @@ def test_every_reply_is_that_of_a_cold_run(tmp_path, kind, gpu):
     path = tiny_model(tmp_path / "m.gguf", n_ctx_train=4096, architecture=architecture)
     spec = spec_of(path, N_SLOTS, n_ctx, n_cells, gpu=gpu, **flags)
     engine, seen = engine_of(spec, **capabilities), Counter()
+    machines = cycle(MACHINES)
 
     class Gateway(RuleBasedStateMachine):
-        @initialize(
-            costs=st.sampled_from([GPU_COSTS, CPU_COSTS, replace(GPU_COSTS, copy_byte=2e-7)]),
-            host_bytes=st.sampled_from([2**24, 200_000, 0]),
-        )
-        def start(self, costs, host_bytes):
+        @initialize()
+        def start(self):
+            costs, host_bytes = next(machines)
             self.bench = Bench(engine, replace(spec, host_bytes=host_bytes), costs)
             self.ids, self.running, self.queue, self.replies = count(1), {}, [], []
             self.full = False

@@ -102,6 +102,13 @@ def _of_worker(demand: Demand, layout: Layout) -> Iterator[str]:
             f"memory allows {layout.sizes.n_ctx} tokens of context a slot, of the model's"
             f" {trained}; -c sets it"
         )
+    sizes = layout.sizes
+    on_gpus = layout.gpus and settings.kv_offload and settings.generates
+    if on_gpus and settings.quantizes_cache and sizes.unified and sizes.n_slots > 1:
+        yield (
+            "its slots share a quantized cache, which the GPU converts whole in every step;"
+            " with -np N and no -kvu, each slot has its own, which is quicker"
+        )
     if settings.n_gpu_layers != AUTO:
         if wants_gpus(settings) and not layout.gpus:
             yield "--n-gpu-layers is set, but no GPU was found: the model runs on the CPU"

@@ -18,10 +18,11 @@ from worker.launcher.placement.layout import (
     Measure,
 )
 from worker.launcher.placement.sizes import USEFUL_CTX
-from worker.settings.model import ModelSettings
+from worker.settings.model import LoadMode, ModelSettings
 from worker.settings.values import AUTO
 
 _HOST_SHARE = 0.8  # of free RAM, for caches that nobody sized
+_PINNED_SLACK = 0.25  # of pinned weights, which must stay free beside them
 
 
 class _Misfit(Exception):
@@ -91,6 +92,8 @@ class _Ledger:
         self._free[HOST] -= self._margins[HOST]
         for n in order:
             workers[n] = self._grow(demands[n], workers[n], waiting)
+        for n in order:
+            workers[n] = self._pin(demands[n], workers[n])
         placed = tuple(tuple(workers[n]) for n in range(len(demands)))
         left = {name: free + self._margins[name] for name, free in self._free.items()}
         warnings = advice.warnings(demands, placed, self._gpus, left, self._free)
@@ -183,6 +186,22 @@ class _Ledger:
         new = self._fitter(demand, old.gpus, rooms).grown(old)
         self._take({name: used.own - old.usage[name].own for name, used in new.usage.items()})
         return new
+
+    def _pin(self, demand: Demand, layouts: list[Layout]) -> list[Layout]:
+        """Read a lone worker's experts into pinned memory, if the RAM has room to spare.
+
+        They are then uploaded at the link's full speed. Their bytes were counted as mapped.
+        """
+        settings, layout = demand.settings, layouts[0]
+        spills = layout.offload.experts_on_cpu and layout.offload.spills
+        on_cpu = spills or settings.cpu_moe or settings.n_cpu_moe
+        uploads = on_cpu and settings.op_offload and any(not gpu.integrated for gpu in layout.gpus)
+        is_free_to = settings.loading is LoadMode.AUTO and not settings.no_host
+        has_ram = self._free[HOST] >= _PINNED_SLACK * layout.usage[HOST].mapped
+        if not (len(layouts) == 1 and demand.share == 1 and uploads and is_free_to and has_ram):
+            return layouts
+        pinned = replace(layout, offload=replace(layout.offload, pinned=True))
+        return [replace(pinned, measured=self._measure(demand, pinned))]
 
     def _take(self, n_bytes: Mapping[str, int]) -> None:
         for name, n in n_bytes.items():

@@ -12,6 +12,9 @@ from worker.settings.spec import Offload, Sizes
 from worker.settings.values import AUTO
 
 _PACKING_TRIES = 4
+_LONG_PASSES = (16_384, 8192, 4096, 2048)  # tokens
+_UPLOAD_A_TOKEN = 3 * 2**20  # bytes whose upload takes about as long as computing a token
+_PASS_SHARE = 1 / 3  # of the first GPU, which a long pass's buffers may take
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,19 @@ class Fitter:
                 return None
             most = header.n_layer
             layout = with_layers(largest(1, most, most, lambda n: self._slack(with_layers(n))))
-        return self._filled(layout)
+        filled = self._filled(layout)
+        wider = self._widened(layout, _on_cpu(filled))
+        return filled if wider is layout else self._filled(wider)
 
     def grown(self, seated: Layout) -> Layout:
         """As many slots and cells as the room holds."""
         fills = self.gpus and not uses_cpu(self.demand, seated)
         for scheme in (filling_schemes if fills else plain_schemes)(self.demand, self.gpus):
+            if seated.offload.experts_on_cpu:  # its passes were sized before the room was filled
+                scheme = scheme.with_passes_of(seated.sizes)
             if self.fits(layout := self._dealt(scheme.sizes(scheme.least), seated.offload)):
-                return self._lengthened(scheme, layout)
+                longest = self._lengthened(scheme, layout)
+                return self._widened(longest, _on_cpu(longest))
         return seated
 
     @property
@@ -128,6 +136,24 @@ class Fitter:
             return longer
         evened = self._dealt(longer.sizes, longer.offload, evenly=True)
         return longer if evened == longer else self._lengthened(scheme, evened)
+
+    def _widened(self, layout: Layout, n_cpu_bytes: int) -> Layout:
+        """With experts on the CPU, take longer passes: each one uploads nearly all of them."""
+        settings, sizes = self.demand.settings, layout.sizes
+        on_cpu = layout.offload.experts_on_cpu or settings.cpu_moe or settings.n_cpu_moe
+        has_experts = layers.has_experts(self.demand.files.header)
+        uploads = self.gpus and on_cpu and has_experts and settings.op_offload
+        if not uploads or settings.n_ubatch or not settings.generates:
+            return layout
+        wanted = max(n_cpu_bytes // _UPLOAD_A_TOKEN, _LONG_PASSES[-1])
+        longest = min(wanted, sizes.n_ctx_total, settings.n_batch or wanted)
+        for n in (n for n in _LONG_PASSES if sizes.n_ubatch < n <= longest):
+            wider = replace(sizes, n_ubatch=n, n_batch=max(n, sizes.n_batch))
+            tried = self._measured(wider, layout.offload)
+            room = self.rooms.get(self.gpus[0].name, 0)
+            if self.fits(tried) and tried.measured[0].compute <= _PASS_SHARE * room:
+                return tried
+        return layout
 
     def _filled(self, base: Layout) -> Layout:
         """Gaps too small for an expert matrix are closed with layers, to open one that is not."""

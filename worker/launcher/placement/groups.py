@@ -84,6 +84,8 @@ def group_gpus(
         return [(group[main],) for group in _in_turn(usable, size)]
     if size:
         return _in_turn(usable, size)
+    if settings.split_mode is SplitMode.TENSOR:  # it is asked for speed, even if one GPU would do
+        return _in_turn(usable, max(len(usable) // max(settings.workers, 1), 1))
     usable = [gpu for gpu in usable if rooms[gpu.name] > 0] or usable
     roomiest = sorted(usable, key=lambda gpu: -round(rooms[gpu.name] / 2**30))
     most = 1 if settings.split_mode is SplitMode.NONE else len(usable) // max(settings.workers, 1)

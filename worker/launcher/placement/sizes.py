@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from worker.launcher.placement.layout import Demand, Group
-from worker.settings.model import CacheType, ModelSettings, Switch
+from worker.settings.model import ModelSettings, Switch
 from worker.settings.spec import ALWAYS_SEPARATE, Sizes
 
 PAGE = 256  # llama.cpp rounds a cache up to this many tokens
@@ -11,6 +11,7 @@ USEFUL_CTX = 16_384  # a worker takes another GPU rather than have less
 _UNSTATED_CTX = 4096
 _GENERATING_SLOTS, _ENCODING_SLOTS = 4, 128
 _MORE_SLOTS, _CELLS_A_SLOT = (64, 32, 16, 8), 8192
+_SNAPSHOTS_A_SLOT, _FEWEST_WITH_SNAPSHOTS = 2, 16
 _MOST_CELLS = 2**20  # llama.cpp walks over all of a unified cache to drop a sequence
 
 
@@ -25,6 +26,11 @@ class Scheme:
     least: int
     most: int
     longest: int  # a slot's context, however long its part
+    n_snapshots: int = 0
+
+    def with_passes_of(self, sizes: Sizes) -> "Scheme":
+        settings = replace(self.settings, n_batch=sizes.n_batch, n_ubatch=sizes.n_ubatch)
+        return replace(self, settings=settings)
 
     def sizes(self, n_pages: int) -> Sizes:
         settings, part = self.settings, n_pages * PAGE
@@ -41,6 +47,7 @@ class Scheme:
             unified=self.unified,
             n_batch=n_batch,
             n_ubatch=min(n_ubatch, n_batch),
+            n_snapshots=self.n_snapshots,
         )
 
 
@@ -60,11 +67,35 @@ def filling_schemes(demand: Demand, gpus: Group) -> list[Scheme]:
     more = _MORE_SLOTS if settings.n_slots < 1 else ()
     if plain[0].n_parts == 1 and _shares_cheaply(demand, gpus):
         pooled = [_pooled(demand, n, _CELLS_A_SLOT) for n in more]
-        return [*(s for s in pooled if s.least <= s.most), _pooled(demand, plain[0].n_slots, 0)]
+        pooled = [scheme for scheme in pooled if scheme.least <= scheme.most]
+        fewest = _pooled(demand, plain[0].n_slots, 0)
+        return [*_with_snapshots(demand, pooled), *pooled, fewest]
     if not more or settings.n_ctx or settings.kv_unified:
         return plain
     apart = [_scheme(demand, n, divided=True) for n in (*more, _GENERATING_SLOTS)]
     return [*(replace(scheme, least=scheme.most) for scheme in apart), *plain]
+
+
+def _with_snapshots(demand: Demand, pooled: list[Scheme]) -> list[Scheme]:
+    """For a model that needs checkpoints: the schemes that also keep some on the GPUs.
+
+    They come before more slots without. Where the flags fix the slots, or the cache is too small
+    for many, they take only room that the whole context leaves.
+    """
+    settings, header = demand.settings, demand.files.header
+    if not (header.recurrent or header.window) or not settings.n_checkpoints:
+        return []
+    if pooled:
+        schemes = [scheme for scheme in pooled if scheme.n_slots >= _FEWEST_WITH_SNAPSHOTS]
+    else:
+        scheme = _pooled(demand, _n_slots(settings), _CELLS_A_SLOT)
+        schemes = [replace(scheme, least=_with_a_whole_context(demand, scheme))]
+    return [replace(each, n_snapshots=_SNAPSHOTS_A_SLOT * each.n_slots) for each in schemes]
+
+
+def _with_a_whole_context(demand: Demand, pooled: Scheme) -> int:
+    whole_context = _scheme(demand, pooled.n_slots, divided=False).most
+    return min(max(pooled.least, whole_context), pooled.most)
 
 
 def n_parts(settings: ModelSettings) -> int:
@@ -116,6 +147,6 @@ def _shares_cheaply(demand: Demand, gpus: Group) -> bool:
     settings, header = demand.settings, demand.files.header
     ruled_out = settings.kv_unified is False or settings.flash_attention is Switch.OFF
     # There CUDA converts all used cells of any other type to F16, in every layer and step.
-    converted = gpus and {settings.cache_type_k, settings.cache_type_v} != {CacheType.F16}
+    converted = gpus and settings.quantizes_cache
     unfit = header.long_rope or header.architecture.startswith(ALWAYS_SEPARATE)
     return all(gpu.kv_rows for gpu in gpus) and not (ruled_out or converted or unfit)
