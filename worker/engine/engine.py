@@ -82,6 +82,22 @@ class Engine:
         causal = self._encodes or all(span.encoded.causal for span in plan.media)
         self._decoded(self._media_batch.decode(plan, causal=causal))
 
+    @property
+    def decodes_ahead(self) -> bool:
+        return self._top_k is not None and self._decodes_ahead
+
+    def launch_prompt_behind(self, plan: Plan, read: Callable[[Outputs], object]) -> None:
+        assert self._top_k
+
+        def pick(outputs: Outputs) -> list[int]:
+            read(outputs)
+            return []
+
+        # llama.cpp calls back only for a token with an output, so the last one gets one.
+        [chunk], n_rows = plan.chunks, self._batch.n_outputs
+        batch = self._fill(plan._replace(chunks=[chunk._replace(n_outputs=1)]))
+        self._top_k.decode_ahead(partial(self._decode, batch), n_rows, 1, pick)
+
     def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
         n_rows, batch = self._batch.n_outputs, self._fill(plan)
         if self._top_k and self._decodes_ahead:

@@ -167,6 +167,16 @@ class Runner(Protocol):
 
 
 class Decoder(Runner, Protocol):
+    @property
+    def decodes_ahead(self) -> bool:
+        """Whether llama.cpp can prepare a step while the last one runs and is yet to be read."""
+
+    def launch_prompt_behind(self, plan: Plan, read: Callable[[Outputs], object]) -> None:
+        """Launch one pass of one prompt, with no outputs, if the engine decodes ahead.
+
+        `read` gets the running plan's outputs, just before they are overwritten.
+        """
+
     def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
         """Launch a plan of one token and output a sequence, for the adapters of the running one.
 

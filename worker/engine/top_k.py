@@ -152,8 +152,9 @@ class DeviceTopK:
                 if _storage(self._built.ids) != storage:
                     raise EngineError("llama.cpp moved a step's outputs before they were read")
                 self._wait_for(last, n_rows)
-                tokens[:] = [*pick(self)]
-                _upload(self._built.tokens, tokens, 0, 4 * n_tokens)
+                if picked := pick(self):
+                    tokens[:] = picked
+                    _upload(self._built.tokens, tokens, 0, 4 * n_tokens)
                 outcome.append(None)
             except BaseException as error:  # it could not cross llama.cpp's frames
                 outcome.append(error)

@@ -87,10 +87,7 @@ def schedule(
             streaming = s.phase is Phase.DECODE and len(s.tokens) - s.n_computed <= WIDEST
             (streams if streaming else prompts).append(s)
     flowing = stream_chunks(streams, costs, can, n_free, recent.n_tokens) if streams else []
-    if recent.n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1:
-        prompts.sort(key=lambda s: s.task)
-    else:
-        prompts.sort(key=lambda s: (s.n_pending, s.task))
+    _put_in_order(prompts, recent)
     if not prompts or not (
         budget := _prefill_budget(prompts[0], sequences, streams, recent, costs, can)
     ):
@@ -102,6 +99,35 @@ def schedule(
     seconds = BatchShape().with_chunks(prefill).seconds(costs, can)
     mixes = 0 < len(flowing) == len(streams) and _cheaper_together(flowing, prefill, costs, can)
     return Decision(Plan(sorted(prefill + flowing * mixes), scales), mixes, seconds)
+
+
+def prompt_pass(
+    sequences: list[Sequence], recent: Recent, costs: Costs, can: Capabilities
+) -> Decision | None:
+    """Return the next step if it is sure to be one prompt's, whatever the streams now draw.
+
+    That is one whole pass from the middle of a prompt, just after all streams have had their turn.
+    """
+    prompts = [s for s in sequences if s.phase is Phase.PREFILL]
+    if not prompts or any(s.key.scales != recent.scales or s.spans for s in sequences):
+        return None
+    _put_in_order(prompts, recent)
+    first, streams = prompts[0], [s for s in sequences if s.phase is Phase.DECODE]
+    budget = _prefill_budget(first, sequences, streams, recent, costs, can)
+    if first.scores_prompt or first.n_pending <= can.n_ubatch:
+        return None
+    if min(budget, ahead(first, can)) < can.n_ubatch:
+        return None
+    chunks = prompt_chunks([first], can.n_ubatch, costs, can)
+    seconds = BatchShape().with_chunks(chunks).seconds(costs, can)
+    return Decision(Plan(chunks, recent.scales), False, seconds)
+
+
+def _put_in_order(prompts: list[Sequence], recent: Recent) -> None:
+    if recent.n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1:
+        prompts.sort(key=lambda s: s.task)
+    else:
+        prompts.sort(key=lambda s: (s.n_pending, s.task))
 
 
 def _whose_turn(wanted: set[Scales], recent: Recent) -> Scales:

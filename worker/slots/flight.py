@@ -43,6 +43,18 @@ class Flight:
         self._ending = ending
         self.draws = Draws(list(self.quick.values()), ending)
 
+    @property
+    def needs_only_picks(self) -> bool:
+        """Whether it has one token for each stream, and is done with its outputs once picked."""
+        is_plain = not self.prompts and self.decision.plan.n_tokens == len(self.members)
+        return is_plain and all(own.sampler.batches for own in self.quick)
+
+    def pick(self, sequel: "Flight", outputs: Outputs) -> list[int]:
+        """Take all that is wanted of the outputs, just before the sequel overwrites them."""
+        self.take_outputs(outputs)
+        sequel.started = self.landed
+        return self.draws.pick(outputs)
+
     def sequel(self, can: Capabilities) -> "Flight | None":
         """The same streams with one token each, if that can be planned before any is drawn.
 
@@ -72,8 +84,7 @@ class Flight:
 
     def tokens_for(self, sequel: "Flight", outputs: Outputs) -> list[int]:
         """A stream that is left no token will fail, and any may stand in for it."""
-        self.take_outputs(outputs)
-        sequel.started, picked = self.landed, self.draws.pick(outputs)
+        picked = self.pick(sequel, outputs)
         if len(picked) < len(sequel.members):
             by_member = dict(zip(self.quick, picked, strict=True))
             picked = [by_member.get(own, own.sequence.first_pending) for own in sequel.members]

@@ -14,7 +14,7 @@ from worker.kv.manager import KvManager
 from worker.link import IDLE_SECONDS, GatewayLink
 from worker.sampling.draws import Draw
 from worker.scheduling.prices import Prices
-from worker.scheduling.scheduler import Decision, Recent, schedule
+from worker.scheduling.scheduler import Decision, Recent, prompt_pass, schedule
 from worker.scheduling.sequence import Phase
 from worker.scheduling.streams import WIDEST, wider_would_pay
 from worker.slots.background import Background
@@ -29,6 +29,7 @@ _SLOW_DRAWS = 0.1  # of a step: how long quick draws wait for slow ones, which e
 _QUIET_SECONDS = 0.05  # with no task, after which a loop counts as idle
 _DRAFTS_PAY = 0.5  # accepted tokens a stream and step; above it, each step waits for its drafts
 _TRANSFER_SECONDS = 0.001  # between looks at the threads that read and write the tiers
+_NO_OUTPUTS: Outputs = HostRows([])
 
 
 class SlotLoop:
@@ -169,21 +170,16 @@ class SlotLoop:
         beside = self._can.asynchronous and not self._must_settle(flight)
         flight.prepare(self._ending, asynchronous=beside)
         self._drafter.study()
-        outputs: Outputs = HostRows([])
         if self._runs_unattended(flight):
-            sequel = None
-            seconds = self._clock.expect(flight, self._recent.slowdown)
-            self._recent = self._recent.after(flight.decision, seconds)
+            sequel, outputs = None, _NO_OUTPUTS
+            seconds, slowdown = self._clock.expect(flight, self._recent.slowdown), None
         else:
-            if sequel := self._sequel_of(flight):  # which takes all that is wanted of the outputs
-                self._engine.launch_behind(sequel.decision.plan, partial(flight.tokens_for, sequel))
-            else:
-                flight.take_outputs(outputs := self._engine.collect())
+            sequel, outputs = self._await(flight)
             ended = flight.landed if self._can.asynchronous else launched
             seconds, slowdown = self._clock.measure(flight, launched, ended)
-            self._recent = self._recent.after(flight.decision, seconds)
-            if slowdown is not None:
-                self._recent = self._recent._replace(slowdown=slowdown)
+        self._recent = self._recent.after(flight.decision, seconds)
+        if slowdown is not None:
+            self._recent = self._recent._replace(slowdown=slowdown)
         self._outbox.decoded(flight.decision.plan.n_tokens, seconds)
         self._advance(flight, outputs)
         if self._drafter.uses_device:
@@ -204,6 +200,34 @@ class SlotLoop:
         if not self._launches_ahead or self._drafter.uses_device or plan.media:
             return False
         return not (flight.decision.has_streams or any(chunk.n_outputs for chunk in plan.chunks))
+
+    def _await(self, flight: Flight) -> tuple[Flight | None, Outputs]:
+        """Wait for a step, and launch the next behind it if that is known already.
+
+        Returns that next step, or else the outputs.
+        """
+        if sequel := self._sequel_of(flight):
+            self._engine.launch_behind(sequel.decision.plan, partial(flight.tokens_for, sequel))
+        elif sequel := self._prompt_after(flight):
+            self._engine.launch_prompt_behind(sequel.decision.plan, partial(flight.pick, sequel))
+        else:
+            flight.take_outputs(outputs := self._engine.collect())
+            return None, outputs
+        return sequel, _NO_OUTPUTS
+
+    def _prompt_after(self, flight: Flight) -> Flight | None:
+        """Return a prompt's pass that follows the streams' step. Its masks take long to fill."""
+        if not (self._launches_ahead and self._engine.decodes_ahead and flight.needs_only_picks):
+            return None
+        if self._drafter.uses_device or self._must_settle(flight):
+            return None
+        running = self._roster.continuations.values()
+        recent = self._recent.after(flight.decision, self._recent.stream_seconds)
+        decision = prompt_pass([own.sequence for own in running], recent, self._costs, self._can)
+        if not (decision and self._kv.reserve(decision.plan.n_tokens)):
+            return None
+        [chunk] = decision.plan.chunks
+        return Flight(decision, [own for own in running if own.sequence.id == chunk.sequence])
 
     def _sequel_of(self, flight: Flight) -> Flight | None:
         """The next step, if the scheduler would agree. A stream that ends wastes a token."""
