@@ -45,18 +45,28 @@ class Kind(NamedTuple):
     peer_flags: tuple[str, ...]  # those that the search tries; its winner comes first
 
 
-_UNIFIED = ("-np 16 -kvu", "-np 16 -kvu -ub 2048", "-np 16 -kvu --no-cache-idle-slots")
+_KEEPING = "-np 16 -kvu --no-cache-idle-slots"
+_FLAGS = (
+    f"{_KEEPING} -b 8192",
+    _KEEPING,
+    "-np 16 -kvu",
+    "-np 16 -kvu -ub 2048",
+    "-np 16 -no-kvu",
+    "-np 16 -no-kvu -b 8192",
+)
 # Each of the peer's checkpoints takes RAM beside its --cache-ram: 320 MiB for the window model.
-_FEW_CHECKPOINTS = (
+_WINDOW_FLAGS = (
+    "-np 12 -kvu --no-cache-idle-slots -ctxcp 2 --cache-ram 0 -b 8192",
     "-np 8 -kvu -ctxcp 2",
     "-np 8 -no-kvu -ctxcp 2",
     "-np 12 -no-kvu -ctxcp 2 --cache-ram 0",
+    "-np 12 -no-kvu -ctxcp 2 --cache-ram 0 -b 8192",
     "-np 16 -no-kvu -ctxcp 0 --cache-ram 0",
 )
 KINDS = {
-    "dense": Kind("llama-8b", 8200, 128, 0, 2, 1.05, (*_UNIFIED, "-np 16 -no-kvu")),
-    "hybrid": Kind("qwen3.5-9b", 4900, 32, 51, 1.6, 1.15, (*_UNIFIED, "-np 16 -no-kvu")),
-    "window": Kind("gemma3-12b", 6400, 64, 480, 1.6, 1.15, _FEW_CHECKPOINTS),
+    "dense": Kind("llama-8b", 8200, 128, 0, 2, 1.05, _FLAGS),
+    "hybrid": Kind("qwen3.5-9b", 4900, 32, 51, 1.6, 1.15, _FLAGS),
+    "window": Kind("gemma3-12b", 6400, 64, 480, 1.6, 1.15, _WINDOW_FLAGS),
 }
 
 Script = Callable[[Random], list[TracedRequest]]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from scripts import native
 from scripts.gpu_check import bundle
+from scripts.gpu_check.symbols import check_symbols
 
 _SURVEYS = (
     "nvidia-smi --query-gpu=name,memory.total,compute_cap,driver_version --format=csv",
@@ -76,6 +77,7 @@ def compile_all(folder: Path, tree: Path) -> None:
     options = [*native.PEER_OPTIONS, *pruned, *native.cmake_flags()]
     _run("cmake", "-G", "Ninja", "-S", source, "-B", tree, *options)
     _run("cmake", "--build", tree, "--target", "llama-server", "-j", native.JOBS)
+    check_symbols(tree / "bin")
 
 
 def _run(*command: object) -> None:

@@ -5,6 +5,7 @@ import signal
 import sys
 import zipfile
 from dataclasses import replace
+from importlib.metadata import distribution
 
 import pytest
 
@@ -15,6 +16,7 @@ from scripts.gpu_check.plan import ROWS, plan
 from scripts.gpu_check.report import render
 from scripts.gpu_check.runner import UNFINISHED
 from scripts.gpu_check.stages import Journal, Stage, State
+from scripts.gpu_check.symbols import check_symbols
 from tests.server import PATIENCE, Command, eventually, is_running
 
 ATTEND = """
@@ -180,3 +182,10 @@ def test_the_pruned_source_keeps_what_is_compiled(folder):
     )
     assert all((tree / path).exists() for path in kept)
     assert not any((tree / path).exists() for path in (".git", "models", "ggml/src/ggml-sycl"))
+
+
+def test_the_installed_libraries_export_every_function_that_we_call(tmp_path, capsys):
+    check_symbols(distribution("llama-cpp-python").locate_file("llama_cpp/lib"))
+    assert "export all" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"lack .*ggml_top_k.*llama_decode.*mtmd_"):
+        check_symbols(tmp_path)
