@@ -31,7 +31,7 @@ IDLE = Metric("idle share", lower_is_better=True)
 
 _CLIENTS_A_CARD = 12
 _HOST_MIB = 8192  # of each side
-_SEARCH_REQUESTS = _CARD_REQUESTS = 40
+_SEARCH_REQUESTS, _CARD_REQUESTS = 40, 24
 _SPARE_MIB = 4000  # of a card, for the peer's buffers
 
 

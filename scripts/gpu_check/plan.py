@@ -6,7 +6,7 @@ from pathlib import Path
 from scripts import native
 from scripts.gpu_check.stages import Stage
 
-ROWS = ("gpu-64", "gpu-one", "gpu-replay", "gpu-q8", "gpu-uneven")
+_FIRST_ROWS = ("gpu-64", "gpu-one", "gpu-replay", "gpu-q8", "gpu-uneven")
 _FURTHER_MODELS = {"hybrid": "qwen3.5-9b", "experts": "qwen3-30b-a3b-quarter"}  # each has one row
 _LAST_ROWS = ("gpu-turnover", "gpu-penalty", "gpu-schema")
 _HOUR = 3600
@@ -47,7 +47,7 @@ def plan(folder: Path, shape: str, n_runs: int, simulated: bool) -> list[Stage]:
         job("steps", served, "steps", model),
         job("failover", served, "failover", model),
         job("tests", ("devices",), "tests"),
-        *map(bench, ROWS),
+        *map(bench, _FIRST_ROWS),
         *further,
         *map(bench, _LAST_ROWS),
     ]

@@ -12,7 +12,7 @@ import pytest
 from bench.rows import ROWS as BENCH_ROWS
 from scripts import native
 from scripts.gpu_check import bundle, prepare
-from scripts.gpu_check.plan import ROWS, plan
+from scripts.gpu_check.plan import plan
 from scripts.gpu_check.report import render
 from scripts.gpu_check.runner import UNFINISHED
 from scripts.gpu_check.stages import Journal, Stage, State
@@ -151,7 +151,8 @@ def test_no_figure_of_a_rehearsal_is_kept_for_a_real_check(folder):
     assert all(set(stage.needs) <= set(names[:at]) for at, stage in enumerate(real))
     alike = [a.name for a, b in zip(real, rehearsed, strict=True) if a.command == b.command]
     assert alike == ["fetch", "install", "compile"]
-    assert set(ROWS) == {name for name in BENCH_ROWS if name.startswith("gpu-")}
+    on_the_card = {name for name in BENCH_ROWS if name.startswith("gpu-")}
+    assert {name for name in names if name.startswith("gpu-")} == on_the_card
 
 
 def test_a_bundle_gives_back_its_wheels_and_names_the_python_that_it_lacks(folder, monkeypatch):

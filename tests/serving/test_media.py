@@ -228,7 +228,8 @@ def test_inputs_with_images_are_embedded(tmp_path):
         ]
         data = server.post("/v1/embeddings", input=inputs).ok["data"]
         cat, same, dog, text = (entry["embedding"] for entry in data)
-        assert cat == same and cat != dog and cat != text
+        near = pytest.approx(cat, abs=1e-4)  # the batch that an input lands in changes its rounding
+        assert same == near and dog != near and text != near
 
 
 def test_documents_with_images_are_ranked(tmp_path):

@@ -98,6 +98,7 @@ def capabilities_of(spec: Spec, weights: Weights, *, picks: bool, keeps: bool) -
         recurrent=weights.recurrent or apart,
         window=window,
         asynchronous=bool(placement.devices) and not on_cpu,
+        pipelined=len(placement.devices) > 1,
         uploads_weights=bool(placement.devices) and weights_on_cpu and settings.op_offload,
         tile=1 if placement.devices else _CPU_TILE,
         untiled=_CPU_UNTILED if reads_own_cells and not placement.devices else 1.0,

@@ -38,6 +38,7 @@ class Capabilities:
     recurrent: bool = False  # in some layers or all
     window: int = 0  # of its sliding-window layers
     asynchronous: bool = False  # whether the host is free while a step runs
+    pipelined: bool = False  # whether a launch may return while earlier ones run, on other GPUs
     uploads_weights: bool = False  # whether a pass of many tokens copies weights to the GPU
     tile: int = 1  # attention is quickest on a multiple of so many tokens
     untiled: float = 1.0  # and on fewer than one tile, takes so many times as long

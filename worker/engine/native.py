@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import llama_cpp
-from llama_cpp._ggml import libggml
 
 log = logging.getLogger("llama.cpp")
 
@@ -82,7 +81,11 @@ def explained(failure: str, errors: list[str]) -> EngineError:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    function = getattr(libggml, f"ggml_{name}")
+    """Return a function of the ggml that libllama uses.
+
+    The wheel has that library under several names. Another copy would have its own list of devices.
+    """
+    function = getattr(llama_cpp.llama_cpp._lib, f"ggml_{name}")
     function.restype, function.argtypes = result, arguments
     return function
 

@@ -133,6 +133,8 @@ class SlotLoop:
             return None
         if not self._can.asynchronous:
             self._outbox.send_before(decision.prefill_seconds or self._recent.stream_seconds)
+        if self._can.pipelined and decision.has_streams:
+            self._engine.cache.wait()  # or a prompt's last passes would count as their time
         by_id = {own.sequence.id: own for own in self._roster.continuations.values()}
         with self._turn():
             flight = Flight(decision, [by_id[chunk.sequence] for chunk in decision.plan.chunks])

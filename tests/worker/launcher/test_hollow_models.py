@@ -71,7 +71,8 @@ async def test_each_model_fits_each_set_of_cards_or_is_refused(files_of, name, c
 async def test_recurrent_states_are_counted(files_of):
     [layout] = await workers_of(files_of("qwen3.5-27b"), CARDS["24"], n_slots=16)
     states = layout.usage["CUDA0"].cache - 64 * 1024 * layout.sizes.n_ctx_total
-    assert (layout.offload.spills, round(states / 16 / MIB)) == (False, 150)
+    n_states = 16 + 1  # the scratch sequence has one too
+    assert (layout.offload.spills, round(states / n_states / MIB)) == (False, 150)
 
 
 async def test_unequal_layers_are_dealt_by_their_bytes(files_of):

@@ -40,8 +40,8 @@ KINDS = {  # architecture, context, cells, settings, capabilities
     "windowed, separate": ("gemma2", 256, None, {"unified": False}, {}),
 }
 MACHINES = [  # costs, and the bytes of the host tier
-    (GPU_COSTS, 0),
     (GPU_COSTS, 2**24),
+    (GPU_COSTS, 0),
     (CPU_COSTS, 200_000),
     (CPU_COSTS, 2**24),
     (replace(GPU_COSTS, copy_byte=2e-7), 2**24),
@@ -191,9 +191,18 @@ def test_every_reply_is_that_of_a_cold_run(tmp_path, kind, gpu):
                         alone.end,
                     )
 
-    run_state_machine_as_test(
-        Gateway, settings=settings(max_examples=6, stateful_step_count=14, phases=[Phase.generate])
-    )
+    # Hypothesis draws other examples whenever a constant in the source changes. This order stays,
+    # and reaches all that is counted below.
+    fixed = Gateway()
+    fixed.start()
+    for seed in range(0, 24, 4):
+        fixed.arrive(range(seed, seed + 4))
+        fixed.step(40)
+        fixed.repeat(seed)
+    fixed.teardown()
     assert seen["cached"] and seen["evicted"]
     assert bool(seen["accepted"] and seen["rejected"]) == (architecture != "mamba")
     assert bool(seen["preempted"]) == (N_SLOTS * n_ctx > 2 * (n_cells or N_SLOTS * n_ctx))
+    run_state_machine_as_test(
+        Gateway, settings=settings(max_examples=5, stateful_step_count=14, phases=[Phase.generate])
+    )

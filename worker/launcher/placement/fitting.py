@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from worker.launcher.placement import layers
-from worker.launcher.placement.layout import Demand, Group, Layout, Measure
+from worker.launcher.placement.layout import HOST, Demand, Group, Layout, Measure
 from worker.launcher.placement.search import largest
 from worker.launcher.placement.sizes import PAGE, Scheme, filling_schemes, plain_schemes
 from worker.settings.model import SplitMode
@@ -14,6 +14,7 @@ from worker.settings.values import AUTO
 _PACKING_TRIES = 4
 _LONG_PASSES = (16_384, 8192, 4096, 2048)  # tokens
 _UPLOAD_A_TOKEN = 3 * 2**20  # bytes whose upload takes about as long as computing a token
+_MAPPED_SHARE = 0.05
 _PASS_SHARE = 1 / 3  # of the first GPU, which a long pass's buffers may take
 
 
@@ -150,10 +151,17 @@ class Fitter:
         for n in (n for n in _LONG_PASSES if sizes.n_ubatch < n <= longest):
             wider = replace(sizes, n_ubatch=n, n_batch=max(n, sizes.n_batch))
             tried = self._measured(wider, layout.offload)
-            room = self.rooms.get(self.gpus[0].name, 0)
-            if self.fits(tried) and tried.measured[0].compute <= _PASS_SHARE * room:
+            if self._has_room_for_passes(tried):
                 return tried
         return layout
+
+    def _has_room_for_passes(self, layout: Layout) -> bool:
+        """On the host, a few pages of the mapped weights may give way to the pass's masks."""
+        rooms = dict(self.rooms)
+        if HOST in rooms:
+            rooms[HOST] += int(_MAPPED_SHARE * layout.usage[HOST].mapped)
+        is_modest = layout.measured[0].compute <= _PASS_SHARE * rooms[self.gpus[0].name]
+        return is_modest and replace(self, rooms=rooms).fits(layout)
 
     def _filled(self, base: Layout) -> Layout:
         """Gaps too small for an expert matrix are closed with layers, to open one that is not."""
