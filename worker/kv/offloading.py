@@ -56,7 +56,8 @@ class Offloader:
         self._publishing: deque[tuple[Future[None], Sequence]] = deque()
         self._for_any = _Allowance(_SHARE)
         self._for_wanted = _Allowance(_WANTED_SHARE, _SHORT_COPY)
-        self._saved = _SHORT_COPY
+        self._saved = _SHORT_COPY  # by caches in any tier
+        self._saved_by_tiers = _SHORT_COPY  # by those in the shared ones
         self._pause = longest_pause(costs.step(1))
         self._step_bytes = 0  # that have been written out since the last step
         if stored.tiers and stored.in_blocks:
@@ -95,8 +96,9 @@ class Offloader:
 
     def earn(self, seconds: float, tier: Tier | None) -> None:
         """A cache in this tier has saved so much computing."""
-        if tier is not Tier.DEVICE or self._tiers_are_large:
-            self._saved = min(self._saved + seconds, _MOST_SAVED)
+        self._saved = min(self._saved + seconds, _MOST_SAVED)
+        if tier is not Tier.DEVICE:
+            self._saved_by_tiers = min(self._saved_by_tiers + seconds, _MOST_SAVED)
 
     def write_behind(self, *, idle: bool) -> None:
         """Copy one entry beside running tasks, and otherwise as many as take a short time."""
@@ -134,8 +136,9 @@ class Offloader:
                 return False
             cost = self._write_next(sequence)
             self._step_bytes += cost.n_bytes
-            if not is_free and self._saved > 0:
+            if not is_free and self._has_savings:
                 self._saved -= cost.loop
+                self._saved_by_tiers = max(self._saved_by_tiers - cost.loop, 0.0)
             elif not is_free:
                 self._for_any.seconds -= cost.loop + cost.threads
         return True
@@ -173,6 +176,10 @@ class Offloader:
         return self._tiers.capacity >= (cells.capacity - cells.free) * self._costs.token_bytes
 
     @property
+    def _has_savings(self) -> bool:
+        return (self._saved if self._tiers_are_large else self._saved_by_tiers) > 0
+
+    @property
     def _has_streams(self) -> bool:
         return any(s.phase in (Phase.DECODE, Phase.SAMPLING) for s in self._device.running)
 
@@ -207,7 +214,7 @@ class Offloader:
         stalls = not self._in_blocks and self._has_streams and self._seconds(sequence) > self._pause
         if stalls and not (sequence.wanted or self.hurries):
             return False
-        return self._leaves_for_free(sequence) or self._saved > 0 or self._for_any.is_left()
+        return self._leaves_for_free(sequence) or self._has_savings or self._for_any.is_left()
 
     def _write_next(self, sequence: Sequence) -> WriteCost:
         entries = self._due[sequence]
