@@ -153,7 +153,7 @@ class DeviceTopK:
                     raise EngineError("llama.cpp moved a step's outputs before they were read")
                 self._wait_for(last, n_rows)
                 if picked := pick(self):
-                    tokens[:] = picked
+                    tokens[:] = [*picked]
                     _upload(self._built.tokens, tokens, 0, 4 * n_tokens)
                 outcome.append(None)
             except BaseException as error:  # it could not cross llama.cpp's frames
