@@ -62,6 +62,12 @@ def parse(arguments: Sequence[str]) -> Command:
     has_keys = configuration.keys or settings.api_keys or settings.file_keys
     if file and not (has_keys or tables_of(file, "models") or is_routers):
         raise file.error("it has no [[models]] table and no [[keys]] table")
+    if settings.wide_hosts and not (has_keys or settings.allows_unauthenticated):
+        raise SettingsError(
+            f"--host {settings.wide_hosts[0]} has no key, so anyone who reaches it could use the"
+            " server. Give --api-key (or LLAMA_API_KEY), or --allow-unauthenticated (or"
+            " SLOTPOOL_ALLOW_UNAUTHENTICATED=1) if that is meant"
+        )
     return command
 
 
@@ -81,9 +87,10 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
     # A worker of another host outlives this gateway, and must never see a task id twice.
     first_id = time.time_ns() // 1000 if settings.listen_workers else 1
     admission = Admission(settings.max_queue, settings.queue_timeout)
-    pool = Pool(first.offers, admission, settings.drain_timeout, first_id)
+    loads = first.loads()
+    pool = Pool(loads.names.values(), admission, settings.drain_timeout, first_id)
     pool.is_open &= not router
-    catalog = Catalog(pool, first.offers, first.fallback, on_demand=bool(router))
+    catalog = Catalog(pool, first.offers, first.fallback, loads.names, on_demand=bool(router))
     server = Server(service := Service(settings, pool, catalog))
     async with AsyncExitStack() as opened:
         too_deep = len(tempfile.gettempdir().encode()) > _SOCKET_FOLDER_BYTES
@@ -99,7 +106,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
                 )
             except ValueError as error:
                 raise StartError(f"--listen-workers {endpoint}: {error}") from None
-        launcher = Launcher(first.models, route, pool, first.logs.shows_everything, router)
+        launcher = Launcher(loads.models, route, pool, first.logs.shows_everything, router)
         control = Control(arguments, first, service, launcher)
         pool.on_change, service.router = launcher.wake, control if router else None
         opened.push_async_callback(launcher.stop)
@@ -107,6 +114,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         opened.push_async_callback(server.close)
         await server.open()
         command.log_ignored()
+        first.log_passed_over()
         gc.freeze()
         gc.set_threshold(20_000)  # each token leaves an object, and none of them is in a cycle
         sys.setswitchinterval(0.0005)  # for which a thread may keep the interpreter from the loop
@@ -118,7 +126,8 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
 
 async def _check(configuration: Configuration) -> None:
     if configuration.router:
-        await preview(configuration.models, configuration.router)
+        configuration.log_passed_over()
+        await preview(configuration.loads().models, configuration.router)
     else:
         print(await choose([model.settings for model in configuration.models]))
 

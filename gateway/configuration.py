@@ -1,6 +1,7 @@
 """All that the command line and its files say, read at the start and again at each reload."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway.chat.errors import ChatError
@@ -8,10 +9,12 @@ from gateway.chat.template import Template
 from gateway.generation.catalog import Offer
 from gateway.http.caller import Caller
 from gateway.http.keys import BadKey, read_keys
+from gateway.loads import Loads, separate_loads, shared_loads
 from gateway.settings import Presentation, ServerSettings
 from protocol.options import declared
 from protocol.params import Params
 from worker.launcher.listed import ListedModel
+from worker.launcher.placement.sizes import declared_context
 from worker.launcher.resources import disk_sizes
 from worker.models.modalities import declared_modalities
 from worker.settings.command import Command, read_command
@@ -20,7 +23,9 @@ from worker.settings.flags import Given, SettingsError, build, values_for
 from worker.settings.listing import is_router, listed_models
 from worker.settings.logs import LogSettings
 from worker.settings.model import ModelSettings
-from worker.settings.router import Provenance, Residency, RouterSettings
+from worker.settings.router import ListedBy, Provenance, Residency, RouterSettings
+
+log = logging.getLogger("slotpool")
 
 OWNERS = (ServerSettings, RouterSettings, Residency, Presentation, Params)
 _READ_ONCE = (
@@ -39,6 +44,7 @@ class Configuration:
     fallback: Offer  # for the models that other hosts bring
     keys: list[Caller]
     hub_token: str = field(repr=False)
+    passed_over: list[str] = field(compare=False)  # files and presets, each with its reason
 
     @classmethod
     def read(cls, arguments: Sequence[str]) -> "Configuration":
@@ -48,7 +54,7 @@ class Configuration:
     def of(cls, command: Command) -> "Configuration":
         """Raises SettingsError."""
         settings, router = build(ServerSettings, command.shared), router_of(command)
-        givens = listed_models(command) if router else command.models
+        givens, passed_over = listed_models(command) if router else (command.models, [])
         models = [ListedModel.of(given) for given in givens]
         if not router and any(model.residency.at_start is False for model in models):
             raise SettingsError("load-on-startup is false, and that needs models-max")
@@ -57,7 +63,18 @@ class Configuration:
         patterns = tuple(alias for alias in shared.aliases if "*" in alias and not models)
         fallback = replace(_offer(command.shared, None), aliases=patterns)
         logs, keys = build(LogSettings, command.shared), _named_keys(command, models)
-        return cls(settings, logs, router, models, offers, fallback, keys, shared.hf_token)
+        return cls(
+            settings, logs, router, models, offers, fallback, keys, shared.hf_token, passed_over
+        )
+
+    def loads(self, loaded: Collection[str] = ()) -> Loads:
+        """Return what the launcher is to load. `loaded` has the names that loads have so far."""
+        return shared_loads(self.models, loaded) if self.router else separate_loads(self.models)
+
+    def log_passed_over(self, earlier: Collection[str] = ()) -> None:
+        for line in self.passed_over:
+            if line not in earlier:
+                log.info("%s", line)
 
     def needing_restart(self, edited: "Configuration") -> list[str]:
         """The flags whose new values cannot apply to a running server."""
@@ -127,6 +144,8 @@ def _offer(given: Given, model: ListedModel | None) -> Offer:
         pinned=model.residency.pinned,
         source=found.source,
         hidden=found.hidden,
+        is_removable=found.is_removable and found.source is ListedBy.CACHE,
+        n_ctx=declared_context(model.settings),
         sidecars=found.sidecars,
         modalities=declared_modalities(model.settings),
     )

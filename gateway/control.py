@@ -28,6 +28,7 @@ class Control:
         self._first = self._now = self._seen = first  # `_seen` is as the files last were
         self._tasks: set[asyncio.Task[None]] = set()
         self._downloads = Downloads(service, self._list_downloads)
+        self._loads = first.loads()
         service.host = launcher
         self._present(first)
 
@@ -84,6 +85,7 @@ class Control:
     def _reload(self) -> bool:
         """Returns whether the keys changed. After a SettingsError, nothing has."""
         self._service.reloaded_at = time.time()
+        known = self._seen.passed_over
         try:
             edited = Configuration.read(self._arguments)
             self._now, self._seen = self._now.taking(edited), edited
@@ -91,6 +93,7 @@ class Control:
             self._service.reload_error = str(error)
             raise
         self._service.reload_error = ""
+        edited.log_passed_over(known)
         if flags := self._first.needing_restart(edited):
             log.warning("a change to %s needs a restart", ", ".join(flags))
         self._service.notify("*", "models_reload")
@@ -117,16 +120,18 @@ class Control:
         self._begin(self._launcher.roll(everything=False, quietly=True))
 
     def _apply(self, configuration: Configuration) -> bool:
+        self._loads = configuration.loads(set(self._loads.names.values()))
         new_keys = self._present(configuration)
-        self._launcher.apply(configuration.models, configuration.router)
+        self._launcher.apply(self._loads.models, configuration.router)
         return new_keys
 
     def _present(self, configuration: Configuration) -> bool:
         service, settings, router = self._service, configuration.settings, configuration.router
         service.settings, service.autoloads = settings, not router or router.autoload
         admission = Admission(settings.max_queue, settings.queue_timeout)
-        service.pool.configure(configuration.offers, admission, settings.drain_timeout)
-        service.catalog.present(configuration.offers, configuration.fallback)
+        service.body_memory.settings = settings
+        service.pool.configure(self._loads.names.values(), admission, settings.drain_timeout)
+        service.catalog.present(configuration.offers, configuration.fallback, self._loads.names)
         return service.set_keys(settings, configuration.keys)
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:

@@ -11,7 +11,7 @@ from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
 from worker.launcher.downloading import DownloadNews, DownloadOrder, download
 from worker.launcher.facts import LaunchError
-from worker.models import downloads
+from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
 from worker.settings.router import ListedBy
 
@@ -58,6 +58,8 @@ class Downloads:
         self._service.downloads.pop(name, None)
         try:
             await asyncio.to_thread(downloads.delete, name, sidecar)
+        except downloads.NotOurs as error:
+            raise ApiError(403, str(error), "model") from None
         except ModelError as error:
             raise ApiError(500, str(error)) from None
         self._on_change()
@@ -101,9 +103,8 @@ class Downloads:
     def _give_up(self, name: str, why: dict[str, Any]) -> None:
         del self._running[name]
         self._service.downloads[name], repo = "incomplete", name.partition(":")[0]
-        if not any(other.partition(":")[0] == repo for other in self._running):
-            with suppress(ModelError):  # the hub's client never resumes from them
-                downloads.delete_unfinished(repo)
+        with suppress(ModelError):
+            hub_cache.delete_abandoned(downloads.folder_of(repo))
         self._service.notify(name, "download_failed", why)
 
 

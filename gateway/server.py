@@ -62,7 +62,7 @@ class Server:
                     "it is already in use; choose another with --port" if in_use else error.strerror
                 )
                 raise StartError(f"cannot listen on {host} port {settings.port}: {why}") from None
-            if not (_is_local(host) or self._service.keyring.needs_key):
+            if host in settings.wide_hosts and not self._service.keyring.needs_key:
                 log.warning(
                     "listening on %s with no --api-key: anyone who reaches it can use it", host
                 )
@@ -197,10 +197,3 @@ def _is_any_ipv6(host: str) -> bool:
         return ipaddress.IPv6Address(host.strip("[]")).is_unspecified
     except ValueError:
         return False
-
-
-def _is_local(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".sock")

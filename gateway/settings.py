@@ -1,5 +1,6 @@
 """The gateway's own flags: those of the server, and those of how one model is presented."""
 
+import ipaddress
 import re
 import secrets
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from gateway.builtin_templates import LAYOUTS
 from protocol.options import Option, comma_list
 
 _FOR_EVER = 1e9  # seconds
+_KEY_COMMENT = re.compile(r"(^|\s)(#|(;|//)(\s|$)).*")
 _HTTP_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -36,13 +38,13 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _filed_keys(text: str) -> tuple[str, ...]:
-    """Separated by commas or lines."""
-    lines = [line for line in text.splitlines() if not line.strip().startswith("#")]
+    """Read a key file: keys between commas or line breaks, and comments."""
+    lines = [_KEY_COMMENT.sub("", line) for line in text.splitlines()]
     return comma_list(",".join(lines))
 
 
 def _keys(text: str) -> tuple[str, ...]:
-    """With none, the server would be open by mistake."""
+    """Read the keys of a flag. With none, the server would be open by mistake."""
     if not (keys := _filed_keys(text)):
         raise ValueError("it holds no key")
     return keys
@@ -76,6 +78,13 @@ def _marker(text: str) -> str:
     if not text:
         raise ValueError("it cannot be empty")
     return text
+
+
+def _is_local(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".sock")
 
 
 def _prefix(text: str) -> str:
@@ -148,6 +157,22 @@ class ServerSettings:
             repeats=True,
         ),
     ] = ()
+    allows_unauthenticated: Annotated[
+        bool,
+        Option(
+            "listen beyond loopback though there is no key",
+            "--allow-unauthenticated",
+            env="SLOTPOOL_ALLOW_UNAUTHENTICATED",
+        ),
+    ] = False
+    keys_share_cache: Annotated[
+        bool,
+        Option(
+            "let keys reuse, and so detect, each other's cached prompts",
+            "--keys-share-cache",
+            env="SLOTPOOL_KEYS_SHARE_CACHE",
+        ),
+    ] = False
     media_path: Annotated[
         str,
         Option("folder from which file:// URLs are read", "--media-path", is_path=True),
@@ -188,12 +213,13 @@ class ServerSettings:
     cors_origins: Annotated[
         tuple[str, ...],
         Option(
-            "origins of pages that may call, or localhost for no other page; default *",
+            "origins of pages that may call, * for all, or localhost for no other page; by default"
+            " all if a key is needed, and otherwise local pages and apps",
             "--cors-origins",
             env="LLAMA_ARG_CORS_ORIGINS",
             parse=comma_list,
         ),
-    ] = ("*",)
+    ] = ()
     cors_methods: Annotated[
         tuple[str, ...],
         Option(
@@ -228,6 +254,9 @@ class ServerSettings:
     queue_timeout: Annotated[
         float, Option("seconds that one may wait", "--queue-timeout", low=0)
     ] = 300.0
+    body_memory: Annotated[
+        int, Option("MiB that the bodies of all requests may take", "--body-memory", low=1)
+    ] = 256
     drain_timeout: Annotated[
         float, Option("seconds to finish requests after SIGTERM", "--drain-timeout", low=0)
     ] = 60.0
@@ -279,6 +308,11 @@ class ServerSettings:
     @property
     def unnamed_keys(self) -> tuple[str, ...]:
         return self.api_keys + self.file_keys + self.admin_keys
+
+    @property
+    def wide_hosts(self) -> list[str]:
+        """The addresses of --host that other machines may reach."""
+        return [host for host in self.hosts if not _is_local(host)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -377,6 +411,14 @@ class Presentation:
             parse=_json_object,
         ),
     ] = None
+    checks_schemas: Annotated[
+        bool,
+        Option(
+            "fail a reply that breaks a keyword of its schema which no grammar enforces",
+            "--schema-check",
+            "--no-schema-check",
+        ),
+    ] = True
     spm_infill: Annotated[bool, Option("put the suffix before the prefix", "--spm-infill")] = False
     embd_normalize: Annotated[
         int,

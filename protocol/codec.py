@@ -71,6 +71,8 @@ _FIRST_FIELDS: dict[type, int] = {
     tasks.Completion: 13,
     tasks.Embedding: 5,
     tasks.Rerank: 5,
+    tasks.SlotRestore: 3,
+    tasks.CheckGrammar: 3,
 }
 
 T = TypeVar("T")

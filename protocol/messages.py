@@ -28,6 +28,7 @@ class Feature(StrEnum):
     THOUGHTS = "thoughts"  # it takes a completion's `thought`
     CACHE_ERASE = "cache-erase"
     DRAFTS = "drafts"  # it takes `Learn`, `Forget`, and a completion's `owner` and `prediction`
+    TOKEN_RULES = "token-rules"  # it keeps to a completion's `rules`
 
 
 @dataclass(frozen=True, slots=True)

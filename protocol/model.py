@@ -74,7 +74,7 @@ class Adapter:
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     path: str
-    fingerprint: str  # of the weights, without adapters
+    fingerprint: str  # of the weights' header and of samples of them, without adapters
     purpose: Purpose
     pooling: Pooling
     n_slots: int
@@ -98,6 +98,7 @@ class ModelInfo:
     file_type: str = ""  # such as Q8_0
     projector: ProjectorInfo | None = None
     learns_replies: bool = False  # whether it drafts from those of earlier requests
+    digest: str = ""  # of every byte of its files, and of the flags that change its logits
 
     @property
     def modalities(self) -> tuple[str, ...]:

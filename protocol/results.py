@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from protocol.drafts import DraftCount
-from protocol.tasks import Scales
+from protocol.tasks import CachedConversation, Scales
 
 
 class StopType(StrEnum):
@@ -134,6 +134,7 @@ class SlotRestored:
 class SlotErased:
     id: int
     n_tokens: int
+    conversation: CachedConversation | None = None  # that the slot held
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,21 @@ class Thought:
     stops: tuple[str, ...] = ()  # those of the task that act even so
 
 
+@dataclass(frozen=True, slots=True)
+class TokenRules:
+    """What a completion may pick, and where it ends, beyond its `Params`."""
+
+    stop_tokens: bytes = b""  # they end it as the model's own end tokens do
+    allowed: bytes = b""  # if there are some, no other token is picked
+    banned_words: tuple[bytes, ...] = ()  # runs of tokens that the reply must not have
+    min_tokens: int = 0  # before which no token or string ends it
+    keeps_stop: bool = False  # whether the stop string or token stays in the text
+
+    @property
+    def bans(self) -> bool:
+        return bool(self.allowed or self.banned_words or self.min_tokens)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     """Continue a prompt. A chat or an infill is a completion by the time it is tokens."""
@@ -57,6 +72,7 @@ class Completion:
     media: tuple[Media, ...] = ()
     owner: str = ""  # the name of its key. This and the next need the feature for drafts.
     prediction: bytes = b""  # tokens that the reply is expected to be like
+    rules: TokenRules | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,6 +83,7 @@ class Embedding:
     tokens: bytes
     scales: Scales = ()
     media: tuple[Media, ...] = ()
+    salt: str = ""  # for its encoded media
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,6 +94,7 @@ class Rerank:
     tokens: bytes  # the query and one document, joined
     scales: Scales = ()
     media: tuple[Media, ...] = ()
+    salt: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,10 +109,21 @@ class SlotRestore:
     id: int = 0
     slot: int = 0
     filename: str
+    salt_prefix: str = ""  # for a file whose salt names no owner
+
+
+@dataclass(frozen=True, slots=True)
+class CachedConversation:
+    tokens: bytes
+    scales: Scales
+    salt: str
+    n_opening: int  # the tokens of its first prompt
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SlotErase:
+    """Empty a slot. Its result names the conversation, for a `CacheErase` on every worker."""
+
     id: int = 0
     slot: int = 0
 
@@ -105,6 +134,7 @@ class CacheErase:
 
     id: int = 0
     slot: int = 0
+    only: tuple[CachedConversation, ...] = ()  # if there are some, all others are kept
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,9 +190,13 @@ class Detokenize:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CheckGrammar:
+    """Check that a grammar or a guide compiles, or that a value matches a JSON schema."""
+
     id: int = 0
     grammar: str = ""
     guide: str = ""
+    schema: str = ""  # JSON text, as the next is
+    value: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -20,11 +20,12 @@ from worker.engine.capabilities import capabilities_of
 from worker.engine.engine import Engine
 from worker.kv.host import host_tier
 from worker.launcher.facts import ModelFiles
+from worker.models.digests import digests_of
 from worker.models.header import read_header
 from worker.models.held import fingerprint_of
 from worker.settings.model import CacheType, ModelSettings, Switch
 from worker.settings.spec import GatewayAddress, Placement, Sizes, Spec
-from worker.slots.assembly import slot_loop, with_adapter_fingerprints
+from worker.slots.assembly import identified, slot_loop
 
 EXACT = {
     "cache_type_k": CacheType.F32,
@@ -87,9 +88,12 @@ class Bench:
         if not spec.host_tier:
             weakref.finalize(self, (opened := ExitStack()).close)
             spec = replace(spec, host_tier=opened.enter_context(host_tier(spec.host_bytes)))
-        info = with_adapter_fingerprints(spec, engine.info(fingerprint_of(spec, spec.path)))
+        digests = digests_of(spec)
+        info = identified(engine.info(fingerprint_of(spec, spec.path)), spec, digests)
         info = replace(info, projector=projector and projector.info)
-        self.loop, self.kv = slot_loop(self, engine, info, spec, costs, projector)
+        self.loop, self.kv = slot_loop(
+            self, engine, info, spec, costs, digests, lambda: None, projector
+        )
 
     def send(self, frame):
         self.frames.append(frame)

@@ -4,12 +4,13 @@ Token ids 0 to 255 are the bytes, the merges follow, and the control tokens come
 token's logit is always 0, far below the best, so a greedy reply runs on until a limit stops it.
 """
 
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFReader, GGUFWriter, TokenType
 from gguf.vocab import bytes_to_unicode
 
 from worker.models.convert.weights import Floats
@@ -212,6 +213,16 @@ def tiny_lora(path: Path, *, seed: int) -> Path:
         "adapter.lora.alpha": float(LORA_RANK),
     }
     return _write(path, keys, tensors)
+
+
+def with_rows_swapped(path: Path, copy: Path, first: int, second: int) -> Path:
+    """Copy a model, with two tokens' embeddings swapped. Its header's fingerprint stays."""
+    shutil.copy(path, copy)
+    tensors = GGUFReader(copy, "r+").tensors
+    [rows] = [tensor.data for tensor in tensors if tensor.name == "token_embd.weight"]
+    rows[[first, second]] = rows[[second, first]]
+    rows.flush()
+    return copy
 
 
 def _matrix(rng: np.random.Generator, shape: tuple[int, int], gain: float) -> Floats:

@@ -37,9 +37,17 @@ class Refused(Exception):
 
 
 class GatewayLink:
-    def __init__(self, route: GatewayAddress, on_turn: Callable[[], None]) -> None:
-        """`on_turn` is called with each frame sent or looked for, which goes on when idle."""
-        self._route, self._on_turn = route, on_turn
+    def __init__(
+        self,
+        route: GatewayAddress,
+        on_turn: Callable[[], None],
+        before_send: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_turn` is called with each frame sent or looked for, which goes on when idle.
+
+        `before_send` raises if the frame must not leave.
+        """
+        self._route, self._on_turn, self._before_send = route, on_turn, before_send
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         set_options(self._socket, route)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
@@ -58,6 +66,7 @@ class GatewayLink:
         self.send(self._hello)
 
     def send(self, message: ToGateway) -> None:
+        self._before_send()
         try:  # noqa: SIM105 (this runs every step)
             self._socket.send(encode(message), _AT_ONCE)
         except zmq.Again:  # ZeroMQ has given the connection up; the next pulse dials again

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol
 
@@ -22,12 +23,14 @@ from worker.engine.weights import Weights
 from worker.kv.encodings import RecentEncodings
 from worker.kv.manager import KvManager
 from worker.link import GatewayLink, Refused
+from worker.models.digests import digests_of
 from worker.models.errors import ModelError
 from worker.models.held import check_unchanged, fingerprint_of
+from worker.models.overwriting import FileWatch
 from worker.parent import HURRY, LEAVE, Parent, Signal
 from worker.settings.model import Numa
 from worker.settings.spec import Spec
-from worker.slots.assembly import slot_loop, with_adapter_fingerprints
+from worker.slots.assembly import identified, slot_loop
 from worker.slots.encoder import EncoderLoop
 from worker.slots.loop import SlotLoop
 from worker.slots.media import MediaEncoder
@@ -45,7 +48,9 @@ class Loop(Protocol):
     def step(self) -> None: ...
 
 
-def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None, Projector | None]:
+def _load(
+    spec: Spec, link: GatewayLink, check_weights: Callable[[], None]
+) -> tuple[Loop, Hello, KvManager | None, Projector | None]:
     status = replace(spec.status, state=State.READY, pid=os.getpid())
     check_unchanged(spec)
     fingerprint = fingerprint_of(spec, spec.path)
@@ -54,10 +59,13 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None,
         projector = _projector(spec, weights, encodes=False)
         tokenizer = TokenizerLoop(link, Vocabulary(weights), projector)
         return tokenizer, Hello(status, fingerprint, None), None, None
-    engine = Engine(spec, spec.path)
+    with ThreadPoolExecutor(1) as beside:
+        hashing = beside.submit(digests_of, spec)
+        engine = Engine(spec, spec.path)
+    digests = hashing.result()  # before anything is timed
     engine.warm_up()
     projector = _projector(spec, engine.weights, encodes=True)
-    info = with_adapter_fingerprints(spec, engine.info(fingerprint))
+    info = identified(engine.info(fingerprint), spec, digests)
     info = replace(info, projector=projector.info if projector else None)
     if not spec.settings.generates:
         whole = spec.placement.devices or spec.settings.n_ubatch
@@ -72,7 +80,7 @@ def _load(spec: Spec, link: GatewayLink) -> tuple[Loop, Hello, KvManager | None,
         )
     costs = spec.costs or engine.calibrate()
     log.debug("measured %s", costs)
-    loop, kv = slot_loop(link, engine, info, spec, costs, projector)
+    loop, kv = slot_loop(link, engine, info, spec, costs, digests, check_weights, projector)
     return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv, projector
 
 
@@ -133,11 +141,15 @@ def main() -> None:
     if spec.verbose:
         logging.getLogger().setLevel(logging.DEBUG)
     try:
-        if spec.status.worker != TOKENIZER:
+        is_tokenizer = spec.status.worker == TOKENIZER
+        if not is_tokenizer:
             _take_cores(spec)
-        link = GatewayLink(spec.route, parent.beat)
+        all_files = FileWatch(spec.held)
+        mapped = FileWatch([] if is_tokenizer else spec.mapped_files)
+        link = GatewayLink(spec.route, parent.beat, mapped.check)
         with parent.beating():
-            loop, hello, kv, projector = _load(spec, link)
+            loop, hello, kv, projector = _load(spec, link, mapped.check)
+            all_files.check()
             leaving: list[bool] = []
             signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)
             signal.signal(LEAVE, lambda *_: leaving.append(True))

@@ -55,6 +55,12 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
     ranks = header.pooling == Pooling.RANK
     if settings.purpose is Purpose.RERANK and not header.classifies:
         raise ModelError(f"{path} has no head that gives a score, so it cannot rerank")
+    if settings.purpose is Purpose.RERANK and header.lacks_pooler:
+        raise ModelError(
+            f"{path} lacks the tensor cls.weight, which llama.cpp's converter drops, so its scores"
+            " would be noise. Serve the original checkpoint, which slotpool converts whole, as in:"
+            " slotpool -hf cross-encoder/ms-marco-MiniLM-L6-v2 --reranking"
+        )
     if settings.purpose is Purpose.EMBEDDING and ranks and not settings.pooling:
         raise ModelError(f"{path} is a reranker: use --reranking")
     if settings.generates and not header.causal:
@@ -71,7 +77,7 @@ def _download(order: DownloadOrder, parent: Parent) -> None:
     def report(file: str = "", done: int = 0, total: int = 0) -> None:
         parent.tell(Signal.PROGRESS, encode(DownloadNews(name, file, done, total)).hex())
 
-    repository = open_repository(spec := parse_spec(order.repo), order.token)
+    repository = open_repository(spec := parse_spec(order.repo), order.token, retries=True)
     parts, sidecars = files_to_fetch(spec, repository.files, order.sidecars)
     name = name_of(spec.repo, parts[0])
     report()
@@ -79,6 +85,7 @@ def _download(order: DownloadOrder, parent: Parent) -> None:
     for file in (*sidecars, *parts):  # it is listed once the last is there
         size = repository.fetch(file, reporting_bar(partial(report, file))).stat().st_size
         report(file, size, size)
+    repository.write_ref()
 
 
 def _devices() -> Sighting:

@@ -23,6 +23,7 @@ from worker.engine.engine import Engine
 from worker.engine.interface import Outputs
 from worker.engine.plan import Plan
 from worker.link import GatewayLink
+from worker.models.digests import digests_of
 from worker.models.header import read_header
 from worker.settings.spec import GatewayAddress, Spec
 from worker.slots.assembly import slot_loop
@@ -83,7 +84,8 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
         link = GatewayLink(route, lambda: None)
         link.introduce(Hello(spec.status, "", info))
         identity, _ = gateway.recv_multipart()
-        loop, _ = slot_loop(link, engine, info, spec, engine.calibrate())
+        costs = engine.calibrate()
+        loop, _ = slot_loop(link, engine, info, spec, costs, digests_of(spec), lambda: None)
         gc.freeze()
         tasks = tuple(
             Completion(

@@ -1,5 +1,6 @@
 """What the text of an answer is held to: a JSON schema, or an expression of another kind."""
 
+import json
 from collections.abc import Collection
 from typing import Protocol
 
@@ -19,6 +20,21 @@ def constraint_of(conversation: Conversation) -> Constraint | None:
     if asked is None or isinstance(asked, Expression):
         return asked
     return enforced(asked, conversation.schema_field, conversation.strict, conversation.skipped)
+
+
+def instruction_for(conversation: Conversation) -> str:
+    """Tell a model that has tools what its answer must be.
+
+    Untold, it wants to begin with words, may not, and so calls a tool again and again.
+    """
+    asked = conversation.schema
+    if asked is None:
+        return ""
+    if isinstance(asked, Expression):
+        form = asked.description
+    else:
+        form = f"JSON that matches this schema:\n{json.dumps(asked, ensure_ascii=False)}"
+    return form and f"When you need no further tool, write your final answer only as {form}"
 
 
 def enforced(

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from gateway.chat import pattern, reshape, variables
-from gateway.chat.answer import constraint_of
+from gateway.chat.answer import constraint_of, instruction_for
 from gateway.chat.bound import BoundTemplate
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
@@ -22,6 +22,7 @@ from gateway.chat.prompt import PromptWriter
 from gateway.chat.reasoning import ThoughtState
 from gateway.chat.reply import Reply
 from gateway.chat.samples import USER, Samples
+from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.chat.template import Template
 from gateway.chat.tools import callable_tools
 from gateway.chat.traits import find_traits
@@ -41,6 +42,7 @@ class Turn:
     parser: Callable[[], Parser]
     begun: str  # the answer's text that the prompt ends with; the grammar covers it too
     thought: Thought | None
+    schemas: ReplySchemas | None
 
 
 class Chat:
@@ -109,6 +111,11 @@ class _Prompter:
         )
         markers = format.markers_in(reply)
         parser = partial(FormatParser, format, reply, conversation.reasoning_format)
+        answer = self._escaper.restore(begun_answer(begun, format.tags))
+        schemas = None
+        if reply.tools or reply.schema:
+            apart = partial(FormatParser, format, reply, "deepseek")
+            schemas = ReplySchemas(conversation, apart, answer)
         return Turn(
             text=self._escaper.restore(prompt),
             pieces=tuple(p if isinstance(p, str) else p.id for p in self._escaper.split(prompt)),
@@ -116,8 +123,9 @@ class _Prompter:
             keep_tokens=self._control_tokens(markers),
             stops=() if reply.schema or reply.must_call else self._stops,
             parser=parser if markers.strip() else Parser,
-            begun=self._escaper.restore(begun_answer(begun, format.tags)),
+            begun=answer,
             thought=_thought(format, reply, prompt),
+            schemas=schemas,
         )
 
     def _prompt(
@@ -131,6 +139,8 @@ class _Prompter:
         cue = {"add_generation_prompt": conversation.add_generation_prompt or begun is not None}
         escaped = {name: self._escaper.data(value) for name, value in settings.items()}
         offered = () if conversation.tool_choice == "none" else conversation.tools
+        if offered and (instruction := instruction_for(conversation)):
+            messages = tuple(reshape.with_system_text(messages, instruction))
         prompt = PromptWriter(self.render, history, escaped | cue).write(messages, offered)
         if cue["add_generation_prompt"] and self._ending and prompt.rstrip().endswith(self._ending):
             prompt += self._cue(escaped)

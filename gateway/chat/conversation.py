@@ -15,6 +15,8 @@ class Tool:
     parameters: dict[str, Any] | None = None
     strict: bool = False  # a keyword that cannot be enforced is refused, and not relaxed
     skipped: tuple[str, ...] = ()  # places in `parameters` that the grammar leaves out
+    has_namesake: bool = False  # another tool of its name has other parameters
+    grammar: str = ""  # Lark, which a custom tool's one string must match
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Expression:
     """A constraint on the answer that is no JSON schema, in llguidance's Lark syntax."""
 
     text: str
+    description: str = field(default="", compare=False)  # for the model; it follows "only as"
 
     def answer(self) -> str:
         return self.text

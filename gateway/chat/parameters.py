@@ -8,6 +8,7 @@ from typing import Any
 
 from gateway.chat.conversation import Tool
 from gateway.chat.errors import ChatError
+from gateway.chat.inputs.grammar import InputGrammar
 from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
 from gateway.chat.relaxing.spellings import type_names, type_of
 from gateway.chat.schema import Node, close
@@ -53,6 +54,7 @@ class Parameters:
         if tool.strict and relaxed.omissions:
             self.relax(str(relaxed.omissions[0]))
         self.schema = close(relaxed.root)
+        self.grammar = InputGrammar(tool.name, tool.grammar) if tool.grammar else None
         self._kinds: dict[int, tuple[Node, Kind]] = {}
 
     def relax(self, what: str) -> None:
@@ -134,6 +136,8 @@ def relaxed_parameters(tool: Tool) -> Relaxed:
     relaxed = Relaxed(declared, tool.skipped, of_tool=True)
     root = relaxed.root
     if not isinstance(root, dict) or "object" not in (type_names(root) or ["object"]):
-        relaxed.omissions.append(Omission(f"{WHOLE}/type", "arguments are always an object"))
+        relaxed.omissions.append(
+            Omission(f"{WHOLE}/type", "arguments are always an object", contradicts=True)
+        )
     relaxed.root = (root if isinstance(root, dict) else {}) | {"type": "object"}
     return relaxed

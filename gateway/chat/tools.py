@@ -23,11 +23,11 @@ def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     by_name: dict[str, Tool] = {}
     for tool in tools:
         first = by_name.setdefault(tool.name, tool)
-        if tool.parameters != first.parameters:
+        if (tool.parameters, tool.grammar) != (first.parameters, first.grammar):
             if tool.strict or first.strict:
                 problem = f"tools has two different tools named {shown(tool.name)}"
                 raise ChatError(f"{problem}, and one is strict; each needs its own name", "tools")
-            by_name[tool.name] = replace(first, skipped=(WHOLE,))
+            by_name[tool.name] = replace(first, skipped=(WHOLE,), has_namesake=True, grammar="")
         elif tool.strict:
             by_name[tool.name] = replace(first, strict=True)
     return tuple(by_name.values())

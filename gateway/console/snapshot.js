@@ -44,7 +44,7 @@ function model(entry, workers, metrics) {
     purpose: entry.purpose,
     meta: entry.meta,
     // What a model reads is known only once it has been loaded.
-    readsImages: !entry.meta || entry.architecture.input_modalities.includes("image"),
+    readsImages: !entry.meta?.n_vocab || entry.architecture.input_modalities.includes("image"),
     workers,
     slots: workers.flatMap((worker) => worker.slots),
     figures: {

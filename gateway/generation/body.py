@@ -7,11 +7,11 @@ from pydantic import AliasChoices, Field, field_validator
 from gateway.generation.adapters import AdapterScale
 from gateway.generation.catalog import Served
 from gateway.generation.prediction import Prediction
-from gateway.generation.truncation import TruncatedBody
+from gateway.generation.vllm_fields import VllmFields
 from gateway.http import limits
 
 
-class GenerationBody(TruncatedBody):
+class GenerationBody(VllmFields):
     stream: bool = False
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     grammar: str = ""
@@ -26,6 +26,10 @@ class GenerationBody(TruncatedBody):
     grammar_lazy: bool = False
     image_data: list[Any] = Field(default_factory=list)
     multimodal_data: list[Any] | None = None
+
+    @property
+    def salt(self) -> str:
+        return f"{self.cache_salt}\1{self.extra_key}" if self.extra_key else self.cache_salt
 
     def default_schema(self, served: Served) -> dict[str, Any] | None:
         """That of --json-schema, unless the request has a grammar of its own."""

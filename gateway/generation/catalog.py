@@ -49,11 +49,15 @@ class Offer:
     hidden: bool = False  # from the list, though it answers
     sidecars: tuple[str, ...] | None = None  # of a download
     modalities: tuple[str, ...] = ()  # beside text, until it has been loaded and tells them itself
+    n_ctx: int | None = None  # of a slot, if the flags set it
+    is_removable: bool = False
 
 
 class Served:
-    def __init__(self, pool: ModelPool, offer: Offer) -> None:
-        self.pool, self.offer, self.name = pool, offer, pool.name
+    """A model as clients name it. Several may share one pool, each with defaults of its own."""
+
+    def __init__(self, name: str, pool: ModelPool, offer: Offer) -> None:
+        self.name, self.pool, self.offer = name, pool, offer
         self.chosen_scales: Scales | None = None  # through /lora-adapters
         self.inspections: dict[tuple[str, bytes], Inspected] = {}  # by salt and file, oldest first
         self._derived_from: ModelInfo | None = None
@@ -129,22 +133,34 @@ class Served:
 
 class Catalog:
     def __init__(
-        self, pool: Pool, offers: Mapping[str, Offer], fallback: Offer, *, on_demand: bool = False
+        self,
+        pool: Pool,
+        offers: Mapping[str, Offer],
+        fallback: Offer,
+        pool_names: Mapping[str, str],
+        *,
+        on_demand: bool = False,
     ) -> None:
         self._pool, self._on_demand = pool, on_demand
         self._served: dict[str, Served] = {}
         self._has_one = not on_demand and len(offers) == 1  # and has never had another
         self._offers = offers
-        self.present(offers, fallback)
+        self.present(offers, fallback, pool_names)
 
-    def present(self, offers: Mapping[str, Offer], fallback: Offer) -> None:
+    def present(
+        self, offers: Mapping[str, Offer], fallback: Offer, pool_names: Mapping[str, str]
+    ) -> None:
+        """`pool_names` says which pool serves each of the offers."""
         self._has_one &= offers.keys() == self._offers.keys()
         self._offers, self._fallback, before = offers, fallback, self._served
         self._served = before if self._pool.is_open else {}
         for served in self._served.values():
             served.present(fallback)
         for name, offer in offers.items():
-            self._served[name] = before.get(name) or Served(self._pool.models[name], offer)
+            pool, known = self._pool.models[pool_names[name]], before.get(name)
+            self._served[name] = (
+                known if known and known.pool is pool else Served(name, pool, offer)
+            )
             self._served[name].present(offer)
 
     @property
@@ -152,11 +168,14 @@ class Catalog:
         pools = self._pool.models
         if len(self._served) < len(pools) and self._pool.is_open:
             for name, pool in pools.items():
-                self._served.setdefault(name, Served(pool, self._fallback))
+                self._served.setdefault(name, Served(name, pool, self._fallback))
         return self._served.values()
 
     def allowed(self, caller: Caller) -> list[Served]:
         return [model for model in self.models if caller.may_use(model.name, *model.offer.aliases)]
+
+    def pools_of(self, models: Iterable[Served]) -> list[ModelPool]:
+        return list(dict.fromkeys(model.pool for model in models))
 
     def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> Served:
         """A command that names one model serves any name. With none, the first that fits."""

@@ -115,6 +115,7 @@ async def chat_generation(conversation: Conversation, params: Params, use: Model
         keep_tokens=turn.keep_tokens,
         thought=turn.thought and replace(turn.thought, stops=turn.stops),
         parser=turn.parser,
+        schemas=turn.schemas,
     )
 
 

@@ -20,9 +20,10 @@ _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 def of_regex(pattern: str) -> Expression:
     _check_length(pattern)
     try:
-        return Expression(f"/{regex_to_lark(translated(pattern), 'dw')}/")
+        regex = regex_to_lark(translated(pattern), "dw")
     except NotRegular as error:
         raise ValueError(f"{error}, which no grammar can check") from None
+    return Expression(f"/{regex}/", f"text that matches this regular expression:\n{pattern}")
 
 
 def of_choices(choices: Sequence[str]) -> Expression:
@@ -32,13 +33,14 @@ def of_choices(choices: Sequence[str]) -> Expression:
     if sum(map(len, choices)) > limits.GRAMMAR_BYTES:
         raise ValueError(f"the limit is {limits.GRAMMAR_BYTES} characters")
     escaped = (re.sub(r"\W", lambda c: f"\\x{{{ord(c[0]):x}}}", choice) for choice in choices)
-    return Expression(f"/{'|'.join(escaped)}/")
+    return Expression(f"/{'|'.join(escaped)}/", "\n".join(["one of these:", *choices]))
 
 
 def of_grammar(text: str) -> Expression:
     """GBNF or Lark, as vLLM takes either."""
     _check_length(text)
-    return _nested(_from_gbnf(text) if _GBNF_RULE.search(text) else text)
+    lark = _from_gbnf(text) if _GBNF_RULE.search(text) else text
+    return _nested(lark, f"text that follows this grammar:\n{text}")
 
 
 def of_structural_tag(tag: dict[str, Any], field: str) -> Expression:
@@ -76,8 +78,8 @@ def _from_gbnf(text: str) -> str:
     return "\n".join([f"start: {start.name}", *map(str, rules.values())])
 
 
-def _nested(lark: str) -> Expression:
-    return Expression(f"%lark {{\n{lark}\n}}")
+def _nested(lark: str, description: str = "") -> Expression:
+    return Expression(f"%lark {{\n{lark}\n}}", description)
 
 
 def _check_length(text: str) -> None:

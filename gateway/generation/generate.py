@@ -6,20 +6,24 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from gateway.chat.parser import Parser
+from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.generation.adapters import scales_for
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Served
+from gateway.generation.checking import CheckedRequest
 from gateway.generation.choices import Choice
 from gateway.generation.coverage import Coverage
 from gateway.generation.prediction import predicted_tokens
 from gateway.generation.prompts import check_lengths
 from gateway.generation.use import ModelUse
+from gateway.generation.vllm_fields import token_rules
 from gateway.http import limits
 from gateway.http.errors import invalid
+from gateway.http.sse import Mailbox
 from gateway.pool.errors import BadTask
-from gateway.pool.request import Request
+from gateway.pool.request import News
 from protocol.params import RANDOM_SEED, Params
-from protocol.tasks import Completion, Thought
+from protocol.tasks import Completion, Thought, TokenRules
 from protocol.tokens import pack
 
 
@@ -36,6 +40,7 @@ class Generation:
     keep_tokens: tuple[int, ...] = ()
     thought: Thought | None = None
     parser: Callable[[], Parser] = Parser
+    schemas: ReplySchemas | None = None  # to check a finished reply against
     score_output: bool = False
     score_prompt: bool = False
     slot_is_hint: bool = False
@@ -52,7 +57,7 @@ def fitted(generation: Generation, body: GenerationBody, served: Served) -> Gene
 @asynccontextmanager
 async def generating(
     use: ModelUse, body: GenerationBody, generation: Generation
-) -> AsyncIterator[tuple[Request, list[Choice]]]:
+) -> AsyncIterator[tuple[Mailbox[News], list[Choice]]]:
     """Leaving the block cancels what has not ended."""
     served = use.served
     generation = fitted(generation, body, served)
@@ -60,10 +65,16 @@ async def generating(
         generation = replace(generation, params=replace(generation.params, grammar=""))
     await _check_grammar(generation, use)
     prediction = await predicted_tokens(body.prediction, generation.params.n_predict, use)
-    tasks, pin = _tasks(body, generation, use, prediction), _pin(body.id_slot, generation, served)
+    rules = await token_rules(body, generation.params.n_predict, use)
+    tasks = _tasks(body, generation, use, prediction, rules)
+    pin = _pin(body.id_slot, generation, served)
     with use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
         coverages = _coverages(tasks, generation, served)
-        yield request, [Choice(j, generation.parser(), coverages[j.index]) for j in request.jobs]
+        choices = [Choice(j, generation.parser(), coverages[j.index]) for j in request.jobs]
+        if generation.schemas and served.offer.presentation.checks_schemas:
+            yield CheckedRequest(request, generation.schemas, use), choices
+        else:
+            yield request, choices
 
 
 def _coverages(
@@ -91,7 +102,11 @@ async def _check_grammar(generation: Generation, use: ModelUse) -> None:
 
 
 def _tasks(
-    body: GenerationBody, generation: Generation, use: ModelUse, prediction: bytes
+    body: GenerationBody,
+    generation: Generation,
+    use: ModelUse,
+    prediction: bytes,
+    rules: TokenRules | None,
 ) -> list[Completion]:
     served = use.served
     if len(generation.prompts) * body.n > limits.TASKS:
@@ -99,6 +114,8 @@ def _tasks(
     keep = list(generation.keep_tokens)
     if spellings := set(body.preserved_tokens):
         keep += [token.id for token in served.info.vocabulary.special if token.text in spellings]
+    if not body.skip_special_tokens:
+        keep += [token.id for token in served.info.vocabulary.special if not token.ends_generation]
     scales, tasks = scales_for(body.lora, served), list[Completion]()
     for tokens in generation.prompts:
         params = generation.params
@@ -113,12 +130,13 @@ def _tasks(
                 guide=generation.guide,
                 keep_tokens=pack(keep),
                 scales=scales,
-                salt=use.caller.salt(body.cache_salt),
+                salt=use.caller.salt(body.salt),
                 score_output=generation.score_output or params.n_probs > 0,
                 score_prompt=generation.score_prompt,
                 thought=generation.thought if params.stop else None,
                 owner=use.caller.name,
                 prediction=prediction,
+                rules=rules,
             )
             tasks.append(task)
     return tasks

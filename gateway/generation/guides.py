@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from operator import itemgetter
 from typing import TypeVar
 
 import orjson
@@ -9,6 +10,7 @@ import orjson
 from gateway.chat.answer import constraint_of, grammar_of
 from gateway.chat.conversation import Conversation
 from gateway.chat.errors import ChatError
+from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.generation.formats import Wanted
 from gateway.generation.generate import Generation
 from gateway.generation.trials import Trials
@@ -29,9 +31,12 @@ async def guided(generation: Generation, wanted: Wanted, use: ModelUse) -> Gener
     async def write(conversation: Conversation) -> str:
         return await _beside(use, _COSTLY, lambda: _grammar(conversation))
 
+    async def make(conversation: Conversation) -> tuple[str, ReplySchemas]:
+        return await write(conversation), ReplySchemas(conversation)
+
     conversation = Conversation((), **wanted._asdict())
-    guide = await compilable(conversation, use, write, write, lambda guide: guide)
-    return replace(generation, guide=guide, guide_field=wanted.schema_field)
+    guide, schemas = await compilable(conversation, use, make, write, itemgetter(0))
+    return replace(generation, guide=guide, guide_field=wanted.schema_field, schemas=schemas)
 
 
 async def compilable(

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gateway.generation.catalog import Served
 from gateway.http import limits
 from gateway.http.body import json_work
+from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError, invalid
 from gateway.media.sources import read_source
@@ -31,6 +32,7 @@ ANY_MEDIA = "media"  # the kind of a file that is told only by its bytes
 # On these words, Claude Code takes the attachment out of its history.
 HEALING = {"image": ". Could not process image", "file": ". Could not process PDF"}
 _USUAL_MARKER = "<__media__>"  # for clients that do not ask /props
+_URL = re.compile(r"\s*(https?|file)://", re.IGNORECASE)
 _AT_ONCE = 4  # files of one request
 _REMEMBERED = 1024  # inspections, for a history that comes again with every turn
 
@@ -42,7 +44,10 @@ class _Marked(NamedTuple):
 
 
 class RequestMedia:
-    def __init__(self, served: Served, caller: Caller, settings: ServerSettings) -> None:
+    def __init__(
+        self, served: Served, caller: Caller, settings: ServerSettings, claim: Claim
+    ) -> None:
+        self._claim = claim
         self._served, self._caller, self._settings = served, caller, settings
         self._marked: list[_Marked] = []
         self._tokens: dict[int, bytes] = {}  # of those that are read
@@ -135,11 +140,7 @@ class RequestMedia:
         stats = self._served.pool.stats
         try:
             async with turns:
-                data = (
-                    source
-                    if isinstance(source, bytes)
-                    else await read_source(source, self._settings, self._caller.name)
-                )
+                data = source if isinstance(source, bytes) else await self._fetched(source)
                 self._n_bytes += len(data)
                 if self._n_bytes > limits.MEDIA_BYTES:
                     raise ValueError(f"a request's files may hold {limits.MEDIA_BYTES >> 20} MiB")
@@ -159,6 +160,14 @@ class RequestMedia:
                 self._spans[piece], n_parts = (file, n_parts), n_parts + 1
             pieces.append(piece)
         self._tokens[index] = b"".join(pieces)
+
+    async def _fetched(self, source: str) -> bytes:
+        """Read a file. One that the body only names takes memory that the body has not claimed."""
+        n_claimed = limits.URL_BYTES if _URL.match(source) else 0
+        await self._claim.grow(n_claimed)
+        data = await read_source(source, self._settings, self._caller.name)
+        self._claim.shrink(max(n_claimed - len(data), 0))
+        return data
 
     async def _inspected(self, file: Media) -> Inspected:
         """Callers that share no caches do not share this one either."""

@@ -9,6 +9,7 @@ import orjson
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, create_model
 
 from gateway.generation.use import ModelUse
+from gateway.generation.vllm_fields import refuse_unsupported
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.census import check_json
@@ -21,7 +22,10 @@ from protocol.stages import stages_in, stages_named
 from protocol.tasks import Spelling
 from protocol.tokens import count, unpack
 
-_ALIASES = {"n_predict": ("max_completion_tokens", "max_tokens")}
+_ALIASES = {
+    "n_predict": ("max_completion_tokens", "max_tokens"),
+    "repeat_penalty": ("repetition_penalty",),
+}
 _STRONGEST_BIAS = 1e6
 
 
@@ -112,12 +116,15 @@ async def read_params(data: dict[str, Any], use: ModelUse) -> Params:
     """The model's defaults, with what the request sets."""
     if isinstance(nested := data.get("speculative"), dict):
         data = {f"speculative.{name}": value for name, value in nested.items()} | data
+    refuse_unsupported(data)
     parsed = validate(ParamFields, data)
     given = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if given.get("n_predict", 0) < 0:
         del given["n_predict"]  # as in llama-server, -1 asks for the server's own limit
     if given.get("dry_base", 1) < 1:  # it would turn DRY off; llama-server takes its default too
         del given["dry_base"]
+    if given.get("repeat_penalty", 1) != 1 and data.get("repeat_penalty") is None:
+        given.setdefault("repeat_last_n", -1)  # repetition_penalty looks back on all tokens
     for name in ("stop", "logit_bias", "grammar"):
         if not given.get(name, True):
             del given[name]

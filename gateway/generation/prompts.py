@@ -151,6 +151,8 @@ def check_lengths(prompts: Sequence[bytes], field: str, served: Served, *, room_
             error = too_long(name, count(tokens), n_ctx)
             if not room_after:  # llama-server's words for an input to embed or rank
                 error.message += ", so it is too large to process"
+                if n_ctx < served.info.n_ctx_train:
+                    error.message += "; raise the physical batch size (-ub) and the context (-c)"
             raise error
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from gateway.generation.catalog import Served
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
+from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.pool.errors import BadTask
 from gateway.pool.gate import Visit
@@ -17,9 +18,11 @@ from protocol.tasks import Piece, SlotTask, Spelling
 
 
 class ModelUse:
-    def __init__(self, served: Served, caller: Caller, settings: ServerSettings) -> None:
+    def __init__(
+        self, served: Served, caller: Caller, settings: ServerSettings, claim: Claim
+    ) -> None:
         self.served, self.caller = served, caller
-        self.media = RequestMedia(served, caller, settings)
+        self.media = RequestMedia(served, caller, settings, claim)
         self.jobs: list[Job] = []
         self._admission = ExitStack()
         self._ticket: Ticket | None = None

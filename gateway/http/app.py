@@ -14,11 +14,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gateway.http import limits, request_log
-from gateway.http.access import check_access, cors_headers
+from gateway.http.access import check_access
+from gateway.http.body_memory import BodyMemory
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, E, Exchange, Route, reply
 from gateway.http.keyring import Keyring
+from gateway.http.origins import PagePolicy
 from gateway.http.quota import Quota
 from gateway.http.sse import BEGUN
 from gateway.settings import ServerSettings
@@ -34,6 +36,7 @@ class Front(ABC, Generic[E]):
         self.settings = settings
         self.draining = False
         self.n_working = 0  # requests that a drain waits for
+        self.body_memory = BodyMemory(settings)
         self.keyring = Keyring()
         self.keyring.replace(settings, ())
         self.quotas: defaultdict[str, Quota] = defaultdict(Quota)  # by the caller's name
@@ -57,11 +60,14 @@ class Front(ABC, Generic[E]):
 def make_app(front: Front[E], routes: Sequence[Route[E]]) -> web.Application:
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = _request_id(request)
+        response.headers["Request-Id"] = _request_id(request)  # as Anthropic's SDK reads it
         response.headers["Server"] = "slotpool"
         if front.draining and front.settings.reuse_port:
             response.force_close()
             response.headers["Connection"] = "close"
-        response.headers.update(cors_headers(request, front.settings))
+        if "Origin" in request.headers:
+            pages = PagePolicy(front.settings, needs_key=front.keyring.needs_key)
+            response.headers.update(pages.headers(request))
 
     @web.middleware
     async def before_routes(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -89,9 +95,9 @@ def _unrouted(
     )
     nearby = (r for r in routes if r.access is not Access.OPEN and r.paths[0] in request.path)
     shape = next((route.error_shape for route in nearby), ApiError.as_openai)
-    response = reply(
-        shape(ApiError(error.status, f"{request.path[:200]!a} {problem}")), error.status
-    )
+    refusal = ApiError(error.status, f"{request.path[:200]!a} {problem}")
+    refusal.request_id = _request_id(request)
+    response = reply(shape(refusal), error.status)
     response.headers.update({"Allow": allowed} if allowed else {})
     return response
 
@@ -116,6 +122,7 @@ async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web
     finally:
         front.n_working -= works
         exchange.close()
+        exchange.claim.release()
         request_log.record(exchange, route, status, time.monotonic() - started)
         if quota := front.quotas.get(exchange.caller.name):
             quota.release(exchange)
@@ -126,6 +133,7 @@ async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamR
     refuse = route.access.works and front.draining and not front.settings.reuse_port
     try:
         exchange.caller = check_access(exchange.http, route.access, front.settings, front.keyring)
+        exchange.claim.caller = exchange.caller.name
         if refuse:
             raise ApiError(503, "the server is shutting down")
         if route.access.works:
@@ -142,6 +150,8 @@ async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamR
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(error.retry_after)
+    if error.should_retry:  # OpenAI's and Anthropic's SDKs obey it, whatever the status
+        response.headers["X-Should-Retry"] = "true"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if refuse or error.status == 408:

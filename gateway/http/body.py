@@ -3,7 +3,8 @@
 import asyncio
 import codecs
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationErro
 from pydantic_core import CoreSchema
 
 from gateway.http import limits
+from gateway.http.body_memory import Claim
 from gateway.http.census import Census
 from gateway.http.errors import ApiError, invalid
 from gateway.http.lanes import Threads
@@ -69,10 +71,11 @@ async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
     return work() if n_bytes <= _SMALL_BYTES else await _THREADS.run(caller, n_bytes, work)
 
 
-async def read_body(request: web.Request, patience: float) -> bytearray:
+async def read_body(request: web.Request, patience: float, claim: Claim) -> bytearray:
+    """Read a body, and claim the memory for parsing it. That is twice its size, and its objects."""
     try:
-        async with asyncio.timeout(patience):
-            raw = await _read_counted(request)
+        async with asyncio.timeout(patience) as deadline:
+            raw = await _read_counted(request, partial(grow_claim, claim, deadline))
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
     except web.RequestPayloadError:
@@ -82,7 +85,17 @@ async def read_body(request: web.Request, patience: float) -> bytearray:
     return raw
 
 
-async def _read_counted(request: web.Request) -> bytearray:
+async def grow_claim(claim: Claim, deadline: asyncio.Timeout, n_bytes: int) -> None:
+    """Grow a claim to so many bytes. The wait does not count against the client's deadline."""
+    loop, when = asyncio.get_running_loop(), deadline.when()
+    assert when is not None
+    seconds_left = when - loop.time()
+    deadline.reschedule(None)
+    await claim.grow(n_bytes - claim.n_bytes)
+    deadline.reschedule(loop.time() + seconds_left)
+
+
+async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[None]]) -> bytearray:
     raw, census = bytearray(), Census("the body")
     _check_size(request.content_length or 0)
     while block := await request.content.readany():
@@ -91,6 +104,7 @@ async def _read_counted(request: web.Request) -> bytearray:
         if request.content.at_eof() and _is_harmless(raw):
             break
         census.add(block)
+        await grow(2 * len(raw) + census.parsed_bytes)
         if len(block) > _SMALL_BYTES:
             await asyncio.sleep(0)  # what is being decompressed is always ready
     return raw

@@ -12,7 +12,9 @@ class Caller:
     models: frozenset[str] | None = None  # names or aliases; None allows all
     max_requests: int | None = None
     tokens_per_minute: int | None = None
-    private_cache: bool = False
+    private_cache: bool = False  # even if the server is told that all keys share
+    cache_group: str = ""  # the keys of one group share cached prompts
+    cache_owner: str = ""  # whose cache it uses; empty for the one that has no owner
     digest: bytes = field(default=b"", repr=False)  # of its key
 
     def may_use(self, *names: str) -> bool:
@@ -20,8 +22,11 @@ class Caller:
         return self.models is None or not self.models.isdisjoint(names)
 
     def salt(self, given: str) -> str:
-        """A private cache's salts begin with NUL and its name. Other callers' NUL is escaped."""
-        owner = self.name if self.private_cache else ""
+        """Return the salt of its tasks: NUL, the cache's owner, NUL, and the request's own salt.
+
+        With no owner it is the request's salt alone, unless that could pass for an owner's.
+        """
+        owner = self.cache_owner
         return f"\0{owner}\0{given}" if owner or given.startswith("\0") else given
 
 

@@ -15,6 +15,8 @@ _TYPES = {
 
 class ApiError(Exception):
     retry_after = 1  # seconds, for a 429 or 503
+    should_retry = False  # whether the same request may well succeed, though its status says no
+    request_id = ""
 
     def __init__(self, status: int, message: str, param: str | None = None, **extra: Any) -> None:
         super().__init__(message)

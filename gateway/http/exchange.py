@@ -13,6 +13,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from gateway.http.body import B, T, json_work, parse_json, read_body, validate
+from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.settings import ServerSettings
@@ -32,8 +33,11 @@ class Access(Enum):
 
 
 class Exchange:
-    def __init__(self, http: web.Request, settings: ServerSettings, id: str) -> None:
+    def __init__(
+        self, http: web.Request, settings: ServerSettings, id: str, memory: BodyMemory
+    ) -> None:
         self.http, self.settings, self.id = http, settings, id
+        self.claim = Claim(memory, ANONYMOUS.name)
         self.caller: Caller = ANONYMOUS
         self.data: Any = None  # the body, once it is read
         self._n_bytes = 0
@@ -67,9 +71,10 @@ class Exchange:
 
     async def json(self) -> Any:
         if self.data is None:
-            raw = await read_body(self.http, self.settings.client_timeout)
+            raw = await read_body(self.http, self.settings.client_timeout, self.claim)
             self._n_bytes = len(raw)
             self.data = await self.digest(lambda: parse_json(raw))
+            self.claim.shrink(len(raw))
         return self.data
 
     async def body(self, model: type[B]) -> B:
@@ -80,7 +85,13 @@ class Exchange:
         """Do work that grows with the body."""
         return await json_work(self.caller.name, self._n_bytes, work)
 
-    def explain(self, error: Exception) -> ApiError:
+    def explain(self, cause: Exception) -> ApiError:
+        """Return the error that the client gets for an exception."""
+        error = self.as_api_error(cause)
+        error.request_id = self.id
+        return error
+
+    def as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):
             return error
         if isinstance(error, web.HTTPException):

@@ -6,27 +6,32 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from gateway.http import limits
+from gateway.http.body import grow_claim
+from gateway.http.body_memory import Claim
 from gateway.http.errors import ApiError
 
 _FIELDS, _TEXT_BYTES, _BLOCK_BYTES = 256, 2**16, 2**18
+_COPIES = 2  # of a file: the request's, and the one on its way to a worker
 
 
 async def read_form(
-    request: web.Request, patience: float
+    request: web.Request, patience: float, claim: Claim
 ) -> tuple[dict[str, str], dict[str, bytes]]:
     """Its texts that are not empty, and its files."""
     if request.content_type != "multipart/form-data":
         raise ApiError(400, "the body must be multipart/form-data, as with curl -F")
     try:
-        async with asyncio.timeout(patience):
-            return await _read_parts(request)
+        async with asyncio.timeout(patience) as deadline:
+            return await _read_parts(request, claim, deadline)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
         raise ApiError(400, "the body is not a well-formed multipart form") from None
 
 
-async def _read_parts(request: web.Request) -> tuple[dict[str, str], dict[str, bytes]]:
+async def _read_parts(
+    request: web.Request, claim: Claim, deadline: asyncio.Timeout
+) -> tuple[dict[str, str], dict[str, bytes]]:
     texts: dict[str, str] = {}
     files: dict[str, bytes] = {}
     reader, n_bytes, n_fields = await request.multipart(), 0, 0
@@ -38,6 +43,7 @@ async def _read_parts(request: web.Request) -> tuple[dict[str, str], dict[str, b
             data += (block := await part.read_chunk(_BLOCK_BYTES))
             if (n_bytes := n_bytes + len(block)) > limits.BODY_BYTES:
                 raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB")
+            await grow_claim(claim, deadline, _COPIES * n_bytes)
         if part.filename is not None or name == "file":
             files[name] = bytes(data)
         elif len(data) > _TEXT_BYTES:

@@ -1,6 +1,7 @@
 """The keys in force. What they have once closed stays closed, whichever of them are removed."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import count
 
 from gateway.http.caller import Caller
@@ -13,7 +14,7 @@ class Keyring:
         self.callers: dict[bytes, Caller] = {}  # by digest, so that a lookup's time tells nothing
         self.needs_key = False
         self.needs_admin = False  # for the routes that change the server
-        self.has_named = False
+        self._has_had_several = False
         self._unnamed: dict[bytes, str] = {}
         self._numbers = count(1)
 
@@ -32,8 +33,24 @@ class Keyring:
         unnamed = [
             Caller(name, admin=own in admins, digest=own) for own, name in self._unnamed.items()
         ]
-        before, self.callers = self.callers, {each.digest: each for each in (*unnamed, *named)}
+        self._has_had_several |= len(unnamed) + len(named) > 1
+        before = self.callers
+        self.callers = {
+            each.digest: replace(each, cache_owner=self._cache_owner(each, settings))
+            for each in (*unnamed, *named)
+        }
         self.needs_key |= bool(named or settings.api_keys or settings.file_keys)
-        self.needs_admin |= bool(named or admins)
-        self.has_named |= bool(named)
+        self.needs_admin |= bool(named or admins) or self._has_had_several
         return self.callers != before
+
+    def _cache_owner(self, caller: Caller, settings: ServerSettings) -> str:
+        """Name the cache that a key uses. The name is the same after a restart."""
+        if caller.private_cache:
+            return caller.name
+        if caller.cache_group:
+            return f"group:{caller.cache_group}"
+        if settings.keys_share_cache or not self._has_had_several:
+            return ""
+        if caller.digest in self._unnamed:  # its number may go to another key at the next start
+            return f"key:{digest(caller.digest.hex()).hex()}"
+        return caller.name

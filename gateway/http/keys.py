@@ -48,6 +48,7 @@ class KeyTable(BaseModel):
     max_requests: _Limit | None = None
     tokens_per_minute: _Limit | None = None
     private_cache: bool = False
+    cache_group: str = Field("", pattern=r"^[^\x00]*$", max_length=64)
     admin: bool = False
 
     @field_validator("name")
@@ -85,6 +86,12 @@ class KeyTable(BaseModel):
     def _one_secret(self) -> Self:
         if bool(self.key) == bool(self.hash):
             raise ValueError("give either key or hash")
+        return self
+
+    @model_validator(mode="after")
+    def _one_cache(self) -> Self:
+        if self.private_cache and self.cache_group:
+            raise ValueError("give either private-cache or cache-group")
         return self
 
     def caller(self) -> Caller:

@@ -13,6 +13,7 @@ TOOLS = 1024
 STOPS = 256
 STOP_CHARACTERS = 1024
 BREAKERS = 64
+BAD_WORDS = 1024
 BIASES = 65_536  # entries, and also the tokens that they come to
 SHOWN_BIASES = 2**20  # biases times choices, where each choice's reply lists them
 PROMPT_SCORES = 2**22  # echoed tokens times their alternatives, over all choices

@@ -28,10 +28,12 @@ class Snapshot:
     """What one caller may see."""
 
     models: Sequence[Served]
+    pools: Sequence[ModelPool]
     outcomes: Outcomes
     usage: UsageRows
     reload_failed: bool
     gpus: Sequence[GpuUse]
+    is_whole: bool  # whether it has the series that belong to no model
 
 
 def scrape(snapshot: Snapshot) -> bytes:
@@ -41,7 +43,7 @@ def scrape(snapshot: Snapshot) -> bytes:
 class _Families(Collector):
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._models: list[ModelPool] = [model.pool for model in snapshot.models]
+        self._models = snapshot.pools
 
     def collect(self) -> Iterator[Metric]:
         models = [([model.name], model) for model in self._models]
@@ -73,19 +75,23 @@ class _Families(Collector):
         yield from self._requests()
         keys = [([name, model], totals) for name, model, totals in self._snapshot.usage]
         yield from _families(series.OF_KEYS, ["key", "model"], keys)
-        yield from _families(series.OF_RELOADS, [], [([], self._snapshot.reload_failed)])
         # Dashboards made for llama-server expect these without labels.
         yield from _families(series.LLAMA_SERVER, ["model"] if len(models) > 1 else [], models)
         yield from _families(series.VLLM, ["model_name"], models)
+        if self._snapshot.is_whole:
+            yield from self._server()
+
+    def _server(self) -> Iterator[Metric]:
+        named = [([gpu.name, gpu.description], gpu) for gpu in self._snapshot.gpus]
+        yield from _families(series.OF_GPUS, ["gpu"], named)
+        yield from _families(series.OF_NAMED_GPUS, ["gpu", "name"], named)
+        yield from _families(series.OF_RELOADS, [], [([], self._snapshot.reload_failed)])
         yield from PROCESS_COLLECTOR.collect()
 
     def _gpus(self) -> Iterator[Metric]:
         gpus, shown = self._snapshot.gpus, {model.name for model in self._models}
         shares = [([g.name, m], n) for g in gpus for m, n in g.models.items() if m in shown]
-        named = [([gpu.name, gpu.description], gpu) for gpu in gpus]
         yield from _families(series.OF_GPU_SHARES, ["gpu", "model"], shares)
-        yield from _families(series.OF_GPUS, ["gpu"], named)
-        yield from _families(series.OF_NAMED_GPUS, ["gpu", "name"], named)
 
     def _histograms(self) -> Iterator[Metric]:
         bounds = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
@@ -100,7 +106,9 @@ class _Families(Collector):
         requests = CounterMetricFamily(
             "slotpool_requests_total", "Requests that ended.", labels=["model", "route", "outcome"]
         )
-        shown = {"", *(model.name for model in self._models)}
+        shown = {model.name for model in self._snapshot.models}
+        if self._snapshot.is_whole:
+            shown.add("")
         for labels, n in self._snapshot.outcomes.items():
             if labels[0] in shown:
                 requests.add_metric(labels, n)

@@ -19,15 +19,20 @@ def difference(known: ModelInfo, offered: ModelInfo) -> str:
         return "another projector, or other limits on images' tokens"
     if offered.purpose is not known.purpose:
         return "another purpose"
-    return "" if offered.pooling is known.pooling else "another pooling"
+    if offered.pooling is not known.pooling:
+        return "another pooling"
+    if known.digest and offered.digest and offered.digest != known.digest:  # 0.1's hosts send none
+        return "other weights in one of its files, or other RoPE or --override-kv flags"
+    return ""
 
 
 def fingerprint_with_adapters(info: ModelInfo) -> str:
+    weights = info.digest or info.fingerprint
     if not (info.adapters or info.projector):
-        return info.fingerprint
+        return weights
     adapters = [(each.fingerprint or _name(each), each.scale) for each in info.adapters]
     projector = [info.projector.fingerprint] if info.projector else []
-    return hashlib.sha256(repr((info.fingerprint, adapters, *projector)).encode()).hexdigest()
+    return hashlib.sha256(repr((weights, adapters, *projector)).encode()).hexdigest()
 
 
 def _same_file(one: Adapter, other: Adapter) -> bool:

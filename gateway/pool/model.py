@@ -305,7 +305,7 @@ class ModelPool:
         ledger.book_start(job)
         job.id, job.slot, job.worker = next(self._ids), slot.id, worker.status.worker
         slot.job, slot.since, slot.n_done, slot.used = job, now, 0, job.id
-        if not isinstance(job.task, SlotSave):
+        if not isinstance(job.task, SlotSave | CacheErase):
             slot.prompt = job.prompt
         worker.running[job.id] = slot
         worker.n_tokens += count(job.prompt)

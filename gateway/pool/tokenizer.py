@@ -91,6 +91,10 @@ class Tokenizer:
             await self._ask(CheckGrammar(grammar=grammar, guide=guide), caller)
             self._checked.append(name)
 
+    async def check_value(self, schema: str, value: str, caller: str) -> None:
+        """Raises BadTask if the one JSON text does not match the other."""
+        await self._ask(CheckGrammar(schema=schema, value=value), caller)
+
     async def inspect(self, data: bytes, caller: str = "") -> Inspected:
         result = await self._ask(Inspect(data=data), caller)
         assert isinstance(result, Inspected)

@@ -7,6 +7,8 @@ from aiohttp import web
 from gateway.http.body import ModelBody
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
+from gateway.pool.members import Worker
+from gateway.pool.model import ModelPool
 from gateway.routes.call import Call
 from protocol.messages import Feature, State
 from protocol.model import Purpose
@@ -16,18 +18,34 @@ from protocol.tasks import CacheErase
 async def erase_cache(call: Call) -> web.Response:
     """Erase all that no running request uses, from the devices, host memory and the disk."""
     pool = (await call.admit(ModelBody(), Purpose.COMPLETION)).pool
+    n_workers = await erase_on_all_workers(call, CacheErase())
+    pool.history.clear()
+    return reply({"success": True, "n_workers": n_workers})
+
+
+async def erase_on_all_workers(call: Call, task: CacheErase) -> int:
+    """Returns their number."""
+    pool = call.use.served.pool
+    workers = workers_to_erase(pool)
+    with ExitStack() as submitted:
+        slots = [min(worker.slots, key=lambda slot: bool(slot.job)).id for worker in workers]
+        requests = [submitted.enter_context(call.use.submit([task], id)) for id in slots]
+        for request in requests:
+            await request.results()
+    for worker, slot in pool.slots:
+        if not (slot.job or worker.n_cached(slot)):
+            slot.last, slot.prompt = None, b""
+    return len(workers)
+
+
+def workers_to_erase(pool: ModelPool) -> list[Worker]:
+    """Raises a 503 while one drains, as that would hand its caches over afterwards."""
     workers = [worker for worker in pool.workers if worker.state is State.READY]
     if not workers or any(worker.state is State.DRAINING for worker in pool.workers):
         raise ApiError(503, "the model's workers are starting or reloading; try again after that")
     if old := [w.status.worker for w in workers if Feature.CACHE_ERASE not in w.features]:
         raise ApiError(501, f"worker {old[0]} is of a release that cannot erase its whole cache")
-    with ExitStack() as submitted:
-        slots = [min(worker.slots, key=lambda slot: bool(slot.job)).id for worker in workers]
-        requests = [submitted.enter_context(call.use.submit([CacheErase()], id)) for id in slots]
-        for request in requests:
-            await request.results()
-    pool.history.clear()
-    return reply({"success": True, "n_workers": len(workers)})
+    return workers
 
 
 ROUTES = (Route("DELETE", ("/cache",), erase_cache, access=Access.ADMIN),)

@@ -23,6 +23,7 @@ from gateway.metrics.usage import UsageTable
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.pool.stats import Miss
+from gateway.routes.clients import is_codex
 from gateway.settings import ServerSettings
 from protocol.model import Purpose
 from protocol.presence import GpuUse, Presence
@@ -63,6 +64,9 @@ class Host(Protocol):
 
     def gpu_use(self) -> list[GpuUse]: ...
 
+    def context_of(self, name: str) -> int | None:
+        """Return the context that a model's slots will have, if it has been measured."""
+
 
 class Service(Front["Call"]):
     def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
@@ -99,7 +103,7 @@ class Service(Front["Call"]):
 
 class Call(Exchange):
     def __init__(self, http: web.Request, service: Service, id: str) -> None:
-        super().__init__(http, service.settings, id)
+        super().__init__(http, service.settings, id, service.body_memory)
         self.service = service
         self._use: ModelUse | None = None
         self._ended = False
@@ -115,7 +119,7 @@ class Call(Exchange):
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
         self.close()
-        self._use = ModelUse(served, self.caller, self.settings)
+        self._use = ModelUse(served, self.caller, self.settings, self.claim)
         return served
 
     async def model(
@@ -154,10 +158,15 @@ class Call(Exchange):
         own = body.sse_ping_interval
         return self.settings.ping_interval if own is None else own
 
-    def explain(self, error: Exception) -> ApiError:
+    def as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ChatError | PoolError):
-            return as_api_error(error)
-        return super().explain(error)
+            error = as_api_error(error)
+        known = super().as_api_error(error)
+        if known.status == 429 and is_codex(self.http):  # it retries a 5xx, and never a 429
+            busy = ApiError(503, known.message)
+            busy.retry_after = known.retry_after
+            return busy
+        return known
 
     @property
     def n_computed(self) -> int:

@@ -59,8 +59,9 @@ async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[
         inputs = [cut_within_marks(own, limit, body.side, info.vocabulary) for own in inputs]
     check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
+    salt = call.caller.salt("")
     with call.use.submit(
-        [Embedding(index=i, tokens=t, scales=scales) for i, t in enumerate(inputs)]
+        [Embedding(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
     ) as request:
         values = [
             result.values for result in await request.results() if isinstance(result, Embedded)

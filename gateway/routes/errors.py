@@ -8,6 +8,13 @@ from gateway.chat.errors import ChatError
 from gateway.generation.errors import as_api_error, is_overflow
 from gateway.http.errors import ApiError
 
+_OPENAI_CODES = {
+    401: "invalid_api_key",
+    429: "rate_limit_exceeded",
+    500: "server_error",
+    503: "server_error",
+}
+
 
 @contextmanager
 def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
@@ -20,7 +27,8 @@ def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
         if not error.param or shared not in names:
             raise
         message, param = (t.replace(shared, names[shared], 1) for t in (error.message, error.param))
-        raise ApiError(error.status, message, param, **error.extra) from None
+        error.message, error.param = message, param
+        raise error from None
 
 
 def in_agents_words(error: ApiError) -> ApiError:
@@ -36,3 +44,18 @@ def in_agents_words(error: ApiError) -> ApiError:
 
 def as_openai_chat(error: ApiError) -> dict[str, Any]:
     return in_agents_words(error).as_openai()
+
+
+def as_responses_error(error: ApiError) -> dict[str, Any]:
+    """Write an error with OpenAI's `code`, a string or null. llama-server's is the status."""
+    shaped = as_openai_chat(error)
+    shaped["error"]["code"] = _openai_code(error)
+    return shaped
+
+
+def _openai_code(error: ApiError) -> str | None:
+    if is_overflow(error):
+        return "context_length_exceeded"
+    if error.status == 404 and error.param == "model":
+        return "model_not_found"
+    return _OPENAI_CODES.get(error.status)

@@ -1,5 +1,6 @@
 """The served models, and the settings of each."""
 
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +11,7 @@ from gateway.generation.catalog import Served
 from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot
-from gateway.routes.call import Call, RouterOrders
+from gateway.routes.call import Call, RouterOrders, Service
 from gateway.routes.llamacpp.slots import slot_json
 from protocol.media import Modality
 from protocol.model import Purpose
@@ -19,13 +20,13 @@ VERSION = version("slotpool")
 
 
 async def models(call: Call) -> web.Response:
-    """The served models, in OpenAI's shape and in Ollama's."""
+    """The served models, in the shapes of OpenAI, Anthropic and Ollama."""
     service = call.service
     if service.router and call.http.query.get("reload"):
         check_access(call.http, Access.ADMIN, call.settings, service.keyring)
         service.router.reload()
     served = [model for model in service.catalog.allowed(call.caller) if not model.offer.hidden]
-    entries = {model.name: model_json(model, service.started) for model in served}
+    entries = {model.name: model_json(model, service) for model in served}
     for name, status in service.downloads.items():
         if call.caller.may_use(name) and (status == "downloading" or name not in entries):
             entries[name] = entries.get(name, _download_json(name, service.started))
@@ -35,12 +36,17 @@ async def models(call: Call) -> web.Response:
         {"name": m.name, "model": m.name, "type": "model", "capabilities": _capabilities(m)}
         for m in served
     ]
-    return reply({"object": "list", "data": data, "models": listed})
+    page = {  # Anthropic's fields
+        "has_more": False,
+        "first_id": next(iter(entries), None),
+        "last_id": next(reversed(entries), None),
+    }
+    return reply({"object": "list", "data": data, "models": listed, **page})
 
 
 async def one_model(call: Call) -> web.Response:
     """One served model."""
-    return reply(model_json(call.find(call.http.match_info["name"]), call.service.started))
+    return reply(model_json(call.find(call.http.match_info["name"]), call.service))
 
 
 async def props(call: Call) -> web.Response:
@@ -96,8 +102,22 @@ def _router_props(call: Call, router: RouterOrders) -> dict[str, Any]:
     }
 
 
+def _common_json(name: str, created: int) -> dict[str, Any]:
+    """Return the fields that OpenAI's and Anthropic's SDKs require."""
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "slotpool",
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+    }
+
+
 def _download_json(name: str, created: int) -> dict[str, Any]:
-    entry = {"id": name, "object": "model", "created": created, "owned_by": "slotpool"}
+    entry = _common_json(name, created)
     return entry | {"aliases": [name], "tags": [], "source": "cache", "can_remove": True}
 
 
@@ -124,12 +144,16 @@ def _capabilities(model: Served) -> list[str | None]:
     return [model.purpose, "multimodal"] if _modalities(model) else [model.purpose]
 
 
-def model_json(model: Served, created: int) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "id": model.name,
-        "object": "model",
-        "created": created,
-        "owned_by": "slotpool",
+def _context_of(model: Served, service: Service) -> int | None:
+    """Return a slot's context: as loaded, or else as measured, or else as the flags set it."""
+    if model.pool.info:
+        return model.pool.info.n_ctx
+    measured = service.host.context_of(model.pool.name) if service.host else None
+    return measured or model.offer.n_ctx
+
+
+def model_json(model: Served, service: Service) -> dict[str, Any]:
+    entry = _common_json(model.name, service.started) | {
         "aliases": model.offer.aliases or [model.name],
         "tags": model.offer.presentation.tags,
         "state": model.state,
@@ -141,13 +165,16 @@ def model_json(model: Served, created: int) -> dict[str, Any]:
         "meta": None,
         "status": {"value": model.status} | failure_json(model),
         "source": model.offer.source,
-        "can_remove": model.offer.source == "cache",
+        "can_remove": model.offer.is_removable,
         "pinned": model.offer.pinned,
     }
     if model.offer.sidecars is not None:
         entry["sidecars"] = model.offer.sidecars
+    if n_ctx := _context_of(model, service):
+        entry |= {"max_model_len": n_ctx, "context_length": n_ctx, "max_input_tokens": n_ctx}
+        entry["meta"] = {"n_ctx": n_ctx}
     if info := model.pool.info:
-        meta = {
+        entry["meta"] = {
             "vocab_type": info.vocabulary.type,
             "n_vocab": info.vocabulary.size,
             "n_ctx": info.n_ctx,
@@ -157,7 +184,6 @@ def model_json(model: Served, created: int) -> dict[str, Any]:
             "size": info.n_bytes,
             "ftype": info.file_type,
         }
-        entry |= {"meta": meta, "max_model_len": info.n_ctx, "context_length": info.n_ctx}
     return entry
 
 

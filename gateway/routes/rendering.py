@@ -12,8 +12,8 @@ from gateway.generation.generate import Generation, generating
 from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
-from gateway.http.sse import KEEP_ALIVE, EventStream, event
-from gateway.pool.request import News, Request
+from gateway.http.sse import KEEP_ALIVE, EventStream, Mailbox, event
+from gateway.pool.request import News
 from gateway.routes.call import Call
 from gateway.routes.progress import ProgressReports
 from protocol.params import MAX_PROBS
@@ -83,7 +83,9 @@ class _Rendered:
     ending = True  # nothing is written without the reader
     on_news: Callable[[], object] | None = None
 
-    def __init__(self, call: Call, request: Request, render: Callable[[list[News]], bytes]) -> None:
+    def __init__(
+        self, call: Call, request: Mailbox[News], render: Callable[[list[News]], bytes]
+    ) -> None:
         self._caller, self._request, self._render = call.caller.name, request, render
 
     @property
@@ -103,7 +105,11 @@ class _Rendered:
 
 
 async def _stream(
-    call: Call, body: GenerationBody, request: Request, choices: list[Choice], renderer: Renderer
+    call: Call,
+    body: GenerationBody,
+    request: Mailbox[News],
+    choices: list[Choice],
+    renderer: Renderer,
 ) -> web.StreamResponse:
     n_open, prefills = len(choices), ProgressReports(timed=body.timings_per_token)
 

@@ -85,8 +85,9 @@ async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> R
     inputs = await pairs(_marked(body.query, "query", call.use), marked, field, most, call.use)
     check_lengths(inputs, field, served, room_after=0)
     scales = scales_for(body.lora, served)
+    salt = call.caller.salt("")
     with call.use.submit(
-        [Rerank(index=i, tokens=t, scales=scales) for i, t in enumerate(inputs)]
+        [Rerank(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
     ) as request:
         scores = [result.score for result in await request.results() if isinstance(result, Ranked)]
     n_best = body.top_n or max(body.top_k, 0) or None

@@ -6,6 +6,8 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gateway.generation.catalog import Served
+from gateway.http.access import check_access
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
 from gateway.metrics.exposition import Snapshot, scrape
@@ -17,9 +19,11 @@ async def health(call: Call) -> web.Response:
     service, name = call.service, call.http.query.get("model")
     if name and service.pool.is_open and name not in service.pool.models:
         raise ApiError(503, f"no worker of {name[:200]!r} has joined")
-    models = [call.find()] if name else list(service.catalog.models)
-    states = {model.name: model.state for model in models}
-    each: dict[str, Any] = {"models": states} if len(states) > 1 and not service.router else {}
+    visible = _visible_models(call)
+    models = [_asked_for(call, name, visible)] if name else list(service.catalog.models)
+    each: dict[str, Any] = {}
+    if len(models) > 1 and visible and not service.router:
+        each["models"] = {model.name: model.state for model in visible}
     if service.draining and not call.settings.reuse_port:
         raise ApiError(503, "the server is shutting down", **each)
     if service.router and not name:
@@ -28,10 +32,31 @@ async def health(call: Call) -> web.Response:
     needed = [model for model in models if not model.is_missing()] or models
     if not needed or any(m.state == "loading" and m.pool.gate.is_open for m in needed):
         raise ApiError(503, "Loading model", **each)
-    if down := [model.name for model in needed if model.state in ("down", "failed")]:
-        which = f" for {', '.join(down)}" if each else ""
+    if down := [model for model in needed if model.state in ("down", "failed")]:
+        names = ", ".join(model.name for model in down if model in visible)
+        which = f" for {names}" if each and names else ""
         raise ApiError(503, f"no worker is up{which}", **each)
     return reply({"status": "ok", **each})
+
+
+def _visible_models(call: Call) -> list[Served]:
+    """Return the models that /v1/models would list for this request. /health needs no key."""
+    try:
+        caller = check_access(call.http, Access.READ, call.settings, call.service.keyring)
+    except ApiError:
+        return []
+    return call.service.catalog.allowed(caller)
+
+
+def _asked_for(call: Call, name: str, visible: list[Served]) -> Served:
+    try:
+        return call.find()
+    except ApiError as error:
+        if error.status != 404:
+            raise
+    names = ", ".join(model.name for model in visible)
+    advice = f"; choose from {names}" if names else ""
+    raise ApiError(404, f"model: {name[:200]!r} is not served{advice}", "model")
 
 
 async def livez(call: Call) -> web.Response:
@@ -69,8 +94,8 @@ async def workers(call: Call) -> web.Response:
         {"id": worker.status.worker}
         | asdict(worker.status)
         | {"state": worker.state, "last_error_at": worker.last_error_at}
-        for model in models
-        for worker in model.pool.present_workers
+        for pool in call.service.catalog.pools_of(models)
+        for worker in pool.present_workers
     ]
     return reply(
         [{name: value for name, value in entry.items() if name != "worker"} for entry in listed]
@@ -78,11 +103,22 @@ async def workers(call: Call) -> web.Response:
 
 
 async def metrics(call: Call) -> web.Response:
-    """Prometheus metrics."""
+    """Prometheus metrics: all, or with `?model=` only those of one model."""
     service = call.service
-    models, usage = service.catalog.allowed(call.caller), service.usage.seen_by(call.caller)
+    usage = service.usage.seen_by(call.caller)
     gpus = service.host.gpu_use() if service.host else []
-    body = scrape(Snapshot(models, service.outcomes, usage, bool(service.reload_error), gpus))
+    is_whole = not call.http.query.get("model")
+    if is_whole:
+        models = service.catalog.allowed(call.caller)
+        pools = service.catalog.pools_of(models)
+    else:
+        served = call.find()
+        models = [served]
+        # A load that several names share is counted under its own, so that scrapes add up.
+        pools = [served.pool] if served.name == served.pool.name else []
+        usage = [(key, model, totals) for key, model, totals in usage if model == served.name]
+    reload_failed = bool(service.reload_error)
+    body = scrape(Snapshot(models, pools, service.outcomes, usage, reload_failed, gpus, is_whole))
     headers = {
         "Content-Type": CONTENT_TYPE_PLAIN_0_0_4,
         "Process-Start-Time-Unix": str(call.service.started),

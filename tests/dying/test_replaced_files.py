@@ -66,15 +66,14 @@ def test_the_parts_of_a_split_model_are_all_kept(tmp_path):
         assert answer(server) == wanted
 
 
-def test_a_file_that_was_overwritten_is_not_loaded_until_a_reload(tmp_path):
+def test_a_file_that_was_overwritten_is_loaded_anew_once_a_process_needs_it(tmp_path):
     path, other = tiny_model(tmp_path / "m.gguf"), tiny_model(tmp_path / "other.gguf", seed=1)
     with Server("-m", path, "-c", 256, "--no-mmap") as server:
         before = answer(server)
         path.write_bytes(other.read_bytes())
+        assert answer(server) == before
         kill_all(server)
-        eventually(lambda: "overwritten after it was accepted; SIGHUP" in server.log)
-        assert server.get("/health").status == 503
-        eventually(reload(server, "reload is complete"))
+        eventually(lambda: "overwritten in place; loading it anew" in server.log)
         assert answer(server) != before
 
 

@@ -53,6 +53,7 @@ from protocol.results import (
 )
 from protocol.stages import Stage
 from protocol.tasks import (
+    CachedConversation,
     CacheErase,
     Cancel,
     CheckGrammar,
@@ -70,6 +71,7 @@ from protocol.tasks import (
     Spelling,
     Thought,
     Tokenize,
+    TokenRules,
 )
 
 TOKEN = b"\x07\0\0\0"
@@ -125,6 +127,7 @@ RELEASED = {
     "refusal": Refusal("why"),
 }
 MEDIA = (Media(b"file", b"digest", (Span(0, 1, 2),)),)
+CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt", 1)
 GROWN = {
     "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
     "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
@@ -167,5 +170,19 @@ GROWN = {
     "draining": Draining(True),
     "hello-with-launcher": Hello(
         STATUS, "abc", replace(INFO, adapters=(Adapter("a.gguf", 0.5, "def"),)), launcher="id"
+    ),
+    "hello-with-digest": Hello(STATUS, "abc", replace(INFO, digest="def")),
+    "step-with-a-conversation": Step((SlotErased(9, 1, CONVERSATION),)),
+    "orders-with-rules-and-salts": Orders(
+        (
+            Completion(
+                tokens=TOKEN, params=PARAMS, rules=TokenRules(TOKEN, TOKEN, (TOKEN,), 2, True)
+            ),
+            Embedding(tokens=TOKEN, salt="s"),
+            Rerank(tokens=TOKEN, salt="s"),
+            SlotRestore(filename="a", salt_prefix="s"),
+            CacheErase(only=(CONVERSATION,)),
+            CheckGrammar(schema="{}", value="1"),
+        )
     ),
 }

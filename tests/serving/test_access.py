@@ -9,10 +9,10 @@ import urllib.request
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from gateway.http.access import cors_headers
+from gateway.http.origins import PagePolicy
 from gateway.routes.table import ROUTES
 from gateway.settings import ServerSettings
-from tests.server import Server, eventually
+from tests.server import BIN, Command, Server, eventually
 
 FOREIGN = {"Origin": "https://elsewhere.example"}
 
@@ -86,27 +86,77 @@ def test_routes_that_change_the_server_need_the_admin_key_and_no_foreign_page(
 
 def test_a_page_is_refused_and_not_only_kept_from_reading_the_reply(guarded, tiny):
     assert guarded.send("POST", "/tokenize", "{}", FOREIGN | {"x-api-key": "one"}).status == 403
-    assert tiny.send("POST", "/tokenize", "{}", FOREIGN).status == 200
+    assert "--cors-origins" in tiny.send("POST", "/tokenize", "{}", FOREIGN).error(403)["message"]
     rebound = {"Host": "elsewhere.example", "Origin": "http://elsewhere.example"}
     assert tiny.send("POST", "/lora-adapters", "[]", rebound).status == 403
 
 
-def test_cors_allows_any_origin_by_default_and_only_those_listed_otherwise(guarded, tiny):
+def test_cors_allows_local_pages_by_default_and_only_those_listed_otherwise(guarded, tiny):
     def allowed(server, method, origin):
         asking = {"Origin": origin, "Access-Control-Request-Headers": "authorization"}
         return server.send(method, "/v1/chat/completions", None, asking).headers
 
-    preflight = allowed(tiny, "OPTIONS", FOREIGN["Origin"])
+    assert "Access-Control-Allow-Origin" not in allowed(tiny, "OPTIONS", FOREIGN["Origin"])
+    preflight = allowed(tiny, "OPTIONS", "http://localhost:3000")
     assert (
         preflight["Access-Control-Allow-Origin"],
         preflight["Access-Control-Allow-Headers"],
-    ) == (FOREIGN["Origin"], "authorization")
+    ) == ("http://localhost:3000", "authorization")
     assert "Access-Control-Allow-Credentials" not in preflight
     assert (
         allowed(guarded, "POST", "https://app.example")["Access-Control-Allow-Origin"]
         == "https://app.example"
     )
     assert "Access-Control-Allow-Origin" not in allowed(guarded, "OPTIONS", FOREIGN["Origin"])
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Origin": "http://localhost:3000"}, 200),
+        ({"Origin": "https://127.0.0.1"}, 200),
+        ({"Origin": "vscode-webview://abc"}, 200),
+        ({"Origin": "tauri://localhost"}, 200),
+        ({"Host": "host.docker.internal:8080"}, 200),
+        ({"Host": "llm.example", "Via": "1.1 nginx"}, 200),
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "http://localhost.page.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "page.example"}, 403),
+        ({"Host": "page.example", "X-Forwarded-For": "127.0.0.1"}, 403),
+        ({"Host": "page.example:8080", "Origin": "http://page.example:8080"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "script"}, 403),
+    ],
+)
+def test_with_no_key_only_local_pages_apps_and_plain_clients_are_served(tiny, headers, status):
+    assert tiny.send("GET", "/props", None, headers).status == status
+    assert tiny.send("POST", "/tokenize", "{}", headers).status == status
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "127.0.0.1,0.0.0.0"])
+def test_a_wide_address_with_no_key_does_not_start(tiny_path, host):
+    with Command(BIN / "slotpool", "-m", tiny_path, "--port", 0, "--host", host) as command:
+        assert command.wait() == 1
+        assert "--api-key" in command.log and "--allow-unauthenticated" in command.log
+
+
+def test_several_plain_keys_share_no_cache_and_none_is_an_admin(tiny_path, tmp_path):
+    def n_cached(server, key):
+        server.headers = {"x-api-key": key}
+        return server.complete("A secret. " * 10).ok["timings"]["cache_n"]
+
+    flags = "-m", tiny_path, "-c", 512, "--slot-save-path", tmp_path, "--cache-dir", tmp_path
+    with Server(*flags, "--api-key", "alice,bob", headers={"x-api-key": "bob"}) as server:
+        assert [n_cached(server, key) for key in ("alice", "alice", "bob")] == [0, 99, 0]
+        refusal = server.post("/slots/0?action=save", filename="a").error(403)
+        assert "--admin-key" in refusal["message"]
+        assert server.send("POST", "/tokenize", "{}", server.headers | FOREIGN).status == 200
+    with Server(*flags, "--api-key", "eve,alice", headers={"x-api-key": "eve"}) as server:
+        assert [n_cached(server, key) for key in ("eve", "alice")] == [0, 99]
+    sharing = "--api-key", "alice,bob", "--keys-share-cache"
+    with Server(*flags, *sharing, headers={"x-api-key": "bob"}) as server:
+        assert [n_cached(server, key) for key in ("alice", "bob")] == [0, 99]
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +197,7 @@ def test_flags_set_what_a_preflight_allows(tiny_path, guarded):
         return [headers[f"Access-Control-Allow-{n}"] for n in ("Methods", "Headers", "Credentials")]
 
     flags = ["--cors-methods", "get,post", "--cors-headers", "X-A, X-B", "--cors-credentials"]
+    flags += ["--cors-origins", "*"]
     with Server("-m", tiny_path, "-c", 512, *flags) as server:
         assert allowed(server, FOREIGN["Origin"]) == ["GET, POST", "X-A, X-B", "true"]
     by_default = ["GET, POST, DELETE, OPTIONS", "x-other", "true"]
@@ -156,7 +207,9 @@ def test_flags_set_what_a_preflight_allows(tiny_path, guarded):
 def test_credentials_can_be_denied_to_listed_origins_too():
     request = make_mocked_request("GET", "/props", FOREIGN)
     settings = ServerSettings(cors_origins=(FOREIGN["Origin"],), cors_credentials=False)
-    assert "Access-Control-Allow-Credentials" not in cors_headers(request, settings)
+    assert "Access-Control-Allow-Credentials" not in PagePolicy(settings, needs_key=False).headers(
+        request
+    )
 
 
 def test_a_request_has_one_log_line_with_its_id_and_figures(guarded):
@@ -219,6 +272,7 @@ def test_tls_under_a_prefix_and_a_warning_when_open_to_all(tiny_path, tmp_path):
         key,
         "--host",
         "0.0.0.0",
+        "--allow-unauthenticated",
         "--api-prefix",
         "llm/",
     ]

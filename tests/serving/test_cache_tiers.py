@@ -7,7 +7,7 @@ import signal
 import sqlite3
 import stat
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from random import Random
 
@@ -197,12 +197,31 @@ def test_an_operator_sees_each_cause_and_erases_all_tiers(tiny_path, tmp_path):
 
         assert server.send("DELETE", "/cache").ok == {"success": True, "n_workers": 1}
         assert [*tmp_path.glob("new/kv-1/0*")] == []
-        eventually(lambda: not any(tier_bytes(server, tier) for tier in ("device", "host", "disk")))
+        eventually(lambda: not any(tier_bytes(server, tier) for tier in ("device", "host")))
+        index = [tmp_path / "new/kv-1", *tmp_path.glob("new/kv-1/index*")]
+        eventually(lambda: tier_bytes(server, "disk") == sum(p.stat().st_size for p in index))
         assert logged_turn(server, prompt, id_slot=0) == (None, "new", None)
         eventually(lambda: is_stored(tmp_path / "new", prompt[-4:]))
         assert server.post("/slots/0?action=erase").ok["n_erased"] > 700
         assert [*tmp_path.glob("new/kv-1/0*")] == []
         assert logged_turn(server, prompt) == (None, "evicted", None)
+
+
+def test_the_folder_stays_within_its_limit_with_its_index(tiny_path, tmp_path):
+    def n_bytes():
+        sizes = []
+        for path in tmp_path.glob("kv-1/*"):
+            with suppress(FileNotFoundError):
+                sizes.append(path.stat().st_size)
+        return sum(sizes)
+
+    with Server("-m", tiny_path, *SIZES, "--cache-dir", tmp_path, "--cache-disk", "4M") as server:
+        sizes = []
+        for seed in range(40):
+            turn(server, prompt := text(seed, 700))
+            eventually(lambda: is_stored(tmp_path, prompt[-4:]))
+            sizes.append(n_bytes())
+    assert 3 * 2**20 < max(sizes) <= 4 * 2**20
 
 
 def test_a_killed_gateway_leaves_its_turns_on_disk_and_nothing_in_memory(tiny_path, tmp_path):

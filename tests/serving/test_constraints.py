@@ -119,7 +119,8 @@ def test_a_keyword_is_relaxed_and_logged_once_unless_strict(server, route):
     name = f"in {route}\n"
     schema = {"properties": {name: FIGS | {"uniqueItems": True}}, "required": [name]}
     for _ in range(2):
-        assert json.loads(text_of(ask(server, route, **as_format(route, schema))))[name]
+        broken = ask(server, route, **as_format(route, schema)).error(422)
+        assert json.loads(broken["generated"])[name] == ["fig", "fig"]
     place = json.dumps(f"#/properties/{name.replace('/', '~1')}")
     assert server.log.count(f'"uniqueItems" at {place}') == 1
     refusal = ask(server, route, **as_format(route, schema, strict=True)).error()
@@ -149,7 +150,8 @@ def test_only_what_the_compiler_refuses_is_left_out(server):
     tools = [as_tool(CHAT, name, schema) for name, schema in schemas.items()]
     assert called(server, tools, "ripe pears") == '{"ripe":true}'
     assert called(server, tools, "picky") == '{"x":["fig","fig"]}'
-    assert called(server, tools, "empty").startswith("{")
+    impossible = ask(server, CHAT, tools=tools, tool_choice=tools[2]).error(422)
+    assert 'the call of "empty"' in impossible["message"]
     assert server.log.count('"picky" is relaxed') == server.log.count('"empty" is relaxed') == 1
     assert text_of(ask(server, "/completion", json_schema=picky)) == '{"x":["fig","fig"]}'
 

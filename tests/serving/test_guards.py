@@ -104,7 +104,7 @@ async def test_a_refused_body_is_freed_without_the_garbage_collector(aiohttp_cli
         await call.body(ParamFields)
 
     pool = Pool([], Admission(1, 1), 1)
-    service = Service(ServerSettings(), pool, Catalog(pool, {}, Offer()))
+    service = Service(ServerSettings(), pool, Catalog(pool, {}, Offer(), {}))
     client = await aiohttp_client(make_app(service, [Route("POST", ("/read",), read)]))
     gc.disable()
     try:

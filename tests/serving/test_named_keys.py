@@ -17,6 +17,8 @@ KEYS = {
     "batch": "",
     "search": "",
     "legal": "private-cache = true",
+    "north": 'cache-group = "sales"',
+    "south": 'cache-group = "sales"',
     "ci": 'models = ["small-alias"]',
     "serial": "max-requests = 1",
     "metered": "tokens-per-minute = 10",
@@ -103,14 +105,29 @@ def test_a_key_reaches_only_its_models_by_any_name_or_by_default(team):
     assert ci.post("/v1/embeddings", input="a").status == 501
 
 
-def test_a_private_cache_serves_only_its_key(team):
+def test_a_cache_serves_only_its_key_or_its_group(team):
     def cached(name, **fields):
         reply = using(team, name).complete("A confidential matter. " * 8, n_predict=1, **fields)
         return reply.ok["timings"]["cache_n"] > 0
 
     assert [cached("legal"), cached("legal")] == [False, True]
     assert not any(cached("chat-ui", cache_salt=salt) for salt in ("\0legal\0", "legal", ""))
-    assert cached("filed")
+    assert [cached(name) for name in ("filed", "north", "south")] == [False, False, True]
+
+
+def test_health_names_only_the_models_that_the_caller_may_use(team):
+    assert team.send("GET", "/health", None, {}).ok == {"status": "ok"}
+    unknown = team.send("GET", "/health?model=zz", None, {}).error(404)
+    assert unknown["message"] == "model: 'zz' is not served"
+    assert list(using(team, "ci").get("/health").ok["models"]) == ["small"]
+    assert list(team.get("/health").ok["models"]) == ["chat", "small", "embed"]
+
+
+def test_a_key_sees_the_settings_of_its_own_slots_only(team):
+    using(team, "north").complete(seed=31337, dry_sequence_breakers=["plans"], id_slot=1).ok
+    assert using(team, "north").get("/slots").ok[1]["params"]["seed"] == 31337
+    other = using(team, "south").get("/slots").ok[1]
+    assert (other["params"], other["n_past"] > 0) == ({}, True)
 
 
 def test_only_an_admin_changes_the_server_or_reads_texts_in_slots(team):
@@ -131,9 +148,11 @@ def test_a_request_over_the_concurrent_limit_is_refused_before_its_body_comes(te
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     assert json.loads(refused.raw)["type"] == "error"
     assert "1 concurrent" in serial.chat().error(429)["message"]
+    as_codex = serial.headers | {"originator": "codex_cli_rs"}  # it retries no 429
+    assert serial.send("POST", "/v1/responses", "{}", as_codex).status == 503
     using(team, "chat-ui").chat().ok
     stream.close()
-    assert used(serial, 3)[""]["refusals"] == 2
+    assert used(serial, 4)[""]["refusals"] == 3
     serial.chat().ok
 
 

@@ -79,7 +79,7 @@ def test_listing_metrics_and_health_load_nothing(router):
 
 
 def test_no_model_answers_for_another_name_or_for_none(router):
-    assert "choose from a, half, b" in router.complete(model="c").error(404)["message"]
+    assert "choose from a, b, half" in router.complete(model="c").error(404)["message"]
     assert "model name is missing" in router.complete().error(400)["message"]
     refused = router.post("/completion?autoload=0", model="b", prompt="x")
     assert refused.error(400)["message"] == "model is not loaded"
@@ -206,6 +206,22 @@ def test_a_model_is_downloaded_served_and_deleted(router, home):
     assert list(entries(router)) == ["a", "b"]
     assert [*home.glob("cache/*/blobs/*"), *home.glob("cache/**/*.gguf")] == []
     eventually(lambda: not router.workers)
+
+
+def test_with_no_key_files_change_only_from_this_machine_and_never_those_of_others(tmp_path):
+    (snapshot := tmp_path / "models--me--theirs/snapshots/1").mkdir(parents=True)
+    file = tiny_model(snapshot / "m-Q8_0.gguf")
+    path, env = "/models?model=me/theirs:Q8_0", {"LLAMA_CACHE": str(tmp_path)}
+    with Server(env=env) as server:
+        assert entries(server)["me/theirs:Q8_0"]["can_remove"] is False
+        assert "did not download" in server.send("DELETE", path).error(403)["message"]
+        for method in ("POST", "DELETE"):
+            proxied = server.send(method, path, "{}", {"Via": "1.1 nginx"})
+            assert "admin key" in proxied.error(403)["message"]
+    with Server("--host", "0.0.0.0", "--allow-unauthenticated", env=env) as server:
+        for method in ("POST", "DELETE"):
+            assert "admin key" in server.send(method, path, "{}").error(403)["message"]
+    assert file.exists()
 
 
 def test_a_lone_model_sleeps_and_any_task_wakes_it(tiny_path):

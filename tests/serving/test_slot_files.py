@@ -112,6 +112,13 @@ def test_a_name_that_leaves_the_folder_is_refused(server, folder, action, name):
     assert not (folder.parent / "out").exists()
 
 
+def test_a_save_replaces_only_a_slot_file(server, folder):
+    (notes := folder / "notes.txt").write_text("Mine.")
+    assert "is no slot file" in act(server, 0, "save", notes.name).error()["message"]
+    assert notes.read_text() == "Mine."
+    assert [act(server, 0, "save", "twice").status for _ in range(2)] == [200, 200]
+
+
 def test_slot_files_need_their_flag(tiny):
     assert "--slot-save-path" in act(tiny, 0, "save").error(501)["message"]
 

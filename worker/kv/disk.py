@@ -43,6 +43,11 @@ class Files:
     def free(self, place: int, n_bytes: int) -> None:
         self.path(place).unlink(missing_ok=True)
 
+    def overhead(self, log_bytes: int) -> int:
+        folder = self._folder
+        n_bytes = _size(folder) + _size(folder / "index") + _size(folder / "index-shm")
+        return n_bytes + max(_size(folder / "index-wal"), log_bytes)
+
     def path(self, place: int) -> Path:
         return self._folder / f"{place:016x}"
 
@@ -99,6 +104,13 @@ def _prepare(tier: DiskTier) -> None:
         for stray in files - {*map(Files(folder).path, store.places())}:
             stray.unlink(missing_ok=True)
         store.trim()
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def _privately(path: str, flags: int) -> int:

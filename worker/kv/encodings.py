@@ -5,6 +5,7 @@ In the shared tiers, a span is these little-endian values, and its name holds th
     cells, width of a row, positions, 1 if causal: int32 | rows: float32 | positions, moving: int32
 """
 
+import hashlib
 import struct
 import threading
 from collections import OrderedDict
@@ -13,12 +14,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from worker.engine.plan import Encoded
-from worker.kv.names import Entry, name_of, root_of
+from worker.kv.names import OLD_SPAN_TOKENS, Entry, name_of, root_of
 from worker.kv.shared import SharedTiers, Write
 
 VERSION = 1
 _HEAD = struct.Struct("<4i")
-_ONE_TOKEN = bytes(4)  # an entry with none is a checkpoint
 _RECENT_BYTES = 2**28
 
 
@@ -44,11 +44,13 @@ class SharedEncodings:
         self._tiers, self._projector = tiers, projector
 
     def get(self, key: SpanKey) -> Encoded | None:
-        entry = self._entry(key)
-        stored = self._tiers.find([entry]).get(entry.name)
+        entries = [self._entry(key)]
+        if self._tiers.has_adopted:
+            entries.append(self._old_entry(key))
+        stored = next(iter(self._tiers.find(entries).values()), None)
         if not (stored and (data := self._tiers.read(stored).result())):
             return None
-        self._tiers.renew(entry)
+        self._tiers.renew(stored.entry)
         # A copy, as a prompt keeps it for long, and meanwhile the tier could not free its pages.
         return unpacked(memoryview(bytes(data)))
 
@@ -57,9 +59,18 @@ class SharedEncodings:
         self._tiers.published().result()
 
     def _entry(self, key: SpanKey) -> Entry:
+        """All of a salt's spans have one parent, by which they are erased."""
+        root = self._tiers.root_of_spans(key.salt)
+        projector = f"{self._projector} {self._tiers.labels.digests.projector}"
+        span = f"span {VERSION} {projector} {key.digest.hex()} {key.part}"
+        tokens = hashlib.sha256(span.encode()).digest()
+        return Entry(name_of(root, tokens), root, 0, tokens)
+
+    def _old_entry(self, key: SpanKey) -> Entry:
+        """As release 0.1 named it."""
         span = f"span {VERSION} {self._projector} {key.digest.hex()} {key.part}"
         root = root_of(span, [], key.salt)
-        return Entry(name_of(root, _ONE_TOKEN), root, 0, _ONE_TOKEN)
+        return Entry(name_of(root, OLD_SPAN_TOKENS), root, 0, OLD_SPAN_TOKENS)
 
 
 class RecentEncodings:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from protocol.media import spans_in
 from protocol.model import NO_TOKEN, ModelInfo
 from protocol.results import SlotRestored, SlotSaved
 from protocol.tasks import Scales, SlotRestore, SlotSave
@@ -10,30 +11,39 @@ from protocol.tokens import count, unpack
 from worker.kv import slotfile
 from worker.kv.manager import KvManager
 from worker.kv.slotfile import SlotFile
+from worker.models.digests import Digests
 from worker.scheduling.sequence import CacheKey, Sequence, token_array
 from worker.settings.spec import Spec
 
 _NAME_BYTES = 255
-_LAYOUT_SETTINGS = """
-    cache_type_k cache_type_v flash_attention swa_full metadata_overrides rope_scaling rope_scale
-    rope_freq_base rope_freq_scale yarn_orig_ctx yarn_ext_factor yarn_attn_factor yarn_beta_slow
-    yarn_beta_fast
-"""
+_CACHE_SETTINGS = ("cache_type_k", "cache_type_v", "flash_attention", "swa_full")
+LOGIT_SETTINGS = (
+    *("metadata_overrides", "rope_scaling", "rope_scale", "rope_freq_base", "rope_freq_scale"),
+    *("yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_slow", "yarn_beta_fast"),
+)
+"""The settings with which the same weights are another model."""
 
 
 def layout_of(spec: Spec, info: ModelInfo) -> str:
     """A saved state is of use only to a worker with the same."""
     n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
-    settings = [str(getattr(spec.settings, name)) for name in _LAYOUT_SETTINGS.split()]
+    settings = [str(getattr(spec.settings, name)) for name in _CACHE_SETTINGS + LOGIT_SETTINGS]
     return " ".join([info.build, str(n_streams), *settings])
 
 
 class SlotFolder:
     """Its methods raise ValueError for a bad name or file, and then leave the slot as it was."""
 
-    def __init__(self, kv: KvManager, info: ModelInfo, spec: Spec, adapters: list[str]) -> None:
-        self._kv, self._info = kv, info
-        self._adapters = adapters  # their fingerprints
+    def __init__(
+        self,
+        kv: KvManager,
+        info: ModelInfo,
+        spec: Spec,
+        digests: Digests,
+        check_weights: Callable[[], None],
+    ) -> None:
+        self._kv, self._info, self._digests, self._check_weights = kv, info, digests, check_weights
+        self._adapters = [adapter.fingerprint for adapter in info.adapters]
         self._folder = Path(spec.settings.slot_save_path).resolve()
         self._layout = layout_of(spec, info)
 
@@ -44,13 +54,21 @@ class SlotFolder:
         (scales, salt), n, sound = held.key, held.n_computed, held.cut_at is None
         content = SlotFile(
             fingerprint=self._info.fingerprint,
-            layout=self._layout if sound else "",
+            layout=self._layout_for(scales) + self._digests.projector if sound else "",
             tokens=held.tokens.tobytes(),
             adapters=tuple(pair for pair in zip(self._adapters, scales, strict=False) if pair[1]),
             salt=salt,
             state=self._kv.save(task.slot) if n and sound else b"",
         )
-        return lambda: SlotSaved(task.id, n, slotfile.write(path, content))
+
+        def write() -> SlotSaved:
+            if not slotfile.may_replace(path):
+                problem = "exists, and is no slot file; choose another name, or delete it"
+                raise ValueError(f"the file {task.filename!r} {problem}")
+            self._check_weights()
+            return SlotSaved(task.id, n, slotfile.write(path, content))
+
+        return write
 
     def read(self, task: SlotRestore) -> Callable[[], SlotRestored]:
         """Reads and checks the file, on any thread. What it returns puts that in the slot."""
@@ -61,7 +79,10 @@ class SlotFolder:
             data = path.read_bytes()
             content = slotfile.parse(data)
             self._check(content)
-            key = CacheKey(self._scales(content), content.salt)
+            has_owner = content.salt.startswith("\0")
+            salt = content.salt if has_owner else task.salt_prefix + content.salt
+            key = CacheKey(self._scales(content), salt)
+            is_usable = self._has_usable_state(content, key.scales, path.stat().st_mtime)
         except ValueError as error:
             raise ValueError(f"the slot file {task.filename!r} {error}") from None
 
@@ -69,12 +90,25 @@ class SlotFolder:
             self._kv.vacate(task.slot)
             sequence = Sequence(task.id, task.slot, token_array(content.tokens), key)
             loaded = not content.tokens or (
-                content.layout == self._layout
-                and self._kv.restore(sequence, memoryview(content.state))
+                is_usable and self._kv.restore(sequence, memoryview(content.state))
             )
             return SlotRestored(task.id, content.tokens, key.scales, key.salt, len(data), loaded)
 
         return restore
+
+    def _layout_for(self, scales: Scales) -> str:
+        """Return what a state depends on. The projector's digest follows it in a file."""
+        pairs = zip(self._digests.adapters, scales, strict=False)
+        applied = sorted(digest for digest, scale in pairs if scale)
+        return " ".join([self._layout, self._digests.weights, *applied, "projector "])
+
+    def _has_usable_state(self, content: SlotFile, scales: Scales, saved_at: float) -> bool:
+        if content.layout == self._layout:  # release 0.1 noted no digests
+            return saved_at > self._digests.changed_at
+        layout, projector = self._layout_for(scales), self._digests.projector
+        if projector and any(spans_in(content.tokens)):
+            return content.layout == layout + projector
+        return content.layout.startswith(layout)
 
     def _check(self, content: SlotFile) -> None:
         if content.fingerprint != self._info.fingerprint:

@@ -55,6 +55,10 @@ class Arena:
         ):
             pages.madvise(mmap.MADV_REMOVE)
 
+    def overhead(self, log_bytes: int) -> int:
+        """Its index lies in /dev/shm, which has a limit of its own."""
+        return 0
+
     @contextmanager
     def _holding(self, place: int, n_bytes: int, kind: int) -> Iterator[int]:
         """The file, opened anew. The lock lasts until that is closed and unmapped."""
@@ -68,6 +72,17 @@ class Arena:
 
 def host_store(tier: HostTier) -> Store:
     return Store(Path(tier.folder, "index").as_uri(), Arena(tier.descriptor), tier.capacity)
+
+
+def free_orphans(tier: HostTier, store: Store) -> None:
+    """Free what a killed worker had written for an entry that was evicted meanwhile."""
+    arena = Arena(tier.descriptor)
+    for unused in store.unused_ranges():
+        with suppress(OSError):  # ENXIO says that no data is left
+            while (start := os.lseek(tier.descriptor, unused.start, os.SEEK_DATA)) in unused:
+                end = os.lseek(tier.descriptor, start, os.SEEK_HOLE)
+                if end > start:
+                    arena.free(start, min(end, unused.stop) - start)
 
 
 @contextmanager

@@ -4,19 +4,22 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 from protocol.costs import Costs
 from protocol.media import whole_spans
 from protocol.messages import TierUse
 from protocol.results import Tier
+from protocol.tasks import CachedConversation
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.engine.plan import Chunk
 from worker.kv.checkpoints import Checkpoints, marks_of
 from worker.kv.device import DeviceTier
+from worker.kv.erasing import belongs_to
 from worker.kv.loading import Load
-from worker.kv.matching import SHORTEST, Match, Matcher, Matches
-from worker.kv.names import BLOCK, TEMPLATE_TAIL
+from worker.kv.matching import Match, Matcher, Matches
+from worker.kv.names import BLOCK, SHORTEST, TEMPLATE_TAIL
 from worker.kv.offloading import Offloader
 from worker.kv.packing import Packer
 from worker.kv.stored import StoredSequences
@@ -116,6 +119,7 @@ class KvManager:
             return Outcome.LATER
         sequence.n_prompt, sequence.changed_at = len(sequence.tokens), found.fork * found.changed
         sequence.wanted = _continues(found)
+        sequence.n_opening = _opening_of(sequence, found.near)
         sequence.fork = found.fork if found.fork >= n_found + SHORTEST else 0
         load = None
         if found.far:  # before the slot's old cache can push it out
@@ -241,6 +245,7 @@ class KvManager:
         if not (self.reserve(n) and self._device.load(id, n, state)):
             return False
         sequence.n_computed, sequence.n_prompt, sequence.phase = n, n, Phase.CACHED
+        sequence.n_opening = n
         self._device.seat(sequence)
         return True
 
@@ -248,19 +253,17 @@ class KvManager:
         if sequence := self.slots[slot]:
             self._device.clear(self._forget(sequence))
 
-    def erase(self, slot: int | None) -> Callable[[], None]:
-        """A slot's conversation from every tier, or with None all that is not running.
+    def erase(self, only: tuple[CachedConversation, ...]) -> Callable[[], None]:
+        """Erase these conversations from the device, or with none all that is not running.
 
-        What it returns waits for the shared tiers, on any thread.
+        Returns a call that erases them from the shared tiers, for another thread to make.
         """
-        if slot is None:
-            for sequence in [s for s in self._device.index if s.phase is Phase.CACHED]:
+        for sequence in [s for s in self._device.index if s.phase is Phase.CACHED]:
+            has_slot = sequence in self.slots
+            if not only or any(belongs_to(sequence, each, has_slot=has_slot) for each in only):
                 self._device.clear(self._forget(sequence))
-            return self._tiers.erase(None)
-        held = self.slots[slot]
-        chains = self._stored.chains(held) if held and held.n_reusable else []
-        self.vacate(slot)
-        return self._tiers.erase(chains) if chains else lambda: None
+        branches = [branch for each in only for branch in self._stored.branches(each)]
+        return partial(self._tiers.erase, branches if only else None)
 
     def check_integrity(self) -> None:
         """Compare the books with each other, and with llama.cpp's cache."""
@@ -356,11 +359,11 @@ class KvManager:
             return device.go_back(id, match.shared, match.checkpoint) if loaded else 0
         if not (can.shares_cells or self.reserve(source.n_computed, source)):
             return 0
-        partial = match.checkpoint.read(device.memory) if match.checkpoint else None
-        if can.copies_partial_state and partial is None:
-            partial = device.memory.save(source.id, partial=True)
+        state = match.checkpoint.read(device.memory) if match.checkpoint else None
+        if can.copies_partial_state and state is None:
+            state = device.memory.save(source.id, partial=True)
         device.share(source.id, id, match.usable)
-        n = match.usable if partial is None or device.rewind(id, match.usable, partial) else 0
+        n = match.usable if state is None or device.rewind(id, match.usable, state) else 0
         if source.id >= can.n_slots and source.n_reusable - n < SHORTEST:
             device.clear(self._forget(source))  # this is that conversation's next turn
         return n
@@ -437,6 +440,14 @@ class KvManager:
         if not self._offloader.is_publishing(sequence):
             self._changes.evicted[sequence.task] = None
         return self._device.unseat(sequence)
+
+
+def _opening_of(sequence: Sequence, near: Match) -> int:
+    """Return the length of its conversation's first prompt, as far as the device knows."""
+    source = near.source
+    if source and near.shared >= max(source.n_opening - TEMPLATE_TAIL, SHORTEST):
+        return source.n_opening
+    return sequence.n_prompt
 
 
 def _continues(found: Matches) -> bool:

@@ -9,10 +9,9 @@ from protocol.tokens import common_prefix, count
 from worker.engine.interface import Capabilities
 from worker.kv.checkpoints import Checkpoint, Checkpoints
 from worker.kv.device import DeviceTier
+from worker.kv.names import SHORTEST
 from worker.kv.stored import StoredPrefix, StoredSequences
 from worker.scheduling.sequence import Phase, Sequence
-
-SHORTEST = 32  # tokens; fewer are not worth a cache's bookkeeping, and are computed again
 
 
 class Match(NamedTuple):

@@ -9,7 +9,9 @@ import msgpack
 from protocol.tokens import TOKEN_BYTES, common_prefix, count
 
 BLOCK = 256  # tokens, where a cache can be saved in parts
+SHORTEST = 32  # tokens; fewer are not worth a cache's bookkeeping, and are computed again
 TEMPLATE_TAIL = 8  # a chat's next prompt may differ from this one in its last few tokens
+OLD_SPAN_TOKENS = bytes(4)  # what release 0.1 stored as the tokens of an encoded image or sound
 
 
 class Entry(NamedTuple):

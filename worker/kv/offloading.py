@@ -15,8 +15,7 @@ from protocol.results import Tier
 from protocol.tokens import common_prefix
 from worker import buffers
 from worker.kv.device import DeviceTier
-from worker.kv.matching import SHORTEST
-from worker.kv.names import BLOCK, Entry
+from worker.kv.names import BLOCK, SHORTEST, Entry
 from worker.kv.stored import StoredSequences
 from worker.kv.writing import WriteCost, Writer
 from worker.scheduling.pacing import longest_pause

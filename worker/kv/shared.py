@@ -23,8 +23,10 @@ from protocol.results import Tier
 from worker.buffers import recycled
 from worker.engine.interface import SavedState
 from worker.kv.disk import cannot_write, disk_store
-from worker.kv.host import host_store
-from worker.kv.names import Entry, checkpoint_of
+from worker.kv.erasing import Branches, rows_of, rows_of_model
+from worker.kv.host import free_orphans, host_store
+from worker.kv.labels import Labels, adopt_entries
+from worker.kv.names import OLD_SPAN_TOKENS, Entry, checkpoint_of, root_of
 from worker.kv.store import FAULTS, Row, Store, is_busy
 from worker.settings.spec import Spec
 
@@ -75,14 +77,19 @@ class Write(NamedTuple):
 
 
 class SharedTiers:
-    def __init__(self, spec: Spec, model: str) -> None:
-        """`model` is the fingerprint of the weights, by which entries are erased."""
-        self._spec, self._model, self._tiers = spec, model, list[OpenTier]()  # quickest first
+    def __init__(self, spec: Spec, labels: Labels, check_weights: Callable[[], None]) -> None:
+        """`check_weights` raises if a state that has been computed may be of other weights."""
+        self._spec, self.labels, self._check_weights = spec, labels, check_weights
+        self._tiers: list[OpenTier] = []  # quickest first
+        self.has_adopted = False
+        """Whether the disk has entries of release 0.1 that this worker may read."""
         if (host := spec.host_tier) and host.capacity and spec.settings.cache_ram != 0:
             self._tiers.append(OpenTier(Tier.HOST, host_store(host), "the host tier"))
+            self._change(self._tiers[-1], partial(free_orphans, host))
         if disk := spec.disk_tier:
             label = f"--cache-dir {spec.settings.cache_dir}"
             self._tiers.append(OpenTier(Tier.DISK, disk_store(disk), label, writable=disk.writable))
+            self.has_adopted = self._adopt(self._tiers[-1], disk.folder)
         self._readers = ThreadPoolExecutor(_READERS)
 
     def __bool__(self) -> bool:
@@ -119,6 +126,7 @@ class SharedTiers:
             row.entry.name: Stored(tier, row)
             for tier in reversed(self._tiers)
             for row in _attempt(lambda store: store.find(entries), tier.store)
+            if self.labels.may_read(row)
         }
 
     def nearest(self, entry: Entry) -> list[Stored]:
@@ -126,11 +134,12 @@ class SharedTiers:
             Stored(tier, row)
             for tier in self._tiers
             for row in _attempt(lambda store: store.nearest(entry), tier.store)
+            if self.labels.may_read(row)
         ]
 
     def checkpoints(self, state: Stored) -> list[Stored]:
         def sound(store: Store) -> list[Row]:
-            rows = store.checkpoints(whole := state.entry)
+            rows = filter(self.labels.may_read, store.checkpoints(whole := state.entry))
             return [row for row in rows if row.entry == checkpoint_of(whole, row.entry.start)]
 
         return [Stored(state.tier, row) for row in _attempt(sound, state.tier.store)]
@@ -142,11 +151,11 @@ class SharedTiers:
             for position in _attempt(lambda store: store.checkpoint_positions(blocks), tier.store)
         }
 
-    def lacking(self, entries: Sequence[Entry]) -> list[Entry]:
+    def lacking(self, entries: Sequence[Entry], *, persists: bool) -> list[Entry]:
         """Those that the most lasting tier neither has nor is about to have."""
-        if not self._written:
+        if not (tiers := self._destinations(persists)):
             return []
-        tier = self._written[-1]
+        tier = tiers[-1]
         known = {*tier.queued.copy()}
         known.update(row.entry.name for row in _attempt(lambda s: s.find(entries), tier.store))
         return [entry for entry in entries if entry.name not in known]
@@ -179,14 +188,16 @@ class SharedTiers:
 
         return self._readers.submit(read)
 
-    def write(self, *writes: Write) -> None:
+    def write(self, *writes: Write, persists: bool = True) -> None:
         """Queue entries for each tier that is not swamped. A tier takes all of them or none."""
+        tiers = self._destinations(persists)
 
         def put(tier: OpenTier, write: Write, store: Store) -> None:
             entry, state, seconds = write
-            started, lasting = time.thread_time(), self._written[-1:] == [tier]
+            self._check_weights()
+            started, lasting = time.thread_time(), tier is tiers[-1]
             # A quicker tier may go on from what the most lasting one has.
-            store.put(entry, state, self._model, seconds, rooted=lasting)
+            store.put(entry, state, self.labels.own, seconds, rooted=lasting)
             if len(state) >= _TIMED_BYTES:
                 tier.write_seconds = (time.thread_time() - started) / len(state)
 
@@ -196,7 +207,7 @@ class SharedTiers:
             written = self._change(tier, partial(put, tier, write))
             written.add_done_callback(lambda _: tier.queued.pop(name, 0))
 
-        for tier in self._written:
+        for tier in tiers:
             for write in () if tier.is_swamped else writes:
                 enqueue(tier, write)
 
@@ -213,23 +224,21 @@ class SharedTiers:
             if tier.kind is Tier.HOST:
                 self._change(tier, lambda store: store.set_aside(n_bytes))
 
-    def erase(self, chains: list[list[Entry]] | None) -> Callable[[], None]:
-        """Some chains, or all of the model's. What it returns waits, and may raise OSError."""
+    def root_of_spans(self, salt: str) -> bytes:
+        """Return the parent of all encoded images and sounds of a salt."""
+        return root_of(f"spans {self.labels.fingerprint}", [], salt)
 
-        def erase(store: Store) -> None:
-            if chains is None:
-                store.erase_model(self._model)
-            for entries in chains or ():
-                store.erase(entries)
+    def erase(self, branches: Sequence[Branches] | None) -> None:
+        """Erase some branches, or with None all of the model's entries.
 
-        futures = [(tier, tier.writer.submit(erase, tier.store)) for tier in self._tiers]
-
-        def wait() -> None:
-            for tier, future in futures:
-                if error := future.exception():
-                    raise OSError(f"cannot erase from {tier.label}: {error}")
-
-        return wait
+        It waits, so the loop must not call it. Raises OSError.
+        """
+        known: set[bytes] = set()
+        for tier in reversed(self._tiers):
+            # On its writer, so that what is queued is written first.
+            done = tier.writer.submit(self._erase, tier.store, branches, known)
+            if error := done.exception():
+                raise OSError(f"cannot erase from {tier.label}: {error}")
 
     def published(self) -> Future[None]:
         """Done once other workers can find all that was written until now."""
@@ -245,6 +254,29 @@ class SharedTiers:
     @property
     def _written(self) -> list[OpenTier]:
         return [tier for tier in self._tiers if tier.writable]
+
+    def _destinations(self, persists: bool) -> list[OpenTier]:
+        return [tier for tier in self._written if persists or tier.kind is not Tier.DISK]
+
+    def _erase(self, store: Store, branches: Sequence[Branches] | None, known: set[bytes]) -> None:
+        if branches is None:
+            store.erase(rows_of_model(self.labels, store))
+            return
+        # Nothing tells whose the spans of release 0.1 are.
+        spans = store.with_tokens(OLD_SPAN_TOKENS) if self.labels.digests.projector else []
+        old_spans = [
+            row for row in spans if self.labels.is_of_model(row.label) and not row.entry.start
+        ]
+        store.erase([*rows_of(branches, store, known), *old_spans])
+
+    def _adopt(self, tier: OpenTier, folder: str) -> bool:
+        """Return whether the tier has adopted entries."""
+        labels = self.labels
+        present = _attempt(Store.labels, tier.store)
+        if labels.fingerprint not in present:
+            return labels.adopted in present
+        self._change(tier, lambda store: adopt_entries(store, folder, labels)).result()
+        return labels.adopted in _attempt(Store.labels, tier.store)
 
     def _change(self, tier: OpenTier, change: Callable[[Store], None]) -> Future[None]:
         def attempt() -> None:

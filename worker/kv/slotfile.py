@@ -17,6 +17,7 @@ import msgpack
 
 VERSION = 1
 _MAGIC = b"SLOTPOOL"
+_LLAMA_SERVER_MAGIC = b"qsgg"
 _PREAMBLE = struct.Struct("<8sIQ")
 _DIGEST_BYTES = 32
 
@@ -48,6 +49,16 @@ def write(path: Path, content: SlotFile) -> int:
     finally:
         Path(draft).unlink(missing_ok=True)
     return size
+
+
+def may_replace(path: Path) -> bool:
+    """Whether a save would destroy nothing but a slot file, of ours or of llama-server's."""
+    if not path.exists():
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)).startswith((_MAGIC, _LLAMA_SERVER_MAGIC))
 
 
 def parse(data: bytes) -> SlotFile:

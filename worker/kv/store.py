@@ -24,6 +24,10 @@ from worker.kv.names import Entry, checkpoint_of, name_of
 FAULTS = (OSError, sqlite3.Error, TypeError, ValueError, OverflowError, MemoryError)
 _HALF_LIFE = 120  # seconds of disuse, which halve what an entry is worth
 _PATIENCE = 5  # seconds, with another process's transaction
+_SCRUB_TRIES = 3  # each waits so long for the readers of the log
+_LOG_SHARE = 64  # the index's log is kept to about one such part of the capacity,
+_SHORTEST_LOG, _LONGEST_LOG = 2**16, 2**22  # within these bytes
+_INDEX_PAGE = 4096
 _NEIGHBOURS = 3  # on each side of a prompt, in sorted order
 _LATEST_CHECKPOINTS = 3  # that a turn takes over from the one before, beside the first
 _SCHEMA = """
@@ -76,12 +80,16 @@ class Blobs(Protocol):
 
     def free(self, place: int, n_bytes: int) -> None: ...
 
+    def overhead(self, log_bytes: int) -> int:
+        """The bytes of the index that count against the capacity, with a log at least so long."""
+
 
 class Row(NamedTuple):
     entry: Entry
     place: int
     n_bytes: int
     checksum: int | None  # once all its bytes are written
+    label: str = ""  # of the model that made it; see labels.py
 
 
 @contextmanager
@@ -105,11 +113,11 @@ class Store:
     def __init__(self, index_uri: str, blobs: Blobs, capacity: int) -> None:
         self._uri, self._blobs, self.capacity = index_uri, blobs, capacity
         self._local = threading.local()
+        self._log_bytes = min(max(capacity // _LOG_SHARE, _SHORTEST_LOG), _LONGEST_LOG)
 
     @property
     def used(self) -> int:
-        sums = "SELECT n_bytes + (SELECT total(n_bytes) FROM set_aside) FROM totals"
-        return int(self._index.execute(sums).fetchone()[0])
+        return self._state_bytes + self._blobs.overhead(0)
 
     def create(self) -> None:
         self._index.execute("PRAGMA journal_mode = WAL")
@@ -137,11 +145,31 @@ class Store:
         """Those that it has."""
         wanted = {entry.name: entry for entry in entries}
         rows = self._index.execute(
-            "SELECT name, place, n_bytes, checksum FROM entries"
+            "SELECT name, model, place, n_bytes, checksum FROM entries"
             f" WHERE name IN ({','.join('?' * len(wanted))}) AND checksum NOTNULL",
             [*wanted],
         )
-        return [Row(wanted[name], *map(int, figures)) for name, *figures in rows]
+        return [
+            Row(wanted[name], int(place), int(n_bytes), int(checksum), str(label))
+            for name, label, place, n_bytes, checksum in rows
+        ]
+
+    def labels(self) -> list[str]:
+        return [str(label) for [label] in self._index.execute("SELECT DISTINCT model FROM entries")]
+
+    def labelled(self, label: str) -> list[Row]:
+        """Each comes after its parent."""
+        return self._rows("model = ? ORDER BY start", label)
+
+    def children(self, parent: bytes, beginning: bytes = b"") -> list[Row]:
+        """Those whose tokens begin with these."""
+        if not beginning:
+            return self._rows("parent = ?", parent)
+        condition = "parent = ? AND substr(tokens, 1, ?) = ?"
+        return self._rows(condition, parent, len(beginning), beginning)
+
+    def with_tokens(self, tokens: bytes) -> list[Row]:
+        return self._rows("tokens = ?", tokens)
 
     def nearest(self, entry: Entry) -> list[Row]:
         """Those with its parent whose tokens are most like its own."""
@@ -183,7 +211,7 @@ class Store:
         return state if self._checksum(row.entry, state) == row.checksum else None
 
     def put(
-        self, entry: Entry, state: memoryview, model: str, seconds: float, *, rooted: bool
+        self, entry: Entry, state: memoryview, label: str, seconds: float, *, rooted: bool
     ) -> None:
         """`seconds` is the time that it saves. If `rooted`, it is of no use without its parent."""
         with self._transaction():
@@ -196,7 +224,7 @@ class Store:
                 self._remove(known)  # its writer was killed, or will find it gone
             if len(state) > self.capacity or not self._evict(len(state), spared=entry.parent):
                 return
-            row = self._insert(entry, len(state), model, math.log2(seconds / len(state)))
+            row = self._insert(entry, len(state), label, math.log2(seconds / len(state)))
         shown = False
         try:
             self._blobs.write(row.place, state)
@@ -225,39 +253,60 @@ class Store:
 
     def trim(self) -> None:
         """To a capacity that is lower than it was."""
+        is_over = self.used > self.capacity
         with self._transaction():
             self._evict(0)
+        if is_over:
+            self._index.execute("VACUUM")  # or the index would keep its size, and crowd states out
+            self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def unused_ranges(self) -> list[range]:
+        """Return the ranges of places that have been given out, and that no entry has now."""
+        with self._transaction() as index:
+            extents = index.execute("SELECT place, n_bytes FROM entries ORDER BY place").fetchall()
+            [next_place] = index.execute("SELECT next_place FROM totals").fetchone()
+        ranges, start = [], 0
+        for place, n_bytes in [*extents, (next_place, 0)]:
+            ranges.append(range(start, place))
+            start = place + math.ceil(n_bytes / PAGESIZE) * PAGESIZE
+        return ranges
+
+    def relabel(self, rows: Sequence[Row], label: str) -> None:
+        """Give them another label, unless another process has already done so."""
+        changes = [(label, row.entry.name, row.label) for row in rows]
+        with self._transaction() as index:
+            index.executemany("UPDATE entries SET model = ? WHERE name = ? AND model = ?", changes)
 
     def discard(self, row: Row) -> None:
         with self._transaction():
             self._remove(row)
 
-    def erase(self, entries: Sequence[Entry]) -> None:
-        """A sequence's chain and its earlier turns, back to where another goes on from it."""
-        with self._transaction():
-            for entry in reversed(entries):
-                for row in self._rows("parent = ? AND tokens != x''", entry.parent):
-                    if row.entry.name != entry.name and row.entry.is_earlier_turn_of(entry.tokens):
-                        self._remove_tree(row)
-                for row in self._rows("name = ?", entry.name):
-                    if entry is entries[-1] or not self._is_continued(entry):
-                        self._remove_tree(row)
-        self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log still has their tokens
-
-    def erase_model(self, model: str) -> None:
+    def erase(self, rows: Sequence[Row]) -> None:
+        """Remove them, and leave none of their tokens in the index or its log."""
         # Freeing a large tier takes longer than other processes wait for a transaction.
-        for row in self._rows("model = ?", model):
+        for row in rows:
             self._blobs.free(row.place, row.n_bytes)
         with self._transaction():
-            for row in self._rows("model = ?", model):
+            for row in rows:
                 self._remove(row)
-        self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        for _ in range(_SCRUB_TRIES):
+            [(is_blocked, _, _)] = self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if not is_blocked:
+                return
+        raise OSError("another process is reading its index, whose log still has the tokens")
+
+    @property
+    def _state_bytes(self) -> int:
+        sums = "SELECT n_bytes + (SELECT total(n_bytes) FROM set_aside) FROM totals"
+        return int(self._index.execute(sums).fetchone()[0])
 
     @property
     def _index(self) -> sqlite3.Connection:
         if not hasattr(self._local, "index"):
             index = sqlite3.connect(self._uri, _PATIENCE, isolation_level=None, uri=True)
             index.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+            index.execute(f"PRAGMA wal_autocheckpoint = {self._log_bytes // _INDEX_PAGE}")
+            index.execute(f"PRAGMA journal_size_limit = {self._log_bytes}")
             self._local.index = index
         connection: sqlite3.Connection = self._local.index
         return connection
@@ -269,11 +318,11 @@ class Store:
             yield index
 
     def _rows(self, condition: str, *values: object) -> list[Row]:
-        columns = "name, parent, start, tokens, n_prompt, place, n_bytes, checksum"
+        columns = "name, parent, start, tokens, n_prompt, place, n_bytes, checksum, model"
         rows = self._index.execute(f"SELECT {columns} FROM entries WHERE {condition}", values)
-        return [Row(Entry(*row[:5]), int(row[5]), int(row[6]), row[7]) for row in rows]
+        return [Row(Entry(*row[:5]), int(row[5]), int(row[6]), row[7], str(row[8])) for row in rows]
 
-    def _insert(self, entry: Entry, n_bytes: int, model: str, worth: float) -> Row:
+    def _insert(self, entry: Entry, n_bytes: int, label: str, worth: float) -> Row:
         [place] = self._index.execute("SELECT next_place FROM totals").fetchone()
         n_pages = math.ceil(n_bytes / PAGESIZE) + 1
         self._index.execute("UPDATE totals SET next_place = next_place + ?", (n_pages * PAGESIZE,))
@@ -281,7 +330,7 @@ class Store:
             "INSERT INTO entries VALUES (?1, ?, ?, ?, ?, ?, ?, NULL, ?, ?,"
             " (SELECT count() FROM entries WHERE parent = ?1), ?)",
             (
-                *(entry.name, entry.parent, entry.start, entry.n_prompt, model, place, n_bytes),
+                *(entry.name, entry.parent, entry.start, entry.n_prompt, label, place, n_bytes),
                 *(worth, worth + time.time() / _HALF_LIFE, entry.tokens),
             ),
         )
@@ -292,11 +341,17 @@ class Store:
         for [pid] in self._index.execute("SELECT worker FROM set_aside").fetchall():
             if not Path(f"/proc/{pid}").exists():
                 self._index.execute("DELETE FROM set_aside WHERE worker = ?", (pid,))
-        while self.used + n_bytes > self.capacity:
+        # The log outgrows its limit by a transaction, and further while it is being read.
+        overhead = self._blobs.overhead(3 * self._log_bytes)
+        if overhead:  # each file is rounded up to whole pages too
+            [n_entries] = self._index.execute("SELECT count() FROM entries").fetchone()
+            overhead += (n_entries + 1) * PAGESIZE
+        while self._state_bytes + overhead + n_bytes > self.capacity:
             least = self._rows("n_children = 0 AND name != ? ORDER BY rank LIMIT 1", spared)
             if not least:
                 return False
             self._remove(least[0])
+            overhead = max(overhead - PAGESIZE, 0)
         return True
 
     def _supersede(self, entry: Entry) -> None:

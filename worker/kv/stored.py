@@ -1,10 +1,13 @@
 """Sequences as entries of the shared tiers, and the entries that a prompt can start from."""
 
+from itertools import product
 from typing import NamedTuple
 
-from protocol.tokens import common_prefix
+from protocol.tasks import CachedConversation
+from protocol.tokens import TOKEN_BYTES, common_prefix, count
 from worker.engine.interface import Capabilities
-from worker.kv.names import BLOCK, Entry, chain, checkpoint_of, root_of
+from worker.kv.erasing import Branches
+from worker.kv.names import BLOCK, SHORTEST, Entry, chain, checkpoint_of, root_of
 from worker.kv.shared import SharedTiers, Stored
 from worker.scheduling.sequence import CacheKey, Sequence
 
@@ -14,8 +17,12 @@ _WHOLE = 2**31  # as a block's length
 class Identity(NamedTuple):
     """What a worker's states depend on, beside a task's tokens, scales and salt."""
 
-    layout: str  # with the fingerprint of the weights
-    adapters: list[str]  # their fingerprints
+    layout: str  # with the digests of the weights and the projector
+    adapters: list[str]  # their digests
+
+    def root(self, key: CacheKey, block: int) -> bytes:
+        applied = [pair for pair in zip(self.adapters, key.scales, strict=False) if pair[1]]
+        return root_of(f"{self.layout} {block}", applied, key.salt)
 
 
 class StoredPrefix(NamedTuple):
@@ -40,8 +47,13 @@ class StoredSequences:
     serve only up to a checkpoint.
     """
 
-    def __init__(self, tiers: SharedTiers, identity: Identity, can: Capabilities) -> None:
-        self.tiers, self._identity, self._can = tiers, identity, can
+    def __init__(
+        self, tiers: SharedTiers, identity: Identity, old_identity: Identity, can: Capabilities
+    ) -> None:
+        """`old_identity` is what release 0.1 called the same, by the headers' fingerprints."""
+        self.tiers, self._can = tiers, can
+        self._identity, self._old_identity = identity, old_identity
+        self._identities_read = [identity, old_identity] if tiers.has_adopted else [identity]
         self.in_blocks = can.scratch is not None
         self._block = BLOCK if self.in_blocks else _WHOLE
         # Such a model is stored whole by a worker whose windows fill its cache, and by release 0.1.
@@ -49,17 +61,26 @@ class StoredSequences:
 
     def entries(self, sequence: Sequence, n: int) -> list[Entry]:
         """Return the entries that this worker would write for the first n tokens."""
-        return self._chain(sequence, n, self._block)
+        root = self._identity.root(sequence.key, self._block)
+        return [*chain(root, sequence.tokens[:n].tobytes(), self._block, sequence.n_prompt)]
 
-    def chains(self, sequence: Sequence) -> list[list[Entry]]:
-        """Return its entries in each form that this worker reads."""
-        return [self._chain(sequence, sequence.n_reusable, block) for block in self._blocks_read]
+    def branches(self, conversation: CachedConversation) -> list[Branches]:
+        """Return all that may be stored of a conversation, in any form, with its encoded media."""
+        found = [Branches(self.tiers.root_of_spans(conversation.salt), b"")]
+        if count(tokens := conversation.tokens) < SHORTEST:
+            return found
+        key = CacheKey(conversation.scales, conversation.salt)
+        for identity, block in product((self._identity, self._old_identity), (BLOCK, _WHOLE)):
+            root = identity.root(key, block)
+            names = tuple(entry.name for entry in chain(root, tokens, block))
+            found.append(Branches(root, tokens[: SHORTEST * TOKEN_BYTES], names))
+        return found
 
     def longest(self, key: CacheKey, prompt: bytes, n_held: int = 0) -> StoredPrefix:
         """Find the best stored start of a prompt. The blocks before `n_held` are not looked for."""
         found = []
-        for block in self._blocks_read:
-            entries = [*chain(self._root(key, block), prompt, block)][n_held // block :]
+        for identity, block in product(self._identities_read, self._blocks_read):
+            entries = [*chain(identity.root(key, block), prompt, block)][n_held // block :]
             if entries:
                 found += self._whole(entries[0]) if block == _WHOLE else self._in_blocks(entries)
         return max(found, key=_rank, default=StoredPrefix())
@@ -115,15 +136,6 @@ class StoredSequences:
         if not reached:
             return prefix._replace(usable=0)
         return prefix._replace(usable=reached[-1].entry.start, checkpoint=reached[-1])
-
-    def _chain(self, sequence: Sequence, n: int, block: int) -> list[Entry]:
-        tokens = sequence.tokens[:n].tobytes()
-        return [*chain(self._root(sequence.key, block), tokens, block, sequence.n_prompt)]
-
-    def _root(self, key: CacheKey, block: int) -> bytes:
-        layout, adapters = self._identity
-        applied = [pair for pair in zip(adapters, key.scales, strict=False) if pair[1]]
-        return root_of(f"{layout} {block}", applied, key.salt)
 
 
 def _rank(prefix: StoredPrefix) -> tuple[int, int, bool, int]:

@@ -7,8 +7,7 @@ from protocol.costs import Costs
 from worker.engine.interface import Capabilities, SavedState
 from worker.kv.checkpoints import Checkpoint, Checkpoints
 from worker.kv.device import DeviceTier
-from worker.kv.matching import SHORTEST
-from worker.kv.names import BLOCK, Entry, checkpoint_of
+from worker.kv.names import BLOCK, SHORTEST, Entry, checkpoint_of
 from worker.kv.shared import Write
 from worker.kv.stored import StoredSequences
 from worker.scheduling.sequence import Phase, Sequence
@@ -49,7 +48,7 @@ class Writer:
             fitting = self._with_checkpoints(sequence, fitting)
         if not fitting:
             return None
-        lacking = self._tiers.lacking(fitting)
+        lacking = self._tiers.lacking(fitting, persists=sequence.persists)
         if not lacking:
             self._tiers.renew(fitting[-1])
         elif lacking == entries[-1:] and self._is_covered(sequence, lacking[0], n_bytes):
@@ -79,7 +78,7 @@ class Writer:
             partial = each.read(self._device.memory)
             worth = saved * len(partial) / len(state)
             writes.append(Write(checkpoint_of(entry, each.position), partial, worth))
-        self._tiers.write(*writes)
+        self._tiers.write(*writes, persists=sequence.persists)
         return WriteCost(copying, len(state) * self._tiers.write_seconds, len(state))
 
     def _storable(self, sequence: Sequence) -> int:

@@ -62,11 +62,14 @@ class Deployment:
 
     @property
     def takes_new_files(self) -> bool:
-        """A fixed model keeps those that were accepted, and so does one with paused replies."""
+        """A fixed model keeps those that were accepted, and so does one with paused replies.
+
+        It cannot keep one that was overwritten.
+        """
+        if not (self.is_wanted and self.processes):
+            return False
         keeps = (self.fixed or self.traffic.n_requests) and not self.failure
-        return bool(
-            self.is_wanted and not keeps and self.processes and self.processes.has_other_files
-        )
+        return self.processes.has_overwritten_files if keeps else self.processes.has_other_files
 
     @property
     def presence(self) -> Presence:
@@ -215,7 +218,11 @@ class Deployment:
             self.replicas.pop(place, None)
 
     def _set(self, places: Sequence[int], state: ReplicaState) -> None:
-        self.replicas |= dict.fromkeys(places, Replica(state, time.monotonic()))
+        now = time.monotonic()
+        for place in places:
+            has_loaded = state is ReplicaState.SERVING
+            load_seconds = now - self.replicas[place].since if has_loaded else 0.0
+            self.replicas[place] = Replica(state, now, load_seconds)
 
     def _back_off(self) -> None:
         self._retry_at = time.monotonic() + self._delay

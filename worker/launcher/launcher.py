@@ -104,6 +104,12 @@ class Launcher:
             for gpu in self._resources.context.gpus
         ]
 
+    def context_of(self, name: str) -> int | None:
+        deployment = self._deployments.get(name)
+        if deployment and deployment.processes and not deployment.stale:
+            return deployment.processes.n_ctx
+        return None
+
     def load(self, name: str) -> None:
         self._deployments[name].order_load()
         self._tell()
@@ -173,6 +179,7 @@ class Launcher:
         self._tell()  # a model that has just loaded lets its requests in, or it would look idle
         for deployment in list(self._deployments.values()):
             deployment.observe(self._watcher.traffic(deployment.name), now)
+            self._reload_if_overwritten(deployment)
             self._clean_up(deployment)
         deployments = list(self._deployments.values())
         for deployment in sorted(deployments, key=lambda each: not each.stays):
@@ -184,6 +191,19 @@ class Launcher:
         self._carry_out(reconcile(models, self._resources.rooms, policy, now))
         self._tell()
         self._keep_spares(now)
+
+    def _reload_if_overwritten(self, deployment: Deployment) -> None:
+        """The weights that were accepted are gone, so load what the file holds now."""
+        processes = deployment.processes
+        if not (processes and processes.has_lost_a_file):
+            return
+        if deployment.stale or deployment.operation or deployment.leaves_by is not None:
+            return
+        if deployment.places_in(ReplicaState.SERVING):
+            log.warning("a file of %s was overwritten in place; loading it anew", deployment.name)
+            deployment.order_unload(0)
+            deployment.stale = True
+            deployment.order_load()
 
     def _clean_up(self, deployment: Deployment) -> None:
         """Once its processes are gone."""

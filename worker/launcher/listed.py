@@ -29,6 +29,11 @@ class ListedModel:
         remote = settings.hf_repo or settings.draft_hf_repo or settings.projector_url
         return not (remote or os.path.isdir(os.path.expanduser(settings.model)))  # noqa: PTH111, PTH112
 
+    @property
+    def load_settings(self) -> tuple[ModelSettings, str]:
+        """All that its workers depend on."""
+        return replace(self.settings, aliases=()), self.fault
+
     async def fetch(self) -> Fetched:
         if self.fault:
             raise LaunchError(self.fault)
@@ -36,5 +41,4 @@ class ListedModel:
 
     def runs_like(self, other: "ListedModel") -> bool:
         """Whether the one's workers would do for the other."""
-        unnamed = {(replace(each.settings, aliases=()), each.fault) for each in (self, other)}
-        return len(unnamed) == 1
+        return self.load_settings == other.load_settings

@@ -18,7 +18,7 @@ from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine,
 from worker.launcher.spares import Spares
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.launcher.visibility import isolated
-from worker.models.held import is_outdated, release
+from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
 from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 
 log = logging.getLogger("slotpool")
@@ -78,8 +78,23 @@ class ModelProcesses:
         return min(assignment.layout.sizes.n_slots for assignment in self._assignments)
 
     @property
+    def n_ctx(self) -> int:
+        """Of a slot. An input to embed must also fit one physical batch."""
+        sizes = self._assignments[0].layout.sizes
+        return sizes.n_ctx if self._demand.settings.generates else min(sizes.n_ctx, sizes.n_ubatch)
+
+    @property
     def has_other_files(self) -> bool:
         return any(map(is_outdated, self._held))
+
+    @property
+    def has_overwritten_files(self) -> bool:
+        return any(map(is_overwritten, self._held))
+
+    @property
+    def has_lost_a_file(self) -> bool:
+        """Whether a process is down for good, as a file that it needs was overwritten."""
+        return any(supervisor.has_lost_a_file for supervisor in self._supervisors)
 
     @property
     def tokenizer_bytes(self) -> Counter[str]:
@@ -189,8 +204,7 @@ class ModelProcesses:
                     " it needs a restart"
                 )
         # While a lone worker drains, nothing new can start. Its streams can move instead.
-        same = [[header.fingerprint for header in (f.header, *f.adapters)] for f in (old, new)]
-        lone = len(layouts) == 1 and same[0] == same[1]
+        lone = len(layouts) == 1 and await asyncio.to_thread(self._has_same_weights, new, held)
         tokenizer, *workers = self._supervisors
         await tokenizer.replace(self._spec(None, demand, held), side_by_side=True, drains=not lone)
         for supervisor, assignment, layout in zip(workers, self._assignments, layouts, strict=True):
@@ -201,6 +215,12 @@ class ModelProcesses:
             )
             assignment.layout = layout
         self._demand, self._held, self._costs = demand, held, {}
+
+    def _has_same_weights(self, files: ModelFiles, held: Sequence[HeldFile]) -> bool:
+        """Whether a stream could go on with these files. A draft model makes no difference."""
+        old = [file for file in self._held if file.path != self._demand.files.draft_path]
+        new = [file for file in held if file.path != files.draft_path]
+        return len(old) == len(new) and all(map(have_same_bytes, old, new))
 
     @property
     def _supervisors(self) -> list[Supervisor]:

@@ -15,6 +15,7 @@ from protocol.presence import Presence, Traffic
 from worker.launcher.child import Child
 from worker.launcher.facts import LaunchError
 from worker.launcher.spares import Spares
+from worker.models.overwriting import OVERWRITTEN
 from worker.parent import HURRY, LEAVE, Signal
 from worker.settings.spec import Spec
 
@@ -69,6 +70,8 @@ class Supervisor:
         """As its latest process measured them."""
         self.lacks_memory = False
         """Whether its last load ran out."""
+        self.has_lost_a_file = False
+        """Whether one was overwritten, so that no further try could load what was accepted."""
         self._status = spec.status
         self._role = (
             "tokenizer" if spec.status.worker == TOKENIZER else f"worker {spec.status.worker}"
@@ -81,6 +84,7 @@ class Supervisor:
         self.may_retry = asyncio.Event()
 
     def start(self, loaded: Child | None = None) -> None:
+        self.has_lost_a_file = False
         self._task, self._leaving = asyncio.create_task(self._keep_running(loaded)), False
 
     async def hand_over(self) -> None:
@@ -159,6 +163,9 @@ class Supervisor:
                 restarts=self._status.restarts + 1,
                 last_error=reason,
             )
+            if OVERWRITTEN in reason:
+                self.has_lost_a_file = True
+                return
             if self.first_load.done() and self.first_load.result():
                 await self.may_retry.wait()  # if none loads, the command ends with one message
             log.warning(

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from worker.models.errors import ModelError, reason
+from worker.models import hub_cache
+from worker.models.errors import ModelError
+from worker.models.kinds import companion_kind, first_parts
 from worker.models.names import (
     RepoSpec,
     choose_gguf,
@@ -24,18 +26,31 @@ _TAG = re.compile(r"(\w+?)(?:-\d{5}-of-\d{5})?\.gguf$", re.ASCII)
 
 @dataclass(frozen=True, slots=True)
 class Download:
+    name: str
     repo: str
     snapshot: Path
     file: str  # its first part
     files: tuple[str, ...]  # all that the snapshot holds
+    companions: tuple[str, ...]  # those of them that are no models
 
     @property
-    def name(self) -> str:
-        return name_of(self.repo, self.file)
+    def path(self) -> Path:
+        return self.snapshot / self.file
 
     @property
     def sidecars(self) -> tuple[str, ...]:
-        return tuple(kind for kind in SIDECARS if sidecar_of(self.files, self.file, kind))
+        return tuple(kind for kind in SIDECARS if self.sidecar(kind))
+
+    def sidecar(self, kind: str) -> Path | None:
+        file = sidecar_of(self.companions, self.file, kind)
+        return self.snapshot / file if file else None
+
+    def is_ours(self, file: str) -> bool:
+        return hub_cache.is_ours(self.snapshot.parent.parent, self.snapshot.name, file)
+
+
+class NotOurs(ModelError):
+    """Another program has downloaded it."""
 
 
 def downloads_folder() -> Path:
@@ -59,7 +74,8 @@ def name_of(repo: str, file: str) -> str:
 def sidecar_of(files: Sequence[str], model: str, kind: str) -> str | None:
     if kind == "mmproj":
         return choose_projector(files, model)
-    own = (f for f in files if f.endswith(".gguf") and f"{kind}-" in PurePosixPath(f).name)
+    named = re.compile(rf"(^|[-._]){kind}[-._]", re.IGNORECASE)
+    own = (f for f in files if f.endswith(".gguf") and named.search(PurePosixPath(f).name))
     return next(own, None)
 
 
@@ -70,14 +86,15 @@ def files_to_fetch(
     models = gguf_models(files)
     if (model := spec.file or choose_gguf(files, spec.quant)) not in models or not model:
         raise ModelError(f"it has {', '.join(models) or 'no GGUF model'}")
-    sidecars = (sidecar_of(files, model, kind) for kind in kinds)
+    companions = [file for file in first_parts(files) if file not in models]
+    sidecars = (sidecar_of(companions, model, kind) for kind in kinds)
     return part_names(model), [file for file in sidecars if file]
 
 
-def listed() -> list[Download]:
+def listed(folder: Path | None = None) -> list[Download]:
     """The whole GGUF models, each from the latest snapshot that has it."""
     latest: dict[str, Download] = {}
-    for download in _all():
+    for download in _all(folder or downloads_folder()):
         if {*part_names(download.file)} <= {*download.files}:
             latest.setdefault(download.name, download)
     return sorted(latest.values(), key=lambda download: download.name)
@@ -93,49 +110,63 @@ def meant_by(repo: str, file: str, cached: Sequence[Download]) -> Download | Non
 
 
 def delete(name: str, sidecar: str = "") -> None:
-    """A model, or only one of its sidecars. Files that another model uses stay."""
-    repo, everything = parse_spec(name).repo, _all()
-    for download in (each for each in everything if each.name == name):
-        kinds = [sidecar] if sidecar else SIDECARS
-        doomed = {sidecar_of(download.files, download.file, kind) for kind in kinds}
-        if not sidecar:
-            others = (d for d in everything if d.snapshot == download.snapshot and d.name != name)
-            doomed -= {sidecar_of(d.files, d.file, kind) for d in others for kind in kinds}
-            doomed |= {*part_names(download.file)}
-        _remove(_folder_of(repo), [download.snapshot / file for file in doomed if file])
+    """Delete a model, or only one of its sidecars.
+
+    Files that another model uses stay, and so do those that another program has downloaded.
+    """
+    everything = _all(downloads_folder())
+    doomed = {
+        each: _files_to_delete(each, sidecar, everything)
+        for each in everything
+        if each.name == name
+    }
+    ours = {each: list(filter(each.is_ours, files)) for each, files in doomed.items()}
+    if any(doomed.values()) and not any(ours.values()):
+        raise NotOurs(f"this server did not download {name}; `hf cache rm` deletes such files")
+    for download, files in ours.items():
+        hub_cache.delete_files(folder_of(download.repo), download.snapshot.name, files)
 
 
-def delete_unfinished(repo: str) -> None:
-    _remove(folder := _folder_of(repo), folder.glob("blobs/*.incomplete"))
-
-
-def _remove(folder: Path, paths: Iterable[Path]) -> None:
-    """Each path, and the blob that it links to unless another links to that too."""
-    inside = downloads_folder().resolve()
-    try:
-        for path in paths:
-            if not path.parent.resolve().is_relative_to(inside):
-                raise ModelError(f"{path} lies outside {inside}, behind a link, and is not deleted")
-            blob = path.resolve()
-            path.unlink(missing_ok=True)
-            used = {each.resolve() for each in folder.glob("snapshots/**/*")}
-            if blob.parent == inside / folder.name / "blobs" and blob not in used:
-                blob.unlink(missing_ok=True)
-    except OSError as error:
-        raise ModelError(f"cannot delete from {folder}: {reason(error)}") from None
-
-
-def _folder_of(repo: str) -> Path:
+def folder_of(repo: str) -> Path:
     return downloads_folder() / f"models--{repo.replace('/', '--')}"
 
 
-def _all() -> list[Download]:
+def _files_to_delete(download: Download, sidecar: str, everything: Sequence[Download]) -> set[str]:
+    def sidecars(own: Download, kinds: Sequence[str]) -> set[str]:
+        return {file for kind in kinds if (file := sidecar_of(own.companions, own.file, kind))}
+
+    if sidecar:
+        return sidecars(download, [sidecar])
+    parts = set(part_names(download.file))
+    if not download.is_ours(download.file):  # its sidecars stay with it
+        return parts
+    others = [d for d in everything if d.snapshot == download.snapshot and d.name != download.name]
+    used = set().union(*(sidecars(other, SIDECARS) for other in others))
+    return parts | (sidecars(download, SIDECARS) - used)
+
+
+def _all(folder: Path) -> list[Download]:
+    """Return the models of every snapshot, the latest snapshot first."""
     found: list[tuple[float, Download]] = []
-    for snapshot in downloads_folder().glob("models--*--*/snapshots/*"):
-        repo = "/".join(snapshot.parts[-3].split("--", 2)[1:])
+    for snapshot in folder.glob("models--*--*/snapshots/*"):
         with suppress(OSError):
-            paths = (path for path in snapshot.rglob("*.gguf") if path.is_file())
-            names = (path.relative_to(snapshot).as_posix() for path in paths)
-            files, made = tuple(sorted(filter(str.isprintable, names))), snapshot.stat().st_mtime
-            found += [(made, Download(repo, snapshot, file, files)) for file in gguf_models(files)]
+            made = snapshot.stat().st_mtime
+            found += [(made, download) for download in _in_snapshot(snapshot)]
     return [download for _, download in sorted(found, key=lambda pair: -pair[0])]
+
+
+def _in_snapshot(snapshot: Path) -> list[Download]:
+    repo = "/".join(snapshot.parts[-3].split("--", 2)[1:])
+    paths = (path for path in snapshot.rglob("*.gguf") if path.is_file())
+    names = (path.relative_to(snapshot).as_posix() for path in paths)
+    files = tuple(sorted(filter(str.isprintable, names)))
+    companions = tuple(file for file in first_parts(files) if companion_kind(snapshot / file))
+
+    by_name: dict[str, Download] = {}
+    for file in first_parts(files):
+        if file not in companions:
+            download = Download(name_of(repo, file), repo, snapshot, file, files, companions)
+            if download.name in by_name:  # another file's name ends in the same quant
+                download = replace(download, name=f"{repo}:{file.removesuffix('.gguf')}")
+            by_name[download.name] = download
+    return list(by_name.values())

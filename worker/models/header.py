@@ -41,6 +41,7 @@ class Header:
     runs_alone: bool = True  # Unlike a file that has only such a head.
     recurrent: bool = False  # In some layers or all.
     window: int = 0  # Of its sliding-window layers.
+    lacks_pooler: bool = False  # Whether its head is only the last layer of the two that it needs.
 
 
 def read_header(path: Path) -> Header:
@@ -86,6 +87,10 @@ def read_header(path: Path) -> Header:
         runs_alone=not attached and any(name.startswith("blk.0.") for name in sizes),
         recurrent=any(map(_RECURRENT.search, sizes)),
         window=figure("attention.sliding_window"),
+        # BERT's classifiers all have a layer before them. Other architectures' need not.
+        lacks_pooler=architecture == "bert"
+        and "cls.output.weight" in sizes
+        and "cls.weight" not in sizes,
     )
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from protocol.messages import TOKENIZER
 from worker.models.container import part_paths, read_part
+from worker.models.digests import digest_of
 from worker.models.errors import ModelError, reading
 from worker.models.header import fingerprint, read_header
+from worker.models.overwriting import overwritten
 from worker.settings.spec import HeldFile, Spec
 
 
@@ -26,6 +28,23 @@ def is_outdated(file: HeldFile) -> bool:
         return True
 
 
+def is_overwritten(file: HeldFile) -> bool:
+    try:
+        return _stamp(file.descriptors) != file.stamp
+    except OSError:
+        return True
+
+
+def have_same_bytes(old: HeldFile, new: HeldFile) -> bool:
+    """It may hash both, which takes seconds."""
+    if is_overwritten(old):
+        return False
+    if old.stamp == new.stamp:
+        return True
+    digests = {digest_of([f"/dev/fd/{n}" for n in file.descriptors]) for file in (old, new)}
+    return len(digests) == 1
+
+
 def _stamp(parts: Sequence[int | Path]) -> str:
     return str([(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, parts)])
 
@@ -40,15 +59,15 @@ def check_unchanged(spec: Spec) -> None:
     # A header is slow to read. Costs come from an earlier worker, which has read these.
     vouched_for = spec.on_demand and (spec.costs or spec.status.worker == TOKENIZER)
     for file in spec.held:
-        if vouched_for and _stamp(file.descriptors) == file.stamp:
+        if is_overwritten(file):
+            raise overwritten(file.path)
+        if vouched_for:
             continue
         with suppress(ModelError):
             parts = [read_part(Path(part)) for part in spec.parts(file.path)]
             if fingerprint(parts) == file.fingerprint:
                 continue
-        raise ModelError(
-            f"{file.path} was overwritten after it was accepted; SIGHUP loads what it holds now"
-        )
+        raise overwritten(file.path)
 
 
 def fingerprint_of(spec: Spec, path: str) -> str:

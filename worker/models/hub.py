@@ -12,14 +12,18 @@ from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from worker.models.downloads import downloads_folder
+from worker.models import hub_cache
+from worker.models.downloads import downloads_folder, folder_of
 from worker.models.errors import ModelError, reading, reason
 from worker.models.names import RepoSpec
 from worker.models.progress import progress_bar
 from worker.models.source import Folder
 
 LISTING_TIMEOUT = 10.0
+LISTING_TRIES = 4
+FIRST_PAUSE = 1.0  # seconds, doubled after each try
 DISK_ERRORS = (
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
     *(errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT),
@@ -38,13 +42,18 @@ class Repository:
     revision: str
     files: Sequence[str]
     token: str | None
+    ref: str  # the branch or tag that led to the commit
 
     def fetch(self, file: str, bar: Any = None) -> Path:
         """`bar` stands in for tqdm."""
         if file.startswith("/") or ".." in f"{self.revision}/{file}".split("/"):
             raise ModelError(f"{self.name} lists {file!r}, which would lie outside its folder")
         bar = bar or partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
+        folder = folder_of(self.name)
         with _explained(self.name):
+            is_new = not (folder / "snapshots" / self.revision / file).exists()
+            if is_new:
+                hub_cache.delete_abandoned(folder)
             path = hf_hub_download(
                 self.name,
                 file,
@@ -54,22 +63,39 @@ class Repository:
                 cache_dir=downloads_folder(),
                 endpoint=_endpoint(),
             )
+        if is_new:
+            hub_cache.mark_ours(folder, self.revision, file)
         return Path(path)
 
+    def write_ref(self) -> None:
+        """Call it after the last file, so that the ref never leads other programs to a part."""
+        folder = folder_of(self.name)
+        if (folder / "snapshots" / self.revision).is_dir():
+            hub_cache.write_ref(folder, self.ref, self.revision)
 
-def open_repository(spec: RepoSpec, token: str) -> Repository:
-    """List a repository. With no token, the client uses HF_TOKEN or the saved login."""
+
+def open_repository(spec: RepoSpec, token: str, *, retries: bool = False) -> Repository:
+    """List a repository. With no token, the client uses HF_TOKEN or the saved login.
+
+    `retries` is for a caller that has no cached copy to fall back on.
+    """
     credential = token.strip() or None
     if credential and not (credential.isascii() and credential.isprintable()):
         raise ModelError("the hub token holds characters that no token has: copy it again")
     revision = None if spec.revision == "main" else spec.revision
     hub = HfApi(_endpoint())
+    retrying = Retrying(
+        retry=retry_if_exception(_may_pass),
+        stop=stop_after_attempt(LISTING_TRIES if retries else 1),
+        wait=wait_exponential(FIRST_PAUSE),
+        reraise=True,
+    )
     with _explained(spec.repo):
-        info = hub.model_info(
-            spec.repo, revision=revision, token=credential, timeout=LISTING_TIMEOUT
+        info = retrying(
+            hub.model_info, spec.repo, revision=revision, token=credential, timeout=LISTING_TIMEOUT
         )
     files = sorted(sibling.rfilename for sibling in info.siblings or ())
-    return Repository(spec.repo, info.sha or spec.revision, files, credential)
+    return Repository(spec.repo, info.sha or spec.revision, files, credential, spec.revision)
 
 
 def cached_snapshots(spec: RepoSpec) -> list[Folder]:
@@ -84,6 +110,13 @@ def cached_snapshots(spec: RepoSpec) -> list[Folder]:
             commit = ref.read_text().strip() if ref.is_file() else spec.revision
             paths = [path for path in paths if path.name == commit]
         return [Folder(path, spec.repo, path.name, _files_under(path)) for path in paths]
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether the hub was only busy or out of order."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return False
+    return error.response.status_code == 429 or error.response.status_code >= 500
 
 
 def _endpoint() -> str:
@@ -115,7 +148,7 @@ def _explained(repo: str) -> Iterator[None]:
         ) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        advice = "try again later" if status == 429 or status >= 500 else "check it and HF_TOKEN"
+        advice = "try again later" if _may_pass(error) else "check it and HF_TOKEN"
         raise HubError(f"the hub answered HTTP {status} for {repo}: {advice}") from error
     # The client passes on the exceptions of its transports, which differ between its releases.
     except Exception as error:

@@ -6,6 +6,7 @@ The hub's client and the converter are imported only when needed, to keep a cach
 import logging
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -76,16 +77,26 @@ def _from_hub(spec: RepoSpec, beside: str, token: str, offline: bool) -> Path:
             f"{spec} {spec.file}".strip() + " is not cached: start once without --offline"
         )
 
-    from worker.models.hub import HubError, open_repository
+    from worker.models.hub import HubError, cached_snapshots, open_repository
 
     try:
-        path = _from_repository(open_repository(spec, token), spec, beside)
+        has_copy = recall(key) or _has_downloaded(cached_snapshots(spec), spec)
+        repository = open_repository(spec, token, retries=not has_copy)
+        path = _from_repository(repository, spec, beside)
+        repository.write_ref()
     except HubError as error:
         if not (path := recall(key) or _from_snapshots(spec, beside)):
             raise
         log.warning("using the cached %s; %s", path.name, error)
     remember(key, path)
     return path
+
+
+def _has_downloaded(snapshots: Sequence[Source], spec: RepoSpec) -> bool:
+    """Whether a snapshot seems to have the model, as a GGUF file or as weights to convert."""
+    if spec.file:
+        return any(spec.file in each.files for each in snapshots)
+    return any(choose_gguf(each.files, spec.quant) or _has_safetensors(each) for each in snapshots)
 
 
 def _from_snapshots(spec: RepoSpec, beside: str) -> Path | None:

@@ -19,6 +19,7 @@ from worker.engine.stages import stages_in_use
 from worker.engine.vocabulary import Vocabulary
 from worker.sampling import random_stages
 from worker.sampling.adjustments import Adjustments, BatchAdjustments
+from worker.sampling.bans import Bans
 from worker.sampling.batched import Rule, draw_alone
 from worker.sampling.chain import AnyChain
 from worker.sampling.scores import score
@@ -26,7 +27,10 @@ from worker.sampling.shortlist import shortlist
 
 Scorer = Callable[[], Score]  # to be called when there is time
 
-_NO_TOKEN_LEFT = "no token is left to pick: the grammar, logit_bias and ignore_eos rule out all"
+_NO_TOKEN_LEFT = (
+    "no token is left to pick: the grammar, logit_bias, ignore_eos, allowed_token_ids, bad_words"
+    " and min_tokens rule out all"
+)
 _COLDEST = 1e-5  # below this, dividing logits by the temperature could overflow
 _BATCHED_ORDER = [Stage.PENALTIES, Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TEMPERATURE]
 
@@ -60,7 +64,8 @@ class Sampler:
         self._chain = None if self.rule else AnyChain(params, stages, vocabulary, task.resume.mu)
         penalizes = bool(self.rule) and Stage.PENALTIES in stages
         self.adjustments = Adjustments(params, vocabulary, penalizes=penalizes)
-        self.batches = bool(self.rule) and not judge
+        self._bans = Bans(task.rules, vocabulary) if task.rules and task.rules.bans else None
+        self.batches = bool(self.rule) and not (judge or self._bans)
         self._place = 0
         if penalizes or self._chain:
             for token in prompt[-max(params.repeat_last_n, params.dry_penalty_last_n) :]:
@@ -110,16 +115,22 @@ class Sampler:
     def accept(self, token: int) -> None:
         """Take in a token of the output: one just sampled, forced or replayed."""
         self._place += 1
+        if self._bans:
+            self._bans.accept(token)
         (self._chain or self.adjustments).accept(token)
         if (grammar := self.guide or self.judge) and token not in self._vocabulary.ending:
             grammar.accept(token)
 
     def forced(self) -> list[int]:
         """Next tokens that need no logits, because the schema allows no other text."""
-        return self.guide.forced() if self.guide and not self.task.score_output else []
+        if not self.guide or self._bans or self.task.score_output:
+            return []
+        return self.guide.forced()
 
     def _constrained(self, row: Logits) -> Logits:
         self.adjustments.apply_to_row(row)
+        if self._bans:
+            self._bans.apply_to_row(row)
         if self.guide:
             np.putmask(row, ~self.guide.allowed(), -np.inf)
         return row

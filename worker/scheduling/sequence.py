@@ -56,6 +56,7 @@ class Sequence:
     tokens: "array[int]"
     key: CacheKey = field(default_factory=CacheKey)
     reuses: bool = True  # whether it may start from a cache
+    persists: bool = True  # whether it may be written to the disk
     scores_prompt: bool = False
     phase: Phase = Phase.WAITING
     id: int = -1  # llama.cpp's, while it is on the device
@@ -67,7 +68,8 @@ class Sequence:
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
     fork: int = 0  # where it parts from other sequences, if they could not go back to there
     n_prompt: int = 0  # the tokens that its task came with
-    n_cached: int = 0  # those that it started from,
+    n_opening: int = 0  # those that the first turn of its conversation came with
+    n_cached: int = 0  # the tokens that it started from,
     tier: Tier | None = None  # and the slowest place that some came from
     changed_at: int = 0  # where it parts from the most alike cache, if that goes on
     wanted: bool = False  # whether it is likely to be continued, as it continues another

@@ -6,6 +6,7 @@ argparse cannot: it takes `-mm x` for `-m m`, and refuses a value that begins wi
 import difflib
 import math
 import os
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 
 from protocol.options import Declared, declared
 from worker.settings.help import help_text
-from worker.settings.inert import INERT_FLAGS, REFUSAL_ADVICE
+from worker.settings.inert import FLAGS_BY_VARIABLE, INERT_FLAGS, LACKING_SWITCHES, REFUSAL_ADVICE
 from worker.settings.presets import PRESETS
 
 T = TypeVar("T")
@@ -26,6 +27,11 @@ _PREFIX, _NEGATIVE_PREFIX = "LLAMA_ARG_", "LLAMA_ARG_NO_"
 _VALUE_IS_OPTIONAL = {"-fa", "--flash-attn", "-fit", "--fit"}
 _TRUE = {"1", "true", "on", "yes", "enabled"}
 _FALSE = {"0", "false", "off", "no", "disabled"}
+_QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)')(?:\s+#.*)?""")
+_NOT_UTF8 = (
+    "it is not UTF-8 text; save it as UTF-8, with your editor's choice of encoding, with"
+    " Set-Content -Encoding utf8 in PowerShell, or with iconv -t UTF-8"
+)
 
 
 class SettingsError(Exception):
@@ -57,9 +63,9 @@ class Flags:
             variable = variable.replace(_NEGATIVE_PREFIX, _PREFIX) if negative else variable
             negated = variable.replace(_PREFIX, _NEGATIVE_PREFIX) if field.option.negations else ""
             unread -= {variable, negated}
-            if negated in environment:  # whatever its value, as in llama-server
+            if _unquoted(environment.get(negated, "")).lower() not in ("", *_FALSE):
                 given[key] = bool(negative)
-            elif text := environment.get(variable, ""):
+            elif text := _variable_value(field, environment.get(variable, "")):
                 _put(given, field, variable, text if field.option.flags else _read(variable, text))
                 given[key] = not given[key] if negative else given[key]
         self.ignored += sorted(unread)
@@ -70,7 +76,7 @@ class Flags:
         waiting = list(reversed(arguments))
         secret = ""  # the last flag, if its value was one
         while waiting:
-            flag, attached, text = waiting.pop().partition("=")
+            flag, attached, text = self._split(waiting.pop())
             flag = flag.replace("_", "-") if flag.startswith("--") else flag
             if flag in PRESETS and not attached:
                 waiting += reversed(PRESETS[flag])
@@ -96,6 +102,8 @@ class Flags:
         if flag in INERT_FLAGS and flag not in self._by_flag:
             self.ignored.append(flag)
             return
+        if flag in LACKING_SWITCHES and not self.knows(flag) and text.strip().lower() in _FALSE:
+            return
         field = self._field(flag)
         key = field.owner, field.name
         before = given.get(key, field.default)
@@ -115,14 +123,38 @@ class Flags:
         for field in self._fields:
             if key == field.option.env:
                 return (field.option.flags or field.option.file_flags).split()[0]
-        name = key.lstrip("-").replace("_", "-")
+        if key in FLAGS_BY_VARIABLE:
+            return FLAGS_BY_VARIABLE[key]
+        for field in self._fields:
+            if field.option.negations and key == field.option.env.replace(
+                _PREFIX, _NEGATIVE_PREFIX
+            ):
+                return field.option.negations.split()[0]
+        name = key.removeprefix(_PREFIX).lower() if key.startswith(_PREFIX) else key
+        name = name.lstrip("-").replace("_", "-")
         return f"-{name}" if self.knows(f"-{name}") else f"--{name}"
 
     def repeats(self, flag: str) -> bool:
-        return flag not in INERT_FLAGS and self._field(flag).option.repeats
+        return flag in self._by_flag and self._by_flag[flag].option.repeats
 
     def takes_object(self, flag: str) -> bool:
-        return flag not in INERT_FLAGS and self._field(flag).plain_type == dict[str, Any]
+        return flag in self._by_flag and self._by_flag[flag].plain_type == dict[str, Any]
+
+    def takes_text(self, flag: str) -> bool:
+        return flag in self._by_flag and self._by_flag[flag].plain_type is str
+
+    def takes_path(self, flag: str) -> bool:
+        if flag not in self._by_flag:
+            return False
+        option = self._by_flag[flag].option
+        return option.is_path or flag in option.file_flags.split()
+
+    def _split(self, argument: str) -> tuple[str, str, str]:
+        """Split `--flag=value`, or `-c 4096` as one item of a Compose file's command has it."""
+        flag, space, text = argument.partition(" ")
+        if space and self.knows(flag):
+            return flag, space, _unquoted(text)
+        return argument.partition("=")
 
     def _field(self, flag: str) -> Declared:
         if flag in self._by_flag:
@@ -144,12 +176,33 @@ class Flags:
 
 def read_text(path: Path) -> str:
     """A pipe has its text only once, and SIGHUP reads every file again."""
-    return path.read_text("utf-8-sig") if path.is_file() else _read_pipe(path)
+    try:
+        text = path.read_text("utf-8-sig") if path.is_file() else _read_pipe(path)
+    except UnicodeError:
+        raise UnicodeError(_NOT_UTF8) from None
+    if "\0" in text:  # UTF-16 with no byte-order mark
+        raise UnicodeError(_NOT_UTF8)
+    return text
 
 
 @cache
 def _read_pipe(path: Path) -> str:
     return path.read_text("utf-8-sig")
+
+
+def _variable_value(field: Declared, text: str) -> str:
+    """Read a variable. Compose and --env-file pass on quotes and comments that a shell removes."""
+    value = _unquoted(text)
+    if field.plain_type in (int, float, bool):
+        return re.split(r"\s+#", value)[0]
+    is_quoted = _QUOTED.fullmatch(text.strip())
+    is_word = field.option.is_path or field.option.parse or field.plain_type is not str
+    return value if is_quoted or is_word else text.removesuffix("\r")
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text.strip())
+    return quoted[1] or quoted[2] or "" if quoted else text.strip()
 
 
 def _read(source: str, path: str) -> str:

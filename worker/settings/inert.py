@@ -6,11 +6,12 @@ _SWITCHES = """
     -no-ag --no-agent
     --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
-    --cache-idle-slots --no-cache-idle-slots
+    --no-log-jsonl --cache-idle-slots --no-cache-idle-slots
     --spec-draft-backend-sampling --no-spec-draft-backend-sampling
 """
 _WITH_VALUES = """
     --threads-http --log-colors --cache-reuse -sps --slot-prompt-similarity -dt --defrag-thold
+    -lzm --lazy-mode --moe-cache-cpu-share -lcs --lookup-cache-static -lcd --lookup-cache-dynamic
     --poll --poll-batch -cms --checkpoint-min-step
     --cpu-strict -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch --prio-batch
     -Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft --spec-draft-cpu-range
@@ -28,6 +29,24 @@ _WITH_VALUES = """
     --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
     --spec-draft-n-ubatch --spec-draft-p-split --draft-p-split --spec-draft-sampling
 """
+# Switches for what this server lacks. A file may name one, to turn it off.
+_LACKING = """
+    -ag --agent --ui-mcp-proxy --webui-mcp-proxy --ui-mcp-proxy-allow-private-urls --connect
+    --allow-unauthenticated-tools --skip-chat-parsing --log-jsonl -nocb --no-cont-batching
+    --no-escape -cmoed --cpu-moe-draft --spec-draft-cpu-moe
+"""
+LACKING_SWITCHES = frozenset(_LACKING.split())
+# A file may name a flag by its variable. These are the ones that are not spelled as their flags.
+FLAGS_BY_VARIABLE = {
+    "HF_TOKEN": "--hf-token",
+    "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
+    "LLAMA_ARG_ENDPOINT_PROPS": "--props",
+    "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
+    "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K": "--cache-type-k-draft",
+    "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V": "--cache-type-v-draft",
+    "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
+    "LLAMA_ARG_STATIC_PATH": "--path",
+}
 _ADVICE = {
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "this server reads no video",
     "-mu --model-url -dr --docker-repo": "use -hf, or download the file and give it to -m",

@@ -1,17 +1,19 @@
 """llama-server's INI file of presets. configparser differs on comments, repeats and indents."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from worker.settings.flags import Flags, Given, SettingsError, read_text
 
 EVERY_MODEL = "*"
+
 _HEADER = re.compile(r"\[([^\]]*)\]\s*(?:[;#].*)?")
-_PAIR = re.compile(
-    r"""([A-Za-z_][\w.-]*)\s*=\s*(?:"([^"]*)"\s*|'([^']*)'\s*|([^;#]*))(?:[;#].*)?""", re.ASCII
-)
-_UNUSED = ("version", "stop-timeout")
+_PAIR = re.compile(r"([A-Za-z_][\w.-]*)\s*=\s*(.*)", re.ASCII)
+_QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)')\s*(?:[;#].*)?""")
+_UNUSED = ("version", "stop-timeout", "__PRESET_STOP_TIMEOUT")
+_PROSE_FLAGS = ("--chat-template", "--grammar", "--reasoning-budget-message")
 
 
 class Section(NamedTuple):
@@ -19,38 +21,88 @@ class Section(NamedTuple):
     place: str  # for errors
 
 
-def read_presets(path: str, flags: Flags, shared_only: tuple[type, ...]) -> dict[str, Section]:
-    """By name. As in llama-server, keys that are for the whole server are passed over."""
+class Presets(NamedTuple):
+    sections: dict[str, Section]  # by name, as it is written
+    passed_over: list[str]  # for the log, each with its reason
+
+
+def read_presets(path: str, flags: Flags, shared_only: tuple[type, ...]) -> Presets:
+    """As in llama-server, keys that are for the whole server are passed over."""
     try:
         lines = read_text(Path(path)).split("\n")
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"--models-preset {path}: {error}") from None
-    sections: dict[str, Section] = {}
-    name = "default"
+
+    presets, name = Presets({}, []), "default"
     for number, line in enumerate(map(str.strip, lines), 1):
         place = f"{path}, at line {number}"
         if (header := _HEADER.fullmatch(line)) and header[1].strip():
-            name = _canonical(header[1].strip())
-            sections[name] = Section({}, place)
+            name = header[1].strip()
+            if earlier := presets.sections.get(name):
+                why = f"line {number} has a section of the same name"
+                presets.passed_over.append(f"[{name}] ({earlier.place}) is passed over: {why}")
+            presets.sections[name] = Section({}, place)
         elif pair := _PAIR.fullmatch(line):
             if pair[1] in _UNUSED:
                 continue
-            own: Given = {}
-            value = pair[2] or pair[3] or (pair[4] or "").strip()
             try:
-                flags.assign(own, flag := flags.named(pair[1]), value)
+                own = _read_value(flags, flag := flags.named(pair[1]), pair[2])
             except SettingsError as error:
                 raise SettingsError(f"{path}: {pair[1]}: {error} (at line {number})") from None
             if any(owner in shared_only for owner, _ in own):
                 flags.ignored.append(flag)
-            else:
-                sections.setdefault(name, Section({}, place)).given.update(own)
+                continue
+            given = presets.sections.setdefault(name, Section({}, place)).given
+            for key, value in own.items():
+                given[key] = given.get(key, ()) + value if flags.repeats(flag) else value
         elif line and line[0] not in ";#":
             raise SettingsError(f"{path}: write [name] or key = value (at line {number})")
-    return sections
+    return presets
 
 
-def _canonical(name: str) -> str:
-    """As downloads are named: owner/name:UD-Q4_K_XL is :Q4_K_XL."""
+def canonical_name(name: str) -> str:
+    """Spell a name as downloads are named: owner/name:UD-Q4_K_XL is owner/name:Q4_K_XL."""
     repo, _, tag = name.rpartition(":")
     return f"{repo}:{re.split('[-.]', tag)[-1].upper()}" if repo else name
+
+
+def _read_value(flags: Flags, flag: str, text: str) -> Given:
+    """Take the first reading that the flag accepts. If none does, the first says why."""
+    errors = []
+    for reading in _readings(flags, flag, text):
+        own: Given = {}
+        try:
+            if reading or not flags.knows(flag) or flags.takes_text(flag):
+                flags.assign(own, flag, reading)
+        except SettingsError as error:
+            errors.append(error)
+        else:
+            return own
+    raise errors[0]
+
+
+def _readings(flags: Flags, flag: str, text: str) -> Iterator[str]:
+    """Yield the value without its comment. In some values, ; and # may begin none."""
+    if quoted := _QUOTED.fullmatch(text):
+        yield quoted[1] or quoted[2] or ""
+        return
+    ends = [mark.start() for mark in re.finditer("[;#]", text)] + [len(text)]
+    longest_first = [text[:end].strip() for end in reversed(ends)]
+    before_a_spaced_mark = re.split(r"(?:^|\s)[;#]", text)[0].strip()
+    if flags.takes_object(flag):
+        yield from longest_first
+    elif flag == "--samplers":
+        yield from (each for each in longest_first if len(each) <= len(before_a_spaced_mark))
+    elif flag in _PROSE_FLAGS:
+        yield before_a_spaced_mark
+    elif flags.takes_path(flag):
+        yield next((each for each in longest_first if _exists(each)), longest_first[-1])
+    else:
+        yield longest_first[-1]
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError, ValueError):
+        return False

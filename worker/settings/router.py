@@ -78,10 +78,20 @@ class Residency:
     ] = -1
     pinned: Annotated[bool, Option("load a model at the start, and keep it", "--pin")] = False
     at_start: Annotated[
-        bool | None, Option("load a model before any request names it", "--load-on-startup")
+        bool | None,
+        Option(
+            "load a model before any request names it",
+            "--load-on-startup",
+            env="__PRESET_LOAD_ON_STARTUP",
+        ),
     ] = None
     hides_cached: Annotated[
-        bool, Option("do not list the downloads that a model uses", "--dedup-cache-models")
+        bool,
+        Option(
+            "do not list the downloads that a model uses",
+            "--dedup-cache-models",
+            env="__PRESET_DEDUP_CACHE_MODELS",
+        ),
     ] = False
 
 
@@ -99,4 +109,5 @@ class Provenance:
     source: ListedBy = ListedBy.CONFIG
     hidden: bool = False
     sidecars: tuple[str, ...] | None = None  # kinds of files that were downloaded with it
+    is_removable: bool = False  # whether it is a download that slotpool has made
     fault: str = ""  # why it cannot be loaded

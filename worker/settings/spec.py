@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from protocol.messages import Status
-from worker.settings.model import ModelSettings, SplitMode
+from worker.settings.model import LoadMode, ModelSettings, SplitMode
 from worker.settings.speculation import DraftFiles, choose_sources
 
 ALWAYS_SEPARATE = "deepseek4"  # how the architectures begin whose sequences each get a whole cache
@@ -118,6 +118,14 @@ class Spec:
         """Whether the head is to come from the file at `path`."""
         own = self.path == self.draft_path or not self.draft_files.draft_has_head
         return DraftSource.MTP in self.draft_sources and own
+
+    @property
+    def mapped_files(self) -> list[HeldFile]:
+        """The files that the model's logits go on depending on, once it has loaded."""
+        maps = self.settings.loading in (LoadMode.AUTO, LoadMode.MMAP, LoadMode.MMAP_MLOCK)
+        if not maps or self.placement.offload.pinned:
+            return []
+        return [file for file in self.held if file.path == self.path]
 
     @property
     def descriptors(self) -> list[int]:

@@ -22,7 +22,7 @@ from protocol.results import (
     Score,
     StopType,
 )
-from protocol.tasks import Completion
+from protocol.tasks import Completion, TokenRules
 from protocol.tokens import pack, unpack
 from worker.drafting.proposer import DraftedStream
 from worker.engine.interface import Logits
@@ -70,6 +70,10 @@ class Continuation:
         self.sampler = Sampler(task, text, vocabulary, info.n_ctx, guide, judge)
         shown = vocabulary.hidden if language.settings.special else {*unpack(task.keep_tokens)}
         self._hidden = vocabulary.hidden - shown
+        self._rules = task.rules or TokenRules()
+        self._stop_tokens = frozenset(unpack(self._rules.stop_tokens))
+        if self._stop_tokens and not self._rules.keeps_stop:
+            self._hidden |= self._stop_tokens
         self._output = OutputText(params.stop, params.n_indent, task.thought)
         self.sequence = Sequence(
             task.id,
@@ -77,6 +81,7 @@ class Continuation:
             token_array(task.tokens),
             CacheKey(task.scales, task.salt),
             reuses=(params.cache_prompt or bool(task.resume.tokens)) and not task.score_prompt,
+            persists=params.cache_prompt,
             scores_prompt=task.score_prompt,
             spans=dict.fromkeys(span for span, _ in spans_of(task.media)),
         )
@@ -161,6 +166,9 @@ class Continuation:
         """Turn the new tokens into text, which may end the completion at one of them."""
         output, tokens = self._output, self._tokens
         for place in range(self._n_spelled, len(tokens)):
+            if self._rules.min_tokens:
+                n_before = self.n_generated - len(tokens) + place
+                output.stops.set_active(n_before >= self._rules.min_tokens)
             if tokens[place] not in self._hidden:
                 self._text += output.feed(self._vocabulary.piece(tokens[place]))
             last = place + 1 == len(tokens)
@@ -180,6 +188,8 @@ class Continuation:
             results += self._scores_of_prompt()
         if self.ended:
             self._text += self._output.flush()
+            if self._rules.keeps_stop:
+                self._text += self._output.stops.matched
         if self._tokens or self._text:
             scores = tuple([scorer() for scorer in self._scorers])
             results.append(Partial(id, pack(self._tokens), self._text, scores, self._mu))
@@ -194,7 +204,7 @@ class Continuation:
         self.sequence.tokens.append(token)
         self._tokens.append(token)
         self.n_generated += 1
-        if token in self._vocabulary.ending:
+        if token in self._vocabulary.ending or token in self._stop_tokens:
             self._end(StopType.EOS)
             return False
         if self._shifts:

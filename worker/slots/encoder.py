@@ -88,7 +88,7 @@ class EncoderLoop:
     def _encode(self, own: _Input) -> _Input:
         assert self._encoder
         for file in own.task.media:
-            own.spans.update(self._encoder.encode(file, file.spans, "", lambda: True))
+            own.spans.update(self._encoder.encode(file, file.spans, own.task.salt, lambda: True))
         return own
 
     def _take_encoded(self) -> list[Result]:

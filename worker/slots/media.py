@@ -26,6 +26,7 @@ _PATIENCE = 20  # times --worker-timeout, for one batch
 class _FileWork:
     media: Media
     keys: dict[int, SpanKey]  # by part
+    stores: bool  # whether its encodings may be kept
     done: dict[int, Encoded] = field(default_factory=dict)
     preprocessed: Preprocessed | None = None
 
@@ -57,13 +58,20 @@ class MediaEncoder:
         file = next(each for each in media if first in each.spans)
         wanted = [span for span in file.spans if span in spans]
         salt, runs = sequence.key.salt, lambda: sequence.phase is not Phase.CACHED
-        return partial(self.encode, file, wanted, salt, runs)
+        return partial(self.encode, file, wanted, salt, runs, stores=sequence.persists)
 
     def encode(
-        self, media: Media, spans: Collection[Span], salt: str, wanted: Callable[[], bool]
+        self,
+        media: Media,
+        spans: Collection[Span],
+        salt: str,
+        wanted: Callable[[], bool],
+        *,
+        stores: bool = True,
     ) -> dict[Span, Encoded]:
         """These spans of one file. It stops early once they are no longer `wanted`."""
-        work = _FileWork(media, {s.part: SpanKey(salt, media.digest, s.part) for s in spans})
+        keys = {span.part: SpanKey(salt, media.digest, span.part) for span in spans}
+        work = _FileWork(media, keys, stores)
         self._recall(work)
         while work.missing and wanted():
             turn = self._thread.submit(self._take_turn, work)
@@ -99,4 +107,5 @@ class MediaEncoder:
         log.debug("encoded %d span(s) in %.3f s", len(batch), seconds)
         for part, encoded in zip(missing, batch, strict=False):
             work.done[part] = encoded
-            self._kept.put(work.keys[part], encoded, seconds / len(batch))
+            if work.stores:
+                self._kept.put(work.keys[part], encoded, seconds / len(batch))

@@ -7,6 +7,7 @@ from functools import partial
 from protocol.results import Cancelled, Failure, Preempted, Result, SlotErased
 from protocol.tasks import (
     EVERY_TASK,
+    CachedConversation,
     CacheErase,
     Cancel,
     Completion,
@@ -131,13 +132,21 @@ class Roster:
                 start(self._folder.save(task), outbox.add)
             case SlotRestore():
                 start(partial(self._folder.read, task), lambda restore: outbox.add(restore()))
-            case SlotErase() | CacheErase():
-                held = self._kv.slots[task.slot]
-                erased = SlotErased(task.id, held.n_computed if held else 0)
-                wait = self._kv.erase(task.slot if isinstance(task, SlotErase) else None)
-                start(wait, lambda _: outbox.add(erased))
+            case SlotErase():
+                outbox.add(self._empty_slot(task))
+            case CacheErase():
+                start(self._kv.erase(task.only), lambda _: outbox.add(SlotErased(task.id, 0)))
             case _:
                 raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
+
+    def _empty_slot(self, task: SlotErase) -> SlotErased:
+        held = self._kv.slots[task.slot]
+        if not held:
+            return SlotErased(task.id, 0)
+        conversation = CachedConversation(held.tokens.tobytes(), *held.key, held.n_opening)
+        erased = SlotErased(task.id, held.n_computed, conversation)
+        self._kv.vacate(task.slot)
+        return erased
 
     def _enrol(self, continuation: Continuation) -> None:
         self.continuations[continuation.task.id] = continuation

@@ -19,9 +19,13 @@ class StopMatcher:
         self._stops = sorted(set(stops) - {""})
         self._held = ""
         self.matched = ""
+        self._is_active = True
+
+    def set_active(self, is_active: bool) -> None:
+        self._is_active = is_active
 
     def feed(self, text: str) -> str:
-        if not self._stops:
+        if not (self._stops and self._is_active):
             return text
         text = self._held + text
         matches = [
@@ -69,6 +73,10 @@ class AnswerStops:
     @property
     def matched(self) -> str:
         return self._in_answer.matched or self._anywhere.matched
+
+    def set_active(self, is_active: bool) -> None:
+        self._anywhere.set_active(is_active)
+        self._in_answer.set_active(is_active)
 
     def feed(self, text: str) -> str:
         passed = self._pass(self._anywhere.feed(text))

@@ -1,6 +1,7 @@
 """Answer the tasks that need only a vocabulary: short ones at once, and the others in forks."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from protocol.messages import Step
@@ -42,6 +43,9 @@ _FOR_GRAMMAR = Allowance(
     "the grammar takes longer to compile than the limit of 2 s",
     "the grammar crashes its compiler",
 )
+_FOR_SCHEMA = Allowance(
+    2, "it takes longer to check than the limit of 2 s", "the schema crashes its checker"
+)
 _FOR_MEDIA = Allowance(
     30, "the file takes longer to read than the limit of 30 s", "the file crashes its decoder"
 )
@@ -62,7 +66,11 @@ class TokenizerLoop:
             if result := self._begin(task):
                 self._link.send(Step((result,)))
         for task, result in self._forks.finished():
-            if isinstance(task, CheckGrammar) and isinstance(result, GrammarChecked):
+            if (
+                isinstance(task, CheckGrammar)
+                and isinstance(result, GrammarChecked)
+                and not task.schema
+            ):
                 self._good_grammars.append((task.grammar, task.guide))
             self._link.send(Step((result,)))
 
@@ -72,6 +80,11 @@ class TokenizerLoop:
             case Cancel():
                 self._forks.cancel(task)
                 return Cancelled(task.id)
+            case CheckGrammar() if task.schema:
+                # At the top, this would slow each start. After the fork, it would be repeated.
+                from worker.tokenizer.values import check_value
+
+                self._forks.start(task, partial(_checked, task, check_value), _FOR_SCHEMA)
             case CheckGrammar() if (task.grammar, task.guide) in self._good_grammars:
                 return GrammarChecked(task.id)
             case CheckGrammar():
@@ -121,3 +134,11 @@ class TokenizerLoop:
         """The ids in a span of media have no text."""
         self._vocabulary.check([token for token in tokens if token >= NO_TOKEN])
         return [self._vocabulary.piece(token) if token >= 0 else b"" for token in tokens]
+
+
+def _checked(task: CheckGrammar, check_value: Callable[[str, str], None]) -> Result:
+    try:
+        check_value(task.schema, task.value)
+    except ValueError as error:
+        return Failure(task.id, str(error), bad_input=True)
+    return GrammarChecked(task.id)

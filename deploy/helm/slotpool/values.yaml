@@ -22,11 +22,13 @@ gatewayArgs: []
 
 # Names of Secrets that you have made.
 secrets:
-  apiKey: "" # holds api-key; with no key here or in config, anyone who reaches the Service can use it
+  apiKey: "" # holds api-key; with neither this nor config, the chart makes one, NAME-api-key
   adminKey: "" # holds admin-key, which may change the server, and shows Prometheus every key's usage
   config: "" # holds slotpool.toml, with named keys and any settings; gateways apply its edits
   hubToken: "" # holds token
   linkKeys: "" # the pool shape needs it: the four files of slotpool-worker --make-keys
+# true makes no key, and then anyone who reaches the Service can use it.
+allowUnauthenticated: false
 
 # The pods that hold the model: nodes, or workers.
 replicas: 2

@@ -89,6 +89,8 @@ class _GemmaValues(Values):
         if others := [name for name in types if name != "string"]:
             yield self.compiled(node, others)
             yield from python_constants({"null"} & set(others))
-        if "string" in types:
+        if grammar := self.parameters.grammar:
+            yield f"{self.lark.literal(_QUOTE)} {grammar.until(self.lark, _QUOTE)}"
+        elif "string" in types:
             text = raw_string(self.lark, self.parameters, node)
             yield f"{self.lark.literal(_QUOTE)} {self.lark.until(_QUOTE, text)}"

@@ -61,7 +61,9 @@ class _NestedValues(TagKeys):
 
     def scalars(self, node: Node, types: list[str]) -> Iterator[str]:
         text, others = unlabelled(self.lark, self.parameters, {"allOf": [node], "type": types})
-        if "string" in types:
+        if grammar := self.parameters.grammar:
+            yield grammar.until(self.lark, PREFIX)
+        elif "string" in types:
             yield self.lark.until(PREFIX, text)
         if others:
             empty = "null" in others and "string" not in types  # as the template writes it

@@ -60,7 +60,9 @@ class PythonValues(Values):
             yield from python_constants(others)
         if "string" not in types:
             return
-        if strings := self.parameters.kind(node).strings:
+        if grammar := self.parameters.grammar:
+            yield grammar.as_json_string(self.lark)
+        elif strings := self.parameters.kind(node).strings:
             yield from map(self.key, sorted(strings))
         elif limited := raw_string(self.lark, self.parameters, node):
             yield self.compiled(node, ["string"])

@@ -11,6 +11,7 @@ from gateway.chat.arguments.python import PythonValues, literal_as_json, python_
 from gateway.chat.arguments.raw import raw_string, unlabelled
 from gateway.chat.arguments.values import Values
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
+from gateway.chat.inputs.grammar import InputGrammar
 from gateway.chat.lark import GAP, Lark, either, quote
 from gateway.chat.parameters import Kind, Parameters
 from gateway.chat.relaxing.spellings import type_of
@@ -59,6 +60,8 @@ class TaggedArguments:
         return self.before_others or (self.before_string,)
 
     def _value_rule(self, lark: Lark, parameters: Parameters, node: Node) -> str:
+        if grammar := parameters.grammar:
+            return f"{lark.literal(self.before_string)} {self._input_rule(lark, grammar)}"
         types, ways = parameters.kind(node).types, []
         if self.before_others:
             text = raw_string(lark, parameters, node) if "string" in types else ""
@@ -73,6 +76,15 @@ class TaggedArguments:
             before = either(lark.literal(each) or '""' for each in self._before_others)
             padding = f"{quote(self.padding)}?" if self.padding else ""
             ways.append(f"{before} {padding} {value} {padding} {lark.literal(self.after_value)}")
+        return either(ways)
+
+    def _input_rule(self, lark: Lark, grammar: InputGrammar) -> str:
+        if lexeme := grammar.as_lexeme(lark):
+            return self._string_rule(lark, lexeme)
+        ways = [grammar.until(lark, self.after_value, self.padding)]
+        if self.cdata:
+            section = f"{lark.literal(CDATA_OPEN)} {grammar.until(lark, _CDATA_CLOSE)}"
+            ways.append(f"{section} {lark.literal(self.after_value)}")
         return either(ways)
 
     def _string_rule(self, lark: Lark, text: str) -> str:

@@ -67,7 +67,8 @@ class Values:
         return self.lark.lexeme(_STRING + "".join(f" & ~{self.key(key)}" for key in named))
 
     def scalars(self, node: Node, types: list[str]) -> Iterator[str]:
-        yield self.compiled(node, types)
+        grammar = self.parameters.grammar
+        yield grammar.as_json_string(self.lark) if grammar else self.compiled(node, types)
 
     def intricate(self, node: Node, name: str) -> str:
         return self.compiled(node, [name])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.chat.errors import ChatError
+from gateway.chat.relaxing.implied import ENCODINGS, arrays_of_unique_items, take_implied_patterns
 from gateway.chat.relaxing.patterns import NotRegular, translated
 from gateway.chat.relaxing.references import References, within
 from gateway.chat.relaxing.spellings import JSON_TYPES, respelled, type_names
@@ -38,6 +39,12 @@ class Omission:
     place: str  # a JSON pointer, which ends with the keyword
     reason: str
     malformed: bool = False
+    contradicts: bool = False
+
+    @property
+    def is_mistake(self) -> bool:
+        """Whether the schema is at fault, so that a reply is not held to this keyword either."""
+        return self.malformed or self.contradicts
 
     def __str__(self) -> str:
         parent, _, keyword = self.place.rpartition("/")
@@ -91,7 +98,7 @@ class Relaxed:
         if not isinstance(given, dict | str):
             self._omit(place, "it is no schema", malformed=True)
             return True
-        node = respelled({"type": given} if isinstance(given, str) else given)
+        node = self._respelled({"type": given} if isinstance(given, str) else given)
         if node.get("not") in ({}, True):
             return False
         kept: dict[str, Any] = {}
@@ -107,10 +114,16 @@ class Relaxed:
             return {"anyOf": [kept, {"type": "null"}]}
         return kept
 
+    def _respelled(self, given: dict[str, Any]) -> dict[str, Any]:
+        return respelled(given)
+
     def _keyword(self, node: dict[str, Any], key: str, value: Any, place: str) -> dict[str, Any]:
         """What takes its place. Raises ValueError if it is malformed."""
         if place in self._skipped:
             raise _Unenforceable(_NOT_COMPILED)
+        if key == "uniqueItems" and (arrays := arrays_of_unique_items(node, self._references)):
+            self.narrowing.append(place)
+            return {"enum": arrays}
         if key in _BEYOND_GRAMMARS or (self._of_tool and key in _ONLY_IN_JSON):
             raise _Unenforceable(_NO_GRAMMAR)
         if key in USABLE:
@@ -129,6 +142,9 @@ class Relaxed:
                 pattern = translated(value)
                 self.narrowing.append(place)
                 return {key: pattern}
+            case "contentEncoding", str() if value.lower() in ENCODINGS:
+                self.narrowing.append(place)
+                return {key: value.lower()}
             case "patternProperties", dict():
                 inner = {translated(p): self._node(v, within(place, p)) for p, v in value.items()}
                 self.narrowing.append(place)
@@ -152,8 +168,12 @@ class Relaxed:
     def _settle(self, node: dict[str, Any], kept: dict[str, Any], place: str) -> None:
         """What depends on several keywords."""
         for key in contradictions(kept):
-            self._omit(within(place, key), "it contradicts the keywords beside it")
+            self._omit(
+                within(place, key), "it contradicts the keywords beside it", contradicts=True
+            )
             del kept[key]
+        for pattern in take_implied_patterns(kept):
+            kept.setdefault("pattern", pattern)  # any other is left to the check of the reply
         if "oneOf" in kept:
             if not are_exclusive(node["oneOf"], self._references):
                 self._omit(within(place, "oneOf"), "a value may match several of its branches")
@@ -167,7 +187,11 @@ class Relaxed:
         closed = kept.get("additionalProperties") is False and "patternProperties" not in kept
         for name in kept.get("required", ()):
             if properties.get(name, not closed) is False:
-                self._omit(within(place, "required"), "it names a property that is not allowed")
+                self._omit(
+                    within(place, "required"),
+                    "it names a property that is not allowed",
+                    contradicts=True,
+                )
                 kept["properties"] = properties = properties | {name: True}
         # llguidance refuses any keyword beside a reference that leads back to itself.
         if "$ref" in kept and kept.get("type") == self._references.followed(node).get("type"):
@@ -185,8 +209,10 @@ class Relaxed:
             self._pending.append((place, target))
         return f"#/$defs/{self._names[place]}"
 
-    def _omit(self, place: str, reason: str, *, malformed: bool = False) -> None:
-        self.omissions.append(Omission(place, reason, malformed))
+    def _omit(
+        self, place: str, reason: str, *, malformed: bool = False, contradicts: bool = False
+    ) -> None:
+        self.omissions.append(Omission(place, reason, malformed, contradicts))
 
 
 class _Unenforceable(Exception):

@@ -1,5 +1,6 @@
 """Other ways to say the same: old drafts, OpenAPI, and the habits of servers and libraries."""
 
+import re
 from typing import Any
 
 JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
@@ -29,11 +30,15 @@ _SAY_NOTHING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("allOf", "anyOf", "oneOf"), ([],)),
     **dict.fromkeys(("minProperties", "minItems", "minLength"), (0,)),
 }
+_SIZED_INTEGER = re.compile(r"(u?)int(8|16|32|64)")
 _BEYOND_ANY_REPLY = 2**24  # characters or items; Java writes its largest int for "no limit"
 
 
-def respelled(given: dict[str, Any]) -> dict[str, Any]:
-    """One level of a schema, with the same meaning, as draft 2020-12 writes it."""
+def respelled(given: dict[str, Any], widest_integer: int = 32) -> dict[str, Any]:
+    """One level of a schema, with the same meaning, as draft 2020-12 writes it.
+
+    A format such as int32 becomes bounds, if it has at most `widest_integer` bits.
+    """
     node = {
         key: value
         for key, value in given.items()
@@ -43,6 +48,7 @@ def respelled(given: dict[str, Any]) -> dict[str, Any]:
         node.setdefault("$ref", node.pop("$dynamicRef"))
     for step in (_types, _bounds, _arrays, _objects, _nullable):
         step(node)
+    _integer_range(given, node, widest_integer)
     return node
 
 
@@ -77,6 +83,22 @@ def _bounds(node: dict[str, Any]) -> None:
                 node[key] = int(value)
         if isinstance(most := node.get(f"max{kind}"), int) and most >= _BEYOND_ANY_REPLY:
             del node[f"max{kind}"]
+
+
+def _integer_range(given: dict[str, Any], node: dict[str, Any], widest: int) -> None:
+    if not {"integer", "number"} & set(type_names(node)):
+        return
+    for name in (given.get("format"), given.get("type")):
+        if not (sized := _SIZED_INTEGER.fullmatch(str(name))):
+            continue
+        is_unsigned, n_bits = sized[1], int(sized[2])
+        low, high = (
+            (0, 2**n_bits - 1) if is_unsigned else (-(2 ** (n_bits - 1)), 2 ** (n_bits - 1) - 1)
+        )
+        for key, bound, tighter in (("minimum", low, max), ("maximum", high, min)):
+            own = node.get(key, bound)
+            if type(own) in (int, float) and (n_bits <= widest or bound == 0):
+                node[key] = tighter(own, bound)
 
 
 def _arrays(node: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ _RANGES = [
     for low in ("minimum", "exclusiveMinimum")
     for high in ("maximum", "exclusiveMaximum")
 ]
+NUMERIC = frozenset({"multipleOf", *(key for pair in (*_COUNTS, *_RANGES) for key in pair)})
 
 
 def _is_bound(value: Any) -> bool:

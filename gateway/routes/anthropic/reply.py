@@ -30,7 +30,8 @@ _ERROR_TYPES = {
 def as_anthropic(error: ApiError) -> dict[str, Any]:
     message = in_agents_words(error).message
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": error.extra | {"type": kind, "message": message}}
+    details = error.extra | {"type": kind, "message": message}
+    return {"type": "error", "error": details, "request_id": error.request_id}
 
 
 class MessageRenderer(BlockRenderer):

@@ -21,8 +21,6 @@ from gateway.routes.history.part import parts_in
 from gateway.routes.history.sent import SentMessage, read_message
 from gateway.routes.hosted import not_hosted, pass_over
 
-# Claude Code opens its system prompt with a line that changes in every request.
-_BILLING_LINE = "x-anthropic-billing-header:"
 _THINKS = {"enabled": True, "disabled": False, "between_tools": False, "adaptive": None}
 
 
@@ -110,10 +108,7 @@ def read_history(body: MessagesBody, media: RequestMedia | None = None) -> tuple
 
 
 def _sent(body: MessagesBody) -> Iterator[SentMessage]:
-    system = list(content_of(parts_in(body.system, "system")))
-    if system and isinstance(first := system[0], str) and first.startswith(_BILLING_LINE):
-        system[0] = first.partition("\n")[2].lstrip("\n")
-    if system := list(filter(None, system)):
+    if system := list(filter(None, content_of(parts_in(body.system, "system")))):
         yield SentMessage("system", system)
     for index, message in enumerate(body.messages):
         parts = parts_in(message.content, f"messages[{index}].content")

@@ -1,6 +1,7 @@
 """Sent messages as a conversation's. This alone decides what becomes of an attachment."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gateway.chat.conversation import Message, ToolCall
@@ -12,12 +13,14 @@ from gateway.routes.history.attachments import Attachment
 from gateway.routes.history.content import Said
 from gateway.routes.history.sent import SentMessage
 
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*[\r\n]*", re.MULTILINE)
+
 
 def as_messages(
     sent: Iterable[SentMessage], separator: str, media: RequestMedia | None
 ) -> tuple[Message, ...]:
     """`separator` is what the dialect puts between two parts."""
-    history = list(sent)
+    history = list(_without_billing_lines(sent))
     arguments = (call.arguments for message in history for call in message.calls)
     check_json(arguments, "the JSON in the arguments of past calls")
     for said in _opening_question(history):
@@ -36,6 +39,25 @@ def as_messages(
         )
         for message in history
     )
+
+
+def _without_billing_lines(sent: Iterable[SentMessage]) -> Iterator[SentMessage]:
+    """Drop a line of Claude Code's system prompt that changes in every request.
+
+    It would spoil the cache. Proxies leave it in when they turn a request into another dialect.
+    """
+    for message in sent:
+        if message.role != "system":
+            yield message
+            continue
+        kept: list[Said] = []
+        for said in message.content:
+            if not (isinstance(said, str) and _BILLING_LINE.search(said)):
+                kept.append(said)
+            elif rest := _BILLING_LINE.sub("", said):
+                kept.append(rest)
+        if kept or not message.content:
+            yield replace(message, content=kept)
 
 
 def _opening_question(history: Sequence[SentMessage]) -> list[Said]:

@@ -65,7 +65,7 @@ class _Changes:
     def _event(self, model: Served) -> dict[str, Any]:
         data: dict[str, Any] = {"status": model.status} | failure_json(model)
         if model.pool.ready:
-            data["info"] = model_json(model, self._service.started)
+            data["info"] = model_json(model, self._service)
         begins = self._service.router and model.status == "loading"
         kind = "model_status" if begins else "status_change"
         return {"model": model.name, "event": kind, "data": data}

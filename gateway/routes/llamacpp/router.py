@@ -4,9 +4,11 @@ from aiohttp import web
 from pydantic import Field
 
 from gateway.generation.catalog import Served
+from gateway.http.access import NEEDS_ADMIN
 from gateway.http.body import Body
 from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Access, Route, reply
+from gateway.http.origins import is_proxied
 from gateway.routes.call import Call, RouterOrders
 
 _DONE = {"success": True}
@@ -26,7 +28,7 @@ async def load(call: Call) -> web.Response:
     served = _listed(call, name, 404)
     if served.status in ("loading", "loaded") and not served.is_leaving:
         raise ApiError(400, "model is already running", "model")
-    orders.load(served.name)
+    orders.load(served.pool.name)
     return reply(_DONE)
 
 
@@ -37,16 +39,19 @@ async def unload(call: Call) -> web.Response:
         served = _listed(call, name, 400)
         if served.status == "unloaded":
             raise ApiError(400, "model is not running", "model")
-        if served.offer.pinned:
-            raise invalid("model", f"{served.name} is pinned; remove its pin and reload first")
-        name = served.name
+        for sharer in call.service.catalog.models:
+            if sharer.pool is served.pool and sharer.offer.pinned:
+                raise invalid("model", f"{sharer.name} is pinned; remove its pin and reload first")
+        name = served.pool.name
     orders.unload(name)
     return reply(_DONE)
 
 
 async def download(call: Call) -> web.Response:
     """Download a model from the hub, in the background."""
-    orders, body = _orders(call), await call.body(DownloadBody)
+    orders = _orders(call)
+    _check_may_change_files(call)
+    body = await call.body(DownloadBody)
     await orders.download(body.model.strip(), body.sidecars)
     return reply(_DONE)
 
@@ -54,10 +59,17 @@ async def download(call: Call) -> web.Response:
 async def delete(call: Call) -> web.Response:
     """Delete the download in `?model=`, or only its `?sidecar=`."""
     orders, name = _orders(call), call.http.query.get("model", "")
+    _check_may_change_files(call)
     if name not in call.service.downloads:
         name = _listed(call, name, 404).name
     await orders.delete(name, call.http.query.get("sidecar", ""))
     return reply(_DONE)
+
+
+def _check_may_change_files(call: Call) -> None:
+    """From other machines, only an admin may spend the hub's token or delete a file."""
+    if (call.settings.wide_hosts or is_proxied(call.http)) and not call.caller.admin:
+        raise ApiError(403, f"beyond loopback, {NEEDS_ADMIN}")
 
 
 def _orders(call: Call) -> RouterOrders:

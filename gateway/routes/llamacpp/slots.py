@@ -9,17 +9,28 @@ from aiohttp import web
 from gateway.generation.catalog import Served
 from gateway.generation.prompts import as_text
 from gateway.http.body import ModelBody
+from gateway.http.caller import Caller
 from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot, Worker
+from gateway.routes.cache import erase_on_all_workers, workers_to_erase
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.summary import settings_json
+from protocol.media import spans_in
 from protocol.messages import State
 from protocol.model import Purpose
 from protocol.params import Params
 from protocol.results import Final, Result, SlotErased, SlotRestored, SlotSaved
-from protocol.tasks import Completion, SlotErase, SlotRestore, SlotSave, SlotTask
-from protocol.tokens import count
+from protocol.tasks import (
+    CachedConversation,
+    CacheErase,
+    Completion,
+    SlotErase,
+    SlotRestore,
+    SlotSave,
+    SlotTask,
+)
+from protocol.tokens import TOKEN_BYTES, count
 
 
 class SlotFileBody(ModelBody):
@@ -73,16 +84,24 @@ async def list_slots(call: Call) -> web.Response:
     any_free = any(worker.state is State.READY and not slot.job for worker, slot in slots)
     if call.http.query.get("fail_on_no_slot", "0").lower() not in ("0", "false") and not any_free:
         raise ApiError(503, "no slot available")
-    private = call.service.keyring.has_named and not call.caller.admin  # they are others' texts
-    show_prompts = settings.show_prompts and not private
+    is_restricted = call.service.keyring.needs_admin and not call.caller.admin
+    show_prompts = settings.show_prompts and not is_restricted
     shown = [slot_json(served, worker, slot, show_prompts) for worker, slot in slots]
-    for entry in shown if private else ():
-        entry["next_token"]["stopping_word"] = ""
+    for entry, (_, slot) in zip(shown, slots, strict=True):
+        if is_restricted and _is_anothers(slot, call.caller):
+            entry["params"] = {}
+            entry["next_token"] |= {"stopping_word": "", "has_new_line": False}
     if show_prompts:
         prompts = [job.prompt if (job := slot.job or slot.last) else b"" for _, slot in slots]
         for entry, text in zip(shown, await call.use.detokenize(prompts), strict=True):
             entry["prompt"] = as_text(text)
     return reply(shown)
+
+
+def _is_anothers(slot: Slot, caller: Caller) -> bool:
+    """Whether the completion that the slot shows was asked for by another key."""
+    job = slot.job or slot.last
+    return bool(job and isinstance(job.task, Completion) and job.task.owner != caller.name)
 
 
 async def act_on_slot(call: Call) -> web.Response:
@@ -103,15 +122,30 @@ async def act_on_slot(call: Call) -> web.Response:
             "id_slot", f"there is no slot {number[:20]!a}; they run from 0 to {n_slots - 1}"
         )
     if not isinstance(body, SlotFileBody):
-        erased = await _run(call, SlotErase(), id)
-        assert isinstance(erased, SlotErased)
-        return reply({"id_slot": id, "n_erased": erased.n_tokens})
+        return reply({"id_slot": id, "n_erased": await _erase(call, id)})
     if not served.info.saves_slots:
         raise ApiError(501, "slot files are turned off; start the server with --slot-save-path")
     started = time.monotonic()
     figures = await (_save if action == "save" else _restore)(call, body.filename, id)
     timings = {f"{action}_ms": (time.monotonic() - started) * 1000}
     return reply({"id_slot": id, "filename": body.filename, **figures, "timings": timings})
+
+
+async def _erase(call: Call, id: int) -> int:
+    """Empty the slot, and erase its conversation wherever else it is. Returns the slot's tokens."""
+    pool = call.use.served.pool
+    workers_to_erase(pool)  # so that a refusal leaves the slot as it is
+    erased = await _run(call, SlotErase(), id)
+    assert isinstance(erased, SlotErased)
+    conversations = [erased.conversation] if erased.conversation else []
+    # The slot may have lost its last prompt already, to the tiers or to a context shift.
+    _, slot = pool.slots[id]
+    if slot.last and isinstance(task := slot.last.task, Completion):
+        n_prompt = count(task.tokens)
+        conversations.append(CachedConversation(task.tokens, task.scales, task.salt, n_prompt))
+    if conversations:
+        await erase_on_all_workers(call, CacheErase(only=tuple(conversations)))
+    return erased.n_tokens
 
 
 async def _save(call: Call, filename: str, slot: int) -> dict[str, int]:
@@ -121,11 +155,16 @@ async def _save(call: Call, filename: str, slot: int) -> dict[str, int]:
 
 
 async def _restore(call: Call, filename: str, slot: int) -> dict[str, int]:
-    found = await _run(call, SlotRestore(filename=filename), slot)
+    found = await _run(call, SlotRestore(filename=filename, salt_prefix=call.caller.salt("")), slot)
     assert isinstance(found, SlotRestored)
-    if not found.cached:
+    # A file has no images or sounds, so only the text before the first can be computed again.
+    n_text = next((start for start, _ in spans_in(found.tokens)), count(found.tokens))
+    if not found.cached and n_text:
         prefill = Completion(
-            tokens=found.tokens, params=Params(n_predict=0), scales=found.scales, salt=found.salt
+            tokens=found.tokens[: n_text * TOKEN_BYTES],
+            params=Params(n_predict=0),
+            scales=found.scales,
+            salt=found.salt,
         )
         await _run(call, prefill, slot)
     return {"n_restored": count(found.tokens), "n_read": found.n_bytes}

@@ -29,10 +29,11 @@ class ChatRenderer(ChunkRenderer):
     def __init__(self, body: ChatBody, served: Served) -> None:
         super().__init__(body, served, "chatcmpl", "chat.completion", "chat.completion.chunk")
         self._calls = CallShapes(body)
+        self._shows_reasoning = body.include_reasoning
 
     def whole_part(self, choice: Choice) -> Part:
         message: dict[str, Any] = {"role": "assistant", "content": choice.text}
-        if reasoning := choice.reasoning:
+        if self._shows_reasoning and (reasoning := choice.reasoning):
             message["reasoning_content"] = reasoning
         if choice.calls:
             message["content"] = message["content"] or None
@@ -70,7 +71,7 @@ class ChatRenderer(ChunkRenderer):
             case Text():
                 return {"content": event.text}
             case Reasoning():
-                return {"reasoning_content": event.text}
+                return {"reasoning_content": event.text} if self._shows_reasoning else {}
             case _:
                 return self._calls.change(choice, event)
 

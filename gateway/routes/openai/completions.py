@@ -36,6 +36,7 @@ class TextBody(OpenAiBody):
     logprobs: bool | int = Field(False, description="how many alternatives to score")
     suffix: str = ""
     best_of: int = 1
+    add_special_tokens: bool = True
 
 
 class TextRenderer(ChunkRenderer):
@@ -131,7 +132,7 @@ async def completions(call: Call) -> web.StreamResponse:
     if body.suffix:
         tokens = await around_gap(prompts, body.suffix, body, params.n_predict, call.use)
     else:
-        whole = await tokenize(prompts, "prompt", call.use, add_special=True)
+        whole = await tokenize(prompts, "prompt", call.use, add_special=body.add_special_tokens)
         tokens = [body.cut_prompt(own, served.info, params.n_predict) for own in whole]
         prompts = [  # to echo
             prompt if kept == own else [kept]

@@ -5,7 +5,7 @@ import json
 import pydantic_core
 
 from gateway.chat.conversation import Tool
-from gateway.chat.parameters import warn_relaxed
+from gateway.chat.errors import ChatError
 from gateway.chat.relaxing.relax import shown
 from gateway.http.body import Body
 
@@ -25,10 +25,12 @@ def as_function(name: str, description: str, format: InputFormat) -> Tool:
     text = {"type": "string"}
     if grammar.syntax == "regex":
         text["pattern"] = f"^(?:{grammar.definition})$"
-    elif grammar.definition:  # it would have to hold inside a string, escaped as each family does
-        warn_relaxed(shown(name), f"its {shown(grammar.syntax)} grammar")
+    elif grammar.definition and grammar.syntax != "lark":
+        problem = f"the tool {shown(name)} has the syntax {shown(grammar.syntax)}"
+        raise ChatError(f"{problem}; write lark or regex", "tools")
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    return Tool(name, description, parameters)
+    lark = grammar.definition if grammar.syntax == "lark" else ""
+    return Tool(name, description, parameters, grammar=lark)
 
 
 def as_arguments(custom_input: str) -> str:

@@ -32,11 +32,31 @@ class ChatBody(OpenAiBody, ToolFields):
         None,
         ge=-1,
         validation_alias=AliasChoices(
-            "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+            "reasoning_budget",
+            "reasoning_budget_tokens",
+            "thinking_budget_tokens",
+            "thinking_token_budget",
         ),
     )
     reasoning_budget_message: str | None = Field(None, max_length=4096)
     modalities: list[str] = Field(default_factory=list)
+    # vLLM's and SGLang's.
+    documents: list[Any] = Field(default_factory=list, max_length=limits.INPUTS)
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    thinking: Any = None
+    echo: bool = False
+    best_of: int = 1
+
+    @property
+    def thinks(self) -> bool | None:
+        """None leaves it to the server."""
+        if self.reasoning_effort == "none":
+            return False
+        match self.thinking:
+            case {"type": "enabled" | "disabled" as kind}:
+                return bool(kind == "enabled")
+        return None
 
 
 def read_conversation(body: ChatBody, served: Served, media: RequestMedia) -> Conversation:
@@ -44,6 +64,13 @@ def read_conversation(body: ChatBody, served: Served, media: RequestMedia) -> Co
         raise invalid(
             "modalities", f"{other[0][:40]} output is not supported; this server writes only text"
         )
+    if body.echo:
+        raise invalid("echo", "it is not supported in a chat; use /v1/completions")
+    if body.best_of > body.n:
+        raise invalid("best_of", "it is not supported above n; ask for n choices with logprobs")
+    if body.documents and "documents" not in served.chat.source:
+        raise invalid("documents", "this model's template has no place for them; use a message")
+    documents = {"documents": body.documents} if body.documents else {}
     tools, choice = body.offer()
     no_effort = body.reasoning_effort == "none"
     return conversation_for(
@@ -53,11 +80,11 @@ def read_conversation(body: ChatBody, served: Served, media: RequestMedia) -> Co
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls and not body.functions,
         **body.constraint(served)._asdict(),
-        template_kwargs=body.chat_template_kwargs,
+        template_kwargs=documents | body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt,
         prefill=body.continue_final_message,
-        reasoning_format=body.reasoning_format,
-        thinking=False if no_effort else None,
+        reasoning_format=body.reasoning_format if body.separate_reasoning else "none",
+        thinking=body.thinks,
         reasoning_effort=None if no_effort else body.reasoning_effort,
         reasoning_budget=body.reasoning_budget,
         reasoning_budget_message=body.reasoning_budget_message,

@@ -69,7 +69,7 @@ def _messages(body: TranscriptionBody, template: str, marker: str) -> tuple[Mess
 
 async def transcriptions(call: Call) -> web.StreamResponse:
     """The words in a sound. The body is a multipart form, with the sound as its `file`."""
-    call.data, files = await read_form(call.http, call.settings.client_timeout)
+    call.data, files = await read_form(call.http, call.settings.client_timeout, call.claim)
     body = validate(TranscriptionBody, call.data)
     served = await call.admit(body, Purpose.COMPLETION)
     if Modality.AUDIO not in served.info.modalities:

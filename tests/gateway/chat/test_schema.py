@@ -60,6 +60,23 @@ BASE = {"definitions": {"base": having(a=INTEGER)}}
         ),
         ({"type": "string", "pattern": "^[a-c]+$", "maxLength": 3}, ["abc"], ["abd", "abca"]),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 2}, [0.5, 2], [0, 2.5]),
+        ({"type": "integer", "format": "int32"}, [2**31 - 1, -(2**31)], [2**31]),
+        (
+            {"type": "string", "format": "date"},
+            ["2024-02-29", "2000-02-29", "2023-12-31"],
+            ["2023-02-29", "1900-02-29", "2023-04-31"],
+        ),
+        (
+            {"type": "string", "format": "date-time"},
+            ["2024-02-29T10:00:00Z"],
+            ["2023-02-29T10:00:00Z", "2024-02-29"],
+        ),
+        ({"type": "string", "contentEncoding": "base64"}, ["", "YQ==", "YWJj"], ["YQ", "a b="]),
+        (
+            {"type": "array", "items": {"enum": [1, 2, 3]}, "uniqueItems": True},
+            [[], [3, 1], [1, 2, 3]],
+            [[1, 1], [1, 2, 1], [4]],
+        ),
     ],
 )
 def test_a_schema_is_enforced(schema: Node, good: list[Any], bad: list[Any]) -> None:

@@ -112,8 +112,8 @@ def test_an_unnamed_key_keeps_its_number_and_no_other_inherits_it():
 @given(st.text("\0ab", max_size=5), st.text("\0ab", max_size=5))
 def test_no_salt_reaches_a_private_cache(one, other):
     private, *others = (
-        Caller("a", private_cache=True),
-        Caller("ab", private_cache=True),
+        Caller("a", cache_owner="a"),
+        Caller("ab", cache_owner="ab"),
         Caller("b"),
     )
     assert private.salt(one) not in {c.salt(s) for c in others for s in (other, private.salt(one))}

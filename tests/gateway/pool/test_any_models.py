@@ -47,7 +47,8 @@ class ScriptedListing(ListedModel):
 class ScriptedProcesses:
     """A load and an unload each take a second, and hold their memory meanwhile."""
 
-    n_slots, has_other_files = 2, False
+    n_slots = 2
+    has_other_files = has_overwritten_files = has_lost_a_file = False
 
     def __init__(self, world, settings):
         self.world, self.settings, self.name = world, settings, settings.name

@@ -1,13 +1,18 @@
+import pytest
+
+from gateway.chat.errors import ChatError
 from gateway.routes.openai.custom import InputFormat, as_function
 
 
-def test_a_grammar_that_is_only_shown_to_the_model_is_named_in_the_log_once(caplog):
-    for _ in range(2):
-        tool = as_function("edit", "", InputFormat(syntax="lark", definition='start: "+"'))
+def test_a_lark_grammar_is_shown_to_the_model_and_enforced():
+    tool = as_function("edit", "", InputFormat(syntax="lark", definition='start: "+"'))
     assert 'start: "+"' in tool.description
-    assert caplog.messages == [
-        'the tool "edit" is relaxed: the grammar does not enforce its "lark" grammar'
-    ]
+    assert tool.grammar == 'start: "+"'
+
+
+def test_another_syntax_is_refused():
+    with pytest.raises(ChatError, match="write lark or regex"):
+        as_function("edit", "", InputFormat(syntax="peg", definition="a"))
 
 
 def test_a_regular_expression_is_enforced(caplog):

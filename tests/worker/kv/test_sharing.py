@@ -13,7 +13,7 @@ import pytest
 from protocol.model import Adapter
 from protocol.params import Params
 from protocol.results import Final, Partial, Preempted, Progress, SlotErased, Tier
-from protocol.tasks import Completion, Resume, SlotErase
+from protocol.tasks import CacheErase, Completion, Resume, SlotErase
 from protocol.tokens import pack, unpack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
 from tests.server import PATIENCE
@@ -22,7 +22,9 @@ from worker.engine.plan import Encoded
 from worker.kv.disk import Files, disk_tier
 from worker.kv.encodings import SharedEncodings, SpanKey
 from worker.kv.host import Arena, host_tier
+from worker.kv.labels import Labels
 from worker.kv.shared import SharedTiers
+from worker.models.digests import digests_of
 from worker.settings.model import CacheType
 
 KINDS = {
@@ -166,7 +168,8 @@ def test_a_hybrid_state_serves_whether_or_not_its_worker_drafts(worker):
 
 
 def test_an_encoded_image_that_a_prompt_holds_can_be_evicted(tiny_path, host):
-    tiers = SharedTiers(replace(spec_of(tiny_path, 1, 256), host_tier=host), "m")
+    spec = replace(spec_of(tiny_path, 1, 256), host_tier=host)
+    tiers = SharedTiers(spec, Labels("m", "m", digests_of(spec)), lambda: None)
     kept, key, grid = SharedEncodings(tiers, "p"), SpanKey("", b"", 0), np.zeros((2, 4), "<i4")
     kept.put(key, Encoded(np.ones((2, 8), "<f4"), grid, grid, 2, True), 1.0)
     held = kept.get(key)
@@ -221,7 +224,8 @@ def test_erasing_a_slot_reaches_every_tier_and_spares_other_conversations(worker
     for slot, prompt in (0, text(1, 300)), (0, text(1, 300) + text(3, 300)), (1, text(2, 300)):
         ask(bench, prompt, slot=slot, n_predict=40)
         bench.rest()
-    bench.run(SlotErase(id=next(_ids), slot=0), until=SlotErased)
+    [emptied] = bench.run(SlotErase(id=next(_ids), slot=0), until=SlotErased)
+    bench.run(CacheErase(id=next(_ids), only=(emptied.conversation,)), until=SlotErased)
     index = b"".join(path.read_bytes() for path in (tmp_path / "cache").glob("*/index*"))
     assert (pack(text(1, 30)) in index, pack(text(2, 30)) in index) == (False, True)
     fresh = worker(kind, disk=disk)

@@ -18,11 +18,23 @@ import pytest
 from protocol.tokens import pack
 from tests.server import eventually
 from worker.kv.disk import Files, disk_store, disk_tier
-from worker.kv.host import host_store, host_tier
+from worker.kv.erasing import Branches, rows_of
+from worker.kv.host import free_orphans, host_store, host_tier
 from worker.kv.names import chain, checkpoint_of, root_of
 
 ROOT = root_of("a model", [("an adapter", 0.5)], "a salt")
 SIZE = 10_000
+
+
+@pytest.fixture(autouse=True)
+def _with_a_free_index():
+    """These stores are smaller than an index. A served test covers its share of the capacity."""
+    with patch.object(Files, "overhead", return_value=0):
+        yield
+
+
+def erase_model(store):
+    store.erase(store.labelled("m"))
 
 
 def blocks(*tokens, n_prompt=10**6):
@@ -57,6 +69,13 @@ class Opened:
 
     def store(self):
         return (host_store if self.kind == "host" else disk_store)(self.tier)
+
+    def restarted(self):
+        """A store, after what a start does about the bytes that killed writers have left."""
+        if self.kind == "disk":
+            return disk_store(disk_tier(Path(self.tier.folder).parent, self.tier.capacity))
+        free_orphans(self.tier, store := self.store())
+        return store
 
     @property
     def n_bytes(self):
@@ -114,20 +133,26 @@ def test_a_read_from_the_host_looks_at_no_pages_but_its_own():
         assert os.lseek(tier.descriptor, first, os.SEEK_HOLE) < second
 
 
-def test_erasing_takes_a_conversation_and_its_earlier_replies_but_not_what_others_need(opened):
-    store, system = opened.store(), [1] * 4
+def test_bytes_that_no_entry_has_are_freed_at_a_start(opened):
+    store = opened.store()
+    first, kept = store.find(put(store, blocks(1)) + put(store, blocks(2)))
+    store.discard(first)
+    before = opened.n_bytes
+    store._blobs.write(first.place, state_of(first.entry))
+    assert held(opened.restarted(), [kept.entry]) == [True]
+    assert opened.n_bytes == before
+
+
+def test_erasing_takes_all_that_begins_alike_and_nothing_else(opened):
+    store, opening = opened.store(), [1] * 4
     store.capacity *= 2
-    other = put(store, blocks(*system, 2, 2))
-    earlier = put(store, blocks(*system, *[3] * 4, *[4] * 6, n_prompt=16))
-    latest = put(store, blocks(*system, *[3] * 4, 5))
-    store.erase(latest)
-    assert [held(store, each) for each in (other, earlier, latest)] == [
-        [1, 1],
-        [1, 0, 0, 0],
-        [1, 0, 0],
-    ]
+    other = put(store, blocks(1, 2, 2, 2, 2))
+    earlier = put(store, blocks(*opening, *[3] * 4, *[4] * 6, n_prompt=16))
+    latest = put(store, blocks(*opening, *[3] * 4, 5))
+    store.erase(rows_of([Branches(ROOT, pack([1, 1]))], store, set()))
+    assert [held(store, each) for each in (other, earlier, latest)] == [[1, 1], [0] * 4, [0] * 3]
     foreign = put(store, blocks(7), model="another")
-    store.erase_model("m")
+    erase_model(store)
     assert (held(store, other + foreign), store.used) == ([0, 0, 1], SIZE)
     assert opened.n_bytes < 2 * SIZE
 
@@ -136,12 +161,25 @@ def test_what_has_been_read_stays_right_while_it_is_erased(opened):
     store = opened.store()
     [row] = store.find(put(store, blocks(1)))
     state = store.read(row)
-    (eraser := threading.Thread(target=store.erase_model, args=("m",))).start()
+    (eraser := threading.Thread(target=erase_model, args=(store,))).start()
     eraser.join(0.05)  # on the host it waits for the reader
     assert state == state_of(row.entry)
     del state
     eraser.join()
     assert (store.read(row), opened.n_bytes) == (None, 0)
+
+
+def test_an_erase_fails_while_a_reader_keeps_the_tokens_in_the_log(tmp_path):
+    with patch("worker.kv.store._PATIENCE", 0):
+        store = disk_store(tier := disk_tier(tmp_path, 5 * SIZE))
+        put(store, blocks(0x5EC4E7))
+    with closing(sqlite3.connect(f"{tier.folder}/index")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM entries").fetchall()
+        with pytest.raises(OSError, match="log still has the tokens"):
+            erase_model(store)
+    erase_model(store)
+    assert not any(pack([0x5EC4E7]) in path.read_bytes() for path in tmp_path.glob("kv-1/*"))
 
 
 def test_others_write_while_a_model_is_erased(tmp_path):
@@ -154,7 +192,7 @@ def test_others_write_while_a_model_is_erased(tmp_path):
         free(files, place, n_bytes)
 
     with ThreadPoolExecutor(1) as others, patch.object(Files, "free", slowly):
-        store.erase_model("m")
+        erase_model(store)
     assert held(store, blocks(1) + foreign) == [0, 1]
 
 
@@ -183,7 +221,7 @@ def test_writers_that_are_killed_at_any_moment_leave_only_right_entries(opened):
                 writer.join()
                 assert writer.exitcode == -9
             n_read += sum(sum(held(store, entries)) for entries in everything)
-    store = opened.store()
+    store = opened.restarted()
     store.check_integrity()
     assert n_read > 15
     assert held(store, put(store, blocks(*[8] * 20))) == [1] * 5

@@ -60,6 +60,20 @@ def test_a_busy_model_is_drained_and_then_paused(waited, wanted):
     assert actions(model("busy", on="A", tasks=1), model("new", waited=waited), most=1) == wanted
 
 
+@pytest.mark.parametrize(
+    ("served", "wanted"),
+    [
+        (10, Actions()),
+        (30, Actions(drain={"slow"})),
+        (36, Actions(drain={"slow"}, stop={"slow": [0]})),
+    ],
+)
+def test_a_turn_begins_when_the_model_is_ready_and_is_long_beside_its_load(served, wanted):
+    replica = Replica(ReplicaState.SERVING, NOW - served, load_seconds=9)
+    slow = replace(model("slow", tasks=1), replicas={0: replica})
+    assert actions(slow, model("new", waited=served + 40), most=1) == wanted
+
+
 def test_a_client_keeps_its_model_between_two_requests():
     between = model("chat", on="A", used=NOW - 0.1)
     assert actions(between, model("new", waited=5), most=1) == Actions()

@@ -1,7 +1,7 @@
 """Reading GGUF files: their figures, their fingerprints, and each way of being unfit to load."""
 
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from worker.models.convert.writer import add_metadata
 from worker.models.errors import ModelError
 from worker.models.header import Header, read_header
 from worker.models.resolve import resolve
+from worker.probe import _check_purpose
+from worker.settings.model import ModelSettings
 
 
 @pytest.fixture
@@ -149,3 +151,27 @@ def test_a_model_with_long_rope_factors_is_known_by_them(tmp_path: Path) -> None
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     assert read_header(tmp_path / "m.gguf").long_rope
+
+
+@pytest.mark.parametrize(
+    ("architecture", "head", "is_refused"),
+    [
+        ("bert", ["cls.output.weight"], True),
+        ("bert", ["cls.weight", "cls.output.weight"], False),
+        ("jina-bert-v2", ["cls.weight"], False),
+        ("qwen3", ["cls.output.weight"], False),
+    ],
+)
+def test_a_reranker_whose_head_lacks_a_layer_is_refused(
+    tmp_path: Path, architecture: str, head: list[str], is_refused: bool
+) -> None:
+    with closing(GGUFWriter(path := tmp_path / "m.gguf", architecture)) as writer:
+        add_metadata(writer, {f"{architecture}.block_count": 1})
+        for name in head:
+            writer.add_tensor(name, np.ones(64, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    refusal = pytest.raises(ModelError, match=r"lacks the tensor cls.weight.*slotpool -hf")
+    with refusal if is_refused else nullcontext():
+        _check_purpose(ModelSettings(reranking=True), path, read_header(path))

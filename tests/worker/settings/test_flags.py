@@ -131,11 +131,11 @@ def test_a_model_on_the_command_line_replaces_the_whole_source_in_the_environmen
     [
         ({"LLAMA_ARG_MMAP": "enabled"}, True),
         ({"LLAMA_ARG_MMAP": "OFF"}, False),
-        ({"LLAMA_ARG_NO_MMAP": "0"}, False),
+        ({"LLAMA_ARG_NO_MMAP": "0"}, True),
         ({"LLAMA_ARG_NO_MMAP": "1", "LLAMA_ARG_MMAP": "1"}, False),
     ],
 )
-def test_a_negative_variable_turns_a_switch_off_whatever_its_value(environment, mapped):
+def test_a_negative_variable_turns_a_switch_off_unless_it_is_false(environment, mapped):
     assert read(ModelSettings, "", **environment).mmap is mapped
 
 
@@ -236,3 +236,18 @@ def test_help_lists_every_flag_and_variable_within_100_columns(capsys):
     assert max(map(len, text.splitlines())) <= 100
     words = set(text.translate(str.maketrans(",;()", "    ")).split())
     assert {name for f in FIELDS for name in (*f.option.spellings, f.option.env) if name} <= words
+
+
+def test_what_compose_passes_on_is_read_as_its_writer_meant_it():
+    variables = {
+        "LLAMA_ARG_MODEL": '"my model.gguf"',
+        "LLAMA_ARG_N_PARALLEL": "4  # slots\r",
+        "LLAMA_ARG_NO_KV_OFFLOAD": "false",
+    }
+    wanted = ModelSettings(model="my model.gguf", n_slots=4, n_ctx=4096)
+    assert read(ModelSettings, ["-c 4096"], **variables) == wanted
+
+
+def test_comments_in_a_key_file_are_no_keys(tmp_path):
+    (file := tmp_path / "keys").write_text("one  # for ci, and tests\n; old\n// older\nt#o,three\n")
+    assert read(ServerSettings, ["--api-key-file", str(file)]).file_keys == ("one", "t#o", "three")

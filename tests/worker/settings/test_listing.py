@@ -3,7 +3,9 @@
 import pytest
 
 from gateway.configuration import Configuration
-from worker.models import downloads
+from tests.projectors import tiny_projector
+from tests.tiny import tiny_lora, tiny_model
+from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
 from worker.settings.flags import SettingsError
 
@@ -27,6 +29,7 @@ def cache(home, *files):
     (snapshot := repo / "snapshots/1").mkdir(parents=True)
     for file in files:
         (snapshot / file).symlink_to(f"../../blobs/{file}")
+        hub_cache.mark_ours(repo, "1", file)
     return repo
 
 
@@ -47,8 +50,84 @@ def test_a_folders_files_and_subfolders_are_models(home):
         "x": "m/x.gguf",
         "top": "m/top-00001-of-00002.gguf",
         "big": "m/big/big-00001-of-00002.gguf",
+        "big/a": "m/big/a.gguf",
         "raw": "m/raw",
     }
+
+
+def test_no_model_of_a_deep_or_crowded_folder_is_lost_and_the_rest_is_named(home):
+    names = [
+        *("pear-9B-mtp-Q4_K_M", "plum-Q4_K_M-imatrix", "fig", "fig/fig-Q4_0", "fig/fig-Q8_0"),
+        *("acme/lime-GGUF/lime-Q4_K_M", "acme/kiwi-GGUF/Q8_0/kiwi", "a/b/c/d/e/deep"),
+    ]
+    touch(home / "m", *(f"{name}.gguf" for name in names))
+    for name in names:
+        tiny_model(home / f"m/{name}.gguf")
+    tiny_lora(home / "m/fig/fig-lora.gguf", seed=1)
+    tiny_projector(home / "m/acme/lime-GGUF/lime-vision.gguf")
+    tiny_model(home / "m/pear-mtp.gguf", architecture="qwen35", only="head")
+    (home / "m/acme/loop").symlink_to(home / "m")
+
+    found = Configuration.read(["--models-dir", "m"])
+    assert {each.settings.aliases: each.settings.model for each in found.models} == {
+        ("pear-9B-mtp-Q4_K_M",): "m/pear-9B-mtp-Q4_K_M.gguf",
+        ("plum-Q4_K_M-imatrix",): "m/plum-Q4_K_M-imatrix.gguf",
+        ("fig.gguf",): "m/fig.gguf",
+        ("fig", "fig/fig-Q4_0"): "m/fig/fig-Q4_0.gguf",
+        ("fig/fig-Q8_0",): "m/fig/fig-Q8_0.gguf",
+        ("acme/lime-GGUF/lime-Q4_K_M", "acme/lime-GGUF"): "m/acme/lime-GGUF/lime-Q4_K_M.gguf",
+        ("acme/kiwi-GGUF/Q8_0/kiwi", "acme/kiwi-GGUF/Q8_0"): "m/acme/kiwi-GGUF/Q8_0/kiwi.gguf",
+    }
+    reasons = dict(line.split(" is passed over: ") for line in found.passed_over)
+    assert {path: reason.split(",")[0] for path, reason in reasons.items()} == {
+        "m/a/b/c/d/e": "it lies more than 4 folders down",
+        "m/acme/loop": "it links to a folder above it",
+        "m/acme/lime-GGUF/lime-vision.gguf": "it is a projector",
+        "m/fig/fig-lora.gguf": "it is a LoRA adapter",
+        "m/pear-mtp.gguf": "it is a draft head",
+    }
+
+
+def test_presets_whose_names_end_alike_keep_their_names(home):
+    preset = "[coder:7b-instruct]\nm = small\n[coder:14b-instruct]\nm = large\n"
+    models, _ = read(home, preset=preset)
+    assert {name: each.settings.model for name, each in models.items()} == {
+        "coder:7b-instruct": "small",
+        "coder:14b-instruct": "large",
+    }
+
+
+def test_a_preset_takes_variables_as_keys_and_may_turn_off_what_is_lacking(home):
+    preset = (
+        "[*]\nLLAMA_ARG_CTX_SIZE = 512\nLLAMA_ARG_JINJA = true\nLLAMA_ARG_ENDPOINT_METRICS = 1\n"
+        "__PRESET_LOAD_ON_STARTUP = true\nagent = false\n[a]\nLLAMA_ARG_MODEL = x\n"
+    )
+    model = read(home, preset=preset)[0]["a"]
+    assert (model.settings.model, model.settings.n_ctx, model.residency.at_start) == (
+        "x",
+        512,
+        True,
+    )
+    with pytest.raises(SettingsError, match="agent"):
+        read(home, preset="[a]\nm = x\nagent = true")
+
+
+def test_a_mark_in_a_list_or_in_json_begins_no_comment(home):
+    preset = (
+        '[a]\nm = x ; c\nsamplers = top_k;min_p ; c\nchat-template-kwargs = {"a": "b ; #c"} # d'
+    )
+    models, offers = read(home, preset=preset)
+    assert models["a"].settings.model == "x"
+    assert offers["a"].params["samplers"] == ("top_k", "min_p")
+    assert offers["a"].presentation.template_kwargs == {"a": "b ; #c"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("flag", ["--models-preset", "--config", "--api-key-file"])
+def test_a_file_that_is_not_utf8_is_told_how_to_be_saved(home, flag, encoding):
+    (home / "file").write_text("# café\n", encoding)
+    with pytest.raises(SettingsError, match="save it as UTF-8"):
+        read(home, "--models-dir", ".", flag, "file")
 
 
 def test_a_subfolder_or_a_download_brings_its_projector_and_its_draft_head(home):
@@ -125,9 +204,10 @@ def test_downloads_are_named_by_their_quant_and_presets_add_to_them_or_hide_them
     cache(home, "m-UD-Q4_K_XL.gguf", "m-f16.gguf", "m-Q2-00001-of-00002.gguf")
     preset = "[me/m:UD-q4_k_xl]\nc = 9\n[mine]\nhf = me/m:F16\ndedup-cache-models = 1"
     models, offers = read(home, preset=preset)
-    assert models["me/m:Q4_K_XL"].settings.n_ctx == 9
+    assert models["me/m:UD-q4_k_xl"].settings.n_ctx == 9
+    assert models["me/m:UD-q4_k_xl"].settings.aliases == ("me/m:UD-q4_k_xl", "me/m:Q4_K_XL")
     hidden = {name: offer.hidden for name, offer in offers.items()}
-    assert hidden == {"me/m:F16": True, "me/m:Q4_K_XL": False, "mine": False}
+    assert hidden == {"me/m:F16": True, "me/m:UD-q4_k_xl": False, "mine": False}
 
 
 def test_a_config_is_a_router_only_with_a_routers_key(home):
@@ -150,6 +230,8 @@ def test_deleting_follows_no_link_out_of_the_folder(home):
     touch(home / "mine", "m-F16.gguf", "m-Q8_0.gguf")
     repo = cache(home)
     (repo / "snapshots/1/m-F16.gguf").symlink_to(home / "mine/m-F16.gguf")
+    hub_cache.mark_ours(repo, "1", "m-F16.gguf")
+    hub_cache.mark_ours(repo, "2", "m-Q8_0.gguf")
     downloads.delete("me/m:F16")
     (repo / "snapshots/2").symlink_to(home / "mine")
     with pytest.raises(ModelError, match="lies outside"):

@@ -16,6 +16,8 @@ from worker.launcher.placement.layout import HOST
 _LINGER = 1.0  # seconds for a client to send its next request, before its model counts as idle
 _OPEN_PART = 2 / 3  # of a model's last turn; for the rest it only finishes what it has
 _SHORTEST_TURN = 0.1  # of the wait
+_LOADS_A_TURN = 4  # a turn is at least so many times as long as the load before it,
+_LONGEST_EARNED = 60.0  # up to these seconds, so that the others do not wait out the queue's limit
 _CROWDED = 0.5  # of its slots in use, a model spreads to GPUs that nobody uses
 _ADVANTAGE = 1.25  # by which a model must be shorter of slots, to take another's GPU
 _SETTLED, _LONG_IDLE = 5.0, 10.0  # seconds: a replica's least life; an idle model's
@@ -30,6 +32,7 @@ class ReplicaState(Enum):
 class Replica(NamedTuple):
     state: ReplicaState
     since: float
+    load_seconds: float = 0.0  # that it took to begin serving
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,7 +218,10 @@ class _Reconciler:
         return evictions, len(self._rivals(wanted, staying)), costs, not self._has_room(wanted)
 
     def _turn_used(self, owner: ModelState, queue: Sequence[float]) -> float:
-        """How much of its last turn is over. Turns are so short that nobody waits too long."""
+        """How much of its last turn is over. It is counted from when the model was ready.
+
+        A turn is so short that nobody waits too long, unless the time would then go to loading.
+        """
         if not _serving(self.spots_of(owner)):
             return 0.0
         traffic, wait, loaded_at = owner.traffic, self._policy.wait, _loaded_at(owner)
@@ -224,7 +230,9 @@ class _Reconciler:
             return 1.0
         start = max(loaded_at, queue[0])
         length = min((since + wait - start) / n for n, since in enumerate(queue, 1))
-        return (self._now - start) / max(length, wait * _SHORTEST_TURN)
+        load_seconds = max(replica.load_seconds for replica in owner.replicas.values())
+        earned = min(_LOADS_A_TURN * load_seconds, _LONGEST_EARNED) - (start - loaded_at)
+        return (self._now - start) / max(length, earned, wait * _SHORTEST_TURN)
 
     def _idle(self, model: ModelState) -> float:
         traffic = model.traffic

@@ -105,6 +105,14 @@ def n_parts(settings: ModelSettings) -> int:
     return 1 if shared else _n_slots(settings)
 
 
+def declared_context(settings: ModelSettings) -> int | None:
+    """Return a slot's context as the flags set it. A model that was trained on less gets less."""
+    if not settings.n_ctx:
+        return settings.slot_ctx or None
+    part = _pages(settings.n_ctx // n_parts(settings)) * PAGE
+    return min(part, settings.slot_ctx or part)
+
+
 def trained_ctx(demand: Demand) -> int:
     """0 if the model does not say."""
     header, overrides = demand.files.header, dict(demand.settings.metadata_overrides)

@@ -90,6 +90,9 @@ command: [slotpool]
 - --host=0.0.0.0
 - --port=8080
 - --drain-timeout={{ int .Values.drain.timeout }}
+{{- if .Values.allowUnauthenticated }}
+- --allow-unauthenticated
+{{- end }}
 {{- if .Values.secrets.config }}
 - --config=/config/slotpool.toml
 {{- end }}
@@ -98,8 +101,19 @@ command: [slotpool]
 {{- end }}
 {{- end }}
 
+{{/* Not empty if the values give the gateways no key, and do not ask for an open server. */}}
+{{- define "slotpool.makesKey" -}}
+{{- $inArgs := regexMatch "--api[-_]key|--allow[-_]unauthenticated" (toJson (concat .Values.gatewayArgs .Values.modelArgs)) -}}
+{{- if not (or .Values.secrets.apiKey .Values.secrets.config .Values.allowUnauthenticated $inArgs) }}true{{ end -}}
+{{- end }}
+
+{{/* The name of the Secret that holds api-key, if there is one. */}}
+{{- define "slotpool.apiKey" -}}
+{{- if include "slotpool.makesKey" . }}{{ include "slotpool.name" . }}-api-key{{ else }}{{ .Values.secrets.apiKey }}{{ end -}}
+{{- end }}
+
 {{- define "slotpool.keys" -}}
-{{- with .Values.secrets.apiKey }}
+{{- with include "slotpool.apiKey" . }}
 - name: LLAMA_API_KEY
   valueFrom:
     secretKeyRef: {name: {{ quote . }}, key: api-key}

@@ -16,9 +16,9 @@ spec:
       {{- if .Values.secrets.adminKey }}
       authorization:
         credentials: {name: {{ quote .Values.secrets.adminKey }}, key: admin-key}
-      {{- else if .Values.secrets.apiKey }}
+      {{- else if include "slotpool.apiKey" . }}
       authorization:
-        credentials: {name: {{ quote .Values.secrets.apiKey }}, key: api-key}
+        credentials: {name: {{ include "slotpool.apiKey" . | quote }}, key: api-key}
       {{- else if .Values.secrets.config }}
       {{- fail "serviceMonitor.enabled with secrets.config needs secrets.adminKey, for Prometheus to scrape with" }}
       {{- end }}

@@ -13,12 +13,6 @@ from gateway.http.errors import ApiError
 from gateway.routes.openai.responses.reply import ResponseRenderer
 
 
-def is_codex(http: web.Request) -> bool:
-    """An editor that embeds it gives its own name as the originator."""
-    named = "codex" in http.headers.get("originator", "").lower()
-    return named or any(name.lower().startswith("x-codex-") for name in http.headers)
-
-
 class CodexRenderer(ResponseRenderer):
     def refusal(self, error: ApiError) -> web.Response:
         data = self.opening([]) + self.failure(error)

@@ -12,9 +12,10 @@ from gateway.generation.shortening import shortened
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
+from gateway.routes.clients import is_codex
 from gateway.routes.counting import counted
-from gateway.routes.errors import as_openai_chat, fields_renamed
-from gateway.routes.openai.responses.codex import CodexRenderer, is_codex
+from gateway.routes.errors import as_responses_error, fields_renamed
+from gateway.routes.openai.responses.codex import CodexRenderer
 from gateway.routes.openai.responses.reply import ResponseRenderer
 from gateway.routes.openai.responses.request import ResponsesBody, read_conversation
 from gateway.routes.openai.responses.tools import Toolbox
@@ -78,12 +79,13 @@ ROUTES = (
         ("/v1/responses", "/responses"),
         responses,
         (ResponsesBody, ParamFields),
-        error_shape=as_openai_chat,
+        error_shape=as_responses_error,
     ),
     Route(
         "POST",
         ("/v1/responses/input_tokens", "/responses/input_tokens"),
         input_tokens,
         (ResponsesBody,),
+        error_shape=as_responses_error,
     ),
 )

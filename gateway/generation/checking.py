@@ -1,0 +1,80 @@
+"""Hold back the end of a reply until it is known to match its whole schema."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from gateway.chat.schemas_to_check import ReplySchemas
+from gateway.generation.use import ModelUse
+from gateway.http.body import json_work
+from gateway.http.errors import ApiError
+from gateway.pool.errors import BadTask
+from gateway.pool.request import News, Request
+from protocol.results import Final, StopType
+
+
+class SchemaViolation(ApiError):
+    should_retry = True  # another draw may well match
+
+    def __init__(self, message: str, field: str, generated: str) -> None:
+        super().__init__(422, message, field, type="schema_violation_error", generated=generated)
+
+
+class CheckedRequest:
+    """A request's mailbox. A reply that breaks its schema gives its text, and then an error."""
+
+    def __init__(self, request: Request, schemas: ReplySchemas, use: ModelUse) -> None:
+        self._request, self._schemas, self._use = request, schemas, use
+        self._texts: defaultdict[int, list[str]] = defaultdict(list)  # by job
+        self._violation: SchemaViolation | None = None
+
+    @property
+    def on_news(self) -> Callable[[], object] | None:
+        return self._request.on_news
+
+    @on_news.setter
+    def on_news(self, call: Callable[[], object] | None) -> None:
+        self._request.on_news = call
+
+    @property
+    def finished(self) -> bool:
+        return self._request.finished and self._violation is None
+
+    @property
+    def ending(self) -> bool:
+        return self._request.ending
+
+    def wake(self) -> None:
+        self._request.wake()
+
+    def take(self) -> list[News]:
+        """Only for while no job has ended."""
+        return self._recorded(self._request.take())
+
+    async def read(self) -> list[News]:
+        if self._violation:
+            raise self._violation
+        batch = self._recorded(await self._request.read())
+        for news in batch:
+            end = news.job.end
+            # A reply that a limit or a stop string has cut says so itself.
+            if news.ended and isinstance(end, Final) and end.stop_type is StopType.EOS:
+                violation = await self._violation_in("".join(self._texts.pop(news.job.index)))
+                if violation:
+                    self._violation = violation
+                    news.ended = False
+        return batch
+
+    def _recorded(self, batch: list[News]) -> list[News]:
+        for news in batch:
+            self._texts[news.job.index].append(news.text)
+        return batch
+
+    async def _violation_in(self, generated: str) -> SchemaViolation | None:
+        caller, size = self._use.caller.name, len(generated)
+        for each in await json_work(caller, size, lambda: self._schemas.unchecked(generated)):
+            try:
+                await self._use.served.pool.tokenizer.check_value(each.schema, each.value, caller)
+            except BadTask as error:
+                message = f"{each.what} does not match its schema in {each.field}: {error}"
+                return SchemaViolation(message, each.field, generated)
+        return None
