@@ -44,6 +44,7 @@ class Server:
         self._runner = web.AppRunner(
             make_app(service, ROUTES),
             access_log=None,
+            auto_decompress=False,  # see gateway/http/compression.py
             handler_cancellation=True,  # a client that leaves frees its place
             keepalive_timeout=service.settings.client_timeout,  # also the time to send the headers
             shutdown_timeout=0.5,

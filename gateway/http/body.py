@@ -15,10 +15,13 @@ from pydantic_core import CoreSchema
 from gateway.http import limits
 from gateway.http.body_memory import Claim
 from gateway.http.census import Census
+from gateway.http.compression import decompressed_blocks, is_compressed
 from gateway.http.errors import ApiError, invalid
 from gateway.http.lanes import Threads
 
 _SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
+_HUGE_BYTES = 2**24  # work on so much holds the interpreter for tenths of a second
+_PAUSE_SECONDS = 0.25
 _THREADS = Threads(2**20)
 
 # JavaScript clients cut strings inside an emoji. A whole pair, or another escape, is passed over.
@@ -68,7 +71,11 @@ T = TypeVar("T")
 
 async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
     """Do work that reads or writes about so much JSON. If that is much, a thread does."""
-    return work() if n_bytes <= _SMALL_BYTES else await _THREADS.run(caller, n_bytes, work)
+    if n_bytes <= _SMALL_BYTES:
+        return work()
+    if n_bytes > _HUGE_BYTES:
+        await asyncio.sleep(_PAUSE_SECONDS)  # a short request is served between two such stalls
+    return await _THREADS.run(caller, n_bytes, work)
 
 
 async def read_body(request: web.Request, patience: float, claim: Claim) -> bytearray:
@@ -79,7 +86,7 @@ async def read_body(request: web.Request, patience: float, claim: Claim) -> byte
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
     except web.RequestPayloadError:
-        raise ApiError(400, "the body cannot be read; check its Content-Encoding") from None
+        raise ApiError(400, "the body cannot be read; check its length and its chunks") from None
     if raw.startswith(codecs.BOM_UTF8):
         del raw[: len(codecs.BOM_UTF8)]
     return raw
@@ -98,10 +105,10 @@ async def grow_claim(claim: Claim, deadline: asyncio.Timeout, n_bytes: int) -> N
 async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[None]]) -> bytearray:
     raw, census = bytearray(), Census("the body")
     _check_size(request.content_length or 0)
-    while block := await request.content.readany():
+    async for block in decompressed_blocks(request):
         _check_size(len(raw) + len(block))
         raw += block
-        if request.content.at_eof() and _is_harmless(raw):
+        if request.content.at_eof() and _is_harmless(raw) and not is_compressed(request):
             break
         census.add(block)
         await grow(2 * len(raw) + census.parsed_bytes)

@@ -8,6 +8,7 @@ from aiohttp.http import HttpProcessingError
 from gateway.http import limits
 from gateway.http.body import grow_claim
 from gateway.http.body_memory import Claim
+from gateway.http.compression import is_compressed
 from gateway.http.errors import ApiError
 
 _FIELDS, _TEXT_BYTES, _BLOCK_BYTES = 256, 2**16, 2**18
@@ -20,6 +21,8 @@ async def read_form(
     """Its texts that are not empty, and its files."""
     if request.content_type != "multipart/form-data":
         raise ApiError(400, "the body must be multipart/form-data, as with curl -F")
+    if is_compressed(request):
+        raise ApiError(400, "a form is read as it is; send it with no Content-Encoding")
     try:
         async with asyncio.timeout(patience) as deadline:
             return await _read_parts(request, claim, deadline)

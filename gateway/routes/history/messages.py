@@ -95,7 +95,7 @@ def _joined(content: Iterable[Said], separator: str, media: RequestMedia | None)
         else:
             texts += between, said if isinstance(said, str) else _note(said, media)
             between = separator
-    return "".join(texts)
+    return "".join(filter(None, texts))  # so that a lone text is not copied
 
 
 def _note(attachment: Attachment, media: RequestMedia | None) -> str:
