@@ -21,6 +21,7 @@ from gateway.http.lanes import Threads
 
 _SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
 _HUGE_BYTES = 2**24  # work on so much holds the interpreter for tenths of a second
+_DECOMPRESSOR_BYTES = 2**22
 _PAUSE_SECONDS = 0.25
 _THREADS = Threads(2**20)
 
@@ -105,13 +106,16 @@ async def grow_claim(claim: Claim, deadline: asyncio.Timeout, n_bytes: int) -> N
 async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[None]]) -> bytearray:
     raw, census = bytearray(), Census("the body")
     _check_size(request.content_length or 0)
+    overhead = _DECOMPRESSOR_BYTES if is_compressed(request) else 0
+    if overhead:
+        await grow(overhead)
     async for block in decompressed_blocks(request):
         _check_size(len(raw) + len(block))
         raw += block
-        if request.content.at_eof() and _is_harmless(raw) and not is_compressed(request):
+        if request.content.at_eof() and _is_harmless(raw) and not overhead:
             break
         census.add(block)
-        await grow(2 * len(raw) + census.parsed_bytes)
+        await grow(overhead + 2 * len(raw) + census.parsed_bytes)
         if len(block) > _SMALL_BYTES:
             await asyncio.sleep(0)  # what is being decompressed is always ready
     return raw
