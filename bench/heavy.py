@@ -1,7 +1,11 @@
 """Heavy requests: those that could harm other callers, and usual ones to make ten times larger."""
 
+import gzip
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import orjson
+from backports import zstd
 
 from bench.client import CHAT, COMPLETION, Json
 
@@ -18,6 +22,22 @@ class Heavy(NamedTuple):
     n_leaving: int = 0  # so many are sent at once, and their callers leave
     n_times: int = 1  # one after another
     on_stand_in: bool = False  # a real model's own work would hide the gateway's
+
+
+class Crowd(NamedTuple):
+    """Many large bodies that are sent at once. Each is refused, or its caller leaves."""
+
+    path: str
+    n_bodies: int
+    body: Callable[[], Json]
+    encoding: str = "identity"
+    stay_seconds: float | None = None  # after which its callers leave
+
+    def data(self) -> bytes:
+        data = orjson.dumps(self.body())
+        if self.encoding == "gzip":
+            return gzip.compress(data)
+        return zstd.compress(data) if self.encoding == "zstd" else data
 
 
 def _chat(n: int) -> list[Json]:
@@ -52,6 +72,24 @@ def _bias_text(n: int) -> Json:
 def _stops(n: int) -> Json:
     return _SHORT | {"stop": [f"{i}" * 300 for i in range(n)]}
 
+
+def _wide_chat() -> Json:
+    """For one emoji, Python gives every character of the text four bytes."""
+    return {"messages": [{"role": "user", "content": "😀" + "a" * 63 * 2**20}]}
+
+
+def _many_prompts() -> Json:
+    return {"prompt": ["a" * 3900] * 16_000}
+
+
+CROWDS = {
+    "8 gzip chats": Crowd(CHAT, 8, _wide_chat, "gzip"),
+    "200 gzip chats": Crowd(CHAT, 200, _wide_chat, "gzip", stay_seconds=15),
+    "200 zstd chats": Crowd(CHAT, 200, _wide_chat, "zstd", stay_seconds=15),
+    "8 texts of 60 MiB": Crowd(COMPLETION, 8, lambda: {"prompt": "a" * 60 * 2**20}),
+    "8 lists of token ids": Crowd(COMPLETION, 8, lambda: {"prompt": [40_000] * 4_900_000}),
+    "8 lists of 16,000 prompts": Crowd(COMPLETION, 8, _many_prompts, stay_seconds=10),
+}
 
 HARMFUL = {
     "bad stop strings": Heavy(COMPLETION, 10**6, lambda n: _SHORT | {"stop": [1] * n}, 400),

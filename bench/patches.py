@@ -6,10 +6,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from protocol.costs import Costs
+from worker.models.digests import Digests
 from worker.sampling.draws import Draw, Draws
 from worker.sampling.sampler import Scorer
 
 _BATCHES, _REPLIES = "BENCH_BATCHES", "BENCH_REPLIES"
+_NO_DIGESTS = "BENCH_NO_DIGESTS"
 _HOOKED = {
     "PYTHONPATH": f"{Path(__file__).with_name('hooks')}{os.pathsep}{Path(__file__).parents[1]}"
 }
@@ -27,7 +29,14 @@ def with_replies(replies: list[list[int]], file: Path) -> dict[str, str]:
     return _HOOKED | {_REPLIES: str(file)}
 
 
+def without_digests() -> dict[str, str]:
+    """That of a worker which neither hashes its files nor looks their hashes up."""
+    return _HOOKED | {_NO_DIGESTS: "1"}
+
+
 def patch_worker() -> None:
+    if os.environ.get(_NO_DIGESTS):
+        patch("worker.models.digests.digests_of", return_value=Digests("", (), "", 0.0)).start()
     if batches := os.environ.get(_BATCHES):
         costs = Costs(tuple(map(tuple, json.loads(batches))), reshape=_RESHAPE)
         patch("worker.engine.engine.Engine.calibrate", return_value=costs).start()

@@ -26,6 +26,7 @@ from bench.rows import (
     schema,
     shares,
     simulated,
+    start,
     streams,
     tiers,
 )
@@ -62,6 +63,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "draft-64": drafts.many_row,
     **_TIERS,
     "swap": router.swap,
+    "start": start.row,
     "gateway": gateway.streams,
     "routing": gateway.routing,
     "host": host.row,

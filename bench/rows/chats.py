@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
 from statistics import mean
 
 from bench.client import CHAT, Client, Reply, total
 from bench.prompts import DRAFTS, varied, words
-from bench.report import PEER, Metric, Target
+from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape
 from bench.row import Row, Sample
 
@@ -16,6 +17,7 @@ FIRST_TOKEN = Metric("mean first token (s)", lower_is_better=True)
 COMPUTED = Metric("prompt tokens computed", lower_is_better=True)
 _SHAPE = Shape(n_slots=4, n_ctx=4096, n_workers=2)
 _REPLY_TOKENS = 12
+_SHARING = f"{OURS} with --keys-share-cache"
 
 
 def row(rig: Rig, keys: Sequence[str] = ()) -> Row:
@@ -41,10 +43,22 @@ def row(rig: Rig, keys: Sequence[str] = ()) -> Row:
             DRAFTS: total(replies, "draft_n_accepted"),
         }
 
+    title = f"{n_chats} chats of {n_turns} turns under a {n_system}-token system prompt"
     flags = ("--api-key", ",".join(keys)) if keys else ()
+    contenders = [rig.slotpool(_SHAPE, workload, *flags), *rig.peers(_SHAPE, workload, *flags)]
+    if not keys:
+        targets = [Target(FIRST_TOKEN, 2.5, PEER), Target(COMPUTED, None, PEER)]
+        return Row(title, contenders, targets)
+
+    # The peer's keys always share. Ours by default compute the system prompt once for each key.
+    sharing = rig.slotpool(_SHAPE, workload, *flags, "--keys-share-cache")
     return Row(
-        f"{n_chats} chats of {n_turns} turns under a {n_system}-token system prompt"
-        + f", from {len(keys)} keys" * bool(keys),
-        [rig.slotpool(_SHAPE, workload, *flags), *rig.peers(_SHAPE, workload, *flags)],
-        [Target(FIRST_TOKEN, 2.5, PEER), Target(COMPUTED, None, PEER)],
+        f"{title}, from {len(keys)} keys",
+        [*contenders, replace(sharing, family=_SHARING)],
+        [
+            Target(FIRST_TOKEN, None, PEER),
+            Target(COMPUTED, None, PEER),
+            Target(FIRST_TOKEN, 2.5, PEER, _SHARING),
+            Target(COMPUTED, None, PEER, _SHARING),
+        ],
     )

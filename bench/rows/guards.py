@@ -5,19 +5,20 @@ import io
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import aiohttp
 import orjson
 import uvloop
 
 from bench.client import CHAT, BadReply
-from bench.heavy import HARMFUL, USUAL, Heavy
+from bench.heavy import CROWDS, HARMFUL, USUAL, Crowd, Heavy
 from bench.processes import Running, serving
 from bench.random_model import write_random_model
 from bench.report import Metric, Target
@@ -28,15 +29,18 @@ from scripts.native import llama_cpp_tree
 HEALTH = Metric("/health ms", lower_is_better=True)
 SHORT = Metric("short request ms", lower_is_better=True)
 PEAK = Metric("peak MiB", lower_is_better=True)
+KEPT = Metric("kept MiB", lower_is_better=True)
 TENFOLD = Metric("tenfold ms", lower_is_better=True)
 TIME_GROWTH = Metric("time growth", lower_is_better=True)
 MEMORY_GROWTH = Metric("memory growth", lower_is_better=True)
 
 _HARM_BOUNDS = {HEALTH: 250, SHORT: 2000, PEAK: 400}
+_CROWD_BOUNDS = {HEALTH: 1000, SHORT: 1000, PEAK: 800, KEPT: 50}
 _GROWTH_BOUNDS = {TIME_GROWTH: 10, MEMORY_GROWTH: 10}
 _FLAGS = "--api-key", "a,b", "-c", 8192, "-np", 2, "-kvu"
 _HELLO = orjson.dumps({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 _STAY_SECONDS = 1.0  # of a caller that leaves; and for as long again, the watch goes on
+_SETTLE_SECONDS = 1.5  # for the gateway to give memory back
 _LEAST_RISE = 4.0  # MiB; a smaller one is served from memory that the gateway already has
 _PATIENCE = aiohttp.ClientTimeout(total=60)
 
@@ -52,22 +56,26 @@ def row(rig: Rig) -> Row:
 
         async def run() -> dict[str, Sample]:
             async with _servers(rig) as (real, stand_in):
-                return {
+                samples = {
                     name: await cases[name](stand_in if heavy.on_stand_in else real)
                     for name, heavy in (growing | HARMFUL).items()
                 }
+                for name, crowd in CROWDS.items():
+                    samples[name] = await _crowd(crowd, real)
+                return samples
 
         return uvloop.run(run())
 
     def measure(name: str, rng: Random) -> Sample:
         return round_of(rng.random())[name]
 
+    groups = [([*HARMFUL], _HARM_BOUNDS), ([*CROWDS], _CROWD_BOUNDS), ([*growing], _GROWTH_BOUNDS)]
     return Row(
         "one caller's heavy requests, beside another's",
-        [Contender(name, "", partial(measure, name)) for name in (*HARMFUL, *growing)],
+        [Contender(name, "", partial(measure, name)) for name in (*HARMFUL, *CROWDS, *growing)],
         [
             Target(metric, bound, subject=name)
-            for names, bounds in ((HARMFUL, _HARM_BOUNDS), (growing, _GROWTH_BOUNDS))
+            for names, bounds in groups
             for name in names
             for metric, bound in bounds.items()
         ],
@@ -79,9 +87,17 @@ class _Gateway:
         self._url, self._session = server.url, session
         self._status = Path(f"/proc/{server.process.pid}/status")
 
-    async def ask(self, path: str, data: bytes | None, key: str, status: int = 200) -> float:
+    async def ask(
+        self,
+        path: str,
+        data: bytes | None,
+        key: str,
+        statuses: Container[int] = (200,),
+        encoding: str = "identity",
+    ) -> float:
         """The milliseconds until the whole reply has come."""
-        started, headers = time.perf_counter(), {"x-api-key": key}
+        started = time.perf_counter()
+        headers = {"x-api-key": key, "Content-Encoding": encoding}
         try:
             async with self._session.request(
                 "POST" if data else "GET",
@@ -89,7 +105,7 @@ class _Gateway:
                 data=data and io.BytesIO(data),
                 headers=headers,
             ) as response:
-                if response.status != status:
+                if response.status not in statuses:
                     raise BadReply(f"{path}: {response.status}: {(await response.text())[:500]}")
                 async for _ in response.content.iter_any():
                     pass
@@ -121,7 +137,8 @@ async def _servers(rig: Rig) -> AsyncIterator[tuple[_Gateway, _Gateway]]:
                 [*unread, *replace(rig, threads=1).slotpool_command(small, 1, *_FLAGS)]
             ) as stand_in,
         ):
-            async with aiohttp.ClientSession(timeout=_PATIENCE) as session:
+            unlimited = aiohttp.TCPConnector(limit=0)
+            async with aiohttp.ClientSession(timeout=_PATIENCE, connector=unlimited) as session:
                 gateways = _Gateway(real, session), _Gateway(stand_in, session)
                 for gateway in gateways:
                     await gateway.ask(CHAT, _HELLO, "b")
@@ -130,7 +147,7 @@ async def _servers(rig: Rig) -> AsyncIterator[tuple[_Gateway, _Gateway]]:
 
 async def _harm(heavy: Heavy, gateway: _Gateway) -> Sample:
     data = orjson.dumps(heavy.body(heavy.size))
-    send = partial(gateway.ask, heavy.path, data, "a", heavy.status)
+    send = partial(gateway.ask, heavy.path, data, "a", (heavy.status,))
 
     async def leave() -> None:
         with suppress(TimeoutError, BadReply):  # one may be refused as too long before it leaves
@@ -141,6 +158,27 @@ async def _harm(heavy: Heavy, gateway: _Gateway) -> Sample:
         for _ in range(heavy.n_times):
             await send()
 
+    leaving = [leave() for _ in range(heavy.n_leaving)]
+    return await _beside(asyncio.gather(*leaving or [stay()]), gateway)
+
+
+async def _crowd(crowd: Crowd, gateway: _Gateway) -> Sample:
+    data = crowd.data()
+
+    async def send() -> None:
+        asking = gateway.ask(crowd.path, data, "a", (400,), crowd.encoding)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asking, crowd.stay_seconds)
+
+    before = gateway.reset_peak()
+    sample = await _beside(asyncio.gather(*[send() for _ in range(crowd.n_bodies)]), gateway)
+    await asyncio.sleep(_SETTLE_SECONDS)
+    return sample | {KEPT: max(gateway.reset_peak() - before, 1)}
+
+
+async def _beside(load: asyncio.Future[Any], gateway: _Gateway) -> Sample:
+    """Measure another caller's worst times, and the gateway's peak, until the load has ended."""
+
     async def worst(probe: Callable[[], Awaitable[float]], pause: float) -> float:
         times = [await probe()]
         while not load.done():
@@ -149,7 +187,6 @@ async def _harm(heavy: Heavy, gateway: _Gateway) -> Sample:
         return max(times)
 
     gateway.reset_peak()
-    load = asyncio.gather(*[leave() for _ in range(heavy.n_leaving)] or [stay()])
     _, health, short = await asyncio.gather(
         load,
         worst(partial(gateway.ask, "/health", None, "b"), 0.01),
