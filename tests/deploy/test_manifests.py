@@ -1,10 +1,12 @@
 """The chart, images, compose file and units: every command in them is one that we can run."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
 from string import Template
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -24,7 +26,7 @@ from tests.deploy.programs import (
 )
 from tests.server import BIN
 from worker import cli as worker
-from worker.settings.flags import build
+from worker.settings.flags import SettingsError, build
 from worker.settings.model import ModelSettings
 
 PARSERS = {"slotpool": gateway.parse, "slotpool-worker": worker.parse}
@@ -53,6 +55,13 @@ def parse(program, *arguments):
     command = PARSERS[program.rpartition("/")[2]](arguments)
     assert not command.ignored
     return build(ServerSettings, command.shared), [build(ModelSettings, m) for m in command.models]
+
+
+def parse_container(container):
+    """The same, with a made-up value in each variable that comes from a Secret."""
+    secrets = {each["name"]: "secret" for each in container["env"] if "valueFrom" in each}
+    with patch.dict(os.environ, secrets):
+        return parse(*container["command"], *container["args"])
 
 
 @pytest.fixture
@@ -121,12 +130,30 @@ def test_no_gpus_suits_the_cpu_image_or_a_limit_of_ones_own(values, limits):
     assert container_of(pods)["resources"].get("limits") == limits
 
 
+def test_the_chart_makes_a_key_unless_an_open_server_is_asked_for():
+    def gateway_of(objects):
+        (pods,) = of_kind(objects, "StatefulSet")
+        return container_of(pods)
+
+    (secret,) = of_kind(objects := rendered_chart(), "Secret")
+    (variable,) = [each for each in gateway_of(objects)["env"] if "valueFrom" in each]
+    assert variable["valueFrom"]["secretKeyRef"]["name"] == secret["metadata"]["name"]
+    assert parse_container(gateway_of(objects))[0].api_keys
+
+    objects = rendered_chart("--set", "allowUnauthenticated=true")
+    assert not of_kind(objects, "Secret")
+    assert parse_container(gateway_of(objects))[0].allows_unauthenticated
+
+    upgrade = subprocess.run(["helm", "template", "--is-upgrade", CHART], capture_output=True)
+    assert b"would lock its clients out" in upgrade.stderr
+
+
 def test_the_pods_that_hold_the_model_get_its_flags_their_gpus_and_a_budget(objects):
     (budget,) = of_kind(objects, "PodDisruptionBudget")
     (scaler,) = of_kind(objects, "ScaledObject")
     pods = selected(objects, budget["spec"]["selector"]["matchLabels"])
     container = container_of(pods)
-    _, (model,) = parse(*container["command"], *container["args"])
+    _, (model,) = parse_container(container)
     assert model.cache_type_k == "q8_0"
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 2}
     assert scaler["spec"]["scaleTargetRef"]["name"] == pods["metadata"]["name"]
@@ -139,7 +166,7 @@ def test_the_monitored_service_leads_to_a_gateway_that_has_time_to_drain(objects
     (service,) = [s for s in of_kind(objects, "Service") if s["metadata"].get("labels") == watched]
     pods = selected(objects, service["spec"]["selector"])
     container = container_of(pods)
-    server, _ = parse(*container["command"], *container["args"])
+    server, _ = parse_container(container)
     assert {"name": "http", "containerPort": server.port} in container["ports"]
     assert (server.hosts, server.max_queue) == (("0.0.0.0",), 64)
     delay = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
@@ -197,7 +224,11 @@ def test_an_image_is_portable_and_serves_its_port_as_a_plain_user(kind, monkeypa
     for name, value in (pair.split("=") for pair in last["ENV"].split()):
         if name.startswith("LLAMA_"):
             monkeypatch.setenv(name, value)
-    server, _ = parse(*json.loads(last["ENTRYPOINT"]), "-hf", "owner/name")
+    command = *json.loads(last["ENTRYPOINT"]), "-hf", "owner/name"
+    with pytest.raises(SettingsError, match="LLAMA_API_KEY"):
+        parse(*command)
+    monkeypatch.setenv("LLAMA_API_KEY", "a-key")
+    server, _ = parse(*command)
     assert (server.hosts, server.port) == (("0.0.0.0",), int(last["EXPOSE"]))
     assert int(last["USER"].partition(":")[0]) > 0
     assert any(line.startswith('ENV CMAKE_ARGS="-DGGML_NATIVE=OFF ') for line in lines)

@@ -156,6 +156,13 @@ def test_a_conversation_goes_to_its_node_even_if_that_is_the_busier_one(proxy, n
     wait_until_idle(nodes)
 
 
+def test_a_node_with_no_key_answers_to_the_proxys_name_but_not_to_other_pages(proxy):
+    headers, body = {"Host": "llm.example"}, json.dumps({"prompt": "a", **SHORT})
+    assert proxy.send("POST", "/v1/completions", body, headers).status == 200
+    headers["Origin"] = "https://page.example"
+    assert proxy.send("POST", "/v1/completions", body, headers).status == 403
+
+
 def test_a_session_header_keeps_raw_prompts_on_one_node(proxy, nodes):
     def send(number, turn):
         body = json.dumps({"prompt": "a" * (turn + 1), **SHORT})
