@@ -1,3 +1,1 @@
 """The HTTP side: JSON in, typed tasks out, and back. It never loads the native library."""
-
-import protocol.aliases  # noqa: F401

@@ -18,7 +18,6 @@ import msgpack
 
 from protocol import messages, results, tasks
 from protocol.messages import ToGateway, ToWorker
-from protocol.params import Params
 from protocol.results import Partial
 
 VERSION = 2  # the first byte of every frame; only a change that old readers would misread raises it
@@ -65,16 +64,6 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     tasks.Forget: 38,
 }
 
-# A worker of the first release takes just so many fields. Later ones are sent only if set.
-_FIRST_FIELDS: dict[type, int] = {
-    Params: 40,
-    tasks.Completion: 13,
-    tasks.Embedding: 5,
-    tasks.Rerank: 5,
-    tasks.SlotRestore: 3,
-    tasks.CheckGrammar: 3,
-}
-
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
 
@@ -116,19 +105,7 @@ def _layout(kind: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
 
 def _flatten(value: Any) -> list[Any]:
     tag, names = _layout(value.__class__)
-    values = [getattr(value, name) for name in names]
-    for default in _later_defaults(value.__class__):
-        if values[-1] != default:
-            break
-        values.pop()
-    return [*tag, *values]
-
-
-@cache
-def _later_defaults(kind: Any) -> tuple[Any, ...]:
-    """Last first."""
-    later = fields(kind)[_FIRST_FIELDS[kind] :] if kind in _FIRST_FIELDS else ()
-    return tuple(field.default for field in reversed(later))
+    return [*tag, *[getattr(value, name) for name in names]]
 
 
 @cache

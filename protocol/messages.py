@@ -20,14 +20,8 @@ class State(StrEnum):
 
 
 class Feature(StrEnum):
-    """What a worker can do beyond the first release."""
+    """What a worker can do that one of the last release cannot."""
 
-    CACHE_DELTAS = "cache-deltas"  # it sends `stored` and `evicted` in place of `held`
-    GATHER = "gather"
-    ADAPTIVE_P = "adaptive-p"
-    THOUGHTS = "thoughts"  # it takes a completion's `thought`
-    CACHE_ERASE = "cache-erase"
-    DRAFTS = "drafts"  # it takes `Learn`, `Forget`, and a completion's `owner` and `prediction`
     TOKEN_RULES = "token-rules"  # it keeps to a completion's `rules`
 
 
@@ -59,7 +53,7 @@ class Hello:
 class Step:
     results: tuple[Result, ...]
     cached: tuple[int, ...] = ()  # tokens in each slot's cache
-    held: tuple[int, ...] | None = None  # when it changes: the tasks whose tokens are still cached
+    unused: tuple[int, ...] | None = None  # it keeps the later fields in their positions
     n_tokens: int = 0  # decoded since the last frame
     seconds: float = 0.0
     n_steps: int = 1  # that did so

@@ -5,7 +5,7 @@ and the wire all follow from the declaration.
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 from protocol.options import INT32_MAX, Option, unescape
@@ -244,11 +244,3 @@ class Params:
     def adapts(self) -> bool:
         """Whether adaptive-p has any effect."""
         return self.adaptive_target >= 0 and Stage.ADAPTIVE_P in self.samplers and not self.mirostat
-
-    def without_adaptive_p(self) -> "Params":
-        return replace(
-            self,
-            samplers=tuple(stage for stage in self.samplers if stage is not Stage.ADAPTIVE_P),
-            adaptive_target=Params().adaptive_target,
-            adaptive_decay=Params().adaptive_decay,
-        )

@@ -70,7 +70,7 @@ class Completion:
     resume: Resume = Resume()
     thought: Thought | None = None  # only for a worker with the feature
     media: tuple[Media, ...] = ()
-    owner: str = ""  # the name of its key. This and the next need the feature for drafts.
+    owner: str = ""  # the name of its key
     prediction: bytes = b""  # tokens that the reply is expected to be like
     rules: TokenRules | None = None
 

@@ -1,3 +1,1 @@
 """Everything that runs a model: settings, the launcher, the slot loop and the engine."""
-
-import protocol.aliases  # noqa: F401

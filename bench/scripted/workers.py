@@ -9,12 +9,13 @@ import os
 import selectors
 import sys
 import time
+from dataclasses import replace
 from zlib import crc32
 
 import zmq
 
 from protocol.codec import decode_to_worker, encode
-from protocol.messages import TOKENIZER, Hello, Orders, State, Status, Step
+from protocol.messages import TOKENIZER, Feature, Gather, Hello, Orders, State, Status, Step
 from protocol.model import NO_TOKEN, ModelInfo, Pooling, Purpose, SpecialToken, VocabularyInfo
 from protocol.params import Params
 from protocol.results import Cancelled, Final, Partial, Progress, Result, StopType, Tokenized
@@ -83,10 +84,12 @@ class ScriptedWorker:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.connect(endpoint)
         self._tokenizes = status.worker == TOKENIZER
-        self.socket.send(encode(Hello(status, info.fingerprint, None if self._tokenizes else info)))
+        hello = Hello(status, info.fingerprint, None if self._tokenizes else info, tuple(Feature))
+        self.socket.send(encode(hello))
         self._left: dict[int, float] = {}  # tokens, by task
         self._held = [0] * info.n_slots
         self._cached = [0] * info.n_slots
+        self._evicted: list[int] = []  # tasks, since the last frame
 
     @property
     def full(self) -> bool:
@@ -99,19 +102,26 @@ class ScriptedWorker:
 
     def _answer(self) -> None:
         orders = decode_to_worker(self.socket.recv())
+        if isinstance(orders, Gather):
+            return
         if not isinstance(orders, Orders):
             sys.exit(f"the gateway answered {orders}")
         results = tuple(result for task in orders.tasks for result in self._admit(task))
-        held = tuple(filter(None, self._held))
-        step = Step(results) if self._tokenizes else Step(results, tuple(self._cached), held)
-        self.socket.send(encode(step))
+        self.socket.send(encode(Step(results) if self._tokenizes else self._frame(results)))
 
     def step(self, seconds: float) -> None:
         if results := tuple(result for id in list(self._left) for result in self._advance(id)):
-            self.socket.send(
-                encode(Step(results, tuple(self._cached), None, len(results), seconds))
-            )
+            frame = replace(self._frame(results), n_tokens=len(results), seconds=seconds)
+            self.socket.send(encode(frame))
             self.obey()
+
+    def _frame(self, results: tuple[Result, ...]) -> Step:
+        """A task that ends stays cached until its slot takes another."""
+        ended = [result.id for result in results if isinstance(result, Final | Cancelled)]
+        stored = tuple((id, self._cached[self._held.index(id)]) for id in ended if id in self._held)
+        evicted = tuple(self._evicted)
+        self._evicted.clear()
+        return Step(results, tuple(self._cached), stored=stored, evicted=evicted)
 
     def _admit(self, task: Task) -> list[Result]:
         match task:
@@ -121,6 +131,8 @@ class ScriptedWorker:
             case Completion():
                 n_prompt, limit = count(task.tokens), task.params.n_predict
                 self._left[task.id] = limit if limit > 0 else math.inf
+                if previous := self._held[task.slot]:
+                    self._evicted.append(previous)
                 self._held[task.slot], self._cached[task.slot] = task.id, n_prompt
                 return [Progress(task.id, 0, n_prompt, 0.0), *self._advance(task.id)]
             case Cancel():

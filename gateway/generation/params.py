@@ -15,7 +15,6 @@ from gateway.http.body import Body, validate
 from gateway.http.census import check_json
 from gateway.http.errors import invalid
 from gateway.http.fragments import written
-from protocol.messages import Feature
 from protocol.options import Declared, declared
 from protocol.params import UNLIMITED, Params
 from protocol.stages import stages_in, stages_named
@@ -131,9 +130,6 @@ async def read_params(data: dict[str, Any], use: ModelUse) -> Params:
     if "logit_bias" in given:
         given["logit_bias"] = await _biases(given["logit_bias"], use)
     params = replace(use.served.defaults, **given)
-    joined = [worker for worker in use.served.pool.workers if worker.peer]
-    if params.adapts and any(Feature.ADAPTIVE_P not in worker.features for worker in joined):
-        raise invalid("adaptive_target", "a worker of this model is too old for adaptive-p")
     return params if params.n_predict >= 0 else replace(params, n_predict=UNLIMITED)
 
 

@@ -13,7 +13,7 @@ from gateway.pool.queue import FairQueue
 from gateway.pool.request import Job, Request
 from gateway.pool.routing import Vacancies, choose_slot, load_in_tokens
 from protocol.costs import Costs
-from protocol.messages import Feature, State, Step
+from protocol.messages import State, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.results import SlotRestored
 from protocol.tasks import Completion
@@ -68,7 +68,7 @@ class Dispatcher:
         self.index.add(worker.bit, job.id, held := [b for b in blocks if b[0] <= n_tokens])
         if job.running:
             job.n_served = self.history.longest(blocks).n_tokens
-        elif held and Feature.CACHE_DELTAS in worker.features:
+        elif held:
             worker.marks[job.id] = self.history.add(held, count(job.prompt))
 
     def revise(self, worker: Worker, step: Step) -> None:
@@ -78,8 +78,6 @@ class Dispatcher:
         for id in step.evicted:
             self.index.drop(worker.bit, id)
             worker.marks.pop(id, None)
-        if step.held is not None:
-            self.index.keep_only(worker.bit, (*step.held, *worker.running))
 
     def remember_restored(self, result: SlotRestored, worker: Worker) -> None:
         self.index.add(

@@ -1,9 +1,8 @@
 """Whether two workers hold one model, so that either may answer a request or finish a reply."""
 
 import hashlib
-from pathlib import PurePosixPath
 
-from protocol.model import Adapter, ModelInfo
+from protocol.model import ModelInfo
 
 
 def difference(known: ModelInfo, offered: ModelInfo) -> str:
@@ -11,7 +10,7 @@ def difference(known: ModelInfo, offered: ModelInfo) -> str:
     if offered.fingerprint != known.fingerprint:
         return "other weights"
     ours, theirs = known.adapters, offered.adapters
-    if len(ours) != len(theirs) or not all(map(_same_file, ours, theirs)):
+    if [adapter.fingerprint for adapter in ours] != [adapter.fingerprint for adapter in theirs]:
         return "other LoRA adapters"
     if [adapter.scale for adapter in ours] != [adapter.scale for adapter in theirs]:
         return "other LoRA scales"
@@ -30,16 +29,6 @@ def fingerprint_with_adapters(info: ModelInfo) -> str:
     weights = info.digest or info.fingerprint
     if not (info.adapters or info.projector):
         return weights
-    adapters = [(each.fingerprint or _name(each), each.scale) for each in info.adapters]
+    adapters = [(each.fingerprint, each.scale) for each in info.adapters]
     projector = [info.projector.fingerprint] if info.projector else []
     return hashlib.sha256(repr((weights, adapters, *projector)).encode()).hexdigest()
-
-
-def _same_file(one: Adapter, other: Adapter) -> bool:
-    if one.fingerprint and other.fingerprint:
-        return one.fingerprint == other.fingerprint
-    return _name(one) == _name(other)  # all that a worker of the first release tells
-
-
-def _name(adapter: Adapter) -> str:
-    return PurePosixPath(adapter.path).name

@@ -31,8 +31,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, hello: Hello) -> "Origin":
-        """The first release names no launcher, so its processes are known by their weights."""
-        return cls(hello.status.model, hello.launcher or hello.fingerprint)
+        return cls(hello.status.model, hello.launcher)
 
 
 @dataclass(eq=False, slots=True)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.pool import ledger
 from gateway.pool.affinity import Affinity
@@ -19,7 +19,7 @@ from gateway.pool.shares import Party
 from gateway.pool.stats import ModelStats
 from gateway.pool.tokenizer import Tokenizer
 from protocol.costs import Costs
-from protocol.messages import Feature, Gather, Orders, State, Status, Step
+from protocol.messages import Gather, Orders, State, Status, Step
 from protocol.model import ModelInfo
 from protocol.presence import Traffic
 from protocol.results import (
@@ -196,6 +196,8 @@ class ModelPool:
         if self.info and self.info.vocabulary != info.vocabulary:
             self.abandon(Unavailable("the model was replaced while this request was waiting"))
             self._replies.clear()
+        if self.info and not info.digest and not difference(self.info, info):
+            info = replace(info, digest=self.info.digest)  # a host of 0.1 sends none
         self.info = self.info if info == self.info else info
         twins = (w.fingerprint for w in self.workers if w.info and not difference(w.info, info))
         worker.fingerprint = next(twins, "") or fingerprint_with_adapters(info)
@@ -232,7 +234,7 @@ class ModelPool:
                 self._requeue(job)
         for slot in worker.slots:
             slot.prompt = b""
-        self._dispatcher.index.keep_only(worker.bit, ())
+        self._dispatcher.index.drop_all(worker.bit)
         self._refresh(worker)
         self._settle()
 
@@ -286,7 +288,7 @@ class ModelPool:
 
     def ask_to_gather(self, seconds: float) -> None:
         for worker in self.workers:
-            if worker.peer and Feature.GATHER in worker.features and worker.gathers_for != seconds:
+            if worker.peer and worker.gathers_for != seconds:
                 worker.gathers_for = seconds
                 worker.peer.send(Gather(seconds))
 
@@ -311,7 +313,7 @@ class ModelPool:
         worker.n_tokens += count(job.prompt)
         self._dispatcher.remember(job, worker)
         self._share_replies(job, worker)
-        self._order(worker, job.as_task(slot.number, worker.features))
+        self._order(worker, job.as_task(slot.number))
         self._refresh(worker)
 
     def _share_replies(self, job: Job, worker: Worker) -> None:
@@ -319,9 +321,9 @@ class ModelPool:
         if isinstance(job.task, SlotErase | CacheErase):
             self._replies.clear()
             for each in self.workers:
-                if each.peer and Feature.DRAFTS in each.features:
+                if each.peer:
                     self._order(each, Forget())
-        elif Feature.DRAFTS in worker.features and (new := self._replies.since(worker.n_replies)):
+        elif new := self._replies.since(worker.n_replies):
             worker.n_replies = self._replies.n_added
             self._order(worker, Learn(new))
 
@@ -346,10 +348,8 @@ class ModelPool:
             slot.prompt = result.tokens
             if result.cached:
                 self._dispatcher.remember_restored(result, worker)
-        elif Feature.CACHE_DELTAS in worker.features:
+        else:
             self._dispatcher.remember(job, worker, dict(step.stored).get(result.id, 0))
-        else:  # its next list of what it holds will correct this
-            self._dispatcher.remember(job, worker)
 
     def _vacate(self, worker: Worker, id: int) -> Job:
         slot, now = worker.running.pop(id), self._clock()

@@ -230,12 +230,14 @@ class Pool:
 
     def _model_for_remote(self, hello: Hello) -> ModelPool | None:
         """None while it is too early to tell. The worker will say hello again."""
+        if not hello.launcher:
+            raise _Unwelcome("its host runs a release that is too old; upgrade slotpool there")
         name, offered, models = hello.status.model, hello.info, self.models.values()
         home = next((m for m in models if _has_admitted(m, Origin.of(hello))), None)
         if offered is None:  # a tokenizer goes where its workers went
             return home
         self._check_links()
-        if home and hello.launcher:  # a reload may bring other weights
+        if home:  # a reload may bring other weights
             return home
         same = [m for m in models if _holds(m, offered)]
         model = self.models.get(name) or next(iter(same), None)

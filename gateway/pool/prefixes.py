@@ -5,7 +5,7 @@ them. The index is only a hint: a wrong entry costs time, never a wrong reply.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from protocol.tokens import TOKEN_BYTES, count
 
@@ -42,8 +42,8 @@ class PrefixIndex:
         for running in hashes:
             self._holders[running] = self._holders.get(running, 0) | worker
 
-    def keep_only(self, worker: int, tasks: Iterable[int]) -> None:
-        for task in self._entries[worker].keys() - tasks:
+    def drop_all(self, worker: int) -> None:
+        for task in list(self._entries[worker]):
             self.drop(worker, task)
 
     def matches(self, blocks: Blocks, among: int) -> list[tuple[int, int]]:

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway.pool.errors import PoolError
 from gateway.pool.shares import Share
 from gateway.pool.stats import Miss
-from protocol.messages import Feature
 from protocol.results import Partial, Progress, Result, Score, Tier
 from protocol.tasks import Completion, Embedding, Rerank, Resume, SlotTask
 
@@ -50,15 +49,9 @@ class Job:
     def prompt(self) -> bytes:
         return self.task.tokens if isinstance(self.task, Completion | Embedding | Rerank) else b""
 
-    def as_task(self, slot: int, features: Collection[str]) -> SlotTask:
-        """For a worker that has these features."""
+    def as_task(self, slot: int) -> SlotTask:
+        """Return the task to send to a worker, with what it needs to resume."""
         task = replace(self.task, id=self.id, slot=slot)
-        if isinstance(task, Completion) and Feature.ADAPTIVE_P not in features:
-            task = replace(task, params=task.params.without_adaptive_p())
-        if isinstance(task, Completion) and task.thought and Feature.THOUGHTS not in features:
-            task = replace(task, thought=None)
-        if isinstance(task, Completion) and Feature.DRAFTS not in features:
-            task = replace(task, owner="", prediction=b"")
         if isinstance(task, Completion) and (self.generated or self.prompt_scored):
             resume = Resume(bytes(self.generated), self.n_characters, self.mu)
             return replace(task, resume=resume, score_prompt=False)

@@ -168,7 +168,7 @@ class Tokenizer:
         return question.answer
 
     def _abandon(self, id: int) -> None:
-        """A tokenizer of the first release cannot stop, so a task stays open until it answers."""
+        """Cancel a task. It keeps its place in its lane until the tokenizer has answered."""
         if question := self._open.get(id):
             question.abandoned = True
             if self.peers and not question.short:

@@ -10,7 +10,7 @@ from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Worker
 from gateway.pool.model import ModelPool
 from gateway.routes.call import Call
-from protocol.messages import Feature, State
+from protocol.messages import State
 from protocol.model import Purpose
 from protocol.tasks import CacheErase
 
@@ -43,8 +43,6 @@ def workers_to_erase(pool: ModelPool) -> list[Worker]:
     workers = [worker for worker in pool.workers if worker.state is State.READY]
     if not workers or any(worker.state is State.DRAINING for worker in pool.workers):
         raise ApiError(503, "the model's workers are starting or reloading; try again after that")
-    if old := [w.status.worker for w in workers if Feature.CACHE_ERASE not in w.features]:
-        raise ApiError(501, f"worker {old[0]} is of a release that cannot erase its whole cache")
     return workers
 
 

@@ -1,4 +1,4 @@
-"""One of every class on the wire: as the first release had it, and with what it has gained."""
+"""One of every class on the wire: as the last release sends it, and with what it has gained."""
 
 from dataclasses import replace
 
@@ -118,59 +118,49 @@ TASKS = (
     CheckGrammar(id=9, grammar="a", guide="b"),
     Cancel(10),
 )
-RELEASED = {
-    "hello": Hello(STATUS, "abc", INFO),
-    "step": Step(RESULTS, (1, 2), (3,), 4, 0.5, 2),
-    "pulse": Pulse(1, 2),
-    "orders": Orders(TASKS),
+MEDIA = (Media(b"file", b"digest", (Span(0, 1, 2),)),)
+FULL_INFO = replace(
+    INFO,
+    adapters=(Adapter("a.gguf", 0.5, "def"),),
+    file_type="Q8_0",
+    projector=ProjectorInfo("def", ("image",)),
+    learns_replies=True,
+)
+FULL_RESULTS = (
+    Progress(1, 2, 3, 0.5, Tier.DISK, 4),
+    PromptScores(1, (SCORE,), (b"frame",)),
+    Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2, (DraftCount("mtp", 4, 3),)),
+    Inspected(2, "def", (TOKEN, 64)),
+)
+FULL_TASKS = (
+    Completion(
+        tokens=TOKEN,
+        params=ADAPTIVE,
+        thought=Thought("<", (">",), True, "!", ("x",)),
+        media=MEDIA,
+        owner="ann",
+        prediction=TOKEN,
+    ),
+    Embedding(tokens=TOKEN, media=MEDIA),
+    Inspect(id=2, data=b"file"),
+    CacheErase(id=1, slot=2),
+    Forget(),
+    Learn((PastReply("ann", "s", TOKEN),)),
+)
+LAST_RELEASE = {
+    "hello": Hello(STATUS, "abc", FULL_INFO, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4, 5), "id"),
+    "step": Step(RESULTS + FULL_RESULTS, (1, 2), None, 4, 0.5, 2, ((1, 20),), (2,), 3, (5,)),
+    "pulse": Pulse(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),), 64, 0.5),
+    "orders": Orders(TASKS + FULL_TASKS),
     "stranger": Stranger(),
     "refusal": Refusal("why"),
-}
-MEDIA = (Media(b"file", b"digest", (Span(0, 1, 2),)),)
-CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt", 1)
-GROWN = {
-    "hello-with-costs": Hello(STATUS, "abc", None, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4)),
-    "step-with-deltas": Step((), stored=((1, 20),), evicted=(2,), free_cells=3),
-    "step-with-encoded-scores": Step((PromptScores(1, (SCORE,), (b"frame",)),)),
-    "orders-with-adaptive-p": Orders((Completion(tokens=TOKEN, params=ADAPTIVE),)),
-    "step-with-drafts": Step((Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2),)),
-    "hello-with-file-type": Hello(STATUS, "abc", replace(INFO, file_type="Q8_0")),
-    "orders-with-a-thought": Orders(
-        (Completion(tokens=TOKEN, params=PARAMS, thought=Thought("<", (">",), True, "!", ("x",))),)
-    ),
-    "step-with-tiers": Step((Progress(1, 2, 3, 0.5, Tier.DISK, 4),), published=(5,)),
-    "pulse-with-tiers": Pulse(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),)),
-    "pulse-with-encoding": Pulse(1, 2, (), 64, 0.5),
-    "orders-to-erase": Orders((CacheErase(id=1, slot=2),)),
-    "hello-with-projector": Hello(
-        STATUS, "abc", replace(INFO, projector=ProjectorInfo("def", ("image",)))
-    ),
-    "orders-with-media": Orders(
-        (
-            Completion(tokens=TOKEN, params=PARAMS, media=MEDIA),
-            Embedding(tokens=TOKEN, media=MEDIA),
-            Inspect(id=2, data=b"file"),
-        )
-    ),
-    "step-with-an-inspection": Step((Inspected(2, "def", (TOKEN, 64)),)),
-    "orders-to-draft": Orders(
-        (
-            Forget(),
-            Learn((PastReply("ann", "s", TOKEN),)),
-            Completion(tokens=TOKEN, params=PARAMS, owner="ann", prediction=TOKEN),
-        )
-    ),
-    "step-with-draft-counts": Step(
-        (Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2, (DraftCount("mtp", 4, 3),)),)
-    ),
-    "hello-that-learns": Hello(STATUS, "abc", replace(INFO, learns_replies=True)),
     "gather": Gather(0.25),
-    "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "drain": Drain("id", 99),
     "draining": Draining(True),
-    "hello-with-launcher": Hello(
-        STATUS, "abc", replace(INFO, adapters=(Adapter("a.gguf", 0.5, "def"),)), launcher="id"
-    ),
+}
+CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt", 1)
+ADDED = {
+    "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "hello-with-digest": Hello(STATUS, "abc", replace(INFO, digest="def")),
     "step-with-a-conversation": Step((SlotErased(9, 1, CONVERSATION),)),
     "orders-with-rules-and-salts": Orders(

@@ -6,12 +6,12 @@ from itertools import count
 
 from gateway.pool.model import Admission, ModelPool
 from gateway.pool.shares import Party
-from protocol.messages import State, Status, Step
+from protocol.messages import Feature, State, Status, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
 from protocol.results import Cancelled, Final, Partial, StopType
 from protocol.tasks import Cancel, Completion, Learn
-from protocol.tokens import pack, unpack
+from protocol.tokens import TOKEN_BYTES, pack, unpack
 
 NOBODY = Party()
 
@@ -31,6 +31,7 @@ class ScriptedWorker:
         self.pool = pool
         self.member = pool.add_worker(Status("m", len(pool.workers), "host", "CPU", State.READY))
         self.tasks, self.places, self.cancelled, self.learnt = {}, {}, set(), []
+        self.cached = []  # ids of tasks that have ended
 
     def send(self, orders):
         for task in orders.tasks:
@@ -45,30 +46,41 @@ class ScriptedWorker:
             self.tasks[task.id], self.places[task.id] = task, task.resume.delivered
         return True
 
-    def join(self, features=(), **info):
-        self.pool.join(self.member, self, model_info(**info), features)
+    def join(self, **info):
+        self.pool.join(self.member, self, model_info(**info), tuple(Feature))
 
     def die(self, expected=False):
         self.tasks, self.cancelled = {}, set()
         self.pool.lose(self.member, expected=expected)
 
     def end(self, result):
-        del self.tasks[result.id]
+        stored = self._store(result.id)
         self.cancelled.discard(result.id)
-        self.pool.receive(self.member, Step((result,)))
+        self.pool.receive(self.member, Step((result,), stored=(stored,)))
 
     def step(self):
-        results = []
+        results, stored = [], []
         for id, task in list(self.tasks.items()):
             if id in self.cancelled:
-                results.append(Cancelled(self.tasks.pop(id).id))
+                results.append(Cancelled(id))
+                stored.append(self._store(id))
                 continue
             results.append(Partial(id, pack([self.places[id]]), "x"))
             self.places[id] += 1
             if self.places[id] == task.params.n_predict:
-                results.append(Final(self.tasks.pop(id).id, StopType.LIMIT, "", False, 0.0))
+                results.append(Final(id, StopType.LIMIT, "", False, 0.0))
+                stored.append(self._store(id))
         self.cancelled = set()
-        self.pool.receive(self.member, Step(tuple(results)))
+        self.pool.receive(self.member, Step(tuple(results), stored=tuple(stored)))
+
+    def evict_all(self):
+        evicted, self.cached = tuple(self.cached), []
+        self.pool.receive(self.member, Step((), evicted=evicted))
+
+    def _store(self, id):
+        """End a task. Returns its id, and how many of its tokens stay cached."""
+        self.cached.append(id)
+        return id, len(self.tasks.pop(id).tokens) // TOKEN_BYTES + self.places[id]
 
 
 class ScriptedPool:

@@ -78,11 +78,13 @@ def test_a_prefix_that_others_use_too_is_computed_on_the_free_worker(prompt):
     assert crowded(blocker=prompt).submit([*prompt, 8]).jobs[0].worker == OTHER
 
 
-def test_it_does_not_wait_for_a_worker_that_drains_or_dies():
+def test_it_does_not_wait_for_a_worker_that_has_died_or_that_drains_and_has_published():
     draining, dying = crowded(), crowded()
     jobs = [scripted.submit([*HISTORY, 9]).jobs[0] for scripted in (draining, dying)]
     home = draining.workers[HOME].member
     draining.pool.update(home, replace(home.status, state=State.DRAINING))
+    assert after(draining, 0.1, jobs[0]) == NOWHERE
+    draining.pool.receive(home, Step((), published=tuple(draining.workers[HOME].cached)))
     after(draining, 0.1, jobs[0])
     dying.workers[HOME].die()
     dying.finish()

@@ -124,7 +124,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert (shares.members, shares.waiting, shares.n_running, shares.promised) == ({}, {}, 0, 0)
         for worker in self.workers:
             assert worker.member.n_tokens == 0
-            self.pool.receive(worker.member, Step((), held=()))
+            worker.evict_all()
         assert (len(self.pool._dispatcher.index), self.pool._dispatcher._blocks) == (0, {})
 
 

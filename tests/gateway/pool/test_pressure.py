@@ -1,6 +1,6 @@
 from gateway.pool.pressure import Pressure
-from protocol.messages import Feature, Gather
-from tests.gateway.pool.scripted import ScriptedPool, model_info
+from protocol.messages import Gather
+from tests.gateway.pool.scripted import ScriptedPool
 
 
 def intervals(events_a_second, step_seconds=0.01, capacity=10_000):
@@ -23,11 +23,9 @@ def test_tokens_gather_only_while_the_gateway_is_the_limit_and_the_interval_sett
     assert chosen[-1] == 0
 
 
-def test_only_workers_that_name_the_feature_are_asked_and_only_on_a_change():
-    scripted, sent = ScriptedPool(2), []
-    old, new = scripted.workers
-    scripted.pool.join(new.member, new, model_info(), (Feature.GATHER, "from a later release"))
-    old.send = new.send = sent.append
+def test_a_worker_is_told_of_the_interval_only_when_it_changes():
+    scripted, sent = ScriptedPool(1), []
+    scripted.workers[0].send = sent.append
     for seconds in (0.0, 0.02, 0.02, 0.0):
         scripted.pool.ask_to_gather(seconds)
     assert sent == [Gather(0.02), Gather(0.0)]

@@ -69,13 +69,13 @@ def test_one_file_is_another_model_for_another_purpose_or_pooling():
     assert "another pooling" in last.refusal
 
 
-def test_a_host_of_the_first_release_shares_replies_if_its_adapter_has_the_same_name():
+def test_a_host_that_names_no_launcher_is_told_to_upgrade():
+    assert "upgrade slotpool" in Process(open_pool(), "m", "").refusal
+
+
+def test_a_host_of_the_last_release_has_no_digest_and_joins_by_its_fingerprint():
     pool = open_pool()
-    Process(pool, "m", "one", adapters=(Adapter("/here/a.gguf", 1.0, "a"),))
-    Process(pool, "m", "", adapters=(Adapter("/there/a.gguf", 1.0),))
-    tokenizer = Process(pool, "m", "", tokenizes=True)
-    other = Process(pool, "m", "", adapters=(Adapter("/there/b.gguf", 1.0),))
-    new, old = pool.models["m"].workers
-    assert new.fingerprint == old.fingerprint
-    assert pool.models["m"].tokenizer.peers == [tokenizer]
-    assert "other LoRA adapters" in other.refusal
+    Process(pool, "m", "one", digest="first")
+    assert not Process(pool, "m", "two").refusal
+    assert len({worker.fingerprint for worker in pool.models["m"].workers}) == 1
+    assert "other weights" in Process(pool, "m", "three", digest="second").refusal

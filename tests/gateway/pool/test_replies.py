@@ -1,10 +1,9 @@
 """Which finished replies a worker hears of."""
 
-from protocol.messages import Feature
 from protocol.tokens import unpack
 from tests.gateway.pool.scripted import ScriptedPool
 
-LEARNS = {"features": (Feature.DRAFTS,), "learns_replies": True, "vocabulary": "first"}
+LEARNS = {"learns_replies": True, "vocabulary": "first"}
 
 
 def heard(rig, **info):
@@ -25,7 +24,6 @@ def test_replies_keep_their_key_and_salt_through_a_reload_and_go_with_their_voca
     rig.finish()
     both = [("ann", "s", [*range(68, 100), *range(4)]), ("bob", "", [7, *range(5)])]
     assert heard(rig) == heard(rig, fingerprint="tuned") == both
-    assert heard(rig, features=()) == []
     assert heard(rig, fingerprint="another", vocabulary="second") == []
 
 

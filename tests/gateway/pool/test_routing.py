@@ -2,13 +2,9 @@ import pytest
 
 from gateway.pool.errors import PoolError, Unavailable
 from gateway.pool.model import MAX_STRIKES
-from protocol.messages import Feature, Step
-from protocol.params import Params
+from protocol.messages import Step
 from protocol.results import Cancelled, Preempted
-from protocol.stages import Stage
-from protocol.tasks import Completion
-from protocol.tokens import pack
-from tests.gateway.pool.scripted import NOBODY, ScriptedPool, model_info
+from tests.gateway.pool.scripted import ScriptedPool
 
 
 def prompt(token, n=400):
@@ -53,7 +49,7 @@ def test_what_a_worker_has_dropped_no_longer_attracts():
     scripted = ScriptedPool(2)
     home = worker_of(scripted.submit(prompt(1)))
     scripted.finish()
-    scripted.pool.receive(scripted.workers[home].member, Step((), held=()))
+    scripted.workers[home].evict_all()
     scripted.submit([5], pin=2 * home)
     assert worker_of(scripted.submit(prompt(1))) != home
 
@@ -147,7 +143,6 @@ def test_a_stream_never_moves_to_other_weights():
 def test_a_prompt_goes_back_to_what_an_unfinished_task_left(end, changes, follows):
     scripted = ScriptedPool(2)
     home, other = scripted.workers
-    scripted.pool.join(home.member, home, model_info(), (Feature.CACHE_DELTAS,))
     scripted.leave(scripted.submit(prompt(1), pin=0))
     scripted.submit([2], pin=1)
     id = min(home.tasks)
@@ -159,15 +154,6 @@ def test_a_prompt_goes_back_to_what_an_unfinished_task_left(end, changes, follow
     scripted.finish()
     scripted.submit([3], pin=0)
     assert worker_of(scripted.submit(prompt(1))) == (home if follows else other).member.place
-
-
-def test_an_earlier_worker_is_not_sent_adaptive_p():
-    scripted = ScriptedPool(1)
-    params = Params(samplers=(Stage.TOP_K, Stage.ADAPTIVE_P), adaptive_decay=0.5)
-    task = Completion(tokens=pack([1]), params=params)
-    with scripted.pool.admit(NOBODY) as ticket, scripted.pool.submit(ticket, [task]):
-        [sent] = scripted.workers[0].tasks.values()
-    assert sent.params == Params(samplers=(Stage.TOP_K,))
 
 
 def test_long_prompts_are_spread_by_their_tokens_and_a_conversation_stays_with_its_cache():

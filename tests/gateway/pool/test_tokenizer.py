@@ -52,7 +52,7 @@ async def test_a_short_text_and_another_callers_pass_a_callers_long_ones():
 @pytest.mark.parametrize(
     "answers",
     [lambda id: [Cancelled(id)], lambda id: [Tokenized(id, (b"",)), Failure(id, "no", True)]],
-    ids=["this release", "the first release"],
+    ids=["cancelled", "answered meanwhile"],
 )
 async def test_the_texts_of_callers_that_left_are_cancelled_or_never_sent(answers):
     process = Process()
