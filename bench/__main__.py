@@ -15,9 +15,9 @@ from bench.report import Result, as_text
 from bench.rig import Rig, model_file
 from bench.rows import ROWS, USUAL_ROWS
 from bench.traces import TraceError, read_trace, sample_of
+from protocol.launch.facts import LaunchError
 from scripts import native
 from worker.launcher.discovery import discover
-from worker.launcher.facts import LaunchError
 from worker.models.errors import ModelError
 
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
+from protocol.launch.spec import Spec
 from worker.engine.engine import Engine
 from worker.engine.plan import Chunk, Plan
-from worker.settings.spec import Spec
 
 
 class Ask(NamedTuple):

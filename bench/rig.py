@@ -20,18 +20,18 @@ from bench.prompts import varied
 from bench.report import OURS, PEER
 from bench.row import Contender, Sample
 from bench.traces import TracedRequest
+from protocol.launch.facts import Gpu
+from protocol.launch.layout import Group
+from protocol.launch.model import ModelSettings
+from protocol.launch.spec import GatewayAddress, Placement, Spec
+from protocol.launch.values import AUTO
+from protocol.launch.visibility import isolated
 from protocol.messages import Status
 from worker.launcher import host
 from worker.launcher.allocation import choose
-from worker.launcher.facts import Gpu
 from worker.launcher.placement.cores import Claim, allot
 from worker.launcher.placement.groups import chosen_gpus
-from worker.launcher.placement.layout import Group
-from worker.launcher.visibility import isolated
 from worker.models.resolve import resolve
-from worker.settings.model import ModelSettings
-from worker.settings.spec import GatewayAddress, Placement, Spec
-from worker.settings.values import AUTO
 
 T = TypeVar("T")
 Workload = Callable[[Client, Random], Awaitable[Sample]]

@@ -27,9 +27,10 @@ from gateway.pool.remote import RemoteDoor
 from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from gateway.settings import ServerSettings
+from protocol.launch.facts import LaunchError
+from protocol.launch.spec import GatewayAddress
 from worker.launcher.allocation import choose, preview
 from worker.launcher.discovery import list_devices
-from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
 from worker.launcher.signals import run_until_signal
@@ -37,7 +38,6 @@ from worker.settings.command import Command, answer_help, read_command
 from worker.settings.config import tables_of
 from worker.settings.flags import SettingsError, build
 from worker.settings.logs import LogSettings, start_logging
-from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 

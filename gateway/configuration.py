@@ -11,6 +11,7 @@ from gateway.http.caller import Caller
 from gateway.http.keys import BadKey, read_keys
 from gateway.loads import Loads, separate_loads, shared_loads
 from gateway.settings import Presentation, ServerSettings
+from protocol.launch.model import ModelSettings
 from protocol.options import declared
 from protocol.params import Params
 from worker.launcher.listed import ListedModel
@@ -22,7 +23,6 @@ from worker.settings.config import tables_of
 from worker.settings.flags import Given, SettingsError, build, values_for
 from worker.settings.listing import is_router, listed_models
 from worker.settings.logs import LogSettings
-from worker.settings.model import ModelSettings
 from worker.settings.router import ListedBy, Provenance, Residency, RouterSettings
 
 log = logging.getLogger("slotpool")

@@ -12,7 +12,7 @@ from gateway.downloads import Downloads
 from gateway.http.errors import ApiError
 from gateway.pool.model import Admission
 from gateway.routes.call import Service
-from worker.launcher.downloading import DownloadOrder
+from protocol.launch.probes import DownloadOrder
 from worker.launcher.launcher import Launcher
 from worker.settings.flags import SettingsError
 from worker.settings.router import ListedBy

@@ -9,8 +9,9 @@ from typing import Any
 from gateway.generation.catalog import Served
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
-from worker.launcher.downloading import DownloadNews, DownloadOrder, download
-from worker.launcher.facts import LaunchError
+from protocol.launch.facts import LaunchError
+from protocol.launch.probes import DownloadNews, DownloadOrder
+from worker.launcher.downloading import download
 from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
 from worker.settings.router import ListedBy

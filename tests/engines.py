@@ -11,6 +11,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from protocol.costs import Costs
+from protocol.launch.facts import ModelFiles
+from protocol.launch.model import CacheType, ModelSettings, Switch
+from protocol.launch.spec import GatewayAddress, Placement, Sizes, Spec
 from protocol.messages import Status
 from tests.simgpu.cards import FREE_CARD
 from tests.simgpu.device import SimulatedGpus
@@ -19,12 +22,9 @@ from worker.engine import native
 from worker.engine.capabilities import capabilities_of
 from worker.engine.engine import Engine
 from worker.kv.host import host_tier
-from worker.launcher.facts import ModelFiles
 from worker.models.digests import digests_of
 from worker.models.header import read_header
 from worker.models.held import fingerprint_of
-from worker.settings.model import CacheType, ModelSettings, Switch
-from worker.settings.spec import GatewayAddress, Placement, Sizes, Spec
 from worker.slots.assembly import identified, slot_loop
 
 EXACT = {

@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from protocol.launch.facts import LaunchError
+from protocol.launch.model import ModelSettings
+from protocol.launch.spec import GatewayAddress
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
 from protocol.presence import Presence, Traffic
 from worker.drain import drain
 from worker.launcher.allocation import choose
-from worker.launcher.facts import LaunchError
 from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
 from worker.launcher.listed import ListedModel
@@ -27,8 +29,6 @@ from worker.settings.command import Command, answer_help, read_command
 from worker.settings.flags import SettingsError, build
 from worker.settings.keys import make_keys, read_route
 from worker.settings.logs import LogSettings, start_logging
-from worker.settings.model import ModelSettings
-from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 

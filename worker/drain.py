@@ -5,9 +5,9 @@ import asyncio
 import zmq.asyncio
 
 from protocol.codec import BadFrame, decode_to_worker, encode
+from protocol.launch.spec import GatewayAddress
 from protocol.messages import Drain, Draining
 from worker.link import set_options
-from worker.settings.spec import GatewayAddress
 
 _POLL_SECONDS = 0.1
 _SILENCE_SECONDS = 5  # then the gateway is down, or has moved the worker's tasks elsewhere

@@ -13,9 +13,9 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from protocol.codec import BadFrame, WrongVersion, decode_to_worker, encode
+from protocol.launch.spec import GatewayAddress
 from protocol.messages import Draining, Gather, Hello, Orders, Pulse, Refusal, Stranger, ToGateway
 from protocol.tasks import EVERY_TASK, Cancel, Task
-from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from protocol.codec import encode
+from protocol.launch.model import Numa
+from protocol.launch.spec import Spec
 from protocol.messages import TOKENIZER, Feature, Hello, Pulse, State
 from worker.engine import devices, native
 from worker.engine.engine import Engine
@@ -28,8 +30,6 @@ from worker.models.errors import ModelError
 from worker.models.held import check_unchanged, fingerprint_of
 from worker.models.overwriting import FileWatch
 from worker.parent import HURRY, LEAVE, Parent, Signal
-from worker.settings.model import Numa
-from worker.settings.spec import Spec
 from worker.slots.assembly import identified, slot_loop
 from worker.slots.encoder import EncoderLoop
 from worker.slots.loop import SlotLoop

@@ -13,17 +13,17 @@ from functools import partial
 from pathlib import Path
 
 from protocol.codec import encode
+from protocol.launch.facts import Gpu, LaunchError, ModelFiles, Sighting
+from protocol.launch.header import Header
+from protocol.launch.layout import Arrangement
+from protocol.launch.model import ModelSettings
+from protocol.launch.probes import DownloadNews, DownloadOrder, Question
 from protocol.model import Pooling, Purpose
-from worker.launcher.downloading import DownloadNews, DownloadOrder
-from worker.launcher.facts import Gpu, LaunchError, ModelFiles, Sighting
 from worker.launcher.host import cores_near
 from worker.launcher.placement.arrange import arrange
-from worker.launcher.placement.layout import Arrangement
-from worker.launcher.planning import Question
 from worker.models.errors import ModelError
-from worker.models.header import Header, read_header
+from worker.models.header import read_header
 from worker.parent import Parent, Signal
-from worker.settings.model import ModelSettings
 
 
 def _model(settings: ModelSettings) -> ModelFiles:

@@ -15,6 +15,7 @@ from bench.report import Metric, Target
 from bench.rig import Rig, Shape, as_worker
 from bench.row import Contender, Row, Sample
 from protocol.codec import decode_to_gateway, encode
+from protocol.launch.spec import GatewayAddress, Spec
 from protocol.messages import Hello, Orders, Step
 from protocol.results import Progress
 from protocol.tasks import Completion
@@ -25,7 +26,6 @@ from worker.engine.plan import Plan
 from worker.link import GatewayLink
 from worker.models.digests import digests_of
 from worker.models.header import read_header
-from worker.settings.spec import GatewayAddress, Spec
 from worker.slots.assembly import slot_loop
 
 HOST = Metric("µs a slot", lower_is_better=True)

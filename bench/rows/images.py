@@ -10,8 +10,8 @@ from bench.prompts import data_url, varied, words
 from bench.report import OURS, PEER, Metric, Target
 from bench.rig import Rig, Shape, model_file, served, warmed
 from bench.row import Row, Sample
+from protocol.launch.model import ModelSettings
 from worker.models.projectors import resolve_projector
-from worker.settings.model import ModelSettings
 
 NEW = Metric("new image (s)", lower_is_better=True)
 SEEN = Metric("seen image (s)", lower_is_better=True)

@@ -15,13 +15,13 @@ from bench.cards import hollow_model
 from bench.report import Metric, Target
 from bench.rig import Rig, as_worker
 from bench.row import Contender, Row, Sample
+from protocol.launch.model import ModelSettings
+from protocol.launch.spec import GatewayAddress, Offload, Placement, Sizes, Spec
 from protocol.messages import Status
 from tests.simgpu.cards import A100, H100_PCIE, RTX_3090, RTX_4090
 from tests.simgpu.device import SimulatedGpus
 from worker.engine.engine import Engine
 from worker.engine.plan import Chunk, Plan
-from worker.settings.model import ModelSettings
-from worker.settings.spec import GatewayAddress, Offload, Placement, Sizes, Spec
 
 SIMULATED, PUBLISHED = Metric("tokens/s"), Metric("published")
 ERROR = Metric("error", lower_is_better=True)

@@ -15,6 +15,7 @@ from gateway import cli as gateway
 from gateway.configuration import Configuration
 from gateway.http.keys import make_key
 from gateway.settings import ServerSettings
+from protocol.launch.model import ModelSettings
 from tests.deploy.programs import (
     CHART,
     DEPLOY,
@@ -27,7 +28,6 @@ from tests.deploy.programs import (
 from tests.server import BIN
 from worker import cli as worker
 from worker.settings.flags import SettingsError, build
-from worker.settings.model import ModelSettings
 
 PARSERS = {"slotpool": gateway.parse, "slotpool-worker": worker.parse}
 EVERYTHING = (

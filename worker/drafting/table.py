@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 
 from protocol.drafts import DraftSource
+from protocol.launch.spec import Spec
+from protocol.launch.speculation import choose_sources
 from worker.drafting.drafter import Drafter
 from worker.drafting.lookups import ContextLookup, PredictionLookup, ReplyLookup
 from worker.drafting.model import DraftModel
@@ -14,8 +16,6 @@ from worker.engine.engine import Engine
 from worker.engine.head import HeadEngine
 from worker.engine.native import EngineError
 from worker.engine.vocabulary import Vocabulary
-from worker.settings.spec import Spec
-from worker.settings.speculation import choose_sources
 
 log = logging.getLogger(__name__)
 

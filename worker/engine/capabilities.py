@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from protocol.launch.model import MAX_SLOTS, SplitMode, Switch
+from protocol.launch.spec import ALWAYS_SEPARATE, Spec
 from worker.engine.interface import Capabilities
 from worker.engine.weights import Weights
-from worker.settings.model import MAX_SLOTS, SplitMode, Switch
-from worker.settings.spec import ALWAYS_SEPARATE, Spec
 
 _SPARE_OUTPUTS = 64  # rows of logits beyond one a slot, for drafts and for scoring prompts
 _SEQUENCES_A_SLOT = 4

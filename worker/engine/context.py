@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import llama_cpp
 
+from protocol.launch.model import CacheType, PoolingName, RopeScaling, Switch
+from protocol.launch.spec import Spec
 from protocol.model import Purpose
 from worker.engine import native
 from worker.engine.interface import Capabilities
 from worker.engine.native import Pointer
 from worker.engine.weights import Weights
-from worker.settings.model import CacheType, PoolingName, RopeScaling, Switch
-from worker.settings.spec import Spec
 
 _GGML_TYPES = {
     CacheType.F32: 0,

@@ -10,6 +10,7 @@ import numpy as np
 
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
+from protocol.launch.spec import Spec
 from protocol.model import Adapter, ModelInfo, Pooling
 from protocol.tasks import Scales
 from worker.engine import native
@@ -27,7 +28,6 @@ from worker.engine.plan import Chunk, EncodedSpan, Plan
 from worker.engine.top_k import DeviceTopK
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
-from worker.settings.spec import Spec
 
 log = logging.getLogger(__name__)
 

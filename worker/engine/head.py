@@ -3,6 +3,7 @@
 import llama_cpp
 import numpy as np
 
+from protocol.launch.spec import Spec
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.capabilities import head_capabilities
@@ -13,7 +14,6 @@ from worker.engine.native import EngineError, Pointer
 from worker.engine.plan import Plan
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
-from worker.settings.spec import Spec
 
 
 class HeadEngine:

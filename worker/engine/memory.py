@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import llama_cpp
 
 from protocol.drafts import DraftSource
+from protocol.launch.spec import Spec
 from worker.engine.capabilities import capabilities_of, head_capabilities, picks_on_device
 from worker.engine.context import as_granted, create_context
 from worker.engine.devices import gpu_name
@@ -15,7 +16,6 @@ from worker.engine.native import Pointer, ggml
 from worker.engine.projector_usage import context_params, usage_of
 from worker.engine.std_map import StdMap
 from worker.engine.weights import Weights
-from worker.settings.spec import Spec
 
 _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"  # C++ only: it returns a std::map
 

@@ -4,10 +4,10 @@ import ctypes
 import re
 from typing import Any
 
+from protocol.launch.model import ModelSettings
+from protocol.launch.spec import EXPERTS, Placement
 from worker.engine import devices
 from worker.engine.native import c_array
-from worker.settings.model import ModelSettings
-from worker.settings.spec import EXPERTS, Placement
 
 _DENSE = r"\.ffn_(up|down|gate)\."
 

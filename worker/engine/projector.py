@@ -16,6 +16,7 @@ import numpy as np
 from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
+from protocol.launch.spec import Spec
 from protocol.media import Modality, ProjectorInfo
 from protocol.tokens import pack
 from worker.engine import native
@@ -25,7 +26,6 @@ from worker.engine.turns import CoreTurns
 from worker.engine.weights import Weights
 from worker.media.audio import Sound
 from worker.media.images import Pixels
-from worker.settings.spec import Spec
 
 _NODES_AT_ONCE = 4
 

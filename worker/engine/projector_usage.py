@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from llama_cpp import mtmd_cpp as mtmd
 
+from protocol.launch.spec import Spec
 from worker.engine import devices, native
 from worker.engine.context import FLASH_ATTENTION
 from worker.engine.native import Pointer
 from worker.engine.std_map import StdMap
-from worker.settings.spec import Spec
 
 _USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # C++ only
 

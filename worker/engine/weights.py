@@ -7,15 +7,15 @@ from typing import Any
 
 import llama_cpp
 
+from protocol.launch.model import LoadMode, SplitMode
+from protocol.launch.spec import Spec
+from protocol.launch.values import MetadataValue
 from protocol.options import declared
 from protocol.params import Params
 from protocol.stages import stages_in
 from worker.engine import devices, native
 from worker.engine.native import Pointer, address, c_array
 from worker.engine.overrides import tensor_overrides
-from worker.settings.model import LoadMode, SplitMode
-from worker.settings.spec import Spec
-from worker.settings.values import MetadataValue
 
 MetadataOverrides = tuple[tuple[str, MetadataValue], ...]
 

@@ -13,9 +13,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from protocol.launch.spec import DiskTier
 from worker.buffers import recycled
 from worker.kv.store import FAULTS, Store, is_busy, locked
-from worker.settings.spec import DiskTier
 
 log = logging.getLogger("slotpool")
 

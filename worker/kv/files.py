@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from protocol.launch.spec import Spec
 from protocol.media import spans_in
 from protocol.model import NO_TOKEN, ModelInfo
 from protocol.results import SlotRestored, SlotSaved
@@ -13,7 +14,6 @@ from worker.kv.manager import KvManager
 from worker.kv.slotfile import SlotFile
 from worker.models.digests import Digests
 from worker.scheduling.sequence import CacheKey, Sequence, token_array
-from worker.settings.spec import Spec
 
 _NAME_BYTES = 255
 _CACHE_SETTINGS = ("cache_type_k", "cache_type_v", "flash_attention", "swa_full")

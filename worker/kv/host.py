@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from protocol.launch.spec import HostTier
 from worker.kv.store import Store, locked
-from worker.settings.spec import HostTier
 
 _SHARED_MEMORY, _PREFIX = Path("/dev/shm"), "slotpool-cache-"
 _ADDRESSES = 2**62

@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from protocol.launch.spec import Spec
 from protocol.messages import TierUse
 from protocol.results import Tier
 from worker.buffers import recycled
@@ -28,7 +29,6 @@ from worker.kv.host import free_orphans, host_store
 from worker.kv.labels import Labels, adopt_entries
 from worker.kv.names import OLD_SPAN_TOKENS, Entry, checkpoint_of, root_of
 from worker.kv.store import FAULTS, Row, Store, is_busy
-from worker.settings.spec import Spec
 
 log = logging.getLogger(__name__)
 

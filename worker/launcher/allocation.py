@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from protocol.launch.facts import Gpu, LaunchError
+from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
+from protocol.launch.model import ModelSettings
+from protocol.launch.spec import HeldFile
 from worker.launcher import discovery, host, planning
-from worker.launcher.facts import Gpu, LaunchError
 from worker.launcher.listed import ListedModel
 from worker.launcher.placement.cores import Claim, allot
 from worker.launcher.placement.fitting import uses_cpu
 from worker.launcher.placement.groups import wants_gpus
-from worker.launcher.placement.layout import HOST, MIB, Arrangement, Demand, Machine
 from worker.launcher.placement.table import table
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import Assignment
-from worker.settings.model import ModelSettings
 from worker.settings.router import RouterSettings
-from worker.settings.spec import HeldFile
 
 log = logging.getLogger("slotpool")
 

@@ -13,9 +13,9 @@ from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from protocol.codec import decode, encode
-from worker.launcher.facts import LaunchError
+from protocol.launch.facts import LaunchError
+from protocol.launch.spec import HeldFile
 from worker.parent import PARENT_VARIABLE, Signal
-from worker.settings.spec import HeldFile
 
 log = logging.getLogger("slotpool")
 

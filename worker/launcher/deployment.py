@@ -9,8 +9,8 @@ from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from protocol.launch.facts import LaunchError
 from protocol.presence import Presence, Traffic
-from worker.launcher.facts import LaunchError
 from worker.launcher.listed import ListedModel
 from worker.launcher.placement.reconcile import ModelState, Replica, ReplicaState
 from worker.launcher.processes import ModelProcesses

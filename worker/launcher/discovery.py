@@ -10,11 +10,11 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from protocol.launch.backends import NO_GPUS, VARIABLES
+from protocol.launch.facts import Gpu, LaunchError, Sighting
+from protocol.launch.visibility import inherited, name_among, showing
 from worker.launcher.child import ask
-from worker.launcher.facts import Gpu, LaunchError, Sighting
 from worker.launcher.host import gpu_makers
-from worker.launcher.visibility import inherited, name_among, showing
-from worker.settings.backends import NO_GPUS, VARIABLES
 
 log = logging.getLogger("slotpool")
 

@@ -1,30 +1,15 @@
 """A download that a client asked for, in a child."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
 
 from protocol.codec import decode
+from protocol.launch.facts import LaunchError
+from protocol.launch.probes import DownloadNews, DownloadOrder
 from worker.launcher.child import Child
-from worker.launcher.facts import LaunchError
 from worker.models.downloads import downloads_folder
 from worker.parent import Signal
 
 _PATIENCE = 60
-
-
-@dataclass(frozen=True, slots=True)
-class DownloadOrder:
-    repo: str  # as for -hf
-    sidecars: tuple[str, ...]
-    token: str
-
-
-@dataclass(frozen=True, slots=True)
-class DownloadNews:
-    name: str  # under which the model will be listed
-    file: str = ""
-    done: int = 0
-    total: int = 0
 
 
 async def download(order: DownloadOrder) -> AsyncGenerator[DownloadNews, None]:

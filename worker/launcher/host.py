@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from worker.launcher.facts import LaunchError
+from protocol.launch.facts import LaunchError
 
 _LEAST_FILES = 64
 _MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}

@@ -9,10 +9,11 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from protocol.launch.facts import LaunchError
+from protocol.launch.spec import GatewayAddress
 from protocol.presence import GpuUse, Presence
 from worker.launcher.allocation import check_flags
 from worker.launcher.deployment import Deployment
-from worker.launcher.facts import LaunchError
 from worker.launcher.listed import ListedModel
 from worker.launcher.placement.reconcile import Actions, Policy, ReplicaState, reconcile
 from worker.launcher.preparation import Preparation
@@ -20,7 +21,6 @@ from worker.launcher.processes import HostContext, ModelProcesses
 from worker.launcher.resources import Resources
 from worker.launcher.supervisor import Watcher
 from worker.settings.router import RouterSettings
-from worker.settings.spec import GatewayAddress
 
 log = logging.getLogger("slotpool")
 

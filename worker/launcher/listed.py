@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass, field, replace
 
+from protocol.launch.facts import LaunchError
+from protocol.launch.model import ModelSettings
 from worker.launcher import planning
-from worker.launcher.facts import LaunchError
 from worker.launcher.planning import Fetched
 from worker.settings.flags import Given, build
-from worker.settings.model import ModelSettings
 from worker.settings.router import Provenance, Residency
 
 

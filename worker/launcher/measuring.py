@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
+from protocol.launch.facts import Gpu, LaunchError
+from protocol.launch.layout import Demand, Footprint, Layout
+from protocol.launch.model import LoadMode, SplitMode, Switch
+from protocol.launch.spec import GatewayAddress, HeldFile, Spec
+from protocol.launch.visibility import isolated, name_among
 from protocol.messages import Status
 from worker.engine.memory import Buffer, Meter
 from worker.engine.native import EngineError
-from worker.launcher.facts import Gpu, LaunchError
-from worker.launcher.placement.layout import Demand, Footprint, Layout
-from worker.launcher.visibility import isolated, name_among
-from worker.settings.model import LoadMode, SplitMode, Switch
-from worker.settings.spec import GatewayAddress, HeldFile, Spec
 
 _MOST_CELLS = 2**22  # even a hollow cache keeps a record of each cell
 

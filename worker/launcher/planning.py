@@ -1,32 +1,21 @@
 """The launcher's side of choosing: have probes find the files and place the models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from protocol.launch.backends import NO_GPUS
+from protocol.launch.facts import LaunchError, ModelFiles
+from protocol.launch.layout import Arrangement, Demand, Machine
+from protocol.launch.model import ModelSettings
+from protocol.launch.probes import Question
+from protocol.launch.spec import HeldFile
+from protocol.launch.visibility import showing
 from worker.launcher.child import ask
-from worker.launcher.facts import Gpu, LaunchError, ModelFiles
-from worker.launcher.placement.layout import Arrangement, Demand, Machine
-from worker.launcher.visibility import showing
 from worker.models.errors import ModelError
 from worker.models.held import hold
-from worker.settings.backends import NO_GPUS
-from worker.settings.model import ModelSettings
-from worker.settings.spec import HeldFile
 
 _LEAST_PATIENCE = 10.0  # seconds; a probe is silent while Python starts
 
 Fetched = tuple[ModelFiles, tuple[HeldFile, ...]]
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    demands: tuple[Demand, ...]
-    machine: Machine
-    held: tuple[HeldFile, ...]
-
-    @property
-    def shown(self) -> list[Gpu]:
-        return [gpu for gpu in self.machine.gpus if not gpu.error]
 
 
 async def fetch(settings: ModelSettings) -> Fetched:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Collection
 
+from protocol.launch.facts import LaunchError
 from worker.launcher.deployment import Deployment
-from worker.launcher.facts import LaunchError
 from worker.launcher.planning import Fetched
 from worker.launcher.resources import Resources
 from worker.models.held import release

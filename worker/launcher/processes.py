@@ -10,16 +10,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from protocol.costs import Costs
+from protocol.launch.facts import Gpu, LaunchError, ModelFiles
+from protocol.launch.layout import HOST, MIB, Demand, Layout, Machine, label
+from protocol.launch.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
+from protocol.launch.visibility import isolated
 from protocol.messages import TOKENIZER, Status
 from worker.launcher import discovery, host, planning
-from worker.launcher.facts import Gpu, LaunchError, ModelFiles
 from worker.launcher.placement.cores import Allotment
-from worker.launcher.placement.layout import HOST, MIB, Demand, Layout, Machine, label
 from worker.launcher.spares import Spares
 from worker.launcher.supervisor import Supervisor, Watcher
-from worker.launcher.visibility import isolated
 from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
-from worker.settings.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 
 log = logging.getLogger("slotpool")
 

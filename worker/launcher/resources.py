@@ -8,18 +8,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from protocol.launch.facts import LaunchError
+from protocol.launch.layout import HOST, MIB, Machine
+from protocol.launch.model import ModelSettings
 from worker.kv.disk import disk_tier
 from worker.kv.host import host_tier
 from worker.kv.store import FAULTS
 from worker.launcher import discovery, host
 from worker.launcher.allocation import NO_LIMIT, Allocation, allocate, looks_for_gpus, share_of_one
 from worker.launcher.deployment import Deployment
-from worker.launcher.facts import LaunchError
 from worker.launcher.placement.groups import wants_gpus
-from worker.launcher.placement.layout import HOST, MIB, Machine
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import HostContext, ModelProcesses
-from worker.settings.model import ModelSettings
 from worker.settings.router import RouterSettings
 
 log = logging.getLogger("slotpool")

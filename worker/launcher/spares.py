@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from protocol.codec import encode
+from protocol.launch.facts import LaunchError
+from protocol.launch.spec import Placement, Spec
 from protocol.messages import TOKENIZER
 from worker.launcher.child import Child
-from worker.launcher.facts import LaunchError
-from worker.settings.spec import Placement, Spec
 
 _Kind = tuple[bool, tuple[tuple[str, str], ...]]  # whether for a tokenizer, and its GPUs
 

@@ -10,14 +10,14 @@ from typing import Protocol
 
 from protocol.codec import decode
 from protocol.costs import Costs
+from protocol.launch.facts import LaunchError
+from protocol.launch.spec import Spec
 from protocol.messages import TOKENIZER, State, Status
 from protocol.presence import Presence, Traffic
 from worker.launcher.child import Child
-from worker.launcher.facts import LaunchError
 from worker.launcher.spares import Spares
 from worker.models.overwriting import OVERWRITTEN
 from worker.parent import HURRY, LEAVE, Signal
-from worker.settings.spec import Spec
 
 log = logging.getLogger("slotpool")
 

@@ -14,9 +14,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from protocol.launch.spec import Spec
 from worker.models.cache import models_folder
 from worker.models.errors import reading
-from worker.settings.spec import Spec
 
 VERSION = 1  # of the way in which a file is hashed, and of the notes
 

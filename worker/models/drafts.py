@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 
 from protocol.drafts import DraftSource
+from protocol.launch.model import ModelSettings
+from protocol.launch.speculation import named_sources
 from worker.models.header import read_header
 from worker.models.names import choose_companion, choose_gguf, parse_spec
 from worker.models.resolve import resolve
-from worker.settings.model import ModelSettings
-from worker.settings.speculation import named_sources
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from protocol.launch.spec import HeldFile, Spec
 from protocol.messages import TOKENIZER
 from worker.models.container import part_paths, read_part
 from worker.models.digests import digest_of
 from worker.models.errors import ModelError, reading
 from worker.models.header import fingerprint, read_header
 from worker.models.overwriting import overwritten
-from worker.settings.spec import HeldFile, Spec
 
 
 def hold(path: str, accepted: str) -> HeldFile:

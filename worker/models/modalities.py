@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from protocol.launch.model import ModelSettings
 from protocol.media import Modality
 from worker.models.container import Part, read_part
 from worker.models.errors import ModelError
-from worker.settings.model import ModelSettings
 
 _ENCODERS = {"clip.has_vision_encoder": Modality.IMAGE, "clip.has_audio_encoder": Modality.AUDIO}
 

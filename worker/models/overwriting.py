@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from protocol.launch.spec import HeldFile
 from worker.models.errors import ModelError
-from worker.settings.spec import HeldFile
 
 OVERWRITTEN = "was overwritten in place"  # by these words a launcher knows to load the model anew
 

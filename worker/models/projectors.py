@@ -9,6 +9,7 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
+from protocol.launch.model import ModelSettings
 from worker.models.cache import build_once, cache_key, recall, remember
 from worker.models.container import read_part, read_parts
 from worker.models.convert.config import read_config
@@ -16,7 +17,6 @@ from worker.models.errors import ModelError, reason
 from worker.models.modalities import modalities_in
 from worker.models.names import HUB_ADDRESS, RepoSpec, choose_projector, parse_spec
 from worker.models.source import Source, open_folder
-from worker.settings.model import ModelSettings
 
 log = logging.getLogger(__name__)
 

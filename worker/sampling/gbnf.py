@@ -19,8 +19,8 @@ from multiprocessing.connection import Connection
 import numpy as np
 from numpy.typing import NDArray
 
+from protocol.launch.backends import NO_GPUS
 from worker.engine.weights import MetadataOverrides
-from worker.settings.backends import NO_GPUS
 
 TOKEN_SECONDS = 1.0
 CHECK, ACCEPT = range(2)

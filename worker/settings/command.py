@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
+from protocol.launch.model import ModelSettings
 from worker.settings.config import read_config
 from worker.settings.flags import Flags, Given, SettingsError, build
 from worker.settings.logs import LogSettings
-from worker.settings.model import ModelSettings
 from worker.settings.router import RouterSettings
 from worker.settings.toml_file import TomlFile
 

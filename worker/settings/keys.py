@@ -6,8 +6,8 @@ from pathlib import Path
 
 from zmq.auth import create_certificates, load_certificate
 
+from protocol.launch.spec import GatewayAddress
 from worker.settings.flags import SettingsError
-from worker.settings.spec import GatewayAddress
 
 _METADATA = {"slotpool-format": "1"}
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from protocol.launch.model import ModelSettings
 from worker.models import downloads
 from worker.models.downloads import Download
 from worker.models.folders import FoundModel, Scan, scan_folder
 from worker.settings.command import SOURCES, Command, names_a_model
 from worker.settings.flags import Given, SettingsError, build, values_for
-from worker.settings.model import ModelSettings
 from worker.settings.preset_file import EVERY_MODEL, Presets, Section, canonical_name, read_presets
 from worker.settings.router import ListedBy, Provenance, Residency, RouterSettings
 

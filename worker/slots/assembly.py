@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from protocol.costs import Costs
+from protocol.launch.spec import Spec
 from protocol.model import ModelInfo
 from worker.drafting.table import drafter_for
 from worker.engine.engine import Engine
@@ -21,7 +22,6 @@ from worker.models.digests import Digests
 from worker.models.held import fingerprint_of
 from worker.sampling.gbnf import GbnfHelper
 from worker.sampling.guides import Guides
-from worker.settings.spec import Spec
 from worker.slots.continuation import Language
 from worker.slots.loop import SlotLoop
 from worker.slots.media import MediaEncoder

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from protocol.codec import encode
+from protocol.launch.model import ModelSettings
 from protocol.model import ModelInfo
 from protocol.results import (
     Candidate,
@@ -33,7 +34,6 @@ from worker.sampling.guides import Guides
 from worker.sampling.sampler import Sampler, Scorer
 from worker.sampling.scores import score
 from worker.scheduling.sequence import CacheKey, Phase, Sequence, token_array
-from worker.settings.model import ModelSettings
 from worker.slots.spans import spans_of, text_of
 from worker.slots.text import OutputText
 

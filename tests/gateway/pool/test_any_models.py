@@ -17,15 +17,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
+from protocol.launch.facts import LaunchError
+from protocol.launch.model import ModelSettings
 from protocol.messages import State, Status
 from protocol.params import Params
 from protocol.tasks import Completion
 from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import NOBODY, ScriptedWorker
 from worker.launcher import deployment, launcher
-from worker.launcher.facts import LaunchError
 from worker.launcher.listed import ListedModel
-from worker.settings.model import ModelSettings
 from worker.settings.router import RouterSettings
 
 ROOMS = {"A": 10, "B": 10}

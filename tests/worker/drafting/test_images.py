@@ -7,13 +7,13 @@ import pytest
 
 from protocol.costs import Costs
 from protocol.drafts import PastReply
+from protocol.launch.values import SpecType
 from protocol.params import Params
 from protocol.results import Final
 from protocol.tasks import Learn
 from tests.projectors import KINDS, seeing_model
 from tests.worker.slots.test_media import LARGE, SMALL, WIDE, Rig, reply_in
 from worker.scheduling.sequence import Phase
-from worker.settings.values import SpecType
 
 FLAT = Costs(((1, 1.0), (512, 1.0)), copy_byte=1e-12)  # so every draft is checked
 PARAMS = Params(

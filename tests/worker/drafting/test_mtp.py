@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from protocol.costs import Costs
+from protocol.launch.values import SpecType
 from protocol.params import Params
 from protocol.results import Final, Partial
 from protocol.tasks import Completion
@@ -15,7 +16,6 @@ from protocol.tokens import pack, unpack
 from tests.engines import Bench, engine_of, spec_of
 from tests.reference.mtp import N_DRAFTED, N_TOKENS, PROMPTS, headed_model
 from worker.drafting.proposer import DraftedStream
-from worker.settings.values import SpecType
 
 PEER = json.loads((Path(__file__).parents[2] / "reference/mtp.json").read_text())
 FLAT = Costs(((1, 1.0), (512, 1.0)))  # so every draft is checked

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from protocol.launch.model import CacheType, Switch
 from protocol.params import Params
 from protocol.results import Final, Progress
 from protocol.tasks import Completion
@@ -20,7 +21,6 @@ from worker.kv.cells import Cells
 from worker.kv.index import SequenceIndex
 from worker.kv.packing import gap_to_close
 from worker.scheduling.sequence import CacheKey, Sequence, token_array
-from worker.settings.model import CacheType, Switch
 
 BYTES_A_TOKEN = 512  # of the tiny model's cache
 

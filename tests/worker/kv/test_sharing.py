@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from protocol.launch.model import CacheType
 from protocol.model import Adapter
 from protocol.params import Params
 from protocol.results import Final, Partial, Preempted, Progress, SlotErased, Tier
@@ -25,7 +26,6 @@ from worker.kv.host import Arena, host_tier
 from worker.kv.labels import Labels
 from worker.kv.shared import SharedTiers
 from worker.models.digests import digests_of
-from worker.settings.model import CacheType
 
 KINDS = {
     "dense": ("llama", True),

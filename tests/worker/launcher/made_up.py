@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from worker.launcher.facts import Gpu, ModelFiles
+from protocol.launch.facts import Gpu, ModelFiles
+from protocol.launch.header import Header
+from protocol.launch.layout import MIB, Demand, Footprint, Machine
+from protocol.launch.model import CacheType, ModelSettings
 from worker.launcher.placement.arrange import arrange
-from worker.launcher.placement.layout import MIB, Demand, Footprint, Machine
-from worker.models.header import Header
-from worker.settings.model import CacheType, ModelSettings
 
 GIB, N_LAYERS = 2**30, 32
 

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from protocol.launch.facts import Gpu, LaunchError, Sighting
 from worker.launcher.discovery import find_gpus, nvidia_devices, selectors
-from worker.launcher.facts import Gpu, LaunchError, Sighting
 from worker.launcher.host import available_cpus, available_memory, cpu_quota, gpu_makers
 
 

@@ -8,12 +8,12 @@ import pytest
 
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
+from protocol.launch.facts import Gpu, LaunchError, ModelFiles
+from protocol.launch.layout import HOST, MIB, Demand, Machine
+from protocol.launch.model import LoadMode, ModelSettings, SplitMode
 from tests.simgpu.device import CARDS, SimulatedGpus
-from worker.launcher.facts import Gpu, LaunchError, ModelFiles
-from worker.launcher.placement.layout import HOST, MIB, Demand, Machine
 from worker.launcher.planning import arranged
 from worker.models.header import read_header
-from worker.settings.model import LoadMode, ModelSettings, SplitMode
 
 RAM = 128 * 2**30
 # Each worker's number of GPUs. With + it spills to the CPU, and - is a refusal.

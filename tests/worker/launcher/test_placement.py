@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from protocol.launch.facts import LaunchError
+from protocol.launch.layout import HOST
+from protocol.launch.model import SplitMode
+from protocol.launch.values import ALL_LAYERS
 from tests.worker.launcher.made_up import GIB, arranged, cards, demand, labels, model, workers
-from worker.launcher.facts import LaunchError
-from worker.launcher.placement.layout import HOST
-from worker.settings.model import SplitMode
-from worker.settings.values import ALL_LAYERS
 
 FOUR = cards(24, 24, 24, 24)
 

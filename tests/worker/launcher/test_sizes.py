@@ -2,9 +2,9 @@
 
 import pytest
 
+from protocol.launch.facts import LaunchError
+from protocol.launch.model import CacheType, Switch
 from tests.worker.launcher.made_up import GIB, arranged, cards, demand, model, workers
-from worker.launcher.facts import LaunchError
-from worker.settings.model import CacheType, Switch
 
 Q8 = dict.fromkeys(("cache_type_k", "cache_type_v"), CacheType.Q8_0)
 

@@ -5,11 +5,11 @@ from unittest.mock import patch
 
 import pytest
 
+from protocol.launch.spec import HeldFile
 from worker.models import digests
 from worker.models.digests import digest_of
 from worker.models.errors import ModelError
 from worker.models.overwriting import FileWatch
-from worker.settings.spec import HeldFile
 
 pytestmark = pytest.mark.usefixtures("cache")
 SIZE = 2**25 + 5  # two chunks and a little

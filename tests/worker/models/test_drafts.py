@@ -2,12 +2,12 @@
 
 import pytest
 
+from protocol.launch.model import ModelSettings
+from protocol.launch.values import SpecType
 from tests.tiny import tiny_model
 from tests.worker.models.test_hub import go_down, hub  # noqa: F401
 from worker.models.drafts import resolve_draft
 from worker.models.resolve import resolve
-from worker.settings.model import ModelSettings
-from worker.settings.values import SpecType
 
 MTP = {"speculation": (SpecType.DRAFT_MTP,)}
 

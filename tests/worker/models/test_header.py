@@ -11,13 +11,14 @@ from gguf import GGUFReader, GGUFWriter
 
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
+from protocol.launch.header import Header
+from protocol.launch.model import ModelSettings
 from tests.tiny import tiny_lora, tiny_model
 from worker.models.convert.writer import add_metadata
 from worker.models.errors import ModelError
-from worker.models.header import Header, read_header
+from worker.models.header import read_header
 from worker.models.resolve import resolve
 from worker.probe import _check_purpose
-from worker.settings.model import ModelSettings
 
 
 @pytest.fixture

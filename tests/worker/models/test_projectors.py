@@ -2,6 +2,7 @@
 
 import pytest
 
+from protocol.launch.model import ModelSettings
 from tests.projectors import tiny_projector
 from tests.tiny import tiny_model
 from tests.worker.models.test_hub import go_down, hub  # noqa: F401
@@ -9,7 +10,6 @@ from worker.models.errors import ModelError
 from worker.models.names import choose_projector
 from worker.models.projectors import resolve_projector
 from worker.models.resolve import resolve
-from worker.settings.model import ModelSettings
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from gateway.settings import Presentation, ServerSettings
+from protocol.launch.model import ModelSettings
 from protocol.model import Adapter
 from protocol.params import Params
 from worker.settings.command import read_command
 from worker.settings.flags import SettingsError, build
-from worker.settings.model import ModelSettings
 
 ONE_MODEL = '[[models]]\nmodel = "a.gguf"\n'
 MANUAL = Path(__file__).parents[3] / "docs/configuration.md"

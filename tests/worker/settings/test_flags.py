@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from gateway.settings import Presentation, ServerSettings
+from protocol.launch.model import CacheType, ModelSettings, Switch
+from protocol.launch.values import ALL_LAYERS
 from protocol.model import Adapter, Purpose
 from protocol.options import declared
 from protocol.params import Params
@@ -13,8 +15,6 @@ from worker.settings.command import answer_help, read_command
 from worker.settings.flags import SettingsError, build
 from worker.settings.inert import INERT_FLAGS, REFUSAL_ADVICE
 from worker.settings.logs import LogSettings
-from worker.settings.model import CacheType, ModelSettings, Switch
-from worker.settings.values import ALL_LAYERS
 
 OWNERS = (ServerSettings, Presentation, Params)
 FIELDS = [field for owner in (ModelSettings, LogSettings, *OWNERS) for field in declared(owner)]

@@ -1,9 +1,9 @@
 import pytest
 
+from protocol.launch import values
+from protocol.launch.model import ModelSettings
+from protocol.launch.speculation import DraftFiles, choose_sources, named_sources
 from tests.worker.settings.test_flags import read
-from worker.settings import values
-from worker.settings.model import ModelSettings
-from worker.settings.speculation import DraftFiles, choose_sources, named_sources
 
 HEADED = DraftFiles(has_head=True)
 SMALL = DraftFiles(draft_is_model=True)

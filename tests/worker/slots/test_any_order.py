@@ -13,13 +13,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from protocol.launch.values import SpecType
 from protocol.params import Params
 from protocol.results import Failure, Final, Partial, Preempted, Progress, PromptScores
 from protocol.tasks import Cancel, Completion, Resume, SlotErase
 from protocol.tokens import pack, unpack
 from tests.engines import CPU_COSTS, GPU_COSTS, Bench, engine_of, spec_of
 from tests.tiny import tiny_model
-from worker.settings.values import SpecType
 
 N_SLOTS = 3
 KINDS = {  # architecture, context, cells, settings, capabilities

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from worker.launcher.facts import Gpu
+from protocol.launch.facts import Gpu
+from protocol.launch.layout import HOST, Demand, Layout, Machine, in_words, label
+from protocol.launch.model import CacheType, ModelSettings
+from protocol.launch.values import AUTO
 from worker.launcher.placement.groups import chosen_gpus, wants_gpus
 from worker.launcher.placement.layers import n_offloaded
-from worker.launcher.placement.layout import HOST, Demand, Layout, Machine, in_words, label
 from worker.launcher.placement.sizes import PAGE, n_parts, trained_ctx
-from worker.settings.model import CacheType, ModelSettings
-from worker.settings.values import AUTO
 
 _GPUS = "too little GPU memory"
 Attempt = Callable[[ModelSettings], Layout | None]  # the first worker, if such flags fit

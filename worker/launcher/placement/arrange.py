@@ -4,11 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from worker.launcher.facts import Gpu, LaunchError
-from worker.launcher.placement import advice
-from worker.launcher.placement.fitting import Fitter
-from worker.launcher.placement.groups import draft_group, group_gpus, named, projector_group
-from worker.launcher.placement.layout import (
+from protocol.launch.facts import Gpu, LaunchError
+from protocol.launch.layout import (
     HOST,
     Arrangement,
     Demand,
@@ -17,9 +14,12 @@ from worker.launcher.placement.layout import (
     Machine,
     Measure,
 )
+from protocol.launch.model import LoadMode, ModelSettings
+from protocol.launch.values import AUTO
+from worker.launcher.placement import advice
+from worker.launcher.placement.fitting import Fitter
+from worker.launcher.placement.groups import draft_group, group_gpus, named, projector_group
 from worker.launcher.placement.sizes import USEFUL_CTX
-from worker.settings.model import LoadMode, ModelSettings
-from worker.settings.values import AUTO
 
 _HOST_SHARE = 0.8  # of free RAM, for caches that nobody sized
 _PINNED_SLACK = 0.25  # of pinned weights, which must stay free beside them

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from worker.launcher.facts import LaunchError
+from protocol.launch.facts import LaunchError
+from protocol.launch.layout import Group
+from protocol.launch.model import ModelSettings, Numa
 from worker.launcher.host import Core, Cpus
-from worker.launcher.placement.layout import Group
-from worker.settings.model import ModelSettings, Numa
 
 log = logging.getLogger("slotpool")
 

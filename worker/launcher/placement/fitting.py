@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from protocol.launch.layout import HOST, Demand, Group, Layout, Measure
+from protocol.launch.model import SplitMode
+from protocol.launch.spec import Offload, Sizes
+from protocol.launch.values import AUTO
 from worker.launcher.placement import layers
-from worker.launcher.placement.layout import HOST, Demand, Group, Layout, Measure
 from worker.launcher.placement.search import largest
 from worker.launcher.placement.sizes import PAGE, Scheme, filling_schemes, plain_schemes
-from worker.settings.model import SplitMode
-from worker.settings.spec import Offload, Sizes
-from worker.settings.values import AUTO
 
 _PACKING_TRIES = 4
 _LONG_PASSES = (16_384, 8192, 4096, 2048)  # tokens

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from worker.launcher.facts import Gpu, LaunchError
-from worker.launcher.placement.layout import Demand, Group
-from worker.settings.model import ModelSettings, SplitMode
+from protocol.launch.facts import Gpu, LaunchError
+from protocol.launch.layout import Demand, Group
+from protocol.launch.model import ModelSettings, SplitMode
 
 Holds = Callable[[Group], bool]
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from worker.models.header import Header
-from worker.settings.spec import EXPERTS, Offload
+from protocol.launch.header import Header
+from protocol.launch.spec import EXPERTS, Offload
 
 _FEED_FORWARD = r"\.ffn_(up|down|gate|gate_up)(_shexp)?$"
 

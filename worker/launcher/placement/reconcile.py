@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from protocol.launch.layout import HOST
 from protocol.presence import Traffic
-from worker.launcher.placement.layout import HOST
 
 _LINGER = 1.0  # seconds for a client to send its next request, before its model counts as idle
 _OPEN_PART = 2 / 3  # of a model's last turn; for the rest it only finishes what it has

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from worker.launcher.placement.layout import Demand, Group
-from worker.settings.model import ModelSettings, Switch
-from worker.settings.spec import ALWAYS_SEPARATE, Sizes
+from protocol.launch.layout import Demand, Group
+from protocol.launch.model import ModelSettings, Switch
+from protocol.launch.spec import ALWAYS_SEPARATE, Sizes
 
 PAGE = 256  # llama.cpp rounds a cache up to this many tokens
 USEFUL_CTX = 16_384  # a worker takes another GPU rather than have less

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from worker.launcher.placement.layout import MIB, Arrangement
+from protocol.launch.layout import MIB, Arrangement
 
 _HEADS = "model worker device weights cache buffers left slots context tokens"
 _NO_LIMIT = 2**60

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from worker.launcher.facts import Gpu
-from worker.launcher.placement.layout import HOST, Group, label
-from worker.settings.backends import NO_GPUS, VARIABLES
-from worker.settings.spec import Placement
+from protocol.launch.backends import NO_GPUS, VARIABLES
+from protocol.launch.facts import Gpu
+from protocol.launch.layout import HOST, Group, label
+from protocol.launch.spec import Placement
 
 
 def showing(gpus: Sequence[Gpu]) -> dict[str, str]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
+from protocol.launch.model import LoadMode, ModelSettings, SplitMode
+from protocol.launch.speculation import DraftFiles, choose_sources
 from protocol.messages import Status
-from worker.settings.model import LoadMode, ModelSettings, SplitMode
-from worker.settings.speculation import DraftFiles, choose_sources
 
 ALWAYS_SEPARATE = "deepseek4"  # how the architectures begin whose sequences each get a whole cache
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in the names of their tensors

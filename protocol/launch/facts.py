@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from worker.models.header import Header
-from worker.settings.speculation import DraftFiles
+from protocol.launch.header import Header
+from protocol.launch.speculation import DraftFiles
 
 
 class LaunchError(Exception):

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from worker.launcher.facts import Gpu, ModelFiles
-from worker.settings.model import ModelSettings
-from worker.settings.spec import Offload, Sizes
+from protocol.launch.facts import Gpu, ModelFiles
+from protocol.launch.model import ModelSettings
+from protocol.launch.spec import Offload, Sizes
 
 HOST = "CPU"  # among the names of devices
 MIB = 2**20

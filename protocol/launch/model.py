@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
+from protocol.launch import values
+from protocol.launch.values import AUTO, MetadataValue, SpecType
 from protocol.model import Adapter, Purpose
 from protocol.options import INT32_MAX, Option, comma_list
-from worker.settings import values
-from worker.settings.values import AUTO, MetadataValue, SpecType
 
 MAX_SLOTS = 256  # llama.cpp's most sequences in one context
 

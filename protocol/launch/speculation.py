@@ -5,8 +5,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from protocol.drafts import DraftSource
-from worker.settings.model import ModelSettings
-from worker.settings.values import SpecType
+from protocol.launch.model import ModelSettings
+from protocol.launch.values import SpecType
 
 _LOOKUPS = {DraftSource.CONTEXT, DraftSource.REPLIES}
 _SOURCES = {

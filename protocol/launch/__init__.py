@@ -1,0 +1,1 @@
+"""What a launcher gives a child process, and what a probe answers."""

@@ -1,0 +1,33 @@
+"""The requests that a launcher sends to a probe, and a download's progress."""
+
+from dataclasses import dataclass
+
+from protocol.launch.facts import Gpu
+from protocol.launch.layout import Demand, Machine
+from protocol.launch.spec import HeldFile
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    demands: tuple[Demand, ...]
+    machine: Machine
+    held: tuple[HeldFile, ...]
+
+    @property
+    def shown(self) -> list[Gpu]:
+        return [gpu for gpu in self.machine.gpus if not gpu.error]
+
+
+@dataclass(frozen=True, slots=True)
+class DownloadOrder:
+    repo: str  # as for -hf
+    sidecars: tuple[str, ...]
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class DownloadNews:
+    name: str  # under which the model will be listed
+    file: str = ""
+    done: int = 0
+    total: int = 0
