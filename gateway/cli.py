@@ -16,6 +16,11 @@ from pathlib import Path
 
 import uvloop
 
+from gateway.config.command import Command, answer_help, read_command
+from gateway.config.config_file import tables_of
+from gateway.config.flags import SettingsError, build
+from gateway.config.logs import LogSettings, start_logging
+from gateway.config.settings import ServerSettings
 from gateway.configuration import OWNERS, Configuration, router_of
 from gateway.control import Control
 from gateway.generation.catalog import Catalog
@@ -26,7 +31,6 @@ from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteDoor
 from gateway.routes.call import Service
 from gateway.server import Server, StartError
-from gateway.settings import ServerSettings
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
 from worker.launcher.allocation import choose, preview
@@ -34,10 +38,6 @@ from worker.launcher.discovery import list_devices
 from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
 from worker.launcher.signals import run_until_signal
-from worker.settings.command import Command, answer_help, read_command
-from worker.settings.config import tables_of
-from worker.settings.flags import SettingsError, build
-from worker.settings.logs import LogSettings, start_logging
 
 log = logging.getLogger("slotpool")
 

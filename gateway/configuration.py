@@ -6,11 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from gateway.chat.errors import ChatError
 from gateway.chat.template import Template
+from gateway.config.command import Command, read_command
+from gateway.config.config_file import tables_of
+from gateway.config.flags import Given, SettingsError, build, values_for
+from gateway.config.listing import is_router, listed_models
+from gateway.config.logs import LogSettings
+from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
+from gateway.config.settings import Presentation, ServerSettings
 from gateway.generation.catalog import Offer
 from gateway.http.caller import Caller
 from gateway.http.keys import BadKey, read_keys
 from gateway.loads import Loads, separate_loads, shared_loads
-from gateway.settings import Presentation, ServerSettings
 from protocol.launch.model import ModelSettings
 from protocol.options import declared
 from protocol.params import Params
@@ -18,12 +24,6 @@ from worker.launcher.listed import ListedModel
 from worker.launcher.placement.sizes import declared_context
 from worker.launcher.resources import disk_sizes
 from worker.models.modalities import declared_modalities
-from worker.settings.command import Command, read_command
-from worker.settings.config import tables_of
-from worker.settings.flags import Given, SettingsError, build, values_for
-from worker.settings.listing import is_router, listed_models
-from worker.settings.logs import LogSettings
-from worker.settings.router import ListedBy, Provenance, Residency, RouterSettings
 
 log = logging.getLogger("slotpool")
 

@@ -7,6 +7,8 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gateway.config.flags import SettingsError
+from gateway.config.router import ListedBy
 from gateway.configuration import Configuration
 from gateway.downloads import Downloads
 from gateway.http.errors import ApiError
@@ -14,8 +16,6 @@ from gateway.pool.model import Admission
 from gateway.routes.call import Service
 from protocol.launch.probes import DownloadOrder
 from worker.launcher.launcher import Launcher
-from worker.settings.flags import SettingsError
-from worker.settings.router import ListedBy
 
 log = logging.getLogger("slotpool")
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
+from gateway.config.router import ListedBy
 from gateway.generation.catalog import Served
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
@@ -14,7 +15,6 @@ from protocol.launch.probes import DownloadNews, DownloadOrder
 from worker.launcher.downloading import download
 from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
-from worker.settings.router import ListedBy
 
 log = logging.getLogger("slotpool")
 

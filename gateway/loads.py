@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gateway.config.router import Residency
 from worker.launcher.listed import ListedModel
-from worker.settings.router import Residency
 
 
 class Loads(NamedTuple):

@@ -12,13 +12,13 @@ import time
 import orjson
 from aiohttp import web
 
+from gateway.config.settings import ServerSettings
 from gateway.generation.defaults import fault_in_defaults
 from gateway.http.app import make_app
 from gateway.http.request_log import without_bad_headers
 from gateway.pool.errors import Unavailable
 from gateway.routes.call import Service
 from gateway.routes.table import ROUTES
-from gateway.settings import ServerSettings
 from protocol.model import Purpose
 
 log = logging.getLogger("slotpool")

@@ -12,6 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from gateway.config.command import Command, answer_help, read_command
+from gateway.config.flags import SettingsError, build
+from gateway.config.link_keys import make_keys, read_route
+from gateway.config.logs import LogSettings, start_logging
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress
@@ -25,10 +29,6 @@ from worker.launcher.launcher import Launcher
 from worker.launcher.listed import ListedModel
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
-from worker.settings.command import Command, answer_help, read_command
-from worker.settings.flags import SettingsError, build
-from worker.settings.keys import make_keys, read_route
-from worker.settings.logs import LogSettings, start_logging
 
 log = logging.getLogger("slotpool")
 

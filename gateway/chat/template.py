@@ -14,9 +14,9 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 from jinja2.visitor import NodeTransformer
 
-from gateway.builtin_templates import LAYOUTS
 from gateway.chat import leniency
 from gateway.chat.errors import ChatError, TemplateRefusal
+from gateway.config.builtin_templates import LAYOUTS
 from gateway.http.lanes import stop_if_abandoned
 
 MAX_PROMPT_CHARACTERS = 32 * 2**20

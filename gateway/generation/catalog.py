@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gateway.chat.chat import Chat
+from gateway.config.settings import Presentation
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
 from gateway.pool.gate import failed_to_load
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
-from gateway.settings import Presentation
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
 from protocol.presence import Presence

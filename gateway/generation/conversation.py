@@ -12,6 +12,7 @@ from gateway.chat.chat import Turn
 from gateway.chat.conversation import Conversation, Expression, Message, ReasoningFormat
 from gateway.chat.reshape import joined
 from gateway.chat.tools import distinct, is_callable
+from gateway.config.settings import Thinking
 from gateway.generation.catalog import Served
 from gateway.generation.generate import Generation
 from gateway.generation.guides import compilable, guide_field
@@ -20,7 +21,6 @@ from gateway.generation.use import ModelUse
 from gateway.http.errors import invalid
 from gateway.http.lanes import Threads
 from gateway.pool.errors import BadTask
-from gateway.settings import Thinking
 from protocol.guides import begun_guide
 from protocol.params import Params
 from protocol.tasks import Spelling

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import Served
 from gateway.http import limits
 from gateway.http.body import json_work
@@ -22,7 +23,6 @@ from gateway.http.errors import ApiError, invalid
 from gateway.media.sources import read_source
 from gateway.pool.errors import BadTask
 from gateway.pool.stats import Rejection
-from gateway.settings import ServerSettings
 from protocol.media import Media, Span, span_ids, spans_in
 from protocol.results import Inspected
 from protocol.tasks import Completion, Embedding, Piece, Rerank, SlotTask

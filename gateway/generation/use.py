@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import Served
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
@@ -13,7 +14,6 @@ from gateway.pool.gate import Visit
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
-from gateway.settings import ServerSettings
 from protocol.tasks import Piece, SlotTask, Spelling
 
 

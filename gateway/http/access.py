@@ -2,12 +2,12 @@
 
 from aiohttp import web
 
+from gateway.config.settings import ServerSettings
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access
 from gateway.http.keyring import Keyring
 from gateway.http.origins import PagePolicy
-from gateway.settings import ServerSettings
 
 NEEDS_ADMIN = "this route needs the admin key: one of --admin-key, or a key with admin = true"
 

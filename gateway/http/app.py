@@ -13,6 +13,7 @@ from typing import Any, Generic
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gateway.config.settings import ServerSettings
 from gateway.http import limits, request_log
 from gateway.http.access import check_access
 from gateway.http.body_memory import BodyMemory
@@ -23,7 +24,6 @@ from gateway.http.keyring import Keyring
 from gateway.http.origins import PagePolicy
 from gateway.http.quota import Quota
 from gateway.http.sse import BEGUN
-from gateway.settings import ServerSettings
 
 _REQUEST_ID = web.RequestKey("id", str)
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")

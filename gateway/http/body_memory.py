@@ -9,8 +9,8 @@ import ctypes
 from collections import Counter
 from dataclasses import dataclass, field
 
+from gateway.config.settings import ServerSettings
 from gateway.http.errors import ApiError
-from gateway.settings import ServerSettings
 
 _SMALL_BYTES = 2**18  # a claim of up to so many never waits
 _LARGE_BYTES = 2**23

@@ -12,11 +12,11 @@ import orjson
 from aiohttp import web
 from pydantic import BaseModel
 
+from gateway.config.settings import ServerSettings
 from gateway.http.body import B, T, json_work, parse_json, read_body, validate
 from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
-from gateway.settings import ServerSettings
 
 log = logging.getLogger("slotpool")
 

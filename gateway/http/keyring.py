@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
+from gateway.config.settings import ServerSettings
 from gateway.http.caller import Caller
 from gateway.http.keys import digest
-from gateway.settings import ServerSettings
 
 
 class Keyring:

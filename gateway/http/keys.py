@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from gateway.config.settings import ServerSettings
 from gateway.http.caller import ANONYMOUS, Caller
-from gateway.settings import ServerSettings
 from protocol.options import INT32_MAX, comma_list
 
 _NAME = re.compile(r"\w[\w .@-]{0,63}")

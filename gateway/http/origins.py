@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from gateway.config.settings import ServerSettings
 from gateway.http.errors import ApiError
-from gateway.settings import ServerSettings
 
 _EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
 _NO_OTHER_PAGE = ("localhost",)

@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
+from gateway.config.settings import ServerSettings
 from gateway.http import limits
 from gateway.http.body import json_work
 from gateway.media.addresses import is_public
 from gateway.media.fetch import fetch
-from gateway.settings import ServerSettings
 
 _SCHEME = re.compile(r"\s*(?!data:)([a-z][a-z0-9+.-]{0,20}):", re.IGNORECASE)
 _DATA_HEAD = re.compile(r"\s*data:([^,]{0,1000}),", re.IGNORECASE)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from aiohttp import web
 
 from gateway.chat.errors import ChatError
+from gateway.config.settings import ServerSettings
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Catalog, Served
 from gateway.generation.errors import as_api_error
@@ -24,7 +25,6 @@ from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.pool.stats import Miss
 from gateway.routes.clients import is_codex
-from gateway.settings import ServerSettings
 from protocol.model import Purpose
 from protocol.presence import GpuUse, Presence
 from protocol.tokens import count

@@ -9,9 +9,9 @@ import urllib.request
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from gateway.config.settings import ServerSettings
 from gateway.http.origins import PagePolicy
 from gateway.routes.table import ROUTES
-from gateway.settings import ServerSettings
 from tests.server import BIN, Command, Server, eventually
 
 FOREIGN = {"Origin": "https://elsewhere.example"}

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import Catalog, Offer
 from gateway.http import limits
 from gateway.http.app import make_app
@@ -11,7 +12,6 @@ from gateway.http.exchange import Route
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from gateway.routes.call import Service
-from gateway.settings import ServerSettings
 from tests.server import literal, user
 
 CHAT = "/v1/chat/completions"

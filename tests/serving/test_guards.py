@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 
+from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import Catalog, Offer
 from gateway.generation.params import ParamFields
 from gateway.http import limits
@@ -15,7 +16,6 @@ from gateway.http.exchange import Route
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from gateway.routes.call import Service
-from gateway.settings import ServerSettings
 from tests.server import BIN, Command, Server, eventually, free_port, user
 
 CHATS = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]

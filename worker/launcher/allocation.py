@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gateway.config.router import RouterSettings
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
@@ -18,7 +19,6 @@ from worker.launcher.placement.groups import wants_gpus
 from worker.launcher.placement.table import table
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import Assignment
-from worker.settings.router import RouterSettings
 
 log = logging.getLogger("slotpool")
 

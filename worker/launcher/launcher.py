@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from gateway.config.router import RouterSettings
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
 from protocol.presence import GpuUse, Presence
@@ -20,7 +21,6 @@ from worker.launcher.preparation import Preparation
 from worker.launcher.processes import HostContext, ModelProcesses
 from worker.launcher.resources import Resources
 from worker.launcher.supervisor import Watcher
-from worker.settings.router import RouterSettings
 
 log = logging.getLogger("slotpool")
 

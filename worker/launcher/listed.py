@@ -3,12 +3,12 @@
 import os
 from dataclasses import dataclass, field, replace
 
+from gateway.config.flags import Given, build
+from gateway.config.router import Provenance, Residency
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
 from worker.launcher import planning
 from worker.launcher.planning import Fetched
-from worker.settings.flags import Given, build
-from worker.settings.router import Provenance, Residency
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from gateway.config.router import RouterSettings
 from protocol.launch.facts import LaunchError
 from protocol.launch.layout import HOST, MIB, Machine
 from protocol.launch.model import ModelSettings
@@ -20,7 +21,6 @@ from worker.launcher.deployment import Deployment
 from worker.launcher.placement.groups import wants_gpus
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import HostContext, ModelProcesses
-from worker.settings.router import RouterSettings
 
 log = logging.getLogger("slotpool")
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import llama_cpp
 import pytest
 
-from gateway.builtin_templates import LAYOUTS
 from gateway.chat.chat import Chat
 from gateway.chat.conversation import Conversation, Message
+from gateway.config.builtin_templates import LAYOUTS
 from protocol.model import SpecialToken
 from tests.gateway.chat.families import TOOLS, USER, asking
 from tests.gateway.chat.models import byte_model

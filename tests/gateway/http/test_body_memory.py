@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
+from gateway.config.settings import ServerSettings
 from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.errors import ApiError
-from gateway.settings import ServerSettings
 
 MIB = 2**20
 

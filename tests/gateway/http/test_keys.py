@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.cli import parse
+from gateway.config.flags import SettingsError, build
+from gateway.config.settings import ServerSettings
 from gateway.http.caller import Caller
 from gateway.http.keyring import Keyring
 from gateway.http.keys import digest, read_keys
 from gateway.http.quota import OverLimit, Quota
 from gateway.metrics.usage import REMOVED_KEYS, UsageTable
-from gateway.settings import ServerSettings
-from worker.settings.flags import SettingsError, build
 
 SAMPLE = Path(__file__).with_name("keys.toml")
 MODEL = ["-m", "m.gguf", "-a", "chat"]

@@ -11,11 +11,11 @@ import pytest
 from aiohttp import web
 from aiohttp.abc import AbstractResolver
 
+from gateway.config.settings import ServerSettings
 from gateway.http import limits
 from gateway.media.addresses import is_public
 from gateway.media.fetch import fetch
 from gateway.media.sources import read_source
-from gateway.settings import ServerSettings
 
 DATA = b"\x89PNG" + bytes(range(256))
 PLAIN = base64.b64encode(DATA).decode()

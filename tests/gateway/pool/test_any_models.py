@@ -15,6 +15,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from gateway.config.router import RouterSettings
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from protocol.launch.facts import LaunchError
@@ -26,7 +27,6 @@ from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import NOBODY, ScriptedWorker
 from worker.launcher import deployment, launcher
 from worker.launcher.listed import ListedModel
-from worker.settings.router import RouterSettings
 
 ROOMS = {"A": 10, "B": 10}
 PLACES = {

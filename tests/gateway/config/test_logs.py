@@ -2,7 +2,7 @@ import logging
 import os
 import re
 
-from worker.settings.logs import Unblocking
+from gateway.config.logs import Unblocking
 
 
 def test_a_reader_that_comes_late_gets_the_first_lines_in_order_and_a_count_of_the_rest():

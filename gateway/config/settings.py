@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import orjson
 
-from gateway.builtin_templates import LAYOUTS
+from gateway.config.builtin_templates import LAYOUTS
 from protocol.options import Option, comma_list
 
 _FOR_EVER = 1e9  # seconds

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from worker.settings.flags import Flags, Given, SettingsError
-from worker.settings.toml_file import TomlFile
+from gateway.config.flags import Flags, Given, SettingsError
+from gateway.config.toml_file import TomlFile
 
 VERSION = 1
 

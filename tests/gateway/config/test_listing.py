@@ -2,12 +2,12 @@
 
 import pytest
 
+from gateway.config.flags import SettingsError
 from gateway.configuration import Configuration
 from tests.projectors import tiny_projector
 from tests.tiny import tiny_lora, tiny_model
 from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
-from worker.settings.flags import SettingsError
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from zmq.auth import create_certificates, load_certificate
 
+from gateway.config.flags import SettingsError
 from protocol.launch.spec import GatewayAddress
-from worker.settings.flags import SettingsError
 
 _METADATA = {"slotpool-format": "1"}
 

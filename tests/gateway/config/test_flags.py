@@ -4,17 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from gateway.settings import Presentation, ServerSettings
+from gateway.config.command import answer_help, read_command
+from gateway.config.flags import SettingsError, build
+from gateway.config.inert import INERT_FLAGS, REFUSAL_ADVICE
+from gateway.config.logs import LogSettings
+from gateway.config.settings import Presentation, ServerSettings
 from protocol.launch.model import CacheType, ModelSettings, Switch
 from protocol.launch.values import ALL_LAYERS
 from protocol.model import Adapter, Purpose
 from protocol.options import declared
 from protocol.params import Params
 from protocol.stages import Stage
-from worker.settings.command import answer_help, read_command
-from worker.settings.flags import SettingsError, build
-from worker.settings.inert import INERT_FLAGS, REFUSAL_ADVICE
-from worker.settings.logs import LogSettings
 
 OWNERS = (ServerSettings, Presentation, Params)
 FIELDS = [field for owner in (ModelSettings, LogSettings, *OWNERS) for field in declared(owner)]

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
+from gateway.config.config_file import read_config
+from gateway.config.flags import Flags, Given, SettingsError, build
+from gateway.config.logs import LogSettings
+from gateway.config.router import RouterSettings
+from gateway.config.toml_file import TomlFile
 from protocol.launch.model import ModelSettings
-from worker.settings.config import read_config
-from worker.settings.flags import Flags, Given, SettingsError, build
-from worker.settings.logs import LogSettings
-from worker.settings.router import RouterSettings
-from worker.settings.toml_file import TomlFile
 
 log = logging.getLogger("slotpool")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from worker.settings.flags import Flags, Given, SettingsError, read_text
+from gateway.config.flags import Flags, Given, SettingsError, read_text
 
 EVERY_MODEL = "*"
 

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from enum import Enum
 
+from gateway.config.flag_presets import PRESETS
+from gateway.config.inert import INERT_FLAGS
 from protocol.options import Declared
 from protocol.params import RANDOM_SEED
-from worker.settings.inert import INERT_FLAGS
-from worker.settings.presets import PRESETS
 
 _WIDTH = 100
 _HEADINGS = {  # by the flag that opens each section

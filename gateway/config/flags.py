@@ -15,10 +15,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gateway.config.flag_presets import PRESETS
+from gateway.config.help import help_text
+from gateway.config.inert import FLAGS_BY_VARIABLE, INERT_FLAGS, LACKING_SWITCHES, REFUSAL_ADVICE
 from protocol.options import Declared, declared
-from worker.settings.help import help_text
-from worker.settings.inert import FLAGS_BY_VARIABLE, INERT_FLAGS, LACKING_SWITCHES, REFUSAL_ADVICE
-from worker.settings.presets import PRESETS
 
 T = TypeVar("T")
 Given = dict[tuple[type, str], Any]  # values by their class and field

@@ -3,7 +3,7 @@ import pytest
 from protocol.launch import values
 from protocol.launch.model import ModelSettings
 from protocol.launch.speculation import DraftFiles, choose_sources, named_sources
-from tests.worker.settings.test_flags import read
+from tests.gateway.config.test_flags import read
 
 HEADED = DraftFiles(has_head=True)
 SMALL = DraftFiles(draft_is_model=True)

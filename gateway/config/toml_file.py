@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from worker.settings.flags import SettingsError, read_text
+from gateway.config.flags import SettingsError, read_text
 
 # These quote a name from the file, which may be a secret that was pasted in the wrong place.
 _QUOTING = re.compile(r"^(Cannot \D*?|Duplicate \D*?) [('\"].*(?= \(at )")

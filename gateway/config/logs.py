@@ -13,8 +13,8 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated
 
+from gateway.config.flags import SettingsError
 from protocol.options import Option
-from worker.settings.flags import SettingsError
 
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from gateway.config.command import SOURCES, Command, names_a_model
+from gateway.config.flags import Given, SettingsError, build, values_for
+from gateway.config.preset_file import EVERY_MODEL, Presets, Section, canonical_name, read_presets
+from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
 from protocol.launch.model import ModelSettings
 from worker.models import downloads
 from worker.models.downloads import Download
 from worker.models.folders import FoundModel, Scan, scan_folder
-from worker.settings.command import SOURCES, Command, names_a_model
-from worker.settings.flags import Given, SettingsError, build, values_for
-from worker.settings.preset_file import EVERY_MODEL, Presets, Section, canonical_name, read_presets
-from worker.settings.router import ListedBy, Provenance, Residency, RouterSettings
 
 _ALIASES = ModelSettings, "aliases"
 _DRAFT, _DRAFT_REPO = (ModelSettings, "draft_model"), (ModelSettings, "draft_hf_repo")

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from gateway.settings import Presentation, ServerSettings
+from gateway.config.command import read_command
+from gateway.config.flags import SettingsError, build
+from gateway.config.settings import Presentation, ServerSettings
 from protocol.launch.model import ModelSettings
 from protocol.model import Adapter
 from protocol.params import Params
-from worker.settings.command import read_command
-from worker.settings.flags import SettingsError, build
 
 ONE_MODEL = '[[models]]\nmodel = "a.gguf"\n'
 MANUAL = Path(__file__).parents[3] / "docs/configuration.md"

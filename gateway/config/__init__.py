@@ -1,0 +1,1 @@
+"""Reads flags, environment variables, config files and presets into settings."""

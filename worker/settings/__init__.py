@@ -1,1 +1,0 @@
-"""Flags, variables and config files, and the model and worker settings that they fill."""
