@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from bench.rig import Rig
-from worker.launcher import host
+from worker.probe import machine as host
 
 
 def describe(rig: Rig) -> dict[str, str]:

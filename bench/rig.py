@@ -27,11 +27,11 @@ from protocol.launch.spec import GatewayAddress, Placement, Spec
 from protocol.launch.values import AUTO
 from protocol.launch.visibility import isolated
 from protocol.messages import Status
-from worker.launcher import host
 from worker.launcher.allocation import choose
 from worker.launcher.placement.cores import Claim, allot
-from worker.launcher.placement.groups import chosen_gpus
 from worker.models.resolve import resolve
+from worker.probe import machine as host
+from worker.probe.groups import chosen_gpus
 
 T = TypeVar("T")
 Workload = Callable[[Client, Random], Awaitable[Sample]]

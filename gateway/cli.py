@@ -35,9 +35,9 @@ from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
 from worker.launcher.allocation import choose, preview
 from worker.launcher.discovery import list_devices
-from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
 from worker.launcher.signals import run_until_signal
+from worker.probe.machine import raise_file_limit
 
 log = logging.getLogger("slotpool")
 

@@ -21,9 +21,9 @@ from protocol.launch.model import ModelSettings
 from protocol.options import declared
 from protocol.params import Params
 from worker.launcher.listed import ListedModel
-from worker.launcher.placement.sizes import declared_context
 from worker.launcher.resources import disk_sizes
 from worker.models.modalities import declared_modalities
+from worker.probe.sizes import declared_context
 
 log = logging.getLogger("slotpool")
 

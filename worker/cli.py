@@ -24,11 +24,11 @@ from protocol.options import Option
 from protocol.presence import Presence, Traffic
 from worker.drain import drain
 from worker.launcher.allocation import choose
-from worker.launcher.host import raise_file_limit
 from worker.launcher.launcher import Launcher
 from worker.launcher.listed import ListedModel
 from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
+from worker.probe.machine import raise_file_limit
 
 log = logging.getLogger("slotpool")
 

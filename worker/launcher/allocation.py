@@ -11,14 +11,15 @@ from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import HeldFile
-from worker.launcher import discovery, host, planning
+from worker.launcher import discovery, planning
 from worker.launcher.listed import ListedModel
 from worker.launcher.placement.cores import Claim, allot
-from worker.launcher.placement.fitting import uses_cpu
-from worker.launcher.placement.groups import wants_gpus
 from worker.launcher.placement.table import table
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import Assignment
+from worker.probe import machine as host
+from worker.probe.fitting import uses_cpu
+from worker.probe.groups import wants_gpus
 
 log = logging.getLogger("slotpool")
 

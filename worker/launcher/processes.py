@@ -15,11 +15,12 @@ from protocol.launch.layout import HOST, MIB, Demand, Layout, Machine, label
 from protocol.launch.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 from protocol.launch.visibility import isolated
 from protocol.messages import TOKENIZER, Status
-from worker.launcher import discovery, host, planning
+from worker.launcher import discovery, planning
 from worker.launcher.placement.cores import Allotment
 from worker.launcher.spares import Spares
 from worker.launcher.supervisor import Supervisor, Watcher
 from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
+from worker.probe import machine as host
 
 log = logging.getLogger("slotpool")
 

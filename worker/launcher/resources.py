@@ -15,12 +15,13 @@ from protocol.launch.model import ModelSettings
 from worker.kv.disk import disk_tier
 from worker.kv.host import host_tier
 from worker.kv.store import FAULTS
-from worker.launcher import discovery, host
+from worker.launcher import discovery
 from worker.launcher.allocation import NO_LIMIT, Allocation, allocate, looks_for_gpus, share_of_one
 from worker.launcher.deployment import Deployment
-from worker.launcher.placement.groups import wants_gpus
 from worker.launcher.planning import Fetched
 from worker.launcher.processes import HostContext, ModelProcesses
+from worker.probe import machine as host
+from worker.probe.groups import wants_gpus
 
 log = logging.getLogger("slotpool")
 

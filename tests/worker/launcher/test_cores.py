@@ -2,8 +2,8 @@ import pytest
 
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.model import ModelSettings, Numa
-from worker.launcher.host import Cpus
 from worker.launcher.placement.cores import Claim, allot
+from worker.probe.machine import Cpus
 
 TWO_SOCKETS = Cpus(tuple((core, core + 16) for core in range(16)), quota=16)
 GPUS = [Gpu(f"CUDA{n}", cores=tuple(range(8 * n, 8 * n + 8))) for n in range(2)]

@@ -18,7 +18,7 @@ from worker.models.convert.writer import add_metadata
 from worker.models.errors import ModelError
 from worker.models.header import read_header
 from worker.models.resolve import resolve
-from worker.probe import _check_purpose
+from worker.probe.main import _check_purpose
 
 
 @pytest.fixture

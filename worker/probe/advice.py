@@ -7,9 +7,9 @@ from protocol.launch.facts import Gpu
 from protocol.launch.layout import HOST, Demand, Layout, Machine, in_words, label
 from protocol.launch.model import CacheType, ModelSettings
 from protocol.launch.values import AUTO
-from worker.launcher.placement.groups import chosen_gpus, wants_gpus
-from worker.launcher.placement.layers import n_offloaded
-from worker.launcher.placement.sizes import PAGE, n_parts, trained_ctx
+from worker.probe.groups import chosen_gpus, wants_gpus
+from worker.probe.layers import n_offloaded
+from worker.probe.sizes import PAGE, n_parts, trained_ctx
 
 _GPUS = "too little GPU memory"
 Attempt = Callable[[ModelSettings], Layout | None]  # the first worker, if such flags fit

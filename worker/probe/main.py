@@ -19,11 +19,11 @@ from protocol.launch.layout import Arrangement
 from protocol.launch.model import ModelSettings
 from protocol.launch.probes import DownloadNews, DownloadOrder, Question
 from protocol.model import Pooling, Purpose
-from worker.launcher.host import cores_near
-from worker.launcher.placement.arrange import arrange
 from worker.models.errors import ModelError
 from worker.models.header import read_header
 from worker.parent import Parent, Signal
+from worker.probe.arrange import arrange
+from worker.probe.machine import cores_near
 
 
 def _model(settings: ModelSettings) -> ModelFiles:
@@ -101,7 +101,7 @@ def _devices() -> Sighting:
 
 
 def _layout(question: Question) -> Arrangement:
-    from worker.launcher.measuring import Measurer
+    from worker.probe.measuring import Measurer
 
     logging.getLogger("llama.cpp").setLevel(logging.ERROR)  # the workers will say it all again
     return arrange(question.demands, question.machine, Measurer(question.shown, question.held))
@@ -124,7 +124,3 @@ def main() -> None:
         parent.tell(Signal.FAILED, str(error))
         sys.exit(1)
     parent.tell(Signal.ANSWER, encode(answer).hex())
-
-
-if __name__ == "__main__":
-    main()

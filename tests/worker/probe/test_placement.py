@@ -10,7 +10,7 @@ from protocol.launch.facts import LaunchError
 from protocol.launch.layout import HOST
 from protocol.launch.model import SplitMode
 from protocol.launch.values import ALL_LAYERS
-from tests.worker.launcher.made_up import GIB, arranged, cards, demand, labels, model, workers
+from tests.worker.probe.made_up import GIB, arranged, cards, demand, labels, model, workers
 
 FOUR = cards(24, 24, 24, 24)
 

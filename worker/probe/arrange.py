@@ -16,10 +16,10 @@ from protocol.launch.layout import (
 )
 from protocol.launch.model import LoadMode, ModelSettings
 from protocol.launch.values import AUTO
-from worker.launcher.placement import advice
-from worker.launcher.placement.fitting import Fitter
-from worker.launcher.placement.groups import draft_group, group_gpus, named, projector_group
-from worker.launcher.placement.sizes import USEFUL_CTX
+from worker.probe import advice
+from worker.probe.fitting import Fitter
+from worker.probe.groups import draft_group, group_gpus, named, projector_group
+from worker.probe.sizes import USEFUL_CTX
 
 _HOST_SHARE = 0.8  # of free RAM, for caches that nobody sized
 _PINNED_SLACK = 0.25  # of pinned weights, which must stay free beside them

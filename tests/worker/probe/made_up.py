@@ -6,7 +6,7 @@ from protocol.launch.facts import Gpu, ModelFiles
 from protocol.launch.header import Header
 from protocol.launch.layout import MIB, Demand, Footprint, Machine
 from protocol.launch.model import CacheType, ModelSettings
-from worker.launcher.placement.arrange import arrange
+from worker.probe.arrange import arrange
 
 GIB, N_LAYERS = 2**30, 32
 

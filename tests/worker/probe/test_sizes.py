@@ -4,7 +4,7 @@ import pytest
 
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import CacheType, Switch
-from tests.worker.launcher.made_up import GIB, arranged, cards, demand, model, workers
+from tests.worker.probe.made_up import GIB, arranged, cards, demand, model, workers
 
 Q8 = dict.fromkeys(("cache_type_k", "cache_type_v"), CacheType.Q8_0)
 

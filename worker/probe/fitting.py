@@ -7,9 +7,9 @@ from protocol.launch.layout import HOST, Demand, Group, Layout, Measure
 from protocol.launch.model import SplitMode
 from protocol.launch.spec import Offload, Sizes
 from protocol.launch.values import AUTO
-from worker.launcher.placement import layers
-from worker.launcher.placement.search import largest
-from worker.launcher.placement.sizes import PAGE, Scheme, filling_schemes, plain_schemes
+from worker.probe import layers
+from worker.probe.search import largest
+from worker.probe.sizes import PAGE, Scheme, filling_schemes, plain_schemes
 
 _PACKING_TRIES = 4
 _LONG_PASSES = (16_384, 8192, 4096, 2048)  # tokens
