@@ -15,9 +15,9 @@ from bench.report import Result, as_text
 from bench.rig import Rig, model_file
 from bench.rows import ROWS, USUAL_ROWS
 from bench.traces import TraceError, read_trace, sample_of
+from gateway.control.launcher.discovery import discover
 from protocol.launch.facts import LaunchError
 from scripts import native
-from worker.launcher.discovery import discover
 from worker.models.errors import ModelError
 
 

@@ -15,13 +15,13 @@ from unittest.mock import patch
 
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
+from gateway.control.launcher.discovery import discover
+from gateway.control.launcher.planning import arranged
 from protocol.launch.facts import ModelFiles
 from protocol.launch.layout import MIB, Demand, Layout, Machine
 from protocol.launch.model import ModelSettings
 from scripts import native
 from tests.simgpu.device import CARDS, SimulatedGpus
-from worker.launcher.discovery import discover
-from worker.launcher.planning import arranged
 from worker.models.header import read_header
 
 _RAM = 2**40  # so that every model may spill: llama-server's fit does not look at RAM

@@ -20,6 +20,8 @@ from bench.prompts import varied
 from bench.report import OURS, PEER
 from bench.row import Contender, Sample
 from bench.traces import TracedRequest
+from gateway.control.launcher.allocation import choose
+from gateway.control.launcher.cores import Claim, allot
 from protocol.launch.facts import Gpu
 from protocol.launch.layout import Group
 from protocol.launch.model import ModelSettings
@@ -27,8 +29,6 @@ from protocol.launch.spec import GatewayAddress, Placement, Spec
 from protocol.launch.values import AUTO
 from protocol.launch.visibility import isolated
 from protocol.messages import Status
-from worker.launcher.allocation import choose
-from worker.launcher.placement.cores import Claim, allot
 from worker.models.resolve import resolve
 from worker.probe import machine as host
 from worker.probe.groups import chosen_gpus

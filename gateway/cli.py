@@ -21,8 +21,12 @@ from gateway.config.config_file import tables_of
 from gateway.config.flags import SettingsError, build
 from gateway.config.logs import LogSettings, start_logging
 from gateway.config.settings import ServerSettings
-from gateway.configuration import OWNERS, Configuration, router_of
-from gateway.control import Control
+from gateway.control.configuration import OWNERS, Configuration, router_of
+from gateway.control.control import Control
+from gateway.control.launcher.allocation import choose, preview
+from gateway.control.launcher.discovery import list_devices
+from gateway.control.launcher.launcher import Launcher
+from gateway.control.launcher.signals import run_until_signal
 from gateway.generation.catalog import Catalog
 from gateway.http.keys import BadKey, make_key
 from gateway.pool.link import Link
@@ -33,10 +37,6 @@ from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
-from worker.launcher.allocation import choose, preview
-from worker.launcher.discovery import list_devices
-from worker.launcher.launcher import Launcher
-from worker.launcher.signals import run_until_signal
 from worker.probe.machine import raise_file_limit
 
 log = logging.getLogger("slotpool")

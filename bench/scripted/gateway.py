@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 from bench.scripted.workers import MODEL, statuses
 from gateway import cli
+from gateway.control.launcher.supervisor import Watcher
 from protocol.launch.spec import GatewayAddress
-from worker.launcher.supervisor import Watcher
 
 
 class ScriptedLauncher:

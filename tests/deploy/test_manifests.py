@@ -12,9 +12,10 @@ import pytest
 import yaml
 
 from gateway import cli as gateway
+from gateway import host as worker
 from gateway.config.flags import SettingsError, build
 from gateway.config.settings import ServerSettings
-from gateway.configuration import Configuration
+from gateway.control.configuration import Configuration
 from gateway.http.keys import make_key
 from protocol.launch.model import ModelSettings
 from tests.deploy.programs import (
@@ -27,7 +28,6 @@ from tests.deploy.programs import (
     rendered_chart,
 )
 from tests.server import BIN
-from worker import cli as worker
 
 PARSERS = {"slotpool": gateway.parse, "slotpool-worker": worker.parse}
 EVERYTHING = (

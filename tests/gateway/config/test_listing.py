@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.config.flags import SettingsError
-from gateway.configuration import Configuration
+from gateway.control.configuration import Configuration
 from tests.projectors import tiny_projector
 from tests.tiny import tiny_lora, tiny_model
 from worker.models import downloads, hub_cache

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from gateway.config.router import RouterSettings
+from gateway.control.launcher import deployment, launcher
+from gateway.control.launcher.listed import ListedModel
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from protocol.launch.facts import LaunchError
@@ -25,8 +27,6 @@ from protocol.params import Params
 from protocol.tasks import Completion
 from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import NOBODY, ScriptedWorker
-from worker.launcher import deployment, launcher
-from worker.launcher.listed import ListedModel
 
 ROOMS = {"A": 10, "B": 10}
 PLACES = {

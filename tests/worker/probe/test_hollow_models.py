@@ -8,11 +8,11 @@ import pytest
 
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
+from gateway.control.launcher.planning import arranged
 from protocol.launch.facts import Gpu, LaunchError, ModelFiles
 from protocol.launch.layout import HOST, MIB, Demand, Machine
 from protocol.launch.model import LoadMode, ModelSettings, SplitMode
 from tests.simgpu.device import CARDS, SimulatedGpus
-from worker.launcher.planning import arranged
 from worker.models.header import read_header
 
 RAM = 128 * 2**30

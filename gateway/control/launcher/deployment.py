@@ -9,11 +9,11 @@ from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.processes import ModelProcesses
+from gateway.control.launcher.reconcile import ModelState, Replica, ReplicaState
 from protocol.launch.facts import LaunchError
 from protocol.presence import Presence, Traffic
-from worker.launcher.listed import ListedModel
-from worker.launcher.placement.reconcile import ModelState, Replica, ReplicaState
-from worker.launcher.processes import ModelProcesses
 
 log = logging.getLogger("slotpool")
 

@@ -16,17 +16,17 @@ from gateway.config.command import Command, answer_help, read_command
 from gateway.config.flags import SettingsError, build
 from gateway.config.link_keys import make_keys, read_route
 from gateway.config.logs import LogSettings, start_logging
+from gateway.control.launcher.allocation import choose
+from gateway.control.launcher.drain import drain
+from gateway.control.launcher.launcher import Launcher
+from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.signals import run_until_signal
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
 from protocol.presence import Presence, Traffic
-from worker.drain import drain
-from worker.launcher.allocation import choose
-from worker.launcher.launcher import Launcher
-from worker.launcher.listed import ListedModel
-from worker.launcher.signals import run_until_signal
 from worker.link import REFUSED
 from worker.probe.machine import raise_file_limit
 

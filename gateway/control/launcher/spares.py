@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
+from gateway.control.launcher.child import Child
 from protocol.codec import encode
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import Placement, Spec
 from protocol.messages import TOKENIZER
-from worker.launcher.child import Child
 
 _Kind = tuple[bool, tuple[tuple[str, str], ...]]  # whether for a tokenizer, and its GPUs
 

@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncGenerator
 
+from gateway.control.launcher.child import Child
 from protocol.codec import decode
 from protocol.launch.facts import LaunchError
 from protocol.launch.probes import DownloadNews, DownloadOrder
-from worker.launcher.child import Child
 from worker.models.downloads import downloads_folder
 from worker.parent import Signal
 

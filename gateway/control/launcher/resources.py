@@ -9,17 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.config.router import RouterSettings
+from gateway.control.launcher import discovery
+from gateway.control.launcher.allocation import (
+    NO_LIMIT,
+    Allocation,
+    allocate,
+    looks_for_gpus,
+    share_of_one,
+)
+from gateway.control.launcher.deployment import Deployment
+from gateway.control.launcher.planning import Fetched
+from gateway.control.launcher.processes import HostContext, ModelProcesses
 from protocol.launch.facts import LaunchError
 from protocol.launch.layout import HOST, MIB, Machine
 from protocol.launch.model import ModelSettings
 from worker.kv.disk import disk_tier
 from worker.kv.host import host_tier
 from worker.kv.store import FAULTS
-from worker.launcher import discovery
-from worker.launcher.allocation import NO_LIMIT, Allocation, allocate, looks_for_gpus, share_of_one
-from worker.launcher.deployment import Deployment
-from worker.launcher.planning import Fetched
-from worker.launcher.processes import HostContext, ModelProcesses
 from worker.probe import machine as host
 from worker.probe.groups import wants_gpus
 

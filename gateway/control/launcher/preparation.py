@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import Collection
 
+from gateway.control.launcher.deployment import Deployment
+from gateway.control.launcher.planning import Fetched
+from gateway.control.launcher.resources import Resources
 from protocol.launch.facts import LaunchError
-from worker.launcher.deployment import Deployment
-from worker.launcher.planning import Fetched
-from worker.launcher.resources import Resources
 from worker.models.held import release
 
 log = logging.getLogger("slotpool")

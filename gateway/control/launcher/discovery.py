@@ -10,10 +10,10 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from gateway.control.launcher.child import ask
 from protocol.launch.backends import NO_GPUS, VARIABLES
 from protocol.launch.facts import Gpu, LaunchError, Sighting
 from protocol.launch.visibility import inherited, name_among, showing
-from worker.launcher.child import ask
 from worker.probe.machine import gpu_makers
 
 log = logging.getLogger("slotpool")

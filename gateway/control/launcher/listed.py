@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from gateway.config.flags import Given, build
 from gateway.config.router import Provenance, Residency
+from gateway.control.launcher import planning
+from gateway.control.launcher.planning import Fetched
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
-from worker.launcher import planning
-from worker.launcher.planning import Fetched
 
 
 @dataclass(frozen=True, slots=True)

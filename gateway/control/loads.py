@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.config.router import Residency
-from worker.launcher.listed import ListedModel
+from gateway.control.launcher.listed import ListedModel
 
 
 class Loads(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gateway.control.launcher.child import ask
 from protocol.launch.backends import NO_GPUS
 from protocol.launch.facts import LaunchError, ModelFiles
 from protocol.launch.layout import Arrangement, Demand, Machine
@@ -9,7 +10,6 @@ from protocol.launch.model import ModelSettings
 from protocol.launch.probes import Question
 from protocol.launch.spec import HeldFile
 from protocol.launch.visibility import showing
-from worker.launcher.child import ask
 from worker.models.errors import ModelError
 from worker.models.held import hold
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from gateway.config.flags import SettingsError
 from gateway.config.router import ListedBy
-from gateway.configuration import Configuration
-from gateway.downloads import Downloads
+from gateway.control.configuration import Configuration
+from gateway.control.downloads import Downloads
+from gateway.control.launcher.launcher import Launcher
 from gateway.http.errors import ApiError
 from gateway.pool.model import Admission
 from gateway.routes.call import Service
 from protocol.launch.probes import DownloadOrder
-from worker.launcher.launcher import Launcher
 
 log = logging.getLogger("slotpool")
 

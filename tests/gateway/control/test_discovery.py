@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from gateway.control.launcher.discovery import find_gpus, nvidia_devices, selectors
 from protocol.launch.facts import Gpu, LaunchError, Sighting
-from worker.launcher.discovery import find_gpus, nvidia_devices, selectors
 from worker.probe.machine import available_cpus, available_memory, cpu_quota, gpu_makers
 
 

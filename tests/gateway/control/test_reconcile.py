@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from protocol.presence import Traffic
-from worker.launcher.placement.reconcile import (
+from gateway.control.launcher.reconcile import (
     Actions,
     ModelState,
     Policy,
@@ -13,6 +12,7 @@ from worker.launcher.placement.reconcile import (
     ReplicaState,
     reconcile,
 )
+from protocol.presence import Traffic
 
 NOW, CARDS = 1000.0, "ABCD"
 

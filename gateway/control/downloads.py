@@ -7,12 +7,12 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from gateway.config.router import ListedBy
+from gateway.control.launcher.downloading import download
 from gateway.generation.catalog import Served
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
 from protocol.launch.facts import LaunchError
 from protocol.launch.probes import DownloadNews, DownloadOrder
-from worker.launcher.downloading import download
 from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
 

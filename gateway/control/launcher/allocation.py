@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.config.router import RouterSettings
+from gateway.control.launcher import discovery, planning
+from gateway.control.launcher.cores import Claim, allot
+from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.planning import Fetched
+from gateway.control.launcher.processes import Assignment
+from gateway.control.launcher.table import table
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import HeldFile
-from worker.launcher import discovery, planning
-from worker.launcher.listed import ListedModel
-from worker.launcher.placement.cores import Claim, allot
-from worker.launcher.placement.table import table
-from worker.launcher.planning import Fetched
-from worker.launcher.processes import Assignment
 from worker.probe import machine as host
 from worker.probe.fitting import uses_cpu
 from worker.probe.groups import wants_gpus

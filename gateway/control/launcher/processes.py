@@ -9,16 +9,16 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gateway.control.launcher import discovery, planning
+from gateway.control.launcher.cores import Allotment
+from gateway.control.launcher.spares import Spares
+from gateway.control.launcher.supervisor import Supervisor, Watcher
 from protocol.costs import Costs
 from protocol.launch.facts import Gpu, LaunchError, ModelFiles
 from protocol.launch.layout import HOST, MIB, Demand, Layout, Machine, label
 from protocol.launch.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
 from protocol.launch.visibility import isolated
 from protocol.messages import TOKENIZER, Status
-from worker.launcher import discovery, planning
-from worker.launcher.placement.cores import Allotment
-from worker.launcher.spares import Spares
-from worker.launcher.supervisor import Supervisor, Watcher
 from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
 from worker.probe import machine as host
 

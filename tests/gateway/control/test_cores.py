@@ -1,8 +1,8 @@
 import pytest
 
+from gateway.control.launcher.cores import Claim, allot
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.model import ModelSettings, Numa
-from worker.launcher.placement.cores import Claim, allot
 from worker.probe.machine import Cpus
 
 TWO_SOCKETS = Cpus(tuple((core, core + 16) for core in range(16)), quota=16)

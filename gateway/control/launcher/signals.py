@@ -5,7 +5,7 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable
 
-from worker.launcher.launcher import Launcher
+from gateway.control.launcher.launcher import Launcher
 
 log = logging.getLogger("slotpool")
 

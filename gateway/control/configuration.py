@@ -13,15 +13,15 @@ from gateway.config.listing import is_router, listed_models
 from gateway.config.logs import LogSettings
 from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
 from gateway.config.settings import Presentation, ServerSettings
+from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.resources import disk_sizes
+from gateway.control.loads import Loads, separate_loads, shared_loads
 from gateway.generation.catalog import Offer
 from gateway.http.caller import Caller
 from gateway.http.keys import BadKey, read_keys
-from gateway.loads import Loads, separate_loads, shared_loads
 from protocol.launch.model import ModelSettings
 from protocol.options import declared
 from protocol.params import Params
-from worker.launcher.listed import ListedModel
-from worker.launcher.resources import disk_sizes
 from worker.models.modalities import declared_modalities
 from worker.probe.sizes import declared_context
 

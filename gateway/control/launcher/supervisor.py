@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
 
+from gateway.control.launcher.child import Child
+from gateway.control.launcher.spares import Spares
 from protocol.codec import decode
 from protocol.costs import Costs
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import Spec
 from protocol.messages import TOKENIZER, State, Status
 from protocol.presence import Presence, Traffic
-from worker.launcher.child import Child
-from worker.launcher.spares import Spares
 from worker.models.overwriting import OVERWRITTEN
 from worker.parent import HURRY, LEAVE, Signal
 

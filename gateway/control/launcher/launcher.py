@@ -10,17 +10,17 @@ from itertools import count
 from typing import Any
 
 from gateway.config.router import RouterSettings
+from gateway.control.launcher.allocation import check_flags
+from gateway.control.launcher.deployment import Deployment
+from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.preparation import Preparation
+from gateway.control.launcher.processes import HostContext, ModelProcesses
+from gateway.control.launcher.reconcile import Actions, Policy, ReplicaState, reconcile
+from gateway.control.launcher.resources import Resources
+from gateway.control.launcher.supervisor import Watcher
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
 from protocol.presence import GpuUse, Presence
-from worker.launcher.allocation import check_flags
-from worker.launcher.deployment import Deployment
-from worker.launcher.listed import ListedModel
-from worker.launcher.placement.reconcile import Actions, Policy, ReplicaState, reconcile
-from worker.launcher.preparation import Preparation
-from worker.launcher.processes import HostContext, ModelProcesses
-from worker.launcher.resources import Resources
-from worker.launcher.supervisor import Watcher
 
 log = logging.getLogger("slotpool")
 

@@ -1,0 +1,1 @@
+"""The control plane: applies settings and reloads, and downloads and loads models."""

@@ -1,1 +1,0 @@
-"""Find devices, size and place workers, start them, and start them again."""
