@@ -20,11 +20,11 @@ from gateway.http.errors import ApiError
 from gateway.http.exchange import Exchange
 from gateway.http.request_log import milliseconds
 from gateway.http.sse import keep_alive_until
-from gateway.metrics.usage import UsageTable
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.pool.stats import Miss
 from gateway.routes.clients import is_codex
+from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
 from protocol.presence import GpuUse, Presence
 from protocol.tokens import count

@@ -10,8 +10,8 @@ from gateway.generation.catalog import Served
 from gateway.http.access import check_access
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
-from gateway.metrics.exposition import Snapshot, scrape
 from gateway.routes.call import Call, Service
+from gateway.telemetry.exposition import Snapshot, scrape
 
 
 async def health(call: Call) -> web.Response:

@@ -14,7 +14,7 @@ from gateway.http.caller import Caller
 from gateway.http.keyring import Keyring
 from gateway.http.keys import digest, read_keys
 from gateway.http.quota import OverLimit, Quota
-from gateway.metrics.usage import REMOVED_KEYS, UsageTable
+from gateway.telemetry.usage import REMOVED_KEYS, UsageTable
 
 SAMPLE = Path(__file__).with_name("keys.toml")
 MODEL = ["-m", "m.gguf", "-a", "chat"]

@@ -10,11 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from gateway.generation.catalog import Served
-from gateway.metrics import series
-from gateway.metrics.series import Series, SlotView, TierView, WorkerView
-from gateway.metrics.usage import UsageRows
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import BOUNDS, Miss, Rejection
+from gateway.telemetry import series
+from gateway.telemetry.series import Series, SlotView, TierView, WorkerView
+from gateway.telemetry.usage import UsageRows
 from protocol.drafts import DraftSource
 from protocol.presence import GpuUse
 from protocol.results import Tier

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from gateway.generation.catalog import Served
-from gateway.metrics.usage import Totals
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations, Miss, Rejection
+from gateway.telemetry.usage import Totals
 from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
 from protocol.presence import GpuUse

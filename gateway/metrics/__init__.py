@@ -1,1 +1,0 @@
-"""Prometheus metrics, read from the pool at each scrape."""

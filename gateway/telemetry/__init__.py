@@ -1,0 +1,1 @@
+"""Prometheus metrics, and each key's usage."""
