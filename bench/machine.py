@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from bench.rig import Rig
-from worker.probe import machine as host
+from worker.probe import host
 
 
 def describe(rig: Rig) -> dict[str, str]:

@@ -30,7 +30,7 @@ from protocol.launch.values import AUTO
 from protocol.launch.visibility import isolated
 from protocol.messages import Status
 from worker.models.resolve import resolve
-from worker.probe import machine as host
+from worker.probe import host
 from worker.probe.groups import chosen_gpus
 
 T = TypeVar("T")

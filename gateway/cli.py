@@ -37,7 +37,7 @@ from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
-from worker.probe.machine import raise_file_limit
+from worker.probe.host import raise_file_limit
 
 log = logging.getLogger("slotpool")
 

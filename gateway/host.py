@@ -28,7 +28,7 @@ from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
 from protocol.presence import Presence, Traffic
 from worker.link import REFUSED
-from worker.probe.machine import raise_file_limit
+from worker.probe.host import raise_file_limit
 
 log = logging.getLogger("slotpool")
 

@@ -23,7 +23,7 @@ from worker.models.errors import ModelError
 from worker.models.header import read_header
 from worker.parent import Parent, Signal
 from worker.probe.arrange import arrange
-from worker.probe.machine import cores_near
+from worker.probe.host import cores_near
 
 
 def _model(settings: ModelSettings) -> ModelFiles:

@@ -17,7 +17,7 @@ from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import HeldFile
-from worker.probe import machine as host
+from worker.probe import host
 from worker.probe.fitting import uses_cpu
 from worker.probe.groups import wants_gpus
 

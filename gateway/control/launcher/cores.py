@@ -8,7 +8,7 @@ from typing import NamedTuple
 from protocol.launch.facts import LaunchError
 from protocol.launch.layout import Group
 from protocol.launch.model import ModelSettings, Numa
-from worker.probe.machine import Core, Cpus
+from worker.probe.host import Core, Cpus
 
 log = logging.getLogger("slotpool")
 

@@ -14,7 +14,7 @@ from gateway.control.launcher.child import ask
 from protocol.launch.backends import NO_GPUS, VARIABLES
 from protocol.launch.facts import Gpu, LaunchError, Sighting
 from protocol.launch.visibility import inherited, name_among, showing
-from worker.probe.machine import gpu_makers
+from worker.probe.host import gpu_makers
 
 log = logging.getLogger("slotpool")
 

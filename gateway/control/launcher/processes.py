@@ -20,7 +20,7 @@ from protocol.launch.spec import DiskTier, GatewayAddress, HeldFile, HostTier, S
 from protocol.launch.visibility import isolated
 from protocol.messages import TOKENIZER, Status
 from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
-from worker.probe import machine as host
+from worker.probe import host
 
 log = logging.getLogger("slotpool")
 

@@ -26,7 +26,7 @@ from protocol.launch.model import ModelSettings
 from worker.kv.disk import disk_tier
 from worker.kv.host import host_tier
 from worker.kv.store import FAULTS
-from worker.probe import machine as host
+from worker.probe import host
 from worker.probe.groups import wants_gpus
 
 log = logging.getLogger("slotpool")

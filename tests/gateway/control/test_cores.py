@@ -3,7 +3,7 @@ import pytest
 from gateway.control.launcher.cores import Claim, allot
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.model import ModelSettings, Numa
-from worker.probe.machine import Cpus
+from worker.probe.host import Cpus
 
 TWO_SOCKETS = Cpus(tuple((core, core + 16) for core in range(16)), quota=16)
 GPUS = [Gpu(f"CUDA{n}", cores=tuple(range(8 * n, 8 * n + 8))) for n in range(2)]

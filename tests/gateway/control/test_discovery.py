@@ -5,7 +5,7 @@ import pytest
 
 from gateway.control.launcher.discovery import find_gpus, nvidia_devices, selectors
 from protocol.launch.facts import Gpu, LaunchError, Sighting
-from worker.probe.machine import available_cpus, available_memory, cpu_quota, gpu_makers
+from worker.probe.host import available_cpus, available_memory, cpu_quota, gpu_makers
 
 
 @pytest.mark.parametrize(
