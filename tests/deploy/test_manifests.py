@@ -59,9 +59,9 @@ def parse(program, *arguments):
 
 def parse_container(container):
     """The same, with a made-up value in each variable that comes from a Secret."""
-    secrets = {each["name"]: "secret" for each in container["env"] if "valueFrom" in each}
+    secrets = {each["name"]: "secret" for each in container["env"] or () if "valueFrom" in each}
     with patch.dict(os.environ, secrets):
-        return parse(*container["command"], *container["args"])
+        return parse(container["command"][-1], *container["args"])
 
 
 @pytest.fixture
@@ -202,7 +202,7 @@ def test_every_path_of_a_pod_is_in_a_volume_and_only_gateways_get_keys(shape, cl
 @pytest.mark.parametrize(("size", "n_bytes"), [("200Gi", 200 * 2**30), ("1.5T", 1.5e12)])
 def test_the_disk_tier_nearly_fills_its_claim(size, n_bytes):
     (pods,) = of_kind(rendered_chart("--set", f"cache.diskTier={size}"), "StatefulSet")
-    _, (model,) = parse("slotpool", *container_of(pods)["args"])
+    _, (model,) = parse_container(container_of(pods))
     assert 0.8 * n_bytes < model.cache_disk < 0.95 * n_bytes
 
 
@@ -212,7 +212,7 @@ def test_workers_reach_a_gateway_that_is_not_ready_yet():
     connect = build(worker.HostSettings, worker.parse(container_of(workers)["args"]).shared).connect
     name, port = connect.removeprefix("tcp://").split(":")
     (link,) = [each["spec"] for each in objects if each["metadata"]["name"] == name]
-    server, models = parse("slotpool", *container_of(selected(objects, link["selector"]))["args"])
+    server, models = parse_container(container_of(selected(objects, link["selector"])))
     assert link["publishNotReadyAddresses"]
     assert (server.listen_workers, models) == (f"tcp://0.0.0.0:{port}", [])
 
