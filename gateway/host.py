@@ -26,7 +26,7 @@ from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress
 from protocol.messages import TOKENIZER, State, Status
 from protocol.options import Option
-from protocol.presence import Presence, Traffic
+from protocol.presence import ModelStatus, Traffic
 from worker.link import REFUSED
 from worker.probe.host import raise_file_limit
 
@@ -65,7 +65,7 @@ class _Host:
                 "worker %d of %s has loaded, and dials the gateway", status.worker, status.model
             )
 
-    def tell(self, model: str, presence: Presence, failure: str) -> None:
+    def tell(self, model: str, presence: ModelStatus, failure: str) -> None:
         return
 
     def traffic(self, model: str) -> Traffic:

@@ -29,7 +29,7 @@ class ProjectorInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class MediaSpan:
     offset: int  # in the prompt
     n_cells: int
     part: int  # which of its file's spans it is
@@ -45,7 +45,7 @@ class Media:
 
     data: bytes
     digest: bytes  # its SHA-256
-    spans: tuple[Span, ...] = ()
+    spans: tuple[MediaSpan, ...] = ()
 
 
 def span_ids(projector: str, digest: bytes, part: int, n_cells: int) -> bytes:

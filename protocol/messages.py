@@ -73,7 +73,7 @@ class TierUse:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class Heartbeat:
     """Sent every few seconds, to show that the link still carries."""
 
     device_free: int = 0  # bytes on its GPUs
@@ -84,12 +84,12 @@ class Pulse:
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class TaskList:
     tasks: tuple[Task, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Stranger:
+class UnknownWorker:
     """The gateway does not know this worker, which drops its tasks and says hello again."""
 
 
@@ -101,7 +101,7 @@ class Refusal:
 
 
 @dataclass(frozen=True, slots=True)
-class Gather:
+class SetStreamInterval:
     """The gateway is short of time: let tokens from the middle of streams gather for so long."""
 
     seconds: float
@@ -122,5 +122,5 @@ class Draining:
     done: bool  # the worker has no tasks, or has had long enough
 
 
-ToGateway = Hello | Step | Pulse | Drain
-ToWorker = Orders | Stranger | Refusal | Gather | Draining
+ToGateway = Hello | Step | Heartbeat | Drain
+ToWorker = TaskList | UnknownWorker | Refusal | SetStreamInterval | Draining

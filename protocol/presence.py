@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Presence(Enum):
+class ModelStatus(Enum):
     STARTING = auto()  # with the server, which is not ready without it
     LATE = auto()  # the server has started without it
     UNLOADED = auto()

@@ -26,7 +26,7 @@ class Resume:
 
 
 @dataclass(frozen=True, slots=True)
-class Thought:
+class ReasoningMarkers:
     """How a reply's thought is marked in its text. Stop strings do not act inside it."""
 
     opening: str  # at the start of the reply, after any whitespace
@@ -68,7 +68,7 @@ class Completion:
     score_output: bool = False
     score_prompt: bool = False
     resume: Resume = Resume()
-    thought: Thought | None = None  # only for a worker with the feature
+    thought: ReasoningMarkers | None = None  # only for a worker with the feature
     media: tuple[Media, ...] = ()
     owner: str = ""  # the name of its key
     prediction: bytes = b""  # tokens that the reply is expected to be like
@@ -162,7 +162,7 @@ class Forget:
     id: int = 0
 
 
-class Spelling(IntEnum):
+class SpecialTokenMode(IntEnum):
     """What becomes of text that spells a special token."""
 
     PARSED = 0
@@ -178,7 +178,7 @@ class Tokenize:
     id: int = 0
     prompts: tuple[tuple[Piece, ...], ...]
     add_special: bool = False  # to a prompt that begins with text
-    spelling: Spelling = Spelling.PARSED
+    spelling: SpecialTokenMode = SpecialTokenMode.PARSED
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,7 +14,16 @@ from zmq.utils.monitor import recv_monitor_message
 
 from protocol.codec import BadFrame, WrongVersion, decode_to_worker, encode
 from protocol.launch.spec import GatewayAddress
-from protocol.messages import Draining, Gather, Hello, Orders, Pulse, Refusal, Stranger, ToGateway
+from protocol.messages import (
+    Draining,
+    Heartbeat,
+    Hello,
+    Refusal,
+    SetStreamInterval,
+    TaskList,
+    ToGateway,
+    UnknownWorker,
+)
 from protocol.tasks import EVERY_TASK, Cancel, Task
 
 log = logging.getLogger(__name__)
@@ -60,7 +69,7 @@ class GatewayLink:
         self._warned = False
         self._next_pulse = 0.0
 
-    def introduce(self, hello: Hello, pulse: Callable[[], Pulse] = Pulse) -> None:
+    def introduce(self, hello: Hello, pulse: Callable[[], Heartbeat] = Heartbeat) -> None:
         self._hello, self._pulse = replace(hello, launcher=self._route.launcher), pulse
         self._socket.connect(self._route.endpoint)
         self.send(self._hello)
@@ -98,12 +107,12 @@ class GatewayLink:
             log.warning("dropped a frame: %s", error)
             return ()
         match message:
-            case Orders():
+            case TaskList():
                 return message.tasks
-            case Gather():
+            case SetStreamInterval():
                 self.gather_seconds = message.seconds
                 return ()
-            case Stranger():
+            case UnknownWorker():
                 self.gather_seconds = 0.0
                 self.send(self._hello)
                 return (Cancel(EVERY_TASK),)

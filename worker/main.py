@@ -15,7 +15,7 @@ from typing import Protocol
 from protocol.codec import encode
 from protocol.launch.model import Numa
 from protocol.launch.spec import Spec
-from protocol.messages import TOKENIZER, Feature, Hello, Pulse, State
+from protocol.messages import TOKENIZER, Feature, Heartbeat, Hello, State
 from worker.engine import devices, native
 from worker.engine.engine import Engine
 from worker.engine.native import EngineError
@@ -115,7 +115,7 @@ def _take_cores(spec: Spec) -> None:
 
 def _pulses(
     names: tuple[str, ...], kv: KvManager | None, projector: Projector | None
-) -> Callable[[], Pulse]:
+) -> Callable[[], Heartbeat]:
     """Asking a GPU's driver can take milliseconds, so a thread does it."""
     memory = [(0, 0)]
 
@@ -124,9 +124,9 @@ def _pulses(
             memory[0] = devices.memory(names)
             time.sleep(1)
 
-    def pulse() -> Pulse:
+    def pulse() -> Heartbeat:
         encoded = projector.report() if projector else (0, 0.0)
-        return Pulse(*memory[0], kv.use() if kv else (), *encoded)
+        return Heartbeat(*memory[0], kv.use() if kv else (), *encoded)
 
     if names:
         threading.Thread(target=keep_asking, daemon=True).start()

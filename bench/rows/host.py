@@ -16,7 +16,7 @@ from bench.rig import Rig, Shape, as_worker
 from bench.row import Contender, Row, Sample
 from protocol.codec import decode_to_gateway, encode
 from protocol.launch.spec import GatewayAddress, Spec
-from protocol.messages import Hello, Orders, Step
+from protocol.messages import Hello, Step, TaskList
 from protocol.results import Progress
 from protocol.tasks import Completion
 from protocol.tokens import pack
@@ -96,7 +96,7 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
             )
             for slot in range(info.n_slots)
         )
-        gateway.send_multipart([identity, encode(Orders(tasks))])
+        gateway.send_multipart([identity, encode(TaskList(tasks))])
         prefilling = {task.id for task in tasks}
         while prefilling:
             loop.step()

@@ -15,7 +15,16 @@ from zlib import crc32
 import zmq
 
 from protocol.codec import decode_to_worker, encode
-from protocol.messages import TOKENIZER, Feature, Gather, Hello, Orders, State, Status, Step
+from protocol.messages import (
+    TOKENIZER,
+    Feature,
+    Hello,
+    SetStreamInterval,
+    State,
+    Status,
+    Step,
+    TaskList,
+)
 from protocol.model import NO_TOKEN, ModelInfo, Pooling, Purpose, SpecialToken, VocabularyInfo
 from protocol.params import Params
 from protocol.results import Cancelled, Final, Partial, Progress, Result, StopType, Tokenized
@@ -102,9 +111,9 @@ class ScriptedWorker:
 
     def _answer(self) -> None:
         orders = decode_to_worker(self.socket.recv())
-        if isinstance(orders, Gather):
+        if isinstance(orders, SetStreamInterval):
             return
-        if not isinstance(orders, Orders):
+        if not isinstance(orders, TaskList):
             sys.exit(f"the gateway answered {orders}")
         results = tuple(result for task in orders.tasks for result in self._admit(task))
         self.socket.send(encode(Step(results) if self._tokenizes else self._frame(results)))

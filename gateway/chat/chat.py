@@ -27,7 +27,7 @@ from gateway.chat.template import Template
 from gateway.chat.tools import callable_tools
 from gateway.chat.traits import find_traits
 from protocol.model import VocabularyInfo
-from protocol.tasks import Thought
+from protocol.tasks import ReasoningMarkers
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Turn:
     stops: tuple[str, ...]
     parser: Callable[[], Parser]
     begun: str  # the answer's text that the prompt ends with; the grammar covers it too
-    thought: Thought | None
+    thought: ReasoningMarkers | None
     schemas: ReplySchemas | None
 
 
@@ -165,13 +165,13 @@ class _Prompter:
         return tuple(sorted(t.id for t in tokens if t.control and not t.ends_generation))
 
 
-def _thought(format: Format, reply: Reply, prompt: str) -> Thought | None:
+def _thought(format: Format, reply: Reply, prompt: str) -> ReasoningMarkers | None:
     if format.tags is None or not reply.may_think:
         return None
     opening = before_section(prompt, format) + pattern.write(format.thought_header, {})
     next = format.headed.next if format.headed else ""
     closings = (*(tag + next for tag in format.tags.closings), *format.after_unclosed_thought)
-    return Thought(
+    return ReasoningMarkers(
         opening=opening.strip(),
         closings=(*closings, *(format.calls.triggers if reply.tools else ())),
         is_open=reply.stage is not ThoughtState.START,

@@ -14,20 +14,20 @@ from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
-from protocol.presence import Presence
+from protocol.presence import ModelStatus
 from protocol.results import Inspected
 from protocol.tasks import Scales
 
 _NAME_CHARACTERS = 1024
-_STATUSES: dict[str | Presence, str] = {
+_STATUSES: dict[str | ModelStatus, str] = {
     "ready": "loaded",
     "loading": "loading",
     "down": "unloaded",
-    Presence.UNLOADED: "unloaded",
-    Presence.LOADING: "loading",
-    Presence.DRAINING: "loaded",
-    Presence.SLEEPING: "sleeping",
-    Presence.FAILED: "unloaded",
+    ModelStatus.UNLOADED: "unloaded",
+    ModelStatus.LOADING: "loading",
+    ModelStatus.DRAINING: "loaded",
+    ModelStatus.SLEEPING: "sleeping",
+    ModelStatus.FAILED: "unloaded",
 }
 _WORK = {
     Purpose.COMPLETION: ("completions", "without --embeddings and --reranking"),
@@ -111,7 +111,7 @@ class Served:
 
     @property
     def is_leaving(self) -> bool:
-        return self.pool.gate.presence is Presence.DRAINING
+        return self.pool.gate.presence is ModelStatus.DRAINING
 
     def present(self, offer: Offer) -> None:
         if offer != self.offer:
@@ -124,7 +124,7 @@ class Served:
     def is_missing(self) -> bool:
         """Whether the server does without it for now."""
         gate = self.pool.gate
-        return self.has_left() or bool(gate.failure) or gate.presence is Presence.LATE
+        return self.has_left() or bool(gate.failure) or gate.presence is ModelStatus.LATE
 
     @property
     def scales(self) -> Scales:

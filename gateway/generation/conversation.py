@@ -23,7 +23,7 @@ from gateway.http.lanes import Threads
 from gateway.pool.errors import BadTask
 from protocol.guides import begun_guide
 from protocol.params import Params
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import pack
 
 _MESSAGE_SIZE = 1000  # a message costs a template as much as so many characters do
@@ -87,7 +87,7 @@ async def prompt_tokens(turn: Turn, use: ModelUse) -> bytes:
     pieces = (vocabulary.bos, *turn.pieces) if lacks_bos else turn.pieces
     prompt: Prompt = [piece if isinstance(piece, str) else pack([piece]) for piece in pieces]
     [tokens] = await tokenize(
-        [prompt], "messages", use, add_special=False, spelling=Spelling.ALL_AS_TEXT
+        [prompt], "messages", use, add_special=False, spelling=SpecialTokenMode.ALL_AS_TEXT
     )
     return tokens
 

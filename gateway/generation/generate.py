@@ -23,7 +23,7 @@ from gateway.http.sse import Mailbox
 from gateway.pool.errors import BadTask
 from gateway.pool.request import News
 from protocol.params import RANDOM_SEED, Params
-from protocol.tasks import Completion, Thought, TokenRules
+from protocol.tasks import Completion, ReasoningMarkers, TokenRules
 from protocol.tokens import pack
 
 
@@ -38,7 +38,7 @@ class Generation:
     guide_field: str = "json_schema"
     guide_is_open: bool = False  # whether it lets free text go on for ever
     keep_tokens: tuple[int, ...] = ()
-    thought: Thought | None = None
+    thought: ReasoningMarkers | None = None
     parser: Callable[[], Parser] = Parser
     schemas: ReplySchemas | None = None  # to check a finished reply against
     score_output: bool = False

@@ -23,7 +23,7 @@ from gateway.http.errors import ApiError, invalid
 from gateway.media.sources import read_source
 from gateway.pool.errors import BadTask
 from gateway.pool.stats import Rejection
-from protocol.media import Media, Span, span_ids, spans_in
+from protocol.media import Media, MediaSpan, span_ids, spans_in
 from protocol.results import Inspected
 from protocol.tasks import Completion, Embedding, Piece, Rerank, SlotTask
 from protocol.tokens import TOKEN_BYTES
@@ -113,7 +113,9 @@ class RequestMedia:
         for start, end in spans_in(task.tokens):
             file, part = self._spans[task.tokens[start * TOKEN_BYTES : end * TOKEN_BYTES]]
             file = files.get(file.digest, file)
-            files[file.digest] = replace(file, spans=(*file.spans, Span(start, end - start, part)))
+            files[file.digest] = replace(
+                file, spans=(*file.spans, MediaSpan(start, end - start, part))
+            )
         return replace(task, media=tuple(files.values()))
 
     @cached_property

@@ -10,7 +10,7 @@ from gateway.generation.prompts import Prompt, tokenize
 from gateway.generation.truncation import Side, cut, shares
 from gateway.generation.use import ModelUse
 from protocol.model import NO_TOKEN, ModelInfo
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import count, pack, unpack
 
 _PLACE = re.compile("{(query|document)}")
@@ -32,7 +32,7 @@ async def pairs(
 ) -> list[bytes]:
     info = use.served.info
     template = info.rerank_template
-    spelling = Spelling.ALL_AS_TEXT if template else Spelling.CONTROL_AS_TEXT
+    spelling = SpecialTokenMode.ALL_AS_TEXT if template else SpecialTokenMode.CONTROL_AS_TEXT
 
     async def tokens_of(prompts: Sequence[Prompt]) -> list[bytes]:
         return await tokenize(prompts, field, use, add_special=False, spelling=spelling)

@@ -18,7 +18,7 @@ from gateway.http.fragments import written
 from protocol.options import Declared, declared
 from protocol.params import UNLIMITED, Params
 from protocol.stages import stages_in, stages_named
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import count, unpack
 
 _ALIASES = {
@@ -142,7 +142,7 @@ async def _biases(
         raise invalid(
             "logit_bias", f"its texts are over the limit of {limits.BIASES * 16} characters"
         )
-    spelled = await use.tokenize(texts, spelling=Spelling.CONTROL_AS_TEXT)
+    spelled = await use.tokenize(texts, spelling=SpecialTokenMode.CONTROL_AS_TEXT)
     if (n := len(pairs) - len(texts) + sum(map(count, spelled))) > limits.BIASES:
         raise invalid("logit_bias", f"it comes to {n} tokens, over the limit of {limits.BIASES}")
     tokenized = iter(spelled)

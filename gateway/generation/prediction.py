@@ -6,7 +6,7 @@ from pydantic import field_validator, model_validator
 
 from gateway.generation.use import ModelUse
 from gateway.http.body import Body
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import TOKEN_BYTES
 
 _TOKEN_CHARACTERS = 6  # more than most texts have
@@ -40,5 +40,5 @@ async def predicted_tokens(prediction: Prediction | None, n_predict: int, use: M
         return b""
     most = info.n_ctx if n_predict < 0 else min(2 * n_predict + _SPARE_TOKENS, info.n_ctx)
     text = "".join(part.text for part in prediction.content)[: most * _TOKEN_CHARACTERS]
-    [tokens] = await use.tokenize([[text]], spelling=Spelling.PARSED)
+    [tokens] = await use.tokenize([[text]], spelling=SpecialTokenMode.PARSED)
     return tokens[: most * TOKEN_BYTES]

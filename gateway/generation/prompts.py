@@ -12,7 +12,7 @@ from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
 from protocol.media import Modality
-from protocol.tasks import Piece, Spelling
+from protocol.tasks import Piece, SpecialTokenMode
 from protocol.tokens import count, pack
 
 Prompt = list[Piece]
@@ -104,7 +104,7 @@ async def tokenize(
     use: ModelUse,
     *,
     add_special: bool,
-    spelling: Spelling = Spelling.PARSED,
+    spelling: SpecialTokenMode = SpecialTokenMode.PARSED,
 ) -> list[bytes]:
     if use.media.has_files:
         prompts = await use.media.expanded(

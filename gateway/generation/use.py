@@ -14,7 +14,7 @@ from gateway.pool.gate import Visit
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Party
-from protocol.tasks import Piece, SlotTask, Spelling
+from protocol.tasks import Piece, SlotTask, SpecialTokenMode
 
 
 class ModelUse:
@@ -41,7 +41,11 @@ class ModelUse:
         self._admission.close()
 
     async def tokenize(
-        self, prompts: Sequence[Sequence[Piece]], *, add_special: bool = False, spelling: Spelling
+        self,
+        prompts: Sequence[Sequence[Piece]],
+        *,
+        add_special: bool = False,
+        spelling: SpecialTokenMode,
     ) -> list[bytes]:
         if self._ticket:  # it may have lost its place while it was templated
             self.served.pool.check(self._ticket)

@@ -9,7 +9,7 @@ from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
 from protocol.messages import Feature
-from protocol.tasks import Spelling, TokenRules
+from protocol.tasks import SpecialTokenMode, TokenRules
 from protocol.tokens import pack
 
 _ADVICE = {
@@ -72,7 +72,7 @@ async def token_rules(body: VllmFields, n_predict: int, use: ModelUse) -> TokenR
 
     words = [word.lstrip() for word in body.bad_words if word.strip()]
     spellings = [[space + word] for word in words for space in ("", " ")]
-    banned = await use.tokenize(spellings, spelling=Spelling.PARSED) if words else []
+    banned = await use.tokenize(spellings, spelling=SpecialTokenMode.PARSED) if words else []
     rules = TokenRules(
         stop_tokens=pack(body.stop_token_ids),
         allowed=pack(body.allowed_token_ids or []),

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from gateway.pool.errors import Overloaded, PoolError, Unavailable
 from gateway.pool.stats import Durations
-from protocol.presence import Presence, Traffic
+from protocol.presence import ModelStatus, Traffic
 
 # A request that comes before the first load is told so at once, as in llama-server.
-_OPEN = (Presence.STARTING, Presence.LATE, Presence.LOADED)
-_COMING = (Presence.STARTING, Presence.LATE, Presence.LOADING)
+_OPEN = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADED)
+_COMING = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADING)
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +24,7 @@ class Visit:
 class Gate:
     def __init__(self, name: str, clock: Callable[[], float]) -> None:
         self._name, self._clock = name, clock
-        self.presence = Presence.STARTING  # for good, if only other hosts bring the model
+        self.presence = ModelStatus.STARTING  # for good, if only other hosts bring the model
         self.failure = ""  # of the last load, until one succeeds
         self.n_loads, self.load_seconds = 0, 0.0
         self.wait_time = Durations()  # of the requests that waited for a load
@@ -60,9 +60,9 @@ class Gate:
             if not (self._inside or self.is_open):
                 self.on_change()
 
-    def change(self, presence: Presence, failure: str) -> None:
+    def change(self, presence: ModelStatus, failure: str) -> None:
         self._time_load(presence)
-        here = (Presence.LOADED, Presence.DRAINING)
+        here = (ModelStatus.LOADED, ModelStatus.DRAINING)
         if (presence in here) != (self.presence in here):
             self._changed_at = self._clock()
             if presence in here:
@@ -74,7 +74,7 @@ class Gate:
     def traffic(self, n_tasks: int) -> Traffic:
         """Requests that were inside when the model left are paused, and wait for it too."""
         times = [visit.since for visit in self._waiting]
-        if self._inside and self.presence not in (*_OPEN, Presence.DRAINING):
+        if self._inside and self.presence not in (*_OPEN, ModelStatus.DRAINING):
             times.append(self._changed_at)
         return Traffic(len(self._inside), n_tasks, self._used_at, min(times, default=None))
 
@@ -91,17 +91,17 @@ class Gate:
         error = Unavailable(f"{self._name} did not load within the queue's limit of {timeout:g} s")
         return self.turn_away(error, self._clock() - timeout)
 
-    def _time_load(self, presence: Presence) -> None:
+    def _time_load(self, presence: ModelStatus) -> None:
         now = self._clock()
         if self.presence not in _COMING:
             self._coming_since = now
-        if presence is Presence.LOADED:
+        if presence is ModelStatus.LOADED:
             self.load_seconds += now - self._coming_since
             for visit in self._waiting:
                 self.wait_time.observe(now - visit.since)
 
     def _settle(self) -> None:
-        if self.presence is Presence.FAILED:
+        if self.presence is ModelStatus.FAILED:
             self.turn_away(failed_to_load(self._name, self.failure))
         elif self.is_open:
             for visit in self._waiting:

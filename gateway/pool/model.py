@@ -19,7 +19,7 @@ from gateway.pool.shares import Party
 from gateway.pool.stats import ModelStats
 from gateway.pool.tokenizer import Tokenizer
 from protocol.costs import Costs
-from protocol.messages import Gather, Orders, State, Status, Step
+from protocol.messages import SetStreamInterval, State, Status, Step, TaskList
 from protocol.model import ModelInfo
 from protocol.presence import Traffic
 from protocol.results import (
@@ -290,7 +290,7 @@ class ModelPool:
         for worker in self.workers:
             if worker.peer and worker.gathers_for != seconds:
                 worker.gathers_for = seconds
-                worker.peer.send(Gather(seconds))
+                worker.peer.send(SetStreamInterval(seconds))
 
     def abandon(self, error: PoolError) -> None:
         """Fail every request that has been let in, and has not ended."""
@@ -451,7 +451,7 @@ class ModelPool:
             worker = self._unsent.pop()
             tasks, worker.outbox = tuple(worker.outbox), []
             if worker.peer and tasks:
-                worker.peer.send(Orders(tasks))
+                worker.peer.send(TaskList(tasks))
 
     def _refresh(self, worker: Worker) -> None:
         if self.info:

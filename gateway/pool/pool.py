@@ -16,18 +16,18 @@ from protocol.messages import (
     TOKENIZER,
     Drain,
     Draining,
+    Heartbeat,
     Hello,
-    Orders,
-    Pulse,
     Refusal,
     State,
     Status,
     Step,
-    Stranger,
+    TaskList,
     ToGateway,
+    UnknownWorker,
 )
 from protocol.model import ModelInfo
-from protocol.presence import Presence, Traffic
+from protocol.presence import ModelStatus, Traffic
 
 log = logging.getLogger("slotpool")
 
@@ -63,7 +63,7 @@ class Pool:
         for model in self.models.values():
             model.limit(admission)
 
-    def tell(self, model: str, presence: Presence, failure: str) -> None:
+    def tell(self, model: str, presence: ModelStatus, failure: str) -> None:
         self.models[model].gate.change(presence, failure)
         self.on_tell()
 
@@ -99,7 +99,7 @@ class Pool:
         if worker:
             model.update(worker, status)
             if worker.peer and status.state is State.DRAINING:
-                worker.peer.send(Orders(()))  # an idle one would sleep on its launcher's signal
+                worker.peer.send(TaskList(()))  # an idle one would sleep on its launcher's signal
         else:
             self._tokenizers[model.name] = status
 
@@ -116,7 +116,7 @@ class Pool:
             elif isinstance(message, Drain):
                 peer.send(Draining(self._drain_remote(message)))
             elif peer.remote:
-                peer.send(Stranger())
+                peer.send(UnknownWorker())
             return
         model, worker = self._members[peer]
         match message:
@@ -124,7 +124,7 @@ class Pool:
                 model.receive(worker, message)
             case Step():
                 model.tokenizer.receive(message.results)
-            case Pulse() if worker:
+            case Heartbeat() if worker:
                 worker.tiers = message.tiers
                 worker.stats.device_free, worker.stats.device_total = (
                     message.device_free,
@@ -170,7 +170,7 @@ class Pool:
 
     def _check_links(self) -> None:
         """No launcher tells us of another host's workers: only their connections do."""
-        for peer in [peer for peer in self._members if peer.remote and not peer.send(Orders(()))]:
+        for peer in [peer for peer in self._members if peer.remote and not peer.send(TaskList(()))]:
             model, worker = self._members[peer]
             if worker:
                 log.warning(
@@ -299,7 +299,7 @@ class _Unwelcome(Exception):
 
 
 def _is_new(model: ModelPool) -> bool:
-    return model.gate.presence is not Presence.LOADED and not any(w.peer for w in model.workers)
+    return model.gate.presence is not ModelStatus.LOADED and not any(w.peer for w in model.workers)
 
 
 def _has_admitted(model: ModelPool, origin: Origin) -> bool:

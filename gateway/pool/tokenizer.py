@@ -12,7 +12,7 @@ from hashlib import sha256
 from gateway.http.lanes import Lane
 from gateway.pool.errors import BadTask, PoolError, Unavailable
 from gateway.pool.members import Peer
-from protocol.messages import Orders
+from protocol.messages import TaskList
 from protocol.results import Detokenized, Failure, Inspected, Result, Tokenized
 from protocol.tasks import (
     SHORT_WORK,
@@ -21,7 +21,7 @@ from protocol.tasks import (
     Detokenize,
     Inspect,
     Piece,
-    Spelling,
+    SpecialTokenMode,
     Tokenize,
     VocabularyTask,
     work_in,
@@ -61,7 +61,7 @@ class Tokenizer:
         prompts: Sequence[Sequence[Piece]],
         *,
         add_special: bool = False,
-        spelling: Spelling = Spelling.PARSED,
+        spelling: SpecialTokenMode = SpecialTokenMode.PARSED,
         caller: str = "",
     ) -> list[bytes]:
         if not any(isinstance(piece, str) for prompt in prompts for piece in prompt):
@@ -164,7 +164,7 @@ class Tokenizer:
     def _send(self, task: VocabularyTask, *, short: bool) -> "asyncio.Future[Result | PoolError]":
         question = self._open[task.id] = _Question(task, asyncio.Future(), short)
         if self.peers:
-            self.peers[0].send(Orders((task,)))
+            self.peers[0].send(TaskList((task,)))
         return question.answer
 
     def _abandon(self, id: int) -> None:
@@ -172,14 +172,14 @@ class Tokenizer:
         if question := self._open.get(id):
             question.abandoned = True
             if self.peers and not question.short:
-                self.peers[0].send(Orders((Cancel(id),)))
+                self.peers[0].send(TaskList((Cancel(id),)))
 
     def _resend(self) -> None:
         for id in [id for id, question in self._open.items() if question.abandoned]:
             self._settle(id, Unavailable("its caller has left"))
         self._open = dict(sorted(self._open.items(), key=lambda entry: not entry[1].short))
         if self.peers and self._open:
-            self.peers[0].send(Orders(tuple(question.task for question in self._open.values())))
+            self.peers[0].send(TaskList(tuple(question.task for question in self._open.values())))
 
     def _settle(self, id: int, outcome: Result | PoolError) -> None:
         if question := self._open.pop(id, None):

@@ -26,7 +26,7 @@ from gateway.pool.stats import Miss
 from gateway.routes.clients import is_codex
 from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
-from protocol.presence import GpuUse, Presence
+from protocol.presence import GpuUse, ModelStatus
 from protocol.tokens import count
 
 _USER_CHARACTERS = 256
@@ -128,7 +128,7 @@ class Call(Exchange):
         """It is loaded, and stays so until this call ends. `ping` times the keep-alives."""
         served, asked = self.find(name, purpose), self.http.query.get("autoload")
         loads = self.service.autoloads if asked is None else asked in ("true", "1")
-        if not loads and served.pool.gate.presence in (Presence.UNLOADED, Presence.DRAINING):
+        if not loads and served.pool.gate.presence in (ModelStatus.UNLOADED, ModelStatus.DRAINING):
             raise ApiError(400, "model is not loaded", "model")
         visit = self.use.visit()
         if not visit.settled.is_set() and ping > 0:

@@ -47,7 +47,7 @@ class Gpu:
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class DeviceList:
     """What one process sees."""
 
     gpus: tuple[Gpu, ...]

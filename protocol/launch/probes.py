@@ -8,7 +8,7 @@ from protocol.launch.spec import HeldFile
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PlacementRequest:
     demands: tuple[Demand, ...]
     machine: Machine
     held: tuple[HeldFile, ...]

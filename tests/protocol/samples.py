@@ -4,20 +4,20 @@ from dataclasses import replace
 
 from protocol.costs import Costs
 from protocol.drafts import DraftCount, PastReply
-from protocol.media import Media, ProjectorInfo, Span
+from protocol.media import Media, MediaSpan, ProjectorInfo
 from protocol.messages import (
     Drain,
     Draining,
-    Gather,
+    Heartbeat,
     Hello,
-    Orders,
-    Pulse,
     Refusal,
+    SetStreamInterval,
     State,
     Status,
     Step,
-    Stranger,
+    TaskList,
     TierUse,
+    UnknownWorker,
 )
 from protocol.model import (
     Adapter,
@@ -63,13 +63,13 @@ from protocol.tasks import (
     Forget,
     Inspect,
     Learn,
+    ReasoningMarkers,
     Rerank,
     Resume,
     SlotErase,
     SlotRestore,
     SlotSave,
-    Spelling,
-    Thought,
+    SpecialTokenMode,
     Tokenize,
     TokenRules,
 )
@@ -113,12 +113,14 @@ TASKS = (
     SlotSave(id=4, slot=1, filename="a"),
     SlotRestore(id=5, slot=1, filename="b"),
     SlotErase(id=6, slot=1),
-    Tokenize(id=7, prompts=(("a", TOKEN),), add_special=True, spelling=Spelling.ALL_AS_TEXT),
+    Tokenize(
+        id=7, prompts=(("a", TOKEN),), add_special=True, spelling=SpecialTokenMode.ALL_AS_TEXT
+    ),
     Detokenize(id=8, sequences=(TOKEN,), as_pieces=True),
     CheckGrammar(id=9, grammar="a", guide="b"),
     Cancel(10),
 )
-MEDIA = (Media(b"file", b"digest", (Span(0, 1, 2),)),)
+MEDIA = (Media(b"file", b"digest", (MediaSpan(0, 1, 2),)),)
 FULL_INFO = replace(
     INFO,
     adapters=(Adapter("a.gguf", 0.5, "def"),),
@@ -136,7 +138,7 @@ FULL_TASKS = (
     Completion(
         tokens=TOKEN,
         params=ADAPTIVE,
-        thought=Thought("<", (">",), True, "!", ("x",)),
+        thought=ReasoningMarkers("<", (">",), True, "!", ("x",)),
         media=MEDIA,
         owner="ann",
         prediction=TOKEN,
@@ -150,11 +152,11 @@ FULL_TASKS = (
 LAST_RELEASE = {
     "hello": Hello(STATUS, "abc", FULL_INFO, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4, 5), "id"),
     "step": Step(RESULTS + FULL_RESULTS, (1, 2), None, 4, 0.5, 2, ((1, 20),), (2,), 3, (5,)),
-    "pulse": Pulse(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),), 64, 0.5),
-    "orders": Orders(TASKS + FULL_TASKS),
-    "stranger": Stranger(),
+    "pulse": Heartbeat(1, 2, (TierUse(Tier.HOST, 3, 4, False, 0.5),), 64, 0.5),
+    "orders": TaskList(TASKS + FULL_TASKS),
+    "stranger": UnknownWorker(),
     "refusal": Refusal("why"),
-    "gather": Gather(0.25),
+    "gather": SetStreamInterval(0.25),
     "drain": Drain("id", 99),
     "draining": Draining(True),
 }
@@ -163,7 +165,7 @@ ADDED = {
     "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "hello-with-digest": Hello(STATUS, "abc", replace(INFO, digest="def")),
     "step-with-a-conversation": Step((SlotErased(9, 1, CONVERSATION),)),
-    "orders-with-rules-and-salts": Orders(
+    "orders-with-rules-and-salts": TaskList(
         (
             Completion(
                 tokens=TOKEN, params=PARAMS, rules=TokenRules(TOKEN, TOKEN, (TOKEN,), 2, True)

@@ -16,7 +16,7 @@ from protocol.codec import (
     decode_to_worker,
     encode,
 )
-from protocol.messages import Orders, Step, ToGateway, ToWorker
+from protocol.messages import Step, TaskList, ToGateway, ToWorker
 from protocol.results import Partial
 from protocol.tasks import Cancel
 from protocol.tokens import common_prefix, pack, unpack
@@ -83,7 +83,7 @@ def test_a_damaged_frame_is_refused_or_still_well_typed(message, data):
 
 @pytest.mark.parametrize(
     "frame",
-    [b"", encode(Orders(())), encode(Step((Cancel(1),))), encode(Step((Partial("7", b"", ""),)))],
+    [b"", encode(TaskList(())), encode(Step((Cancel(1),))), encode(Step((Partial("7", b"", ""),)))],
     ids=["empty", "wrong direction", "a task for a result", "wrong field type"],
 )
 def test_a_frame_of_the_wrong_shape_is_refused(frame):

@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from protocol.codec import VERSION, BadFrame, decode, decode_to_gateway
-from protocol.messages import Pulse, ToGateway, ToWorker
+from protocol.messages import Heartbeat, ToGateway, ToWorker
 from tests.protocol.samples import ADDED, LAST_RELEASE
 
 FRAMES = Path(__file__).parent / "frames"
@@ -21,6 +21,6 @@ def test_fields_of_a_later_release_are_passed_over_and_required_ones_are_not():
     def frame(*values):
         return bytes([VERSION]) + msgpack.packb(values)
 
-    assert decode_to_gateway(frame(2, 5, 6, [], 0, 0.0, "new", [1])) == Pulse(5, 6)
+    assert decode_to_gateway(frame(2, 5, 6, [], 0, 0.0, "new", [1])) == Heartbeat(5, 6)
     with pytest.raises(BadFrame, match="results"):
         decode_to_gateway(frame(1))

@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from protocol.codec import encode
-from protocol.launch.facts import Gpu, LaunchError, ModelFiles, Sighting
+from protocol.launch.facts import DeviceList, Gpu, LaunchError, ModelFiles
 from protocol.launch.header import Header
 from protocol.launch.layout import Arrangement
 from protocol.launch.model import ModelSettings
-from protocol.launch.probes import DownloadNews, DownloadOrder, Question
+from protocol.launch.probes import DownloadNews, DownloadOrder, PlacementRequest
 from protocol.model import Pooling, Purpose
 from worker.models.errors import ModelError
 from worker.models.header import read_header
@@ -88,7 +88,7 @@ def _download(order: DownloadOrder, parent: Parent) -> None:
     repository.write_ref()
 
 
-def _devices() -> Sighting:
+def _devices() -> DeviceList:
     from worker.engine import devices
     from worker.engine.native import EngineError
 
@@ -97,10 +97,10 @@ def _devices() -> Sighting:
     except EngineError as error:
         raise LaunchError(str(error)) from None
     gpus = (Gpu(**device._asdict(), cores=cores_near(device.pci_id)) for device in seen)
-    return Sighting(tuple(gpus), tuple(devices.backends()))
+    return DeviceList(tuple(gpus), tuple(devices.backends()))
 
 
-def _layout(question: Question) -> Arrangement:
+def _layout(question: PlacementRequest) -> Arrangement:
     from worker.probe.measuring import Measurer
 
     logging.getLogger("llama.cpp").setLevel(logging.ERROR)  # the workers will say it all again
@@ -114,7 +114,7 @@ def main() -> None:
         "model": lambda: _model(parent.read(ModelSettings)),
         "download": lambda: _download(parent.read(DownloadOrder), parent),
         "devices": _devices,
-        "layout": lambda: _layout(parent.read(Question)),
+        "layout": lambda: _layout(parent.read(PlacementRequest)),
     }
     try:
         # Only a hung driver makes looking at devices slow. The others may rightly take any time.

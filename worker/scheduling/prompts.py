@@ -1,7 +1,7 @@
 """A batch of prompts: how much of which."""
 
 from protocol.costs import Costs
-from protocol.media import Span
+from protocol.media import MediaSpan
 from worker.engine.interface import Capabilities
 from worker.engine.plan import Chunk, EncodedSpan, Plan
 from worker.scheduling.sequence import Sequence
@@ -57,7 +57,7 @@ def awaits_encoding(sequence: Sequence) -> bool:
     return (span := sequence.span_due) is not None and not sequence.spans[span]
 
 
-def span_plan(sequence: Sequence, span: Span, budget: int, can: Capabilities) -> Plan:
+def span_plan(sequence: Sequence, span: MediaSpan, budget: int, can: Capabilities) -> Plan:
     """Media are decoded alone."""
     encoded = sequence.spans[span]
     assert encoded

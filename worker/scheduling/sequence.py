@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from protocol.drafts import DraftSource
-from protocol.media import Span, whole_spans
+from protocol.media import MediaSpan, whole_spans
 from protocol.model import NO_TOKEN
 from protocol.results import Tier
 from protocol.tasks import Scales
@@ -74,7 +74,7 @@ class Sequence:
     changed_at: int = 0  # where it parts from the most alike cache, if that goes on
     wanted: bool = False  # whether it is likely to be continued, as it continues another
     write_at: int = 0  # the length at which more of it is written behind
-    spans: dict[Span, Encoded | None] = field(default_factory=dict)  # yet to compute, in order
+    spans: dict[MediaSpan, Encoded | None] = field(default_factory=dict)  # yet to compute, in order
     last_step: int = 0  # that it had a part in
     last_user: int = 0  # the latest task that started from it
     serial: int = field(default_factory=count().__next__)  # a new gateway may repeat task ids
@@ -93,7 +93,7 @@ class Sequence:
         return whole_spans(self.tokens, n)
 
     @property
-    def span_due(self) -> Span | None:
+    def span_due(self) -> MediaSpan | None:
         """The one that its next token lies in."""
         span = next(iter(self.spans), None)
         return span if span and span.offset <= self.n_computed else None

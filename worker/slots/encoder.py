@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from protocol.media import Span
+from protocol.media import MediaSpan
 from protocol.messages import Step
 from protocol.model import ModelInfo
 from protocol.results import Cancelled, Embedded, Failure, Ranked, Result
@@ -23,7 +23,7 @@ from worker.slots.spans import text_of
 class _Input(NamedTuple):
     task: Embedding | Rerank
     tokens: list[int]
-    spans: dict[Span, Encoded]
+    spans: dict[MediaSpan, Encoded]
 
 
 class EncoderLoop:

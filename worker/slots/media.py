@@ -8,7 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
 
-from protocol.media import Media, Span
+from protocol.media import Media, MediaSpan
 from worker.engine.native import EngineError
 from worker.engine.plan import Encoded
 from worker.engine.projector import Preprocessed, Projector
@@ -45,7 +45,7 @@ class MediaEncoder:
 
     def next_for(
         self, sequence: Sequence, media: Iterable[Media]
-    ) -> Callable[[], dict[Span, Encoded]] | None:
+    ) -> Callable[[], dict[MediaSpan, Encoded]] | None:
         """Strike off the spans that are computed, and give the work that the next one needs.
 
         So a prompt holds the rows of about one file at a time.
@@ -63,12 +63,12 @@ class MediaEncoder:
     def encode(
         self,
         media: Media,
-        spans: Collection[Span],
+        spans: Collection[MediaSpan],
         salt: str,
         wanted: Callable[[], bool],
         *,
         stores: bool = True,
-    ) -> dict[Span, Encoded]:
+    ) -> dict[MediaSpan, Encoded]:
         """These spans of one file. It stops early once they are no longer `wanted`."""
         keys = {span.part: SpanKey(salt, media.digest, span.part) for span in spans}
         work = _FileWork(media, keys, stores)

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Sequence
 
-from protocol.media import Media, ProjectorInfo, Span, span_ids
+from protocol.media import Media, MediaSpan, ProjectorInfo, span_ids
 
 
-def spans_of(media: Sequence[Media]) -> list[tuple[Span, Media]]:
+def spans_of(media: Sequence[Media]) -> list[tuple[MediaSpan, Media]]:
     """In the order of the prompt."""
     pairs = ((span, file) for file in media for span in file.spans)
     return sorted(pairs, key=lambda pair: pair[0].offset)

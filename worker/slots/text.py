@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from protocol.tasks import Thought
+from protocol.tasks import ReasoningMarkers
 
 
 class StopMatcher:
@@ -61,7 +61,7 @@ class AnswerStops:
     A stop string that holds a closing marker is meant to end the reply there, and still does.
     """
 
-    def __init__(self, stops: Iterable[str], thought: Thought) -> None:
+    def __init__(self, stops: Iterable[str], thought: ReasoningMarkers) -> None:
         stops = list(stops)
         at_closing = [stop for stop in stops if any(end in stop for end in thought.closings)]
         self._anywhere = StopMatcher([*at_closing, *thought.stops])
@@ -151,7 +151,7 @@ class IndentGuard:
 
 class OutputText:
     def __init__(
-        self, stops: Iterable[str], n_indent: int = 0, thought: Thought | None = None
+        self, stops: Iterable[str], n_indent: int = 0, thought: ReasoningMarkers | None = None
     ) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.stops = AnswerStops(stops, thought) if thought else StopMatcher(stops)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from protocol.tasks import Piece, Spelling
+from protocol.tasks import Piece, SpecialTokenMode
 from protocol.tokens import unpack
 from worker.engine.vocabulary import Vocabulary
 
@@ -18,17 +18,19 @@ class PromptTokenizer:
         self._marker = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._newline = vocabulary.tokenize("\n")
 
-    def tokenize(self, pieces: Sequence[Piece], add_special: bool, spelling: Spelling) -> list[int]:
+    def tokenize(
+        self, pieces: Sequence[Piece], add_special: bool, spelling: SpecialTokenMode
+    ) -> list[int]:
         tokens: list[int] = []
         for place, piece in enumerate(pieces):
             if isinstance(piece, bytes):
                 tokens += unpack(piece)
-            elif spelling is Spelling.ALL_AS_TEXT:
+            elif spelling is SpecialTokenMode.ALL_AS_TEXT:
                 tokens += self._as_text(
                     self._stripped(piece, tokens[-1:], pieces[place + 1 : place + 2])
                 )
             else:
-                first, parse = add_special and place == 0, spelling is Spelling.PARSED
+                first, parse = add_special and place == 0, spelling is SpecialTokenMode.PARSED
                 tokens += self._vocabulary.tokenize(piece, add_special=first, parse_special=parse)
         return tokens
 

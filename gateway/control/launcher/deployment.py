@@ -13,7 +13,7 @@ from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.processes import ModelProcesses
 from gateway.control.launcher.reconcile import ModelState, Replica, ReplicaState
 from protocol.launch.facts import LaunchError
-from protocol.presence import Presence, Traffic
+from protocol.presence import ModelStatus, Traffic
 
 log = logging.getLogger("slotpool")
 
@@ -72,19 +72,19 @@ class Deployment:
         return self.processes.has_overwritten_files if keeps else self.processes.has_other_files
 
     @property
-    def presence(self) -> Presence:
+    def presence(self) -> ModelStatus:
         if self.places_in(ReplicaState.SERVING) and not self.draining:
-            return Presence.LOADED
+            return ModelStatus.LOADED
         if self.asleep:
-            return Presence.SLEEPING
+            return ModelStatus.SLEEPING
         if self.replicas and not self.places_in(ReplicaState.STARTING) and self.ordered_at is None:
-            return Presence.DRAINING
+            return ModelStatus.DRAINING
         if self.failure and self.backs_off:
-            return Presence.FAILED
+            return ModelStatus.FAILED
         if self.fixed and not self.has_loaded:
-            return Presence.LATE if self.late or self.failure else Presence.STARTING
+            return ModelStatus.LATE if self.late or self.failure else ModelStatus.STARTING
         loads = self.replicas or self.ordered_at is not None or (self.operation and self.is_wanted)
-        return Presence.LOADING if loads else Presence.UNLOADED
+        return ModelStatus.LOADING if loads else ModelStatus.UNLOADED
 
     def places_in(self, state: ReplicaState) -> list[int]:
         return [place for place, replica in self.replicas.items() if replica.state is state]

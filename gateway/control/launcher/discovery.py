@@ -12,13 +12,13 @@ from pathlib import Path
 
 from gateway.control.launcher.child import ask
 from protocol.launch.backends import NO_GPUS, VARIABLES
-from protocol.launch.facts import Gpu, LaunchError, Sighting
+from protocol.launch.facts import DeviceList, Gpu, LaunchError
 from protocol.launch.visibility import inherited, name_among, showing
 from worker.probe.host import gpu_makers
 
 log = logging.getLogger("slotpool")
 
-Look = Callable[[Mapping[str, str]], Awaitable[Sighting]]  # what a child sees in this environment
+Look = Callable[[Mapping[str, str]], Awaitable[DeviceList]]  # what a child sees in this environment
 _PATIENCE = 120
 _OTHER_VULKAN_DEVICES = 4  # software ones, and second drivers: they count, but are not offered
 _BACKENDS = {  # that drive a maker's GPUs, and what building the first of them takes
@@ -28,8 +28,8 @@ _BACKENDS = {  # that drive a maker's GPUs, and what building the first of them 
 }
 
 
-async def look(environment: Mapping[str, str]) -> Sighting:
-    return await ask(Sighting, "devices", None, environment, _PATIENCE)
+async def look(environment: Mapping[str, str]) -> DeviceList:
+    return await ask(DeviceList, "devices", None, environment, _PATIENCE)
 
 
 def nvidia_devices() -> list[str]:

@@ -20,7 +20,7 @@ from gateway.control.launcher.resources import Resources
 from gateway.control.launcher.supervisor import Watcher
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
-from protocol.presence import GpuUse, Presence
+from protocol.presence import GpuUse, ModelStatus
 
 log = logging.getLogger("slotpool")
 
@@ -41,7 +41,7 @@ class Launcher:
         self._watcher, self._ids = watcher, count()
         self._resources = Resources(HostContext(route, watcher, verbose, bool(router)), router)
         self._deployments = {each.settings.name: self._deployment(each) for each in models}
-        self._told: dict[str, tuple[Presence, str]] = {}
+        self._told: dict[str, tuple[ModelStatus, str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
         self._preparation = Preparation(self._resources, self._deployments.values())
@@ -247,7 +247,7 @@ class Launcher:
             if places := actions.start.get(name):
                 self._watch(deployment.start(places))
                 self._started_at = time.monotonic()
-            if deployment.presence is Presence.LOADED:  # an eviction may have been called off
+            if deployment.presence is ModelStatus.LOADED:  # an eviction may have been called off
                 deployment.ordered_at = None
             if name in actions.unplaceable:
                 deployment.fail("the pinned models leave it no room, in memory or in --models-max")

@@ -7,7 +7,7 @@ from protocol.launch.backends import NO_GPUS
 from protocol.launch.facts import LaunchError, ModelFiles
 from protocol.launch.layout import Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
-from protocol.launch.probes import Question
+from protocol.launch.probes import PlacementRequest
 from protocol.launch.spec import HeldFile
 from protocol.launch.visibility import showing
 from worker.models.errors import ModelError
@@ -36,7 +36,7 @@ async def fetch(settings: ModelSettings) -> Fetched:
 async def arranged(
     demands: Sequence[Demand], machine: Machine, held: Sequence[HeldFile]
 ) -> Arrangement:
-    question = Question(tuple(demands), machine, tuple(held))
+    question = PlacementRequest(tuple(demands), machine, tuple(held))
     patience = max(_patience(demand.settings) for demand in demands)
     return await ask(Arrangement, "layout", question, showing(question.shown), patience, held)
 

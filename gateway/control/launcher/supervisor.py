@@ -15,7 +15,7 @@ from protocol.costs import Costs
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import Spec
 from protocol.messages import TOKENIZER, State, Status
-from protocol.presence import Presence, Traffic
+from protocol.presence import ModelStatus, Traffic
 from worker.models.overwriting import OVERWRITTEN
 from worker.parent import HURRY, LEAVE, Signal
 
@@ -42,7 +42,7 @@ class Watcher(Protocol):
 
     def report(self, status: Status) -> None: ...
 
-    def tell(self, model: str, presence: Presence, failure: str) -> None: ...
+    def tell(self, model: str, presence: ModelStatus, failure: str) -> None: ...
 
     def traffic(self, model: str) -> Traffic: ...
 

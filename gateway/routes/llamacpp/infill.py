@@ -13,7 +13,7 @@ from gateway.http.exchange import Route
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.completion import NativeBody, complete
 from protocol.model import NO_TOKEN, FillInTokens, ModelInfo, Purpose
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import pack, unpack
 
 
@@ -83,7 +83,11 @@ async def infill(call: Call) -> web.StreamResponse:
         ]
     )
     parts = await tokenize(
-        texts, "input_prefix", call.use, add_special=False, spelling=Spelling.CONTROL_AS_TEXT
+        texts,
+        "input_prefix",
+        call.use,
+        add_special=False,
+        spelling=SpecialTokenMode.CONTROL_AS_TEXT,
     )
     suffix_first = served.offer.presentation.spm_infill
     tokens = _assemble(list(map(unpack, parts)), served.info, marks, params.n_predict, suffix_first)

@@ -10,7 +10,7 @@ from gateway.http.exchange import Route, reply
 from gateway.http.fragments import written
 from gateway.routes.call import Call
 from gateway.routes.rendering import sized_reply
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import unpack
 
 
@@ -44,7 +44,7 @@ async def tokenize_text(call: Call) -> web.Response:
     """A text's token ids."""
     body = await call.body(TokenizeBody)
     served = await call.model(body.model)
-    spelling = Spelling.PARSED if body.parse_special else Spelling.CONTROL_AS_TEXT
+    spelling = SpecialTokenMode.PARSED if body.parse_special else SpecialTokenMode.CONTROL_AS_TEXT
     prompt = await call.digest(lambda: read_prompt(body.content, "content", served))
     [tokens] = await tokenize(
         [prompt], "content", call.use, add_special=body.add_special, spelling=spelling

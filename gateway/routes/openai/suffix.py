@@ -8,7 +8,7 @@ from gateway.generation.prompts import Prompt, tokenize
 from gateway.generation.truncation import cut, shares
 from gateway.generation.use import ModelUse
 from gateway.http.errors import invalid
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import count, pack
 
 
@@ -19,7 +19,7 @@ async def around_gap(
     served, info = use.served, use.served.info
     if (marks := info.vocabulary.fill_in) is None:
         raise invalid("suffix", f"{served.name} has no fill-in tokens; use a model for code")
-    as_text = Spelling.CONTROL_AS_TEXT
+    as_text = SpecialTokenMode.CONTROL_AS_TEXT
     prefixes = await tokenize(prompts, "prompt", use, add_special=False, spelling=as_text)
     [ending] = await tokenize([[suffix]], "suffix", use, add_special=False, spelling=as_text)
     start, middle = pack([info.vocabulary.bos] * info.vocabulary.add_bos), pack([marks.middle])

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from gateway.control.launcher.discovery import find_gpus, nvidia_devices, selectors
-from protocol.launch.facts import Gpu, LaunchError, Sighting
+from protocol.launch.facts import DeviceList, Gpu, LaunchError
 from worker.probe.host import available_cpus, available_memory, cpu_quota, gpu_makers
 
 
@@ -49,7 +49,7 @@ async def test_a_bad_gpu_fails_alone(monkeypatch):
         if selector == "GPU-bad":
             raise LaunchError("it was killed by SIGABRT")
         seen = (Gpu("CUDA0", "H100", 80),) if selector in ("2", "GPU-ok") else ()
-        return Sighting(seen, ("CUDA", "CPU"))
+        return DeviceList(seen, ("CUDA", "CPU"))
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-bad,GPU-ok,3")
     gpus = await find_gpus("0123", {"NVIDIA"}, look)
@@ -76,7 +76,7 @@ async def test_a_gpu_is_never_left_unused_in_silence(
     caplog, monkeypatch, maker, built, variables, words
 ):
     async def look(_):
-        return Sighting((), (*built, "CPU"))
+        return DeviceList((), (*built, "CPU"))
 
     monkeypatch.setattr(os, "environ", variables)
     assert await find_gpus([], {maker}, look) == []
@@ -94,7 +94,7 @@ def vulkan_driver(*cards):
         gpus = [Gpu(f"Vulkan{n}", backend="Vulkan", pci_id=id or "") for n, id in enumerate(shown)]
         if environment.get("CUDA_VISIBLE_DEVICES"):
             gpus.append(Gpu("CUDA0", pci_id="0A"))
-        return Sighting(tuple(gpus), ("CUDA", "Vulkan"))
+        return DeviceList(tuple(gpus), ("CUDA", "Vulkan"))
 
     return look
 

@@ -1,5 +1,5 @@
 from gateway.pool.pressure import Pressure
-from protocol.messages import Gather
+from protocol.messages import SetStreamInterval
 from tests.gateway.pool.scripted import ScriptedPool
 
 
@@ -28,4 +28,4 @@ def test_a_worker_is_told_of_the_interval_only_when_it_changes():
     scripted.workers[0].send = sent.append
     for seconds in (0.0, 0.02, 0.02, 0.0):
         scripted.pool.ask_to_gather(seconds)
-    assert sent == [Gather(0.02), Gather(0.0)]
+    assert sent == [SetStreamInterval(0.02), SetStreamInterval(0.0)]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
-from protocol.media import Media, Span, span_ids
+from protocol.media import Media, MediaSpan, span_ids
 from protocol.params import Params
 from protocol.results import Failure, Final, Partial, Preempted, Progress
 from protocol.tasks import Cancel, Completion, Resume
@@ -53,7 +53,7 @@ class Rig:
             digest, numbers = hashlib.sha256(part).digest(), count()
             for piece in self.projector.preprocess(read_image(part), hollow=True).pieces:
                 if isinstance(piece, int):
-                    span = Span(n_tokens(tokens), piece, next(numbers))
+                    span = MediaSpan(n_tokens(tokens), piece, next(numbers))
                     spans.setdefault((part, digest), []).append(span)
                     piece = span_ids(self.projector.info.fingerprint, digest, span.part, piece)
                 tokens += piece

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.tasks import Thought
+from protocol.tasks import ReasoningMarkers
 from worker.slots.text import OutputText, StopMatcher
 
 LETTERS = "ab🦩"
@@ -66,8 +66,8 @@ def test_a_line_that_is_indented_too_little_ends_the_text(text, kept):
     assert {written(pieces, [], 2)[0] for pieces in every_split(text.encode())} == {kept}
 
 
-THINK = Thought("<t>", ("</t>", "<call>"), is_open=False, stops=("END",))
-CHANNELS = Thought("<a>", ("<e>",), is_open=False, before_answer="<final>")
+THINK = ReasoningMarkers("<t>", ("</t>", "<call>"), is_open=False, stops=("END",))
+CHANNELS = ReasoningMarkers("<a>", ("<e>",), is_open=False, before_answer="<final>")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ CHANNELS = Thought("<a>", ("<e>",), is_open=False, before_answer="<final>")
         (THINK, "<x.", ["<x"], ""),
         (THINK, "<t", ["."], "<t"),
         (THINK, "a<t>b.c", ["."], "a<t>b"),
-        (Thought("<t>", ("</t>",), is_open=True), "a.b</t>c.d", ["."], "a.b</t>c"),
+        (ReasoningMarkers("<t>", ("</t>",), is_open=True), "a.b</t>c.d", ["."], "a.b</t>c"),
         (CHANNELS, "<a>fi<e><a>fi<e><final>a fig", ["fi"], "<a>fi<e><a>fi<e><final>a "),
         (CHANNELS, "<final>a fig", ["fi"], "<final>a "),
     ],

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.chat.chat import Chat
 from gateway.chat.conversation import Conversation, Message, Tool, ToolCall
-from protocol.tasks import Spelling
+from protocol.tasks import SpecialTokenMode
 from protocol.tokens import pack
 from scripts.native import llama_cpp_tree
 from tests.vocabularies import vocabulary_of
@@ -25,7 +25,7 @@ def model(request):
     def tokens_of(*messages, **fields):
         turn = chat.prepare(Conversation(messages, **fields))
         pieces = [piece if isinstance(piece, str) else pack([piece]) for piece in turn.pieces]
-        return turn.text, tokenizer.tokenize(pieces, False, Spelling.ALL_AS_TEXT)
+        return turn.text, tokenizer.tokenize(pieces, False, SpecialTokenMode.ALL_AS_TEXT)
 
     return vocabulary, tokens_of
 
