@@ -32,7 +32,7 @@ from gateway.http.keys import BadKey, make_key
 from gateway.pool.link import Link
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
-from gateway.pool.remote import RemoteDoor
+from gateway.pool.remote import RemoteListener
 from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from protocol.launch.facts import LaunchError
@@ -102,7 +102,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         if endpoint := settings.listen_workers:
             try:
                 opened.callback(
-                    RemoteDoor(endpoint, settings.key_file, settings.allowed_keys, pool).close
+                    RemoteListener(endpoint, settings.key_file, settings.allowed_keys, pool).close
                 )
             except ValueError as error:
                 raise StartError(f"--listen-workers {endpoint}: {error}") from None

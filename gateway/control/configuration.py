@@ -16,7 +16,7 @@ from gateway.config.settings import Presentation, ServerSettings
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.resources import disk_sizes
 from gateway.control.loads import Loads, separate_loads, shared_loads
-from gateway.generation.catalog import Offer
+from gateway.generation.catalog import ModelConfig
 from gateway.http.caller import Caller
 from gateway.http.keys import BadKey, read_keys
 from protocol.launch.model import ModelSettings
@@ -40,8 +40,8 @@ class Configuration:
     logs: LogSettings
     router: RouterSettings | None
     models: list[ListedModel]
-    offers: dict[str, Offer]  # by name
-    fallback: Offer  # for the models that other hosts bring
+    offers: dict[str, ModelConfig]  # by name
+    fallback: ModelConfig  # for the models that other hosts bring
     keys: list[Caller]
     hub_token: str = field(repr=False)
     passed_over: list[str] = field(compare=False)  # files and presets, each with its reason
@@ -126,14 +126,14 @@ def _named_keys(command: Command, models: Sequence[ListedModel]) -> list[Caller]
         raise file.error(str(error), "keys", *error.path) from None
 
 
-def _offer(given: Given, model: ListedModel | None) -> Offer:
+def _offer(given: Given, model: ListedModel | None) -> ModelConfig:
     presentation = build(Presentation, given)
     try:
         if presentation.template:
             Template(presentation.template)
     except ChatError as error:
         raise SettingsError(f"--chat-template: {error}") from None
-    offer = Offer(presentation, values_for(Params, given))
+    offer = ModelConfig(presentation, values_for(Params, given))
     if not model:
         return offer
     found = build(Provenance, given)

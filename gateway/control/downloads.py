@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.config.router import ListedBy
 from gateway.control.launcher.downloading import download
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
 from protocol.launch.facts import LaunchError
@@ -70,7 +70,7 @@ class Downloads:
             task.cancel()
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
-    def _listed(self, name: str) -> Served | None:
+    def _listed(self, name: str) -> ServedModel | None:
         return next((model for model in self._service.catalog.models if model.name == name), None)
 
     def _check_downloadable(self, name: str) -> None:

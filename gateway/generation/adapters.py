@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.body import Body
 from gateway.http.errors import invalid
 from protocol.tasks import Scales
@@ -13,7 +13,7 @@ class AdapterScale(Body):
     scale: float = Field(0.0, ge=-1000, le=1000)
 
 
-def scales_for(asked: list[AdapterScale] | None, served: Served) -> Scales:
+def scales_for(asked: list[AdapterScale] | None, served: ServedModel) -> Scales:
     """An adapter that a list leaves out gets 0."""
     if asked is None:
         return served.scales

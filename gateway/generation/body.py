@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import AliasChoices, Field, field_validator
 
 from gateway.generation.adapters import AdapterScale
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.prediction import Prediction
 from gateway.generation.vllm_fields import VllmFields
 from gateway.http import limits
@@ -31,7 +31,7 @@ class GenerationBody(VllmFields):
     def salt(self) -> str:
         return f"{self.cache_salt}\1{self.extra_key}" if self.extra_key else self.cache_salt
 
-    def default_schema(self, served: Served) -> dict[str, Any] | None:
+    def default_schema(self, served: ServedModel) -> dict[str, Any] | None:
         """That of --json-schema, unless the request has a grammar of its own."""
         return None if self.grammar else served.offer.presentation.json_schema
 

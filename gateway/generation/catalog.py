@@ -9,7 +9,7 @@ from gateway.chat.chat import Chat
 from gateway.config.settings import Presentation
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
-from gateway.pool.gate import failed_to_load
+from gateway.pool.load_queue import failed_to_load
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
 from protocol.model import ModelInfo, Purpose
@@ -37,7 +37,7 @@ _WORK = {
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class ModelConfig:
     """What the operator said about a model."""
 
     presentation: Presentation = field(default_factory=Presentation)
@@ -53,10 +53,10 @@ class Offer:
     is_removable: bool = False
 
 
-class Served:
+class ServedModel:
     """A model as clients name it. Several may share one pool, each with defaults of its own."""
 
-    def __init__(self, name: str, pool: ModelPool, offer: Offer) -> None:
+    def __init__(self, name: str, pool: ModelPool, offer: ModelConfig) -> None:
         self.name, self.pool, self.offer = name, pool, offer
         self.chosen_scales: Scales | None = None  # through /lora-adapters
         self.inspections: dict[tuple[str, bytes], Inspected] = {}  # by salt and file, oldest first
@@ -113,7 +113,7 @@ class Served:
     def is_leaving(self) -> bool:
         return self.pool.gate.presence is ModelStatus.DRAINING
 
-    def present(self, offer: Offer) -> None:
+    def present(self, offer: ModelConfig) -> None:
         if offer != self.offer:
             self.offer, self._derived_from = offer, None
 
@@ -135,20 +135,23 @@ class Catalog:
     def __init__(
         self,
         pool: Pool,
-        offers: Mapping[str, Offer],
-        fallback: Offer,
+        offers: Mapping[str, ModelConfig],
+        fallback: ModelConfig,
         pool_names: Mapping[str, str],
         *,
         on_demand: bool = False,
     ) -> None:
         self._pool, self._on_demand = pool, on_demand
-        self._served: dict[str, Served] = {}
+        self._served: dict[str, ServedModel] = {}
         self._has_one = not on_demand and len(offers) == 1  # and has never had another
         self._offers = offers
         self.present(offers, fallback, pool_names)
 
     def present(
-        self, offers: Mapping[str, Offer], fallback: Offer, pool_names: Mapping[str, str]
+        self,
+        offers: Mapping[str, ModelConfig],
+        fallback: ModelConfig,
+        pool_names: Mapping[str, str],
     ) -> None:
         """`pool_names` says which pool serves each of the offers."""
         self._has_one &= offers.keys() == self._offers.keys()
@@ -159,25 +162,25 @@ class Catalog:
         for name, offer in offers.items():
             pool, known = self._pool.models[pool_names[name]], before.get(name)
             self._served[name] = (
-                known if known and known.pool is pool else Served(name, pool, offer)
+                known if known and known.pool is pool else ServedModel(name, pool, offer)
             )
             self._served[name].present(offer)
 
     @property
-    def models(self) -> Iterable[Served]:
+    def models(self) -> Iterable[ServedModel]:
         pools = self._pool.models
         if len(self._served) < len(pools) and self._pool.is_open:
             for name, pool in pools.items():
-                self._served.setdefault(name, Served(name, pool, self._fallback))
+                self._served.setdefault(name, ServedModel(name, pool, self._fallback))
         return self._served.values()
 
-    def allowed(self, caller: Caller) -> list[Served]:
+    def allowed(self, caller: Caller) -> list[ServedModel]:
         return [model for model in self.models if caller.may_use(model.name, *model.offer.aliases)]
 
-    def pools_of(self, models: Iterable[Served]) -> list[ModelPool]:
+    def pools_of(self, models: Iterable[ServedModel]) -> list[ModelPool]:
         return list(dict.fromkeys(model.pool for model in models))
 
-    def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> Served:
+    def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> ServedModel:
         """A command that names one model serves any name. With none, the first that fits."""
         models, allowed = list(self.models), self.allowed(caller)
         if not (models or self._on_demand):
@@ -192,7 +195,7 @@ class Catalog:
             )
         if not (models := [model for model in models if model in allowed]):
             raise ApiError(403, f"model: this key may not use it; choose from {listed}", "model")
-        for model in sorted(models, key=Served.is_missing) if len(models) > 1 else models:
+        for model in sorted(models, key=ServedModel.is_missing) if len(models) > 1 else models:
             if purpose is None or model.purpose is purpose:
                 return model
         assert purpose
@@ -202,7 +205,7 @@ class Catalog:
         raise ApiError(501, f"the model {models[0].name} does not serve {work}; {advice}")
 
 
-def _called(name: str, models: list[Served]) -> list[Served]:
+def _called(name: str, models: list[ServedModel]) -> list[ServedModel]:
     """Those of this very name, or else those with an alias like claude-*, the longest first."""
     if exact := [m for m in models if name == m.name or name in m.offer.aliases]:
         return exact

@@ -8,7 +8,7 @@ from gateway.generation.use import ModelUse
 from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.pool.errors import BadTask
-from gateway.pool.request import News, Request
+from gateway.pool.request import JobOutput, Request
 from protocol.results import Final, StopType
 
 
@@ -46,11 +46,11 @@ class CheckedRequest:
     def wake(self) -> None:
         self._request.wake()
 
-    def take(self) -> list[News]:
+    def take(self) -> list[JobOutput]:
         """Only for while no job has ended."""
         return self._recorded(self._request.take())
 
-    async def read(self) -> list[News]:
+    async def read(self) -> list[JobOutput]:
         if self._violation:
             raise self._violation
         batch = self._recorded(await self._request.read())
@@ -64,7 +64,7 @@ class CheckedRequest:
                     news.ended = False
         return batch
 
-    def _recorded(self, batch: list[News]) -> list[News]:
+    def _recorded(self, batch: list[JobOutput]) -> list[JobOutput]:
         for news in batch:
             self._texts[news.job.index].append(news.text)
         return batch

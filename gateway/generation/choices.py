@@ -9,7 +9,7 @@ from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, 
 from gateway.chat.parser import Parser
 from gateway.generation.coverage import Coverage, with_piece
 from gateway.generation.scores import Kept, kept
-from gateway.pool.request import Job, News
+from gateway.pool.request import Job, JobOutput
 from protocol.drafts import DraftSource
 from protocol.results import Final, Progress, Score, StopType
 from protocol.tasks import Completion
@@ -19,7 +19,7 @@ from protocol.tokens import count
 @dataclass(slots=True)
 class Delta:
     events: list[ChatEvent]
-    news: News
+    news: JobOutput
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Choice:
         self.prompt_scores: tuple[Kept, ...] = ()
         self.final: Final | None = None
 
-    def take(self, news: News) -> Delta:
+    def take(self, news: JobOutput) -> Delta:
         events = self._parser.feed(news.text) if news.text else []
         if news.ended:
             assert isinstance(self.job.end, Final)
@@ -53,7 +53,7 @@ class Choice:
             self.prompt_scores += news.prompt_scores
         return Delta(events, news)
 
-    def _covering(self, coverage: Coverage, news: News) -> Sequence[Score]:
+    def _covering(self, coverage: Coverage, news: JobOutput) -> Sequence[Score]:
         scores = coverage.take(news.text, news.scores, ended=news.ended)
         # lm-evaluation-harness scores a prompt with one token more, and drops the last entry.
         if self.task.score_prompt and self.task.params.n_predict == 1 and not scores:

@@ -13,7 +13,7 @@ from gateway.chat.conversation import Conversation, Expression, Message, Reasoni
 from gateway.chat.reshape import joined
 from gateway.chat.tools import distinct, is_callable
 from gateway.config.settings import Thinking
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.generate import Generation
 from gateway.generation.guides import compilable, guide_field
 from gateway.generation.prompts import Prompt, check_characters, tokenize
@@ -33,7 +33,7 @@ _THREADS = Threads(2**17, 2**20)
 _VARIABLES = {"thinking": "enable_thinking", "reasoning_effort": "reasoning_effort"}
 
 
-def conversation_for(served: Served, **given: Any) -> Conversation:
+def conversation_for(served: ServedModel, **given: Any) -> Conversation:
     """The operator's defaults, under the fields that the request gives other than as None."""
     own = served.offer.presentation
     defaults: dict[str, Any] = {
@@ -53,7 +53,7 @@ def conversation_for(served: Served, **given: Any) -> Conversation:
     )
 
 
-def one_place_for_thoughts(served: Served) -> ReasoningFormat:
+def one_place_for_thoughts(served: ServedModel) -> ReasoningFormat:
     """A dialect whose blocks follow one another cannot stream a thought in two at once."""
     return "none" if served.offer.presentation.reasoning_format.value == "none" else "deepseek"
 

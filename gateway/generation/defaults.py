@@ -2,11 +2,11 @@
 
 from gateway.chat.answer import enforced, grammar_of
 from gateway.chat.errors import ChatError
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.pool.errors import BadTask
 
 
-async def fault_in_defaults(served: Served) -> str:
+async def fault_in_defaults(served: ServedModel) -> str:
     params, schema = served.defaults, served.offer.presentation.json_schema
     size = served.info.vocabulary.size
     if outside := [token for token, _ in params.logit_bias if token >= size]:

@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field, field_validator
 from gateway.chat.conversation import Expression
 from gateway.generation import expressions
 from gateway.generation.body import GenerationBody
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.body import Body
-from gateway.http.census import check_json
 from gateway.http.errors import invalid
+from gateway.http.json_limits import check_json
 
 
 def _parsed(value: Any) -> Any:
@@ -101,7 +101,7 @@ class GuidedBody(GenerationBody):
     regex: str = ""
     ebnf: str = ""
 
-    def wanted(self, served: Served, *own: Wanted) -> Wanted:
+    def wanted(self, served: ServedModel, *own: Wanted) -> Wanted:
         """The one constraint among the dialect's `own` and these fields, or else --json-schema."""
         first, *others = [*own, *self._guided()] or [Wanted(None, "response_format")]
         for other in others:
@@ -137,7 +137,7 @@ class FormatBody(GuidedBody):
     def _empty_is_absent(cls, value: Any) -> Any:
         return value or None
 
-    def constraint(self, served: Served) -> Wanted:
+    def constraint(self, served: ServedModel) -> Wanted:
         format = self.response_format
         asked = format.wanted("response_format", wraps=True) if format else ()
         return self.wanted(served, *asked, *_schema(self.json_schema, "json_schema"))

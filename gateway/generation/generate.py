@@ -9,7 +9,7 @@ from gateway.chat.parser import Parser
 from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.generation.adapters import scales_for
 from gateway.generation.body import GenerationBody
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.checking import CheckedRequest
 from gateway.generation.choices import Choice
 from gateway.generation.coverage import Coverage
@@ -21,7 +21,7 @@ from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.http.sse import Mailbox
 from gateway.pool.errors import BadTask
-from gateway.pool.request import News
+from gateway.pool.request import JobOutput
 from protocol.params import RANDOM_SEED, Params
 from protocol.tasks import Completion, ReasoningMarkers, TokenRules
 from protocol.tokens import pack
@@ -46,7 +46,7 @@ class Generation:
     slot_is_hint: bool = False
 
 
-def fitted(generation: Generation, body: GenerationBody, served: Served) -> Generation:
+def fitted(generation: Generation, body: GenerationBody, served: ServedModel) -> Generation:
     """Its prompts are cut if the request asks for that, and refused if they do not fit."""
     n_predict = generation.params.n_predict
     prompts = [body.cut_prompt(tokens, served.info, n_predict) for tokens in generation.prompts]
@@ -57,7 +57,7 @@ def fitted(generation: Generation, body: GenerationBody, served: Served) -> Gene
 @asynccontextmanager
 async def generating(
     use: ModelUse, body: GenerationBody, generation: Generation
-) -> AsyncIterator[tuple[Mailbox[News], list[Choice]]]:
+) -> AsyncIterator[tuple[Mailbox[JobOutput], list[Choice]]]:
     """Leaving the block cancels what has not ended."""
     served = use.served
     generation = fitted(generation, body, served)
@@ -78,7 +78,7 @@ async def generating(
 
 
 def _coverages(
-    tasks: Sequence[Completion], generation: Generation, served: Served
+    tasks: Sequence[Completion], generation: Generation, served: ServedModel
 ) -> Sequence[Coverage | None]:
     if not any(task.score_output for task in tasks):
         return [None] * len(tasks)
@@ -142,7 +142,7 @@ def _tasks(
     return tasks
 
 
-def _pin(id_slot: int, generation: Generation, served: Served) -> int | None:
+def _pin(id_slot: int, generation: Generation, served: ServedModel) -> int | None:
     n_slots = len(served.pool.slots)
     if id_slot >= n_slots and not generation.slot_is_hint:
         raise invalid("id_slot", f"there is no slot {id_slot}; they run from 0 to {n_slots - 1}")

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gateway.config.settings import ServerSettings
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http import limits
 from gateway.http.body import json_work
 from gateway.http.body_memory import Claim
@@ -45,7 +45,7 @@ class _Marked(NamedTuple):
 
 class RequestMedia:
     def __init__(
-        self, served: Served, caller: Caller, settings: ServerSettings, claim: Claim
+        self, served: ServedModel, caller: Caller, settings: ServerSettings, claim: Claim
     ) -> None:
         self._claim = claim
         self._served, self._caller, self._settings = served, caller, settings

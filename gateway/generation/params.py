@@ -12,9 +12,9 @@ from gateway.generation.use import ModelUse
 from gateway.generation.vllm_fields import refuse_unsupported
 from gateway.http import limits
 from gateway.http.body import Body, validate
-from gateway.http.census import check_json
 from gateway.http.errors import invalid
 from gateway.http.fragments import written
+from gateway.http.json_limits import check_json
 from protocol.options import Declared, declared
 from protocol.params import UNLIMITED, Params
 from protocol.stages import stages_in, stages_named

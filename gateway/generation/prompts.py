@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.errors import overflow, too_long
 from gateway.generation.media import RequestMedia
 from gateway.generation.use import ModelUse
@@ -20,7 +20,7 @@ _CHARACTERS_A_CALL = 2**17  # other requests get the tokenizer between two calls
 _IDS_AT_ONCE = 2**16  # a thread keeps the interpreter for so long
 
 
-def packed_ids(ids: Sequence[Any], field: str, served: Served) -> bytes:
+def packed_ids(ids: Sequence[Any], field: str, served: ServedModel) -> bytes:
     size = served.info.vocabulary.size
     blocks = (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
     return b"".join(_packed(block, field, size) for block in blocks)
@@ -38,7 +38,7 @@ def _packed(ids: Sequence[Any], field: str, size: int) -> bytes:
 
 
 def read_prompt(
-    value: Any, field: str, served: Served, media: RequestMedia | None = None
+    value: Any, field: str, served: ServedModel, media: RequestMedia | None = None
 ) -> Prompt:
     """A text, token ids, or a mix of the two."""
     value = _unwrapped(value, field, media) if isinstance(value, dict) else value
@@ -134,14 +134,16 @@ def _framed(use: ModelUse, prompt: Prompt) -> Prompt:
     return [pack([own.bos] * own.add_bos), *prompt, *[pack([own.eos])] * own.add_eos]
 
 
-def check_characters(n: int, field: str, served: Served) -> None:
+def check_characters(n: int, field: str, served: ServedModel) -> None:
     n_ctx = served.info.n_ctx
     if n > (limit := max(limits.TEXT_CHARACTERS, 16 * n_ctx)):
         message = f"{field} exceeds the available context size: the limit is {limit} characters"
         raise overflow(message, field, n_ctx)
 
 
-def check_lengths(prompts: Sequence[bytes], field: str, served: Served, *, room_after: int) -> None:
+def check_lengths(
+    prompts: Sequence[bytes], field: str, served: ServedModel, *, room_after: int
+) -> None:
     n_ctx = served.info.n_ctx
     for index, tokens in enumerate(prompts):
         name = f"{field}[{index}]" if len(prompts) > 1 else field

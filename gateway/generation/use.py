@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gateway.config.settings import ServerSettings
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.pool.errors import BadTask
-from gateway.pool.gate import Visit
+from gateway.pool.load_queue import ModelLease
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
-from gateway.pool.shares import Party
+from gateway.pool.shares import Tenant
 from protocol.tasks import Piece, SlotTask, SpecialTokenMode
 
 
 class ModelUse:
     def __init__(
-        self, served: Served, caller: Caller, settings: ServerSettings, claim: Claim
+        self, served: ServedModel, caller: Caller, settings: ServerSettings, claim: Claim
     ) -> None:
         self.served, self.caller = served, caller
         self.media = RequestMedia(served, caller, settings, claim)
@@ -28,13 +28,13 @@ class ModelUse:
         self._ticket: Ticket | None = None
         self._sound = "", ""  # the last grammar and guide to pass
 
-    def visit(self) -> Visit:
+    def visit(self) -> ModelLease:
         """Keep the model loaded, or ask for it, until `close`."""
         return self._admission.enter_context(self.served.pool.visit())
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
-        party = Party(self.caller.name, user, self.caller.weight, self.caller.priority)
+        party = Tenant(self.caller.name, user, self.caller.weight, self.caller.priority)
         self._ticket = self._admission.enter_context(self.served.pool.admit(party))
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ _REQUEST_ID = web.RequestKey("id", str)
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
 
-class Front(ABC, Generic[E]):
+class AppState(ABC, Generic[E]):
     """What all exchanges of one server share."""
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -57,7 +57,7 @@ class Front(ABC, Generic[E]):
         return changed
 
 
-def make_app(front: Front[E], routes: Sequence[Route[E]]) -> web.Application:
+def make_app(front: AppState[E], routes: Sequence[Route[E]]) -> web.Application:
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = _request_id(request)
         response.headers["Request-Id"] = _request_id(request)  # as Anthropic's SDK reads it
@@ -102,7 +102,7 @@ def _unrouted(
     return response
 
 
-async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web.StreamResponse:
+async def _handle(front: AppState[E], route: Route[E], request: web.Request) -> web.StreamResponse:
     exchange, started = front.begin(request, _request_id(request)), time.monotonic()
     works = route.access.works
     status = request_log.CLIENT_LEFT
@@ -128,7 +128,7 @@ async def _handle(front: Front[E], route: Route[E], request: web.Request) -> web
             quota.release(exchange)
 
 
-async def _respond(front: Front[E], exchange: E, route: Route[E]) -> web.StreamResponse:
+async def _respond(front: AppState[E], exchange: E, route: Route[E]) -> web.StreamResponse:
     # On a shared port, what still comes was accepted before the port was left to the others.
     refuse = route.access.works and front.draining and not front.settings.reuse_port
     try:

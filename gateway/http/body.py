@@ -14,9 +14,9 @@ from pydantic_core import CoreSchema
 
 from gateway.http import limits
 from gateway.http.body_memory import Claim
-from gateway.http.census import Census
 from gateway.http.compression import decompressed_blocks, is_compressed
 from gateway.http.errors import ApiError, invalid
+from gateway.http.json_limits import JsonLimits
 from gateway.http.lanes import Threads
 
 _SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
@@ -104,7 +104,7 @@ async def grow_claim(claim: Claim, deadline: asyncio.Timeout, n_bytes: int) -> N
 
 
 async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[None]]) -> bytearray:
-    raw, census = bytearray(), Census("the body")
+    raw, json_limits = bytearray(), JsonLimits("the body")
     _check_size(request.content_length or 0)
     overhead = _DECOMPRESSOR_BYTES if is_compressed(request) else 0
     if overhead:
@@ -114,8 +114,8 @@ async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[No
         raw += block
         if request.content.at_eof() and _is_harmless(raw) and not overhead:
             break
-        census.add(block)
-        await grow(overhead + 2 * len(raw) + census.parsed_bytes)
+        json_limits.add(block)
+        await grow(overhead + 2 * len(raw) + json_limits.parsed_bytes)
         if len(block) > _SMALL_BYTES:
             await asyncio.sleep(0)  # what is being decompressed is always ready
     return raw

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
-class Lane:
+class FairLimiter:
     """So many at once, and half as many of one caller, whose others do not yet stand in line."""
 
     def __init__(self, width: int) -> None:
@@ -43,7 +43,7 @@ class Threads:
 
     def __init__(self, *sizes: int) -> None:
         self._sizes = sizes
-        self._lanes = [Lane(2) for _ in range(len(sizes) + 1)]
+        self._lanes = [FairLimiter(2) for _ in range(len(sizes) + 1)]
         self._executor = ThreadPoolExecutor(2 * len(self._lanes))
 
     async def run(self, caller: str, size: int, work: Callable[[], T]) -> T:

@@ -226,6 +226,6 @@ def _suits(worker: Worker, job: Job) -> bool:
     if job.fingerprint not in ("", worker.fingerprint):
         return False
     others = (slot.job for slot in worker.running.values())
-    return job.strikes < SUSPECT_STRIKES or not any(
-        o and o.strikes >= SUSPECT_STRIKES for o in others
+    return job.n_crashes < SUSPECT_STRIKES or not any(
+        o and o.n_crashes >= SUSPECT_STRIKES for o in others
     )

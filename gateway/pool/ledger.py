@@ -49,8 +49,8 @@ def book_partial(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now:
     job.n_characters += len(partial.text)
     job.has_new_line = job.has_new_line or "\n" in partial.text
     job.mu = partial.mu
-    if job.strikes and len(job.generated) >= job.struck_at + _HEADWAY_BYTES:
-        job.strikes = 0
+    if job.n_crashes and len(job.generated) >= job.struck_at + _HEADWAY_BYTES:
+        job.n_crashes = 0
     job.request.add(job, partial)
 
 

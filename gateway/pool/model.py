@@ -9,13 +9,13 @@ from gateway.pool import ledger
 from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, Overloaded, PoolError, Unavailable
-from gateway.pool.gate import Gate, Visit
 from gateway.pool.identity import difference, fingerprint_with_adapters
+from gateway.pool.load_queue import LoadQueue, ModelLease
 from gateway.pool.members import Peer, Slot, Worker, numbered_slots
 from gateway.pool.queue import Ticket
 from gateway.pool.replies import ReplyLog
 from gateway.pool.request import Job, Request
-from gateway.pool.shares import Party
+from gateway.pool.shares import Tenant
 from gateway.pool.stats import ModelStats
 from gateway.pool.tokenizer import Tokenizer
 from protocol.costs import Costs
@@ -71,7 +71,7 @@ class ModelPool:
         self.slots: list[tuple[Worker, Slot]] = []  # by id
         self.tokenizer = Tokenizer(ids)
         self.stats = ModelStats()
-        self.gate = Gate(name, clock)
+        self.gate = LoadQueue(name, clock)
         self._admission, self._ids, self._clock = admission, ids, clock
         self._dispatcher = Dispatcher(
             self.workers,
@@ -121,12 +121,12 @@ class ModelPool:
             self.info = None
             self._replies.clear()
 
-    def visit(self) -> AbstractContextManager[Visit]:
+    def visit(self) -> AbstractContextManager[ModelLease]:
         """Keeps the model here, or brings it."""
         return self.gate.visit(self._admission.max_queue)
 
     @contextmanager
-    def admit(self, party: Party) -> Iterator[Ticket]:
+    def admit(self, party: Tenant) -> Iterator[Ticket]:
         """Count a request before any work is done for it. It may yet lose its place to another."""
         ticket = Ticket(self._queue.shares.open(party))
         try:
@@ -217,13 +217,13 @@ class ModelPool:
         worker.outbox, worker.marks, worker.tiers = [], {}, ()
         for id in sorted(worker.running, reverse=True):
             job = self._vacate(worker, id)
-            job.strikes += not expected
+            job.n_crashes += not expected
             job.struck_at = len(job.generated)
             if isinstance(job.task, SlotSave | SlotErase | CacheErase):
                 self._fail(
                     job.request, Unavailable("the slot's worker was lost, and its cache with it")
                 )
-            elif job.strikes >= MAX_STRIKES:
+            elif job.n_crashes >= MAX_STRIKES:
                 self._fail(
                     job.request,
                     PoolError(f"a worker died {MAX_STRIKES} times while running this request"),

@@ -38,7 +38,7 @@ class _AllowedKeys:
         return allowed
 
 
-class RemoteDoor:
+class RemoteListener:
     """Raises ValueError if it cannot be opened."""
 
     def __init__(self, endpoint: str, key_file: str, allowed_folder: str, pool: Pool) -> None:

@@ -12,7 +12,7 @@ DEFICIT = 1024  # tokens by which one may run ahead, to stay near a cache or to 
 _MOST_IDLE = 1024  # members whose lead is remembered
 
 
-class Party(NamedTuple):
+class Tenant(NamedTuple):
     """On whose behalf a request is made."""
 
     key: str = ""
@@ -58,7 +58,7 @@ class Share:
         """On the queue. The greatest is refused first."""
         return -self.priority, (self.n_waiting + self.n_preparing) / self.weight
 
-    def open(self, party: Party) -> "Share":
+    def open(self, party: Tenant) -> "Share":
         """Call on the pool's, for each request. Returns the user's."""
         key = self._member(party.key)
         key.weight, key.priority = party.weight, party.priority

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from gateway.http.lanes import Lane
+from gateway.http.lanes import FairLimiter
 from gateway.pool.errors import BadTask, PoolError, Unavailable
 from gateway.pool.members import Peer
 from protocol.messages import TaskList
@@ -38,7 +38,7 @@ class _Question:
     short: bool
     abandoned: bool = False
     waited: float = 0.0  # seconds with no tokenizer
-    strikes: int = 0
+    n_crashes: int = 0
 
 
 class Tokenizer:
@@ -48,8 +48,13 @@ class Tokenizer:
         self.has_served = self._being_replaced = False
         self._open: dict[int, _Question] = {}  # oldest first
         self._checked = deque[tuple[str, bytes, bytes]](maxlen=256)  # agents repeat their tools
-        self._short, self._long, self._huge, self._grammars = Lane(16), Lane(4), Lane(2), Lane(4)
-        self._media = Lane(4)
+        self._short, self._long, self._huge, self._grammars = (
+            FairLimiter(16),
+            FairLimiter(4),
+            FairLimiter(2),
+            FairLimiter(4),
+        )
+        self._media = FairLimiter(4)
 
     @property
     def ready(self) -> bool:
@@ -115,8 +120,8 @@ class Tokenizer:
             return
         # It answers short tasks in order, and those are sent again first. So it died of the oldest.
         for oldest in [] if expected else list(self._open.values())[:1]:
-            oldest.strikes += 1
-            if oldest.strikes == _MAX_STRIKES:
+            oldest.n_crashes += 1
+            if oldest.n_crashes == _MAX_STRIKES:
                 self._settle(
                     oldest.task.id,
                     PoolError(f"this input ended the tokenizer {_MAX_STRIKES} times"),
@@ -151,7 +156,7 @@ class Tokenizer:
             raise outcome
         return outcome
 
-    def _lane_for(self, task: VocabularyTask) -> Lane:
+    def _lane_for(self, task: VocabularyTask) -> FairLimiter:
         if isinstance(task, CheckGrammar):
             return self._grammars
         if isinstance(task, Inspect):

@@ -10,10 +10,10 @@ from aiohttp import web
 from gateway.chat.errors import ChatError
 from gateway.config.settings import ServerSettings
 from gateway.generation.body import GenerationBody
-from gateway.generation.catalog import Catalog, Served
+from gateway.generation.catalog import Catalog, ServedModel
 from gateway.generation.errors import as_api_error
 from gateway.generation.use import ModelUse
-from gateway.http.app import Front
+from gateway.http.app import AppState
 from gateway.http.body import ModelBody
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
@@ -68,7 +68,7 @@ class Host(Protocol):
         """Return the context that a model's slots will have, if it has been measured."""
 
 
-class Service(Front["Call"]):
+class Service(AppState["Call"]):
     def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
         super().__init__(settings)
         self.pool, self.catalog = pool, catalog
@@ -114,7 +114,7 @@ class Call(Exchange):
         assert self._use
         return self._use
 
-    def find(self, name: str = "", purpose: Purpose | None = None) -> Served:
+    def find(self, name: str = "", purpose: Purpose | None = None) -> ServedModel:
         """It may not be loaded."""
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
@@ -124,7 +124,7 @@ class Call(Exchange):
 
     async def model(
         self, name: str = "", purpose: Purpose | None = None, ping: float = 0
-    ) -> Served:
+    ) -> ServedModel:
         """It is loaded, and stays so until this call ends. `ping` times the keep-alives."""
         served, asked = self.find(name, purpose), self.http.query.get("autoload")
         loads = self.service.autoloads if asked is None else asked in ("true", "1")
@@ -140,12 +140,12 @@ class Call(Exchange):
             self.service.catalog.find(self.caller, served.name, purpose)
         return served
 
-    async def known_model(self) -> Served:
+    async def known_model(self) -> ServedModel:
         """It is loaded only if it never was with these settings, as what it told is kept."""
         served = self.find()
         return served if served.pool.info else await self.model()
 
-    async def admit(self, body: ModelBody, purpose: Purpose) -> Served:
+    async def admit(self, body: ModelBody, purpose: Purpose) -> ServedModel:
         """For a request that needs a slot: it takes its place before any work is done for it."""
         served = await self.model(body.model, purpose, self.ping_interval(body))
         self.use.admit(_user_in(self.data))

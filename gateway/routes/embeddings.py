@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
 from gateway.generation.adapters import AdapterScale, scales_for
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.prompts import check_lengths, read_prompts, tokenize
 from gateway.generation.truncation import EncoderBody, cut_within_marks
 from gateway.http.errors import invalid
@@ -47,7 +47,7 @@ def normalized(vectors: Vectors, norm: int) -> Vectors:
     return wide.astype(np.float32)
 
 
-async def _embed(call: Call, body: EmbeddingBody, served: Served) -> tuple[list[Vectors], int]:
+async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[list[Vectors], int]:
     """Each input's vectors, and the tokens of all."""
     info = served.info
     if body.dimensions and body.dimensions > info.n_embd:

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from gateway.chat.errors import ChatError
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.members import Slot
@@ -121,12 +121,12 @@ def _download_json(name: str, created: int) -> dict[str, Any]:
     return entry | {"aliases": [name], "tags": [], "source": "cache", "can_remove": True}
 
 
-def failure_json(model: Served) -> dict[str, Any]:
+def failure_json(model: ServedModel) -> dict[str, Any]:
     failure = model.pool.gate.failure
     return {"failed": True, "exit_code": 1, "error": failure} if failure else {}
 
 
-def _template(served: Served) -> tuple[str, dict[str, bool]]:
+def _template(served: ServedModel) -> tuple[str, dict[str, bool]]:
     """A template that cannot be compiled fails chats, and is still shown here."""
     try:
         if served.purpose is Purpose.COMPLETION:
@@ -136,15 +136,15 @@ def _template(served: Served) -> tuple[str, dict[str, bool]]:
     return served.info.chat_template, {}
 
 
-def _modalities(model: Served) -> tuple[str, ...]:
+def _modalities(model: ServedModel) -> tuple[str, ...]:
     return model.pool.info.modalities if model.pool.info else model.offer.modalities
 
 
-def _capabilities(model: Served) -> list[str | None]:
+def _capabilities(model: ServedModel) -> list[str | None]:
     return [model.purpose, "multimodal"] if _modalities(model) else [model.purpose]
 
 
-def _context_of(model: Served, service: Service) -> int | None:
+def _context_of(model: ServedModel, service: Service) -> int | None:
     """Return a slot's context: as loaded, or else as measured, or else as the flags set it."""
     if model.pool.info:
         return model.pool.info.n_ctx
@@ -152,7 +152,7 @@ def _context_of(model: Served, service: Service) -> int | None:
     return measured or model.offer.n_ctx
 
 
-def model_json(model: Served, service: Service) -> dict[str, Any]:
+def model_json(model: ServedModel, service: Service) -> dict[str, Any]:
     entry = _common_json(model.name, service.started) | {
         "aliases": model.offer.aliases or [model.name],
         "tags": model.offer.presentation.tags,

@@ -13,7 +13,7 @@ from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
 from gateway.http.sse import KEEP_ALIVE, EventStream, Mailbox, event
-from gateway.pool.request import News
+from gateway.pool.request import JobOutput
 from gateway.routes.call import Call
 from gateway.routes.progress import ProgressReports
 from protocol.params import MAX_PROBS
@@ -84,7 +84,7 @@ class _Rendered:
     on_news: Callable[[], object] | None = None
 
     def __init__(
-        self, call: Call, request: Mailbox[News], render: Callable[[list[News]], bytes]
+        self, call: Call, request: Mailbox[JobOutput], render: Callable[[list[JobOutput]], bytes]
     ) -> None:
         self._caller, self._request, self._render = call.caller.name, request, render
 
@@ -107,13 +107,13 @@ class _Rendered:
 async def _stream(
     call: Call,
     body: GenerationBody,
-    request: Mailbox[News],
+    request: Mailbox[JobOutput],
     choices: list[Choice],
     renderer: Renderer,
 ) -> web.StreamResponse:
     n_open, prefills = len(choices), ProgressReports(timed=body.timings_per_token)
 
-    def render(batch: list[News]) -> bytes:
+    def render(batch: list[JobOutput]) -> bytes:
         nonlocal n_open
         data = b""
         for news in batch:

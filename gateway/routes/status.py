@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.access import check_access
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
@@ -39,7 +39,7 @@ async def health(call: Call) -> web.Response:
     return reply({"status": "ok", **each})
 
 
-def _visible_models(call: Call) -> list[Served]:
+def _visible_models(call: Call) -> list[ServedModel]:
     """Return the models that /v1/models would list for this request. /health needs no key."""
     try:
         caller = check_access(call.http, Access.READ, call.settings, call.service.keyring)
@@ -48,7 +48,7 @@ def _visible_models(call: Call) -> list[Served]:
     return call.service.catalog.allowed(caller)
 
 
-def _asked_for(call: Call, name: str, visible: list[Served]) -> Served:
+def _asked_for(call: Call, name: str, visible: list[ServedModel]) -> ServedModel:
     try:
         return call.find()
     except ApiError as error:

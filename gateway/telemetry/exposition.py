@@ -9,7 +9,7 @@ from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import BOUNDS, Miss, Rejection
 from gateway.telemetry import series
@@ -27,7 +27,7 @@ Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
 class Snapshot:
     """What one caller may see."""
 
-    models: Sequence[Served]
+    models: Sequence[ServedModel]
     pools: Sequence[ModelPool]
     outcomes: Outcomes
     usage: UsageRows

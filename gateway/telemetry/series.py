@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations, Miss, Rejection
@@ -224,7 +224,7 @@ OF_MODELS: list[Series[ModelPool]] = [
     Series("slotpool_media_tokens_total", "Their tokens.", lambda m: m.stats.media_tokens),
 ]
 
-OF_STATUSES: list[Series[tuple[Served, str]]] = [
+OF_STATUSES: list[Series[tuple[ServedModel, str]]] = [
     Series(
         "slotpool_model_status",
         "1 for the status that it has.",

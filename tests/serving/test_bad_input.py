@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from gateway.config.settings import ServerSettings
-from gateway.generation.catalog import Catalog, Offer
+from gateway.generation.catalog import Catalog, ModelConfig
 from gateway.http import limits
 from gateway.http.app import make_app
 from gateway.http.exchange import Route
@@ -209,7 +209,7 @@ async def test_an_unexpected_exception_is_a_json_500_and_a_logged_traceback(aioh
         raise KeyError("oops")
 
     pool = Pool([], Admission(1, 1), 1)
-    service = Service(ServerSettings(), pool, Catalog(pool, {}, Offer(), {}))
+    service = Service(ServerSettings(), pool, Catalog(pool, {}, ModelConfig(), {}))
     client = await aiohttp_client(make_app(service, [Route("GET", ("/broken",), broken)]))
     response = await client.get("/broken")
     assert (response.status, (await response.json())["error"]["type"]) == (500, "server_error")

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from gateway.config.settings import ServerSettings
-from gateway.generation.catalog import Catalog, Offer
+from gateway.generation.catalog import Catalog, ModelConfig
 from gateway.generation.params import ParamFields
 from gateway.http import limits
 from gateway.http.app import make_app
@@ -104,7 +104,7 @@ async def test_a_refused_body_is_freed_without_the_garbage_collector(aiohttp_cli
         await call.body(ParamFields)
 
     pool = Pool([], Admission(1, 1), 1)
-    service = Service(ServerSettings(), pool, Catalog(pool, {}, Offer(), {}))
+    service = Service(ServerSettings(), pool, Catalog(pool, {}, ModelConfig(), {}))
     client = await aiohttp_client(make_app(service, [Route("POST", ("/read",), read)]))
     gc.disable()
     try:

@@ -137,23 +137,25 @@ class _Ledger:
         if demand.groups:
             return [named("a worker", names, self._gpus) for names in demand.groups]
         settings, header = demand.settings, demand.files.header
-        rooms = {gpu.name: self._free[gpu.name] - self._margin(demand, gpu) for gpu in self._gpus}
+        free_bytes = {
+            gpu.name: self._free[gpu.name] - self._margin(demand, gpu) for gpu in self._gpus
+        }
         all_on_gpus = settings.n_gpu_layers < 0 and not settings.places_tensors
         surely = 0.9 * sum(size for _, size in header.matrices) * all_on_gpus
 
         def holds(group: Group) -> bool:
-            if sum(rooms[gpu.name] for gpu in group) < surely:
+            if sum(free_bytes[gpu.name] for gpu in group) < surely:
                 return False
-            fitter = self._fitter(demand, group, rooms)
+            fitter = self._fitter(demand, group, free_bytes)
             return fitter.fits(fitter.whole(USEFUL_CTX * settings.generates))
 
-        return group_gpus(settings, self._gpus, rooms, holds)
+        return group_gpus(settings, self._gpus, free_bytes, holds)
 
     def _smallest(self, demand: Demand, group: Group, sharers: Counter[Gpu]) -> tuple[Layout, bool]:
         """And whether it fits. What the flags demand may use up the margin."""
         free = {gpu.name: self._free[gpu.name] // n for gpu, n in sharers.items()}
-        rooms = {g.name: max(free[g.name] - self._margin(demand, g), 0) for g in sharers}
-        fitter = self._fitter(demand, group, rooms)
+        free_bytes = {g.name: max(free[g.name] - self._margin(demand, g), 0) for g in sharers}
+        fitter = self._fitter(demand, group, free_bytes)
         if fitter.fits(whole := fitter.whole()):
             return whole, True
         if group and (spilled := fitter.spilled(whole.sizes)):
@@ -172,18 +174,18 @@ class _Ledger:
 
     def _grown(self, demand: Demand, old: Layout, waiting: Counter[str]) -> Layout:
         """It gets as much of what is left on a device as each worker that still waits there."""
-        rooms = {
+        free_bytes = {
             name: used.own + max(self._free[name], 0) // (waiting[name] + (name in self._shared))
             for name, used in old.usage.items()
         }
-        waiting.subtract(rooms.keys())
+        waiting.subtract(free_bytes.keys())
         if demand.share < 1:
-            fitter = self._fitter(demand, old.gpus, rooms)
+            fitter = self._fitter(demand, old.gpus, free_bytes)
             for name, useful in fitter.whole(USEFUL_CTX * demand.settings.generates).usage.items():
                 margin = sum(self._margin(demand, gpu) for gpu in self._gpus if gpu.name == name)
                 part = int(demand.share * self._whole[name]) - margin
-                rooms[name] = min(rooms[name], max(useful.own, part))
-        new = self._fitter(demand, old.gpus, rooms).grown(old)
+                free_bytes[name] = min(free_bytes[name], max(useful.own, part))
+        new = self._fitter(demand, old.gpus, free_bytes).grown(old)
         self._take({name: used.own - old.usage[name].own for name, used in new.usage.items()})
         return new
 
@@ -221,7 +223,7 @@ class _Ledger:
         drafts_on = draft_group(demand, group, self._gpus)
         return {*group, *drafts_on, *projector_group(demand, group, self._gpus)}
 
-    def _fitter(self, demand: Demand, group: Group, rooms: Mapping[str, int]) -> Fitter:
+    def _fitter(self, demand: Demand, group: Group, free_bytes: Mapping[str, int]) -> Fitter:
         drafts_on = draft_group(demand, group, self._gpus)
         encodes_on = projector_group(demand, group, self._gpus)
-        return Fitter(demand, group, drafts_on, rooms, self._measure, encodes_on)
+        return Fitter(demand, group, drafts_on, free_bytes, self._measure, encodes_on)

@@ -23,7 +23,7 @@ class Fitter:
     demand: Demand
     gpus: Group
     draft_gpus: Group
-    rooms: Mapping[str, int]  # a device that is not named sets no limit
+    free_bytes: Mapping[str, int]  # a device that is not named sets no limit
     measure: Measure
     projector_gpus: Group = ()
 
@@ -96,13 +96,16 @@ class Fitter:
     def _slack(self, layout: Layout) -> list[int]:
         """The group's GPUs come first."""
         usage = layout.usage.items()
-        return [self.rooms[name] - used.own for name, used in usage if name in self.rooms]
+        return [self.free_bytes[name] - used.own for name, used in usage if name in self.free_bytes]
 
     def _spread(self, offload: Offload) -> Offload:
         if not self._deals:
             return offload
-        header, rooms = self.demand.files.header, [max(self.rooms[g.name], 1) for g in self.gpus]
-        shares = layers.in_proportion(header, layers.n_offloaded(header, offload), rooms)
+        header, free_bytes = (
+            self.demand.files.header,
+            [max(self.free_bytes[g.name], 1) for g in self.gpus],
+        )
+        shares = layers.in_proportion(header, layers.n_offloaded(header, offload), free_bytes)
         return replace(offload, shares=shares)
 
     def _dealt(self, sizes: Sizes, offload: Offload, *, evenly: bool = False) -> Layout:
@@ -157,11 +160,11 @@ class Fitter:
 
     def _has_room_for_passes(self, layout: Layout) -> bool:
         """On the host, a few pages of the mapped weights may give way to the pass's masks."""
-        rooms = dict(self.rooms)
-        if HOST in rooms:
-            rooms[HOST] += int(_MAPPED_SHARE * layout.usage[HOST].mapped)
-        is_modest = layout.measured[0].compute <= _PASS_SHARE * rooms[self.gpus[0].name]
-        return is_modest and replace(self, rooms=rooms).fits(layout)
+        free_bytes = dict(self.free_bytes)
+        if HOST in free_bytes:
+            free_bytes[HOST] += int(_MAPPED_SHARE * layout.usage[HOST].mapped)
+        is_modest = layout.measured[0].compute <= _PASS_SHARE * free_bytes[self.gpus[0].name]
+        return is_modest and replace(self, free_bytes=free_bytes).fits(layout)
 
     def _filled(self, base: Layout) -> Layout:
         """Gaps too small for an expert matrix are closed with layers, to open one that is not."""
@@ -182,20 +185,20 @@ class Fitter:
     def _topped_up(self, layout: Layout) -> Layout:
         """Fill the room that is left with matrices from the CPU."""
         header, base = self.demand.files.header, layout.offload
-        waiting, rooms = layers.on_the_cpu(header, base), self._slack(layout)[: len(self.gpus)]
+        waiting, free_bytes = layers.on_the_cpu(header, base), self._slack(layout)[: len(self.gpus)]
         for gpu, share in enumerate(self._given_shares):
-            rooms[gpu] *= bool(share)
+            free_bytes[gpu] *= bool(share)
         for _ in range(_PACKING_TRIES):
-            if not (placed := layers.pack(waiting, rooms)):
+            if not (placed := layers.pack(waiting, free_bytes)):
                 break
             moved = tuple((matrix.name, gpu) for matrix, gpu in placed.items())
             spills = base.n_layers >= 0 or len(placed) < len(waiting)
             tried = self._measured(layout.sizes, replace(base, moved=moved, spills=spills))
             if self.fits(tried):
                 return tried
-            for gpu, slack in enumerate(self._slack(tried)[: len(rooms)]):
+            for gpu, slack in enumerate(self._slack(tried)[: len(free_bytes)]):
                 if slack < 0:
-                    rooms[gpu] = sum(m.size for m in placed if placed[m] == gpu) + slack
+                    free_bytes[gpu] = sum(m.size for m in placed if placed[m] == gpu) + slack
         return layout
 
 

@@ -60,7 +60,7 @@ def named(flag: str, names: Sequence[str], gpus: Sequence[Gpu]) -> Group:
 
 
 def group_gpus(
-    settings: ModelSettings, gpus: Sequence[Gpu], rooms: Mapping[str, int], holds: Holds
+    settings: ModelSettings, gpus: Sequence[Gpu], free_bytes: Mapping[str, int], holds: Holds
 ) -> list[Group]:
     """Distinct groups of the chosen GPUs. If none holds the model, they are as large as allowed."""
     chosen = chosen_gpus(settings, gpus)
@@ -86,8 +86,8 @@ def group_gpus(
         return _in_turn(usable, size)
     if settings.split_mode is SplitMode.TENSOR:  # it is asked for speed, even if one GPU would do
         return _in_turn(usable, max(len(usable) // max(settings.workers, 1), 1))
-    usable = [gpu for gpu in usable if rooms[gpu.name] > 0] or usable
-    roomiest = sorted(usable, key=lambda gpu: -round(rooms[gpu.name] / 2**30))
+    usable = [gpu for gpu in usable if free_bytes[gpu.name] > 0] or usable
+    roomiest = sorted(usable, key=lambda gpu: -round(free_bytes[gpu.name] / 2**30))
     most = 1 if settings.split_mode is SplitMode.NONE else len(usable) // max(settings.workers, 1)
     sizes = range(min(_least_size(settings), len(usable)), max(most, 1) + 1)
 

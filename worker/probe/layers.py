@@ -27,7 +27,7 @@ def has_experts(header: Header) -> bool:
     return any(re.search(EXPERTS, name) for name, _ in header.matrices)
 
 
-def in_proportion(header: Header, n_layers: int, rooms: Sequence[int]) -> tuple[float, ...]:
+def in_proportion(header: Header, n_layers: int, free_bytes: Sequence[int]) -> tuple[float, ...]:
     """How many of the last layers each GPU gets, so that their weights are as the rooms."""
     sizes = [0] * (header.n_layer + 1)
     for name, size in header.matrices:
@@ -35,8 +35,8 @@ def in_proportion(header: Header, n_layers: int, rooms: Sequence[int]) -> tuple[
     sizes[-1] = (header.weights_bytes - sum(sizes)) // 2  # the other half is the input's
     sizes = sizes[len(sizes) - n_layers :]
     middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
-    owners = [_owner(rooms, middle / max(sum(sizes), 1)) for middle in middles]
-    return tuple(float(owners.count(gpu)) for gpu in range(len(rooms)))
+    owners = [_owner(free_bytes, middle / max(sum(sizes), 1)) for middle in middles]
+    return tuple(float(owners.count(gpu)) for gpu in range(len(free_bytes)))
 
 
 def on_the_cpu(header: Header, offload: Offload) -> list[Matrix]:
@@ -52,9 +52,9 @@ def on_the_cpu(header: Header, offload: Offload) -> list[Matrix]:
     return matrices
 
 
-def pack(matrices: Sequence[Matrix], rooms: Sequence[int]) -> dict[Matrix, int]:
+def pack(matrices: Sequence[Matrix], free_bytes: Sequence[int]) -> dict[Matrix, int]:
     """Each at home where it fits, and then the others wherever they do."""
-    left, placed = list(rooms), {}
+    left, placed = list(free_bytes), {}
     homes = [(matrix, matrix.home) for matrix in matrices]
     for matrix, gpu in homes + [(matrix, gpu) for matrix in matrices for gpu in range(len(left))]:
         if matrix not in placed and matrix.size <= left[gpu]:

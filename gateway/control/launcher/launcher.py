@@ -188,7 +188,7 @@ class Launcher:
         router = self._resources.router or RouterSettings(most=0)
         policy = Policy(router.most, router.wait, router.autoload)
         models = [each.state(now) for each in _placeable(deployments, now - router.wait / 3)]
-        self._carry_out(reconcile(models, self._resources.rooms, policy, now))
+        self._carry_out(reconcile(models, self._resources.free_bytes, policy, now))
         self._tell()
         self._keep_spares(now)
 

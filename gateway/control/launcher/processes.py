@@ -190,10 +190,10 @@ class ModelProcesses:
         if _bytes_of(new) != _bytes_of(old):
             free, own = await self._free(self._assignments), self._taken(self._assignments)
             at_start = {gpu.name: gpu.free for gpu in self._context.gpus}
-            rooms = {name: free[name] + own[name] for name in own}
-            rooms = {name: min(n, at_start.get(name, n)) for name, n in rooms.items()}
+            free_bytes = {name: free[name] + own[name] for name in own}
+            free_bytes = {name: min(n, at_start.get(name, n)) for name, n in free_bytes.items()}
             layouts = await self._fitted(
-                replace(demand, n_ctx=n_ctx), held, self._assignments, rooms
+                replace(demand, n_ctx=n_ctx), held, self._assignments, free_bytes
             )
             pairs = zip(layouts, self._assignments, strict=True)
             if any(
@@ -309,12 +309,12 @@ class ModelProcesses:
         if (n_cuts := assignments[0].n_cuts) == len(_CUTS):
             return False
         free, kept = await self._free(assignments), self._taken(assignments, 1 - _CUTS[n_cuts])
-        rooms = {name: min(free[name], n) for name, n in kept.items()}
+        free_bytes = {name: min(free[name], n) for name, n in kept.items()}
         if assignments[0].layout.gpus:
-            rooms[HOST] = free[HOST]
+            free_bytes[HOST] = free[HOST]
         try:
             layouts = await self._fitted(
-                replace(self._demand, n_ctx=n_ctx), self._held, assignments, rooms
+                replace(self._demand, n_ctx=n_ctx), self._held, assignments, free_bytes
             )
         except LaunchError:
             return False
@@ -338,14 +338,14 @@ class ModelProcesses:
         demand: Demand,
         held: Sequence[HeldFile],
         assignments: Sequence[Assignment],
-        rooms: Mapping[str, int],
+        free_bytes: Mapping[str, int],
     ) -> Sequence[Layout]:
         """For these workers on the GPUs that they have."""
         groups = tuple(
             tuple(gpu.name for gpu in assignment.layout.gpus) for assignment in assignments
         )
-        gpus = tuple(replace(gpu, free=rooms.get(gpu.name, 0)) for gpu in self._context.gpus)
-        machine = Machine(gpus, rooms[HOST])
+        gpus = tuple(replace(gpu, free=free_bytes.get(gpu.name, 0)) for gpu in self._context.gpus)
+        machine = Machine(gpus, free_bytes[HOST])
         return (await planning.arranged([replace(demand, groups=groups)], machine, held)).workers[0]
 
     async def _free(self, assignments: Sequence[Assignment]) -> dict[str, int]:

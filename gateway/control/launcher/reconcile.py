@@ -75,9 +75,9 @@ _Spot = tuple[ModelState, int]
 
 
 def reconcile(
-    models: Sequence[ModelState], rooms: Mapping[str, int], policy: Policy, now: float
+    models: Sequence[ModelState], free_bytes: Mapping[str, int], policy: Policy, now: float
 ) -> Actions:
-    reconciler = _Reconciler(models, rooms, policy, now)
+    reconciler = _Reconciler(models, free_bytes, policy, now)
     for model in models:
         reconciler.retire(model)
     absent = (t for t in models if not reconciler.spots_of(t) and t.leaves_by is None)
@@ -95,9 +95,13 @@ class _Reconciler:
     """`_held` is what has memory now, and `_kept` what will have it once all actions are made."""
 
     def __init__(
-        self, models: Sequence[ModelState], rooms: Mapping[str, int], policy: Policy, now: float
+        self,
+        models: Sequence[ModelState],
+        free_bytes: Mapping[str, int],
+        policy: Policy,
+        now: float,
     ) -> None:
-        self._rooms, self._policy, self._now = rooms, policy, now
+        self._rooms, self._policy, self._now = free_bytes, policy, now
         self._held = [(model, place) for model in models for place in model.replicas]
         self._kept = [spot for spot in self._held if _state(spot) is not ReplicaState.STOPPING]
         self.actions = Actions()

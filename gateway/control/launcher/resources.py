@@ -44,7 +44,7 @@ class Resources:
         self._opened = ExitStack()
 
     @property
-    def rooms(self) -> dict[str, int]:
+    def free_bytes(self) -> dict[str, int]:
         """The bytes of each device that models may have."""
         spared = self.router.margin * MIB if self.router else 0
         on_gpus = {gpu.name: max(gpu.free - spared, 0) for gpu in self.context.gpus}
@@ -75,17 +75,17 @@ class Resources:
     ) -> Allocation:
         """Where they would go, in the room that those who stay for good leave."""
         others = [each for each in everyone if each not in newcomers]
-        rooms = self._left_by(others)
-        gpus = tuple(replace(gpu, free=rooms[gpu.name]) for gpu in self.context.gpus)
+        free_bytes = self._left_by(others)
+        gpus = tuple(replace(gpu, free=free_bytes[gpu.name]) for gpu in self.context.gpus)
         models = [self._to_place(each.listed.settings) for each in newcomers]
         share = self._share(len(newcomers), others)
-        return await allocate(models, [*newcomers.values()], Machine(gpus, rooms[HOST]), share)
+        return await allocate(models, [*newcomers.values()], Machine(gpus, free_bytes[HOST]), share)
 
     async def measure(
         self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
     ) -> Allocation:
         """Decide, and give each its processes and places."""
-        rooms = self._left_by(each for each in everyone if each not in newcomers)
+        free_bytes = self._left_by(each for each in everyone if each not in newcomers)
         listed = {each: each.listed for each in newcomers}
         allocation = await self.allocate(newcomers, everyone)
         assignments = allocation.assignments([each.ids() for each in newcomers])
@@ -96,7 +96,7 @@ class Resources:
             deployment.processes = processes = ModelProcesses(demand, held, own, self.context)
             deployment.measured, deployment.places = listed[deployment], [{}] * len(own)
             if not deployment.fixed:
-                deployment.places = _within(rooms, processes, len(own))
+                deployment.places = _within(free_bytes, processes, len(own))
         for warning in allocation.arrangement.warnings:
             log.warning("%s", warning)
         return allocation
@@ -111,13 +111,13 @@ class Resources:
         return replace(settings, workers=0) if anywhere else settings
 
     def _left_by(self, others: Iterable[Deployment]) -> Counter[str]:
-        rooms = Counter(self.rooms)
+        free_bytes = Counter(self.free_bytes)
         for other in others:
             if other.processes and other.stays:
-                rooms -= other.processes.tokenizer_bytes
+                free_bytes -= other.processes.tokenizer_bytes
                 for place in _kept_places(other):
-                    rooms -= other.processes.bytes_at(place)
-        return rooms
+                    free_bytes -= other.processes.bytes_at(place)
+        return free_bytes
 
     def _share(self, n_newcomers: int, others: Sequence[Deployment]) -> float:
         """Of each device, leaving room for the models that may come to lie beside these."""
@@ -143,14 +143,16 @@ def _kept_places(deployment: Deployment) -> Iterable[int]:
     return list(deployment.replicas)[:1] or [0]
 
 
-def _within(rooms: Counter[str], processes: ModelProcesses, n_places: int) -> list[dict[str, int]]:
+def _within(
+    free_bytes: Counter[str], processes: ModelProcesses, n_places: int
+) -> list[dict[str, int]]:
     """Flags may have a model use up its margins, or map more than the RAM holds."""
     places = [processes.bytes_at(place) for place in range(n_places)]
     for place in places:  # any one may be the only one that runs
         place.update(processes.tokenizer_bytes)
     sharers = Counter(device for place in places for device in place)
     return [
-        {device: min(n, rooms[device] // sharers[device]) for device, n in place.items()}
+        {device: min(n, free_bytes[device] // sharers[device]) for device, n in place.items()}
         for place in places
     ]
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gateway.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
 from gateway.generation.formats import Schema, ToolSchema, Wanted
 from gateway.generation.media import RequestMedia
@@ -83,7 +83,7 @@ class MessagesBody(OneReplyBody):
         return "output_format" if self.output_format else "output_config.format"
 
 
-def read_conversation(body: MessagesBody, served: Served, media: RequestMedia) -> Conversation:
+def read_conversation(body: MessagesBody, served: ServedModel, media: RequestMedia) -> Conversation:
     if body.output_format and body.output_config.format:
         raise invalid("output_format", "it cannot be combined with output_config.format")
     format = body.output_format or body.output_config.format

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from gateway.chat.conversation import Message, ToolCall
 from gateway.generation.media import HEALING, RequestMedia, unreadable
-from gateway.http.census import check_json
 from gateway.http.errors import ApiError, invalid
+from gateway.http.json_limits import check_json
 from gateway.routes.blocks import finished_members
 from gateway.routes.history.attachments import Attachment
 from gateway.routes.history.content import Said

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import Field
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.formats import FormatBody
 from gateway.generation.generate import Generation, fitted
@@ -39,7 +39,7 @@ class CompletionBody(NativeBody):
 
 
 class NativeRenderer(Renderer):
-    def __init__(self, body: NativeBody, served: Served, prompts: Sequence[bytes]) -> None:
+    def __init__(self, body: NativeBody, served: ServedModel, prompts: Sequence[bytes]) -> None:
         self._body, self._served, self._prompts = body, served, prompts
 
     def whole(self, choices: Sequence[Choice]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.exchange import Access, Route
 from gateway.http.sse import EventStream, event
 from gateway.routes.call import Call
@@ -62,7 +62,7 @@ class _Changes:
     def wake(self) -> None:
         """`read` never waits for long."""
 
-    def _event(self, model: Served) -> dict[str, Any]:
+    def _event(self, model: ServedModel) -> dict[str, Any]:
         data: dict[str, Any] = {"status": model.status} | failure_json(model)
         if model.pool.ready:
             data["info"] = model_json(model, self._service)

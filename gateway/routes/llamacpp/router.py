@@ -3,7 +3,7 @@
 from aiohttp import web
 from pydantic import Field
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.http.access import NEEDS_ADMIN
 from gateway.http.body import Body
 from gateway.http.errors import ApiError, invalid
@@ -78,7 +78,7 @@ def _orders(call: Call) -> RouterOrders:
     return call.service.router
 
 
-def _listed(call: Call, name: str, status: int) -> Served:
+def _listed(call: Call, name: str, status: int) -> ServedModel:
     """By its very name or alias, and never by a pattern."""
     allowed = call.service.catalog.allowed(call.caller)
     for served in allowed:

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.prompts import as_text
 from gateway.http.body import ModelBody
 from gateway.http.caller import Caller
@@ -38,7 +38,7 @@ class SlotFileBody(ModelBody):
 
 
 def slot_json(
-    served: Served, worker: Worker, slot: Slot, show_prompts: bool = False
+    served: ServedModel, worker: Worker, slot: Slot, show_prompts: bool = False
 ) -> dict[str, Any]:
     """From what the gateway already holds. An idle slot shows its last task."""
     info, job = served.info, slot.job or slot.last

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gateway.generation.body import GenerationBody
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice
 from gateway.generation.params import params_json
 from gateway.generation.prompts import as_text
@@ -13,7 +13,7 @@ from protocol.tasks import Scales
 _ALWAYS_OFF = {"grammar_lazy": False, "backend_sampling": False}  # its clients look for these
 
 
-def settings_json(params: Params, scales: Scales, served: Served) -> dict[str, Any]:
+def settings_json(params: Params, scales: Scales, served: ServedModel) -> dict[str, Any]:
     special = served.info.vocabulary.special if params.ignore_eos else ()
     lora = [{"id": id, "scale": scale} for id, scale in enumerate(scales)]
     endings = [token.id for token in special if token.ends_generation]
@@ -21,7 +21,7 @@ def settings_json(params: Params, scales: Scales, served: Served) -> dict[str, A
 
 
 def summary_json(
-    choice: Choice, body: GenerationBody, served: Served, prompt: bytes
+    choice: Choice, body: GenerationBody, served: ServedModel, prompt: bytes
 ) -> dict[str, Any]:
     assert choice.final
     return {

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from gateway.chat.conversation import Conversation
 from gateway.chat.events import ChatEvent, Reasoning, Text
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice, Delta
 from gateway.generation.conversation import chat_generation, prepare
 from gateway.generation.params import ParamFields, read_params
@@ -26,7 +26,7 @@ from protocol.model import Purpose
 
 
 class ChatRenderer(ChunkRenderer):
-    def __init__(self, body: ChatBody, served: Served) -> None:
+    def __init__(self, body: ChatBody, served: ServedModel) -> None:
         super().__init__(body, served, "chatcmpl", "chat.completion", "chat.completion.chunk")
         self._calls = CallShapes(body)
         self._shows_reasoning = body.include_reasoning

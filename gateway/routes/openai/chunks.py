@@ -11,12 +11,12 @@ import orjson
 from pydantic import Field
 
 from gateway.chat.events import Text
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice, Delta, Usage, prediction_use
 from gateway.generation.formats import FormatBody
 from gateway.generation.generate import Generation
 from gateway.http.body import Body
-from gateway.pool.request import News
+from gateway.pool.request import JobOutput
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.summary import summary_json
 from gateway.routes.rendering import Renderer
@@ -37,7 +37,7 @@ class OpenAiBody(FormatBody):
 
 class ChunkRenderer(Renderer):
     def __init__(
-        self, body: OpenAiBody, served: Served, prefix: str, whole: str, chunk: str
+        self, body: OpenAiBody, served: ServedModel, prefix: str, whole: str, chunk: str
     ) -> None:
         self._body, self._timed = body, body.timings_per_token
         self._served = served
@@ -120,7 +120,7 @@ class ChunkRenderer(Renderer):
 
     def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
         """What stands before and after the text in a chunk that has only text, as nearly all do."""
-        [part] = self.parts(choice, Delta([Text("\0")], News(choice.job)))
+        [part] = self.parts(choice, Delta([Text("\0")], JobOutput(choice.job)))
         before, _, after = self.chunk([part]).rpartition(orjson.dumps("\0"))
         return self._frames.setdefault(choice.index, (before, after))
 

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import Field
 
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.generate import Generation
 from gateway.generation.guides import guided
@@ -40,7 +40,7 @@ class TextBody(OpenAiBody):
 
 
 class TextRenderer(ChunkRenderer):
-    def __init__(self, body: TextBody, served: Served, echoes: Sequence[str]) -> None:
+    def __init__(self, body: TextBody, served: ServedModel, echoes: Sequence[str]) -> None:
         super().__init__(body, served, "cmpl", "text_completion", "text_completion")
         self._echoes = [echo for echo in echoes for _ in range(body.n)]
         self._offsets = [0] * len(self._echoes)  # of each choice's next scored token

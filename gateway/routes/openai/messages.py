@@ -8,7 +8,7 @@ from gateway.chat.conversation import (
     Conversation,
     ReasoningFormat,
 )
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.conversation import conversation_for
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
@@ -59,7 +59,7 @@ class ChatBody(OpenAiBody, ToolFields):
         return None
 
 
-def read_conversation(body: ChatBody, served: Served, media: RequestMedia) -> Conversation:
+def read_conversation(body: ChatBody, served: ServedModel, media: RequestMedia) -> Conversation:
     if other := [kind for kind in body.modalities if kind != "text"]:
         raise invalid(
             "modalities", f"{other[0][:40]} output is not supported; this server writes only text"

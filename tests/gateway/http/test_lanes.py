@@ -5,11 +5,11 @@ import threading
 from functools import partial
 
 from gateway.chat import template
-from gateway.http.lanes import Lane, Threads
+from gateway.http.lanes import FairLimiter, Threads
 
 
 async def test_a_caller_with_much_work_does_not_put_another_at_the_back():
-    lane, order = Lane(2), []
+    lane, order = FairLimiter(2), []
 
     def work(caller):
         order.append(caller)

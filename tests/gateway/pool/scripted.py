@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields
 from itertools import count
 
 from gateway.pool.model import Admission, ModelPool
-from gateway.pool.shares import Party
+from gateway.pool.shares import Tenant
 from protocol.messages import Feature, State, Status, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
@@ -13,7 +13,7 @@ from protocol.results import Cancelled, Final, Partial, StopType
 from protocol.tasks import Cancel, Completion, Learn
 from protocol.tokens import TOKEN_BYTES, pack, unpack
 
-NOBODY = Party()
+NOBODY = Tenant()
 
 
 def model_info(**given):

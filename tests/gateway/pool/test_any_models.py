@@ -93,7 +93,7 @@ class ScriptedProcesses:
 
 
 class ScriptedResources:
-    rooms = ROOMS
+    free_bytes = ROOMS
 
     def __init__(self, world, router):
         self.world, self.router = world, router

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gateway.pool.errors import Overloaded, PoolError
-from gateway.pool.shares import Party
+from gateway.pool.shares import Tenant
 from protocol.messages import Step
 from protocol.results import Failure, Partial, Preempted
 from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import ScriptedPool
 
 WORKER = st.integers(0, 2)
-PARTIES = [Party("a", "1"), Party("a", "2"), Party("b", weight=3), Party("c", priority=1)]
+PARTIES = [Tenant("a", "1"), Tenant("a", "2"), Tenant("b", weight=3), Tenant("c", priority=1)]
 
 
 class AnyOrder(RuleBasedStateMachine):

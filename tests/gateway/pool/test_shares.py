@@ -8,14 +8,14 @@ from itertools import count
 import pytest
 
 from gateway.pool.errors import Overloaded
-from gateway.pool.shares import Party
+from gateway.pool.shares import Tenant
 from protocol.messages import State, Step
 from protocol.results import Progress
 from protocol.tokens import unpack
 from tests.gateway.pool.scripted import ScriptedPool
 from tests.gateway.pool.test_routing import prompt, worker_of
 
-HEAVY, LIGHT = Party("heavy"), Party("light")
+HEAVY, LIGHT = Tenant("heavy"), Tenant("light")
 
 
 def run(scripted, clients, n_steps):
@@ -43,12 +43,12 @@ def clients(name, n, party, n_predict=50):
 
 def test_a_caller_alone_gets_the_whole_pool():
     scripted = ScriptedPool(2)
-    requests = [scripted.submit(party=Party("a", weight=0.1)) for _ in range(6)]
+    requests = [scripted.submit(party=Tenant("a", weight=0.1)) for _ in range(6)]
     assert [request.n_running for request in requests] == [1, 1, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
-    ("heavy", "light"), [(HEAVY, LIGHT), (Party("one", "heavy"), Party("one", "light"))]
+    ("heavy", "light"), [(HEAVY, LIGHT), (Tenant("one", "heavy"), Tenant("one", "light"))]
 )
 def test_a_newcomer_takes_a_slot_and_the_reply_that_lost_it_is_whole(heavy, light):
     scripted = ScriptedPool(1, n_slots=4)
@@ -69,8 +69,8 @@ def test_a_newcomer_takes_a_slot_and_the_reply_that_lost_it_is_whole(heavy, ligh
 @pytest.mark.parametrize("lengths", [(50, 50), (20, 300), (10**6, 10**6)])
 def test_busy_keys_get_tokens_by_their_weights(n_slots, lengths):
     scripted = ScriptedPool(1, n_slots=n_slots)
-    one = clients("one", 6, Party("one"), lengths[0])
-    three = clients("three", 6, Party("three", weight=3), lengths[1])
+    one = clients("one", 6, Tenant("one"), lengths[0])
+    three = clients("three", 6, Tenant("three", weight=3), lengths[1])
     tokens = run(scripted, one + three, 24_000 // n_slots)
     assert tokens["three"] / tokens["one"] == pytest.approx(3, rel=0.2 if n_slots == 1 else 0.1)
     assert tokens.total() > 0.97 * 24_000
@@ -78,8 +78,8 @@ def test_busy_keys_get_tokens_by_their_weights(n_slots, lengths):
 
 def test_rotating_the_user_gains_a_key_nothing():
     scripted, users = ScriptedPool(1, n_slots=4), count()
-    rotating = clients("rotating", 20, lambda: Party("rotating", str(next(users))))
-    tokens = run(scripted, rotating + clients("plain", 5, Party("plain")), 2000)
+    rotating = clients("rotating", 20, lambda: Tenant("rotating", str(next(users))))
+    tokens = run(scripted, rotating + clients("plain", 5, Tenant("plain")), 2000)
     assert tokens["rotating"] / tokens["plain"] == pytest.approx(1, rel=0.05)
 
 
@@ -107,7 +107,7 @@ def test_computed_prompt_tokens_count_and_cached_ones_do_not():
 def test_a_higher_priority_takes_every_slot_that_it_needs():
     scripted = ScriptedPool(1, n_slots=2)
     low = [scripted.submit(party=HEAVY, n_predict=50) for _ in range(2)]
-    high = [scripted.submit(party=Party("urgent", priority=1), n_predict=9) for _ in range(3)]
+    high = [scripted.submit(party=Tenant("urgent", priority=1), n_predict=9) for _ in range(3)]
     for _ in range(3):
         scripted.workers[0].step()
     assert [request.n_running for request in low + high] == [0, 0, 1, 1, 0]
@@ -117,22 +117,22 @@ def test_a_pinned_task_keeps_its_slot():
     scripted = ScriptedPool(1, n_slots=2)
     for slot in range(2):
         scripted.submit(party=HEAVY, pin=slot)
-    scripted.submit(party=Party("urgent", priority=1))
+    scripted.submit(party=Tenant("urgent", priority=1))
     assert not scripted.workers[0].cancelled
 
 
 def test_a_freed_slot_goes_to_another_key_whose_cache_is_there():
     scripted = ScriptedPool(2, n_slots=1)
-    first = scripted.submit(prompt(1), n_predict=1, party=Party("a"))
-    scripted.submit(prompt(2), party=Party("b"))
-    elsewhere = scripted.submit(prompt(2, 500), party=Party("c"))
-    here = scripted.submit(prompt(1, 500), party=Party("d"))
+    first = scripted.submit(prompt(1), n_predict=1, party=Tenant("a"))
+    scripted.submit(prompt(2), party=Tenant("b"))
+    elsewhere = scripted.submit(prompt(2, 500), party=Tenant("c"))
+    here = scripted.submit(prompt(1, 500), party=Tenant("d"))
     scripted.workers[worker_of(first)].step()
     assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), -1)
 
 
 @pytest.mark.parametrize(
-    ("heavy", "light"), [(HEAVY, LIGHT), (Party("one", "heavy"), Party("one", "light"))]
+    ("heavy", "light"), [(HEAVY, LIGHT), (Tenant("one", "heavy"), Tenant("one", "light"))]
 )
 def test_a_full_queue_refuses_the_heaviest_callers_newest_request(heavy, light):
     scripted = ScriptedPool(1, max_queue=3, n_slots=1)
@@ -174,7 +174,7 @@ def test_a_prompt_pauses_once_and_its_own_work_is_not_called_cached():
     worker.step()
     worker.step()
     assert (long.n_running, scripted.pool.stats.handovers) == (1, 1)
-    scripted.submit(party=Party("urgent", priority=1))
+    scripted.submit(party=Tenant("urgent", priority=1))
     report(scripted, 2048, 6000)
     worker.step()
     assert (worker.cancelled, long.n_running, long.jobs[0].n_cached) == (set(), 1, 0)
@@ -182,7 +182,7 @@ def test_a_prompt_pauses_once_and_its_own_work_is_not_called_cached():
 
 def test_an_old_lead_is_forgotten_though_a_lower_priority_always_waits():
     scripted = ScriptedPool(1, n_slots=1)
-    scripted.submit(party=Party("batch", priority=-1), n_tasks=500, n_predict=10**6)
+    scripted.submit(party=Tenant("batch", priority=-1), n_tasks=500, n_predict=10**6)
     both = clients("heavy", 2, HEAVY) + clients("light", 2, LIGHT)
     for n_steps in (6000, 500):
         before = set(scripted.open)
@@ -196,7 +196,7 @@ def test_a_paused_reply_ends_on_its_worker_before_other_weights_come():
     scripted = ScriptedPool(1, n_slots=1)
     [worker], paused = scripted.workers, scripted.submit(party=HEAVY, n_predict=9)
     worker.step()
-    scripted.submit(party=Party("urgent", priority=1))
+    scripted.submit(party=Tenant("urgent", priority=1))
     worker.step()
     late = scripted.submit(party=HEAVY)
     scripted.pool.update(worker.member, replace(worker.member.status, state=State.DRAINING))

@@ -17,7 +17,7 @@ from gateway.chat.conversation import Conversation, Message, Tool
 from gateway.chat.parser import Parser
 from gateway.generation.choices import Choice
 from gateway.http.errors import ApiError
-from gateway.pool.request import News, Request
+from gateway.pool.request import JobOutput, Request
 from gateway.pool.shares import Share
 from gateway.routes.anthropic.reply import MessageRenderer
 from gateway.routes.anthropic.request import MessagesBody
@@ -87,8 +87,8 @@ def play(renderer, parser, chunks, stop_type):
         tokens = pack([ord(character) for character in chunk])
         job.generated += tokens
         scores = [Score(Candidate(ord(c), c.encode(), -1.0), ()) for c in chunk]
-        data += renderer.delta(choice, choice.take(News(job, tokens, chunk, scores)))
-    data += renderer.delta(choice, choice.take(News(job, ended=True)))
+        data += renderer.delta(choice, choice.take(JobOutput(job, tokens, chunk, scores)))
+    data += renderer.delta(choice, choice.take(JobOutput(job, ended=True)))
     return data + renderer.closing([choice]), choice
 
 

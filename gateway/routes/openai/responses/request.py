@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gateway.chat.conversation import Conversation, Message
-from gateway.generation.catalog import Served
+from gateway.generation.catalog import ServedModel
 from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
 from gateway.generation.formats import ResponseFormat
 from gateway.generation.media import RequestMedia
@@ -76,7 +76,7 @@ class ResponsesBody(OneReplyBody):
 
 
 def read_conversation(
-    body: ResponsesBody, toolbox: Toolbox, served: Served, media: RequestMedia
+    body: ResponsesBody, toolbox: Toolbox, served: ServedModel, media: RequestMedia
 ) -> Conversation:
     for field in _STATEFUL:
         if getattr(body, field):

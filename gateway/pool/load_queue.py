@@ -15,13 +15,13 @@ _COMING = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADING)
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class ModelLease:
     since: float
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # it is inside, or has an error
     error: PoolError | None = None
 
 
-class Gate:
+class LoadQueue:
     def __init__(self, name: str, clock: Callable[[], float]) -> None:
         self._name, self._clock = name, clock
         self.presence = ModelStatus.STARTING  # for good, if only other hosts bring the model
@@ -29,8 +29,8 @@ class Gate:
         self.n_loads, self.load_seconds = 0, 0.0
         self.wait_time = Durations()  # of the requests that waited for a load
         self.on_change: Callable[[], object] = lambda: None
-        self._inside: set[Visit] = set()
-        self._waiting: dict[Visit, None] = {}  # oldest first
+        self._inside: set[ModelLease] = set()
+        self._waiting: dict[ModelLease, None] = {}  # oldest first
         self._used_at = self._changed_at = 0.0
         self._coming_since = clock()
 
@@ -43,10 +43,10 @@ class Gate:
         return len(self._waiting)
 
     @contextmanager
-    def visit(self, max_waiting: int) -> Iterator[Visit]:
+    def visit(self, max_waiting: int) -> Iterator[ModelLease]:
         if len(self._waiting) > max_waiting:
             raise Overloaded(f"the queue is full, at its limit of {max_waiting} requests")
-        self._waiting[visit := Visit(self._clock())] = None
+        self._waiting[visit := ModelLease(self._clock())] = None
         self._settle()
         try:
             if self._waiting:

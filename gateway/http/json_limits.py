@@ -15,7 +15,7 @@ _ASTRAL_ESCAPE = re.compile(rb"\\u[dD][89abAB]")
 _CONTAINER_BYTES, _VALUE_BYTES = 400, 60  # once parsed and validated
 
 
-class Census:
+class JsonLimits:
     """Refuses JSON that nests too deeply or holds too much, as its text comes in."""
 
     def __init__(self, what: str) -> None:
@@ -85,10 +85,10 @@ class Census:
 
 def check_json(texts: Iterable[str], what: str) -> None:
     """For JSON inside strings, which the body's census passed over. The texts count together."""
-    census = Census(what)
+    json_limits = JsonLimits(what)
     for text in texts:
-        census.begin_text()
-        census.add(text.encode())
+        json_limits.begin_text()
+        json_limits.add(text.encode())
 
 
 def _width(text: bytes) -> int:

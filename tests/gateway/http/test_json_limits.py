@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from gateway.generation.params import ParamFields
 from gateway.http import limits
-from gateway.http.census import Census, check_json
 from gateway.http.errors import ApiError
+from gateway.http.json_limits import JsonLimits, check_json
 from gateway.routes.anthropic.request import MessagesBody
 from gateway.routes.llamacpp.infill import InfillBody
 from gateway.routes.openai.messages import ChatBody
@@ -40,9 +40,9 @@ def test_the_counts_are_exact_wherever_the_text_is_cut(value, step):
     text = json.dumps([value]).encode()
 
     def count():
-        census = Census("it")
+        json_limits = JsonLimits("it")
         for start in range(0, len(text), step):
-            census.add(text[start : start + step])
+            json_limits.add(text[start : start + step])
 
     for name, n in measures([value]).items():
         with patch.object(limits, name, n):
