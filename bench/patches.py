@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from protocol.costs import Costs
 from worker.models.digests import Digests
-from worker.sampling.draws import Draw, Draws
+from worker.sampling.draws import Draws, SampleRequest
 from worker.sampling.sampler import Scorer
 
 _BATCHES, _REPLIES = "BENCH_BATCHES", "BENCH_REPLIES"
@@ -44,7 +44,7 @@ def patch_worker() -> None:
     if file := os.environ.get(_REPLIES):
         replies, take = dict(enumerate(json.loads(Path(file).read_text()))), Draws._take
 
-        def replaying(draws: Draws, draw: Draw, token: int, scorer: Scorer | None) -> bool:
+        def replaying(draws: Draws, draw: SampleRequest, token: int, scorer: Scorer | None) -> bool:
             reply = replies.get(draw.sampler.task.params.seed)
             return take(draws, draw, reply[draw.sampler._place] if reply else token, scorer)
 

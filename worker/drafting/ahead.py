@@ -9,7 +9,7 @@ import numpy as np
 from protocol.costs import HOST_SECONDS, Costs
 from protocol.drafts import DraftSource
 from worker.drafting.proposer import DraftedStream, Proposer
-from worker.drafting.record import Record
+from worker.drafting.record import AcceptanceStats
 from worker.engine.interface import Logits
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Draft
@@ -20,11 +20,11 @@ _LEAST_ODDS, _MOST_ODDS = 0.25, 20.0  # that a model's own confidence is taken f
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class DraftRun:
     """One stream's draft, while it grows."""
 
     stream: DraftedStream
-    record: Record
+    record: AcceptanceStats
     draft: Draft
 
     @property
@@ -39,7 +39,7 @@ class RunAhead(Proposer):
     def __init__(self, costs: Costs) -> None:
         """The costs are those of its own passes."""
         self._costs = costs
-        self._records = WeakKeyDictionary[DraftedStream, Record]()
+        self._records = WeakKeyDictionary[DraftedStream, AcceptanceStats]()
 
     def draft(self, streams: list[DraftedStream], prices: Prices) -> list[Draft | None]:
         runs = [self._begin(stream) for stream in streams]
@@ -55,12 +55,12 @@ class RunAhead(Proposer):
             next_pass, n_tokens, seconds = self._later_pass, n_tokens + gain, seconds + cost
         return [run.draft if run.draft.tokens else None for run in runs]
 
-    def _begin(self, stream: DraftedStream) -> Run:
-        record = self._records.setdefault(stream, Record())
+    def _begin(self, stream: DraftedStream) -> DraftRun:
+        record = self._records.setdefault(stream, AcceptanceStats())
         record.begin(stream.sequence.tokens)
-        return Run(stream, record, Draft([], [], self.name, stream.least))
+        return DraftRun(stream, record, Draft([], [], self.name, stream.least))
 
-    def _extend(self, run: Run, logits: Logits) -> bool:
+    def _extend(self, run: DraftRun, logits: Logits) -> bool:
         """Returns whether it may go on."""
         token = int(logits.argmax())
         near = logits[logits > logits[token] - _NEGLIGIBLE]
@@ -77,11 +77,11 @@ class RunAhead(Proposer):
         return 0.0
 
     @abstractmethod
-    def _first_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
+    def _first_pass(self, runs: list[DraftRun]) -> list[tuple[DraftRun, Logits]]:
         """The logits after each stream's last token, for those that it can reach."""
 
     @abstractmethod
-    def _later_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
+    def _later_pass(self, runs: list[DraftRun]) -> list[tuple[DraftRun, Logits]]:
         """And after the last token of each draft."""
 
 

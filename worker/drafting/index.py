@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worker.drafting.leads import Lead, lead_at
+from worker.drafting.leads import NgramMatch, lead_at
 
 CAPACITY = 2**18  # tokens, at 60 bytes each
 _LEAST_ROOM = 128  # for a text, which comes with its scope however short it is
@@ -55,7 +55,7 @@ class SuffixIndex:
                 self._earlier[table, positions % capacity] = self._latest[table, buckets]
                 self._latest[table, buckets] = positions
 
-    def leads(self, scope: Hashable, context: "array[int]") -> Iterator[Lead]:
+    def leads(self, scope: Hashable, context: "array[int]") -> Iterator[NgramMatch]:
         capacity, seed, backwards = self._capacity, hash(scope), context[: -1 - _SUFFIXES[-1] : -1]
         for table, n in enumerate(_SUFFIXES):
             digest = seed + sum(map(mul, backwards[:n], self._factors)) & _WORD

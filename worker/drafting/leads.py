@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from protocol.tokens import TOKEN_BYTES, common_prefix
-from worker.drafting.record import Record
+from worker.drafting.record import AcceptanceStats
 
 _SUFFIXES = (1, 2, 4, 12)  # tokens; the longer ones find good places behind many poor ones
 _EACH = 3  # places for a suffix
@@ -17,22 +17,22 @@ _NAME = 2  # most tokens in place of one; the text goes on then as after a match
 _WEIGHTS = [0.25 * length**1.2 for length in range(65)]  # the odds of a lone lead, by its length
 
 
-class Lead(NamedTuple):
+class NgramMatch(NamedTuple):
     text: "array[int]"
     at: int  # the position of its guess
     length: int  # of its match
 
 
-def lead_at(text: "array[int]", at: int, context: "array[int]") -> Lead:
+def lead_at(text: "array[int]", at: int, context: "array[int]") -> NgramMatch:
     n, most = 0, min(at, len(context), _LOOK_BACK)
     while n < most and text[at - 1 - n] == context[-1 - n]:
         n += 1
-    return Lead(text, at, n)
+    return NgramMatch(text, at, n)
 
 
 def leads_in(
     text: "array[int]", context: "array[int]", shortest: int, reach: int
-) -> Iterator[Lead]:
+) -> Iterator[NgramMatch]:
     """By a scan of its first `reach` tokens, which costs far less than attending to them does."""
     packed, found = memoryview(text)[:reach].tobytes(), set[int]()
     for n in _SUFFIXES:
@@ -53,14 +53,14 @@ class Copier:
 
     def __init__(self, start: "array[int] | None" = None, position: int = 0) -> None:
         """`start` is a text that the context is expected to go on with, from that position."""
-        self._record, self._in_order = Record(), bool(start)
-        self._followed = Lead(start, 0, _FIRM) if start else None
+        self._record, self._in_order = AcceptanceStats(), bool(start)
+        self._followed = NgramMatch(start, 0, _FIRM) if start else None
         self._position = position  # of the context, when that lead was taken
-        self._lost: Lead | None = None  # where a firm one went wrong
+        self._lost: NgramMatch | None = None  # where a firm one went wrong
         self._lost_at = 0
 
     def guess(
-        self, context: "array[int]", found: Iterable[Lead], longest: int, floor: float
+        self, context: "array[int]", found: Iterable[NgramMatch], longest: int, floor: float
     ) -> tuple[list[int], list[float]]:
         """Tokens, each with the chance that all up to it are right, while that is over `floor`."""
         self._record.begin(context)
@@ -82,25 +82,25 @@ class Copier:
             chances.append(chance)
         return tokens, chances
 
-    def _resumed(self, context: "array[int]") -> Iterator[Lead]:
+    def _resumed(self, context: "array[int]") -> Iterator[NgramMatch]:
         """The last lead if it has held, and the place after an edit where a firm one did not."""
         if self._followed and (new := context[self._position :]):
             text, at, length = self._followed
             n = common_prefix(new.tobytes(), text[at : at + len(new)].tobytes())
             if n == len(new):
-                yield Lead(text, at + n, length + n)
+                yield NgramMatch(text, at + n, length + n)
             elif length + n >= _FIRM:
-                self._lost, self._lost_at = Lead(text, at + n, 0), self._position + n
+                self._lost, self._lost_at = NgramMatch(text, at + n, 0), self._position + n
         if self._lost and len(context) <= self._lost_at + _EDIT:
             text, at, _ = self._lost
             with suppress(ValueError):
                 lead = lead_at(text, text.index(context[-1], at, at + _EDIT) + 1, context)
                 yield lead._replace(length=lead.length + _FIRM - 1)
             if 0 < len(context) - self._lost_at <= _NAME:
-                yield Lead(text, at + 1, _NAME)
+                yield NgramMatch(text, at + 1, _NAME)
 
 
-def _vote(leads: list[Lead], depth: int) -> tuple[int, float, list[Lead]] | None:
+def _vote(leads: list[NgramMatch], depth: int) -> tuple[int, float, list[NgramMatch]] | None:
     """The likeliest token so far ahead of them, its odds, and the leads that have it."""
     weights: dict[int, float] = {}
     # A negative id is part of an image, which no model writes.

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from protocol.drafts import DraftSource, PastReply
 from protocol.tokens import count
 from worker.drafting.index import SuffixIndex
-from worker.drafting.leads import Copier, Lead, leads_in
+from worker.drafting.leads import Copier, NgramMatch, leads_in
 from worker.drafting.proposer import DraftedStream, Proposer
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Draft, token_array, without_spans
@@ -40,7 +40,7 @@ class Lookup(Proposer):
         return Copier()
 
     @abstractmethod
-    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[Lead] | None:
+    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[NgramMatch] | None:
         """None if it has no text for this stream."""
 
 
@@ -50,7 +50,7 @@ class PredictionLookup(Lookup):
     def _copier(self, stream: DraftedStream) -> Copier:
         return Copier(stream.prediction, count(stream.task.tokens))
 
-    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[Lead] | None:
+    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[NgramMatch] | None:
         text, reach = stream.prediction, 2 * stream.drafted_at + _SKIPPED
         return leads_in(text, stream.sequence.tokens, shortest, reach) if text else None
 
@@ -58,7 +58,7 @@ class PredictionLookup(Lookup):
 class ContextLookup(Lookup):
     name = DraftSource.CONTEXT
 
-    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[Lead]:
+    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[NgramMatch]:
         context = stream.sequence.tokens
         return leads_in(context, context, shortest, len(context))
 
@@ -79,5 +79,5 @@ class ReplyLookup(Lookup):
     def forget(self) -> None:
         self._index.clear()
 
-    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[Lead]:
+    def _leads(self, stream: DraftedStream, shortest: int) -> Iterable[NgramMatch]:
         return self._index.leads((stream.task.owner, stream.task.salt), stream.sequence.tokens)

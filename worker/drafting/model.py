@@ -3,7 +3,7 @@
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from protocol.tokens import common_prefix
-from worker.drafting.ahead import Run, RunAhead
+from worker.drafting.ahead import DraftRun, RunAhead
 from worker.drafting.proposer import DraftedStream
 from worker.engine.interface import Decoder, Logits
 from worker.engine.plan import Chunk, Plan
@@ -26,7 +26,7 @@ class DraftModel(RunAhead):
     def _least_confidence(self, stream: DraftedStream) -> float:
         return stream.task.params.speculative_p_min
 
-    def _first_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
+    def _first_pass(self, runs: list[DraftRun]) -> list[tuple[DraftRun, Logits]]:
         """One batch a step towards each stream's context, of which it reads only the text."""
         chunks, room = {}, self._engine.capabilities.n_ubatch
         for run in runs:
@@ -41,13 +41,13 @@ class DraftModel(RunAhead):
                 room -= len(tokens)
         return self._decode(chunks)
 
-    def _later_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
+    def _later_pass(self, runs: list[DraftRun]) -> list[tuple[DraftRun, Logits]]:
         slots = {run: run.stream.sequence.slot for run in runs}
         return self._decode(
             {r: Chunk(s, len(self._cached[s]), r.draft.tokens[-1:], 1) for r, s in slots.items()}
         )
 
-    def _decode(self, chunks: dict[Run, Chunk]) -> list[tuple[Run, Logits]]:
+    def _decode(self, chunks: dict[DraftRun, Chunk]) -> list[tuple[DraftRun, Logits]]:
         """This cache shares no prefix, so it may fill before the model's does."""
         plan = Plan([*chunks.values()], ())
         if sum(map(len, self._cached)) + plan.n_tokens > self._engine.capabilities.n_cells:

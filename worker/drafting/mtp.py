@@ -12,7 +12,7 @@ import numpy as np
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from protocol.tokens import common_prefix
-from worker.drafting.ahead import Run, RunAhead
+from worker.drafting.ahead import DraftRun, RunAhead
 from worker.engine.interface import Head, Logits, States
 from worker.engine.plan import Chunk, Plan
 from worker.scheduling.sequence import Sequence
@@ -36,9 +36,9 @@ class MtpHead(RunAhead):
 
     def __init__(self, head: Head, costs: Costs) -> None:
         super().__init__(costs)
-        self._head, self._can = head, head.capabilities
-        self._tracks = [_Track(slot) for slot in range(self._can.n_slots)]
-        self._own_states: dict[Run, States] = {}  # after each draft's last pass
+        self._head, self._capabilities = head, head.capabilities
+        self._tracks = [_Track(slot) for slot in range(self._capabilities.n_slots)]
+        self._own_states: dict[DraftRun, States] = {}  # after each draft's last pass
 
     def follow(self, plan: Plan, sequences: list[Sequence]) -> None:
         if plan.media:  # which are decoded alone
@@ -81,7 +81,7 @@ class MtpHead(RunAhead):
         while reads := self._reads(self._tracks, n_ahead=0):
             self._read(reads, n_outputs=0)
 
-    def _first_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
+    def _first_pass(self, runs: list[DraftRun]) -> list[tuple[DraftRun, Logits]]:
         """What is left to read goes in the same batch."""
         by_track = {
             track: run
@@ -89,14 +89,14 @@ class MtpHead(RunAhead):
             if (track := self._tracks[run.stream.sequence.slot]).sequence is run.stream.sequence
             and run.stream.sequence.n_pending == 1
         }
-        if sum(len(track.states) for track in by_track) > self._can.n_ubatch:
+        if sum(len(track.states) for track in by_track) > self._capabilities.n_ubatch:
             self._catch_up()
         reads = self._reads([*by_track], n_ahead=1)
         reads = {t: own for t, own in reads.items() if t.end + len(own) == _length(by_track[t])}
         widths = {by_track[track]: len(tokens) for track, tokens in reads.items()}
         return self._answers(widths) if self._read(reads, n_outputs=1) else []
 
-    def _later_pass(self, runs: list[Run]) -> list[tuple[Run, Logits]]:
+    def _later_pass(self, runs: list[DraftRun]) -> list[tuple[DraftRun, Logits]]:
         chunks = []
         for run in runs:
             track, tokens = self._tracks[run.stream.sequence.slot], run.draft.tokens
@@ -106,7 +106,7 @@ class MtpHead(RunAhead):
 
     def _reads(self, tracks: list[_Track], n_ahead: int) -> dict[_Track, list[int]]:
         """One batch of the tokens that have states, up to so far beyond the model's cache."""
-        reads, room = {}, self._can.n_ubatch
+        reads, room = {}, self._capabilities.n_ubatch
         for track in tracks:
             if sequence := track.sequence:
                 end = min(sequence.n_computed + n_ahead, track.end + min(len(track.states), room))
@@ -129,19 +129,19 @@ class MtpHead(RunAhead):
     def _launch(self, chunks: list[Chunk], states: list[States]) -> bool:
         """This cache shares no prefix, so it may fill before the model's does."""
         n_held = sum(self._head.cache.length(track.slot) for track in self._tracks)
-        if n_held + len(states) > self._can.n_cells:
+        if n_held + len(states) > self._capabilities.n_cells:
             self.forget()
             return False
         self._head.set_states(states)
         self._head.launch(Plan(chunks, ()))
         return True
 
-    def _answers(self, widths: dict[Run, int]) -> list[tuple[Run, Logits]]:
+    def _answers(self, widths: dict[DraftRun, int]) -> list[tuple[DraftRun, Logits]]:
         """From the last token of each chunk."""
         outputs, ends = self._head.collect(), np.cumsum([*widths.values()])
         self._own_states = dict(zip(widths, self._head.own_states(ends[-1])[ends - 1], strict=True))
         return [(run, outputs.row(row)) for row, run in enumerate(widths)]
 
 
-def _length(run: Run) -> int:
+def _length(run: DraftRun) -> int:
     return len(run.stream.sequence.tokens)

@@ -9,7 +9,7 @@ _MEMORY = 0.9  # how much of the hit rate each new outcome leaves standing
 _PATIENCE = 0.98  # and how much of its shortfall a step without a guess does
 
 
-class Record:
+class AcceptanceStats:
     """A guess is judged whether or not it was drafted, so evidence costs nothing."""
 
     def __init__(self) -> None:

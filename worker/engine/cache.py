@@ -15,7 +15,7 @@ from worker.engine.native import Pointer
 
 class KvCache:
     def __init__(self, context: Pointer, capabilities: Capabilities) -> None:
-        self._context, self._can = context, capabilities
+        self._context, self._capabilities = context, capabilities
         self._memory = llama_cpp.llama_get_memory(context)
         self._no_state: SavedState | None = None
         self._far_window: SavedState | None = None
@@ -28,8 +28,8 @@ class KvCache:
         with one cell beyond every real position. `decode_at` puts a token there, in sequence 0.
         """
         self._no_state = self.save(0, partial=True)
-        if self._can.window:
-            decode_at(self._can.n_ctx)
+        if self._capabilities.window:
+            decode_at(self._capabilities.n_ctx)
             self.load(0, self._no_state, partial=True)
             self._far_window = self.save(0, partial=True)
             self.clear(0)
@@ -45,7 +45,7 @@ class KvCache:
         if n >= self.length(sequence):
             return True
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
-        if oldest > max(0, n - max(self._can.window, 1)):
+        if oldest > max(0, n - max(self._capabilities.window, 1)):
             return False
         return self.take_back(sequence, n)
 
@@ -61,17 +61,17 @@ class KvCache:
 
     def snapshot(self, source: int, target: int) -> None:
         end = self.length(source)
-        self.share(source, target, max(end - self._can.window, 0), end)
+        self.share(source, target, max(end - self._capabilities.window, 0), end)
 
     def drop_partial(self, sequence: int) -> bool:
         assert self._no_state is not None
         if self._far_window is None:
             return self.load(sequence, self._no_state, partial=True)
         loaded = self.load(sequence, self._far_window, partial=True)
-        return loaded and self.take_back(sequence, self._can.n_ctx)
+        return loaded and self.take_back(sequence, self._capabilities.n_ctx)
 
     def cut(self, sequence: int, start: int, n: int) -> bool:
-        if not (self._can.rewinds and llama_cpp.llama_memory_can_shift(self._memory)):
+        if not (self._capabilities.rewinds and llama_cpp.llama_memory_can_shift(self._memory)):
             return False
         llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, start + n)
         llama_cpp.llama_memory_seq_add(self._memory, sequence, start + n, -1, -n)

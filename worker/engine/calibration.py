@@ -30,12 +30,12 @@ def calibrate(engine: Runner, n_vocab: int, cell_ratio: float) -> Costs:
     n, seconds = batches[-1]
     large = calibration.time_a_copy()
     token_bytes = calibration.full_attention_bytes() // n
-    can = engine.capabilities
+    capabilities = engine.capabilities
     # Within its window a model attends in all layers, and beyond it only in some.
-    beyond_window = min(token_bytes * n / large[0], 1.0) if can.window else 1.0
-    least = cell_ratio * seconds / n * (_ATTENDING_SHARE if can.recurrent else 1.0)
+    beyond_window = min(token_bytes * n / large[0], 1.0) if capabilities.window else 1.0
+    least = cell_ratio * seconds / n * (_ATTENDING_SHARE if capabilities.recurrent else 1.0)
     cell = beyond_window * max(least, calibration.time_depth(n, seconds, reshape))
-    cell_read = token_bytes * calibration.time_reading() if can.asynchronous else 0.0
+    cell_read = token_bytes * calibration.time_reading() if capabilities.asynchronous else 0.0
     engine.cache.clear(0)
     # A recurrent state is as large for one token as for many, and then all its time is its bytes'.
     (n_small, t_small), (n_large, t_large) = small, large
@@ -51,19 +51,19 @@ class _Calibration:
     """The timings. They run in sequence 0, and each leaves its context there for the next."""
 
     def __init__(self, engine: Runner, n_vocab: int) -> None:
-        self._engine, self._can, self._cache = engine, engine.capabilities, engine.cache
+        self._engine, self._capabilities, self._cache = engine, engine.capabilities, engine.cache
         self._n_vocab = n_vocab
 
     def time_batches(self) -> tuple[Batches, float, tuple[int, float]]:
         """Return the batches' times, what a new shape adds, and the timing of one token's copy."""
-        can, deadline = self._can, time.monotonic() + _SECONDS
+        capabilities, deadline = self._capabilities, time.monotonic() + _SECONDS
         batches: Batches = []
         reshapes, small = [], (0, 0.0)
         # A pass that uploads weights has a large fixed cost, of which smaller ones tell nothing.
-        uploading = (1, 4, _DRAFT, UPLOAD_TOKENS - 1, UPLOAD_TOKENS, can.n_ubatch)
-        sizes = uploading if can.uploads_weights else _SIZES
-        for n in sorted({min(n, can.n_ubatch, can.n_ctx) for n in sizes}):
-            optional = n > _ALWAYS and not can.uploads_weights
+        uploading = (1, 4, _DRAFT, UPLOAD_TOKENS - 1, UPLOAD_TOKENS, capabilities.n_ubatch)
+        sizes = uploading if capabilities.uploads_weights else _SIZES
+        for n in sorted({min(n, capabilities.n_ubatch, capabilities.n_ctx) for n in sizes}):
+            optional = n > _ALWAYS and not capabilities.uploads_weights
             if optional and (time.monotonic() > deadline or Costs((*batches,)).step(n) > _LONGEST):
                 break
             times = [self._run(n)]
@@ -71,7 +71,7 @@ class _Calibration:
                 times.append(self._run(n))
             # CUDA runs a new shape once without a graph, and captures that the second time.
             reshapes.append(sum(seconds - min(times) for seconds in times[:2]))
-            begins_uploads = can.uploads_weights and n == UPLOAD_TOKENS
+            begins_uploads = capabilities.uploads_weights and n == UPLOAD_TOKENS
             batches.append(
                 (n, min(times) if begins_uploads else _plausible(n, min(times), batches))
             )
@@ -84,7 +84,7 @@ class _Calibration:
         Blocks reuse their memory. Whole states are mostly too large for that, and go to new pages.
         """
         cache, states, times = self._cache, list[SavedState](), list[float]()
-        if in_blocks := self._can.scratch is not None:
+        if in_blocks := self._capabilities.scratch is not None:
             cache.save(0)
         while len(times) < _REPEATS and min(times, default=0.0) < _STEADY_SECONDS:
             out = _timed(lambda: states.append(cache.save(0)))
@@ -94,12 +94,12 @@ class _Calibration:
         return cache.size(0), min(times)
 
     def full_attention_bytes(self) -> int:
-        partial = 0 if self._can.rewinds else self._cache.size(0, partial=True)
+        partial = 0 if self._capabilities.rewinds else self._cache.size(0, partial=True)
         return self._cache.size(0) - partial
 
     def time_depth(self, n: int, seconds: float, reshape: float) -> float:
         """Return a prompt token's time for each cell, or 0 where finding out would take long."""
-        if self._can.n_ctx < _DEPTH or seconds * _DEPTH / n >= _SECONDS / 2:
+        if self._capabilities.n_ctx < _DEPTH or seconds * _DEPTH / n >= _SECONDS / 2:
             return 0.0
         positions = range(n, _DEPTH - n + 1, n)
         deeper = [(self._run(n, at) - reshape / 2 - seconds) / (n * at) for at in positions]
@@ -110,11 +110,16 @@ class _Calibration:
 
         Each stream gets a copy of sequence 0, as cells that they shared would stay in a GPU's L2.
         """
-        can, cache = self._can, self._cache
+        capabilities, cache = self._capabilities, self._cache
         depth = cache.length(0)
-        n_streams = min(_COPIES, can.n_slots, can.n_ubatch, can.n_cells // (depth + _REPEATS))
-        n_bytes = self.full_attention_bytes() if can.recurrent else cache.size(0)
-        if not n_streams or not n_bytes or depth + _REPEATS > can.n_ctx:
+        n_streams = min(
+            _COPIES,
+            capabilities.n_slots,
+            capabilities.n_ubatch,
+            capabilities.n_cells // (depth + _REPEATS),
+        )
+        n_bytes = self.full_attention_bytes() if capabilities.recurrent else cache.size(0)
+        if not n_streams or not n_bytes or depth + _REPEATS > capabilities.n_ctx:
             return 0.0
         state = cache.save(0)
         for id in range(1, n_streams):
@@ -136,7 +141,7 @@ class _Calibration:
         if not position:
             self._cache.clear(0)
         tokens = [place * 7919 % self._n_vocab for place in range(n)]  # varied, for experts
-        n_outputs = min(n, self._can.n_outputs_each) if n <= _DRAFT else 1
+        n_outputs = min(n, self._capabilities.n_outputs_each) if n <= _DRAFT else 1
         return self._time([Chunk(0, position, tokens, n_outputs)])
 
     def _time(self, chunks: list[Chunk]) -> float:

@@ -59,14 +59,14 @@ class Gbnf:
         llama_cpp.llama_sampler_accept(self._sampler, token)
 
 
-class Guide:
+class GrammarMatcher:
     def __init__(self, matcher: LLMatcher, n_vocab: int) -> None:
         self._matcher, self._n_vocab = matcher, n_vocab
         self._allowed: NDArray[np.bool_] | None = None  # as the next token, once it is known
         self._few: Ids | None = None
 
     @classmethod
-    def compiled(cls, text: str, vocabulary: Vocabulary) -> "Guide":
+    def compiled(cls, text: str, vocabulary: Vocabulary) -> "GrammarMatcher":
         """With its first mask, which is where some grammars explode."""
         begun, grammar = split_guide(text)
         matcher = LLMatcher(vocabulary.guidance, grammar, log_level=0, limits=_LIMITS)
@@ -78,8 +78,8 @@ class Guide:
         guide.check()
         return guide
 
-    def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._n_vocab)
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._n_vocab)
 
     def allowed(self) -> NDArray[np.bool_]:
         """Ask early, while the device works. If the grammar has failed, none is."""

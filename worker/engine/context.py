@@ -42,7 +42,7 @@ _SAME_NAME = (
 
 
 def create_context(
-    weights: Weights, spec: Spec, can: Capabilities, head_of: Pointer = None
+    weights: Weights, spec: Spec, capabilities: Capabilities, head_of: Pointer = None
 ) -> Pointer:
     """`head_of` is the context of the model whose MTP head this one is to run."""
     settings, sizes = spec.settings, spec.sizes
@@ -50,15 +50,19 @@ def create_context(
     for name in _SAME_NAME:
         setattr(params, name, getattr(settings, name))
     params.n_ctx, params.kv_unified = sizes.n_ctx_total, sizes.unified
-    params.n_seq_max, params.n_rs_seq = can.n_sequences, can.n_rollback
+    params.n_seq_max, params.n_rs_seq = capabilities.n_sequences, capabilities.n_rollback
     if head_of:
         params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, head_of
         params.kv_unified = True
     params.n_batch, params.n_ubatch = sizes.n_batch, sizes.n_ubatch
-    outputs = (can.n_outputs, can.n_outputs_each) if settings.generates else (sizes.n_batch,) * 2
+    outputs = (
+        (capabilities.n_outputs, capabilities.n_outputs_each)
+        if settings.generates
+        else (sizes.n_batch,) * 2
+    )
     params.n_outputs_max, params.n_outputs_max_per_seq = outputs
     # Where the host only looks up embeddings, further threads would be woken and spin for nothing.
-    idle = can.asynchronous and settings.threads <= 0
+    idle = capabilities.asynchronous and settings.threads <= 0
     params.n_threads = params.n_threads_batch = 1 if idle else spec.placement.threads
     if settings.threads_batch > 0:
         params.n_threads_batch = settings.threads_batch
@@ -76,7 +80,7 @@ def create_context(
     params.embeddings = not settings.generates
     if pooling := PoolingName.RANK if settings.purpose is Purpose.RERANK else settings.pooling:
         params.pooling_type = list(PoolingName).index(pooling)
-    with native.captured_errors() as errors, _cell_lists(wanted=can.reads_own_cells):
+    with native.captured_errors() as errors, _cell_lists(wanted=capabilities.reads_own_cells):
         context = llama_cpp.llama_init_from_model(weights.pointer, params)
     if not context:
         raise native.explained(f"cannot make a context of {sizes.n_ctx_total} tokens", errors)
@@ -96,6 +100,6 @@ def _cell_lists(*, wanted: bool) -> Iterator[None]:
             del os.environ[_NO_CELL_LISTS]
 
 
-def as_granted(can: Capabilities, context: Pointer) -> Capabilities:
+def as_granted(capabilities: Capabilities, context: Pointer) -> Capabilities:
     """Only a context tells whether its kind of recurrent state can go back."""
-    return replace(can, n_rollback=llama_cpp.llama_n_rs_seq(context))
+    return replace(capabilities, n_rollback=llama_cpp.llama_n_rs_seq(context))

@@ -45,17 +45,20 @@ class Engine:
         picks = serves and picks_on_device(spec)
         wanted = capabilities_of(spec, self.weights, picks=picks, keeps=serves)
         self.context = create_context(self.weights, spec, wanted)
-        self.capabilities = can = as_granted(wanted, self.context)
+        self.capabilities = capabilities = as_granted(wanted, self.context)
         self.wanted_rollback = wanted.n_rollback
         self._top_k: DeviceTopK | None = None
         self._decodes_ahead = decodes_ahead(spec, self.weights)
         self.n_batch: int = llama_cpp.llama_n_batch(self.context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self.context)
-        cache, folds = KvCache(self.context, can), spec.projector_path and self.weights.mrope
+        cache, folds = (
+            KvCache(self.context, capabilities),
+            spec.projector_path and self.weights.mrope,
+        )
         self._folded = FoldedCache(cache) if folds else None
         self.cache: Memory = self._folded or cache
         self._media_batch = MediaBatch(self.context, self._folded)
-        self._batch = Batch(self.n_batch, can.n_slots)
+        self._batch = Batch(self.n_batch, capabilities.n_slots)
         self._adapters = [
             self.weights.load_adapter(adapter.path, spec.parts(adapter.path)[0])
             for adapter in spec.settings.all_adapters
@@ -65,7 +68,7 @@ class Engine:
         self._n_embd: int = llama_cpp.llama_model_n_embd_out(self.weights.pointer)
         self._logits_address = 0
         self._rows = HostRows([])
-        if can.scratch is not None and not can.rewinds:
+        if capabilities.scratch is not None and not capabilities.rewinds:
             cache.prepare_blocks(
                 lambda position: self.launch(Plan([Chunk(0, position, [0], 1)], ()))
             )
@@ -143,13 +146,15 @@ class Engine:
 
     def warm_up(self) -> None:
         """Decode, so that a broken build or device fails now, and no buffer has to grow later."""
-        can = self.capabilities
+        capabilities = self.capabilities
         if self._encodes:
             self.embed([[0, 0][: self.n_batch]], ())
             return
-        n_rows = min(can.n_outputs, can.n_ubatch) if can.asynchronous else 1
-        n_sequences = min(can.n_slots, n_rows)
-        width = min(n_rows // n_sequences, can.n_outputs_each, can.n_ctx)
+        n_rows = (
+            min(capabilities.n_outputs, capabilities.n_ubatch) if capabilities.asynchronous else 1
+        )
+        n_sequences = min(capabilities.n_slots, n_rows)
+        width = min(n_rows // n_sequences, capabilities.n_outputs_each, capabilities.n_ctx)
         self.launch(Plan([Chunk(id, 0, [0] * width, width) for id in range(n_sequences)], ()))
         self.collect()
         for id in range(n_sequences):
@@ -196,9 +201,11 @@ class Engine:
 
     def _use_fast_paths(self) -> None:
         """Turn on top-k on the device and the launch ahead, if they agree with plain decoding."""
-        can, n_vocab = self.capabilities, self.vocabulary.size
+        capabilities, n_vocab = self.capabilities, self.vocabulary.size
         comparison = Comparison(self, n_vocab)
-        self._top_k = DeviceTopK(self.context, can.n_slots, can.n_outputs, n_vocab)
+        self._top_k = DeviceTopK(
+            self.context, capabilities.n_slots, capabilities.n_outputs, n_vocab
+        )
         if not comparison.top_k_agrees():
             self._top_k.detach()
             self._top_k = None

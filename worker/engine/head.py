@@ -28,11 +28,11 @@ class HeadEngine:
         self._width: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
         if self._width != llama_cpp.llama_model_n_embd_out(model.weights.pointer):
             raise EngineError(f"the MTP head {spec.path} is for a model of another width")
-        self.capabilities = can = head_capabilities(model.capabilities)
-        self._context = create_context(self._weights, spec, can, head_of=model.context)
-        self.cache = KvCache(self._context, can)
-        self._states = np.zeros((can.n_ubatch, self._width), np.float32)
-        self._batch = Batch(can.n_ubatch, can.n_slots, self._states)
+        self.capabilities = capabilities = head_capabilities(model.capabilities)
+        self._context = create_context(self._weights, spec, capabilities, head_of=model.context)
+        self.cache = KvCache(self._context, capabilities)
+        self._states = np.zeros((capabilities.n_ubatch, self._width), np.float32)
+        self._batch = Batch(capabilities.n_ubatch, capabilities.n_slots, self._states)
         # For every token. Asked for those of its outputs, a head gives those of its first tokens.
         for context in (self._model, self._context):
             llama_cpp.llama_set_embeddings_nextn(context, True, False)

@@ -76,23 +76,31 @@ class Meter:
 
     def _measure(self, spec: Spec, *, drafts: bool) -> list[Buffer]:
         weights, serves = self._weights(spec, drafts), spec.settings.generates and not drafts
-        can = capabilities_of(spec, weights, picks=serves and picks_on_device(spec), keeps=serves)
-        context = create_context(weights, spec, can)
+        capabilities = capabilities_of(
+            spec, weights, picks=serves and picks_on_device(spec), keeps=serves
+        )
+        context = create_context(weights, spec, capabilities)
         try:
             buffers = buffers_of(context)
-            sources = spec.draft_sources if serves and as_granted(can, context).speculates else ()
+            sources = (
+                spec.draft_sources
+                if serves and as_granted(capabilities, context).speculates
+                else ()
+            )
             if DraftSource.MODEL in sources:
                 buffers += self._measure(spec.of_draft(), drafts=True)
             if DraftSource.MTP in sources:
-                buffers += self._head(spec, context, can)
+                buffers += self._head(spec, context, capabilities)
             return buffers
         finally:
             llama_cpp.llama_free(context)
 
-    def _head(self, spec: Spec, model: Pointer, can: Capabilities) -> list[Buffer]:
+    def _head(self, spec: Spec, model: Pointer, capabilities: Capabilities) -> list[Buffer]:
         apart = spec.draft_files.draft_has_head
         spec = spec.of_draft() if apart else spec
-        context = create_context(self._weights(spec, apart), spec, head_capabilities(can), model)
+        context = create_context(
+            self._weights(spec, apart), spec, head_capabilities(capabilities), model
+        )
         try:
             return [own._replace(weights=own.weights * apart) for own in buffers_of(context)]
         finally:

@@ -36,13 +36,13 @@ class Checkpoint:
         return self.state
 
 
-def marks_of(sequence: Sequence, can: Capabilities) -> set[int]:
+def marks_of(sequence: Sequence, capabilities: Capabilities) -> set[int]:
     """Return the positions at which the rest of a prompt should leave checkpoints."""
     start = sequence.n_computed
     end = len(sequence.tokens) - TEMPLATE_TAIL
-    spacing = max(_SPACING, can.n_ubatch)
+    spacing = max(_SPACING, capabilities.n_ubatch)
     places = {sequence.fork, end, *range(start, end - spacing // 4, spacing)}
-    if not can.uploads_weights:  # there, one more pass takes seconds
+    if not capabilities.uploads_weights:  # there, one more pass takes seconds
         places.add(end - _QUESTION)
     return {whole_spans(sequence.tokens, place) for place in places if place > start}
 
@@ -53,7 +53,7 @@ class Checkpoints:
     def __init__(
         self,
         memory: Memory,
-        can: Capabilities,
+        capabilities: Capabilities,
         costs: Costs,
         capacity: int,
         n_each: int,
@@ -61,10 +61,10 @@ class Checkpoints:
     ) -> None:
         """`capacity` is in bytes of RAM, and `on_resize` is told how many are in use."""
         self.n_each = n_each
-        self._memory, self._can, self._costs = memory, can, costs
+        self._memory, self._capabilities, self._costs = memory, capabilities, costs
         self._capacity, self._on_resize = capacity, on_resize
         self._used = 0
-        self._free_snapshots = list(can.snapshot_ids)
+        self._free_snapshots = list(capabilities.snapshot_ids)
         self._held: dict[Sequence, list[Checkpoint]] = {}  # each list by position
         self._n_ended = 0
 
@@ -101,7 +101,7 @@ class Checkpoints:
         since = held[-1].position if held else 0
         # Going back costs a copy each way, wherever the checkpoint is kept.
         pays = self._costs.worth_copying(2 * n_bytes, 2, since, sequence.n_computed)
-        fits = self._can.n_snapshots or n_bytes <= self._capacity
+        fits = self._capabilities.n_snapshots or n_bytes <= self._capacity
         if not (self.n_each and since < sequence.n_computed and pays and fits):
             return
         new = Checkpoint(sequence.n_computed, n_bytes)
@@ -122,18 +122,18 @@ class Checkpoints:
         if any(each.n_holders != n for each, n in holders.items()):
             yield "a checkpoint's holders are miscounted"
         snapshots = [each.snapshot for each in holders if each.snapshot is not None]
-        if sorted(snapshots + self._free_snapshots) != list(self._can.snapshot_ids):
+        if sorted(snapshots + self._free_snapshots) != list(self._capabilities.snapshot_ids):
             yield "a snapshot is lost, or is given twice"
         if self._held.keys() - {*on_device}:
             yield "a sequence that has left the device still has checkpoints"
 
     def _has_room(self, n_bytes: int) -> bool:
-        if self._can.n_snapshots:
+        if self._capabilities.n_snapshots:
             return bool(self._free_snapshots)
         return self._used + n_bytes <= self._capacity
 
     def _fill(self, checkpoint: Checkpoint, sequence: Sequence, state: SavedState | None) -> None:
-        if self._can.n_snapshots:
+        if self._capabilities.n_snapshots:
             checkpoint.snapshot = self._free_snapshots.pop()
             self._memory.snapshot(sequence.id, checkpoint.snapshot)
             return
@@ -171,5 +171,5 @@ class Checkpoints:
             chance = 1.0 if near_the_end or each.position == sequence.fork else _CHANCE_MIDWAY
             age = self._n_ended - each.used_at if sequence.phase is Phase.CACHED else 0
             saved = self._costs.computing(since, each.position)
-            yield each, saved * chance * 0.5 ** (age / self._can.n_slots)
+            yield each, saved * chance * 0.5 ** (age / self._capabilities.n_slots)
             since = each.position

@@ -14,12 +14,14 @@ from worker.scheduling.sequence import Phase, Sequence
 
 
 class DeviceTier:
-    def __init__(self, memory: Memory, can: Capabilities) -> None:
-        self.memory, self._can = memory, can
-        self.cells, self.index = Cells(can.n_cells), SequenceIndex()
-        self.slots: list[Sequence | None] = [None] * can.n_slots
-        self.slot_ids = list(range(can.n_slots))
-        self.spare_ids = list(range(can.n_slots + 1, can.n_slots + can.n_spare))  # those unused
+    def __init__(self, memory: Memory, capabilities: Capabilities) -> None:
+        self.memory, self._capabilities = memory, capabilities
+        self.cells, self.index = Cells(capabilities.n_cells), SequenceIndex()
+        self.slots: list[Sequence | None] = [None] * capabilities.n_slots
+        self.slot_ids = list(range(capabilities.n_slots))
+        self.spare_ids = list(
+            range(capabilities.n_slots + 1, capabilities.n_slots + capabilities.n_spare)
+        )  # those unused
 
     @property
     def running(self) -> list[Sequence]:
@@ -47,8 +49,8 @@ class DeviceTier:
 
     def share(self, source: int, target: int, n: int) -> None:
         # What cannot be rewound is shared whole, and the caller then goes back through a state.
-        self.memory.share(source, target, *((0, n) if self._can.rewinds else ()))
-        if self._can.shares_cells:
+        self.memory.share(source, target, *((0, n) if self._capabilities.rewinds else ()))
+        if self._capabilities.shares_cells:
             self.cells.share(source, target, n)
         else:
             self.cells.grow(target, n)
@@ -92,10 +94,10 @@ class DeviceTier:
 
     def save_block(self, id: int, start: int, end: int) -> SavedState | None:
         """Save the full-attention cells of these positions. None if they cannot be set apart."""
-        scratch = self._can.scratch
+        scratch = self._capabilities.scratch
         assert scratch is not None
         self.memory.share(id, scratch, start, end)
-        is_apart = self._can.rewinds or self.memory.drop_partial(scratch)
+        is_apart = self._capabilities.rewinds or self.memory.drop_partial(scratch)
         state = self.memory.save(scratch) if is_apart else None
         self.memory.clear(scratch)
         return state
@@ -105,7 +107,7 @@ class DeviceTier:
 
         A hybrid or sliding-window sequence then needs a partial state before it can go on.
         """
-        scratch = self._can.scratch
+        scratch = self._capabilities.scratch
         assert scratch is not None
         if done := self.memory.load(scratch, state):
             start = self.cells.lengths[id]
@@ -135,9 +137,13 @@ class DeviceTier:
         for slot, sequence in enumerate(self.slots):
             if by_id.get(self.slot_ids[slot]) is not sequence:
                 yield f"slot {slot} and the index disagree"
-        for id in range(self._can.n_slots + self._can.n_spare):
+        for id in range(self._capabilities.n_slots + self._capabilities.n_spare):
             n_real, own = self.memory.length(id), by_id.get(id)
-            if own and own.phase is Phase.LOADING and not (own.n_computed or self._can.rewinds):
+            if (
+                own
+                and own.phase is Phase.LOADING
+                and not (own.n_computed or self._capabilities.rewinds)
+            ):
                 continue  # llama.cpp does not count cells that lack their partial state
             n_known = own.n_computed if own else 0
             may_guess = own is not None and own.phase is not Phase.CACHED

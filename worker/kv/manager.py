@@ -54,19 +54,28 @@ class KvManager:
     def __init__(
         self,
         memory: Memory,
-        can: Capabilities,
+        capabilities: Capabilities,
         costs: Costs,
         budget: KvBudget,
         stored: StoredSequences,
     ) -> None:
-        self._can, self._costs, self._keeps = can, costs, budget.keeps
-        self._device, self._stored, self._tiers = DeviceTier(memory, can), stored, stored.tiers
-        n_checkpoints = 0 if can.rewinds else budget.n_checkpoints
-        self._checkpoints = Checkpoints(
-            memory, can, costs, budget.checkpoint_bytes, n_checkpoints, self._tiers.set_aside
+        self._capabilities, self._costs, self._keeps = capabilities, costs, budget.keeps
+        self._device, self._stored, self._tiers = (
+            DeviceTier(memory, capabilities),
+            stored,
+            stored.tiers,
         )
-        self._matcher = Matcher(self._device, stored, self._checkpoints, costs, can)
-        writer = Writer(self._device, stored, self._checkpoints, costs, can)
+        n_checkpoints = 0 if capabilities.rewinds else budget.n_checkpoints
+        self._checkpoints = Checkpoints(
+            memory,
+            capabilities,
+            costs,
+            budget.checkpoint_bytes,
+            n_checkpoints,
+            self._tiers.set_aside,
+        )
+        self._matcher = Matcher(self._device, stored, self._checkpoints, costs, capabilities)
+        writer = Writer(self._device, stored, self._checkpoints, costs, capabilities)
         self._offloader = Offloader(self._device, stored, writer, costs)
         self._packer = Packer(self._device, costs)
         self._starting: dict[Sequence, Load | None] = {}  # those that wait for room, or load
@@ -102,7 +111,7 @@ class KvManager:
     def match(self, sequence: Sequence) -> Outcome:
         """Start a waiting sequence in its slot, from the best cache that any tier has."""
         found, marks = self._matcher.match(sequence), bool(self._checkpoints.n_each)
-        if found.leader and (self._can.rewinds or marks):
+        if found.leader and (self._capabilities.rewinds or marks):
             leader, n_shared = found.leader
             leader.marks |= {n_shared} if marks else set()
             return Outcome.LATER
@@ -201,7 +210,7 @@ class KvManager:
         if load := self._starting.pop(sequence, None):
             load.cancel()
             self._checkpoints.keep_until(sequence, sequence.n_computed)
-        if self._can.rewinds:
+        if self._capabilities.rewinds:
             sequence.n_computed = whole_spans(sequence.tokens, sequence.n_computed)
         self.trim(sequence)
         del sequence.tokens[sequence.n_computed :]
@@ -214,7 +223,7 @@ class KvManager:
     def shift(self, sequence: Sequence, start: int, n: int) -> None:
         """Drop n tokens from its middle. Call just before a decode, which carries that out."""
         device, id, length = self._device, sequence.id, sequence.n_computed
-        movable = self._can.rewinds and start + n <= length
+        movable = self._capabilities.rewinds and start + n <= length
         # Moving a cell moves it for every sequence that shares it, so take cells of its own first.
         if movable and device.cells.shared_until(id) > start:
             state = device.memory.save(id)
@@ -233,7 +242,7 @@ class KvManager:
         device.index.put(sequence)
 
     def pack(self) -> None:
-        if not self._can.unified:
+        if not self._capabilities.unified:
             self._packer.pack()
 
     def save(self, slot: int) -> SavedState:
@@ -272,20 +281,20 @@ class KvManager:
 
     def _fits(self, sequence: Sequence, near: Match) -> bool:
         running = self._device.running
-        if sum(len(s.tokens) for s in (*running, sequence)) <= self._can.n_cells:
+        if sum(len(s.tokens) for s in (*running, sequence)) <= self._capabilities.n_cells:
             return True
         held, n_shared = {s.id: s.n_computed for s in running}, 0
-        if near.source and self._can.shares_cells:
+        if near.source and self._capabilities.shares_cells:
             held.setdefault(near.source.id, n_shared := near.usable)
         n_coming = sum(s.n_pending for s in running) + len(sequence.tokens) - n_shared
-        return self._device.cells.held_by(held) + n_coming <= self._can.n_cells
+        return self._device.cells.held_by(held) + n_coming <= self._capabilities.n_cells
 
     def _crowds(self, source: Sequence) -> bool:
         """Whether an idle cache leaves no room for a copy of itself."""
-        if self._can.shares_cells or source.phase is not Phase.CACHED:
+        if self._capabilities.shares_cells or source.phase is not Phase.CACHED:
             return False
         n_running = sum(len(s.tokens) for s in self._device.running)
-        return n_running + 2 * source.n_computed > self._can.n_cells
+        return n_running + 2 * source.n_computed > self._capabilities.n_cells
 
     def _make_room(self) -> bool:
         """Evict the idle caches that running prompts would push out. False while one is written.
@@ -294,7 +303,7 @@ class KvManager:
         """
         device = self._device
         n_coming = sum(len(s.tokens) - device.cells.lengths[s.id] for s in device.running)
-        evicts_all = self._can.converts_cache and self._keeps
+        evicts_all = self._capabilities.converts_cache and self._keeps
         while evicts_all or device.cells.free < n_coming:
             victim = self._least_recently_used(device.index, ())
             if not victim:
@@ -338,7 +347,7 @@ class KvManager:
         self._checkpoints.keep_until(sequence, n)
         sequence.n_computed, sequence.n_cached, sequence.phase = n, n, Phase.PREFILL
         if self._checkpoints.n_each and sequence.reuses:
-            sequence.marks |= marks_of(sequence, self._can)
+            sequence.marks |= marks_of(sequence, self._capabilities)
             if n == sequence.fork > 0:  # its window still had the cells to go back to there
                 self._checkpoints.take(sequence)
         sequence.marks = {mark for mark in sequence.marks if mark > n}
@@ -348,30 +357,35 @@ class KvManager:
 
     def _copy(self, match: Match, sequence: Sequence) -> int:
         """From elsewhere on the device, into an empty slot."""
-        device, can, source, id = self._device, self._can, match.source, sequence.id
+        device, capabilities, source, id = (
+            self._device,
+            self._capabilities,
+            match.source,
+            sequence.id,
+        )
         if not source:
             return 0
         source.last_user = sequence.task
-        if not can.unified:
+        if not capabilities.unified:
             # llama.cpp would put its own copy off until the next decode, after saves and loads.
             n_cells = device.cells.lengths[source.id]
             loaded = device.load(id, n_cells, device.memory.save(source.id))
             return device.go_back(id, match.shared, match.checkpoint) if loaded else 0
-        if not (can.shares_cells or self.reserve(source.n_computed, source)):
+        if not (capabilities.shares_cells or self.reserve(source.n_computed, source)):
             return 0
         state = match.checkpoint.read(device.memory) if match.checkpoint else None
-        if can.copies_partial_state and state is None:
+        if capabilities.copies_partial_state and state is None:
             state = device.memory.save(source.id, partial=True)
         device.share(source.id, id, match.usable)
         n = match.usable if state is None or device.rewind(id, match.usable, state) else 0
-        if source.id >= can.n_slots and source.n_reusable - n < SHORTEST:
+        if source.id >= capabilities.n_slots and source.n_reusable - n < SHORTEST:
             device.clear(self._forget(source))  # this is that conversation's next turn
         return n
 
     def _short_of_a_tile(self, n_tokens: int, n_cached: int) -> int:
         """How many cached tokens are better computed again, to fill the prompt's one tile."""
-        tile, n_left = self._can.tile, n_tokens - n_cached
-        long = self._can.rewinds and n_cached >= _TILES_OF_CONTEXT * tile
+        tile, n_left = self._capabilities.tile, n_tokens - n_cached
+        long = self._capabilities.rewinds and n_cached >= _TILES_OF_CONTEXT * tile
         return tile - n_left if long and 3 * tile <= 4 * n_left < 4 * tile else 0
 
     def _pushed_out(self, slot: int, found: Matches) -> Sequence | None:
@@ -402,12 +416,12 @@ class KvManager:
     def _outlives_its_slot(self, resident: Sequence, own: Match) -> bool:
         """An old reply is not worth a further checkpoint, if its next turn has left it out."""
         goes_on = own.usable >= max(resident.n_prompt - TEMPLATE_TAIL, SHORTEST)
-        if goes_on and not self._can.rewinds:
+        if goes_on and not self._capabilities.rewinds:
             return False
         return self._is_worth_keeping(resident, own.shared)
 
     def _oldest_spare(self, spared: Sequence | None) -> Sequence | None:
-        in_spares = (s for s in self._device.index if s.id >= self._can.n_slots)
+        in_spares = (s for s in self._device.index if s.id >= self._capabilities.n_slots)
         return self._least_recently_used(in_spares, [spared])
 
     def _evict(self, victim: Sequence) -> None:
@@ -416,7 +430,7 @@ class KvManager:
 
     def _is_worth_keeping(self, sequence: Sequence, n_staying: int) -> bool:
         """Not if another sequence on the device has nearly all of it."""
-        if self._can.rewinds:
+        if self._capabilities.rewinds:
             nearest = self._device.index.nearest(sequence.key, sequence.tokens.tobytes())
             covers = (min(n, other.n_reusable) for n, other in nearest if other is not sequence)
             n_staying = max(n_staying, next(covers, 0))

@@ -37,10 +37,10 @@ class Matcher:
         stored: StoredSequences,
         checkpoints: Checkpoints,
         costs: Costs,
-        can: Capabilities,
+        capabilities: Capabilities,
     ) -> None:
         self._device, self._stored, self._checkpoints = device, stored, checkpoints
-        self._costs, self._can = costs, can
+        self._costs, self._capabilities = costs, capabilities
 
     def match(self, sequence: Sequence) -> Matches:
         # The last prompt token is always decoded again: its logits are not kept in the cache.
@@ -78,7 +78,7 @@ class Matcher:
 
     def _match(self, source: Sequence, n_shared: int) -> Match:
         shared = whole_spans(source.tokens, min(n_shared, source.n_reusable))
-        if self._can.goes_back(source.n_computed, shared):
+        if self._capabilities.goes_back(source.n_computed, shared):
             return Match(source, shared, shared)
         reached = [each for each in self._checkpoints.of(source) if each.position <= shared]
         checkpoint = max(reached, key=lambda each: each.position, default=None)
@@ -98,12 +98,12 @@ class Matcher:
     def _device_copies(self, match: Match) -> list[int]:
         """Their bytes. Separate caches, and some partial states, are copied through the host."""
         assert match.source
-        can, memory, sizes = self._can, self._device.memory, []
+        capabilities, memory, sizes = self._capabilities, self._device.memory, []
         if match.checkpoint:
             n_copies = 1 if match.checkpoint.snapshot is None else 2
             sizes += n_copies * [match.checkpoint.n_bytes]
-        if not can.unified or (can.copies_partial_state and not match.checkpoint):
-            sizes += 2 * [memory.size(match.source.id, partial=can.unified)]
+        if not capabilities.unified or (capabilities.copies_partial_state and not match.checkpoint):
+            sizes += 2 * [memory.size(match.source.id, partial=capabilities.unified)]
         return sizes
 
     def _leader(self, seen: list[tuple[int, Sequence]], n: int) -> tuple[Sequence, int] | None:

@@ -48,16 +48,20 @@ class StoredSequences:
     """
 
     def __init__(
-        self, tiers: SharedTiers, identity: Identity, old_identity: Identity, can: Capabilities
+        self,
+        tiers: SharedTiers,
+        identity: Identity,
+        old_identity: Identity,
+        capabilities: Capabilities,
     ) -> None:
         """`old_identity` is what release 0.1 called the same, by the headers' fingerprints."""
-        self.tiers, self._can = tiers, can
+        self.tiers, self._capabilities = tiers, capabilities
         self._identity, self._old_identity = identity, old_identity
         self._identities_read = [identity, old_identity] if tiers.has_adopted else [identity]
-        self.in_blocks = can.scratch is not None
+        self.in_blocks = capabilities.scratch is not None
         self._block = BLOCK if self.in_blocks else _WHOLE
         # Such a model is stored whole by a worker whose windows fill its cache, and by release 0.1.
-        self._blocks_read = [self._block] if can.rewinds else sorted({self._block, _WHOLE})
+        self._blocks_read = [self._block] if capabilities.rewinds else sorted({self._block, _WHOLE})
 
     def entries(self, sequence: Sequence, n: int) -> list[Entry]:
         """Return the entries that this worker would write for the first n tokens."""
@@ -100,7 +104,7 @@ class StoredSequences:
                 goes_on = shared < stored.entry.end
                 prefixes.append(StoredPrefix((*parts, stored), shared, shared, goes_on=goes_on))
         best = max(prefixes, key=_rank)
-        return [best if self._can.rewinds else self._cut_to_a_checkpoint(best, entries)]
+        return [best if self._capabilities.rewinds else self._cut_to_a_checkpoint(best, entries)]
 
     def _cut_to_a_checkpoint(self, cells: StoredPrefix, entries: list[Entry]) -> StoredPrefix:
         """Keep the blocks up to the deepest checkpoint among them."""
@@ -121,7 +125,7 @@ class StoredSequences:
 
     def _whole(self, wanted: Entry) -> list[StoredPrefix]:
         # A worker with larger slots may have stored a whole state that none here could take.
-        fitting = [s for s in self.tiers.nearest(wanted) if s.entry.end <= self._can.n_ctx]
+        fitting = [s for s in self.tiers.nearest(wanted) if s.entry.end <= self._capabilities.n_ctx]
         return [self._from_whole(stored, wanted) for stored in fitting]
 
     def _from_whole(self, stored: Stored, wanted: Entry) -> StoredPrefix:
@@ -130,7 +134,7 @@ class StoredSequences:
         if not shared:
             return StoredPrefix()
         prefix = StoredPrefix((stored,), shared, shared, goes_on=shared < own.end, in_blocks=False)
-        if self._can.goes_back(own.end, shared):
+        if self._capabilities.goes_back(own.end, shared):
             return prefix
         reached = [each for each in self.tiers.checkpoints(stored) if each.entry.start <= shared]
         if not reached:

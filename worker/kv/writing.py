@@ -28,10 +28,10 @@ class Writer:
         stored: StoredSequences,
         checkpoints: Checkpoints,
         costs: Costs,
-        can: Capabilities,
+        capabilities: Capabilities,
     ) -> None:
         self._device, self._stored, self._tiers = device, stored, stored.tiers
-        self._checkpoints, self._costs, self._can = checkpoints, costs, can
+        self._checkpoints, self._costs, self._capabilities = checkpoints, costs, capabilities
 
     def lacking(self, sequence: Sequence) -> list[Entry] | None:
         """Return the entries to write, in order, or None if the sequence is not to be stored."""
@@ -44,7 +44,7 @@ class Writer:
         if not self._costs.worth_copying(2 * n_bytes, 2 * len(entries), 0, n):
             return None
         fitting = [each for each in entries if n_bytes * each.end <= self._tiers.capacity * n]
-        if self._stored.in_blocks and not self._can.rewinds:
+        if self._stored.in_blocks and not self._capabilities.rewinds:
             fitting = self._with_checkpoints(sequence, fitting)
         if not fitting:
             return None
@@ -86,7 +86,7 @@ class Writer:
         n = sequence.n_reusable
         if not self._stored.in_blocks:
             return n if self._ends_at(sequence, n) else 0
-        if not self._can.rewinds:
+        if not self._capabilities.rewinds:
             return max(self._checkpoint_positions(sequence), default=0)
         return n if sequence.phase is Phase.CACHED else n - n % BLOCK
 

@@ -42,7 +42,7 @@ class AnyChain:
         """What this thread's last draw was among."""
         return _buffer(threading.get_ident(), self._n_vocab)
 
-    def draw(self, logits: Logits, dice: random_stages.Dice) -> int:
+    def draw(self, logits: Logits, dice: random_stages.RandomValues) -> int:
         params, candidates = self._params, self.candidates
         ids = shortlist(logits, self._top_k) if self._top_k else None
         if ids is None and not logits.min() > -np.inf:

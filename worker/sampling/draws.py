@@ -8,7 +8,7 @@ from worker.sampling.sampler import Sampler, Scorer
 
 
 @dataclass(eq=False, slots=True)
-class Draw:
+class SampleRequest:
     sampler: Sampler
     row: int  # the next to sample from; one more follows for each token of the draft
     draft: list[int]
@@ -25,7 +25,7 @@ class Draws:
     They touch nothing but their samplers, so any thread may carry them out.
     """
 
-    def __init__(self, draws: list[Draw], ending: frozenset[int]) -> None:
+    def __init__(self, draws: list[SampleRequest], ending: frozenset[int]) -> None:
         self._draws, self._ending = draws, ending
         self._together = [draw for draw in draws if draw.sampler.batches]
         self._picker = Picker([d.sampler for d in self._together], [d.row for d in self._together])
@@ -53,7 +53,7 @@ class Draws:
         if going_on:
             Draws(going_on, self._ending).finish(outputs)
 
-    def _take(self, draw: Draw, token: int, scorer: Scorer | None) -> bool:
+    def _take(self, draw: SampleRequest, token: int, scorer: Scorer | None) -> bool:
         """Returns whether the draft was right, so that its next row holds."""
         sampler = draw.sampler
         sampler.accept(sampler.checked(token))

@@ -3,7 +3,7 @@
 import threading
 from functools import lru_cache
 
-from worker.engine.constraints import Guide
+from worker.engine.constraints import GrammarMatcher
 from worker.engine.vocabulary import Vocabulary
 
 _KEPT = 16  # agents send the same tools each turn
@@ -12,7 +12,7 @@ _KEPT = 16  # agents send the same tools each turn
 class _Compiled:
     def __init__(self, _text: str) -> None:
         self.lock = threading.Lock()
-        self.outcome: Guide | str | None = None  # text is the reason why it cannot be
+        self.outcome: GrammarMatcher | str | None = None  # text is the reason why it cannot be
 
 
 class Guides:
@@ -22,13 +22,13 @@ class Guides:
         self._vocabulary, self._lock = vocabulary, threading.Lock()
         self._entry = lru_cache(_KEPT)(_Compiled)
 
-    def start(self, text: str) -> Guide:
+    def start(self, text: str) -> GrammarMatcher:
         with self._lock:
             entry = self._entry(text)
         with entry.lock:
             if entry.outcome is None:
                 try:
-                    entry.outcome = Guide.compiled(text, self._vocabulary)
+                    entry.outcome = GrammarMatcher.compiled(text, self._vocabulary)
                 except ValueError as error:
                     entry.outcome = str(error)
             if isinstance(entry.outcome, str):

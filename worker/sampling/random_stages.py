@@ -19,19 +19,19 @@ from worker.engine.candidates import Candidates
 _FEW = 64  # after a decode has emptied the CPU's caches, numpy is slower than Python on so few
 
 
-class Dice(NamedTuple):
+class RandomValues(NamedTuple):
     """Uniform numbers in [0, 1) for one attempt at one token."""
 
     draw: float
     xtc: float
 
 
-def roll(seed: int, choice: int, place: int, attempt: int) -> Dice:
+def roll(seed: int, choice: int, place: int, attempt: int) -> RandomValues:
     digest = hashlib.blake2b(
         struct.pack("<4q", seed, choice, place, attempt), digest_size=8
     ).digest()
     draw, xtc = struct.unpack("<2I", digest)
-    return Dice(draw / 2**32, xtc / 2**32)
+    return RandomValues(draw / 2**32, xtc / 2**32)
 
 
 def draw(candidates: Candidates, number: float) -> int:

@@ -13,7 +13,7 @@ from protocol.params import Params
 from protocol.results import Score
 from protocol.stages import Stage
 from protocol.tasks import Completion
-from worker.engine.constraints import Guide
+from worker.engine.constraints import GrammarMatcher
 from worker.engine.interface import N_CANDIDATES, Ids, Logits
 from worker.engine.stages import stages_in_use
 from worker.engine.vocabulary import Vocabulary
@@ -35,7 +35,7 @@ _COLDEST = 1e-5  # below this, dividing logits by the temperature could overflow
 _BATCHED_ORDER = [Stage.PENALTIES, Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TEMPERATURE]
 
 
-class Judge(Protocol):
+class GbnfChecker(Protocol):
     """GBNF, where masking the vocabulary takes milliseconds, and checking a token microseconds."""
 
     def objection(self, token: int) -> NDArray[np.bool_] | None:
@@ -53,8 +53,8 @@ class Sampler:
         prompt: Sequence[int],
         vocabulary: Vocabulary,
         n_ctx: int,
-        guide: Guide | None = None,
-        judge: Judge | None = None,
+        guide: GrammarMatcher | None = None,
+        judge: GbnfChecker | None = None,
     ) -> None:
         self.task, self._vocabulary, self.guide, self.judge = task, vocabulary, guide, judge
         self._params = params = _bounded(task.params, n_ctx)
@@ -76,7 +76,7 @@ class Sampler:
         """The state of Mirostat, or of adaptive-p."""
         return self._chain.mu if self._chain else None
 
-    def roll(self, attempt: int = 0) -> random_stages.Dice:
+    def roll(self, attempt: int = 0) -> random_stages.RandomValues:
         return random_stages.roll(self._params.seed, self.task.choice, self._place, attempt)
 
     def candidates(self, row: Logits) -> tuple[Logits, Ids]:

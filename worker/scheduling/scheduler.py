@@ -24,13 +24,13 @@ _QUIET_SECONDS = 1.0  # with no stream running: how long a new or cancelled task
 _OLDEST_EVERY = 4  # prefill steps, so that short prompts cannot starve a long one
 
 
-class Decision(NamedTuple):
+class SchedulerOutput(NamedTuple):
     plan: Plan
     has_streams: bool = False
     prefill_seconds: float = 0.0  # by the cost model; 0 if it has no prompt
 
 
-class Recent(NamedTuple):
+class StepStats(NamedTuple):
     """What the scheduler needs to know of the steps so far."""
 
     longest: float  # a step must stay well within the time after which a worker counts as hung
@@ -45,7 +45,7 @@ class Recent(NamedTuple):
     n_tokens: int = 0  # of the last step
     owed: float = 0.0  # seconds that streams get after a prefill that outlasted their pause
 
-    def after(self, decision: Decision, seconds: float) -> "Recent":
+    def after(self, decision: SchedulerOutput, seconds: float) -> "StepStats":
         step, scales = self.step + 1, decision.plan.scales
         turn_steps = self.turn_steps + 1 if scales == self.scales else 1
         stream_seconds, slowdown, paused = self.stream_seconds, self.slowdown, 0.0
@@ -58,7 +58,7 @@ class Recent(NamedTuple):
             owed = STREAMS_SHARE * seconds
         prefills = (self.n_prefills, self.last_prefill)
         prefills = (self.n_prefills + 1, step) if decision.prefill_seconds else prefills
-        return Recent(
+        return StepStats(
             self.longest,
             stream_seconds,
             slowdown,
@@ -73,8 +73,12 @@ class Recent(NamedTuple):
 
 
 def schedule(
-    sequences: list[Sequence], recent: Recent, costs: Costs, can: Capabilities, n_free: int
-) -> Decision:
+    sequences: list[Sequence],
+    recent: StepStats,
+    costs: Costs,
+    capabilities: Capabilities,
+    n_free: int,
+) -> SchedulerOutput:
     """Every plan is one pass, but for a lone prompt's. `n_free` counts the cache's free cells."""
     running = [s for s in sequences if s.phase is Phase.DECODE or s.phase is Phase.PREFILL]
     running = [s for s in running if not (s.spans and awaits_encoding(s))]
@@ -86,24 +90,30 @@ def schedule(
             # A long run of forced tokens, or a shifted context, is computed as a prompt is.
             streaming = s.phase is Phase.DECODE and len(s.tokens) - s.n_computed <= WIDEST
             (streams if streaming else prompts).append(s)
-    flowing = stream_chunks(streams, costs, can, n_free, recent.n_tokens) if streams else []
+    flowing = (
+        stream_chunks(streams, costs, capabilities, n_free, recent.n_tokens) if streams else []
+    )
     _put_in_order(prompts, recent)
     if not prompts or not (
-        budget := _prefill_budget(prompts[0], sequences, streams, recent, costs, can)
+        budget := _prefill_budget(prompts[0], sequences, streams, recent, costs, capabilities)
     ):
-        return Decision(Plan(flowing, scales), has_streams=bool(flowing))
+        return SchedulerOutput(Plan(flowing, scales), has_streams=bool(flowing))
     if span := prompts[0].span_due:
-        plan = span_plan(prompts[0], span, budget, can)
-        return Decision(plan, False, BatchShape().with_chunks(plan.chunks).seconds(costs, can))
-    prefill = prompt_chunks(prompts, budget, costs, can)
-    seconds = BatchShape().with_chunks(prefill).seconds(costs, can)
-    mixes = 0 < len(flowing) == len(streams) and _cheaper_together(flowing, prefill, costs, can)
-    return Decision(Plan(sorted(prefill + flowing * mixes), scales), mixes, seconds)
+        plan = span_plan(prompts[0], span, budget, capabilities)
+        return SchedulerOutput(
+            plan, False, BatchShape().with_chunks(plan.chunks).seconds(costs, capabilities)
+        )
+    prefill = prompt_chunks(prompts, budget, costs, capabilities)
+    seconds = BatchShape().with_chunks(prefill).seconds(costs, capabilities)
+    mixes = 0 < len(flowing) == len(streams) and _cheaper_together(
+        flowing, prefill, costs, capabilities
+    )
+    return SchedulerOutput(Plan(sorted(prefill + flowing * mixes), scales), mixes, seconds)
 
 
 def prompt_pass(
-    sequences: list[Sequence], recent: Recent, costs: Costs, can: Capabilities
-) -> Decision | None:
+    sequences: list[Sequence], recent: StepStats, costs: Costs, capabilities: Capabilities
+) -> SchedulerOutput | None:
     """Return the next step if it is sure to be one prompt's, whatever the streams now draw.
 
     That is one whole pass from the middle of a prompt, just after all streams have had their turn.
@@ -113,24 +123,24 @@ def prompt_pass(
         return None
     _put_in_order(prompts, recent)
     first, streams = prompts[0], [s for s in sequences if s.phase is Phase.DECODE]
-    budget = _prefill_budget(first, sequences, streams, recent, costs, can)
-    if first.scores_prompt or first.n_pending <= can.n_ubatch:
+    budget = _prefill_budget(first, sequences, streams, recent, costs, capabilities)
+    if first.scores_prompt or first.n_pending <= capabilities.n_ubatch:
         return None
-    if min(budget, ahead(first, can)) < can.n_ubatch:
+    if min(budget, ahead(first, capabilities)) < capabilities.n_ubatch:
         return None
-    chunks = prompt_chunks([first], can.n_ubatch, costs, can)
-    seconds = BatchShape().with_chunks(chunks).seconds(costs, can)
-    return Decision(Plan(chunks, recent.scales), False, seconds)
+    chunks = prompt_chunks([first], capabilities.n_ubatch, costs, capabilities)
+    seconds = BatchShape().with_chunks(chunks).seconds(costs, capabilities)
+    return SchedulerOutput(Plan(chunks, recent.scales), False, seconds)
 
 
-def _put_in_order(prompts: list[Sequence], recent: Recent) -> None:
+def _put_in_order(prompts: list[Sequence], recent: StepStats) -> None:
     if recent.n_prefills % _OLDEST_EVERY == _OLDEST_EVERY - 1:
         prompts.sort(key=lambda s: s.task)
     else:
         prompts.sort(key=lambda s: (s.n_pending, s.task))
 
 
-def _whose_turn(wanted: set[Scales], recent: Recent) -> Scales:
+def _whose_turn(wanted: set[Scales], recent: StepStats) -> Scales:
     if not wanted or (recent.scales in wanted and recent.turn_steps < TURN_STEPS):
         return recent.scales
     return min((scales for scales in wanted if scales > recent.scales), default=min(wanted))
@@ -140,9 +150,9 @@ def _prefill_budget(
     first: Sequence,
     everyone: list[Sequence],
     streams: list[Sequence],
-    recent: Recent,
+    recent: StepStats,
     costs: Costs,
-    can: Capabilities,
+    capabilities: Capabilities,
 ) -> int:
     """Prompt tokens for this step; none when it is the streams' turn."""
 
@@ -152,35 +162,47 @@ def _prefill_budget(
     most = max(within(recent.longest), 1)
     pause = longest_pause(recent.stream_seconds)
     if not streams and any(s.phase is Phase.SAMPLING for s in everyone):
-        return min(in_whole_units(within(pause), can), most)
+        return min(in_whole_units(within(pause), capabilities), most)
     if not streams:
-        return min(in_whole_units(max(within(_QUIET_SECONDS), can.n_ubatch), can), most)
+        return min(
+            in_whole_units(max(within(_QUIET_SECONDS), capabilities.n_ubatch), capabilities), most
+        )
     if not recent.paused and any(s.last_step < recent.last_prefill for s in streams):
         return 0  # they take several passes, and not all have had theirs
-    if can.uploads_weights:
+    if capabilities.uploads_weights:
         is_streams_turn = recent.paused or recent.owed
-        return 0 if is_streams_turn else min(_small_or_whole(first, pause, costs, can), most)
+        return (
+            0 if is_streams_turn else min(_small_or_whole(first, pause, costs, capabilities), most)
+        )
     left = within(pause - recent.paused)
-    if recent.paused and left < min(ahead(first, can), max(within(pause / 2), can.tile)):
+    if recent.paused and left < min(
+        ahead(first, capabilities), max(within(pause / 2), capabilities.tile)
+    ):
         return 0  # a sliver would waste a pass
-    return min(in_whole_units(left, can), most)
+    return min(in_whole_units(left, capabilities), most)
 
 
-def _small_or_whole(first: Sequence, pause: float, costs: Costs, can: Capabilities) -> int:
+def _small_or_whole(first: Sequence, pause: float, costs: Costs, capabilities: Capabilities) -> int:
     """Return the tokens that the CPU computes within a pause, or a whole pass if that is quicker.
 
     A pass that uploads weights takes much the same time for any number of tokens.
     """
     small = max((n for n in range(1, UPLOAD_TOKENS) if costs.step(n) <= pause), default=1)
-    n_tokens = min(ahead(first, can), can.n_ubatch)
+    n_tokens = min(ahead(first, capabilities), capabilities.n_ubatch)
     in_small_chunks = n_tokens / small * costs.step(small)
-    return small if in_small_chunks <= costs.step(n_tokens) else can.n_ubatch
+    return small if in_small_chunks <= costs.step(n_tokens) else capabilities.n_ubatch
 
 
 def _cheaper_together(
-    first: list[Chunk], second: list[Chunk], costs: Costs, can: Capabilities
+    first: list[Chunk], second: list[Chunk], costs: Costs, capabilities: Capabilities
 ) -> bool:
     one, other = BatchShape().with_chunks(first), BatchShape().with_chunks(second)
     both, n_outputs = one.with_chunks(second), sum(chunk.n_outputs for chunk in first + second)
-    fits = can.unified and both.n_tokens <= can.n_ubatch and n_outputs <= can.n_outputs
-    return fits and both.seconds(costs, can) < one.seconds(costs, can) + other.seconds(costs, can)
+    fits = (
+        capabilities.unified
+        and both.n_tokens <= capabilities.n_ubatch
+        and n_outputs <= capabilities.n_outputs
+    )
+    return fits and both.seconds(costs, capabilities) < one.seconds(
+        costs, capabilities
+    ) + other.seconds(costs, capabilities)

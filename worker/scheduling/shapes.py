@@ -42,18 +42,18 @@ class BatchShape(NamedTuple):
             shape = shape.plus(chunk.width, chunk.position)
         return shape
 
-    def seconds(self, costs: Costs, can: Capabilities) -> float:
+    def seconds(self, costs: Costs, capabilities: Capabilities) -> float:
         """In a unified cache, unequal widths make every token look at all the batch's cells."""
         ragged = self.width == _RAGGED
-        if ragged and not can.mixes_widths:
+        if ragged and not capabilities.mixes_widths:
             return math.inf
-        all_cells = can.unified and (ragged or not can.reads_own_cells)
+        all_cells = capabilities.unified and (ragged or not capabilities.reads_own_cells)
         n_checks = self.n_tokens * self.n_cells if all_cells else self.n_own_checks
-        if (self.n_tokens if all_cells else self.width) < can.tile:
-            n_checks = max(n_checks, int(self.n_own_checks * can.untiled))
+        if (self.n_tokens if all_cells else self.width) < capabilities.tile:
+            n_checks = max(n_checks, int(self.n_own_checks * capabilities.untiled))
         n_read = self.n_cells
         if costs.cell_read and not all_cells:
             n_read = max(n_read, self.longest * self.n_chunks // _LONGEST_SHARE)
             n_checks = self.width * n_read
-        n, group = self.n_tokens, can.row_group
+        n, group = self.n_tokens, capabilities.row_group
         return costs.step(n + -n % group if n > group else n, n_checks, n_read)

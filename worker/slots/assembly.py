@@ -22,9 +22,9 @@ from worker.models.digests import Digests
 from worker.models.held import fingerprint_of
 from worker.sampling.gbnf import GbnfHelper
 from worker.sampling.guides import Guides
-from worker.slots.continuation import Language
 from worker.slots.loop import SlotLoop
 from worker.slots.media import MediaEncoder
+from worker.slots.request_state import ModelResources
 
 
 def slot_loop(
@@ -45,7 +45,7 @@ def slot_loop(
     kv = _kv_manager(engine, info, spec, costs, tiers)
     folder = SlotFolder(kv, info, spec, digests, check_weights)
     gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
-    language = Language(vocabulary, info, settings, Guides(vocabulary), gbnf)
+    resources = ModelResources(vocabulary, info, settings, Guides(vocabulary), gbnf)
     drafter = drafter_for(spec, engine)
     shares_cores = placement.threads > 1 and not placement.devices
     encoder = None
@@ -58,7 +58,7 @@ def slot_loop(
         costs,
         kv,
         folder,
-        language,
+        resources,
         drafter,
         shares_cores=shares_cores,
         encoder=encoder,
@@ -76,12 +76,12 @@ def identified(info: ModelInfo, spec: Spec, digests: Digests) -> ModelInfo:
 def _kv_manager(
     engine: Engine, info: ModelInfo, spec: Spec, costs: Costs, tiers: SharedTiers
 ) -> KvManager:
-    settings, sizes, can = spec.settings, spec.sizes, engine.capabilities
+    settings, sizes, capabilities = spec.settings, spec.sizes, engine.capabilities
     digests = tiers.labels.digests
     rotations = (sizes.n_ctx_total if sizes.unified else sizes.n_ctx) * spec.long_rope
     layout = f"{info.fingerprint} {layout_of(spec, info)} {rotations}"
     identity = Identity(f"{layout} {digests.weights} {digests.projector}", list(digests.adapters))
     old_identity = Identity(layout, [adapter.fingerprint for adapter in info.adapters])
-    stored = StoredSequences(tiers, identity, old_identity, can)
+    stored = StoredSequences(tiers, identity, old_identity, capabilities)
     budget = KvBudget(spec.host_bytes // 2, settings.cache_ram != 0, settings.n_checkpoints)
-    return KvManager(engine.cache, can, costs, budget, stored)
+    return KvManager(engine.cache, capabilities, costs, budget, stored)

@@ -1,6 +1,6 @@
 """How long steps take, when the loop does not wait for each of them."""
 
-from worker.slots.flight import Flight
+from worker.slots.batch import RunningBatch
 
 
 class StepClock:
@@ -13,22 +13,24 @@ class StepClock:
         self._started: float | None = None  # when the first of those chunks was launched
         self._modelled = 0.0  # their seconds, by the cost model
 
-    def expect(self, flight: Flight, slowdown: float) -> float:
+    def expect(self, batch: RunningBatch, slowdown: float) -> float:
         """Note a chunk that nobody waits for, and return the seconds that it should take."""
         if self._started is None:
-            self._started = flight.started
-        self._modelled += flight.decision.prefill_seconds
-        return flight.decision.prefill_seconds * slowdown
+            self._started = batch.started
+        self._modelled += batch.scheduled.prefill_seconds
+        return batch.scheduled.prefill_seconds * slowdown
 
-    def measure(self, flight: Flight, launched: float, ended: float) -> tuple[float, float | None]:
+    def measure(
+        self, batch: RunningBatch, launched: float, ended: float
+    ) -> tuple[float, float | None]:
         """Return a finished step's seconds, and the slowdown of the chunks before it, if any."""
         started, modelled = self._started, self._modelled
         self.reset()
         if started is None:
-            return ended - flight.started, None
-        own = flight.decision.prefill_seconds
-        if own:
-            slowdown = (ended - started) / (modelled + own)
-            return own * slowdown, slowdown
+            return ended - batch.started, None
+        request = batch.scheduled.prefill_seconds
+        if request:
+            slowdown = (ended - started) / (modelled + request)
+            return request * slowdown, slowdown
         # A launch returns only once the device has finished the step before.
         return ended - launched, (launched - started) / modelled

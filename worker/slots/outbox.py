@@ -6,7 +6,7 @@ from protocol.messages import Step
 from protocol.results import Result
 from worker.kv.manager import KvManager
 from worker.link import GatewayLink
-from worker.slots.continuation import Continuation
+from worker.slots.request_state import RequestState
 
 _LONG_STEP = 2.5  # intervals
 
@@ -21,7 +21,7 @@ class Outbox:
     def __init__(self, link: GatewayLink, kv: KvManager, least: float, most: float) -> None:
         self._link, self._kv, self._least, self._most = link, kv, least, most
         self._results: list[Result] = []
-        self._streams: dict[Continuation, None] = {}  # those with something to report
+        self._streams: dict[RequestState, None] = {}  # those with something to report
         self._n_steps = self._n_tokens = 0
         self._seconds = self._sent_at = 0.0
         self._urgent = False
@@ -41,14 +41,14 @@ class Outbox:
         self._results += results
         self._urgent = True
 
-    def gather(self, continuation: Continuation) -> None:
-        self._streams[continuation] = None
-        self._urgent = self._urgent or continuation.is_urgent
+    def gather(self, request: RequestState) -> None:
+        self._streams[request] = None
+        self._urgent = self._urgent or request.is_urgent
 
-    def collect(self, continuation: Continuation) -> None:
+    def collect(self, request: RequestState) -> None:
         """Its news goes in the next frame, before whatever is added after this."""
-        self._streams.pop(continuation, None)
-        self.add(*continuation.report())
+        self._streams.pop(request, None)
+        self.add(*request.report())
 
     def decoded(self, n_tokens: int, seconds: float) -> None:
         self._n_steps += 1
@@ -66,8 +66,8 @@ class Outbox:
             self._send()
 
     def _send(self) -> None:
-        for continuation in self._streams:
-            self._results += continuation.report()
+        for request in self._streams:
+            self._results += request.report()
         changes = self._kv.take_changes()
         step = Step(
             results=tuple(self._results),

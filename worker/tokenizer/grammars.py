@@ -4,7 +4,7 @@ import os
 import re
 
 from protocol.tasks import CheckGrammar
-from worker.engine.constraints import Gbnf, Guide
+from worker.engine.constraints import Gbnf, GrammarMatcher
 from worker.engine.vocabulary import Vocabulary
 
 
@@ -15,7 +15,7 @@ def try_grammar(task: CheckGrammar, vocabulary: Vocabulary) -> None:
         if task.grammar:
             Gbnf(task.grammar, vocabulary).allows(0)
         if task.guide:
-            Guide.compiled(task.guide, vocabulary)
+            GrammarMatcher.compiled(task.guide, vocabulary)
     except ValueError:
         printed = os.pread(2, 1024, 0).decode(errors="replace")
         if reason := re.match("parse: error parsing grammar: (.{,120})", printed):

@@ -26,8 +26,8 @@ def start(path):
     return Bench(engine_of(spec), spec, GPU_COSTS)
 
 
-def by_fingerprint(tiers, _identity, old_identity, can):
-    return StoredSequences(tiers, old_identity, old_identity, can)
+def by_fingerprint(tiers, _identity, old_identity, capabilities):
+    return StoredSequences(tiers, old_identity, old_identity, capabilities)
 
 
 @pytest.fixture(params=["llama", "lfm2"])

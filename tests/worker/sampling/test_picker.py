@@ -12,7 +12,7 @@ from protocol.model import NO_TOKEN
 from protocol.params import Params
 from protocol.tasks import Completion
 from tests.vocabularies import vocabulary_of
-from worker.engine.constraints import Guide
+from worker.engine.constraints import GrammarMatcher
 from worker.engine.interface import N_CANDIDATES, HostRows
 from worker.sampling.picker import Picker
 from worker.sampling.sampler import Sampler
@@ -45,7 +45,7 @@ class DeviceRows(HostRows):
 
 def sampler_of(path, params, guide="", prompt=()):
     vocabulary = vocabulary_of(path)
-    compiled = Guide.compiled(guide, vocabulary) if guide else None
+    compiled = GrammarMatcher.compiled(guide, vocabulary) if guide else None
     return Sampler(Completion(tokens=b"", params=params), prompt, vocabulary, 512, compiled)
 
 

@@ -8,7 +8,7 @@ from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from tests.engines import CPU_COSTS, GPU_COSTS
 from worker.engine.interface import Capabilities
-from worker.scheduling.scheduler import Recent, schedule
+from worker.scheduling.scheduler import StepStats, schedule
 from worker.scheduling.sequence import CacheKey, Draft, Phase, Sequence, token_array
 from worker.scheduling.streams import wider_would_pay
 
@@ -29,11 +29,11 @@ def prompt(id, n, **fields):
     return sequence(id, 0, n, Phase.PREFILL, **fields)
 
 
-def steps(sequences, n, costs=GPU_COSTS, can=GPU, longest=10.0, n_free=10**6):
+def steps(sequences, n, costs=GPU_COSTS, capabilities=GPU, longest=10.0, n_free=10**6):
     """Each step's widths by id, on a device that takes what the costs say."""
-    recent, by_id, widths = Recent(longest, costs.step(1)), {s.id: s for s in sequences}, []
+    recent, by_id, widths = StepStats(longest, costs.step(1)), {s.id: s for s in sequences}, []
     for _ in range(n):
-        decision = schedule(sequences, recent, costs, can, n_free)
+        decision = schedule(sequences, recent, costs, capabilities, n_free)
         recent = recent.after(decision, decision.prefill_seconds or costs.step(1))
         widths.append({chunk.sequence: chunk.width for chunk in decision.plan.chunks})
         for chunk in decision.plan.chunks:
@@ -54,21 +54,21 @@ def test_a_short_prompt_joins_short_streams_and_not_long_ones():
 
 
 @pytest.mark.parametrize(("costs", "can"), [(GPU_COSTS, GPU), (CPU_COSTS, CPU)], ids=["GPU", "CPU"])
-def test_a_long_prompt_gets_most_of_the_time_and_streams_keep_their_turns(costs, can):
-    widths = steps([sequence(0, 20_000), prompt(1, 30_000)], 20, costs, can)
+def test_a_long_prompt_gets_most_of_the_time_and_streams_keep_their_turns(costs, capabilities):
+    widths = steps([sequence(0, 20_000), prompt(1, 30_000)], 20, costs, capabilities)
     turns = "".join("s" if 0 in step else "p" for step in widths)
     assert "ss" not in turns
     assert "pppp" not in turns
-    assert all(step.get(1, 0) % can.tile == 0 for step in widths)
+    assert all(step.get(1, 0) % capabilities.tile == 0 for step in widths)
     assert sum(step.get(1, 0) for step in widths) * costs.prompt_token > 4 * turns.count(
         "s"
     ) * costs.step(1)
 
 
 def test_the_same_guess_is_drafted_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
-    def width(n_streams, costs, can):
+    def width(n_streams, costs, capabilities):
         streams = [sequence(id, 100, draft=draft(15, 0.7)) for id in range(n_streams)]
-        return steps(streams, 1, costs, can)[0][0]
+        return steps(streams, 1, costs, capabilities)[0][0]
 
     assert width(1, GPU_COSTS, GPU) > width(1, CPU_COSTS, CPU) > width(32, CPU_COSTS, CPU) == 1
 
@@ -91,7 +91,10 @@ def test_a_guess_at_the_token_being_drawn_is_no_reason_to_wait_for_that_draw():
 
 def test_a_modest_draft_pays_only_in_the_shape_of_the_step_before():
     def width(n_last):
-        streams, recent = [sequence(0, 100, draft=draft(3, 0.15))], Recent(10, 1, n_tokens=n_last)
+        streams, recent = (
+            [sequence(0, 100, draft=draft(3, 0.15))],
+            StepStats(10, 1, n_tokens=n_last),
+        )
         return schedule(streams, recent, GPU_COSTS, GPU, 10**6).plan.n_tokens
 
     assert (width(1), width(4), width(8)) == (1, 4, 1)
@@ -151,21 +154,27 @@ WORK = st.tuples(st.integers(0, 3000), st.integers(1, 700), st.integers(0, 20), 
     st.sampled_from([(GPU_COSTS, GPU), (CPU_COSTS, CPU)]),
 )
 def test_every_plan_is_one_pass_within_the_limits_and_nobody_starves(work, traits, device):
-    costs, can = device[0], replace(device[1], **traits)
+    costs, capabilities = device[0], replace(device[1], **traits)
     sequences = [
         prompt(id, n)
         if is_prompt
         else sequence(id, at, 1 + n % 3, draft=draft(drafted, 0.9) if drafted else None)
         for id, (at, n, drafted, is_prompt) in work.items()
     ]
-    plan = schedule(sequences, Recent(10, costs.step(1)), costs, can, 10**6).plan
-    assert all(c.width <= can.widest_guess for c in plan.chunks if c.n_padding or c.n_outputs > 1)
-    assert sum(chunk.n_outputs for chunk in plan.chunks) <= can.n_outputs
-    widths = steps(sequences, 300, costs, can)
+    plan = schedule(sequences, StepStats(10, costs.step(1)), costs, capabilities, 10**6).plan
+    assert all(
+        c.width <= capabilities.widest_guess for c in plan.chunks if c.n_padding or c.n_outputs > 1
+    )
+    assert sum(chunk.n_outputs for chunk in plan.chunks) <= capabilities.n_outputs
+    widths = steps(sequences, 300, costs, capabilities)
     for step in widths:
-        assert 0 < sum(step.values()) <= (can.n_ubatch if len(step) > 1 else can.n_batch)
-        assert can.mixes_widths or len({*step.values()}) == 1
-        assert can.unified or max(step) - min(step) == len(step) - 1
+        assert (
+            0
+            < sum(step.values())
+            <= (capabilities.n_ubatch if len(step) > 1 else capabilities.n_batch)
+        )
+        assert capabilities.mixes_widths or len({*step.values()}) == 1
+        assert capabilities.unified or max(step) - min(step) == len(step) - 1
     assert {id for step in widths for id in step} == work.keys()
 
 

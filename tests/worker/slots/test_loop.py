@@ -12,7 +12,7 @@ from protocol.tasks import Cancel, Completion, SlotSave
 from protocol.tokens import count, pack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
 from tests.tiny import tiny_model
-from worker.engine.constraints import Guide
+from worker.engine.constraints import GrammarMatcher
 from worker.engine.top_k import DeviceTopK
 from worker.kv import slotfile
 from worker.sampling.batched import Rules
@@ -95,7 +95,7 @@ def stall(monkeypatch, owner, name):
     ("owner", "name", "slow", "end"),
     [
         (slotfile, "write", SlotSave(id=2, slot=2, filename="a"), SlotSaved),
-        (Guide, "compiled", task(2, guide="start: /[a-z]+/"), Final),
+        (GrammarMatcher, "compiled", task(2, guide="start: /[a-z]+/"), Final),
         (AnyChain, "draw", task(2, top_k=0), Final),
     ],
     ids=["a slot file", "a grammar", "a whole row"],
@@ -111,7 +111,7 @@ def test_slow_work_holds_no_other_stream_up(bench, monkeypatch, owner, name, slo
 
 
 def test_a_task_cancelled_while_it_is_prepared_never_starts(bench, monkeypatch):
-    go = stall(monkeypatch, Guide, "compiled")
+    go = stall(monkeypatch, GrammarMatcher, "compiled")
     assert bench.run(task(2, guide="start: /[a-z]+/"), Cancel(2), until=Cancelled) == [Cancelled(2)]
     go.set()
     assert {r.id for r in bench.run(task(6, guide="start: /[a-z]+/"), until=Final)} == {6}
@@ -119,7 +119,7 @@ def test_a_task_cancelled_while_it_is_prepared_never_starts(bench, monkeypatch):
 
 def test_choices_compile_their_schema_once_and_share_its_failure(bench, monkeypatch):
     texts = []
-    spy(monkeypatch, Guide, "compiled", lambda text, _: texts.append(text))
+    spy(monkeypatch, GrammarMatcher, "compiled", lambda text, _: texts.append(text))
     choices = [replace(task(id, guide="start: /[a-z]{5}/"), choice=id) for id in range(1, 5)]
     bench.run(*choices, until=Final)
     failures = bench.run(*(task(id, guide="start: nothing") for id in range(5, 9)), until=Failure)

@@ -32,11 +32,11 @@ SMALL, WIDE, LARGE = picture(1), picture(2, 72, 24), picture(3, 200, 192)
 
 
 class Rig:
-    def __init__(self, folder, kind, n_slots=3, n_cells=4096, *, can=None, **options):
+    def __init__(self, folder, kind, n_slots=3, n_cells=4096, *, capabilities=None, **options):
         self.model, self.path = seeing_model(folder, kind)
         spec = spec_of(self.model, n_slots, min(n_cells, 2048), n_cells, **options)
         self.spec = replace(spec, projector_path=str(self.path))
-        self.engine = engine_of(self.spec, **can or {})
+        self.engine = engine_of(self.spec, **capabilities or {})
         self.projector = Projector(self.spec, self.engine.weights, "", encodes=True)
         self.ids = count(1)
 
@@ -243,7 +243,7 @@ def test_a_span_of_the_first_stored_format_is_read():
 
 
 def test_a_prefix_in_the_host_tier_is_loaded_across_an_image_of_several_blocks(tmp_path):
-    rig = Rig(tmp_path, "m-rope", can={"n_spare": 3})
+    rig = Rig(tmp_path, "m-rope", capabilities={"n_spare": 3})
     with host_tier(2**24) as tier:
         rig.spec, parts = replace(rig.spec, host_tier=tier), ("a" * 100, LARGE, "b" * 200)
         first = rig.bench()

@@ -28,7 +28,7 @@ from protocol.tokens import pack, unpack
 from worker.drafting.proposer import DraftedStream
 from worker.engine.interface import Logits
 from worker.engine.vocabulary import Vocabulary
-from worker.sampling.draws import Draw
+from worker.sampling.draws import SampleRequest
 from worker.sampling.gbnf import GbnfHelper
 from worker.sampling.guides import Guides
 from worker.sampling.sampler import Sampler, Scorer
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Language:
+class ModelResources:
     """What all of a worker's completions have in common."""
 
     vocabulary: Vocabulary
@@ -51,13 +51,13 @@ class Language:
     gbnf: GbnfHelper
 
 
-class Continuation:
+class RequestState:
     """Making one raises ValueError for a task that cannot be carried out. Any thread may do so."""
 
-    def __init__(self, task: Completion, language: Language) -> None:
+    def __init__(self, task: Completion, resources: ModelResources) -> None:
         self.task, params = task, task.params
-        self._info, self._vocabulary = info, vocabulary = language.info, language.vocabulary
-        self._shifts = language.settings.context_shift and not task.media
+        self._info, self._vocabulary = info, vocabulary = resources.info, resources.vocabulary
+        self._shifts = resources.settings.context_shift and not task.media
         self._prompt, replayed = token_array(task.tokens), unpack(task.resume.tokens)
         vocabulary.check(text := text_of(self._prompt, task.media, info.projector))
         if task.media and task.score_prompt:
@@ -65,10 +65,10 @@ class Continuation:
         vocabulary.check(replayed)
         if not 0 < len(self._prompt) < info.n_ctx:
             raise ValueError(f"a prompt must have 1 to {info.n_ctx - 1} tokens")
-        guide = language.guides.start(task.guide) if task.guide else None
-        judge = language.gbnf.judge(params.grammar) if params.grammar else None
+        guide = resources.guides.start(task.guide) if task.guide else None
+        judge = resources.gbnf.judge(params.grammar) if params.grammar else None
         self.sampler = Sampler(task, text, vocabulary, info.n_ctx, guide, judge)
-        shown = vocabulary.hidden if language.settings.special else {*unpack(task.keep_tokens)}
+        shown = vocabulary.hidden if resources.settings.special else {*unpack(task.keep_tokens)}
         self._hidden = vocabulary.hidden - shown
         self._rules = task.rules or TokenRules()
         self._stop_tokens = frozenset(unpack(self._rules.stop_tokens))
@@ -93,7 +93,7 @@ class Continuation:
         self._tokens: list[int] = []
         self._scorers: list[Scorer] = []
         self._text = ""
-        self._n_spelled = 0  # of those tokens
+        self._n_detokenized = 0  # of those tokens
         self._mu: float | None = None
         self.n_generated = 0
         self._stop_type = StopType.NONE
@@ -133,7 +133,7 @@ class Continuation:
             if not self.task.params.n_predict:
                 self._end(StopType.LIMIT)
 
-    def take(self, draw: Draw) -> None:
+    def take(self, draw: SampleRequest) -> None:
         self.sequence.n_computed += draw.n_accepted
         if draw.draft:
             self.drafts.book(len(draw.draft), draw.n_accepted)
@@ -162,10 +162,10 @@ class Continuation:
         self._shifted = True
         return keep, max(min(params.n_discard or left // 2, left - 1), 1)
 
-    def spell(self) -> None:
+    def detokenize(self) -> None:
         """Turn the new tokens into text, which may end the completion at one of them."""
         output, tokens = self._output, self._tokens
-        for place in range(self._n_spelled, len(tokens)):
+        for place in range(self._n_detokenized, len(tokens)):
             if self._rules.min_tokens:
                 n_before = self.n_generated - len(tokens) + place
                 output.stops.set_active(n_before >= self._rules.min_tokens)
@@ -178,11 +178,11 @@ class Continuation:
                     self._end(StopType.LIMIT)
                 del tokens[place + 1 :], self._scorers[place + 1 :]
                 break
-        self._n_spelled = len(tokens)
+        self._n_detokenized = len(tokens)
 
     def report(self) -> list[Result]:
         """What is new. The last tokens and the end go together, so a resumed task has not ended."""
-        self.spell()
+        self.detokenize()
         id, results, self._events = self.task.id, self._events, []
         if self.task.score_prompt:
             results += self._scores_of_prompt()
@@ -193,7 +193,7 @@ class Continuation:
         if self._tokens or self._text:
             scores = tuple([scorer() for scorer in self._scorers])
             results.append(Partial(id, pack(self._tokens), self._text, scores, self._mu))
-            self._tokens, self._text, self._scorers, self._n_spelled = [], "", [], 0
+            self._tokens, self._text, self._scorers, self._n_detokenized = [], "", [], 0
         if self.ended:
             results.append(self._failure or self._final())
         return results
@@ -257,8 +257,8 @@ class Continuation:
             self._take(token)
             if span := self.shift():
                 del self.sequence.tokens[span[0] : sum(span)]
-        self.spell()
-        self._tokens, self._n_spelled = [], 0
+        self.detokenize()
+        self._tokens, self._n_detokenized = [], 0
         self._text, self._mu = self._text[self.task.resume.delivered :], self.task.resume.mu
 
     def _is_late(self) -> bool:

@@ -23,29 +23,29 @@ from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager, Outcome
 from worker.scheduling.sequence import Phase
 from worker.slots.background import Background
-from worker.slots.continuation import Continuation, Language
 from worker.slots.media import MediaEncoder
 from worker.slots.outbox import Outbox
+from worker.slots.request_state import ModelResources, RequestState
 
 _COPY_SECONDS = 0.05  # once a step has copied caches for this long, further tasks wait for the next
 
 
-class Roster:
+class RequestTable:
     def __init__(
         self,
         kv: KvManager,
         folder: SlotFolder,
-        language: Language,
+        resources: ModelResources,
         outbox: Outbox,
         background: Background,
         drafter: Drafter,
         encoder: MediaEncoder | None = None,
     ) -> None:
-        self._kv, self._folder, self._language = kv, folder, language
+        self._kv, self._folder, self._resources = kv, folder, resources
         self._outbox, self._background = outbox, background
         self._drafter, self._encoder = drafter, encoder
-        self.continuations: dict[int, Continuation] = {}  # by task
-        self._waiting: list[Continuation] = []  # for their place on the device
+        self.requests: dict[int, RequestState] = {}  # by task
+        self._waiting: list[RequestState] = []  # for their place on the device
         self.has_backlog = False
         """Whether some could be placed at once, given the time."""
 
@@ -60,32 +60,32 @@ class Roster:
         for id, apply in self._background.finished():
             self._attempt(id, apply)
 
-    def end(self, continuation: Continuation, *results: Result) -> None:
+    def end(self, request: RequestState, *results: Result) -> None:
         """The results are for one that has not ended by itself."""
-        id = continuation.task.id
+        id = request.task.id
         self._background.abandon(id.__eq__)
-        self._outbox.collect(continuation)
-        self._outbox.add(*([] if continuation.ended else results))
-        continuation.sequence.wanted |= not continuation.ended  # it may be resumed, or sent again
-        self._kv.release(continuation.sequence)
-        del self.continuations[id]
-        if continuation in self._waiting:
-            self._waiting.remove(continuation)
+        self._outbox.collect(request)
+        self._outbox.add(*([] if request.ended else results))
+        request.sequence.wanted |= not request.ended  # it may be resumed, or sent again
+        self._kv.release(request.sequence)
+        del self.requests[id]
+        if request in self._waiting:
+            self._waiting.remove(request)
         self.has_backlog = bool(self._waiting)  # one may have been waiting for its prompt
 
     def transfer(self, *, idle: bool) -> None:
         """Between the tiers. A task may have been waiting for that."""
         self._kv.transfer(idle=idle)
-        for continuation in self.continuations.values() if self._encoder else ():
-            self.supply(continuation)  # its load may be over
+        for request in self.requests.values() if self._encoder else ():
+            self.supply(request)  # its load may be over
         if self._kv.has_news:
             self._outbox.add()
         if self._waiting and not self._kv.is_busy:
             self._place()
 
-    def supply(self, continuation: Continuation) -> None:
+    def supply(self, request: RequestState) -> None:
         """Its prompt has moved on, and may need the next of its files encoded."""
-        sequence, task = continuation.sequence, continuation.task
+        sequence, task = request.sequence, request.task
         if not (self._encoder and sequence.spans and sequence.phase is Phase.PREFILL):
             return
         if (
@@ -95,18 +95,20 @@ class Roster:
 
     def preempt_youngest(self) -> None:
         *others, youngest = sorted(
-            id for id, own in self.continuations.items() if own.sequence.phase is not Phase.WAITING
+            id
+            for id, request in self.requests.items()
+            if request.sequence.phase is not Phase.WAITING
         )
         full = Failure(youngest, "the KV cache cannot hold this task alone", bad_input=False)
-        self.end(self.continuations[youngest], Preempted(youngest) if others else full)
+        self.end(self.requests[youngest], Preempted(youngest) if others else full)
 
     def _attempt(self, id: int, act: Callable[[], None]) -> None:
         try:
             act()
         except (ValueError, OSError) as error:
             failure = Failure(id, str(error), bad_input=isinstance(error, ValueError))
-            if continuation := self.continuations.get(id):
-                self.end(continuation, failure)
+            if request := self.requests.get(id):
+                self.end(request, failure)
             else:
                 self._outbox.add(failure)
 
@@ -114,13 +116,13 @@ class Roster:
         outbox, start = self._outbox, partial(self._background.start, task.id)
         match task:
             case Completion() if task.guide or task.params.grammar or task.resume.tokens:
-                start(partial(Continuation, task, self._language), self._enrol)
+                start(partial(RequestState, task, self._resources), self._enrol)
             case Completion():
-                self._enrol(Continuation(task, self._language))
+                self._enrol(RequestState(task, self._resources))
             case Cancel():
                 self._background.abandon(task.ends)
-                for id in [*filter(task.ends, self.continuations)]:
-                    self.end(self.continuations[id])
+                for id in [*filter(task.ends, self.requests)]:
+                    self.end(self.requests[id])
                 if task.id == EVERY_TASK:  # a new gateway, whose keys may have the old one's names
                     self._drafter.forget()
                 outbox.add(Cancelled(task.id))
@@ -148,20 +150,20 @@ class Roster:
         self._kv.vacate(task.slot)
         return erased
 
-    def _enrol(self, continuation: Continuation) -> None:
-        self.continuations[continuation.task.id] = continuation
-        self._waiting.append(continuation)
+    def _enrol(self, request: RequestState) -> None:
+        self.requests[request.task.id] = request
+        self._waiting.append(request)
         self.has_backlog = True
 
     def _place(self) -> None:
         deadline = time.monotonic() + _COPY_SECONDS
-        for continuation in self._waiting.copy():
+        for request in self._waiting.copy():
             self.has_backlog = time.monotonic() > deadline
             if self.has_backlog:
                 return
-            match self._kv.match(continuation.sequence):
+            match self._kv.match(request.sequence):
                 case Outcome.PLACED:
-                    self._waiting.remove(continuation)
-                    self.supply(continuation)
+                    self._waiting.remove(request)
+                    self.supply(request)
                 case Outcome.NO_ROOM:
-                    self.end(continuation, Preempted(continuation.task.id))
+                    self.end(request, Preempted(request.task.id))
