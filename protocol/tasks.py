@@ -117,7 +117,6 @@ class CachedConversation:
     tokens: bytes
     scales: Scales
     salt: str
-    n_opening: int  # the tokens of its first prompt
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -49,7 +49,7 @@ class Loop(Protocol):
 
 
 def _load(
-    spec: Spec, link: GatewayLink, check_weights: Callable[[], None]
+    spec: Spec, link: GatewayLink, mapped: FileWatch
 ) -> tuple[Loop, Hello, KvManager | None, Projector | None]:
     status = replace(spec.status, state=State.READY, pid=os.getpid())
     check_unchanged(spec)
@@ -63,6 +63,7 @@ def _load(
         hashing = beside.submit(digests_of, spec)
         engine = Engine(spec, spec.path)
     digests = hashing.result()  # before anything is timed
+    mapped.digest = digests.weights
     engine.warm_up()
     projector = _projector(spec, engine.weights, encodes=True)
     info = identified(engine.info(fingerprint), spec, digests)
@@ -80,7 +81,7 @@ def _load(
         )
     costs = spec.costs or engine.calibrate()
     log.debug("measured %s", costs)
-    loop, kv = slot_loop(link, engine, info, spec, costs, digests, check_weights, projector)
+    loop, kv = slot_loop(link, engine, info, spec, costs, digests, mapped.check, projector)
     return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv, projector
 
 
@@ -148,7 +149,7 @@ def main() -> None:
         mapped = FileWatch([] if is_tokenizer else spec.mapped_files)
         link = GatewayLink(spec.route, parent.beat, mapped.check)
         with parent.beating():
-            loop, hello, kv, projector = _load(spec, link, mapped.check)
+            loop, hello, kv, projector = _load(spec, link, mapped)
             all_files.check()
             leaving: list[bool] = []
             signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)

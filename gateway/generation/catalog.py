@@ -161,9 +161,11 @@ class Catalog:
             served.present(fallback)
         for name, offer in offers.items():
             pool, known = self._pool.models[pool_names[name]], before.get(name)
-            self._served[name] = (
-                known if known and known.pool is pool else ServedModel(name, pool, offer)
-            )
+            if known and known.pool is pool:
+                self._served[name] = known
+            else:
+                self._served[name] = ServedModel(name, pool, offer)
+                self._served[name].chosen_scales = known.chosen_scales if known else None
             self._served[name].present(offer)
 
     @property

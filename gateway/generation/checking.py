@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+import orjson
+
 from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.generation.use import ModelUse
 from gateway.http.body import json_work
@@ -56,10 +58,10 @@ class CheckedRequest:
         batch = self._recorded(await self._request.read())
         for news in batch:
             end = news.job.end
-            # A reply that a limit or a stop string has cut says so itself.
-            if news.ended and isinstance(end, Final) and end.stop_type is StopType.EOS:
-                violation = await self._violation_in("".join(self._texts.pop(news.job.index)))
-                if violation:
+            # A reply that a limit has cut says so itself.
+            if news.ended and isinstance(end, Final) and end.stop_type is not StopType.LIMIT:
+                generated = "".join(self._texts.pop(news.job.index))
+                if violation := await self._violation_in(generated, end.stop_type):
                     self._violation = violation
                     news.ended = False
         return batch
@@ -69,12 +71,22 @@ class CheckedRequest:
             self._texts[news.job.index].append(news.text)
         return batch
 
-    async def _violation_in(self, generated: str) -> SchemaViolation | None:
+    async def _violation_in(self, generated: str, stop_type: StopType) -> SchemaViolation | None:
         caller, size = self._use.caller.name, len(generated)
         for each in await json_work(caller, size, lambda: self._schemas.unchecked(generated)):
+            if stop_type is StopType.WORD and not _is_json(each.value):
+                continue  # the request's own stop string has cut it short
             try:
                 await self._use.served.pool.tokenizer.check_value(each.schema, each.value, caller)
             except BadTask as error:
                 message = f"{each.what} does not match its schema in {each.field}: {error}"
                 return SchemaViolation(message, each.field, generated)
         return None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return True

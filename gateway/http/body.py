@@ -84,6 +84,8 @@ async def read_body(request: web.Request, patience: float, claim: Claim) -> byte
     try:
         async with asyncio.timeout(patience) as deadline:
             raw = await _read_counted(request, partial(grow_claim, claim, deadline))
+        if is_compressed(request):
+            claim.shrink(_DECOMPRESSOR_BYTES)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
     except web.RequestPayloadError:
@@ -122,7 +124,7 @@ async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[No
 
 
 def _is_harmless(raw: bytearray) -> bool:
-    """Most bodies are too small to reach any limit, and need no census."""
+    """Most bodies are too small to reach any limit, and need not be counted."""
     return len(raw) <= _SMALL_BYTES and raw.count(b"[") + raw.count(b"{") <= limits.NESTING
 
 

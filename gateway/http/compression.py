@@ -12,32 +12,37 @@ from aiohttp.compression_utils import ZLibDecompressor, ZSTDDecompressor
 from gateway.http.errors import ApiError
 
 _BLOCK_BYTES = 2**17
+_ZLIB_METHOD = 8  # in the first byte of zlib's header, which some clients leave out
 
 
 async def decompressed_blocks(request: web.Request) -> AsyncIterator[bytes]:
-    decompressor = _decompressor_for(request)
+    encoding, decompressor = _encoding_of(request), None
     async for data in request.content.iter_any():
-        if decompressor is None:
+        if not is_compressed(request):
             yield data
             continue
+        decompressor = decompressor or _decompressor_for(encoding, data)
         yield _decompress(decompressor, data)
         while decompressor.data_available:
             yield _decompress(decompressor, b"")
 
 
 def is_compressed(request: web.Request) -> bool:
-    return _decompressor_for(request) is not None
+    """Any other Content-Encoding is passed over, as some clients name a character set there."""
+    return _encoding_of(request) in ("gzip", "deflate", "zstd", "br")
 
 
-def _decompressor_for(request: web.Request) -> ZLibDecompressor | ZSTDDecompressor | None:
-    match request.headers.get("Content-Encoding", "").strip().lower():
-        case "gzip" | "deflate" as encoding:
-            return ZLibDecompressor(encoding)
-        case "zstd":
-            return ZSTDDecompressor()
-        case "br":
-            raise ApiError(400, "the Content-Encoding br is not supported; use gzip or zstd")
-    return None  # some clients name a character set there
+def _encoding_of(request: web.Request) -> str:
+    return request.headers.get("Content-Encoding", "").strip().lower()
+
+
+def _decompressor_for(encoding: str, first_block: bytes) -> ZLibDecompressor | ZSTDDecompressor:
+    if encoding == "br":
+        raise ApiError(400, "the Content-Encoding br is not supported; use gzip or zstd")
+    if encoding == "zstd":
+        return ZSTDDecompressor()
+    lacks_header = encoding == "deflate" and first_block[0] & 0xF != _ZLIB_METHOD
+    return ZLibDecompressor(encoding, suppress_deflate_header=lacks_header)
 
 
 def _decompress(decompressor: ZLibDecompressor | ZSTDDecompressor, data: bytes) -> bytes:

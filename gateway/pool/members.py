@@ -1,5 +1,6 @@
 """The gateway's picture of a worker and its slots. It outlives the worker's process."""
 
+import asyncio
 from dataclasses import astuple, dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -68,6 +69,7 @@ class Worker:
     gathers_for: float = 0.0  # seconds, as it was last asked to
     slots: list[Slot] = field(default_factory=list)
     running: dict[int, Slot] = field(default_factory=dict)  # by task id
+    erasures: dict[int, asyncio.Future[None]] = field(default_factory=dict)  # by task id
     cached: tuple[int, ...] = ()  # tokens in each slot
     n_tokens: int = 0  # in the prompts of its running tasks
     full: bool = False  # it has preempted a task, and none has ended since

@@ -1,5 +1,6 @@
 """One model's workers and requests. Every request ends exactly once, whatever its workers do."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -173,6 +174,18 @@ class ModelPool:
             self._settle()
             request.discard()
 
+    async def erase(self, task: CacheErase, workers: Sequence[Worker]) -> None:
+        """Have these workers erase caches. It needs no slot, so it waits for no request."""
+        self._forget_replies()
+        answers = []
+        for worker in workers:
+            id = next(self._ids)
+            worker.erasures[id] = asyncio.Future()
+            answers.append(worker.erasures[id])
+            self._order(worker, replace(task, id=id))
+        self._settle()
+        await asyncio.gather(*answers)
+
     def add_worker(self, status: Status, *, remote: bool = False) -> Worker:
         self.workers.append(worker := Worker(status, len(self.workers), remote))
         self._lay_out_slots()
@@ -215,11 +228,13 @@ class ModelPool:
         """Its jobs go to the front of the queue, to be resumed from what they have delivered."""
         worker.peer, worker.full, worker.cached = None, False, ()
         worker.outbox, worker.marks, worker.tiers = [], {}, ()
+        for id in list(worker.erasures):
+            _end_erasure(worker, id, Unavailable("a worker was lost while it erased; try again"))
         for id in sorted(worker.running, reverse=True):
             job = self._vacate(worker, id)
             job.n_crashes += not expected
             job.struck_at = len(job.generated)
-            if isinstance(job.task, SlotSave | SlotErase | CacheErase):
+            if isinstance(job.task, SlotSave | SlotErase):
                 self._fail(
                     job.request, Unavailable("the slot's worker was lost, and its cache with it")
                 )
@@ -249,6 +264,9 @@ class ModelPool:
             self._dispatcher.affinity.observe(step, n_running)
         worker.cached, worker.stats.free_cells = step.cached, step.free_cells
         for result in step.results:
+            if result.id in worker.erasures:
+                error = PoolError(result.message) if isinstance(result, Failure) else None
+                _end_erasure(worker, result.id, error)
             slot = worker.running.get(result.id)
             if slot is None or (job := slot.job) is None:
                 continue
@@ -307,25 +325,29 @@ class ModelPool:
         ledger.book_start(job)
         job.id, job.slot, job.worker = next(self._ids), slot.id, worker.status.worker
         slot.job, slot.since, slot.n_done, slot.used = job, now, 0, job.id
-        if not isinstance(job.task, SlotSave | CacheErase):
+        if not isinstance(job.task, SlotSave):
             slot.prompt = job.prompt
         worker.running[job.id] = slot
         worker.n_tokens += count(job.prompt)
         self._dispatcher.remember(job, worker)
-        self._share_replies(job, worker)
+        if isinstance(job.task, SlotErase):
+            self._forget_replies()
+        self._share_replies(worker)
         self._order(worker, job.as_task(slot.number))
         self._refresh(worker)
 
-    def _share_replies(self, job: Job, worker: Worker) -> None:
-        """Any worker may have heard an erased conversation's replies, so all forget all."""
-        if isinstance(job.task, SlotErase | CacheErase):
-            self._replies.clear()
-            for each in self.workers:
-                if each.peer:
-                    self._order(each, Forget())
-        elif new := self._replies.since(worker.n_replies):
+    def _share_replies(self, worker: Worker) -> None:
+        """Send a worker the finished replies that it has not heard of, to draft from."""
+        if new := self._replies.since(worker.n_replies):
             worker.n_replies = self._replies.n_added
             self._order(worker, Learn(new))
+
+    def _forget_replies(self) -> None:
+        """Any worker may have heard an erased conversation's replies, so all forget all."""
+        self._replies.clear()
+        for worker in self.workers:
+            if worker.peer:
+                self._order(worker, Forget())
 
     def _end(self, worker: Worker, slot: Slot, result: Result, step: Step) -> None:
         job = self._vacate(worker, result.id)
@@ -468,3 +490,13 @@ class ModelPool:
                     if not request.pin_is_hint:
                         self._fail(request, Unavailable(_RENUMBERED))
                         break
+
+
+def _end_erasure(worker: Worker, id: int, error: PoolError | None) -> None:
+    answer = worker.erasures.pop(id)
+    if answer.cancelled():  # its caller has left
+        return
+    if error:
+        answer.set_exception(error)
+    else:
+        answer.set_result(None)

@@ -1,7 +1,5 @@
 """/cache: erase a model's cached conversations from every tier."""
 
-from contextlib import ExitStack
-
 from aiohttp import web
 
 from gateway.http.body import ModelBody
@@ -27,11 +25,7 @@ async def erase_on_all_workers(call: Call, task: CacheErase) -> int:
     """Returns their number."""
     pool = call.use.served.pool
     workers = workers_to_erase(pool)
-    with ExitStack() as submitted:
-        slots = [min(worker.slots, key=lambda slot: bool(slot.job)).id for worker in workers]
-        requests = [submitted.enter_context(call.use.submit([task], id)) for id in slots]
-        for request in requests:
-            await request.results()
+    await pool.erase(task, workers)
     for worker, slot in pool.slots:
         if not (slot.job or worker.n_cached(slot)):
             slot.last, slot.prompt = None, b""

@@ -54,6 +54,16 @@ def test_a_change_that_the_fingerprint_misses_gets_no_old_state(files):
         assert answer(server) == (before, len(PROMPT) - 1)
 
 
+def test_a_change_of_the_files_times_or_owner_alone_keeps_its_worker(files):
+    served, _, _ = files
+    with serve(served) as server:
+        (before, _), workers = answer(server), server.workers
+        for change in (served.touch, lambda: os.chown(served, os.getuid(), os.getgid())):
+            change()
+            assert answer(server) == (before, len(PROMPT) - 1)
+        assert server.workers == workers
+
+
 @pytest.mark.parametrize("keeps_times", [False, True], ids=["cp", "cp -p"])
 def test_a_file_that_is_overwritten_makes_no_reply_and_no_entry(files, keeps_times):
     served, original, other = files

@@ -160,7 +160,7 @@ LAST_RELEASE = {
     "drain": Drain("id", 99),
     "draining": Draining(True),
 }
-CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt", 1)
+CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt")
 ADDED = {
     "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "hello-with-digest": Hello(STATUS, "abc", replace(INFO, digest="def")),

@@ -9,6 +9,7 @@ from protocol.tokens import pack
 from tests.projectors import image_part, picture, seeing_model
 from tests.server import Server, eventually
 from tests.serving.test_cache_tiers import is_stored, text, turn
+from tests.serving.test_named_keys import ENDLESS
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,24 @@ def test_the_old_branch_of_an_edited_turn_goes_too_and_other_conversations_stay(
     pieces = opening[:30], text(2, 30), text(3, 30), other[:30]
     assert [pack(piece) in index for piece in pieces] == [False, False, False, True]
     assert [turn(server, prompt)[1] for prompt in (opening + text(2, 400), other)] == [0, 299]
+
+
+def test_another_slots_conversation_under_the_same_system_prompt_stays(server):
+    server.complete(system := text(1, 300), n_predict=0, id_slot=0).ok
+    for slot in (0, 1):
+        turn(server, system + text(2 + slot, 100), id_slot=slot)
+    erase(server, 0)
+    assert turn(server, system + text(3, 100), id_slot=1)[1] == 399
+
+
+def test_it_waits_for_no_slot_of_another_worker(tiny_path):
+    with Server("-m", tiny_path, "--workers", 2, "-np", 1, "-c", 65536) as server:
+        turn(server, text(1, 300), id_slot=0)
+        next(stream := server.open("/completion", **ENDLESS, stream=True, id_slot=1))
+        erase(server, 0)
+        server.send("DELETE", "/cache").ok
+        assert [slot["id"] for slot in server.busy_slots] == [1]
+        stream.close()
 
 
 def test_its_encoded_images_go_too(server, folder):

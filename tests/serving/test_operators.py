@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from anthropic.types import ModelInfo
@@ -11,10 +13,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.http import limits
 from tests.server import Server, user
-from tests.tiny import tiny_model
+from tests.tiny import tiny_lora, tiny_model
 
 RULES = "You help with code. Keep files tidy and tests green. " * 6
-ENCODERS = {"gzip": gzip.compress, "zstd": zstd.compress}
+ENCODERS = {
+    "gzip": gzip.compress,
+    "zstd": zstd.compress,
+    "deflate": partial(zlib.compress, wbits=-15),  # with no header, as some clients send it
+}
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +85,28 @@ def test_large_bodies_beyond_the_budget_take_turns(router):
         assert list(clients.map(send, range(6))) == [{"tokens": [97]}] * 6
 
 
+def test_a_small_compressed_body_keeps_no_memory_while_its_reply_runs(tiny_path):
+    def begin(path, **fields):
+        body = gzip.compress(json.dumps(fields).encode())
+        return server.begin("POST", path, body, {"Content-Encoding": "gzip"})
+
+    with Server("-m", tiny_path, "-c", 65536, "--body-memory", 1, "--queue-timeout", 5) as server:
+        next(stream := begin("/completion", prompt="Go", ignore_eos=True, stream=True))
+        assert begin("/tokenize", content="a").reply().ok == {"tokens": [97]}
+        stream.close()
+
+
+def test_scales_outlast_an_edit_that_parts_two_presets(tiny_path, tmp_path):
+    lora = tiny_lora(tmp_path / "lora.gguf", seed=1)
+    text = f"[*]\nlora = {lora}\nc = 256\n[b]\nmodel = {tiny_path}\n[a]\nmodel = {tiny_path}\n"
+    (presets := tmp_path / "models.ini").write_text(text)
+    with Server("--models-preset", presets, env={"LLAMA_CACHE": str(tmp_path)}) as server:
+        server.send("POST", "/lora-adapters?model=a", '[{"id": 0, "scale": 0.25}]').ok
+        presets.write_text(text.replace("[b]\n", "[b]\nub = 64\n"))
+        server.get("/models?reload=1").ok
+        assert server.get("/lora-adapters?model=a").ok[0]["scale"] == 0.25
+
+
 def test_a_billing_line_reaches_the_prompt_in_no_dialect(tiny):
     def counts(system):
         chat = [{"role": "system", "content": system}, user("Hi")]
@@ -103,7 +131,7 @@ def test_a_compressed_body_is_read_within_the_limit(tiny, encoding):
 
     assert send(body(2**20)).ok == {"tokens": [97]}
     assert "limit of 64 MiB" in send(body(limits.BODY_BYTES)).error(413)["message"]
-    assert "Content-Encoding" in send(b"not compressed at all").error()["message"]
+    assert "Content-Encoding" in send(b"\xff is not compressed").error()["message"]
 
 
 def test_errors_of_responses_have_openais_codes(router):

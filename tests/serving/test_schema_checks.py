@@ -54,6 +54,12 @@ def test_a_reply_that_is_cut_short_says_so_and_is_not_checked(tiny):
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
+def test_a_whole_value_that_a_stop_string_ends_is_checked_and_a_part_is_not(tiny):
+    route = "/v1/chat/completions"
+    assert ask(tiny, route, REPEATS, stop=["]"], include_stop_str_in_output=True).status == 422
+    assert ask(tiny, route, REPEATS, stop=["]"]).status == 200
+
+
 def test_a_prefilled_answer_is_checked_with_its_beginning(tiny):
     messages = [user("Go"), {"role": "assistant", "content": "[1,2,"}]
     assert ask(tiny, "/v1/chat/completions", REPEATS, messages=messages).status == 422

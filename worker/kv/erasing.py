@@ -32,8 +32,8 @@ def belongs_to(sequence: Sequence, conversation: CachedConversation, *, has_slot
         return True
     if not has_slot:
         return n_shared >= SHORTEST
-    n_opening = min(sequence.n_opening, conversation.n_opening)
-    return n_shared >= max(n_opening - TEMPLATE_TAIL, SHORTEST)
+    # Another slot's is spared, unless its whole prompt is part of this conversation.
+    return n_shared >= max(sequence.n_prompt - TEMPLATE_TAIL, SHORTEST)
 
 
 def rows_of(branches: Several[Branches], store: Store, known: set[bytes]) -> list[Row]:

@@ -128,7 +128,6 @@ class KvManager:
             return Outcome.LATER
         sequence.n_prompt, sequence.changed_at = len(sequence.tokens), found.fork * found.changed
         sequence.wanted = _continues(found)
-        sequence.n_opening = _opening_of(sequence, found.near)
         sequence.fork = found.fork if found.fork >= n_found + SHORTEST else 0
         load = None
         if found.far:  # before the slot's old cache can push it out
@@ -254,7 +253,6 @@ class KvManager:
         if not (self.reserve(n) and self._device.load(id, n, state)):
             return False
         sequence.n_computed, sequence.n_prompt, sequence.phase = n, n, Phase.CACHED
-        sequence.n_opening = n
         self._device.seat(sequence)
         return True
 
@@ -454,14 +452,6 @@ class KvManager:
         if not self._offloader.is_publishing(sequence):
             self._changes.evicted[sequence.task] = None
         return self._device.unseat(sequence)
-
-
-def _opening_of(sequence: Sequence, near: Match) -> int:
-    """Return the length of its conversation's first prompt, as far as the device knows."""
-    source = near.source
-    if source and near.shared >= max(source.n_opening - TEMPLATE_TAIL, SHORTEST):
-        return source.n_opening
-    return sequence.n_prompt
 
 
 def _continues(found: Matches) -> bool:

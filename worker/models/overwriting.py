@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from protocol.launch.spec import HeldFile
+from worker.models.digests import digest_of
 from worker.models.errors import ModelError
 
 OVERWRITTEN = "was overwritten in place"  # by these words a launcher knows to load the model anew
@@ -30,6 +31,8 @@ class FileWatch:
 
     def __init__(self, files: Sequence[HeldFile]) -> None:
         self._paths = {number: file.path for file in files for number in file.descriptors}
+        self.digest: str | None = None
+        """Of the files' bytes. Once it is known, a change of their times alone is no fault."""
         self._states = {number: _state_of(number) for number in self._paths}
 
     def check(self) -> None:
@@ -43,9 +46,19 @@ class FileWatch:
                 now = _state_of(descriptor)
             except OSError:  # another client of a network file system has replaced it
                 raise overwritten(self._paths[descriptor]) from None
-            if now.contents != known.contents or now.attributes == known.attributes:
+            may_be_written = now.contents != known.contents or now.attributes == known.attributes
+            is_resized = now.contents[0] != known.contents[0]
+            if is_resized or (may_be_written and not self._has_same_bytes()):
                 raise overwritten(self._paths[descriptor])
             self._states[descriptor] = now
+
+    def _has_same_bytes(self) -> bool:
+        """Hash the files again, which takes seconds. touch and chown move their times too."""
+        parts = [f"/dev/fd/{number}" for number in self._paths]
+        try:
+            return self.digest is not None and digest_of(parts) == self.digest
+        except OSError:
+            return False
 
 
 def _state_of(descriptor: int) -> _State:

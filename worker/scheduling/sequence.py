@@ -68,7 +68,6 @@ class Sequence:
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
     fork: int = 0  # where it parts from other sequences, if they could not go back to there
     n_prompt: int = 0  # the tokens that its task came with
-    n_opening: int = 0  # those that the first turn of its conversation came with
     n_cached: int = 0  # the tokens that it started from,
     tier: Tier | None = None  # and the slowest place that some came from
     changed_at: int = 0  # where it parts from the most alike cache, if that goes on

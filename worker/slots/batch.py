@@ -52,7 +52,7 @@ class RunningBatch:
         return is_plain and all(request.sampler.batches for request in self.quick)
 
     def pick(self, next_batch: "RunningBatch", outputs: Outputs) -> list[int]:
-        """Take all that is wanted of the outputs, just before the sequel overwrites them."""
+        """Take all that is wanted of the outputs, just before the next batch overwrites them."""
         self.take_outputs(outputs)
         next_batch.started = self.landed
         return self.draws.pick(outputs)

@@ -63,9 +63,8 @@ class SlotLoop:
         self._stats = StepStats(settings.worker_timeout / 4, costs.step(1))
         self._turn = encoder.turns.for_loop if encoder else nullcontext
         self._sampled: list[RequestState] = []
-        self._next_batch: RunningBatch | None = (
-            None  # launched before the last step's tokens were booked
-        )
+        # One that was launched before the last step's tokens were processed.
+        self._next_batch: RunningBatch | None = None
         self._launches_ahead, self._busy_at = self._capabilities.asynchronous, 0.0
         self._clock = StepClock()
         self._accepted = 0.0  # drafted tokens, for each stream in recent steps
@@ -224,7 +223,7 @@ class SlotLoop:
 
         Returns that next step, or else the outputs.
         """
-        if next_batch := self._sequel_of(batch):
+        if next_batch := self._streams_after(batch):
             self._engine.launch_behind(
                 next_batch.scheduled.plan, partial(batch.tokens_for, next_batch)
             )
@@ -255,7 +254,7 @@ class SlotLoop:
             scheduled, [request for request in running if request.sequence.id == chunk.sequence]
         )
 
-    def _sequel_of(self, batch: RunningBatch) -> RunningBatch | None:
+    def _streams_after(self, batch: RunningBatch) -> RunningBatch | None:
         """The next step, if the scheduler would agree. A stream that ends wastes a token."""
         if not self._launches_ahead or self._drafter.uses_device or self._accepted > _DRAFTS_PAY:
             return None

@@ -145,7 +145,7 @@ class RequestTable:
         held = self._kv.slots[task.slot]
         if not held:
             return SlotErased(task.id, 0)
-        conversation = CachedConversation(held.tokens.tobytes(), *held.key, held.n_opening)
+        conversation = CachedConversation(held.tokens.tobytes(), *held.key)
         erased = SlotErased(task.id, held.n_computed, conversation)
         self._kv.vacate(task.slot)
         return erased

@@ -141,8 +141,7 @@ async def _erase(call: Call, id: int) -> int:
     # The slot may have lost its last prompt already, to the tiers or to a context shift.
     _, slot = pool.slots[id]
     if slot.last and isinstance(task := slot.last.task, Completion):
-        n_prompt = count(task.tokens)
-        conversations.append(CachedConversation(task.tokens, task.scales, task.salt, n_prompt))
+        conversations.append(CachedConversation(task.tokens, task.scales, task.salt))
     if conversations:
         await erase_on_all_workers(call, CacheErase(only=tuple(conversations)))
     return erased.n_tokens
