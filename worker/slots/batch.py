@@ -13,6 +13,8 @@ from worker.slots.request_state import RequestState
 
 
 class RunningBatch:
+    """A batch that the engine has been given, with the samples to take from its outputs."""
+
     def __init__(self, scheduled: SchedulerOutput, members: list[RequestState]) -> None:
         """There is a member for each chunk."""
         self.scheduled, self.members = scheduled, members
@@ -96,8 +98,11 @@ class RunningBatch:
             rows = range(draw.row, draw.row + 1 + len(draw.draft))
             self._slow_rows[request] = [outputs.row(row).copy() for row in rows]
 
-    def tokens_for(self, next_batch: "RunningBatch", outputs: Outputs) -> list[int]:
-        """A stream that is left no token will fail, and any may stand in for it."""
+    def sample_inputs(self, next_batch: "RunningBatch", outputs: Outputs) -> list[int]:
+        """Sample one input token for each sequence of the next batch.
+
+        A sequence with no allowed token will fail, so it gets token 0 as padding.
+        """
         picked = self.pick(next_batch, outputs)
         if len(picked) < len(next_batch.members):
             by_member = dict(zip(self.quick, picked, strict=True))

@@ -33,6 +33,8 @@ _NO_OUTPUTS: Outputs = HostRows([])
 
 
 class SlotLoop:
+    """Runs a worker's requests, one batch a step: schedule, decode, sample, and send the text."""
+
     def __init__(
         self,
         link: GatewayLink,
@@ -47,45 +49,76 @@ class SlotLoop:
         encoder: MediaEncoder | None = None,
     ) -> None:
         """`shares_cores` is for a decode whose threads all stall if one loses its core."""
-        self._link, self._engine, self._costs, self._kv = link, engine, costs, kv
-        self._capabilities, self._drafter, settings = (
-            engine.capabilities,
-            drafter,
-            resources.settings,
-        )
-        self._ending, self._shifts = resources.vocabulary.ending, settings.context_shift
+        settings = resources.settings
+        self._link = link
+        self._engine = engine
+        self._costs = costs
+        self._kv = kv
+        self._drafter = drafter
+        self._capabilities = engine.capabilities
+        self._ending = resources.vocabulary.ending
+        self._shifts = settings.context_shift
+
         interval = settings.stream_interval / 1000
-        self._outbox = Outbox(link, kv, interval * shares_cores, interval)
+        self._outbox = Outbox(link, kv, interval if shares_cores else 0.0, interval)
         self._background = Background(2 * self._capabilities.n_slots + 2)
         self._table = RequestTable(
             kv, folder, resources, self._outbox, self._background, drafter, encoder
         )
         self._stats = StepStats(settings.worker_timeout / 4, costs.step(1))
-        self._turn = encoder.turns.for_loop if encoder else nullcontext
-        self._sampled: list[RequestState] = []
-        # One that was launched before the last step's tokens were processed.
-        self._next_batch: RunningBatch | None = None
-        self._launches_ahead, self._busy_at = self._capabilities.asynchronous, 0.0
         self._clock = StepClock()
+        self._turn = encoder.turns.for_loop if encoder else nullcontext
+
+        self._sampled: list[RequestState] = []  # whose new tokens are not yet text
+        self._next_batch: RunningBatch | None = None  # launched ahead, by the last step
+        self._launches_ahead = self._capabilities.asynchronous
+        self._busy_at = 0.0  # when a step last began with a request
         self._accepted = 0.0  # drafted tokens, for each stream in recent steps
 
     def step(self) -> None:
-        if not self._capabilities.asynchronous:
-            self._detokenize()  # there will be no time while the engine works
-        batch, self._next_batch = self._next_batch or self._launch(self._schedule()), None
+        if self._capabilities.asynchronous:
+            self._step_overlapped()
+        else:
+            self._step_sync()
+
+    def _step_sync(self) -> None:
+        """Run a step on a CPU, where a launch returns only once its batch is decoded."""
+        self._detokenize()
+        batch = self._launch(self._schedule())
+        self._admit_and_sample(batch, time.monotonic(), self._sample_sync)
+
+    def _step_overlapped(self) -> None:
+        """Run a step on a GPU. The last step's tokens become text while the device works."""
+        batch = self._next_batch or self._launch(self._schedule())
+        self._next_batch = None
         launched = time.monotonic()
         self._detokenize()
+        self._admit_and_sample(batch, launched, self._sample_overlapped)
+
+    def _admit_and_sample(
+        self,
+        batch: RunningBatch | None,
+        launched: float,
+        sample: Callable[[RunningBatch, float], None],
+    ) -> None:
+        """Send the output that is due, take in new tasks, and sample the batch's tokens."""
         self._outbox.send_if_due(batch.scheduled.prefill_seconds if batch else 0.0)
-        idle_seconds = self._idle_seconds(batch)
-        if batch and self._must_settle(batch):
-            self._sample(batch, launched)
-            batch = None
-        self._table.admit(self._link.receive(idle_seconds, self._background.bell))
-        self._busy_at = launched if self._table.requests else self._busy_at
+        if batch is None:
+            self._admit(launched, wait_seconds=self._idle_seconds())
+        elif self._must_sample_first(batch):
+            sample(batch, launched)
+            self._admit(launched)
+        else:
+            self._admit(launched)
+            sample(batch, launched)
+
+    def _admit(self, now: float, wait_seconds: float = 0.0) -> None:
+        """Take in the gateway's new tasks, and move caches between the tiers."""
+        self._table.admit(self._link.receive(wait_seconds, self._background.bell))
+        if self._table.requests:
+            self._busy_at = now
         if self._kv.is_busy:
-            self._table.transfer(idle=launched > self._busy_at + _QUIET_SECONDS)
-        if batch:
-            self._sample(batch, launched)
+            self._table.transfer(idle=now > self._busy_at + _QUIET_SECONDS)
 
     def hand_over(self, meanwhile: Callable[[], None]) -> None:
         """Leave all that it holds to the other workers. Running tasks stop, and are not ended."""
@@ -99,7 +132,7 @@ class SlotLoop:
         self._kv.flush(meanwhile)
 
     def _schedule(self) -> SchedulerOutput:
-        """A plan whose cells are free."""
+        """Choose the next batch, and reserve its cells. If they lack, preempt a request."""
         requests = self._table.requests
         self._kv.pack()
         streams = [
@@ -122,7 +155,7 @@ class SlotLoop:
                 self._table.preempt_youngest()
 
     def _draft(self, streams: list[RequestState]) -> None:
-        """A stream that has sat a step out keeps its draft."""
+        """Draft tokens for the streams. One that has sat a step out keeps its draft."""
         capabilities, due = self._capabilities, []
         most = min(capabilities.n_outputs_each, capabilities.widest_guess, WIDEST) - 1
         for request in streams:
@@ -161,52 +194,83 @@ class SlotLoop:
         return batch
 
     def _detokenize(self) -> None:
-        sampled, self._sampled = self._sampled, []
+        """Turn the sampled tokens into text, and finish the requests that have ended."""
+        sampled = self._sampled
+        self._sampled = []
         for request in sampled:
-            if request.sequence.phase is not Phase.CACHED:
-                request.detokenize()
-                (self._table.end if request.ended else self._outbox.gather)(request)
+            if request.sequence.phase is Phase.CACHED:  # it was cancelled or preempted meanwhile
+                continue
+            request.detokenize()
+            if request.ended:
+                self._table.end(request)
+            else:
+                self._outbox.gather(request)
 
-    def _must_settle(self, batch: RunningBatch) -> bool:
-        """A window or a recurrent state can drop its guesses only before anything else uses it."""
-        return not self._capabilities.rewinds and any(
-            request.sequence.has_guessed for request in batch.members
-        )
+    def _must_sample_first(self, batch: RunningBatch) -> bool:
+        """Whether the batch has drafts in a cache that cannot rewind.
 
-    def _idle_seconds(self, batch: RunningBatch | None) -> float:
-        if batch or self._table.has_backlog:
+        A sliding window or a recurrent state can drop them only before anything else uses it.
+        """
+        if self._capabilities.rewinds:
+            return False
+        return any(request.sequence.has_guessed for request in batch.members)
+
+    def _idle_seconds(self) -> float:
+        """Return how long a step with no batch may wait for the gateway."""
+        if self._table.has_backlog:
             return 0.0
         if self._kv.is_busy:
             return _TRANSFER_SECONDS
-        return IDLE_SECONDS if (due_in := self._outbox.due_in) is None else due_in
+        due_in = self._outbox.due_in
+        return IDLE_SECONDS if due_in is None else due_in
 
-    def _sample(self, batch: RunningBatch, launched: float) -> None:
-        """The device idles from `collect` until the next launch, so little is left for then."""
-        beside = self._capabilities.asynchronous and not self._must_settle(batch)
-        batch.prepare(self._ending, asynchronous=beside)
+    def _sample_sync(self, batch: RunningBatch, decoded: float) -> None:
+        batch.prepare(self._ending, asynchronous=False)
+        self._drafter.study()
+        outputs = self._engine.collect()
+        batch.take_outputs(outputs)
+        seconds, slowdown = self._clock.measure(batch, decoded, decoded)
+        self._process(batch, outputs, seconds, slowdown)
+        self._wait_for_slow_samples(batch)
+
+    def _sample_overlapped(self, batch: RunningBatch, launched: float) -> None:
+        """Sample a batch, and launch the next one behind it if that is known already.
+
+        The device idles from `collect` until the next launch, so all else is done before or after.
+        """
+        batch.prepare(self._ending, asynchronous=not self._must_sample_first(batch))
         self._drafter.study()
         if self._runs_unattended(batch):
-            next_batch, outputs = None, _NO_OUTPUTS
-            seconds, slowdown = self._clock.expect(batch, self._stats.slowdown), None
+            self._process(batch, _NO_OUTPUTS, self._clock.expect(batch, self._stats.slowdown), None)
+            return
+        next_batch, outputs = self._await(batch)
+        seconds, slowdown = self._clock.measure(batch, launched, batch.landed)
+        self._process(batch, outputs, seconds, slowdown)
+        if next_batch:
+            self._next_batch = self._commit(next_batch)
         else:
-            next_batch, outputs = self._await(batch)
-            ended = batch.landed if self._capabilities.asynchronous else launched
-            seconds, slowdown = self._clock.measure(batch, launched, ended)
+            self._wait_for_slow_samples(batch)
+
+    def _process(
+        self, batch: RunningBatch, outputs: Outputs, seconds: float, slowdown: float | None
+    ) -> None:
+        """Record a batch's time, and give each request its tokens."""
+        plan = batch.scheduled.plan
         self._stats = self._stats.after(batch.scheduled, seconds)
         if slowdown is not None:
             self._stats = self._stats._replace(slowdown=slowdown)
-        self._outbox.decoded(batch.scheduled.plan.n_tokens, seconds)
+        self._outbox.decoded(plan.n_tokens, seconds)
         self._advance(batch, outputs)
         if self._drafter.uses_device:
-            self._drafter.follow(
-                batch.scheduled.plan, [request.sequence for request in batch.members]
-            )
-        if next_batch:
-            self._next_batch = self._commit(next_batch)
-        elif batch.slow:
-            seconds = self._stats.stream_seconds * (_SLOW_DRAWS if batch.quick else 1)
-            self._background.wait([request.task.id for request in batch.slow], seconds)
-            self._table.finish_background()
+            self._drafter.follow(plan, [request.sequence for request in batch.members])
+
+    def _wait_for_slow_samples(self, batch: RunningBatch) -> None:
+        """Wait a short while for the samples that threads take. A late one sits out a step."""
+        if not batch.slow:
+            return
+        seconds = self._stats.stream_seconds * (_SLOW_DRAWS if batch.quick else 1)
+        self._background.wait([request.task.id for request in batch.slow], seconds)
+        self._table.finish_background()
 
     def _runs_unattended(self, batch: RunningBatch) -> bool:
         """Whether it is a chunk with no outputs, which the next step can be launched behind.
@@ -225,7 +289,7 @@ class SlotLoop:
         """
         if next_batch := self._streams_after(batch):
             self._engine.launch_behind(
-                next_batch.scheduled.plan, partial(batch.tokens_for, next_batch)
+                next_batch.scheduled.plan, partial(batch.sample_inputs, next_batch)
             )
         elif next_batch := self._prompt_after(batch):
             self._engine.launch_prompt_behind(
@@ -240,7 +304,7 @@ class SlotLoop:
         """Return a prompt's pass that follows the streams' step. Its masks take long to fill."""
         if not (self._launches_ahead and self._engine.decodes_ahead and batch.needs_only_picks):
             return None
-        if self._drafter.uses_device or self._must_settle(batch):
+        if self._drafter.uses_device or self._must_sample_first(batch):
             return None
         running = self._table.requests.values()
         recent = self._stats.after(batch.scheduled, self._stats.stream_seconds)
@@ -255,7 +319,10 @@ class SlotLoop:
         )
 
     def _streams_after(self, batch: RunningBatch) -> RunningBatch | None:
-        """The next step, if the scheduler would agree. A stream that ends wastes a token."""
+        """Return the streams' next batch, if the scheduler would choose the same.
+
+        It is planned before their tokens are known, so a stream that ends wastes one.
+        """
         if not self._launches_ahead or self._drafter.uses_device or self._accepted > _DRAFTS_PAY:
             return None
         if self._table.requests.keys() != {request.task.id for request in batch.members}:
