@@ -19,7 +19,7 @@ from protocol.results import SlotRestored
 from protocol.tasks import Completion
 from protocol.tokens import count
 
-SUSPECT_STRIKES = 2  # jobs with this many never share a worker, so that the innocent are cleared
+SUSPECT_CRASHES = 2  # jobs with this many never share a worker, so that the innocent are cleared
 _LOOK_AHEAD = 4  # requests that may be passed over for one whose cache is on the free worker
 
 
@@ -226,6 +226,6 @@ def _suits(worker: Worker, job: Job) -> bool:
     if job.fingerprint not in ("", worker.fingerprint):
         return False
     others = (slot.job for slot in worker.running.values())
-    return job.n_crashes < SUSPECT_STRIKES or not any(
-        o and o.n_crashes >= SUSPECT_STRIKES for o in others
+    return job.n_crashes < SUSPECT_CRASHES or not any(
+        o and o.n_crashes >= SUSPECT_CRASHES for o in others
     )

@@ -12,8 +12,11 @@ _UNCACHED = 64  # tokens; a worker may compute so many again, where that is quic
 
 
 def book_start(job: Job) -> None:
-    job.resumed_at, job.n_redone = count(job.generated) if job.id else None, 0
-    job.running, job.yielded, job.request.has_begun = True, False, True
+    job.resumed_at = count(job.generated) if job.has_started else None
+    job.n_redone = 0
+    job.running = True
+    job.yielded = False
+    job.request.has_begun = True
     job.request.n_running += 1
     for share in job.request.share.line:
         share.n_running += 1
@@ -49,7 +52,7 @@ def book_partial(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now:
     job.n_characters += len(partial.text)
     job.has_new_line = job.has_new_line or "\n" in partial.text
     job.mu = partial.mu
-    if job.n_crashes and len(job.generated) >= job.struck_at + _HEADWAY_BYTES:
+    if job.n_crashes and len(job.generated) >= job.n_bytes_at_crash + _HEADWAY_BYTES:
         job.n_crashes = 0
     job.request.add(job, partial)
 

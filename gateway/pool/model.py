@@ -47,7 +47,7 @@ from protocol.tasks import (
 )
 from protocol.tokens import count
 
-MAX_STRIKES = 4
+MAX_CRASHES = 4
 _RENUMBERED = "the slots have other ids now, as a worker has joined with another number of them"
 
 
@@ -82,7 +82,7 @@ class ModelPool:
         )
         self._queue, self.history = self._dispatcher.queue, self._dispatcher.history
         self._replies = ReplyLog()
-        self._yielding = 0  # the task that has been told to give up its slot
+        self._preempting_id: int | None = None  # the task that is giving up its slot
         self._unsent: set[Worker] = set()  # those with something in their outbox
 
     @property
@@ -233,15 +233,15 @@ class ModelPool:
         for id in sorted(worker.running, reverse=True):
             job = self._vacate(worker, id)
             job.n_crashes += not expected
-            job.struck_at = len(job.generated)
+            job.n_bytes_at_crash = len(job.generated)
             if isinstance(job.task, SlotSave | SlotErase):
                 self._fail(
                     job.request, Unavailable("the slot's worker was lost, and its cache with it")
                 )
-            elif job.n_crashes >= MAX_STRIKES:
+            elif job.n_crashes >= MAX_CRASHES:
                 self._fail(
                     job.request,
-                    PoolError(f"a worker died {MAX_STRIKES} times while running this request"),
+                    PoolError(f"a worker died {MAX_CRASHES} times while running this request"),
                 )
             elif not job.request.closed:
                 self.stats.failovers += 1
@@ -319,7 +319,7 @@ class ModelPool:
 
     def _start(self, job: Job, worker: Worker, slot: Slot) -> None:
         now = self._clock()
-        if not job.id:
+        if not job.has_started:
             job.started_at = now
             self.stats.queue_time.observe(now - job.request.arrived)
         ledger.book_start(job)
@@ -382,14 +382,16 @@ class ModelPool:
         slot.stats.busy_seconds += now - slot.since
         worker.n_tokens -= count(job.prompt)
         ledger.book_stop(job)
-        self._yielding *= id != self._yielding
+        if id == self._preempting_id:
+            self._preempting_id = None
         job.request.stalled_since = now
         return job
 
     def _preempt(self, worker: Worker, slot: Slot) -> None:
         """A cancelled task leaves its cache, and its job waits to go on from there."""
         assert slot.job
-        self._yielding, slot.job.yielded = slot.job.id, True
+        self._preempting_id = slot.job.id
+        slot.job.yielded = True
         self.stats.handovers += 1
         self._order(worker, Cancel(slot.job.id))
 
@@ -413,10 +415,10 @@ class ModelPool:
         """A job that has begun is first in line. It may wait for as long as a worker is up, or
         its model is only waiting for its turn."""
         if not (self.gate.is_open or self.gate.failure):
-            return bool(job.id)
+            return job.has_started
         ready = (worker for worker in self.workers if worker.state is State.READY)
         return (
-            bool(job.id)
+            job.has_started
             and job.pin is None
             and any(job.fingerprint in ("", w.fingerprint) for w in ready)
         )
@@ -467,7 +469,7 @@ class ModelPool:
     def _settle(self) -> None:
         """Start what can start, and send each worker its orders in one frame."""
         self._dispatcher.dispatch(self._clock())
-        if self._queue and not self._yielding and (taken := self._dispatcher.to_preempt()):
+        if self._queue and self._preempting_id is None and (taken := self._dispatcher.to_preempt()):
             self._preempt(*taken)
         while self._unsent:
             worker = self._unsent.pop()

@@ -27,7 +27,7 @@ from protocol.tasks import (
     work_in,
 )
 
-_MAX_STRIKES = 3
+_MAX_CRASHES = 3
 _HUGE_WORK = 2**19
 
 
@@ -121,10 +121,10 @@ class Tokenizer:
         # It answers short tasks in order, and those are sent again first. So it died of the oldest.
         for oldest in [] if expected else list(self._open.values())[:1]:
             oldest.n_crashes += 1
-            if oldest.n_crashes == _MAX_STRIKES:
+            if oldest.n_crashes == _MAX_CRASHES:
                 self._settle(
                     oldest.task.id,
-                    PoolError(f"this input ended the tokenizer {_MAX_STRIKES} times"),
+                    PoolError(f"this input ended the tokenizer {_MAX_CRASHES} times"),
                 )
         self._resend()
 

@@ -174,7 +174,7 @@ class Call(Exchange):
         return sum(
             count(job.prompt) - job.n_cached + count(job.generated)
             for job in (self._use.jobs if self._use else ())
-            if job.id and (self._ended or job.prompt_seconds or job.end)
+            if job.has_started and (self._ended or job.prompt_seconds or job.end)
         )
 
     def close(self) -> None:
@@ -187,7 +187,7 @@ class Call(Exchange):
         self._ended, submitted = True, self._use.jobs if self._use else []
         totals = self.service.usage.of(self.caller.name, model)
         totals.add(submitted, time.monotonic(), refused=outcome == "refused")
-        if not (jobs := [job for job in submitted if job.id]):
+        if not (jobs := [job for job in submitted if job.has_started]):
             return {}
         arrived = jobs[0].request.arrived
         fields = {

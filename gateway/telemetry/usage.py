@@ -22,7 +22,7 @@ class Totals:
 
     def add(self, jobs: Sequence[Job], now: float, *, refused: bool) -> None:
         """A request that has ended, however it did."""
-        started = [job for job in jobs if job.id]
+        started = [job for job in jobs if job.has_started]
         self.requests += 1
         self.refusals += refused
         self.prompt_tokens += sum(count(job.prompt) for job in started)

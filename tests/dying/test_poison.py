@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.pool.model import MAX_STRIKES
+from gateway.pool.model import MAX_CRASHES
 from tests.dying.faults import FaultyServer, assert_whole
 from tests.server import eventually
 
@@ -22,8 +22,8 @@ def test_a_poisonous_request_fails_after_a_few_tries_and_its_batch_mates_finish(
     assert_whole(*innocent)
     reply = poison.reply()  # an error event, if a keep-alive has already begun the stream
     error = reply.events[-1]["error"] if reply.status == 200 else reply.error(500)
-    assert error["message"] == f"a worker died {MAX_STRIKES} times while running this request"
-    assert server.workers[0]["restarts"] == MAX_STRIKES
+    assert error["message"] == f"a worker died {MAX_CRASHES} times while running this request"
+    assert server.workers[0]["restarts"] == MAX_CRASHES
 
 
 def test_the_tokenizer_is_restarted_in_the_same_way(server):

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.pool.errors import PoolError, Unavailable
-from gateway.pool.model import MAX_STRIKES
+from gateway.pool.model import MAX_CRASHES
 from protocol.messages import Step
 from protocol.results import Cancelled, Preempted
 from tests.gateway.pool.scripted import ScriptedPool
@@ -89,8 +89,8 @@ def test_a_poisonous_request_is_given_up_and_its_batch_mates_finish():
             worker.join()
         else:
             worker.step()
-    assert (deaths, innocent.n_ended, other.n_ended) == (MAX_STRIKES, 1, 1)
-    with pytest.raises(PoolError, match=f"died {MAX_STRIKES} times"):
+    assert (deaths, innocent.n_ended, other.n_ended) == (MAX_CRASHES, 1, 1)
+    with pytest.raises(PoolError, match=f"died {MAX_CRASHES} times"):
         poison.take()
 
 
