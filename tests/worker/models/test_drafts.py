@@ -5,7 +5,7 @@ import pytest
 from protocol.launch.model import ModelSettings
 from protocol.launch.values import SpecType
 from tests.tiny import tiny_model
-from tests.worker.models.test_hub import go_down, hub  # noqa: F401
+from tests.worker.models.test_hub import go_down
 from worker.models.drafts import resolve_draft
 from worker.models.resolve import resolve
 
@@ -13,7 +13,7 @@ MTP = {"speculation": (SpecType.DRAFT_MTP,)}
 
 
 @pytest.fixture
-def headed(hub):  # noqa: F811
+def headed(hub):
     (folder := hub.root / "me/headed").mkdir()
     parts = {"m-Q4_K_M": "trunk", "m-Q8_0": "", "mtp-m-F16": "head", "mtp-m-Q4_0": "head"}
     for name, only in parts.items():

@@ -5,7 +5,7 @@ import pytest
 from protocol.launch.model import ModelSettings
 from tests.projectors import tiny_projector
 from tests.tiny import tiny_model
-from tests.worker.models.test_hub import go_down, hub  # noqa: F401
+from tests.worker.models.test_hub import go_down
 from worker.models.errors import ModelError
 from worker.models.names import choose_projector
 from worker.models.projectors import resolve_projector
@@ -13,7 +13,7 @@ from worker.models.resolve import resolve
 
 
 @pytest.fixture
-def seeing(hub):  # noqa: F811
+def seeing(hub):
     (folder := hub.root / "me/seeing").mkdir()
     tiny_model(folder / "m-Q4_K_M.gguf")
     for seed, name in enumerate(["mmproj-F16.gguf", "mmproj-Q8_0.gguf"]):

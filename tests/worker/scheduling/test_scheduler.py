@@ -53,7 +53,9 @@ def test_a_short_prompt_joins_short_streams_and_not_long_ones():
     assert (first, second) == ({32: 448}, dict.fromkeys(range(33), 1))
 
 
-@pytest.mark.parametrize(("costs", "can"), [(GPU_COSTS, GPU), (CPU_COSTS, CPU)], ids=["GPU", "CPU"])
+@pytest.mark.parametrize(
+    ("costs", "capabilities"), [(GPU_COSTS, GPU), (CPU_COSTS, CPU)], ids=["GPU", "CPU"]
+)
 def test_a_long_prompt_gets_most_of_the_time_and_streams_keep_their_turns(costs, capabilities):
     widths = steps([sequence(0, 20_000), prompt(1, 30_000)], 20, costs, capabilities)
     turns = "".join("s" if 0 in step else "p" for step in widths)

@@ -103,7 +103,7 @@ def test_probabilities_are_those_of_llama_cpps_own_helper(tmp_path, kind):
 
 
 LAYOUTS = {
-    "spares": {"can": {"n_spare": 3}},
+    "spares": {"capabilities": {"n_spare": 3}},
     "separate": {"unified": False, "n_cells": 3072},
     "simulated GPU": {"gpu": True},
 }
@@ -114,7 +114,7 @@ LAYOUTS = {
 def test_every_reply_is_that_of_a_cold_run_whatever_is_cached(tmp_path, kind, layout):
     options = {"n_cells": 1024} | LAYOUTS[layout]
     if kind not in ("tiles", "m-rope"):
-        options.pop("can", None)
+        options.pop("capabilities", None)
     rig, random = Rig(tmp_path, kind, **options), Random(0)
     bench, running, queue, replies = rig.bench(), {}, [], {}
     manners = [GREEDY, replace(GREEDY, repeat_penalty=1.3), replace(GREEDY, dry_multiplier=1.0)]
