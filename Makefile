@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MODEL
 
-.PHONY: .venv serve test lint bench soak test-deploy gpu-check gpu-bundle python
+.PHONY: .venv serve test test-fast lint bench soak test-deploy gpu-check gpu-bundle python
 
 # Serve MODEL: a hub repository, a GGUF file or a safetensors folder. ARGS adds flags.
 serve: .venv
@@ -12,6 +12,10 @@ serve: .venv
 
 test: .venv
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/deploy $(ARGS)
+
+test-fast: .venv
+	$(BIN)/pytest -n 2 tests/protocol tests/docs tests/gateway/config tests/gateway/control \
+		tests/gateway/http tests/gateway/media tests/gateway/pool tests/worker/scheduling $(ARGS)
 
 # Needs the programs that .ci/run installs.
 test-deploy: .venv
