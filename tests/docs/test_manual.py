@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its guides' commands and files are ones that we take."""
+"""The manual has no broken links, and slotpool accepts the commands and configs in its guides."""
 
 import re
 import shlex
