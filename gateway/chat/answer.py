@@ -1,4 +1,4 @@
-"""What the text of an answer is held to: a JSON schema, or an expression of another kind."""
+"""Constraints on the text of an answer: a JSON schema, or another grammar expression."""
 
 import json
 from collections.abc import Collection
@@ -7,40 +7,50 @@ from typing import Protocol
 from gateway.chat.conversation import Conversation, Expression
 from gateway.chat.errors import ChatError
 from gateway.chat.relaxing.relax import Relaxed
-from gateway.chat.schema import Node, Schema, close
+from gateway.chat.schema import Node, Schema, close_objects
 
 
 class Constraint(Protocol):
+    """Something that an answer must match: a `Schema` or an `Expression`."""
+
     def answer(self) -> str:
-        """A whole answer, in llguidance's Lark syntax. It must be a rule's only content."""
+        """Return a Lark expression for a whole answer. It must be a rule's only content."""
 
 
 def constraint_of(conversation: Conversation) -> Constraint | None:
-    asked = conversation.schema
-    if asked is None or isinstance(asked, Expression):
-        return asked
-    return enforced(asked, conversation.schema_field, conversation.strict, conversation.skipped)
+    """Return the constraint that the request puts on the answer, if any."""
+    schema = conversation.schema
+    if schema is None or isinstance(schema, Expression):
+        return schema
+    return enforced(schema, conversation.schema_field, conversation.strict, conversation.skipped)
 
 
-def instruction_for(conversation: Conversation) -> str:
-    """Tell a model that has tools what its answer must be.
+def answer_instruction(conversation: Conversation) -> str:
+    """Return system text that tells a model with tools what form its answer must have.
 
-    Untold, it wants to begin with words, may not, and so calls a tool again and again.
+    Without it, the model tries to begin with words, which the grammar forbids, and so it calls a
+    tool again and again.
     """
-    asked = conversation.schema
-    if asked is None:
+    schema = conversation.schema
+    if schema is None:
         return ""
-    if isinstance(asked, Expression):
-        form = asked.description
+    if isinstance(schema, Expression):
+        form = schema.description
     else:
-        form = f"JSON that matches this schema:\n{json.dumps(asked, ensure_ascii=False)}"
-    return form and f"When you need no further tool, write your final answer only as {form}"
+        form = f"JSON that matches this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    if not form:
+        return ""
+    return f"When you need no further tool, write your final answer only as {form}"
 
 
 def enforced(
     schema: Node, field: str, strict: bool = False, skipped: Collection[str] = ()
 ) -> Schema:
-    """Unlike a tool's, this schema is the caller's own, who is told of a mistake in it."""
+    """Return the part of an answer's schema that a grammar can enforce.
+
+    A malformed schema raises ChatError. Unlike a tool's, it was written by the caller, who can
+    correct it.
+    """
     relaxed = Relaxed(schema, skipped, of_tool=False)
     for omission in relaxed.omissions:
         if omission.malformed:
@@ -52,9 +62,9 @@ def enforced(
         raise ChatError(
             f"{field} is the schema false or not: {{}}, which no reply can match", field
         )
-    return close(relaxed.root)
+    return close_objects(relaxed.root)
 
 
 def grammar_of(constraint: Constraint) -> str:
-    """For a reply that is only the answer."""
+    """Return the grammar of a reply that consists only of the answer."""
     return f"start: {constraint.answer()}\n"

@@ -1,4 +1,4 @@
-"""A model's template and vocabulary, ready to turn conversations into prompts."""
+"""The entry point of the package: turn a conversation into a prompt, a grammar and a parser."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,22 +6,22 @@ from functools import lru_cache, partial
 from typing import Any
 
 from gateway.chat import pattern, reshape, variables
-from gateway.chat.answer import constraint_of, instruction_for
+from gateway.chat.answer import answer_instruction, constraint_of
 from gateway.chat.bound import BoundTemplate
 from gateway.chat.conversation import Conversation, Message, NamedTool
 from gateway.chat.errors import ChatError
 from gateway.chat.escaping import Escaper
+from gateway.chat.formats.cache import GrammarCache
 from gateway.chat.formats.derive import derive_ending
 from gateway.chat.formats.find import find_format, find_stops
 from gateway.chat.formats.format import Format
-from gateway.chat.grammars import Grammars
-from gateway.chat.history import History
+from gateway.chat.history import HistoryAdapter
 from gateway.chat.parser import FormatParser, Parser
-from gateway.chat.prefill import before_section, begun_answer, end_prompt
+from gateway.chat.prefill import before_section, finish_prompt, prefilled_answer
 from gateway.chat.prompt import PromptWriter
 from gateway.chat.reasoning import ThoughtState
-from gateway.chat.reply import Reply
-from gateway.chat.samples import USER, Samples
+from gateway.chat.reply import ReplySpec
+from gateway.chat.samples import USER, SampleRenderer
 from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.chat.template import Template
 from gateway.chat.tools import callable_tools
@@ -32,28 +32,29 @@ from protocol.tasks import ReasoningMarkers
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """All that it takes to generate and read the assistant's next message."""
+    """Everything needed to generate and parse the assistant's next message."""
 
-    text: str
+    text: str  # the prompt, as text
     pieces: tuple[str | int, ...]  # text in which no special token may be matched, and token ids
     grammar: str  # for llguidance; empty for none
-    keep_tokens: tuple[int, ...]  # control tokens that the parser must see spelled out
+    keep_tokens: tuple[int, ...]  # control tokens that the parser must see as text
     stops: tuple[str, ...]
     parser: Callable[[], Parser]
-    begun: str  # the answer's text that the prompt ends with; the grammar covers it too
+    begun: str  # the prefilled answer that the prompt ends with; the grammar covers it too
     thought: ReasoningMarkers | None
-    schemas: ReplySchemas | None
+    schemas: ReplySchemas | None  # to check the finished reply against
 
 
 class Chat:
-    """Any number of threads may use it."""
+    """A model's chat templates and vocabulary. Any number of threads may use it."""
 
     def __init__(self, template: str, vocabulary: VocabularyInfo, tool_template: str = "") -> None:
-        self._plain = _Prompter(Template(template), vocabulary)
+        self._plain = _TurnBuilder(Template(template), vocabulary)
         self._for_tools = self._plain
         if tool_template:
-            self._for_tools = _Prompter(Template(tool_template), vocabulary)
-        plain, for_tools = self._plain.traits, self._for_tools.traits
+            self._for_tools = _TurnBuilder(Template(tool_template), vocabulary)
+        plain = self._plain.traits
+        for_tools = self._for_tools.traits
         self.source = self._plain.template.source
         self.format = self._for_tools.format.name
         self.capabilities = {
@@ -69,39 +70,42 @@ class Chat:
         }
 
     def prepare(self, conversation: Conversation) -> Turn:
+        """Prepare the assistant's next turn. Raise ChatError for a faulty request or template."""
         uses_tools = conversation.tools or any(m.tool_calls for m in conversation.messages)
+        builder = self._for_tools if uses_tools else self._plain
         try:
-            return (self._for_tools if uses_tools else self._plain).prepare(conversation)
+            return builder.prepare(conversation)
         except RecursionError as error:
             raise ChatError("a schema in tools has too long a chain of $ref", "tools") from error
 
 
-class _Prompter:
-    """One template, with all that was found out about it."""
+class _TurnBuilder:
+    """Builds turns with one template, whose traits and reply format it detects at the start."""
 
     def __init__(self, template: Template, vocabulary: VocabularyInfo) -> None:
-        self.template, self._vocabulary = template, vocabulary
+        self.template = template
+        self._vocabulary = vocabulary
         self.render = BoundTemplate(template, vocabulary)
-        self._samples = Samples.of(self.render)
-        self._format_under = lru_cache(8)(self._find_format)
-        self.format = self._format_under(())
+        self._samples = SampleRenderer.detect(self.render)
+        self._format_for = lru_cache(8)(self._find_format)
+        self.format = self._format_for(())
         self.traits = find_traits(self._samples, self.format.tags)
-        own_text = template.source + vocabulary.bos_text + vocabulary.eos_text
-        self._escaper = Escaper(vocabulary.special, own_text)
-        self._grammars = Grammars(self._escaper)
+        template_text = template.source + vocabulary.bos_text + vocabulary.eos_text
+        self._escaper = Escaper(vocabulary.special, template_text)
+        self._grammars = GrammarCache(self._escaper)
         self._stops = find_stops(self._samples, self.format, vocabulary)
-        self._ending = derive_ending(self._samples, self.format.sections)
+        self._end_of_turn = derive_ending(self._samples, self.format.sections)
 
     def prepare(self, conversation: Conversation) -> Turn:
         tools = callable_tools(conversation)
-        settings = variables.settings_of(conversation, self._takes_effort)
-        format = self._format_under(variables.of_tools(settings))
+        settings = variables.request_settings(conversation, self._accepts_effort)
+        format = self._format_for(variables.tool_format_settings(settings))
         may_think = settings.get("enable_thinking") is not False
-        prompt, begun = self._prompt(conversation, format, settings)
-        prompt, stage = end_prompt(prompt, begun, format, may_think)
+        prompt, prefill = self._render_prompt(conversation, format, settings)
+        prompt, state = finish_prompt(prompt, prefill, format, may_think)
         named = isinstance(conversation.tool_choice, NamedTool)
-        reply = Reply(
-            stage=stage,
+        reply = ReplySpec(
+            state=state,
             tools=tools,
             must_call=named or conversation.tool_choice == "required",
             parallel=conversation.parallel_tool_calls and self.traits.parallel_calls and not named,
@@ -111,75 +115,82 @@ class _Prompter:
         )
         markers = format.markers_in(reply)
         parser = partial(FormatParser, format, reply, conversation.reasoning_format)
-        answer = self._escaper.restore(begun_answer(begun, format.tags))
+        answer = self._escaper.restore(prefilled_answer(prefill, format.tags))
         schemas = None
         if reply.tools or reply.schema:
-            apart = partial(FormatParser, format, reply, "deepseek")
-            schemas = ReplySchemas(conversation, apart, answer)
+            # This parser keeps the thought out of the answer, whatever the client asked for.
+            check_parser = partial(FormatParser, format, reply, "deepseek")
+            schemas = ReplySchemas(conversation, check_parser, answer)
         return Turn(
             text=self._escaper.restore(prompt),
             pieces=tuple(p if isinstance(p, str) else p.id for p in self._escaper.split(prompt)),
-            grammar=self._grammars.of(format, reply, conversation) if reply.constrained else "",
+            grammar=self._grammars.get(format, reply, conversation) if reply.constrained else "",
             keep_tokens=self._control_tokens(markers),
             stops=() if reply.schema or reply.must_call else self._stops,
             parser=parser if markers.strip() else Parser,
             begun=answer,
-            thought=_thought(format, reply, prompt),
+            thought=_reasoning_markers(format, reply, prompt),
             schemas=schemas,
         )
 
-    def _prompt(
+    def _render_prompt(
         self, conversation: Conversation, format: Format, settings: dict[str, Any]
     ) -> tuple[str, Message | None]:
-        """The template's text, and the assistant message to continue after it, both escaped."""
-        messages, begun = _take_prefill(conversation)
+        """Return the rendered prompt, and the assistant message to continue, both escaped."""
+        messages, prefill = _split_prefill(conversation)
         if not settings["preserve_reasoning"]:
-            messages = tuple(reshape.without_past_reasoning(messages))
-        history = History(self.traits, format, self._escaper)
-        cue = {"add_generation_prompt": conversation.add_generation_prompt or begun is not None}
-        escaped = {name: self._escaper.data(value) for name, value in settings.items()}
-        offered = () if conversation.tool_choice == "none" else conversation.tools
-        if offered and (instruction := instruction_for(conversation)):
-            messages = tuple(reshape.with_system_text(messages, instruction))
-        prompt = PromptWriter(self.render, history, escaped | cue).write(messages, offered)
-        if cue["add_generation_prompt"] and self._ending and prompt.rstrip().endswith(self._ending):
-            prompt += self._cue(escaped)
-        return prompt, begun and history.escaped(begun)
+            messages = tuple(reshape.drop_past_reasoning(messages))
+        history = HistoryAdapter(self.traits, format, self._escaper)
+        escaped = {name: self._escaper.escape_json(value) for name, value in settings.items()}
+        tools = () if conversation.tool_choice == "none" else conversation.tools
+        if tools and (instruction := answer_instruction(conversation)):
+            messages = tuple(reshape.add_system_text(messages, instruction))
+        starts_turn = conversation.add_generation_prompt or prefill is not None
+        given = escaped | {"add_generation_prompt": starts_turn}
+        prompt = PromptWriter(self.render, history, given).write(messages, tools)
+        # Gemma 4's template forgets the generation prompt after a result whose call came with text.
+        if starts_turn and self._end_of_turn and prompt.rstrip().endswith(self._end_of_turn):
+            prompt += self._generation_prompt(escaped)
+        return prompt, history.escape_message(prefill) if prefill else None
 
-    def _cue(self, settings: dict[str, Any]) -> str:
-        """What begins the assistant's turn. Gemma 4's template forgets it after a result whose
-        call came with words."""
-        uncued = self._samples.prompt(USER, **settings, add_generation_prompt=False)
-        cued = self._samples.prompt(USER, **settings)
-        return cued[len(uncued) :] if uncued and cued.startswith(uncued) else ""
+    def _generation_prompt(self, settings: dict[str, Any]) -> str:
+        """Return the text that `add_generation_prompt` appends."""
+        without = self._samples.prompt(USER, **settings, add_generation_prompt=False)
+        whole = self._samples.prompt(USER, **settings)
+        return whole.removeprefix(without) if without and whole.startswith(without) else ""
 
     def _find_format(self, settings: tuple[tuple[str, str], ...]) -> Format:
-        samples = Samples.of(lambda given: self.render(dict(settings) | given))
+        samples = SampleRenderer.detect(lambda given: self.render(dict(settings) | given))
         return find_format(samples, self.template.source, self._vocabulary)
 
-    def _takes_effort(self, level: Any) -> bool:
+    def _accepts_effort(self, level: Any) -> bool:
         return bool(self._samples.prompt(USER, **variables.effort(level)))
 
     def _control_tokens(self, markers: str) -> tuple[int, ...]:
+        """Return the ids of the control tokens in `markers`, except those that end generation."""
         tokens = {piece for piece in self._escaper.split(markers) if not isinstance(piece, str)}
         return tuple(sorted(t.id for t in tokens if t.control and not t.ends_generation))
 
 
-def _thought(format: Format, reply: Reply, prompt: str) -> ReasoningMarkers | None:
+def _reasoning_markers(format: Format, reply: ReplySpec, prompt: str) -> ReasoningMarkers | None:
+    """Describe the reply's thought to the worker. Return None if the model will not think."""
     if format.tags is None or not reply.may_think:
         return None
     opening = before_section(prompt, format) + pattern.write(format.thought_header, {})
-    next = format.headed.next if format.headed else ""
-    closings = (*(tag + next for tag in format.tags.closings), *format.after_unclosed_thought)
+    closings = [tag + format.section_separator for tag in format.tags.closings]
+    closings += format.after_unclosed_thought
+    if reply.tools:
+        closings += format.calls.triggers
     return ReasoningMarkers(
         opening=opening.strip(),
-        closings=(*closings, *(format.calls.triggers if reply.tools else ())),
-        is_open=reply.stage is not ThoughtState.START,
-        before_answer=format.headed.open.strip() if format.headed else "",
+        closings=tuple(closings),
+        is_open=reply.state is not ThoughtState.START,
+        before_answer=format.required_sections.open.strip() if format.required_sections else "",
     )
 
 
-def _take_prefill(conversation: Conversation) -> tuple[tuple[Message, ...], Message | None]:
+def _split_prefill(conversation: Conversation) -> tuple[tuple[Message, ...], Message | None]:
+    """Split the messages into the history, and the assistant message to continue, if any."""
     if not conversation.messages:
         raise ChatError("messages must hold at least one message", "messages")
     last = conversation.messages[-1]

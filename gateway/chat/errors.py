@@ -1,4 +1,4 @@
-"""The ways in which preparing a chat fails."""
+"""The errors that preparing a chat raises."""
 
 
 class ChatError(Exception):
@@ -10,4 +10,4 @@ class ChatError(Exception):
 
 
 class TemplateRefusal(ChatError):
-    """The template would not take a conversation, and may take it in another shape."""
+    """The template rejected a conversation. It may accept the same one reshaped."""

@@ -1,20 +1,26 @@
-"""What a parser makes of generated text."""
+"""The events that a parser makes of generated text."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A piece of the answer."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """A piece of a thought."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallStart:
+    """The start of a tool call. `index` counts the calls of one reply."""
+
     index: int
     id: str
     name: str
@@ -22,8 +28,10 @@ class CallStart:
 
 @dataclass(frozen=True, slots=True)
 class CallArguments:
-    """A piece of JSON text. The pieces of a finished call make one object, and are never
-    interleaved with other events."""
+    """A piece of a call's arguments, as JSON text.
+
+    The pieces of a finished call make one object, and no other event comes between them.
+    """
 
     index: int
     text: str

@@ -1,6 +1,6 @@
-"""Values for what Jinja would refuse, as templates are written for tidier tools than clients send.
+"""Make Jinja accept values that it would refuse. Templates expect tidier tools than clients send.
 
-Each rule replaces an error, so a prompt that transformers can render stays as it is.
+Each rule only replaces an error, so a prompt that transformers can render stays the same.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class Absent(Undefined):
         return Absent(obj=self, name=key)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A schema may be `true`, its `items` a list, and its description null."""
+        """Allow a method call on a schema that is `true`, a null description or `items` list."""
         if _is_empty(self._undefined_obj) or (
             isinstance(self._undefined_obj, list) and self._undefined_name == "get"
         ):
@@ -42,31 +42,35 @@ def _is_empty(value: Any) -> bool:
 
 
 def as_text(value: Any) -> Any:
-    """What is added to a string. A list or mapping stays an error, which tells what a template
-    takes for arguments and content."""
+    """Convert a null or a number that is added to a string.
+
+    A list or mapping stays an error, which shows what form a template takes for arguments and
+    content.
+    """
     if value is None or isinstance(value, Undefined):
         return ""
     return str(value) if isinstance(value, int | float) else value
 
 
 def as_json(value: Any) -> Any:
+    """Convert an undefined value or an iterator for `tojson`."""
     if isinstance(value, Undefined):
         return None
     return list(value)
 
 
-def _collection(value: Any) -> Any:
+def _as_collection(value: Any) -> Any:
     if isinstance(value, Iterator):  # as `map` and `select` give
         return list(value)
     return Absent() if _is_empty(value) else value
 
 
 def _of_collection(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: function(_collection(value))
+    return lambda value: function(_as_collection(value))
 
 
 FILTERS = {
-    "collection": _collection,
+    "collection": _as_collection,
     "count": _of_collection(len),
     "items": _of_collection(do_items),
     "length": _of_collection(len),
@@ -74,6 +78,7 @@ FILTERS = {
 
 
 def changes_values(tree: nodes.Template) -> bool:
+    """Return whether a template calls a method that changes a list or mapping in place."""
     return any(
         isinstance(call.node, nodes.Getattr) and call.node.attr in _CHANGING_METHODS
         for call in tree.find_all(nodes.Call)
@@ -81,22 +86,28 @@ def changes_values(tree: nodes.Template) -> bool:
 
 
 class Lenient(NodeTransformer):
+    """Rewrites a template's syntax tree to tolerate missing values and unknown types."""
+
     def visit_Operand(self, node: nodes.Operand) -> nodes.Node:
+        """Let `in` and `not in` search a null, a boolean or an iterator."""
         self.generic_visit(node)
         if node.op in ("in", "notin"):
             node.expr = nodes.Filter(node.expr, "collection", [], [], None, None)
         return node
 
     def visit_Macro(self, macro: nodes.Macro) -> nodes.Node:
-        """Hermes and Command R take a type that they do not know, such as "null", for a list of
-        types, and then each of its letters, without end."""
+        """Keep a recursive macro from iterating over a string.
+
+        Hermes and Command R take a type that they do not know, such as "null", for a list of types,
+        and then recurse on each of its letters without end.
+        """
         self.generic_visit(macro)
         for branch in list(macro.find_all(nodes.If)):
             match branch.test:
                 case nodes.Test(name="iterable", node=value) if _recurses(macro, branch, value):
                     is_text = nodes.Test(value, "string", [], [], None, None)
                     branch.test = nodes.And(branch.test, nodes.Not(is_text))
-                    _name_null(macro)
+                    _add_null_type(macro)
         return macro
 
 
@@ -109,7 +120,8 @@ def _recurses(macro: nodes.Macro, branch: nodes.If, value: nodes.Expr) -> bool:
     )
 
 
-def _name_null(macro: nodes.Macro) -> None:
+def _add_null_type(macro: nodes.Macro) -> None:
+    """Add "null" to the macro's table from JSON types to Python types."""
     for table in macro.find_all(nodes.Dict):
         if nodes.Pair(nodes.Const("string"), nodes.Const("str")) in table.items:
             table.items.insert(0, nodes.Pair(nodes.Const("null"), nodes.Const("None")))

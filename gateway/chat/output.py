@@ -1,4 +1,4 @@
-"""Gathers what a reader finds into events, and settles the whitespace between them."""
+"""Turn what a reader finds into events, and drop the whitespace between sections."""
 
 import secrets
 from dataclasses import replace
@@ -9,32 +9,34 @@ from gateway.chat.cursor import Sink
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
 
 
-class Output:
+class EventBuilder:
+    """Collects one reply's text, reasoning and tool calls as events."""
+
     def __init__(self, reasoning_format: ReasoningFormat, expect_calls: bool) -> None:
         self._events: list[ChatEvent] = []
         self.n_calls = 0
-        self._inline = reasoning_format in ("none", "deepseek-legacy")
-        self._extract = reasoning_format != "none"
+        self._reasoning_in_content = reasoning_format in ("none", "deepseek-legacy")
+        self._reasoning_as_events = reasoning_format != "none"
         self._expect_calls = expect_calls
         self._text = _TrailingSpace(lambda text: self._events.append(Text(text)))
         self._thought = _TrailingSpace(lambda text: self._events.append(Reasoning(text)))
 
-    def text(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         self._text.write(text)
         if not self._expect_calls:
             self._text.flush()
 
-    def markup(self, text: str) -> None:
-        """The tags and whitespace around a thought, which only some clients want."""
+    def add_markup(self, text: str) -> None:
+        """Add the tags and whitespace around a thought, if reasoning stays in the content."""
         self._thought.drop()
-        if self._inline:
-            self.text(text)
+        if self._reasoning_in_content:
+            self.add_text(text)
 
-    def thought(self, text: str) -> None:
-        if self._extract:
+    def add_thought(self, text: str) -> None:
+        if self._reasoning_as_events:
             self._thought.write(text)
-        if self._inline:
-            self.text(text)
+        if self._reasoning_in_content:
+            self.add_text(text)
 
     def start_call(self, name: str) -> None:
         self._text.drop()
@@ -42,23 +44,26 @@ class Output:
         self._events.append(CallStart(self.n_calls, f"call_{secrets.token_hex(12)}", name))
         self.n_calls += 1
 
-    def arguments(self, text: str) -> None:
+    def add_arguments(self, text: str) -> None:
         self._events.append(CallArguments(self.n_calls - 1, text))
 
     def close(self) -> None:
+        """Emit the whitespace that is still held back."""
         self._thought.flush()  # of a thought cut short, which the client may send back to continue
         self._text.flush()
 
     def take(self) -> list[ChatEvent]:
-        """The events since the last time, with neighbours of one kind joined."""
+        """Return the events since the last call, with neighbours of one kind joined."""
         events, self._events = self._events, []
         if len(events) < 2:
             return events
         joined: list[ChatEvent] = []
         for _, group in groupby(events, key=type):
             run = list(group)
-            pieces = [event for event in run if not isinstance(event, CallStart)]
-            joined += [replace(pieces[0], text="".join(e.text for e in pieces))] if pieces else run
+            if pieces := [event for event in run if not isinstance(event, CallStart)]:
+                joined.append(replace(pieces[0], text="".join(piece.text for piece in pieces)))
+            else:
+                joined += run
         return joined
 
 

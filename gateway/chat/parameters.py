@@ -1,4 +1,4 @@
-"""A tool's parameters: what of its schema is enforced, and what that says of each value."""
+"""A tool's parameters: the enforced part of its schema, and the types that it allows."""
 
 import logging
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from typing import Any
 from gateway.chat.conversation import Tool
 from gateway.chat.errors import ChatError
 from gateway.chat.inputs.grammar import InputGrammar
+from gateway.chat.relaxing.normalize import listed_values, type_names, type_of
 from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
-from gateway.chat.relaxing.spellings import type_names, type_of
-from gateway.chat.schema import Node, close
+from gateway.chat.schema import Node, close_objects
 
 log = logging.getLogger(__name__)
 
@@ -21,26 +21,28 @@ _NO_PARAMETERS = {"additionalProperties": False}
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
-    """The JSON types that a value can have and, if it is one of a few, the strings it can be."""
+class ValueTypes:
+    """The JSON types that a value can have and, for an enum, the strings that it can be."""
 
     types: frozenset[str] = TYPES
     strings: frozenset[str] | None = None
 
-    def __and__(self, other: "Kind") -> "Kind":
+    def __and__(self, other: "ValueTypes") -> "ValueTypes":
         known = [kind.strings for kind in (self, other) if kind.strings is not None]
-        return Kind(self.types & other.types, frozenset.intersection(*known) if known else None)
+        return ValueTypes(
+            self.types & other.types, frozenset.intersection(*known) if known else None
+        )
 
-    def __or__(self, other: "Kind") -> "Kind":
+    def __or__(self, other: "ValueTypes") -> "ValueTypes":
         sets = [kind.strings for kind in (self, other) if "string" in kind.types]
         known = [strings for strings in sets if strings is not None]
         strings = frozenset[str]().union(*known) if len(known) == len(sets) else None
-        return Kind(self.types | other.types, strings)
+        return ValueTypes(self.types | other.types, strings)
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
-    """An object's properties, for the formats that do not write it as JSON."""
+class ObjectShape:
+    """An object's properties, gathered from all the parts and branches of its schema."""
 
     properties: dict[str, Node]
     required: frozenset[str]
@@ -48,90 +50,99 @@ class Shape:
 
 
 class Parameters:
+    """A tool's relaxed schema, with the queries that grammars and readers make of it."""
+
     def __init__(self, tool: Tool) -> None:
         relaxed = relaxed_parameters(tool)
         self._tool = tool
         if tool.strict and relaxed.omissions:
             self.relax(str(relaxed.omissions[0]))
-        self.schema = close(relaxed.root)
+        self.schema = close_objects(relaxed.root)
         self.grammar = InputGrammar(tool.name, tool.grammar) if tool.grammar else None
-        self._kinds: dict[int, tuple[Node, Kind]] = {}
+        self._types_by_node: dict[int, tuple[Node, ValueTypes]] = {}
 
     def relax(self, what: str) -> None:
-        """Say that the grammar leaves something out, which a strict tool does not allow."""
+        """Warn that the grammar leaves `what` out. For a strict tool, raise ChatError."""
         name = shown(self._tool.name)
         if self._tool.strict:
             problem = f"the tool {name} is strict, but the grammar cannot enforce {what}"
             raise ChatError(f"{problem}; take that out, or leave out strict", "tools")
-        warn_relaxed(name, what)
+        _warn_relaxed(name, what)
 
-    def kind(self, node: Node) -> Kind:
+    def value_types(self, node: Node) -> ValueTypes:
+        """Return the types that `node` allows."""
         if isinstance(node, bool):
-            return Kind() if node else Kind(frozenset())
-        if id(node) not in self._kinds:
-            self._kinds[id(node)] = node, Kind()  # the answer for a schema that refers to itself
-            self._kinds[id(node)] = node, self._find_kind(node)
-        return self._kinds[id(node)][1]
+            return ValueTypes() if node else ValueTypes(frozenset())
+        if id(node) not in self._types_by_node:
+            # The first entry is the answer for a schema that refers to itself.
+            self._types_by_node[id(node)] = node, ValueTypes()
+            self._types_by_node[id(node)] = node, self._find_types(node)
+        return self._types_by_node[id(node)][1]
 
-    def shape(self, node: Node) -> Shape:
+    def shape(self, node: Node) -> ObjectShape:
+        """Return the properties of the object that `node` describes."""
         parts = list(self.schema.parts(node))
         branched = any("anyOf" in part or "oneOf" in part for part in parts)
         found: dict[str, list[Node]] = {}
         for part in parts:
             for name, value in part.get("properties", {}).items():
-                found.setdefault(name, []).extend([] if value is True else [value])
-        properties = {name: _join(values, branched) for name, values in found.items()}
+                schemas = found.setdefault(name, [])
+                if value is not True:
+                    schemas.append(value)
+        properties = {name: _join_schemas(values, branched) for name, values in found.items()}
         others = [part["additionalProperties"] for part in parts if "additionalProperties" in part]
-        return Shape(
-            {name: value for name, value in properties.items() if self.kind(value).types},
+        return ObjectShape(
+            {name: value for name, value in properties.items() if self.value_types(value).types},
             self._required(node, {}),
             others[0] if others else True,
         )
 
     def _required(self, node: Node, known: dict[int, frozenset[str]]) -> frozenset[str]:
-        """The properties that an object has whichever branch it takes."""
+        """Return the properties that an object has whichever branch it takes."""
         if isinstance(node, bool) or id(node) in known:
             return known.get(id(node), frozenset())
         known[id(node)] = frozenset()
         names = frozenset(node.get("required", ()))
-        targets = [self.schema.target(node["$ref"])] if "$ref" in node else []
-        for part in (*targets, *node.get("allOf", ())):
+        if "$ref" in node:
+            names |= self._required(self.schema.target(node["$ref"]), known)
+        for part in node.get("allOf", ()):
             names |= self._required(part, known)
         for key in ("anyOf", "oneOf"):
-            if branches := [b for b in node.get(key, ()) if "object" in self.kind(b).types]:
+            if branches := [b for b in node.get(key, ()) if "object" in self.value_types(b).types]:
                 names |= reduce(and_, (self._required(branch, known) for branch in branches))
         known[id(node)] = names
         return names
 
-    def _find_kind(self, node: dict[str, Any]) -> Kind:
-        kind = Kind()
+    def _find_types(self, node: dict[str, Any]) -> ValueTypes:
+        kind = ValueTypes()
         if "type" in node:
-            kind &= Kind(frozenset(n.replace("integer", "number") for n in type_names(node)))
-        if values := [node["const"]] if "const" in node else node.get("enum"):
+            kind &= ValueTypes(frozenset(n.replace("integer", "number") for n in type_names(node)))
+        if values := listed_values(node):
             strings = frozenset(value for value in values if isinstance(value, str))
-            kind &= Kind(frozenset(map(type_of, values)), strings)
+            kind &= ValueTypes(frozenset(map(type_of, values)), strings)
         if "$ref" in node:
-            kind &= self.kind(self.schema.target(node["$ref"]))
+            kind &= self.value_types(self.schema.target(node["$ref"]))
         for part in node.get("allOf", ()):
-            kind &= self.kind(part)
+            kind &= self.value_types(part)
         for key in {"anyOf", "oneOf"} & node.keys():
-            kind &= reduce(or_, map(self.kind, node[key]))
+            kind &= reduce(or_, map(self.value_types, node[key]))
         return kind
 
 
 @lru_cache(1024)
-def warn_relaxed(name: str, what: str) -> None:
+def _warn_relaxed(name: str, what: str) -> None:
+    """Log an omission. The cache keeps it from being logged for every request."""
     log.warning("the tool %s is relaxed: the grammar does not enforce %s", name, what)
 
 
-def _join(nodes: list[Node], branched: bool) -> Node:
+def _join_schemas(nodes: list[Node], branched: bool) -> Node:
     if len(nodes) > 1:
         return {"anyOf" if branched else "allOf": nodes}
     return nodes[0] if nodes else True
 
 
 def relaxed_parameters(tool: Tool) -> Relaxed:
-    """Arguments are an object, whatever the schema says."""
+    """Relax a tool's schema. The result describes an object, whatever the schema says."""
     declared = _NO_PARAMETERS if tool.parameters is None else tool.parameters
     relaxed = Relaxed(declared, tool.skipped, of_tool=True)
     root = relaxed.root

@@ -1,4 +1,4 @@
-"""The arguments of a call in the history, as clients send them back."""
+"""Decode the arguments of a tool call in the history, in whatever form a client sends them."""
 
 from typing import Any
 
@@ -9,13 +9,14 @@ from gateway.chat.conversation import ToolCall
 from gateway.chat.errors import ChatError
 from gateway.chat.schema import check_depth
 
-_MAX_LITERAL = 2**20  # characters; that reader is far slower than JSON's
+_MAX_LITERAL = 2**20  # characters; reading a Python literal is far slower than reading JSON
 
 
-def arguments_of(call: ToolCall) -> dict[str, Any]:
-    arguments = _decoded(call.arguments)
+def decode_arguments(call: ToolCall) -> dict[str, Any]:
+    """Return a call's arguments as an object, or raise ChatError."""
+    arguments = _decode(call.arguments)
     if isinstance(arguments, str):  # encoded twice
-        arguments = _decoded(arguments)
+        arguments = _decode(arguments)
     if arguments in (None, []):
         return {}
     if not isinstance(arguments, dict):
@@ -26,10 +27,10 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     return arguments
 
 
-def _decoded(text: str) -> Any:
-    """The text itself if it is neither JSON nor Python's spelling of it."""
+def _decode(text: str) -> Any:
+    """Decode JSON or a Python literal. Return any other text unchanged."""
     try:
         return orjson.loads(text.strip() or "{}")
     except orjson.JSONDecodeError:
         literal = literal_as_json(text.strip()) if len(text) <= _MAX_LITERAL else None
-        return _decoded(literal) if literal and literal != text else text
+        return _decode(literal) if literal and literal != text else text

@@ -1,5 +1,6 @@
-"""The fixed text around a call or a section. One pattern is written, enforced and read.
+"""Patterns: the fixed text around a tool call or a section, with placeholders and alternatives.
 
+One pattern serves three purposes: `write` gives its text, `rule` its grammar, and `read` parses it.
 In a pattern's text, whitespace stands for any whitespace or none.
 """
 
@@ -12,95 +13,111 @@ from gateway.chat.cursor import Cursor, Mismatch, Reading
 from gateway.chat.lark import either
 
 
-class Blank(Enum):
-    """What varies from call to call, with the characters that it may have."""
+class Placeholder(Enum):
+    """A part of a pattern that varies. Its value is the class of characters that it may have."""
 
-    NAME = ""
+    NAME = ""  # the name of one of the tools
     ID = "[0-9A-Za-z_-]"
     INDEX = "[0-9]"
     SPACE = "[ ]"
     LINE_BREAK = "[\\n]"
 
 
-_LONGEST = {Blank.ID: 40, Blank.INDEX: 5, Blank.SPACE: 1, Blank.LINE_BREAK: 1}
-_RUNS = {blank: re.compile(f"{blank.value}*") for blank in _LONGEST}
+_MAX_LENGTHS = {
+    Placeholder.ID: 40,
+    Placeholder.INDEX: 5,
+    Placeholder.SPACE: 1,
+    Placeholder.LINE_BREAK: 1,
+}
+_RUNS = {placeholder: re.compile(f"{placeholder.value}*") for placeholder in _MAX_LENGTHS}
 
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
-    """The first is the one that is written, and the first that matches is the one that is read."""
+    """Alternative patterns. Writing uses the first, and reading takes the first that matches."""
 
-    ways: tuple["Pattern", ...]
-
-
-Pattern = tuple[str | Blank | OneOf, ...]
+    options: tuple["Pattern", ...]
 
 
-def one_of(*ways: Pattern) -> OneOf:
-    return OneOf(ways)
+Pattern = tuple[str | Placeholder | OneOf, ...]
 
 
-def maybe(*parts: str | Blank | OneOf) -> OneOf:
+def one_of(*options: Pattern) -> OneOf:
+    return OneOf(options)
+
+
+def maybe(*parts: str | Placeholder | OneOf) -> OneOf:
     return OneOf((parts, ()))
 
 
-def flat(pattern: Pattern) -> Iterator[str | Blank]:
+def flatten(pattern: Pattern) -> Iterator[str | Placeholder]:
+    """Yield the pattern's parts, with the first of each set of alternatives."""
     for part in pattern:
-        yield from flat(part.ways[0]) if isinstance(part, OneOf) else (part,)
+        if isinstance(part, OneOf):
+            yield from flatten(part.options[0])
+        else:
+            yield part
 
 
-def write(pattern: Pattern, blanks: Mapping[Blank, str]) -> str:
-    return "".join(blanks[part] if isinstance(part, Blank) else part for part in flat(pattern))
+def write(pattern: Pattern, values: Mapping[Placeholder, str]) -> str:
+    """Return the pattern's text, with its placeholders filled in."""
+    return "".join(
+        values[part] if isinstance(part, Placeholder) else part for part in flatten(pattern)
+    )
 
 
 def texts(pattern: Pattern) -> Iterator[str]:
+    """Yield every fixed text in the pattern, in all its alternatives."""
     for part in pattern:
         if isinstance(part, OneOf):
-            yield from (text for way in part.ways for text in texts(way))
+            yield from (text for option in part.options for text in texts(option))
         elif isinstance(part, str):
             yield part
 
 
 def rule(pattern: Pattern, literal: Callable[[str], str], name: str = "") -> str:
-    rules, text = [], ""
+    """Return a Lark expression for the pattern. `literal` makes the expression of a fixed text."""
+    rules = []
+    text = ""
     for part in pattern:
-        if isinstance(part, str) or part is Blank.NAME:
+        if isinstance(part, str) or part is Placeholder.NAME:
             text += part if isinstance(part, str) else name
             continue
         if isinstance(part, OneOf):
-            ways = either(rule(way, literal, name) for way in part.ways if way)
-            other = ways if all(part.ways) else f"{ways}?"
+            options = either(rule(option, literal, name) for option in part.options if option)
+            other = options if all(part.options) else f"{options}?"
         else:
-            other = f"/{part.value}{{1,{_LONGEST[part]}}}/"
-        rules += [literal(_loose(text)), other]
+            other = f"/{part.value}{{1,{_MAX_LENGTHS[part]}}}/"
+        rules += [literal(_allow_indent(text)), other]
         text = ""
-    return " ".join([*rules, literal(_loose(text))])
+    return " ".join([*rules, literal(_allow_indent(text))])
 
 
 def read(pattern: Pattern, cursor: Cursor, names: Collection[str] = ()) -> Reading[str]:
-    """Returns the name that it held, if any."""
+    """Read the pattern, or raise Mismatch. Return which of the tool `names` it held, if any."""
     name = ""
     for part in pattern:
         match part:
             case str():
-                yield from cursor.literal(_loose(part))
-            case OneOf(ways):
-                name = (yield from _read_one(ways, cursor, names)) or name
-            case Blank.NAME:
+                yield from cursor.literal(_allow_indent(part))
+            case OneOf(options):
+                name = (yield from _read_one(options, cursor, names)) or name
+            case Placeholder.NAME:
                 name = yield from cursor.require(*names)
             case _:
-                if not (yield from cursor.run(_RUNS[part])):
+                if not (yield from cursor.read_run(_RUNS[part])):
                     raise Mismatch
     return name
 
 
-def _loose(text: str) -> str:
-    """Models indent JSON that their template writes on one line."""
+def _allow_indent(text: str) -> str:
+    """Allow whitespace inside braces: models indent JSON that templates write on one line."""
     return re.sub(r"(?<={)(?!\s)|(?<!\s)(?=})", " ", text)
 
 
-def _read_one(ways: tuple[Pattern, ...], cursor: Cursor, names: Collection[str]) -> Reading[str]:
-    for way in ways:
-        if (name := (yield from cursor.attempt(read(way, cursor, names)))) is not None:
+def _read_one(options: tuple[Pattern, ...], cursor: Cursor, names: Collection[str]) -> Reading[str]:
+    for option in options:
+        name = yield from cursor.attempt(read(option, cursor, names))
+        if name is not None:
             return name
     raise Mismatch

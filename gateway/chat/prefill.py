@@ -1,59 +1,64 @@
-"""The end of a prompt: where the template leaves off, and what the client has begun after it."""
+"""Finish a prompt: append the assistant message that the client began, with its tags."""
 
 from gateway.chat.conversation import Message
 from gateway.chat.formats.format import Format
-from gateway.chat.reasoning import Tags, ThoughtState
+from gateway.chat.reasoning import ReasoningTags, ThoughtState
 
 
-def end_prompt(
-    prompt: str, begun: Message | None, format: Format, may_think: bool
+def finish_prompt(
+    prompt: str, prefill: Message | None, format: Format, may_think: bool
 ) -> tuple[str, ThoughtState]:
-    """Continues a prompt that ends where the assistant speaks, and tells what comes next."""
-    tags, stage = format.tags, _stage_after(prompt, format)
-    thought, answer = _divide(begun, tags)
-    if tags and thought is not None and not (format.headed and stage is ThoughtState.ANSWERING):
-        if stage is not ThoughtState.OPENED:
+    """Append the prefill to a rendered prompt. Also return the state in which the reply starts."""
+    tags = format.tags
+    state = _state_after(prompt, format)
+    thought, answer = _split_thought(prefill, tags)
+    if tags and thought is not None and state is not ThoughtState.ANSWERING:
+        if state is not ThoughtState.OPENED:
             prompt += before_section(prompt, format) + tags.open + tags.after_open
-        prompt, stage = prompt + thought, ThoughtState.THINKING
-    closes = answer is not None or (stage is ThoughtState.OPENED and not may_think)
-    if tags and closes and stage in (ThoughtState.OPENED, ThoughtState.THINKING):
-        prompt, stage = prompt + tags.close + tags.after_close, ThoughtState.CLOSED
+        prompt += thought
+        state = ThoughtState.THINKING
+    closes = answer is not None or (state is ThoughtState.OPENED and not may_think)
+    if tags and closes and state in (ThoughtState.OPENED, ThoughtState.THINKING):
+        prompt += tags.close + tags.after_close
+        state = ThoughtState.CLOSED
     if answer is None:
-        return prompt, stage
-    if format.headed and stage is not ThoughtState.ANSWERING:
-        prompt += before_section(prompt, format) + format.headed.open
+        return prompt, state
+    if format.required_sections and state is not ThoughtState.ANSWERING:
+        prompt += before_section(prompt, format) + format.required_sections.open
     return prompt + answer, ThoughtState.ANSWERING
 
 
 def before_section(prompt: str, format: Format) -> str:
-    """What must still follow `prompt` before a section's header."""
-    headed = format.headed
-    return headed.next if headed and not prompt.endswith(headed.next) else ""
+    """Return the separator that `prompt` still needs before a section's header."""
+    return "" if prompt.endswith(format.section_separator) else format.section_separator
 
 
-def begun_answer(begun: Message | None, tags: Tags | None) -> str:
-    return _divide(begun, tags)[1] or ""
+def prefilled_answer(prefill: Message | None, tags: ReasoningTags | None) -> str:
+    return _split_thought(prefill, tags)[1] or ""
 
 
-def _stage_after(prompt: str, format: Format) -> ThoughtState:
-    ending, tags = prompt.rstrip(), format.tags
-    if format.headed and prompt.endswith(format.headed.open):
+def _state_after(prompt: str, format: Format) -> ThoughtState:
+    ending = prompt.rstrip()
+    tags = format.tags
+    if format.required_sections and prompt.endswith(format.required_sections.open):
         return ThoughtState.ANSWERING
     if tags and ending.endswith(tags.openings):
         return ThoughtState.OPENED
     # Where every section ends as a thought does, that ending is no sign that there has been one.
-    shared = tags and format.headed and format.headed.close == tags.close
+    shared = tags and format.required_sections and format.required_sections.close == tags.close
     closed = not tags or (ending.endswith(tags.close) and not shared)
     return ThoughtState.CLOSED if closed else ThoughtState.START
 
 
-def _divide(begun: Message | None, tags: Tags | None) -> tuple[str | None, str | None]:
-    """A message's thought and its answer, each None if it is not begun."""
-    if begun is None:
+def _split_thought(
+    prefill: Message | None, tags: ReasoningTags | None
+) -> tuple[str | None, str | None]:
+    """Split a message into its thought and its answer. Each is None if it has not begun."""
+    if prefill is None:
         return None, None
-    inline = begun.content.lstrip()
+    inline = prefill.content.lstrip()
     if tags is None or not inline.startswith(tags.open):
-        return begun.reasoning or None, begun.content or None
+        return prefill.reasoning or None, prefill.content or None
     inline = inline.removeprefix(tags.open).removeprefix(tags.after_open)
     thought, closed, answer = inline.partition(tags.close)
     return thought, answer.removeprefix(tags.after_close) if closed else None

@@ -1,4 +1,7 @@
-"""The tags between which models think, and where in a reply the prompt leaves off."""
+"""The tags around a model's reasoning, and the state in which a reply starts.
+
+A thought is one block of reasoning, such as `<think>...</think>`.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -7,15 +10,19 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ThoughtState(Enum):
+    """Where the prompt leaves off, relative to the reply's thought."""
+
     START = auto()  # the model may open a thought
     OPENED = auto()  # the template has opened one
     THINKING = auto()  # the client has begun one
     CLOSED = auto()  # there is no thought to come, and the answer is yet to begin
-    ANSWERING = auto()
+    ANSWERING = auto()  # the prompt ends within the answer
 
 
 @dataclass(frozen=True, slots=True)
-class Tags:
+class ReasoningTags:
+    """The markers that open and close a thought, and the whitespace that follows each."""
+
     open: str
     close: str
     after_open: str = ""

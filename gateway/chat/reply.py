@@ -1,4 +1,4 @@
-"""What a reply may hold. With a format, it makes both the grammar and the reader."""
+"""What one reply may contain."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,24 +9,27 @@ from gateway.chat.reasoning import ThoughtState
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
-    stage: ThoughtState
+class ReplySpec:
+    """A request's rules for a reply. With a `Format`, they determine its grammar and its reader."""
+
+    state: ThoughtState
     tools: Mapping[str, Parameters]  # those that may be called
     must_call: bool = False
     parallel: bool = True
     schema: Constraint | None = None
-    budget: int = -1
-    budget_message: str = ""
+    budget: int = -1  # reasoning tokens; negative for no limit, as in the API
+    budget_message: str = ""  # ends a thought that has spent its budget
 
     @property
     def may_think(self) -> bool:
-        return self.stage not in (ThoughtState.CLOSED, ThoughtState.ANSWERING)
+        return self.state not in (ThoughtState.CLOSED, ThoughtState.ANSWERING)
 
     @property
-    def free(self) -> bool:
+    def allows_free_text(self) -> bool:
         """Whether the answer can be any text."""
         return not self.must_call and self.schema is None
 
     @property
     def constrained(self) -> bool:
+        """Whether the reply needs a grammar."""
         return bool(self.tools) or self.schema is not None or (self.may_think and self.budget >= 0)

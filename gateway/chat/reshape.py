@@ -1,5 +1,8 @@
-"""Rewriting a history around what a template lacks. Each keeps all that was said, and leaves the
-earlier turns as they were when later ones are added, so that a cached prefix stays good."""
+"""Rewrite a list of messages around the features that a template lacks.
+
+A rewrite keeps all that was said. It leaves earlier turns unchanged when later ones are added, so
+that a cached prefix stays valid.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,13 +10,13 @@ from itertools import groupby
 
 from gateway.chat.conversation import Message
 
-# For the turns that a template insists on, and that nobody took.
+# These stand in for the missing turns where a template requires alternating roles.
 _USER_FILLER = Message("user", "Continue.")
 _ASSISTANT_FILLER = Message("assistant", "OK.")
 
 
-def with_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
-    """Some templates name the tool in its result, where clients give only the call's id."""
+def add_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
+    """Name the tool in each result, for templates that write it. Clients give only the id."""
     names: dict[str, str] = {}
     for message in messages:
         names.update((call.id, call.name) for call in message.tool_calls)
@@ -22,8 +25,8 @@ def with_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
         yield message
 
 
-def results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
-    """Most templates write no ids, so only its place tells which call a result answers."""
+def sort_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """Sort results in the order of their calls, since most templates write no ids."""
     places: dict[str, int] = {}
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         run = list(group)
@@ -34,24 +37,28 @@ def results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
         yield from run
 
 
-def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+def add_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    """Append `text` to the first system message, or insert one."""
     if messages and messages[0].role == "system":
         return [replace(messages[0], content=f"{messages[0].content}\n\n{text}"), *messages[1:]]
     return [Message("system", text), *messages]
 
 
-def with_system_text_joined(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
-    """System text stays in its place: moved to the top, it would spoil the cached prefix."""
+def merge_system_messages(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
+    """Merge each system message into the message before it, or into the user's next.
+
+    The text stays in its place: moved to the top, it would invalidate the cached prefix.
+    With `keep_first`, a system message at the start keeps its role.
+    """
     groups: list[list[Message]] = []
     for message in messages:
-        last = groups[-1] if groups else None
+        last = groups[-1] if groups else []
+        awaits_user = last and last[0].role == "user" and last[-1].role == "system"
         if message.role == "system" and last and last[0].role != "assistant":
             last.append(message)
         elif message.role == "system" and (last or not keep_first):
             groups.append([Message("user"), message])
-        elif (
-            message.role == "user" and last and (last[0].role, last[-1].role) == ("user", "system")
-        ):
+        elif message.role == "user" and awaits_user:
             last.append(message)
         else:
             groups.append([message])
@@ -61,8 +68,8 @@ def with_system_text_joined(messages: Sequence[Message], *, keep_first: bool) ->
     ]
 
 
-def one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
-    """Rewrites parallel calls as a series, each followed by its result."""
+def split_parallel_calls(messages: Sequence[Message]) -> Iterator[Message]:
+    """Rewrite parallel calls as a series, each followed by its result."""
     waiting: dict[str, list[Message]] = {}
     for message in messages:
         if message.role != "tool":
@@ -79,13 +86,17 @@ def one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     yield from (asked for group in waiting.values() for asked in group)
 
 
-def without_past_reasoning(messages: Sequence[Message]) -> list[Message]:
+def drop_past_reasoning(messages: Sequence[Message]) -> list[Message]:
+    """Drop the reasoning of the turns before the user's last message."""
     last = max((place for place, m in enumerate(messages) if m.role == "user"), default=0)
     return [*(replace(m, reasoning="") for m in messages[:last]), *messages[last:]]
 
 
-def results_as_text(messages: Iterable[Message], *, only_lone: bool) -> Iterator[Message]:
-    """Results become part of the next user message, since many templates want alternation."""
+def inline_results(messages: Iterable[Message], *, only_lone: bool) -> Iterator[Message]:
+    """Move tool results into the next user message, since many templates require alternation.
+
+    With `only_lone`, only the results that follow no call are moved.
+    """
     results: list[str] = []
     called = False
     for message in messages:
@@ -96,13 +107,15 @@ def results_as_text(messages: Iterable[Message], *, only_lone: bool) -> Iterator
             message = replace(message, content="\n".join([*results, message.content]))
         elif results:
             yield Message("user", "\n".join(results))
-        results, called = [], message.role == "tool" or bool(message.tool_calls)
+        results = []
+        called = message.role == "tool" or bool(message.tool_calls)
         yield message
     if results:
         yield Message("user", "\n".join(results))
 
 
-def calls_as_text(messages: Iterable[Message], write: Callable[[Message], str]) -> list[Message]:
+def inline_calls(messages: Iterable[Message], write: Callable[[Message], str]) -> list[Message]:
+    """Move each message's tool calls into its content, as `write` formats them."""
     return [
         replace(m, content="\n".join(filter(None, [m.content, write(m)])), tool_calls=())
         if m.tool_calls
@@ -112,7 +125,7 @@ def calls_as_text(messages: Iterable[Message], write: Callable[[Message], str]) 
 
 
 def joined(messages: Iterable[Message]) -> Iterator[Message]:
-    """Neighbours of one role become one message. Results stay apart."""
+    """Merge neighbouring messages of one role. Tool results stay apart."""
     for role, group in groupby(messages, key=lambda message: message.role):
         parts = list(group)
         if role == "tool" or len(parts) == 1:
@@ -126,8 +139,8 @@ def joined(messages: Iterable[Message]) -> Iterator[Message]:
         )
 
 
-def alternating(messages: Iterable[Message]) -> Iterator[Message]:
-    """The strictest order: the user begins, and is answered in words before speaking again."""
+def alternate_roles(messages: Iterable[Message]) -> Iterator[Message]:
+    """Insert filler turns, so that the user begins and gets text back before speaking again."""
     users_turn = True
     for message in joined(messages):
         if message.role == "user" and not users_turn:
@@ -142,6 +155,7 @@ def alternating(messages: Iterable[Message]) -> Iterator[Message]:
         yield message
 
 
-def with_a_user(messages: Sequence[Message]) -> list[Message]:
+def ensure_user_message(messages: Sequence[Message]) -> list[Message]:
+    """Append a filler user message if there is none."""
     has_one = any(message.role == "user" for message in messages)
     return list(messages) if has_one else [*messages, _USER_FILLER]

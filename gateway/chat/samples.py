@@ -1,4 +1,4 @@
-"""Sample turns, rendered with a template to see how it writes them."""
+"""Sample messages, which are rendered with a template to see how it writes them."""
 
 import json
 from collections.abc import Callable
@@ -7,15 +7,22 @@ from itertools import product
 from typing import Any
 
 from gateway.chat.errors import ChatError
-from gateway.chat.formats.format import Invocation
+from gateway.chat.formats.format import DecodedCall
 
 Render = Callable[[dict[str, Any]], str]
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # a message as a template takes it
 
-# No template writes these of itself. Mistral's want an id of nine letters and digits.
-QUESTION, ANSWER, THOUGHT, DESCRIPTION = "zQuestion", "zAnswer", "zThought", "zDescription"
-NAME, KEY, OTHER_KEY, VALUE, OTHER_VALUE = "zTool", "zKeyA", "zKeyB", "zValueA", "zValueB"
-IDS = ("zIdOneOne", "zIdTwoTwo")
+# Words to search the output for. No template contains them itself.
+QUESTION = "zQuestion"
+ANSWER = "zAnswer"
+THOUGHT = "zThought"
+DESCRIPTION = "zDescription"
+NAME = "zTool"
+KEY, OTHER_KEY = "zKeyA", "zKeyB"
+VALUE, OTHER_VALUE = "zValueA", "zValueB"
+IDS = ("zIdOneOne", "zIdTwoTwo")  # Mistral's templates require nine letters and digits
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # templates read one of these
 
 USER: Entry = {"role": "user", "content": QUESTION}
 ASSISTANT: Entry = {"role": "assistant", "content": ANSWER}
@@ -28,30 +35,36 @@ FUNCTION: Entry = {
         "required": [],
     },
 }
-CALL = Invocation(NAME, {KEY: VALUE}, IDS[0])
-OTHER_CALL = Invocation(NAME, {KEY: OTHER_VALUE}, IDS[1])
+CALL = DecodedCall(NAME, {KEY: VALUE}, IDS[0])
+OTHER_CALL = DecodedCall(NAME, {KEY: OTHER_VALUE}, IDS[1])
 
 
 @dataclass(frozen=True, slots=True)
-class Samples:
+class SampleRenderer:
+    """Renders sample messages in the form that one template accepts."""
+
     render: Render
-    objects: bool = True  # whether a call's arguments are given as an object, or as JSON text
+    object_arguments: bool = True  # otherwise a call's arguments are given as JSON text
     no_text: str | None = ""  # the content of a message that has only calls
     needs_thought: bool = False  # whether every assistant message must have some, if only empty
 
     @classmethod
-    def of(cls, render: Render) -> "Samples":
-        """With the first way of giving calls under which the template writes one unescaped."""
+    def detect(cls, render: Render) -> "SampleRenderer":
+        """Choose the first form of a call that the template writes correctly, else the default."""
         needs_thought = not cls(render).prompt(USER, ASSISTANT, USER)
-        ways = [cls(render, *way, needs_thought) for way in product((True, False), ("", None))]
-        return next((way for way in ways if way.writes_calls()), ways[0])
+        candidates = [
+            cls(render, object_arguments, no_text, needs_thought)
+            for object_arguments, no_text in product((True, False), ("", None))
+        ]
+        return next((each for each in candidates if each.writes_calls()), candidates[0])
 
     def writes_calls(self) -> bool:
-        turn = self.turn(self.asking(CALL))
+        """Return whether a call's arguments appear, neither encoded twice nor as a Python dict."""
+        turn = self.turn(self.calling(CALL))
         return VALUE in turn and not any(f"{VALUE}{mark}" in turn for mark in ('\\"', "'}"))
 
     def prompt(self, /, *messages: Entry, **variables: Any) -> str:
-        """Empty if the template refuses."""
+        """Render `messages`. Return an empty string if the template refuses them."""
         thought = {"reasoning_content": ""} if self.needs_thought else {}
         entries = [thought | m if m["role"] == "assistant" else m for m in messages]
         try:
@@ -64,18 +77,21 @@ class Samples:
         return self.prompt(*messages, tools=tools, **variables)
 
     def turn(self, *messages: Entry, **variables: Any) -> str:
-        """All that is written after a user's question."""
+        """Return what follows a user's question: `messages`, or else the generation prompt."""
         variables = {"add_generation_prompt": not messages} | variables
         return self.with_tools(USER, *messages, **variables).partition(QUESTION)[2]
 
-    def asking(self, *calls: Invocation, **fields: Any) -> Entry:
+    def calling(self, *calls: DecodedCall, **fields: Any) -> Entry:
+        """Return an assistant message that makes `calls`."""
         written = [
             {
                 "id": call.id,
                 "type": "function",
                 "function": {
                     "name": call.name,
-                    "arguments": call.arguments if self.objects else json.dumps(call.arguments),
+                    "arguments": call.arguments
+                    if self.object_arguments
+                    else json.dumps(call.arguments),
                 },
             }
             for call in calls
@@ -83,5 +99,6 @@ class Samples:
         return {"role": "assistant", "content": self.no_text, "tool_calls": written} | fields
 
 
-def result_of(call: Invocation, text: str = "Done") -> Entry:
+def result_of(call: DecodedCall, text: str = "Done") -> Entry:
+    """Return the tool message that answers `call`."""
     return {"role": "tool", "content": text, "name": call.name, "tool_call_id": call.id}

@@ -1,4 +1,4 @@
-"""Finds the parts of a reply to check, whose grammar did not enforce their whole schema."""
+"""Find the parts of a finished reply whose schema the grammar did not enforce in full."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,11 +15,13 @@ from gateway.chat.relaxing.whole import WholeSchema
 from gateway.chat.schema import Node
 
 
-class Unchecked(NamedTuple):
-    field: str  # of the request, that gave the schema
-    what: str  # for an error
-    schema: str  # JSON text, as the next is
-    value: str
+class SchemaCheck(NamedTuple):
+    """A generated value, and the schema to validate it against."""
+
+    field: str  # the request field that gave the schema
+    what: str  # names the value in an error message
+    schema: str  # JSON text
+    value: str  # JSON text
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,39 +30,42 @@ class ReplySchemas:
 
     conversation: Conversation
     parser: Callable[[], Parser] = Parser  # one that keeps a thought out of the text
-    begun: str = ""  # the part of the answer that the prompt has
+    prefill: str = ""  # the start of the answer, which is in the prompt
 
-    def unchecked(self, generated: str) -> list[Unchecked]:
+    def unchecked(self, generated: str) -> list[SchemaCheck]:
+        """Parse a finished reply, and return the checks that its answer or its calls still need."""
         parser = self.parser()
         events = parser.feed(generated) + parser.finish()
         calls = [event for event in events if isinstance(event, CallStart)]
         if not calls:
             answer = "".join(event.text for event in events if isinstance(event, Text))
-            return list(self._of_answer(self.begun + answer))
+            return list(self._answer_checks(self.prefill + answer))
         arguments = {call.index: "" for call in calls}
         for event in events:
             if isinstance(event, CallArguments):
                 arguments[event.index] += event.text
-        return [each for call in calls for each in self._of_call(call.name, arguments[call.index])]
+        return [
+            each for call in calls for each in self._call_checks(call.name, arguments[call.index])
+        ]
 
-    def _of_answer(self, answer: str) -> Iterator[Unchecked]:
+    def _answer_checks(self, answer: str) -> Iterator[SchemaCheck]:
         conversation = self.conversation
         schema = conversation.schema
         if schema is None or isinstance(schema, Expression):
             return
         relaxed = Relaxed(schema, conversation.skipped, of_tool=False)
-        if whole := _whole(schema, relaxed):
-            yield Unchecked(conversation.schema_field, "the reply", whole, answer)
+        if whole := _schema_to_check(schema, relaxed):
+            yield SchemaCheck(conversation.schema_field, "the reply", whole, answer)
 
-    def _of_call(self, name: str, arguments: str) -> Iterator[Unchecked]:
+    def _call_checks(self, name: str, arguments: str) -> Iterator[SchemaCheck]:
         for tool in self.conversation.tools:
             if tool.name != name or tool.parameters is None or tool.has_namesake:
                 continue
-            if whole := _whole(tool.parameters, relaxed_parameters(tool)):
-                yield Unchecked("tools", f"the call of {shown(name)}", whole, arguments)
+            if whole := _schema_to_check(tool.parameters, relaxed_parameters(tool)):
+                yield SchemaCheck("tools", f"the call of {shown(name)}", whole, arguments)
 
 
-def _whole(schema: Node, relaxed: Relaxed) -> str | None:
+def _schema_to_check(schema: Node, relaxed: Relaxed) -> str | None:
     """Return the whole schema as JSON text, or None if the grammar has enforced all of it."""
     mistakes = [each.place for each in relaxed.omissions if each.is_mistake]
     whole = WholeSchema(schema, mistakes)

@@ -23,10 +23,12 @@ MAX_PROMPT_CHARACTERS = 32 * 2**20
 MAX_STEPS = 4_000_000  # loop turns and calls; some real templates are quadratic in the messages
 MAX_POWER_BITS = 4096
 
-_METER = "the meter"  # no template can spell this variable
+_METER = "the meter"  # the space keeps templates from naming this variable
 
 
 class Template:
+    """A compiled chat template, from Jinja source or a built-in name. Empty means ChatML."""
+
     def __init__(self, source: str) -> None:
         layout = LAYOUTS.get(source.strip() or "chatml")
         self.source = layout.as_jinja() if layout else source
@@ -43,7 +45,9 @@ class Template:
             raise ChatError(f"the chat template is invalid: {error}", "chat_template") from error
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        parts, size = [], 0
+        """Render the template. Raise TemplateRefusal if it fails, and ChatError at a limit."""
+        parts = []
+        size = 0
         try:
             if self._sandbox.mutable:
                 variables = deepcopy(dict(variables))
@@ -62,6 +66,8 @@ class _OverLimit(TemplateError):
 
 
 class _Meter:
+    """Counts the steps of one rendering, and stops it at the limit or when the client leaves."""
+
     def __init__(self) -> None:
         self._steps = 0
 
@@ -105,24 +111,26 @@ class _Instrument(NodeTransformer):
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         _end_search_early(node)
-        node.iter = self._through("metered", node.iter)
+        node.iter = self._apply_filter("metered", node.iter)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        return self._through("bounded", self.generic_visit(node))
+        return self._apply_filter("bounded", self.generic_visit(node))
 
     @staticmethod
-    def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    def _apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 def _end_search_early(loop: nodes.For) -> None:
-    """Add the `break` to a loop that does nothing more once a namespace's flag is set.
+    """Add a `break` to a loop that does nothing more once a namespace's flag is set.
 
-    Gemma 4's template searches the whole history so for each message, which is quadratic.
+    Gemma 4's template runs such a loop over the whole history for each message, which is quadratic.
     """
     match loop:
-        case nodes.For(target=nodes.Name(name=own), body=[nodes.If() as step], else_=[], test=None):
+        case nodes.For(
+            target=nodes.Name(name=loop_var), body=[nodes.If() as step], else_=[], test=None
+        ):
             pass
         case _:
             return
@@ -134,7 +142,7 @@ def _end_search_early(loop: nodes.For) -> None:
         case _:
             return
     match flag:
-        case nodes.Getattr(node=nodes.Name(name=name)) if name not in (own, "loop"):
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in (loop_var, "loop"):
             idle.append(nodes.Break(lineno=loop.lineno))
 
 
@@ -150,6 +158,8 @@ class _Generation(Extension):
 
 
 class _Sandbox(SandboxedEnvironment):
+    """Jinja's sandbox with size limits. A `mutable` one lets a template change lists and dicts."""
+
     intercepted_binops = frozenset({"+", "*", "**"})
 
     def __init__(self, *, mutable: bool) -> None:
@@ -199,7 +209,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    """Write JSON. Unlike Jinja's own filter, keep the order of keys and do not escape HTML."""
     return json.dumps(
         value,
         ensure_ascii=ensure_ascii,
@@ -218,4 +228,5 @@ def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-_IMMUTABLE, _MUTABLE = _Sandbox(mutable=False), _Sandbox(mutable=True)
+_IMMUTABLE = _Sandbox(mutable=False)
+_MUTABLE = _Sandbox(mutable=True)

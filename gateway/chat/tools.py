@@ -1,4 +1,4 @@
-"""The tools that a reply may call."""
+"""Select the tools that a reply may call."""
 
 import re
 from collections.abc import Iterable
@@ -14,12 +14,16 @@ _NAME = re.compile(r'(?:[^\s"\\<>\x00-\x1f]|\b \b)++')
 
 
 def is_callable(name: str) -> bool:
-    """Whether every format can write this name."""
+    """Return whether every format can write this tool name."""
     return bool(_NAME.fullmatch(name))
 
 
 def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
-    """One for each name. A call cannot tell which of two it means, so it is held to neither."""
+    """Keep one tool for each name.
+
+    If two tools of one name differ, a call cannot say which it means, so neither schema is
+    enforced.
+    """
     by_name: dict[str, Tool] = {}
     for tool in tools:
         first = by_name.setdefault(tool.name, tool)
@@ -34,6 +38,7 @@ def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
 
 
 def callable_tools(conversation: Conversation) -> dict[str, Parameters]:
+    """Return the parameters of each tool that `tool_choice` allows, by the tool's name."""
     tools = distinct(conversation.tools)
     parameters = {tool.name: Parameters(tool) for tool in tools if is_callable(tool.name)}
     match conversation.tool_choice:

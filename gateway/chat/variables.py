@@ -1,4 +1,7 @@
-"""The variables that a template gets beside the messages. Families name one thing in many ways."""
+"""The variables that a template gets beside the messages.
+
+Model families have different names for one setting, so each setting is given under all of them.
+"""
 
 import json
 import re
@@ -36,7 +39,7 @@ def defaults(vocabulary: VocabularyInfo) -> Variables:
 
 
 def wants_functions(source: str) -> bool:
-    """FireFunction's template takes its tools as JSON text, under that name."""
+    """Return whether the template takes its tools as JSON in `functions`, like FireFunction's."""
     words = set(re.findall(r"\w+", source))
     return "functions" in words and "tools" not in words
 
@@ -58,8 +61,13 @@ def past_reasoning(kept: bool) -> Variables:
     )
 
 
-def settings_of(conversation: Conversation, takes: Callable[[Any], bool]) -> Variables:
-    """What the request sets, with its own `template_kwargs` last. `takes` tries an effort."""
+def request_settings(
+    conversation: Conversation, accepts_effort: Callable[[Any], bool]
+) -> Variables:
+    """Return the variables that the request sets. Its `template_kwargs` override the others.
+
+    `accepts_effort` tells whether the template takes a reasoning effort.
+    """
     kwargs = dict(conversation.template_kwargs)
     check_depth(kwargs, "chat_template_kwargs")
     if reserved := [name for name in _RESERVED if name in kwargs]:
@@ -71,19 +79,20 @@ def settings_of(conversation: Conversation, takes: Callable[[Any], bool]) -> Var
     if thinking is not None:
         settings |= {"enable_thinking": thinking, "thinking": thinking}
     if level := kwargs.pop("reasoning_effort", conversation.reasoning_effort):
-        taken = next(filter(takes, _nearest(level)), None)
-        settings |= {} if taken is None else effort(taken)
+        taken = next(filter(accepts_effort, _efforts_by_distance(level)), None)
+        if taken is not None:
+            settings |= effort(taken)
     return settings | kwargs
 
 
-def of_tools(settings: Variables) -> tuple[tuple[str, str], ...]:
-    """Those that may choose how calls are written, as K2-Horizon's `tool_call_format` does."""
+def tool_format_settings(settings: Variables) -> tuple[tuple[str, str], ...]:
+    """Return the settings that may choose a call syntax, like K2-Horizon's `tool_call_format`."""
     words = ((name, value) for name, value in settings.items() if isinstance(value, str))
     return tuple((name, value) for name, value in words if "tool" in name and len(value) < 40)
 
 
-def _nearest(level: Any) -> Collection[Any]:
-    """`level`, and then the others by their distance from it, the higher first."""
+def _efforts_by_distance(level: Any) -> Collection[Any]:
+    """Return `level`, and then the other efforts by their distance from it, the higher first."""
     if level not in EFFORTS:
         return [level]
     wanted = EFFORTS.index(level) + 0.1

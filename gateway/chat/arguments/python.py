@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from gateway.chat.arguments.plain import HEX_DIGITS, JsonReader, escaped
-from gateway.chat.arguments.raw import raw_string
-from gateway.chat.arguments.values import Values
+from gateway.chat.arguments.json_object import HEX_DIGITS, JsonReader, json_escape
+from gateway.chat.arguments.raw_strings import raw_string
+from gateway.chat.arguments.rules import ValueRules
 from gateway.chat.cursor import Cursor, Mismatch, Reading, Sink
-from gateway.chat.lark import Lark, either, quote
+from gateway.chat.lark import LarkBuilder, either, quote
 from gateway.chat.parameters import Parameters
 from gateway.chat.schema import Node
 
@@ -17,42 +17,44 @@ _KEYWORD_CHARACTER = "[^\\s=(),]"
 _KEYWORD = re.compile(f"{_KEYWORD_CHARACTER}*")
 _STRING = r"""/"([^"\\]|\\(?s:.))*"|'([^'\\]|\\(?s:.))*'/"""
 _PLAIN = {mark: re.compile(rf"[^{mark}\\]*") for mark in "\"'"}
-_ESCAPES = dict(zip("\"'\\/bfnrt\n", [*"\"'\\/\b\f\n\r\t", ""], strict=True))
+_ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True)) | {"\n": ""}
 _N_DIGITS = {"x": 2, "u": 4, "U": 8}
-_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
+_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
 class PythonArguments:
+    """The `Arguments` of a Python call, such as `(city="Bern", days=3)`."""
+
     markers = ""
 
     def write(self, arguments: dict[str, Any]) -> str:
-        values = (json.dumps(value, ensure_ascii=False) for value in arguments.values())
-        return f"({', '.join(map('{}={}'.format, arguments, values))})"
+        pairs = (f"{key}={json.dumps(item, ensure_ascii=False)}" for key, item in arguments.items())
+        return f"({', '.join(pairs)})"
 
-    def rule(self, lark: Lark, parameters: Parameters) -> str:
-        values = PythonValues(lark, parameters)
+    def rule(self, lark: LarkBuilder, parameters: Parameters) -> str:
+        values = PythonRules(lark, parameters)
 
         def member(key: str, node: Node) -> str:
             return f'{key} "=" {values.value(node)}'
 
-        members = _Keywords(lark, parameters).members(
+        members = _KeywordRules(lark, parameters).members(
             parameters.schema.root, member, f'"," {values.space}'
         )
         return f'"(" {values.space} {members} {values.space} ")"'
 
     def read(self, cursor: Cursor, parameters: Parameters, emit: Sink) -> Reading[None]:
-        return _PythonReader(cursor, emit).call(parameters.shape(parameters.schema.root).properties)
+        shape = parameters.shape(parameters.schema.root)
+        return _PythonReader(cursor, emit).read_call(shape.properties)
 
 
-class PythonValues(Values):
+class PythonRules(ValueRules):
+    """Rules for Python's literals, and for JSON's among them."""
+
+    key_regex = _STRING
+    is_json = False
+
     def key(self, key: str) -> str:
         return self.lark.lexeme(either(quote(text) for text in (quote(key), repr(key))))
-
-    def other_key(self, named: Collection[str]) -> str:
-        return self.lark.lexeme(_STRING + "".join(f" & ~{self.key(key)}" for key in named))
-
-    def intricate(self, node: Node, name: str) -> str:
-        return ""
 
     def scalars(self, node: Node, types: list[str]) -> Iterator[str]:
         if others := [name for name in types if name != "string"]:
@@ -62,7 +64,7 @@ class PythonValues(Values):
             return
         if grammar := self.parameters.grammar:
             yield grammar.as_json_string(self.lark)
-        elif strings := self.parameters.kind(node).strings:
+        elif strings := self.parameters.value_types(node).strings:
             yield from map(self.key, sorted(strings))
         elif limited := raw_string(self.lark, self.parameters, node):
             yield self.compiled(node, ["string"])
@@ -71,55 +73,58 @@ class PythonValues(Values):
             yield self.lark.lexeme(_STRING)
 
 
-class _Keywords(Values):
+class _KeywordRules(ValueRules):
+    key_regex = f"/{_KEYWORD_CHARACTER}+/"
+
     def key(self, key: str) -> str:
         return quote(key)
-
-    def other_key(self, named: Collection[str]) -> str:
-        unnamed = "".join(f" & ~{quote(key)}" for key in named)
-        return self.lark.lexeme(f"/{_KEYWORD_CHARACTER}+/{unnamed}")
 
 
 class _PythonReader(JsonReader):
     quotes = ('"', "'")
 
-    def call(self, named: Collection[str]) -> Reading[None]:
+    def read_call(self, named: Collection[str]) -> Reading[None]:
         cursor = self.cursor
         unusual = [key for key in named if not _KEYWORD.fullmatch(key)]
         yield from cursor.literal("( ")
         lead = "{"
         while not (yield from cursor.accept(")")):
-            key = (yield from cursor.accept(*unusual)) or (yield from cursor.run(_KEYWORD))
+            key = yield from cursor.accept(*unusual)
+            if key is None:
+                key = yield from cursor.read_run(_KEYWORD)
             yield from cursor.literal(" = ")
-            self.emit(f'{lead}"{escaped(key)}": ')
-            yield from self.value(depth=0)
-            yield from cursor.space()
+            self.emit(f'{lead}"{json_escape(key)}": ')
+            yield from self.read_value(depth=0)
+            yield from cursor.read_space()
             if not (yield from cursor.peek(")")):
                 yield from cursor.literal(", ")
             lead = ", "
         self.emit("{}" if lead == "{" else "}")
 
-    def string(self, mark: str) -> Reading[None]:
+    def read_string(self, mark: str) -> Reading[None]:
         cursor = self.cursor
         self.emit('"')
         while True:
-            yield from cursor.run(_PLAIN[mark], lambda text: self.emit(escaped(text)))
+            yield from cursor.read_run(_PLAIN[mark], lambda text: self.emit(json_escape(text)))
             if (yield from cursor.require(mark, "\\")) == mark:
-                return self.emit('"')
-            self.emit((yield from self._escape()))
+                self.emit('"')
+                return
+            self.emit((yield from self._read_escape()))
 
-    def _escape(self) -> Reading[str]:
-        """As in Python, a backslash that escapes nothing stands for itself."""
-        if found := (yield from self.cursor.accept(*_ESCAPES)):
-            return escaped(_ESCAPES[found])
-        code = yield from self.cursor.attempt(self._code())
+    def _read_escape(self) -> Reading[str]:
+        """Return an escape in JSON's form. As in Python, an unknown one keeps its backslash."""
+        found = yield from self.cursor.accept(*_ESCAPES)
+        if found:
+            return json_escape(_ESCAPES[found])
+        code = yield from self.cursor.attempt(self._read_code_point())
         if code is None:
             return "\\\\"
         return json.dumps(chr(code))[1:-1]
 
-    def _code(self) -> Reading[int]:
+    def _read_code_point(self) -> Reading[int]:
         digits = ""
-        for _ in range(_N_DIGITS[(yield from self.cursor.require(*_N_DIGITS))]):
+        letter = yield from self.cursor.require(*_N_DIGITS)
+        for _ in range(_N_DIGITS[letter]):
             digits += yield from self.cursor.require(*HEX_DIGITS)
         if int(digits, 16) > 0x10FFFF:
             raise Mismatch
@@ -127,17 +132,19 @@ class _PythonReader(JsonReader):
 
 
 def python_constants(types: Collection[str]) -> list[str]:
-    return [quote(word) for name in types for word in _SPELLINGS.get(name, ())]
+    """Return Lark literals for Python's `True`, `False` and `None`, as far as `types` has them."""
+    return [quote(word) for name in types for word in _CONSTANTS.get(name, ())]
 
 
 def literal_as_json(text: str) -> str | None:
-    """None unless `text` is one literal, of Python or of JSON."""
-    cursor, parts = Cursor(), list[str]()
+    """Convert one Python or JSON literal to JSON text. Return None for any other text."""
+    parts: list[str] = []
+    cursor = Cursor()
     cursor.extend(text)
     cursor.ended = True
     try:
-        next(_PythonReader(cursor, parts.append).value(depth=0), None)
+        next(_PythonReader(cursor, parts.append).read_value(depth=0), None)
     except Mismatch:
         return None
-    next(cursor.space(), None)
+    next(cursor.read_space(), None)
     return "".join(parts) if cursor.exhausted else None

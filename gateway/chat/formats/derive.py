@@ -1,12 +1,11 @@
-"""A template's own format, found by rendering sample turns and comparing them."""
+"""Derive a template's format, by rendering sample turns and comparing them."""
 
 import re
 from dataclasses import replace
-from typing import Any
 
-from gateway.chat.formats.atoms import (
-    BLANKS,
+from gateway.chat.formats.compare import (
     MARKER,
+    PLACEHOLDERS,
     as_pattern,
     common_end,
     common_start,
@@ -16,8 +15,8 @@ from gateway.chat.formats.atoms import (
 )
 from gateway.chat.formats.derive_arguments import derive_arguments
 from gateway.chat.formats.format import CallSyntax, Sections
-from gateway.chat.pattern import Blank
-from gateway.chat.reasoning import EFFORTS, Tags
+from gateway.chat.pattern import Placeholder
+from gateway.chat.reasoning import EFFORTS, ReasoningTags
 from gateway.chat.samples import (
     ANSWER,
     ASSISTANT,
@@ -26,34 +25,33 @@ from gateway.chat.samples import (
     NAME,
     OTHER_CALL,
     QUESTION,
+    REASONING_FIELDS,
     THOUGHT,
     USER,
     VALUE,
-    Samples,
+    SampleRenderer,
 )
 
-_THOUGHTS: tuple[dict[str, Any], ...] = tuple(
-    {key: THOUGHT} for key in ("reasoning_content", "thinking", "reasoning")
-)
-_UP_TO_JSON = re.compile(rf"[^{{{''.join(BLANKS.values())}]*")
+_UP_TO_JSON = re.compile(rf"[^{{{''.join(PLACEHOLDERS.values())}]*")
 
 
-def derive_tags(samples: Samples) -> Tags | None:
-    """The markers that stand on both sides of a thought, before an answer or before a call."""
-    for fields in _THOUGHTS:
-        for message in (ASSISTANT | fields, samples.asking(CALL, **fields)):
+def derive_tags(samples: SampleRenderer) -> ReasoningTags | None:
+    """Find the markers on both sides of a thought, before an answer or before a call."""
+    for field in REASONING_FIELDS:
+        fields = {field: THOUGHT}
+        for message in (ASSISTANT | fields, samples.calling(CALL, **fields)):
             before, found, after = samples.turn(message).partition(THOUGHT)
             opening, closing = last_marker(before), first_marker(after)
             if found and opening and closing:
                 after_open = before.rpartition(opening)[2]
                 after = after.partition(closing)[2]
-                tags = Tags(opening, closing, after_open, after[: -len(after.lstrip())])
-                return replace(tags, variants=_variants(samples, tags))
+                tags = ReasoningTags(opening, closing, after_open, after[: -len(after.lstrip())])
+                return replace(tags, variants=_derive_variants(samples, tags))
     return None
 
 
-def _variants(samples: Samples, tags: Tags) -> tuple[tuple[str, str], ...]:
-    """K2-Horizon opens a thought with another tag for each effort."""
+def _derive_variants(samples: SampleRenderer, tags: ReasoningTags) -> tuple[tuple[str, str], ...]:
+    """Find the tags of other reasoning efforts. K2-Horizon has a pair for each."""
     if last_marker(samples.turn()) != tags.open or tags.close != f"</{tags.open[1:]}":
         return ()
     openings = (last_marker(samples.turn(reasoning_effort=effort)) for effort in EFFORTS)
@@ -61,41 +59,50 @@ def _variants(samples: Samples, tags: Tags) -> tuple[tuple[str, str], ...]:
     return tuple((opening, f"</{opening[1:]}") for opening in others)
 
 
-def derive_sections(samples: Samples, tags: Tags | None) -> Sections | None:
-    """A pair of markers that the model writes around its answer."""
+def derive_sections(samples: SampleRenderer, tags: ReasoningTags | None) -> Sections | None:
+    """Find a pair of markers that the model writes around its answer."""
     turn = samples.turn(ASSISTANT)
     before, _, after = turn.removeprefix(common_start(turn, samples.turn())).partition(ANSWER)
-    opening, closing = _without_thought(before, tags).strip(), first_marker(after)
+    opening = _without_thought(before, tags).strip()
+    closing = first_marker(after)
     ending = first_marker(after.lstrip().removeprefix(closing))
-    is_the_model_s = MARKER.fullmatch(opening) and opening not in samples.turn()
-    return Sections(opening, closing) if is_the_model_s and ending else None
+    is_generated = MARKER.fullmatch(opening) and opening not in samples.turn()
+    return Sections(opening, closing) if is_generated and ending else None
 
 
-def derive_ending(samples: Samples, sections: Sections | None) -> str:
-    """The marker that ends an assistant's turn."""
+def derive_ending(samples: SampleRenderer, sections: Sections | None) -> str:
+    """Find the marker that ends an assistant's turn."""
     after = samples.turn(ASSISTANT, USER).partition(ANSWER)[2].partition(QUESTION)[0]
     return first_marker(after.removeprefix(sections.close if sections else ""))
 
 
-def derive_calls(samples: Samples, tags: Tags | None, ending: str) -> CallSyntax | None:
-    if not (derived := derive_arguments(samples)):
+def derive_calls(
+    samples: SampleRenderer, tags: ReasoningTags | None, ending: str
+) -> CallSyntax | None:
+    """Find the syntax of calls, from the text before, between and after two calls' arguments."""
+    derived = derive_arguments(samples)
+    if derived is None:
         return None
-    arguments, finder = derived
+    arguments, arguments_regex = derived
     answered = samples.turn(ASSISTANT)
-    pieces = finder.split(_calls_alone(samples.turn(samples.asking(CALL, OTHER_CALL)), answered))
-    if len(pieces) != 3:  # it takes one call at a time
-        pieces = finder.split(_calls_alone(samples.turn(samples.asking(CALL)), answered))
-    before, *middle, after = (_with_blanks(piece) for piece in pieces)
+    pieces = arguments_regex.split(
+        _strip_turn(samples.turn(samples.calling(CALL, OTHER_CALL)), answered)
+    )
+    if len(pieces) != 3:  # the template takes one call at a time
+        pieces = arguments_regex.split(_strip_turn(samples.turn(samples.calling(CALL)), answered))
+    before, *middle, after = (_insert_placeholders(piece) for piece in pieces)
     before = _without_thought(before, tags).lstrip()
     after = after.rpartition(ending)[0] if ending and ending in after else after
-    head, tail, separator = before, after, ""
+    head = before
+    tail = after
+    separator = ""
     if middle:
         head = common_end(before, middle[0])
         tail = common_start(after, middle[0].removesuffix(head))
         separator = middle[0].removesuffix(head).removeprefix(tail)
-    shared, closer = before.removesuffix(head), after.removeprefix(tail).rstrip()
-    opener = _opener(shared or head, ending)
-    with_text = samples.turn(samples.asking(CALL, content=ANSWER))
+    shared = before.removesuffix(head)  # what is written once for all the calls
+    opener = _find_opener(shared or head, ending)
+    with_text = samples.turn(samples.calling(CALL, content=ANSWER))
     return CallSyntax(
         opener=opener,
         list_opener=shared.removeprefix(opener),
@@ -103,33 +110,34 @@ def derive_calls(samples: Samples, tags: Tags | None, ending: str) -> CallSyntax
         arguments=arguments,
         tail=as_pattern(tail.rstrip()),
         separator=separator,
-        closer=closer,
+        closer=after.removeprefix(tail).rstrip(),
         one_opener=bool(shared),
         text_after=ANSWER in with_text.partition(VALUE)[2],
     )
 
 
-def _calls_alone(turn: str, answered: str) -> str:
-    """Without what a turn of text has too: the cue before it, and the end of the turn."""
+def _strip_turn(turn: str, answered: str) -> str:
+    """Strip what a turn of text has too: the generation prompt, and the end of the turn."""
     before, _, after = answered.partition(ANSWER)
     turn = turn.removeprefix(common_start(turn, before))
-    if (end := common_end(turn, after)).strip():
+    end = common_end(turn, after)
+    if end.strip():
         return turn.removesuffix(end)
     # A turn of calls has an end token of its own.
     return turn.rstrip().removesuffix(last_marker(turn) if after.strip() else "")
 
 
-def _with_blanks(text: str) -> str:
-    text = text.replace(NAME, BLANKS[Blank.NAME])
-    return with_indexes(re.sub("|".join(IDS), BLANKS[Blank.ID], text))
+def _insert_placeholders(text: str) -> str:
+    text = text.replace(NAME, PLACEHOLDERS[Placeholder.NAME])
+    return with_indexes(re.sub("|".join(IDS), PLACEHOLDERS[Placeholder.ID], text))
 
 
-def _without_thought(text: str, tags: Tags | None) -> str:
+def _without_thought(text: str, tags: ReasoningTags | None) -> str:
     return text.rpartition(tags.close)[2] if tags else text
 
 
-def _opener(text: str, ending: str) -> str:
-    """As little of a call's beginning as will not be met in ordinary text."""
+def _find_opener(text: str, ending: str) -> str:
+    """Return the shortest beginning of a call that will not be met in ordinary text."""
     literal = _UP_TO_JSON.match(text)
     assert literal
     markers = [found for found in MARKER.finditer(literal[0]) if found[0] != ending]

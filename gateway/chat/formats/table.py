@@ -1,30 +1,37 @@
-"""The formats that cannot be derived from a template. Each is known by signs in its source."""
+"""The formats that cannot be derived from a template. Add a new one here.
+
+Each is recognized by its signature: strings that all occur in the template's source.
+"""
 
 from collections.abc import Collection, Iterable
 
+from gateway.chat.arguments.json_object import JsonArguments
 from gateway.chat.arguments.nested import PREFIX, NestedArguments
-from gateway.chat.arguments.plain import JsonArguments
 from gateway.chat.arguments.python import PythonArguments
 from gateway.chat.arguments.tagged import TaggedArguments
 from gateway.chat.formats.format import CallSyntax, Format, Sections
 from gateway.chat.parameters import TYPES
-from gateway.chat.pattern import Blank, maybe, one_of
-from gateway.chat.reasoning import Tags
+from gateway.chat.pattern import Placeholder, maybe, one_of
+from gateway.chat.reasoning import ReasoningTags
 
-_NAME, _ID, _INDEX = Blank.NAME, Blank.ID, Blank.INDEX
+_NAME = Placeholder.NAME
+_ID = Placeholder.ID
+_INDEX = Placeholder.INDEX
 _JSON = JsonArguments()
 _NAMED = ('{"name": "', _NAME, '", "arguments": ')
 
 
 def _harmony(name: str, gap: str) -> Format:
-    """`gap` is what the tokenizer puts after each special token."""
+    """Return gpt-oss's format. `gap` is what the tokenizer puts after each special token."""
     analysis, commentary, final = (
         f"<|channel|>{gap}{channel}" for channel in ("analysis", "commentary", "final")
     )
-    message, start = f"<|message|>{gap}", f"<|start|>{gap}assistant"
+    message = f"<|message|>{gap}"
+    start = f"<|start|>{gap}assistant"
     stray = (commentary, maybe(" to=assistant"))
-    content_type = one_of((" <|constrain|> ", _ID), (Blank.SPACE, _ID), ())
-    channel, recipient = one_of((commentary,), (analysis,)), (" to=functions.", _NAME)
+    content_type = one_of((" <|constrain|> ", _ID), (Placeholder.SPACE, _ID), ())
+    channel = one_of((commentary,), (analysis,))
+    recipient = (" to=functions.", _NAME)
     return Format(
         name,
         CallSyntax(
@@ -33,11 +40,11 @@ def _harmony(name: str, gap: str) -> Format:
             arguments=_JSON,
             separator=f"<|end|>{start}",
         ),
-        Tags("<|channel|>analysis<|message|>", "<|end|>"),
+        ReasoningTags("<|channel|>analysis<|message|>", "<|end|>"),
         Sections(
             "<|channel|>final<|message|>",
             "<|end|>",
-            next=start,
+            separator=start,
             text_header=(
                 one_of((final, content_type), (*stray, final, content_type), (commentary,)),
                 message,
@@ -59,11 +66,11 @@ _MUSE = Format(
         separator="<|eom|><|start|>assistant",
         text_after=True,
     ),
-    Tags(" to=self<|message|>", "<|eom|>"),
+    ReasoningTags(" to=self<|message|>", "<|eom|>"),
     Sections(
         " to=user<|message|>",
         "<|eom|>",
-        next="<|start|>assistant",
+        separator="<|start|>assistant",
         text_header=(one_of((" to=user",), (" to=commentary",), ()), "<|message|>"),
     ),
 )
@@ -76,8 +83,8 @@ _INKLING = Format(
         tail=("}<|end_message|>",),
         separator="<|message_model|>",
     ),
-    Tags("<|content_thinking|>", "<|end_message|>"),
-    Sections("<|content_text|>", "<|end_message|>", next="<|message_model|>"),
+    ReasoningTags("<|content_thinking|>", "<|end_message|>"),
+    Sections("<|content_text|>", "<|end_message|>", separator="<|message_model|>"),
 )
 _SOLAR = Format(
     "solar",
@@ -88,8 +95,8 @@ _SOLAR = Format(
         tail=("<|tool_call:end|>",),
         one_opener=True,
     ),
-    Tags("<|think|>", "<|end|>"),
-    Sections("<|content|>", "<|end|>", next="<|begin|>assistant"),
+    ReasoningTags("<|think|>", "<|end|>"),
+    Sections("<|content|>", "<|end|>", separator="<|begin|>assistant"),
 )
 _KIMI_K3 = Format(
     "kimi-k3",
@@ -106,7 +113,7 @@ _KIMI_K3 = Format(
         ),
         closer="<|close|>tools<|sep|>",
     ),
-    Tags("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ReasoningTags("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
     Sections("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
     trailer="<|close|>message<|sep|>",
 )
@@ -133,7 +140,7 @@ _MINIMAX_M3 = Format(
 _FUNCTIONARY = Format(
     "functionary-3.2",
     CallSyntax(opener="", head=(maybe(">>>"), _NAME, "\n"), arguments=_JSON),
-    sections=Sections("all\n", text_header=("all", Blank.LINE_BREAK)),
+    sections=Sections("all\n", text_header=("all", Placeholder.LINE_BREAK)),
 )
 _LLAMA_3 = Format(
     "llama-3",
@@ -185,10 +192,10 @@ GENERIC = Format(
     CallSyntax("<tool_call>", ("\n", *_NAMED), _JSON, ("}\n</tool_call>",), separator="\n"),
 )
 
-_Signed = tuple[tuple[str, ...], Format]
+_Entry = tuple[tuple[str, ...], Format]  # a signature, and its format
 
-# A sample turn does not show all that these allow.
-_BEFORE_DERIVING: tuple[_Signed, ...] = (
+# A sample turn does not show all that these formats allow. The first match wins.
+_BEFORE_DERIVING: tuple[_Entry, ...] = (
     (("<|channel|>", "llm-jp"), _harmony("llm-jp", gap=" ")),
     (("<|channel|>", "to=", "functions"), _harmony("harmony", gap="")),
     (("<atem:function_calls>", "<|eom|>"), _MUSE),
@@ -202,51 +209,57 @@ _BEFORE_DERIVING: tuple[_Signed, ...] = (
     (("<｜tool▁sep｜>", "```json"), _DEEPSEEK_R1),
 )
 # These templates list tools, and leave it to the client to write past calls.
-_AFTER_DERIVING: tuple[_Signed, ...] = (
+_AFTER_DERIVING: tuple[_Entry, ...] = (
     (("<|tool_call|> followed by a JSON list",), _GRANITE_3),
     (("List of tools: ", "<|im_start|>"), _LFM_2),
 )
 _TAGS = (
-    Tags("<think>", "</think>", "\n", "\n\n"),
-    Tags("[THINK]", "[/THINK]"),
-    Tags("<seed:think>", "</seed:think>"),
-    Tags("<|inner_prefix|>", "<|inner_suffix|>"),
+    ReasoningTags("<think>", "</think>", "\n", "\n\n"),
+    ReasoningTags("[THINK]", "[/THINK]"),
+    ReasoningTags("<seed:think>", "</seed:think>"),
+    ReasoningTags("<|inner_prefix|>", "<|inner_suffix|>"),
 )
 _UNUSUAL_TAGS = (
-    Tags("<|channel>thought", "<channel|>", "\n", recurs=True),
-    Tags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "\n", "\n"),
+    ReasoningTags("<|channel>thought", "<channel|>", "\n", recurs=True),
+    ReasoningTags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "\n", "\n"),
 )
-# The system message asks for these, and past turns do not show them.
+# The system message asks for these sections, and past turns do not show them.
 _SECTIONS = {
     "[BEGIN FINAL RESPONSE]": Sections("", "[END FINAL RESPONSE]", optional=True),
     "<response></response>": Sections("<response>", "</response>", optional=True),
 }
-# Models spell these out although they have a token for them.
-SPELLED_ENDINGS = ("</assistant>", "<|role_end|>")
+# Models write these ends of turn as text, although they have a token for them.
+TEXT_ENDINGS = ("</assistant>", "<|role_end|>")
 
 
 def known_format(source: str) -> Format | None:
-    return _first(_BEFORE_DERIVING, source)
+    """Return the format to use in place of a derived one, if any."""
+    return _find_entry(_BEFORE_DERIVING, source)
 
 
-def unwritten_format(source: str) -> Format | None:
-    return _first(_AFTER_DERIVING, source)
+def fallback_format(source: str) -> Format | None:
+    """Return the format of a template that lists tools but writes no calls, if it is known."""
+    return _find_entry(_AFTER_DERIVING, source)
 
 
-def unusual_tags(source: str) -> Tags | None:
+def unusual_tags(source: str) -> ReasoningTags | None:
+    """Return the template's reasoning tags, if they are of those that cannot be derived."""
     return next((tags for tags in _UNUSUAL_TAGS if tags.close in source), None)
 
 
-def usual_tags(source: str, spellings: Collection[str]) -> Tags | None:
-    """The tags that a template mentions, or else those that its vocabulary has tokens for."""
+def usual_tags(source: str, token_texts: Collection[str]) -> ReasoningTags | None:
+    """Return the tags that a template mentions, or else those that its vocabulary has."""
     mentioned = [tags for tags in _TAGS if tags.open in source or tags.close in source]
-    known = [tags for tags in (*_TAGS, *_UNUSUAL_TAGS) if tags.close in spellings]
+    known = [tags for tags in (*_TAGS, *_UNUSUAL_TAGS) if tags.close in token_texts]
     return next(iter(mentioned + known), None)
 
 
 def unusual_sections(source: str) -> Sections | None:
+    """Return the template's sections, if they are of those that cannot be derived."""
     return next((sections for sign, sections in _SECTIONS.items() if sign in source), None)
 
 
-def _first(entries: Iterable[_Signed], source: str) -> Format | None:
-    return next((entry for signs, entry in entries if all(s in source for s in signs)), None)
+def _find_entry(entries: Iterable[_Entry], source: str) -> Format | None:
+    return next(
+        (entry for signature, entry in entries if all(s in source for s in signature)), None
+    )

@@ -18,36 +18,38 @@ from gateway.chat.inputs.parsing import (
     is_terminal,
     parse,
 )
-from gateway.chat.lark import Lark, either, quote
+from gateway.chat.lark import LarkBuilder, either, quote
 from gateway.chat.relaxing.relax import shown
 
 _QUOTE = quote('"')
 
 
 class InputGrammar:
-    """Its methods return expressions for `lark`, and raise ChatError for a grammar at fault."""
+    """A custom tool's grammar. Methods return Lark expressions, or raise ChatError if it is bad."""
 
     def __init__(self, tool_name: str, text: str) -> None:
-        self._tool_name, self._text = tool_name, text
+        self._tool_name = tool_name
+        self._text = text
 
-    def as_json_string(self, lark: Lark) -> str:
+    def as_json_string(self, lark: LarkBuilder) -> str:
         """Match the input as a JSON string, with its quotes."""
         start, is_lexeme = self._write(lark, escapes=True)
         body = f"{_QUOTE} {start} {_QUOTE}"
         return lark.lexeme(body) if is_lexeme else lark.rule(body)
 
-    def as_lexeme(self, lark: Lark) -> str | None:
-        """Match the input as it is. None if the grammar is recursive."""
+    def as_lexeme(self, lark: LarkBuilder) -> str | None:
+        """Match the raw input as one lexeme. Return None if the grammar is recursive."""
         start, is_lexeme = self._write(lark, escapes=False)
         return f"({start})" if is_lexeme else None
 
-    def until(self, lark: Lark, marker: str, padding: str = "") -> str:
-        """Match the input as it is, with `padding` on each side, and then `marker`."""
+    def until(self, lark: LarkBuilder, marker: str, padding: str = "") -> str:
+        """Match the raw input, with `padding` on each side, and then `marker`."""
         start, is_lexeme = self._write(lark, escapes=False)
         body = f"{quote(padding)} {start} {quote(padding)}" if padding else start
         return lark.until(marker, body) if is_lexeme else f"{body} {lark.literal(marker)}"
 
-    def _write(self, lark: Lark, *, escapes: bool) -> tuple[str, bool]:
+    def _write(self, lark: LarkBuilder, *, escapes: bool) -> tuple[str, bool]:
+        """Return the expression for a whole input, and whether it is one lexeme."""
         try:
             writer = _Writer(parse(self._text), lark, (self._text, escapes), escapes=escapes)
             return writer.write(), writer.is_one_lexeme
@@ -57,20 +59,27 @@ class InputGrammar:
 
 
 class _Writer:
-    def __init__(self, definitions: Definitions, lark: Lark, key: object, *, escapes: bool) -> None:
-        self._bodies, self._ignored = definitions.bodies, definitions.ignored
-        self._lark, self._escapes = lark, escapes
+    """Copies definitions into `lark` under new names. `escapes` is for input in a JSON string."""
+
+    def __init__(
+        self, definitions: Definitions, lark: LarkBuilder, key: object, *, escapes: bool
+    ) -> None:
+        self._bodies = definitions.bodies
+        self._ignored = definitions.ignored
+        self._lark = lark
+        self._escapes = escapes
         self.is_one_lexeme = not definitions.is_recursive
         self._names: dict[str, str] = {}
         self._undefined: list[str] = []
         for name in self._bodies:
-            own, is_new = lark.declare((key, name))
-            self._names[name] = own.upper() if self.is_one_lexeme or is_terminal(name) else own
+            new_name, is_new = lark.declare((key, name))
+            is_lexeme = self.is_one_lexeme or is_terminal(name)
+            self._names[name] = new_name.upper() if is_lexeme else new_name
             if is_new:
                 self._undefined.append(name)
 
     def write(self) -> str:
-        """Define all that it has, and return the expression for a whole input."""
+        """Define the rules, and return the expression for a whole input."""
         ignored = [self._body(body, in_rule=True, gap="") for body in self._ignored]
         gap = f"{either(ignored)}*" if ignored else ""
         for name in self._undefined:
@@ -80,7 +89,7 @@ class _Writer:
         return f"{self._names['start']} {gap}"
 
     def _body(self, items: list[Item], *, in_rule: bool, gap: str) -> str:
-        """`gap` is what may be ignored before each terminal."""
+        """Translate one definition. `gap` is what may be ignored before each terminal."""
         parts = []
         for item in items:
             if isinstance(item, str):
@@ -88,8 +97,8 @@ class _Writer:
             elif isinstance(item, Reference) and not is_terminal(item.name):
                 parts.append(self._names[item.name])
             else:
-                terminal = (in_rule and self._split_run(item)) or self._terminal(item)
-                parts.append(f"({gap} {terminal})")
+                run = self._split_run(item) if in_rule else None
+                parts.append(f"({gap} {run or self._terminal(item)})")
         return " ".join(parts)
 
     def _terminal(self, item: Literal | Regex | Reference) -> str:
@@ -104,7 +113,8 @@ class _Writer:
     def _split_run(self, item: Literal | Regex | Reference) -> str | None:
         if self.is_one_lexeme or not self._escapes:
             return None
-        match self._bodies[item.name] if isinstance(item, Reference) else [item]:
+        body = self._bodies[item.name] if isinstance(item, Reference) else [item]
+        match body:
             case [Regex(pattern)] if run := split_run(pattern):
                 plain, escapes, times = run
                 return f"(/{plain}+/ | /{escapes}/){times}"

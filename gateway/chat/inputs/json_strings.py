@@ -1,4 +1,4 @@
-"""Rewrite a regular expression so that it matches its texts as a JSON string spells them."""
+"""Rewrite a regular expression so that it matches its texts as they are escaped in JSON."""
 
 import json
 import re
@@ -28,14 +28,14 @@ _OTHER_CONTROLS = [chr(code) for code in range(32) if chr(code) not in _SHORT_ES
 
 
 def escaped_pattern(pattern: str) -> str:
-    """Raises ValueError."""
+    """Return `pattern` with each character as JSON escapes it, or raise ValueError."""
     parts = []
     dot_is_any = [False]  # for each open group: whether `.` matches a line break
     for match in _TOKEN.finditer(pattern):
         stop_if_abandoned()
         token = match[0]
         if match.lastgroup == "atom":
-            token = _either(*_spellings(token, dot_is_any[-1]))
+            token = _either(*_split_atom(token, dot_is_any[-1]))
         elif match.lastgroup == "flags":
             is_any = _has_flag_s(token, dot_is_any[-1])
             if token.endswith(")"):  # it holds for the rest of the group that is open
@@ -54,9 +54,10 @@ def split_run(pattern: str) -> tuple[str, str, str] | None:
 
     None if it is no run of one kind of character, or has no escapes.
     """
-    if not (run := _RUN.fullmatch(pattern)):
+    run = _RUN.fullmatch(pattern)
+    if run is None:
         return None
-    plain, escapes = _spellings(run["atom"], False)
+    plain, escapes = _split_atom(run["atom"], False)
     return (plain, escapes, run["times"]) if escapes else None
 
 
@@ -72,11 +73,11 @@ def _either(plain: str, escapes: str) -> str:
 
 
 @lru_cache(1024)
-def _spellings(atom: str, dot_is_any: bool) -> tuple[str, str]:
+def _split_atom(atom: str, dot_is_any: bool) -> tuple[str, str]:
     """Return patterns for the atom's characters that JSON leaves as they are, and for the rest."""
     if len(atom) == 1 and atom not in '."' and atom >= " ":
         return atom, ""
-    matcher = _matcher(f"(?s:{atom})" if dot_is_any else atom)
+    matcher = _compile_atom(f"(?s:{atom})" if dot_is_any else atom)
     members = [each for each in _SHORT_ESCAPES if matcher.isinstance_python(each)]
     controls = [each for each in _OTHER_CONTROLS if matcher.isinstance_python(each)]
     if not (members or controls):
@@ -88,8 +89,8 @@ def _spellings(atom: str, dot_is_any: bool) -> tuple[str, str]:
     return plain, f"(?-i:{escapes})" if escapes else ""
 
 
-def _matcher(atom: str) -> SchemaValidator:
-    """pydantic's patterns are in Rust's dialect, as llguidance's are."""
+def _compile_atom(atom: str) -> SchemaValidator:
+    """Compile `atom` with pydantic, whose patterns are in Rust's dialect, as llguidance's are."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=f"^{atom}$"))
     except SchemaError:

@@ -54,16 +54,22 @@ _COMMON = {  # what `%import common` offers
 
 @dataclass(frozen=True, slots=True)
 class Literal:
+    """A quoted string in a grammar."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Regex:
+    """A regular expression in a grammar."""
+
     pattern: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """The name of another rule or terminal."""
+
     name: str
 
 
@@ -73,6 +79,8 @@ _Token = tuple[str, str]  # its kind, and its text
 
 @dataclass(slots=True)
 class Definitions:
+    """A parsed grammar: the body of each rule and terminal, and those of its `%ignore` lines."""
+
     bodies: dict[str, list[Item]] = field(default_factory=dict)
     ignored: list[list[Item]] = field(default_factory=list)
 
@@ -91,23 +99,23 @@ def is_terminal(name: str) -> bool:
 
 
 def parse(text: str) -> Definitions:
-    """Raises ValueError."""
+    """Parse a Lark grammar, or raise ValueError."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_CHARACTERS} characters")
     found = Definitions()
-    for statement in _statements(text):
+    for statement in _split_statements(text):
         match statement:
             case [("directive", "%ignore"), *body]:
-                found.ignored.append(_items(body))
+                found.ignored.append(_parse_items(body))
             case [("directive", "%import"), ("name", "common"), *names]:
-                found.bodies |= _imported(names)
+                found.bodies |= _parse_import(names)
             case [("directive", other), *_]:
                 raise ValueError(f"only %ignore and %import common are supported, not this {other}")
             case _:
-                name, body = _definition(statement)
+                name, body = _parse_definition(statement)
                 if name in found.bodies:
                     raise ValueError(f"it defines {name} twice")
-                found.bodies[name] = _items(body)
+                found.bodies[name] = _parse_items(body)
     used = {"start"}.union(*map(_names_in, [*found.bodies.values(), *found.ignored]))
     if missing := used - found.bodies.keys():
         raise ValueError(f"it does not define {min(missing)}")
@@ -118,12 +126,17 @@ def _names_in(body: list[Item]) -> set[str]:
     return {item.name for item in body if isinstance(item, Reference)}
 
 
-def _statements(text: str) -> list[list[_Token]]:
-    """A statement ends with its line, unless a bracket is open or the next line begins with |."""
+def _split_statements(text: str) -> list[list[_Token]]:
+    """Split a grammar into statements.
+
+    A statement ends with its line, unless a bracket is open or the next line begins with `|`.
+    """
     statements: list[list[_Token]] = []
-    begins_line, depth = True, 0
+    begins_line = True
+    depth = 0
     for match in _TOKEN.finditer(text):
-        kind, token = match.lastgroup or "other", match[0]
+        kind = match.lastgroup or "other"
+        token = match[0]
         if token == "\n":
             begins_line = depth == 0
         elif kind != "space":
@@ -142,8 +155,8 @@ def _statements(text: str) -> list[list[_Token]]:
     return statements
 
 
-def _definition(statement: list[_Token]) -> tuple[str, list[_Token]]:
-    """Return its name and its body. Marks that shape only Lark's tree are dropped."""
+def _parse_definition(statement: list[_Token]) -> tuple[str, list[_Token]]:
+    """Return a definition's name and body. Marks that shape only Lark's tree are dropped."""
     if statement[0][1] in ("?", "!"):
         statement = statement[1:]
     match statement:
@@ -155,13 +168,11 @@ def _definition(statement: list[_Token]) -> tuple[str, list[_Token]]:
     raise ValueError(f"write NAME: EXPRESSION in place of {beginning[:80]!r}")
 
 
-def _imported(tokens: list[_Token]) -> dict[str, list[Item]]:
+def _parse_import(tokens: list[_Token]) -> dict[str, list[Item]]:
     names = [text for kind, text in tokens if kind == "name"]
-    pairs = (
-        [(names[0], names[-1])]
-        if ("sign", "->") in tokens and names
-        else zip(names, names, strict=True)
-    )
+    pairs = [(name, name) for name in names]
+    if names and ("sign", "->") in tokens:
+        pairs = [(names[0], names[-1])]
     imported: dict[str, list[Item]] = {}
     for name, alias in pairs:
         if name not in _COMMON:
@@ -170,21 +181,21 @@ def _imported(tokens: list[_Token]) -> dict[str, list[Item]]:
     return imported
 
 
-def _items(tokens: list[_Token]) -> list[Item]:
+def _parse_items(tokens: list[_Token]) -> list[Item]:
     items: list[Item] = []
     rest = iter(tokens)
     for kind, text in rest:
         if kind == "string":
-            items.append(_string(text))
+            items.append(_parse_string(text))
         elif kind == "regex":
             pattern, _, flags = text[1:].rpartition("/")
             items.append(Regex(f"(?{flags}:{pattern})" if flags else pattern))
         elif kind == "name":
             items.append(Reference(text))
         elif kind == "times":
-            items.append(_times(text))
+            items.append(_parse_times(text))
         elif text == "..":
-            items.append(_range(items.pop() if items else "", rest))
+            items.append(_parse_range(items.pop() if items else "", rest))
         elif text == "->":
             next(rest, None)  # an alias names a node of Lark's tree
         elif text in _OPERATORS:
@@ -194,30 +205,30 @@ def _items(tokens: list[_Token]) -> list[Item]:
     return items
 
 
-def _string(token: str) -> Literal | Regex:
+def _parse_string(token: str) -> Literal | Regex:
     try:
         text: str = json.loads(token.removesuffix("i"), strict=False)
     except ValueError:
         raise ValueError(f"the string {token[:80]} has an escape that JSON lacks") from None
     if token.endswith("i"):
-        return Regex(f"(?i:{''.join(map(_code_of, text))})")
+        return Regex(f"(?i:{''.join(map(_hex_escape, text))})")
     return Literal(text)
 
 
-def _range(first: Item, rest: Iterator[_Token]) -> Regex:
+def _parse_range(first: Item, rest: Iterator[_Token]) -> Regex:
     kind, text = next(rest, ("", ""))
-    last = _string(text) if kind == "string" else None
+    last = _parse_string(text) if kind == "string" else None
     match first, last:
         case Literal(low), Literal(high) if len(low) == len(high) == 1:
-            return Regex(f"[{_code_of(low)}-{_code_of(high)}]")
+            return Regex(f"[{_hex_escape(low)}-{_hex_escape(high)}]")
     raise ValueError('write a range as "a".."z"')
 
 
-def _times(token: str) -> str:
-    """Lark's `~ 2..3` is llguidance's `{2,3}`."""
+def _parse_times(token: str) -> str:
+    """Translate a count of repetitions: Lark's `~ 2..3` is llguidance's `{2,3}`."""
     bounds = "".join(token.strip("{~}").split()).replace("..", ",")
     return f"{{{bounds}}}"
 
 
-def _code_of(character: str) -> str:
+def _hex_escape(character: str) -> str:
     return f"\\x{{{ord(character):x}}}"

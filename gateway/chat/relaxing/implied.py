@@ -1,12 +1,12 @@
-"""Keywords that llguidance lacks or enforces loosely, said again in ones that it enforces."""
+"""Restate keywords that llguidance lacks, or enforces loosely, in keywords that it enforces."""
 
 from itertools import islice, permutations
 from typing import Any
 
+from gateway.chat.relaxing.normalize import normalize, type_names
 from gateway.chat.relaxing.references import References
-from gateway.chat.relaxing.spellings import respelled, type_names
 
-_MOST_ARRAYS = 400  # five values can be arranged in 326 ways
+_MAX_ARRAYS = 400  # five values can be arranged in 326 ways
 
 _YEAR = "(?:[0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
 _BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
@@ -27,7 +27,7 @@ ENCODINGS = {
 
 
 def take_implied_patterns(kept: dict[str, Any]) -> list[str]:
-    """Return the patterns of a date's days and of an encoding, whose keyword is taken out."""
+    """Return the patterns implied by a date format and by `contentEncoding`, which is removed."""
     patterns = []
     if kept.get("format") in ("date", "date-time"):  # llguidance gives each February 29 days
         patterns.append(_BEGINS_WITH_A_DATE)
@@ -41,24 +41,25 @@ def arrays_of_unique_items(node: dict[str, Any], references: References) -> list
     types = set(type_names(node))
     if types - {"null"} != {"array"} or node.keys() & {"enum", "const", "prefixItems"}:
         return None
-    values = _few_values(respelled(references.followed(node.get("items"))))
-    least, most = node.get("minItems", 0), node.get("maxItems", len(values))
+    values = _list_values(normalize(references.follow(node.get("items"))))
+    least = node.get("minItems", 0)
+    most = node.get("maxItems", len(values))
     if not (values and type(least) is int and type(most) is int):
         return None
     lengths = range(max(least, 0), min(most, len(values)) + 1)
     every = (list(array) for length in lengths for array in permutations(values, length))
-    arrays: list[Any] = list(islice(every, _MOST_ARRAYS + 1))
-    if not 0 < len(arrays) <= _MOST_ARRAYS:
+    arrays: list[Any] = list(islice(every, _MAX_ARRAYS + 1))
+    if not 0 < len(arrays) <= _MAX_ARRAYS:
         return None
     return [*arrays, None] if "null" in types else arrays
 
 
-def _few_values(items: dict[str, Any]) -> list[Any]:
+def _list_values(items: dict[str, Any]) -> list[Any]:
     match items:
         case {"enum": [*values]} if not any(isinstance(each, dict | list) for each in values):
             return list(dict.fromkeys(values))
         case {"type": "boolean"}:
             return [False, True]
         case {"type": "integer", "minimum": int(low), "maximum": int(high)}:
-            return list(range(low, high + 1)) if high - low < _MOST_ARRAYS else []
+            return list(range(low, high + 1)) if high - low < _MAX_ARRAYS else []
     return []

@@ -1,4 +1,4 @@
-"""Regular expressions as JavaScript and Python write them, in llguidance's dialect, Rust's."""
+"""Translate JavaScript's and Python's regular expressions into Rust's, which llguidance takes."""
 
 import re
 
@@ -19,26 +19,30 @@ _INSIDE = _ANYWHERE | {"[": r"\[", "&": r"\&", "~": r"\~", r"\b": r"\x08"}
 
 
 class NotRegular(Exception):
-    """The pattern is sound, but needs more than an automaton has."""
+    """The pattern is valid, but no finite automaton can match it."""
 
 
 def translated(pattern: str) -> str:
-    """Raises ValueError for what no dialect takes."""
+    """Return `pattern` in Rust's dialect. Raise NotRegular, or ValueError if it is malformed."""
     tokens: list[str] = []
     depth = 0
     for found in _TOKEN.finditer(pattern):
-        tokens.append(token := found[0])
-        depth += token.startswith("(") - token.endswith(")") if token[0] in "()" else 0
+        token = found[0]
+        tokens.append(token)
+        if token.startswith("(") and not token.endswith(")"):
+            depth += 1
+        elif token == ")":
+            depth -= 1
         if token in ("[", "\\") or depth < 0:
             raise ValueError(f"its {token} at {found.start()} has no partner")
     if depth:
         raise ValueError("it has a ( that is not closed")
     if any(map(_UNENFORCEABLE.fullmatch, tokens)):
         raise NotRegular("it has a lookaround, a word boundary or a back reference")
-    return "".join(map(_translate, tokens))
+    return "".join(map(_translate_token, tokens))
 
 
-def _translate(token: str) -> str:
+def _translate_token(token: str) -> str:
     if token in _OUTSIDE:
         return _OUTSIDE[token]
     if token.startswith("["):

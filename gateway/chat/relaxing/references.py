@@ -1,4 +1,4 @@
-"""Where a `$ref` points. Nothing outside the schema is ever fetched."""
+"""Resolve a schema's `$ref`s. Nothing outside the schema is ever fetched."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,58 +11,63 @@ _HOLD_DATA = ("const", "enum", "default", "examples")
 
 
 class References:
+    """Looks up references within one schema."""
+
     def __init__(self, root: Node) -> None:
         self._root = root
 
     def find(self, reference: Any) -> tuple[str, Node]:
-        """The place and the schema, by pointer, `$id` or anchor. Or LookupError."""
+        """Return a reference's place and schema, by pointer, `$id` or anchor. Raise LookupError."""
         if not isinstance(reference, str):
             raise LookupError
         base, _, fragment = reference.partition("#")
         if fragment[:1] in ("", "/"):
-            place = (self._names[base] if base else "#") + unquote(fragment)
+            place = (self._places_by_name[base] if base else "#") + unquote(fragment)
         else:
-            place = self._names[f"#{fragment}"]
+            place = self._places_by_name[f"#{fragment}"]
         return place, resolve(self._root, place)
 
-    def followed(self, node: Any) -> dict[str, Any]:
-        """`node`, or what it refers to. Empty if that is unknown."""
+    def follow(self, node: Any) -> dict[str, Any]:
+        """Return `node`, or what it refers to. Return an empty schema if that is unknown."""
         try:
-            node = self.find(node["$ref"])[1] if isinstance(node, dict) and "$ref" in node else node
+            if isinstance(node, dict) and "$ref" in node:
+                _, node = self.find(node["$ref"])
         except LookupError:
             return {}
         return node if isinstance(node, dict) else {}
 
     def leads_nowhere(self, node: Any) -> bool:
-        """Whether each reference leads only to the next. No value would ever begin."""
+        """Return whether each reference leads only to another, so that no value would begin."""
         for _ in range(MAX_DEPTH):
-            node = self.followed(node)
+            node = self.follow(node)
             if "$ref" not in node:
                 return False
         return True
 
     @cached_property
-    def _names(self) -> dict[str, str]:
+    def _places_by_name(self) -> dict[str, str]:
         names: dict[str, str] = {}
-        for place, node in _objects("#", self._root):
+        for place, node in _walk_objects("#", self._root):
             for key, lead in (("$id", ""), ("id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
-                if isinstance(name := node.get(key), str):
+                name = node.get(key)
+                if isinstance(name, str):
                     name = lead + name.removesuffix("#")
                     names.setdefault(name, place)
                     names.setdefault(name.rpartition("/")[2], place)  # as a relative reference
         return names
 
 
-def within(place: str, *steps: str | int) -> str:
-    return "/".join([place, *(str(s).replace("~", "~0").replace("/", "~1") for s in steps)])
+def child_place(place: str, key: str | int) -> str:
+    """Append `key` to the JSON pointer `place`."""
+    return f"{place}/{str(key).replace('~', '~0').replace('/', '~1')}"
 
 
-def _objects(place: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+def _walk_objects(place: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(value, dict):
         yield place, value
         for key in value:
             if key not in _HOLD_DATA:
-                yield from _objects(within(place, key), value[key])
+                yield from _walk_objects(child_place(place, key), value[key])
     elif isinstance(value, list):
         for position, item in enumerate(value):
-            yield from _objects(within(place, position), item)
+            yield from _walk_objects(child_place(place, position), item)

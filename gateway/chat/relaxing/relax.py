@@ -1,6 +1,6 @@
-"""Leaves out of a schema what cannot be enforced, and keeps a list of it.
+"""Leave out of a schema what a grammar cannot enforce, and list those omissions.
 
-The model still reads all of a tool's schema in the prompt.
+A place is a JSON pointer into the schema. A tool's whole schema still goes into the prompt.
 """
 
 import json
@@ -10,36 +10,34 @@ from typing import Any
 
 from gateway.chat.errors import ChatError
 from gateway.chat.relaxing.implied import ENCODINGS, arrays_of_unique_items, take_implied_patterns
+from gateway.chat.relaxing.normalize import JSON_TYPES, normalize, type_names
 from gateway.chat.relaxing.patterns import NotRegular, translated
-from gateway.chat.relaxing.references import References, within
-from gateway.chat.relaxing.spellings import JSON_TYPES, respelled, type_names
-from gateway.chat.relaxing.values import USABLE, are_exclusive, contradictions
-from gateway.chat.schema import Node, check_depth
+from gateway.chat.relaxing.references import References, child_place
+from gateway.chat.relaxing.values import IS_ENFORCEABLE, are_exclusive, find_contradictions
+from gateway.chat.schema import BRANCH_KEYWORDS, Node, check_depth
 from gateway.http.lanes import stop_if_abandoned
 
 WHOLE = "#"  # the place of a schema's root
 
 _NO_GRAMMAR = "no grammar can check it"
 _NOT_COMPILED = "the grammar compiler does not take it"
+_CONDITIONS = {"then", "else", "dependencies", "dependentSchemas", "unevaluatedProperties"}
 # An object that loses one of these may have lost the names of some of its properties.
-_NAME_PROPERTIES = (
-    *("then", "else", "dependencies", "dependentSchemas", "unevaluatedProperties"),
-    *("$recursiveRef", "$ref", "patternProperties"),
-)
-_BEYOND_GRAMMARS = (
-    *("not", "if", "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
-    *("propertyNames", "dependentRequired", *_NAME_PROPERTIES[:-2]),
-)
+_NAME_PROPERTIES = _CONDITIONS | {"$recursiveRef", "$ref", "patternProperties"}
+_BEYOND_GRAMMARS = _CONDITIONS | {"$recursiveRef", "not", "if"}
+_BEYOND_GRAMMARS |= {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"}
+_BEYOND_GRAMMARS |= {"propertyNames", "dependentRequired"}
 _ONLY_IN_JSON = ("patternProperties", "minProperties", "maxProperties")
-_BRANCHES = ("allOf", "anyOf", "oneOf")
 
 
 @dataclass(frozen=True, slots=True)
 class Omission:
+    """A keyword that was left out of a schema, and the reason."""
+
     place: str  # a JSON pointer, which ends with the keyword
     reason: str
-    malformed: bool = False
-    contradicts: bool = False
+    malformed: bool = False  # its value is not valid for the keyword
+    contradicts: bool = False  # no value could match it and its neighbours
 
     @property
     def is_mistake(self) -> bool:
@@ -53,28 +51,32 @@ class Omission:
 
 
 def shown(text: str) -> str:
-    """A client's text, short and on one line."""
+    """Quote a client's text for a message, short and on one line."""
     return json.dumps(text if len(text) <= 160 else f"{text[:80]}...{text[-80:]}")
 
 
 class Relaxed:
-    """`root` has only keywords that llguidance knows, and all its references lead to its `$defs`.
+    """A schema reduced to the keywords that llguidance enforces.
 
-    `skipped` are places to leave out whatever they hold. They come from `narrowing`, or are WHOLE.
+    `root` is the result, in which every reference leads to its own `$defs`. `skipped` are places to
+    leave out whatever they hold. They come from `narrowing`, or are WHOLE.
     """
+
+    _widest_integer = 32  # in bits; a wider integer format gives no bounds
 
     def __init__(self, schema: Node, skipped: Collection[str], *, of_tool: bool) -> None:
         self.omissions: list[Omission] = []
         self.narrowing: list[str] = []  # the places of kept keywords that only narrow a value
-        self._skipped, self._of_tool = frozenset(skipped), of_tool
+        self._skipped = frozenset(skipped)
+        self._of_tool = of_tool
         self._references = References(schema)
         self._names: dict[str, str] = {}
         self._pending: list[tuple[str, Node]] = []
-        self.root = self._run(schema)
+        self.root = self._convert_root(schema)
         self.omissions = list(dict.fromkeys(self.omissions))
         self.narrowing = list(dict.fromkeys(self.narrowing))
 
-    def _run(self, schema: Node) -> Node:
+    def _convert_root(self, schema: Node) -> Node:
         try:
             check_depth(schema, "it")
         except ChatError as error:
@@ -83,13 +85,14 @@ class Relaxed:
         if WHOLE in self._skipped:
             self._omit(WHOLE, _NOT_COMPILED)
             return {}
-        root, definitions = self._node(schema, WHOLE), {}
+        root = self._convert_node(schema, WHOLE)
+        definitions = {}
         while self._pending:
             place, target = self._pending.pop()
-            definitions[self._names[place]] = self._node(target, place)
+            definitions[self._names[place]] = self._convert_node(target, place)
         return root | {"$defs": definitions} if isinstance(root, dict) else root
 
-    def _node(self, given: Any, place: str) -> Node:
+    def _convert_node(self, given: Any, place: str) -> Node:
         stop_if_abandoned()
         if isinstance(given, bool):
             return given
@@ -98,27 +101,33 @@ class Relaxed:
         if not isinstance(given, dict | str):
             self._omit(place, "it is no schema", malformed=True)
             return True
-        node = self._respelled({"type": given} if isinstance(given, str) else given)
+        if isinstance(given, str):
+            given = {"type": given}
+        node = normalize(given, self._widest_integer)
         if node.get("not") in ({}, True):
             return False
         kept: dict[str, Any] = {}
         for key, value in node.items():
             try:
-                kept |= self._keyword(node, key, value, within(place, key))
+                kept |= self._convert_keyword(node, key, value, child_place(place, key))
             except (NotRegular, _Unenforceable) as error:
-                self._omit(within(place, key), str(error))
+                self._omit(child_place(place, key), str(error))
             except ValueError as error:
-                self._omit(within(place, key), str(error), malformed=True)
-        self._settle(node, kept, place)
-        if node.get("nullable") is True and kept.keys() & {"$ref", "const", *_BRANCHES}:
+                self._omit(child_place(place, key), str(error), malformed=True)
+        self._combine_keywords(node, kept, place)
+        if node.get("nullable") is True and kept.keys() & {"$ref", "const", *BRANCH_KEYWORDS}:
             return {"anyOf": [kept, {"type": "null"}]}
         return kept
 
-    def _respelled(self, given: dict[str, Any]) -> dict[str, Any]:
-        return respelled(given)
+    def _convert_nodes(self, schemas: dict[Any, Any], place: str) -> dict[Any, Node]:
+        return {
+            key: self._convert_node(each, child_place(place, key)) for key, each in schemas.items()
+        }
 
-    def _keyword(self, node: dict[str, Any], key: str, value: Any, place: str) -> dict[str, Any]:
-        """What takes its place. Raises ValueError if it is malformed."""
+    def _convert_keyword(
+        self, node: dict[str, Any], key: str, value: Any, place: str
+    ) -> dict[str, Any]:
+        """Return what replaces one keyword. Raise ValueError if it is malformed."""
         if place in self._skipped:
             raise _Unenforceable(_NOT_COMPILED)
         if key == "uniqueItems" and (arrays := arrays_of_unique_items(node, self._references)):
@@ -126,8 +135,8 @@ class Relaxed:
             return {"enum": arrays}
         if key in _BEYOND_GRAMMARS or (self._of_tool and key in _ONLY_IN_JSON):
             raise _Unenforceable(_NO_GRAMMAR)
-        if key in USABLE:
-            if USABLE[key](value):
+        if key in IS_ENFORCEABLE:
+            if IS_ENFORCEABLE[key](value):
                 self.narrowing.append(place)
                 return {key: value}
             if key == "format" and "pattern" in node:  # zod names what its pattern checks
@@ -146,39 +155,46 @@ class Relaxed:
                 self.narrowing.append(place)
                 return {key: value.lower()}
             case "patternProperties", dict():
-                inner = {translated(p): self._node(v, within(place, p)) for p, v in value.items()}
+                inner = {
+                    translated(p): self._convert_node(v, child_place(place, p))
+                    for p, v in value.items()
+                }
                 self.narrowing.append(place)
                 return {key: inner}
             case "properties", dict():
-                return {key: {n: self._node(v, within(place, n)) for n, v in value.items()}}
+                return {key: self._convert_nodes(value, place)}
             case "items" | "additionalProperties", _:
-                return {key: self._node(value, place)}
+                return {key: self._convert_node(value, place)}
             case "prefixItems" | "allOf" | "anyOf" | "oneOf", list():
-                return {key: [self._node(v, within(place, at)) for at, v in enumerate(value)]}
+                converted = self._convert_nodes(dict(enumerate(value)), place)
+                return {key: list(converted.values())}
             case "$ref", _:
-                return {key: self._refer(value)}
+                return {key: self._convert_reference(value)}
             case "type", _:
                 raise ValueError(f"it must be among {', '.join(sorted(JSON_TYPES))}")
             case "required" | "pattern" | "patternProperties" | "properties" | "prefixItems", _:
                 raise ValueError("its value is of the wrong type")
-            case _ if key in _BRANCHES:
+            case _ if key in BRANCH_KEYWORDS:
                 raise ValueError("it must be a list")
         return {}  # an annotation
 
-    def _settle(self, node: dict[str, Any], kept: dict[str, Any], place: str) -> None:
-        """What depends on several keywords."""
-        for key in contradictions(kept):
+    def _combine_keywords(self, node: dict[str, Any], kept: dict[str, Any], place: str) -> None:
+        """Apply to `kept` the rules that involve several keywords."""
+        for key in find_contradictions(kept):
             self._omit(
-                within(place, key), "it contradicts the keywords beside it", contradicts=True
+                child_place(place, key), "it contradicts the keywords beside it", contradicts=True
             )
             del kept[key]
         for pattern in take_implied_patterns(kept):
             kept.setdefault("pattern", pattern)  # any other is left to the check of the reply
         if "oneOf" in kept:
             if not are_exclusive(node["oneOf"], self._references):
-                self._omit(within(place, "oneOf"), "a value may match several of its branches")
+                self._omit(child_place(place, "oneOf"), "a value may match several of its branches")
             branches = {"anyOf": kept.pop("oneOf")}
-            kept |= {"allOf": [*kept.get("allOf", ()), branches]} if "anyOf" in kept else branches
+            if "anyOf" in kept:
+                kept["allOf"] = [*kept.get("allOf", ()), branches]
+            else:
+                kept |= branches
         if "patternProperties" in node and "patternProperties" not in kept:
             kept["additionalProperties"] = True
         if any(key in node and key not in kept for key in _NAME_PROPERTIES):
@@ -188,16 +204,18 @@ class Relaxed:
         for name in kept.get("required", ()):
             if properties.get(name, not closed) is False:
                 self._omit(
-                    within(place, "required"),
+                    child_place(place, "required"),
                     "it names a property that is not allowed",
                     contradicts=True,
                 )
-                kept["properties"] = properties = properties | {name: True}
+                properties = properties | {name: True}
+                kept["properties"] = properties
         # llguidance refuses any keyword beside a reference that leads back to itself.
-        if "$ref" in kept and kept.get("type") == self._references.followed(node).get("type"):
+        if "$ref" in kept and kept.get("type") == self._references.follow(node).get("type"):
             kept.pop("type", None)
 
-    def _refer(self, reference: Any) -> str:
+    def _convert_reference(self, reference: Any) -> str:
+        """Return a reference into the new `$defs`, and queue its target if that is new."""
         try:
             place, target = self._references.find(reference)
         except LookupError:
@@ -216,4 +234,4 @@ class Relaxed:
 
 
 class _Unenforceable(Exception):
-    pass
+    """A keyword is valid, but no grammar enforces it."""

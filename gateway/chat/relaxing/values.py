@@ -5,14 +5,12 @@ from decimal import Decimal
 from itertools import combinations
 from typing import Any
 
+from gateway.chat.relaxing.normalize import listed_values, normalize, type_names, type_of
 from gateway.chat.relaxing.references import References
-from gateway.chat.relaxing.spellings import respelled, type_names, type_of
 from gateway.http.lanes import stop_if_abandoned
 
-FORMATS = (
-    *("date-time", "date", "time", "duration", "email"),
-    *("hostname", "ipv4", "ipv6", "uri", "uuid"),
-)
+_TIME_FORMATS = ("date-time", "date", "time", "duration")
+_FORMATS = (*_TIME_FORMATS, "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _COUNTS = [(f"min{kind}", f"max{kind}") for kind in ("Length", "Items", "Properties")]
 _RANGES = [
     (low, high)
@@ -27,17 +25,18 @@ def _is_bound(value: Any) -> bool:
 
 
 def _is_step(value: Any) -> bool:
-    """llguidance keeps a state for each remainder."""
+    """Return whether a `multipleOf` is usable. llguidance keeps a state for each remainder."""
     if not _is_bound(value) or value <= 0:
         return False
     digits = format(Decimal(str(value)), "f").removesuffix(".0").replace(".", "")
     return len(digits) <= 10 and int(digits) <= 100_000
 
 
-USABLE: dict[str, Callable[[Any], bool]] = {
+# For each keyword, a test of whether llguidance takes its value.
+IS_ENFORCEABLE: dict[str, Callable[[Any], bool]] = {
     "const": lambda _: True,
     "enum": lambda value: isinstance(value, list),
-    "format": lambda value: value in FORMATS,
+    "format": lambda value: value in _FORMATS,
     "multipleOf": _is_step,
     **{key: _is_bound for pair in _RANGES for key in pair},
     **{low: lambda value: type(value) is int and 0 <= value < 2**16 for low, _ in _COUNTS},
@@ -45,8 +44,8 @@ USABLE: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def contradictions(node: dict[str, Any]) -> list[str]:
-    """Keywords that no value can meet beside the others. llguidance would just ban the value."""
+def find_contradictions(node: dict[str, Any]) -> list[str]:
+    """Return the keywords that no value can meet together. llguidance would ban every value."""
     found = []
     for low, high in (*_COUNTS, *_RANGES):
         if low in node and high in node:
@@ -59,39 +58,45 @@ def contradictions(node: dict[str, Any]) -> list[str]:
 
 
 def are_exclusive(branches: list[Any], references: References) -> bool:
-    """Whether no value can match two, so that `oneOf` is the same as `anyOf`."""
+    """Return whether no value can match two branches, so that `oneOf` is the same as `anyOf`."""
 
     def read(node: Any) -> dict[str, Any]:
-        return respelled(references.followed(node))
+        return normalize(references.follow(node))
 
-    def apart(one: dict[str, Any], other: dict[str, Any], depth: int) -> bool:
+    def disjoint(one: dict[str, Any], other: dict[str, Any], depth: int) -> bool:
         stop_if_abandoned()
-        if (a := _types(one)) and (b := _types(other)) and not a & b:
+        types, other_types = _types(one), _types(other)
+        if types and other_types and types.isdisjoint(other_types):
             return True
-        if (few := _values(one)) and (others := _values(other)):
-            return not any(value in others for value in few)
+        values, other_values = listed_values(one), listed_values(other)
+        if values and other_values:
+            return not any(value in other_values for value in values)
         if not depth or "object" not in (one.get("type"), other.get("type")):
             return False
-        return any(
-            apart(read(_properties(x).get(name)), read(_properties(y)[name]), depth - 1)
-            if name in _properties(y)
-            else _is_closed(y)
-            for x, y in ((one, other), (other, one))
-            for name in map(str, x["required"] if isinstance(x.get("required"), list) else ())
-        )
+        return excludes(one, other, depth) or excludes(other, one, depth)
 
-    return all(apart(*pair, 2) for pair in combinations(map(read, branches), 2))
+    def excludes(one: dict[str, Any], other: dict[str, Any], depth: int) -> bool:
+        """Return whether `one` requires a property that `other` forbids, or types otherwise."""
+        required = one.get("required")
+        if not isinstance(required, list):
+            return False
+        for name in map(str, required):
+            if name not in _properties(other):
+                if _is_closed(other):
+                    return True
+            elif disjoint(
+                read(_properties(one).get(name)), read(_properties(other)[name]), depth - 1
+            ):
+                return True
+        return False
 
-
-def _values(node: dict[str, Any]) -> list[Any]:
-    values = [node["const"]] if "const" in node else node.get("enum")
-    return values if isinstance(values, list) else []
+    return all(disjoint(*pair, 2) for pair in combinations(map(read, branches), 2))
 
 
 def _types(node: dict[str, Any]) -> set[str]:
-    """Empty where the schema does not say."""
+    """Return the types that a schema allows. The set is empty if the schema does not say."""
     named = {name.replace("integer", "number") for name in type_names(node)}
-    return named or set(map(type_of, _values(node)))
+    return named or set(map(type_of, listed_values(node)))
 
 
 def _properties(node: dict[str, Any]) -> dict[str, Any]:

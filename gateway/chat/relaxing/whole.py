@@ -1,45 +1,39 @@
-"""A schema with all its keywords, in the spelling of draft 2020-12, to check a finished reply."""
+"""A schema with all its keywords, in draft 2020-12, against which to check a finished reply."""
 
 from collections.abc import Collection
 from typing import Any
 
+from gateway.chat.lark import MAX_TRACKED
 from gateway.chat.relaxing.implied import take_implied_patterns
-from gateway.chat.relaxing.references import within
 from gateway.chat.relaxing.relax import Relaxed
-from gateway.chat.relaxing.spellings import respelled
 from gateway.chat.relaxing.values import NUMERIC
 from gateway.chat.schema import Node
 
-_HOLD_A_SCHEMA = (
-    *("not", "if", "then", "else", "contains", "propertyNames"),
-    *("unevaluatedItems", "unevaluatedProperties"),
-)
+_HOLD_A_SCHEMA = {"not", "if", "then", "else", "contains", "propertyNames"}
+_HOLD_A_SCHEMA |= {"unevaluatedItems", "unevaluatedProperties"}
 # Every model's syntax enforces these, unless they are among a schema's omissions.
-_ALWAYS_ENFORCED = {
-    *("type", "properties", "required", "additionalProperties", "items", "$ref", "anyOf"),
-    *("enum", "minItems", "maxItems", "multipleOf"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-}
-_MOST_TRACKED = 64  # required properties of a tool
+_ALWAYS_ENFORCED = {"type", "properties", "required", "additionalProperties", "items"}
+_ALWAYS_ENFORCED |= {"$ref", "anyOf", "enum", "minItems", "maxItems", "multipleOf"}
+_ALWAYS_ENFORCED |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
 class WholeSchema(Relaxed):
-    """It leaves out only mistakes. Like `Relaxed`, it refers to nothing but its own `$defs`."""
+    """A schema with only its `mistakes` left out. It refers to nothing but its own `$defs`."""
+
+    _widest_integer = 64
 
     def __init__(self, schema: Node, mistakes: Collection[str]) -> None:
-        self.exceeds_grammars = False
-        """Whether it has a keyword that some grammar enforces only in part."""
+        self.exceeds_grammars = False  # whether some grammar enforces a keyword only in part
         super().__init__(schema, mistakes, of_tool=False)
 
-    def _respelled(self, given: dict[str, Any]) -> dict[str, Any]:
-        return respelled(given, widest_integer=64)
-
-    def _keyword(self, node: dict[str, Any], key: str, value: Any, place: str) -> dict[str, Any]:
+    def _convert_keyword(
+        self, node: dict[str, Any], key: str, value: Any, place: str
+    ) -> dict[str, Any]:
         if place in self._skipped:
             return {}
         match key, value:
             case _ if key in _HOLD_A_SCHEMA:
-                return {key: self._node(value, place)}
+                return {key: self._convert_node(value, place)}
             case "uniqueItems", True:
                 return {key: value}
             case "pattern" | "format", str():
@@ -49,22 +43,20 @@ class WholeSchema(Relaxed):
             case _, int() | float() if key in NUMERIC and not (key == "multipleOf" and value <= 0):
                 return {key: value}
             case "patternProperties", dict():
-                return {key: self._nodes(value, place)}
+                return {key: self._convert_nodes(value, place)}
             case "dependencies" | "dependentRequired" | "dependentSchemas", dict():
                 as_schemas = {
                     name: {"required": need} if isinstance(need, list) else need
                     for name, need in value.items()
                 }
-                return {key: self._nodes(as_schemas, place)}
+                return {key: self._convert_nodes(as_schemas, place)}
             case "$recursiveRef", _:
-                return {"$ref": self._refer(value)}
-        return super()._keyword(node, key, value, place)
+                return {"$ref": self._convert_reference(value)}
+        return super()._convert_keyword(node, key, value, place)
 
-    def _nodes(self, schemas: dict[str, Any], place: str) -> dict[str, Node]:
-        return {name: self._node(each, within(place, name)) for name, each in schemas.items()}
-
-    def _settle(self, node: dict[str, Any], kept: dict[str, Any], place: str) -> None:
-        self.exceeds_grammars |= _exceeds_grammars(kept)
+    def _combine_keywords(self, node: dict[str, Any], kept: dict[str, Any], place: str) -> None:
+        if _exceeds_grammars(kept):
+            self.exceeds_grammars = True
         parts: list[Node] = [{"pattern": each} for each in take_implied_patterns(kept)]
         for key in ("dependencies", "dependentRequired"):
             if key in kept:
@@ -74,7 +66,7 @@ class WholeSchema(Relaxed):
 
 
 def _exceeds_grammars(kept: dict[str, Any]) -> bool:
-    if kept.keys() - _ALWAYS_ENFORCED or len(kept.get("required", ())) > _MOST_TRACKED:
+    if kept.keys() - _ALWAYS_ENFORCED or len(kept.get("required", ())) > MAX_TRACKED:
         return True
     if any(isinstance(value, dict | list) for value in kept.get("enum", ())):
         return True

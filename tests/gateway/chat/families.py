@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from gateway.chat.conversation import Message, Tool, ToolCall
-from gateway.chat.formats.atoms import common_start
+from gateway.chat.formats.compare import common_start
 from scripts.native import llama_cpp_tree
 from tests.gateway.chat.models import ENDINGS, Model, source
 

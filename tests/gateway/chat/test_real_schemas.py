@@ -175,7 +175,7 @@ def test_a_strict_schema_is_refused_with_the_keyword_and_its_place(name):
 def test_a_tool_takes_any_arguments_unless_it_says_otherwise(parameters, is_open):
     found = Parameters(Tool("f", "", parameters))
     assert byte_model("chatml").accepts(grammar_of(found.schema), '{"a": 1}') == is_open
-    assert bool(found.kind(found.shape(found.schema.root).others).types) == is_open
+    assert bool(found.value_types(found.shape(found.schema.root).others).types) == is_open
 
 
 KEYWORDS = st.sampled_from(
@@ -195,7 +195,7 @@ JUNK = st.recursive(
 @given(st.dictionaries(KEYWORDS, JUNK, max_size=5))
 def test_any_json_makes_parameters(schema):
     found = Parameters(Tool("f", "", schema))
-    assert found.kind(found.schema.root).types <= {"object"}
+    assert found.value_types(found.schema.root).types <= {"object"}
     assert all(
-        found.kind(node).types for node in found.shape(found.schema.root).properties.values()
+        found.value_types(node).types for node in found.shape(found.schema.root).properties.values()
     )

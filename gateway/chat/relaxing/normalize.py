@@ -1,11 +1,11 @@
-"""Other ways to say the same: old drafts, OpenAPI, and the habits of servers and libraries."""
+"""Rewrite old drafts, OpenAPI and the habits of libraries as JSON Schema draft 2020-12."""
 
 import re
 from typing import Any
 
 JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
-_TYPE_NAMES = {
+_TYPE_ALIASES = {
     other: name
     for name, others in {
         "string": "str text char",
@@ -18,7 +18,8 @@ _TYPE_NAMES = {
     }.items()
     for other in others.split()
 }
-_SAY_NOTHING: dict[str, tuple[Any, ...]] = {
+# For each keyword, the values with which it has no effect.
+_NO_EFFECT: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
     "properties": ({}, []),
@@ -34,86 +35,105 @@ _SIZED_INTEGER = re.compile(r"(u?)int(8|16|32|64)")
 _BEYOND_ANY_REPLY = 2**24  # characters or items; Java writes its largest int for "no limit"
 
 
-def respelled(given: dict[str, Any], widest_integer: int = 32) -> dict[str, Any]:
-    """One level of a schema, with the same meaning, as draft 2020-12 writes it.
+def normalize(given: dict[str, Any], widest_integer: int = 32) -> dict[str, Any]:
+    """Return one level of a schema, with the same meaning, as draft 2020-12 writes it.
 
     A format such as int32 becomes bounds, if it has at most `widest_integer` bits.
     """
     node = {
         key: value
         for key, value in given.items()
-        if (value is not None or key == "const") and value not in _SAY_NOTHING.get(key, ())
+        if (value is not None or key == "const") and value not in _NO_EFFECT.get(key, ())
     }
     if "$dynamicRef" in node:
         node.setdefault("$ref", node.pop("$dynamicRef"))
-    for step in (_types, _bounds, _arrays, _objects, _nullable):
-        step(node)
-    _integer_range(given, node, widest_integer)
+    _normalize_types(node)
+    _normalize_bounds(node)
+    _normalize_array(node)
+    _normalize_object(node)
+    _normalize_nullable(node)
+    _add_integer_bounds(given, node, widest_integer)
     return node
 
 
 def type_names(node: dict[str, Any]) -> list[Any]:
+    """Return a schema's `type` as a list."""
     value = node.get("type", [])
     return value if isinstance(value, list) else [value]
 
 
+def listed_values(node: dict[str, Any]) -> list[Any]:
+    """Return the values that a schema's `const` or `enum` lists."""
+    values = [node["const"]] if "const" in node else node.get("enum")
+    return values if isinstance(values, list) else []
+
+
 def type_of(value: Any) -> str:
+    """Return a value's JSON type. An integer is a number."""
     names = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
     return names.get(type(value), "number")
 
 
-def _types(node: dict[str, Any]) -> None:
+def _normalize_types(node: dict[str, Any]) -> None:
     names = ["null" if name is None else str(name).strip().lower() for name in type_names(node)]
     if not names or {"any", ""} & {*names}:
         node.pop("type", None)
         return
-    names = list(dict.fromkeys(_TYPE_NAMES.get(name, name) for name in names))
+    names = list(dict.fromkeys(_TYPE_ALIASES.get(name, name) for name in names))
     node["type"] = names if len(names) > 1 else names[0]
     if "string" not in names:
         node.pop("format", None)  # such as int32
 
 
-def _bounds(node: dict[str, Any]) -> None:
+def _normalize_bounds(node: dict[str, Any]) -> None:
     for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
-            node[flag] = node.pop(bound)
+        if isinstance(node.get(flag), bool):  # as in draft 4
+            is_exclusive = node.pop(flag)
+            if is_exclusive and bound in node:
+                node[flag] = node.pop(bound)
     for kind in ("Length", "Items", "Properties"):
         for key in (f"min{kind}", f"max{kind}"):
-            if isinstance(value := node.get(key), float) and value.is_integer():
+            value = node.get(key)
+            if isinstance(value, float) and value.is_integer():
                 node[key] = int(value)
-        if isinstance(most := node.get(f"max{kind}"), int) and most >= _BEYOND_ANY_REPLY:
+        most = node.get(f"max{kind}")
+        if isinstance(most, int) and most >= _BEYOND_ANY_REPLY:
             del node[f"max{kind}"]
 
 
-def _integer_range(given: dict[str, Any], node: dict[str, Any], widest: int) -> None:
+def _add_integer_bounds(given: dict[str, Any], node: dict[str, Any], widest: int) -> None:
     if not {"integer", "number"} & set(type_names(node)):
         return
     for name in (given.get("format"), given.get("type")):
-        if not (sized := _SIZED_INTEGER.fullmatch(str(name))):
+        sized = _SIZED_INTEGER.fullmatch(str(name))
+        if sized is None:
             continue
-        is_unsigned, n_bits = sized[1], int(sized[2])
-        low, high = (
-            (0, 2**n_bits - 1) if is_unsigned else (-(2 ** (n_bits - 1)), 2 ** (n_bits - 1) - 1)
-        )
+        n_bits = int(sized[2])
+        low = 0 if sized[1] == "u" else -(2 ** (n_bits - 1))
+        high = low + 2**n_bits - 1
         for key, bound, tighter in (("minimum", low, max), ("maximum", high, min)):
-            own = node.get(key, bound)
-            if type(own) in (int, float) and (n_bits <= widest or bound == 0):
-                node[key] = tighter(own, bound)
+            declared = node.get(key, bound)
+            if type(declared) in (int, float) and (n_bits <= widest or bound == 0):
+                node[key] = tighter(declared, bound)
 
 
-def _arrays(node: dict[str, Any]) -> None:
+def _normalize_array(node: dict[str, Any]) -> None:
     if isinstance(node.get("items"), list):
-        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+        node["prefixItems"] = node["items"]
+        node["items"] = node.get("additionalItems", True)
     if node.get("maxItems") in (0, 1):
         node.pop("uniqueItems", None)
-    values, items = node.get("enum"), node.get("items", {})
+    # An array's `enum` of scalars is meant for its items.
+    values = node.get("enum")
+    items = node.get("items", {})
     misplaced = isinstance(values, list) and not any(isinstance(v, list | None) for v in values)
     if node.get("type") == "array" and misplaced and isinstance(items, dict):
         node["items"] = {"enum": node.pop("enum")} | items
 
 
-def _objects(node: dict[str, Any]) -> None:
-    properties, required = node.get("properties"), node.get("required", [])
+def _normalize_object(node: dict[str, Any]) -> None:
+    properties = node.get("properties")
+    required = node.get("required", [])
     required = [required] if isinstance(required, str) else required
     if isinstance(properties, dict) and isinstance(required, list):
         marked = (n for n, p in properties.items() if isinstance(p, dict) and "required" in p)
@@ -140,7 +160,7 @@ def _objects(node: dict[str, Any]) -> None:
     del node["propertyNames"]
 
 
-def _nullable(node: dict[str, Any]) -> None:
+def _normalize_nullable(node: dict[str, Any]) -> None:
     if node.get("nullable") is not True:
         return
     if "type" in node:
