@@ -178,7 +178,7 @@ def test_with_tools_and_a_schema_a_reply_is_either(template: str) -> None:
 
 
 @pytest.mark.parametrize(
-    ("pattern", "enforced"),
+    ("pattern", "holds"),
     [
         (r"^[\w.-]+@x$", True),
         ("(?m)^a$", False),
@@ -187,9 +187,9 @@ def test_with_tools_and_a_schema_a_reply_is_either(template: str) -> None:
         ("(", False),
     ],
 )
-def test_a_tools_pattern_is_enforced_where_it_can_be(pattern: str, enforced: bool) -> None:
+def test_a_tools_pattern_is_enforced_where_it_can_be(pattern: str, holds: bool) -> None:
     model = byte_model("chatml")
     tools = (Tool("f", "", having(to={"type": "string", "pattern": pattern})),)
     grammar = model.turn(tools=tools).grammar
     assert model.accepts(grammar, ending(model, ("f", {"to": "a@x"}), tools=tools))
-    assert model.accepts(grammar, ending(model, ("f", {"to": "?"}), tools=tools)) != enforced
+    assert model.accepts(grammar, ending(model, ("f", {"to": "?"}), tools=tools)) != holds
