@@ -1,1 +1,1 @@
-"""What crosses the socket between the gateway and its workers."""
+"""The messages that the gateway and its workers exchange, and their encoding."""

@@ -1,10 +1,11 @@
-"""Dataclasses as msgpack arrays: a tag, then the fields by position.
+"""Encodes messages as frames, and decodes them.
 
-Decoding follows the type annotations, so what comes out has the declared types or is refused.
+A frame is a version byte and a msgpack array: the dataclass's tag, then its fields by position.
+Decoding follows the type annotations, so a frame yields the declared types or is refused.
 
 A class may gain fields at its end, with defaults: a reader fills in those that a frame lacks, and
-passes over those that it does not know. A new class takes a new tag, and is sent only to a peer
-that has named the feature.
+ignores those that it does not know. A new class takes a new tag, and is sent only to a peer whose
+`Hello` names its `Feature`.
 """
 
 from collections.abc import Callable
@@ -69,18 +70,19 @@ _Reader = Callable[[Any], Any]
 
 
 class BadFrame(ValueError):
-    pass
+    """A frame is malformed, or holds another type than the one expected."""
 
 
 class WrongVersion(BadFrame):
-    pass
+    """A frame comes from a peer that speaks another version of the protocol."""
 
 
 def encode(message: object) -> bytes:
-    return bytes([VERSION]) + msgpack.packb(message, default=_flatten)
+    return bytes([VERSION]) + msgpack.packb(message, default=_to_array)
 
 
 def decode(kind: type[T], frame: bytes) -> T:
+    """Decode a frame as `kind`, which may be a union of tagged classes, or raise BadFrame."""
     if frame and frame[0] != VERSION:
         raise WrongVersion(f"protocol version {frame[0]} where this side speaks {VERSION}")
     try:
@@ -99,17 +101,19 @@ def decode_to_worker(frame: bytes) -> ToWorker:
 
 @cache
 def _layout(kind: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """A class's tag, if it needs one, and its field names."""
-    return (_TAGS[kind],) if kind in _TAGS else (), tuple(field.name for field in fields(kind))
+    """Return a class's tag as a tuple, which is empty if it has none, and its field names."""
+    tag = (_TAGS[kind],) if kind in _TAGS else ()
+    return tag, tuple(field.name for field in fields(kind))
 
 
-def _flatten(value: Any) -> list[Any]:
+def _to_array(value: Any) -> list[Any]:
     tag, names = _layout(value.__class__)
     return [*tag, *[getattr(value, name) for name in names]]
 
 
 @cache
 def _reader(hint: Any) -> _Reader:
+    """Build the function that checks an unpacked value, and converts it to the type `hint`."""
     if get_origin(hint) in (UnionType, Union):
         return _union_reader(get_args(hint))
     if get_origin(hint) is tuple:
@@ -118,10 +122,10 @@ def _reader(hint: Any) -> _Reader:
         return _dataclass_reader(hint)
     if issubclass(hint, Enum):
         return cast(_Reader, hint)
-    return lambda value: _exactly(hint, value)
+    return lambda value: _check_type(hint, value)
 
 
-def _exactly(kind: type, value: Any) -> Any:
+def _check_type(kind: type, value: Any) -> Any:
     if type(value) is kind:
         return value
     if kind is float and type(value) is int:
@@ -139,16 +143,23 @@ def _union_reader(members: tuple[Any, ...]) -> _Reader:
 
 def _tuple_reader(items: tuple[Any, ...]) -> _Reader:
     if items[-1] is Ellipsis:
-        read, plain = _reader(items[0]), _plain_types(items[0])
-        return lambda values: (
-            values
-            if plain.issuperset(map(type, _exactly(tuple, values)))
-            else tuple(map(read, values))
-        )
+        return _sequence_reader(items[0])
     readers = [_reader(item) for item in items]
     return lambda values: tuple(
-        read(value) for read, value in zip(readers, _exactly(tuple, values), strict=True)
+        read(value) for read, value in zip(readers, _check_type(tuple, values), strict=True)
     )
+
+
+def _sequence_reader(item: Any) -> _Reader:
+    read_item = _reader(item)
+    plain = _plain_types(item)
+
+    def read(values: Any) -> Any:
+        if plain.issuperset(map(type, _check_type(tuple, values))):
+            return values
+        return tuple(map(read_item, values))
+
+    return read
 
 
 def _dataclass_reader(kind: Any) -> _Reader:
@@ -170,21 +181,21 @@ def _dataclass_reader(kind: Any) -> _Reader:
 
 
 def _plain_types(hint: Any) -> set[Any]:
-    """Those of a hint's types that msgpack already gives as they are."""
+    """Return those of a hint's types that msgpack unpacks with no need for conversion."""
     members = get_args(hint) if get_origin(hint) is UnionType else (hint,)
     return {int, float, bool, str, bytes, NoneType}.intersection(members)
 
 
 def _partial_reader(general: _Reader) -> _Reader:
-    """There is one of these for every token, so the usual kind takes a short cut."""
+    """Add a fast path for a `Partial` with no scores, since one arrives for every token."""
+    partial_tag = _TAGS[Partial]
 
     def read(values: Any) -> Any:
         if len(values) == 6:
             tag, id, tokens, text, scores, mu = values
-            types = type(id) is int and type(tokens) is bytes and type(text) is str
-            if types and scores == () and mu is None and tag == partial_tag:
+            has_right_types = type(id) is int and type(tokens) is bytes and type(text) is str
+            if has_right_types and scores == () and mu is None and tag == partial_tag:
                 return Partial(id, tokens, text)
         return general(values)
 
-    partial_tag = _TAGS[Partial]
     return read

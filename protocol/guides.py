@@ -1,18 +1,20 @@
-"""A guide is an llguidance grammar, which may be led by text that the prompt has written of it.
+"""The wire form of a guide: an llguidance grammar, and any of its text that the prompt holds.
 
-A worker that does not know that lead refuses the guide, and so never enforces it from the start.
+That text stands in a header before the grammar. A worker that does not know the header refuses the
+guide, and so never enforces the grammar from its start by mistake.
 """
 
-_LEAD = "%begun "
+_HEADER = "%begun "
 
 
 def begun_guide(begun: str, grammar: str) -> str:
-    return f"{_LEAD}{len(begun)}\n{begun}{grammar}" if begun else grammar
+    """Build the guide for a grammar whose first characters, `begun`, end the prompt."""
+    return f"{_HEADER}{len(begun)}\n{begun}{grammar}" if begun else grammar
 
 
 def split_guide(guide: str) -> tuple[str, str]:
-    """The begun text, and the grammar."""
-    if not guide.startswith(_LEAD):
+    """Return the text that the prompt already holds, and the grammar."""
+    if not guide.startswith(_HEADER):
         return "", guide
-    length, _, rest = guide.removeprefix(_LEAD).partition("\n")
+    length, _, rest = guide.removeprefix(_HEADER).partition("\n")
     return rest[: int(length)], rest[int(length) :]

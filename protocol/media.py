@@ -1,7 +1,7 @@
 """Images and audio in a prompt.
 
 A file takes one or more spans of the prompt's tokens, such as an image's tiles. The ids in a span
-are negative, and are a hash of the file and the projector. So whatever compares, hashes or stores
+are negative, and are a hash of the file and the projector. So code that compares, hashes or stores
 tokens tells media apart too, and needs only to know that a prefix never ends inside a span.
 """
 
@@ -18,18 +18,24 @@ _LAST_CELLS = -(2**30)  # a span's last id lies from here up to -2, and its othe
 
 
 class Modality(StrEnum):
+    """A kind of input other than text."""
+
     IMAGE = "image"
     AUDIO = "audio"
 
 
 @dataclass(frozen=True, slots=True)
 class ProjectorInfo:
+    """What the gateway knows of a model's multimodal projector (--mmproj)."""
+
     fingerprint: str  # of its file, and of the settings that change what it makes of an image
-    modalities: tuple[str, ...]  # text, since a later worker may name more than we know
+    modalities: tuple[str, ...]  # not Modality, since a newer worker may name more
 
 
 @dataclass(frozen=True, slots=True)
 class MediaSpan:
+    """The run of KV cells that an image, one of its tiles or a piece of audio takes in a prompt."""
+
     offset: int  # in the prompt
     n_cells: int
     part: int  # which of its file's spans it is
@@ -49,7 +55,10 @@ class Media:
 
 
 def span_ids(projector: str, digest: bytes, part: int, n_cells: int) -> bytes:
-    """Packed. Each has 29 bits of the hash, so nine of them check as much as the whole digest."""
+    """Return the packed token ids that stand for a span.
+
+    Each id has 29 bits of the hash, so nine of them check as much as the whole digest.
+    """
     stream = hashlib.shake_256(b"%b %d %b" % (projector.encode(), part, digest))
     bits = np.frombuffer(stream.digest(n_cells * TOKEN_BYTES), "<i4") & (2**29 - 1)
     ids = _LAST_CELLS - 1 - bits
@@ -58,15 +67,15 @@ def span_ids(projector: str, digest: bytes, part: int, n_cells: int) -> bytes:
 
 
 def spans_in(tokens: bytes) -> Iterator[tuple[int, int]]:
-    """Where each starts and ends, in packed tokens."""
+    """Yield the start and the end of each span in packed tokens."""
     ids = np.frombuffer(tokens, "<i4")
     boundaries = np.concatenate([[0], np.flatnonzero(ids >= _LAST_CELLS) + 1])
-    for place in np.flatnonzero(ids[boundaries[1:] - 1] < 0):
-        yield int(boundaries[place]), int(boundaries[place + 1])
+    for index in np.flatnonzero(ids[boundaries[1:] - 1] < 0):
+        yield int(boundaries[index]), int(boundaries[index + 1])
 
 
 def whole_spans(tokens: Sequence[int], n: int) -> int:
-    """The longest prefix of at most n tokens that does not end inside a span."""
+    """Return the length of the longest prefix, up to n tokens, that does not end inside a span."""
     while n and tokens[n - 1] < _LAST_CELLS:
         n -= 1
     return n

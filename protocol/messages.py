@@ -1,4 +1,7 @@
-"""The frames on the socket. A worker speaks first, and then sends at most a frame a step."""
+"""The top-level messages on the socket between the gateway and its workers.
+
+A worker sends `Hello` first, and then at most one frame a step.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,22 +15,24 @@ TOKENIZER = -1  # in place of a worker's id
 
 
 class State(StrEnum):
+    """Where a worker process is in its life."""
+
     LOADING = "loading"
     READY = "ready"
     DRAINING = "draining"
     RESTARTING = "restarting"
-    STOPPED = "stopped"  # its model has given up this place; no frame carries it
+    STOPPED = "stopped"  # its model no longer has this worker; never sent in a frame
 
 
 class Feature(StrEnum):
-    """What a worker can do that one of the last release cannot."""
+    """An ability that a worker names in its `Hello`, and that the last release's workers lack."""
 
-    TOKEN_RULES = "token-rules"  # it keeps to a completion's `rules`
+    TOKEN_RULES = "token-rules"  # it obeys a completion's `rules`
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """What a launcher knows of one of its processes."""
+    """The identity and state of a worker or tokenizer process, as its launcher knows them."""
 
     model: str
     worker: int
@@ -41,22 +46,26 @@ class Status:
 
 @dataclass(frozen=True, slots=True)
 class Hello:
+    """Worker or tokenizer to gateway, once it has loaded: asks to join, and describes its model."""
+
     status: Status
     fingerprint: str
     info: ModelInfo | None  # a tokenizer has only the vocabulary, and sends none
-    features: tuple[str, ...] = ()  # text, since a later worker may name more than we know
+    features: tuple[str, ...] = ()  # not Feature, since a newer worker may name more
     costs: Costs | None = None
     launcher: str = ""  # the same from every process that one `slotpool-worker` starts
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """Worker or tokenizer to gateway: the results, metrics and cache changes since the last one."""
+
     results: tuple[Result, ...]
     cached: tuple[int, ...] = ()  # tokens in each slot's cache
     unused: tuple[int, ...] | None = None  # it keeps the later fields in their positions
     n_tokens: int = 0  # decoded since the last frame
     seconds: float = 0.0
-    n_steps: int = 1  # that did so
+    n_steps: int = 1  # in which those tokens were decoded
     stored: tuple[tuple[int, int], ...] = ()  # tasks that end here, and how many tokens stay cached
     evicted: tuple[int, ...] = ()  # tasks whose tokens have left the device since the last frame
     free_cells: int = 0  # of the KV cache on the device
@@ -65,51 +74,61 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class TierUse:
+    """How full one cache tier is. A `Heartbeat` carries one for each tier."""
+
     tier: Tier
     used: int  # bytes
     capacity: int
     writable: bool = True
-    byte_seconds: float = 0.0  # that its latest reads took
+    byte_seconds: float = 0.0  # to read one byte: the median of its latest reads
 
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
-    """Sent every few seconds, to show that the link still carries."""
+    """Worker to gateway, every few seconds: shows that the link is up, and reports memory use."""
 
     device_free: int = 0  # bytes on its GPUs
     device_total: int = 0
     tiers: tuple[TierUse, ...] = ()
-    n_encoded: int = 0  # cells that its projector has made since the last pulse
+    n_encoded: int = 0  # cells that its projector has encoded since the last heartbeat
     encode_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class TaskList:
+    """Gateway to worker or tokenizer: tasks to run, in order."""
+
     tasks: tuple[Task, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class UnknownWorker:
-    """The gateway does not know this worker, which drops its tasks and says hello again."""
+    """Gateway to a remote worker that it does not know: drop all tasks, and send `Hello` again."""
 
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """The gateway will not use this worker, which ends."""
+    """Gateway to a worker that it will not use, which then exits."""
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class SetStreamInterval:
-    """The gateway is short of time: let tokens from the middle of streams gather for so long."""
+    """Gateway to worker: hold back tokens from the middle of streams for up to so long.
+
+    The gateway sends it when it is short of CPU time, so that it gets fewer and larger results.
+    """
 
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """From another host's launcher: give this worker no more tasks. Sent until it has drained."""
+    """Another host's launcher to gateway: give the worker with this pid no more tasks.
+
+    The launcher repeats it until the answer says that the worker is done.
+    """
 
     launcher: str
     pid: int
@@ -117,9 +136,9 @@ class Drain:
 
 @dataclass(frozen=True, slots=True)
 class Draining:
-    """The answer to a `Drain`."""
+    """Gateway to another host's launcher: the answer to a `Drain`."""
 
-    done: bool  # the worker has no tasks, or has had long enough
+    done: bool  # the worker has no tasks, or its time to finish them has run out
 
 
 ToGateway = Hello | Step | Heartbeat | Drain

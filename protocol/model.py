@@ -1,4 +1,7 @@
-"""All that the gateway knows of a model. It comes in a hello: the gateway needs no model file."""
+"""The description of a model that a worker sends in its `Hello`.
+
+It is all that the gateway knows of a model, so the gateway needs no model file.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -10,13 +13,15 @@ NO_TOKEN = -1
 
 
 class Purpose(StrEnum):
+    """The kind of request that a model serves."""
+
     COMPLETION = "completion"
     EMBEDDING = "embedding"
     RERANK = "rerank"
 
 
 class Pooling(IntEnum):
-    """Numbered as in llama.h."""
+    """How the embeddings of an input's tokens are combined. The numbers are those of llama.h."""
 
     NONE = 0
     MEAN = 1
@@ -27,10 +32,10 @@ class Pooling(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class SpecialToken:
-    """A token that is matched by its spelling before ordinary text is tokenized.
+    """A token whose text is matched before ordinary text is tokenized.
 
-    A control token is left out of generated text unless the task asks to keep it. The others
-    (llama.cpp calls them user-defined) always show.
+    A control token is left out of generated text unless the task asks to keep it. The others, which
+    llama.cpp calls user-defined, always show.
     """
 
     id: int
@@ -41,6 +46,8 @@ class SpecialToken:
 
 @dataclass(frozen=True, slots=True)
 class FillInTokens:
+    """The ids of a model's fill-in-the-middle tokens. One that it lacks is NO_TOKEN."""
+
     prefix: int
     suffix: int
     middle: int
@@ -50,6 +57,8 @@ class FillInTokens:
 
 @dataclass(frozen=True, slots=True)
 class VocabularyInfo:
+    """A vocabulary's size and special tokens, which the gateway needs to build prompts."""
+
     size: int
     type: int
     special: tuple[SpecialToken, ...]
@@ -66,6 +75,8 @@ class VocabularyInfo:
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
+    """A LoRA adapter's file, and its default scale."""
+
     path: str
     scale: float
     fingerprint: str = ""  # of its file, once a worker has loaded it
@@ -73,6 +84,8 @@ class Adapter:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """A loaded model's sizes, templates and abilities."""
+
     path: str
     fingerprint: str  # of the weights' header and of samples of them, without adapters
     purpose: Purpose
@@ -97,10 +110,10 @@ class ModelInfo:
     build: str
     file_type: str = ""  # such as Q8_0
     projector: ProjectorInfo | None = None
-    learns_replies: bool = False  # whether it drafts from those of earlier requests
+    learns_replies: bool = False  # whether it drafts from the replies to earlier requests
     digest: str = ""  # of every byte of its files, and of the flags that change its logits
 
     @property
     def modalities(self) -> tuple[str, ...]:
-        """What it reads besides text."""
+        """The kinds of input that the model reads besides text."""
         return self.projector.modalities if self.projector else ()

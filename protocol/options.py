@@ -1,4 +1,4 @@
-"""One declaration for a value that users set by flag, variable, config key or request field."""
+"""Declares a setting once for its flags, environment variable, config key and request field."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -11,7 +11,10 @@ INT32_MAX = 2**31 - 1
 
 @dataclass(frozen=True, slots=True)
 class Option:
-    """Annotates a dataclass field. Spellings are separated by spaces."""
+    """The help, flags and limits of a dataclass field, given with `Annotated`.
+
+    Several flags in one string are separated by spaces.
+    """
 
     help: str
     flags: str = ""
@@ -20,7 +23,7 @@ class Option:
     env: str = ""
     low: float | None = None
     high: float | None = None
-    clamp: bool = False  # whether a value out of range is brought in, rather than refused
+    clamp: bool = False  # whether a value out of range is clamped, rather than refused
     parse: Callable[[str], Any] | None = None
     repeats: bool = False  # whether each use of the flag adds to a tuple
     is_path: bool = False  # if so, ~ is expanded, and a config file's own folder is the base
@@ -28,9 +31,11 @@ class Option:
 
     @property
     def spellings(self) -> list[str]:
+        """Every flag that sets the field."""
         return f"{self.flags} {self.negations} {self.file_flags}".split()
 
     def bounded(self, value: Any) -> Any:
+        """Return a value that is in range. Clamp any other, or raise ValueError."""
         if self.low is not None and not value >= self.low:
             if not self.clamp:
                 raise ValueError(f"must be at least {self.low}")
@@ -44,7 +49,9 @@ class Option:
 
 @dataclass(frozen=True, slots=True)
 class Declared:
-    owner: type
+    """A dataclass field that carries an `Option`."""
+
+    owner: type  # the dataclass
     name: str
     type: Any
     default: Any
@@ -52,18 +59,19 @@ class Declared:
 
     @property
     def plain_type(self) -> Any:
-        """Without `| None`."""
+        """The field's type without `| None`."""
         members = get_args(self.type) if get_origin(self.type) is UnionType else (self.type,)
         return next(member for member in members if member is not NoneType)
 
     @property
     def is_switch(self) -> bool:
+        """Whether the field's flags take no value."""
         return self.plain_type is bool and not self.option.parse
 
 
 @cache
 def declared(owner: Any) -> tuple[Declared, ...]:
-    """The fields of a dataclass that carry an Option."""
+    """Return the fields of a dataclass that carry an `Option`."""
     hints = get_type_hints(owner, include_extras=True)
     return tuple(
         Declared(owner, field.name, hints[field.name].__origin__, field.default, option)
@@ -73,6 +81,7 @@ def declared(owner: Any) -> tuple[Declared, ...]:
 
 
 def comma_list(text: str) -> tuple[str, ...]:
+    """Split text at commas, strip the items, and drop the empty ones."""
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
 

@@ -1,7 +1,7 @@
-"""What a request may set about a generation.
+"""The sampling and stopping parameters of a generation.
 
-A parameter is declared here once. The request fields, the flags that set its default, `/props`
-and the wire all follow from the declaration.
+A parameter is declared here once. Its request field, the flags that set its default, its entry in
+`/props` and its wire format all follow from the declaration.
 """
 
 import re
@@ -17,18 +17,18 @@ MAX_PROBS = 256
 _HUGE = 1e6  # beyond any use, and far from overflowing a float32
 
 
-def _bias(text: str) -> tuple[tuple[int, float]]:
+def _parse_bias(text: str) -> tuple[tuple[int, float]]:
     match = re.fullmatch(r"(\d+)([+-](?:\d{1,6}\.?\d*|\.\d+)|-inf)", text.strip())
     if not match:
         raise ValueError("write a token id and a signed bias, as in 15043+1")
     return ((int(match[1]), float(match[2])),)
 
 
-def _breaker(text: str) -> tuple[str, ...]:
+def _parse_breaker(text: str) -> tuple[str, ...]:
     return () if text == "none" else (unescape(text),)
 
 
-def _stop(text: str) -> tuple[str, ...]:
+def _parse_stop(text: str) -> tuple[str, ...]:
     return (unescape(text),) if text else ()
 
 
@@ -46,6 +46,8 @@ def _count(help: str, flags: str = "", env: str = "", low: int = 0) -> Option:
 
 @dataclass(frozen=True, slots=True)
 class Params:
+    """The parameters of one completion. Fields are sent by position, so a new one goes last."""
+
     seed: Annotated[
         int,
         Option(
@@ -142,7 +144,7 @@ class Params:
         Option(
             "text that ends a repeat, or none",
             "--dry-sequence-breaker",
-            parse=_breaker,
+            parse=_parse_breaker,
             repeats=True,
         ),
     ] = ("\n", ":", '"', "*")
@@ -154,7 +156,10 @@ class Params:
     logit_bias: Annotated[
         tuple[tuple[int, float], ...],
         Option(
-            "change a token's logit, as in 15043+1", "-l --logit-bias", parse=_bias, repeats=True
+            "change a token's logit, as in 15043+1",
+            "-l --logit-bias",
+            parse=_parse_bias,
+            repeats=True,
         ),
     ] = ()
     ignore_eos: Annotated[bool, Option("never pick a token that ends the text", "--ignore-eos")] = (
@@ -176,7 +181,9 @@ class Params:
     ] = UNLIMITED
     stop: Annotated[
         tuple[str, ...],
-        Option("text that ends a generation", "-r --reverse-prompt", parse=_stop, repeats=True),
+        Option(
+            "text that ends a generation", "-r --reverse-prompt", parse=_parse_stop, repeats=True
+        ),
     ] = ()
     n_indent: Annotated[int, _count("stop at a line that is indented less")] = 0
     t_max_predict_ms: Annotated[

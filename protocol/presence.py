@@ -1,25 +1,33 @@
-"""What a gateway and its own launcher tell each other of a model that comes and goes."""
+"""What a gateway and its own launcher tell each other about loading and unloading models.
+
+Both run in one process, so these types never cross a socket.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 
 class ModelStatus(Enum):
-    STARTING = auto()  # with the server, which is not ready without it
+    """Whether a model is loaded. The launcher reports it to the gateway."""
+
+    STARTING = auto()  # it loads with the server, which is not ready without it
     LATE = auto()  # the server has started without it
     UNLOADED = auto()
     LOADING = auto()
     LOADED = auto()
     DRAINING = auto()
-    SLEEPING = auto()
-    FAILED = auto()  # and not to be tried again yet
+    SLEEPING = auto()  # unloaded for being idle
+    FAILED = auto()  # its load has failed, and is not to be tried again yet
 
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """Times are those of the monotonic clock."""
+    """The demand for a model, from which the launcher decides to load or unload it.
 
-    n_requests: int = 0  # that have been let in
+    Times are those of the monotonic clock.
+    """
+
+    n_requests: int = 0  # that have been admitted
     n_tasks: int = 0  # that run, or wait for a slot
     used_at: float = 0.0
     waiting_since: float | None = None  # of the first request that needs it loaded
@@ -27,9 +35,9 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class GpuUse:
-    """One of the launcher's GPUs, in bytes."""
+    """The memory of one GPU in bytes, which the launcher reports for the gateway's metrics."""
 
     name: str
     description: str
     limit: int  # what was free when the launcher found it
-    models: dict[str, int]  # what their workers take, as measured when they were placed
+    models: dict[str, int]  # what each model's workers take, as measured when they were placed

@@ -1,4 +1,4 @@
-"""The stages of a sampler chain, and the ways that people spell them."""
+"""The stages of a sampler chain, and the parsing of their names."""
 
 import re
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from enum import StrEnum
 
 
 class Stage(StrEnum):
+    """One sampler in a chain, as --samplers names it."""
+
     PENALTIES = "penalties"
     DRY = "dry"
     TOP_N_SIGMA = "top_n_sigma"
@@ -30,17 +32,18 @@ _NAMES = {stage.value.replace("_", ""): stage for stage in Stage} | {
     "typical": Stage.TYPICAL,
     "typicalp": Stage.TYPICAL,
 }
-# Frontends list these whether or not they use them. Without their parameters they do nothing.
-_IDLE_NAMES = {"tfs", "tfsz"}
+# Frontends list these even when they do not use them. Without their parameters they do nothing.
+_IGNORED_NAMES = {"tfs", "tfsz"}
 
 
 def stages_named(names: Iterable[str]) -> tuple[Stage, ...]:
+    """Return the stages with these names or aliases, whatever their case and punctuation."""
     stages = []
     for name in names:
         key = re.sub(r"[-_\s]", "", name.lower())
         if key in _NAMES:
             stages.append(_NAMES[key])
-        elif key and key not in _IDLE_NAMES:
+        elif key and key not in _IGNORED_NAMES:
             raise ValueError(f"{name!r} is no sampler; use {', '.join(Stage)}")
     if len(stages) > MAX_STAGES:
         raise ValueError(f"the limit is {MAX_STAGES} samplers")
@@ -48,7 +51,7 @@ def stages_named(names: Iterable[str]) -> tuple[Stage, ...]:
 
 
 def stages_in(text: str) -> tuple[Stage, ...]:
-    """Read `top_k;temperature`, or its short form `kt`."""
+    """Parse a list of samplers such as `top_k;temperature`, or its short form `kt`."""
     if set(text) <= _LETTERS.keys() and text not in _NAMES:
         return stages_named(_LETTERS[letter] for letter in text)
     return stages_named(re.split("[;,]", text))

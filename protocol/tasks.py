@@ -1,7 +1,8 @@
-"""What the gateway asks of a worker. Each task ends in exactly one terminal result.
+"""The tasks that the gateway sends to workers and tokenizers, inside a `TaskList`.
 
-A task's id is never used again: one that is resumed elsewhere gets a new id. The gateway sends a
-task only to a slot that it knows to be free.
+Each task ends in exactly one terminal result, unless its class says that it has none. A task's id
+is never used again: one that is resumed elsewhere gets a new id. The gateway sends a task only to a
+slot that it knows to be free.
 """
 
 from dataclasses import dataclass
@@ -11,14 +12,14 @@ from protocol.drafts import PastReply
 from protocol.media import Media
 from protocol.params import Params
 
-EVERY_TASK = 0  # ids count from 1
+EVERY_TASK = 0  # as the id of a `Cancel`; real ids count from 1
 
 Scales = tuple[float, ...]  # one for each loaded LoRA adapter
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
-    """Where a completion stood when it lost its slot."""
+    """How far a completion had got when it was preempted or its worker died."""
 
     tokens: bytes = b""  # generated so far
     delivered: int = 0  # characters of their text that the gateway already has
@@ -27,33 +28,34 @@ class Resume:
 
 @dataclass(frozen=True, slots=True)
 class ReasoningMarkers:
-    """How a reply's thought is marked in its text. Stop strings do not act inside it."""
+    """The text that marks a reply's reasoning. Stop strings do not act inside the reasoning."""
 
     opening: str  # at the start of the reply, after any whitespace
-    closings: tuple[str, ...]  # the first of these to come ends it
-    is_open: bool  # whether the prompt ends inside it
-    before_answer: str = ""  # a header that the answer has, as harmony's final channel
-    stops: tuple[str, ...] = ()  # those of the task that act even so
+    closings: tuple[str, ...]  # the first of these to appear ends the reasoning
+    is_open: bool  # whether the prompt ends inside the reasoning
+    before_answer: str = ""  # a header before the answer, such as harmony's final channel
+    stops: tuple[str, ...] = ()  # the task's stop strings that do act inside the reasoning
 
 
 @dataclass(frozen=True, slots=True)
 class TokenRules:
-    """What a completion may pick, and where it ends, beyond its `Params`."""
+    """Limits on the tokens that a completion may sample and on where it ends, beyond `Params`."""
 
     stop_tokens: bytes = b""  # they end it as the model's own end tokens do
-    allowed: bytes = b""  # if there are some, no other token is picked
+    allowed: bytes = b""  # unless it is empty, no other token is sampled
     banned_words: tuple[bytes, ...] = ()  # runs of tokens that the reply must not have
     min_tokens: int = 0  # before which no token or string ends it
     keeps_stop: bool = False  # whether the stop string or token stays in the text
 
     @property
     def bans(self) -> bool:
+        """Whether the rules forbid any token."""
         return bool(self.allowed or self.banned_words or self.min_tokens)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
-    """Continue a prompt. A chat or an infill is a completion by the time it is tokens."""
+    """Gateway to worker: generate text after a prompt, which may come from a chat or an infill."""
 
     id: int = 0
     slot: int = 0
@@ -68,15 +70,17 @@ class Completion:
     score_output: bool = False
     score_prompt: bool = False
     resume: Resume = Resume()
-    thought: ReasoningMarkers | None = None  # only for a worker with the feature
+    thought: ReasoningMarkers | None = None  # how the reply's reasoning is marked
     media: tuple[Media, ...] = ()
-    owner: str = ""  # the name of its key
-    prediction: bytes = b""  # tokens that the reply is expected to be like
+    owner: str = ""  # the name of the caller's API key
+    prediction: bytes = b""  # tokens that the client expects the reply to resemble, to draft from
     rules: TokenRules | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Embedding:
+    """Gateway to worker: compute the embedding of one input."""
+
     id: int = 0
     slot: int = 0
     index: int = 0
@@ -88,6 +92,8 @@ class Embedding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rerank:
+    """Gateway to worker: score one document against a query."""
+
     id: int = 0
     slot: int = 0
     index: int = 0
@@ -99,6 +105,8 @@ class Rerank:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SlotSave:
+    """Gateway to worker: write a slot's tokens and KV state to a file in --slot-save-path."""
+
     id: int = 0
     slot: int = 0
     filename: str
@@ -106,14 +114,18 @@ class SlotSave:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SlotRestore:
+    """Gateway to worker: load a file that a `SlotSave` wrote into a slot."""
+
     id: int = 0
     slot: int = 0
     filename: str
-    salt_prefix: str = ""  # for a file whose salt names no owner
+    salt_prefix: str = ""  # goes before the file's salt, if that names no owner
 
 
 @dataclass(frozen=True, slots=True)
 class CachedConversation:
+    """What identifies a conversation in the caches: its tokens, LoRA scales and salt."""
+
     tokens: bytes
     scales: Scales
     salt: str
@@ -121,7 +133,11 @@ class CachedConversation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SlotErase:
-    """Empty a slot. Its result names the conversation, for a `CacheErase` on every worker."""
+    """Gateway to worker: empty a slot.
+
+    The result names the slot's conversation, so that a `CacheErase` can remove it from every
+    worker.
+    """
 
     id: int = 0
     slot: int = 0
@@ -129,26 +145,30 @@ class SlotErase:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheErase:
-    """Forget all that no task is using, in every tier. It ends in a `SlotErased`."""
+    """Gateway to worker: erase from every tier what no task is using. It ends in `SlotErased`."""
 
     id: int = 0
     slot: int = 0
-    only: tuple[CachedConversation, ...] = ()  # if there are some, all others are kept
+    only: tuple[CachedConversation, ...] = ()  # unless it is empty, all others are kept
 
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """End the task with this id now. It is always answered, even for a task that is not there."""
+    """Gateway to worker or tokenizer: end the task with this id now.
+
+    It is always answered with `Cancelled`, even if the task has already ended.
+    """
 
     id: int
 
     def ends(self, task: int) -> bool:
+        """Return whether this cancels the task with the given id."""
         return self.id in (task, EVERY_TASK)
 
 
 @dataclass(frozen=True, slots=True)
 class Learn:
-    """Replies that have ended in the pool, to draft from. It has no result."""
+    """Gateway to worker: add the pool's finished replies to the draft index. It has no result."""
 
     replies: tuple[PastReply, ...]
     id: int = 0
@@ -156,13 +176,13 @@ class Learn:
 
 @dataclass(frozen=True, slots=True)
 class Forget:
-    """Keep nothing of ended tasks for drafts. It has no result."""
+    """Gateway to worker: drop all past replies from the draft index. It has no result."""
 
     id: int = 0
 
 
 class SpecialTokenMode(IntEnum):
-    """What becomes of text that spells a special token."""
+    """Whether a special token's text is tokenized as that token or as ordinary text."""
 
     PARSED = 0
     CONTROL_AS_TEXT = 1  # llama.cpp's parse_special=false: user-defined tokens still match
@@ -174,6 +194,8 @@ Piece = str | bytes  # text, or packed token ids
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tokenize:
+    """Gateway to tokenizer: turn prompts, each made of texts and token ids, into tokens."""
+
     id: int = 0
     prompts: tuple[tuple[Piece, ...], ...]
     add_special: bool = False  # to a prompt that begins with text
@@ -182,25 +204,30 @@ class Tokenize:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Detokenize:
+    """Gateway to tokenizer: turn sequences of tokens into text."""
+
     id: int = 0
     sequences: tuple[bytes, ...]
-    as_pieces: bool = False  # spell each token on its own
+    as_pieces: bool = False  # return each token's text separately
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CheckGrammar:
-    """Check that a grammar or a guide compiles, or that a value matches a JSON schema."""
+    """Gateway to tokenizer: check that a grammar or guide compiles, or a value fits a schema."""
 
     id: int = 0
     grammar: str = ""
     guide: str = ""
-    schema: str = ""  # JSON text, as the next is
-    value: str = ""
+    schema: str = ""  # a JSON schema, as text
+    value: str = ""  # JSON text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inspect:
-    """Read an image or a sound, and say what stands for it in a prompt. It needs a projector."""
+    """Gateway to tokenizer: decode an image or audio file, and count the cells of its spans.
+
+    The model must have a projector.
+    """
 
     id: int = 0
     data: bytes
@@ -210,11 +237,11 @@ SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase 
 VocabularyTask = Tokenize | Detokenize | CheckGrammar | Inspect
 Task = SlotTask | VocabularyTask | Cancel | Learn | Forget
 
-SHORT_WORK = 2**14  # a tokenizer answers so much at once, and does more beside its loop
+SHORT_WORK = 2**14  # a tokenizer does up to so much work in its loop, and more in a fork
 
 
 def work_in(task: Tokenize | Detokenize) -> int:
-    """In characters to tokenize, or in what takes about as long."""
+    """Estimate a task's cost, as the number of characters that take as long to tokenize."""
     if isinstance(task, Detokenize):
         return sum(len(tokens) // 4 + 16 for tokens in task.sequences)
     return sum(len(piece) + 16 for prompt in task.prompts for piece in prompt)

@@ -1,4 +1,4 @@
-"""Token ids travel packed: four little-endian bytes each."""
+"""Packed token ids, as messages carry them: four little-endian bytes each."""
 
 from collections.abc import Sequence
 from struct import pack as _pack
@@ -20,8 +20,9 @@ def count(packed: bytes | bytearray) -> int:
 
 
 def common_prefix(first: bytes, second: bytes) -> int:
-    """How many tokens two packed sequences share at their start."""
-    low, high = 0, min(count(first), count(second))
+    """Return how many tokens two packed sequences share at their start, by binary search."""
+    low = 0
+    high = min(count(first), count(second))
     middle = high  # often one continues the other
     while low < high:
         if first.startswith(second[low * TOKEN_BYTES : middle * TOKEN_BYTES], low * TOKEN_BYTES):

@@ -1,4 +1,4 @@
-"""llama.cpp's back ends that can hide GPUs from a process, with the variable that does it."""
+"""The environment variables that hide GPUs from a process, by llama.cpp back end."""
 
 VARIABLES = {
     "CUDA": "CUDA_VISIBLE_DEVICES",

@@ -1,4 +1,4 @@
-"""What short-lived children find out for the launcher."""
+"""What probes report to the launcher about a model's files and the machine's GPUs."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ class LaunchError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
+    """Probe to launcher: the local paths and GGUF headers of all that a model needs."""
+
     path: str
     header: Header
     draft_path: str = ""
@@ -22,22 +24,26 @@ class ModelFiles:
 
     @property
     def tokenizer_bytes(self) -> int:
-        """It loads a copy of the projector, to count the cells of images."""
+        """The memory of the tokenizer's copy of the projector, which counts images' cells."""
         return self.projector_header.weights_bytes if self.projector_header else 0
 
     @property
     def for_drafts(self) -> DraftFiles:
-        if not (draft := self.draft_header):
+        """The facts from which the draft sources are chosen."""
+        draft = self.draft_header
+        if draft is None:
             return DraftFiles(self.header.has_head)
         return DraftFiles(self.header.has_head, draft.has_head, draft.runs_alone, draft.recurrent)
 
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    name: str  # as llama-server's --device spells it
+    """One GPU, as a probe found it."""
+
+    name: str  # as in llama-server's --device
     description: str = ""
-    free: int = 0
-    cores: tuple[int, ...] = ()  # those near it
+    free: int = 0  # bytes
+    cores: tuple[int, ...] = ()  # the CPU cores near it
     selector: str = ""  # its entry in its back end's list of visible devices, if it has one
     error: str = ""
     kv_rows: bool = True  # whether attention in a unified cache reads only a sequence's own cells
@@ -48,7 +54,7 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True)
 class DeviceList:
-    """What one process sees."""
+    """Probe to launcher: the GPUs and back ends that llama.cpp sees in one process."""
 
     gpus: tuple[Gpu, ...]
     backends: tuple[str, ...]

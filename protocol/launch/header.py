@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Header:
-    """A figure that the file lacks, as a LoRA adapter lacks most, is 0."""
+    """The metadata that placement and loading need from a GGUF file.
+
+    A figure that the file lacks is 0. A LoRA adapter lacks most of them.
+    """
 
     architecture: str
     n_ctx_train: int
@@ -15,13 +18,13 @@ class Header:
     causal: bool
     weights_bytes: int
     fingerprint: str
-    matrices: tuple[tuple[str, int], ...] = ()  # The layers' tensors, each with its bias and scale.
-    classifies: bool = False  # Whether it has a head that gives a score.
+    matrices: tuple[tuple[str, int], ...] = ()  # layer tensors, and bytes with bias and scale
+    classifies: bool = False  # whether it has a head that gives a score
     pooling: int = 0
-    vocabulary: str = ""  # A digest.
-    long_rope: bool = False  # Whether its rotations depend on the size of a sequence's cache.
-    has_head: bool = False  # Whether it has the tensors of an MTP head.
-    runs_alone: bool = True  # Unlike a file that has only such a head.
-    recurrent: bool = False  # In some layers or all.
-    window: int = 0  # Of its sliding-window layers.
-    lacks_pooler: bool = False  # Whether its head is only the last layer of the two that it needs.
+    vocabulary: str = ""  # a digest of the vocabulary
+    long_rope: bool = False  # whether its RoPE factors depend on the size of a sequence's cache
+    has_head: bool = False  # whether it has the tensors of an MTP head
+    runs_alone: bool = True  # false for a file that has only an MTP head
+    recurrent: bool = False  # whether any layer is recurrent
+    window: int = 0  # the tokens that its sliding-window layers see
+    lacks_pooler: bool = False  # whether its scoring head lacks the first of its two layers

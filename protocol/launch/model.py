@@ -1,4 +1,4 @@
-"""Which model to serve, and how its workers run it."""
+"""The flags of one model: which model to serve, and how its workers run it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,12 +13,16 @@ MAX_SLOTS = 256  # llama.cpp's most sequences in one context
 
 
 class Switch(StrEnum):
+    """The value of a flag that is on, off or chosen automatically."""
+
     ON = "on"
     OFF = "off"
     AUTO = "auto"
 
 
 class CacheType(StrEnum):
+    """The data type of the KV cache's keys or values."""
+
     F32 = "f32"
     F16 = "f16"
     BF16 = "bf16"
@@ -31,8 +35,10 @@ class CacheType(StrEnum):
     Q5_1 = "q5_1"
 
 
-# The members of the next five stand in the order of their numbers in llama.h.
+# The members of the next five enums stand in the order of their numbers in llama.h.
 class SplitMode(StrEnum):
+    """How a model is split across several GPUs."""
+
     NONE = "none"
     LAYER = "layer"
     ROW = "row"
@@ -40,6 +46,8 @@ class SplitMode(StrEnum):
 
 
 class Numa(StrEnum):
+    """llama.cpp's strategy for a machine with several NUMA nodes."""
+
     DISABLED = "disabled"
     DISTRIBUTE = "distribute"
     ISOLATE = "isolate"
@@ -47,12 +55,16 @@ class Numa(StrEnum):
 
 
 class RopeScaling(StrEnum):
+    """How RoPE is scaled to extend the context."""
+
     NONE = "none"
     LINEAR = "linear"
     YARN = "yarn"
 
 
 class PoolingName(StrEnum):
+    """The value of --pooling."""
+
     NONE = "none"
     MEAN = "mean"
     CLS = "cls"
@@ -61,6 +73,8 @@ class PoolingName(StrEnum):
 
 
 class LoadMode(StrEnum):
+    """How weights are read from their file."""
+
     NONE = "none"
     MMAP = "mmap"
     MLOCK = "mlock"
@@ -70,6 +84,7 @@ class LoadMode(StrEnum):
 
 
 def _arg(help: str, flags: str, env: str, low: float | None = None, negations: str = "") -> Option:
+    """Declare a flag whose variable is LLAMA_ARG_ and `env`. With `low`, it must fit an int32."""
     high = None if low is None else INT32_MAX
     return Option(help, flags, negations, env=f"LLAMA_ARG_{env}", low=low, high=high)
 
@@ -80,6 +95,8 @@ def _path(help: str, flags: str, env: str) -> Option:
 
 @dataclass(frozen=True, slots=True)
 class ModelSettings:
+    """One model's settings as the user gave them. Placement later makes the automatic choices."""
+
     model: Annotated[str, _path("a GGUF file or a safetensors folder", "-m --model", "MODEL")] = ""
     hf_repo: Annotated[
         str, _arg("a hub repository, owner/name[:quant]", "-hf -hfr --hf-repo", "HF_REPO")
@@ -114,7 +131,7 @@ class ModelSettings:
     ] = 0
     gpus: Annotated[
         tuple[int, ...],
-        Option("which visible GPUs to use, as in 0-2", "--gpus", parse=values.gpu_numbers),
+        Option("which visible GPUs to use, as in 0-2", "--gpus", parse=values.parse_gpu_numbers),
     ] = ()
     gpus_per_worker: Annotated[
         int,
@@ -135,7 +152,7 @@ class ModelSettings:
             "layers on the GPU: a number, auto or all",
             "-ngl --gpu-layers --n-gpu-layers",
             env="LLAMA_ARG_N_GPU_LAYERS",
-            parse=values.layers,
+            parse=values.parse_layers,
             high=INT32_MAX,
         ),
     ] = AUTO
@@ -148,7 +165,7 @@ class ModelSettings:
             "each GPU's share",
             "-ts --tensor-split",
             env="LLAMA_ARG_TENSOR_SPLIT",
-            parse=values.proportions,
+            parse=values.parse_proportions,
         ),
     ] = ()
     main_gpu: Annotated[
@@ -163,7 +180,7 @@ class ModelSettings:
             "MiB that a worker leaves free on each GPU",
             "-fitt --fit-target",
             env="LLAMA_ARG_FIT_TARGET",
-            parse=values.margins,
+            parse=values.parse_margins,
         ),
     ] = (1024,)
     least_ctx: Annotated[
@@ -178,11 +195,13 @@ class ModelSettings:
     ] = AUTO
     cpu_mask: Annotated[
         tuple[int, ...],
-        Option("the workers' CPUs, in hexadecimal", "-C --cpu-mask", parse=values.cpu_mask),
+        Option("the workers' CPUs, in hexadecimal", "-C --cpu-mask", parse=values.parse_cpu_mask),
     ] = ()
     cpu_range: Annotated[
         tuple[int, ...],
-        Option("the same, as in 0-7", "-Cr --cpu-range", parse=values.cpu_range, repeats=True),
+        Option(
+            "the same, as in 0-7", "-Cr --cpu-range", parse=values.parse_cpu_range, repeats=True
+        ),
     ] = ()
     priority: Annotated[
         int, Option("the workers' priority, from -1 to 3", "--prio", low=-1, high=3)
@@ -286,7 +305,9 @@ class ModelSettings:
     cache_disk: Annotated[
         int,
         Option(
-            "most that it may hold, as in 200G; by default 20G", "--cache-disk", parse=values.size
+            "most that it may hold, as in 200G; by default 20G",
+            "--cache-disk",
+            parse=values.parse_size,
         ),
     ] = 0
     n_checkpoints: Annotated[
@@ -304,7 +325,7 @@ class ModelSettings:
             "where drafts come from: ngram (the default), ngram-simple, draft-mtp, or none",
             "--spec-type",
             env="LLAMA_ARG_SPEC_TYPE",
-            parse=values.speculation,
+            parse=values.parse_spec_types,
             repeats=True,
         ),
     ] = ()
@@ -350,7 +371,7 @@ class ModelSettings:
             "its layers on the GPU",
             "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
             env="LLAMA_ARG_N_GPU_LAYERS_DRAFT",
-            parse=values.layers,
+            parse=values.parse_layers,
             high=INT32_MAX,
         ),
     ] = AUTO
@@ -398,14 +419,14 @@ class ModelSettings:
 
     adapters: Annotated[
         tuple[Adapter, ...],
-        Option("LoRA adapters", "--lora", parse=values.adapters, repeats=True, is_path=True),
+        Option("LoRA adapters", "--lora", parse=values.parse_adapters, repeats=True, is_path=True),
     ] = ()
     scaled_adapters: Annotated[
         tuple[Adapter, ...],
         Option(
             "LoRA adapters as FILE:SCALE",
             "--lora-scaled",
-            parse=values.scaled_adapters,
+            parse=values.parse_scaled_adapters,
             repeats=True,
             is_path=True,
         ),
@@ -476,7 +497,7 @@ class ModelSettings:
             "place tensors, as PATTERN=BUFFER",
             "-ot --override-tensor",
             env="LLAMA_ARG_OVERRIDE_TENSOR",
-            parse=values.tensor_overrides,
+            parse=values.parse_tensor_overrides,
             repeats=True,
         ),
     ] = ()
@@ -508,7 +529,7 @@ class ModelSettings:
         Option(
             "override metadata, as KEY=TYPE:VALUE",
             "--override-kv",
-            parse=values.metadata_overrides,
+            parse=values.parse_metadata_overrides,
             repeats=True,
         ),
     ] = ()
@@ -525,6 +546,7 @@ class ModelSettings:
 
     @property
     def loading(self) -> LoadMode:
+        """The load mode: that of --load-mode, or else the one that --mmap and --mlock imply."""
         if self.load_mode is not LoadMode.AUTO:
             return self.load_mode
         if self.mlock:
@@ -532,7 +554,10 @@ class ModelSettings:
         return LoadMode.AUTO if self.mmap else LoadMode.NONE
 
     def margin(self, gpu: int) -> int:
-        """Bytes for the driver's context and scratch memory, which llama.cpp does not report."""
+        """Return the bytes to leave free on a GPU, by its index.
+
+        They are for the driver's context and scratch memory, which llama.cpp does not report.
+        """
         return self.margins[min(gpu, len(self.margins) - 1)] * 2**20
 
     @property
@@ -542,6 +567,7 @@ class ModelSettings:
 
     @property
     def places_tensors(self) -> bool:
+        """Whether the user has chosen the device of some tensors."""
         return bool(self.cpu_moe or self.n_cpu_moe or self.n_cpu_ffn or self.tensor_overrides)
 
     @property
@@ -550,9 +576,7 @@ class ModelSettings:
 
     @property
     def name(self) -> str:
-        """What the API calls the model."""
-        return (
-            self.aliases[0]
-            if self.aliases
-            else self.hf_repo or self.model.rstrip("/").rpartition("/")[2]
-        )
+        """The model's name in the API."""
+        if self.aliases:
+            return self.aliases[0]
+        return self.hf_repo or self.model.rstrip("/").rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""What a launcher hands a process that it starts: the settings, with every choice made."""
+"""The `Spec` that a launcher gives each worker: the settings, with every choice made."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,12 +9,14 @@ from protocol.launch.model import LoadMode, ModelSettings, SplitMode
 from protocol.launch.speculation import DraftFiles, choose_sources
 from protocol.messages import Status
 
-ALWAYS_SEPARATE = "deepseek4"  # how the architectures begin whose sequences each get a whole cache
-EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in the names of their tensors
+ALWAYS_SEPARATE = "deepseek4"  # the prefix of architectures that give each sequence a whole cache
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # matches the names of MoE experts' tensors
 
 
 @dataclass(frozen=True, slots=True)
 class Sizes:
+    """A worker's slots, context and batch sizes."""
+
     n_slots: int
     n_ctx: int  # of one slot, and the same for every worker of a model
     n_ctx_total: int
@@ -26,11 +28,11 @@ class Sizes:
 
 @dataclass(frozen=True, slots=True)
 class Offload:
-    """Where the weights lie. The output counts as the last layer, and the GPUs take the last."""
+    """Which weights are on the GPUs. These take the last layers, and the output counts as one."""
 
     n_layers: int = -1  # on the GPUs; negative for all
     shares: tuple[float, ...] = ()  # of those layers, for each GPU
-    experts_on_cpu: bool = False  # but for the moved ones
+    experts_on_cpu: bool = False  # except those in `moved`
     moved: tuple[tuple[str, int], ...] = ()  # matrices that would be on the CPU, and their GPUs
     spills: bool = False  # whether that leaves some of the layers' work to the CPU
     pinned: bool = False  # whether the CPU's weights are read into pinned memory, and not mapped
@@ -38,10 +40,12 @@ class Offload:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """The devices and CPU cores that one worker runs on."""
+
     label: str = "CPU"
     devices: tuple[str, ...] = ()  # ggml's names, as the worker sees them
     draft_devices: tuple[str, ...] = ()
-    environment: tuple[tuple[str, str], ...] = ()  # which hides all other GPUs
+    environment: tuple[tuple[str, str], ...] = ()  # variables that hide all other GPUs
     offload: Offload = Offload()
     cores: tuple[int, ...] = ()  # empty for all that the launcher may use
     threads: int = 1
@@ -61,6 +65,8 @@ class HeldFile:
 
 @dataclass(frozen=True, slots=True)
 class HostTier:
+    """How a worker opens the KV cache in host RAM, which the workers of one launcher share."""
+
     descriptor: int  # of the file that holds its states, inherited by each worker
     folder: str  # of its index
     capacity: int
@@ -68,6 +74,8 @@ class HostTier:
 
 @dataclass(frozen=True, slots=True)
 class DiskTier:
+    """How a worker opens the KV cache in --cache-dir."""
+
     folder: str
     capacity: int
     writable: bool = True
@@ -75,7 +83,7 @@ class DiskTier:
 
 @dataclass(frozen=True, slots=True)
 class GatewayAddress:
-    """The way to the gateway. The keys are for CURVE, over TCP."""
+    """How a worker connects to the gateway. The keys are for CURVE, over TCP."""
 
     endpoint: str
     gateway_key: str = ""
@@ -86,6 +94,8 @@ class GatewayAddress:
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """Launcher to worker or tokenizer, when it starts: all that it needs to load and connect."""
+
     status: Status
     route: GatewayAddress
     path: str
@@ -115,13 +125,13 @@ class Spec:
 
     @property
     def loads_head(self) -> bool:
-        """Whether the head is to come from the file at `path`."""
-        own = self.path == self.draft_path or not self.draft_files.draft_has_head
-        return DraftSource.MTP in self.draft_sources and own
+        """Whether an MTP head is to be loaded from the file at `path`."""
+        is_in_this_file = self.path == self.draft_path or not self.draft_files.draft_has_head
+        return DraftSource.MTP in self.draft_sources and is_in_this_file
 
     @property
     def mapped_files(self) -> list[HeldFile]:
-        """The files that the model's logits go on depending on, once it has loaded."""
+        """The files that stay memory-mapped, so that a change to them would change the logits."""
         maps = self.settings.loading in (LoadMode.AUTO, LoadMode.MMAP, LoadMode.MMAP_MLOCK)
         if not maps or self.placement.offload.pinned:
             return []
@@ -129,23 +139,25 @@ class Spec:
 
     @property
     def descriptors(self) -> list[int]:
-        """That its process inherits."""
+        """The file descriptors that the process inherits."""
         shared = [self.host_tier.descriptor] if self.host_tier else []
         return shared + [descriptor for file in self.held for descriptor in file.descriptors]
 
     def renumbered(self, new: Callable[[int], int]) -> "Spec":
-        """With other descriptors for the same files."""
+        """Return a copy in which each file descriptor is mapped through `new`."""
         held = (replace(file, descriptors=tuple(map(new, file.descriptors))) for file in self.held)
-        tier = self.host_tier and replace(self.host_tier, descriptor=new(self.host_tier.descriptor))
+        tier = self.host_tier
+        if tier:
+            tier = replace(tier, descriptor=new(tier.descriptor))
         return replace(self, held=tuple(held), host_tier=tier)
 
     def parts(self, path: str) -> list[str]:
-        """What to open in place of the path."""
-        own = next((file.descriptors for file in self.held if file.path == path), ())
-        return [f"/dev/fd/{descriptor}" for descriptor in own] or [path]
+        """Return the paths to open for a file: its parts' descriptors if it is held, or itself."""
+        descriptors = next((file.descriptors for file in self.held if file.path == path), ())
+        return [f"/dev/fd/{descriptor}" for descriptor in descriptors] or [path]
 
     def of_draft(self) -> "Spec":
-        """The draft model runs with the same sizes, and none of the settings for weights."""
+        """Return the draft model's spec: the same sizes, and none of the settings for weights."""
         plain = replace(
             self.settings,
             adapters=(),
@@ -156,12 +168,12 @@ class Spec:
             n_cpu_moe=0,
             n_cpu_ffn=0,
             moe_cache_mib=0,
-            swa_full=True,  # it goes back over several passes
+            swa_full=True,  # a rejected draft is rolled back over several passes
             main_gpu=None,
             split_mode=SplitMode.LAYER,
         )
-        devices, n_layers = self.placement.draft_devices, plain.draft_gpu_layers
-        offload = Offload(max(n_layers, -1), (1.0,) * len(devices))
+        devices = self.placement.draft_devices
+        offload = Offload(max(plain.draft_gpu_layers, -1), (1.0,) * len(devices))
         placement = replace(self.placement, devices=devices, offload=offload)
         return replace(
             self, path=self.draft_path, settings=plain, placement=placement, projector_path=""

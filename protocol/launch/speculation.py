@@ -1,7 +1,6 @@
-"""From --spec-type and the files at hand to the draft sources that will run."""
+"""Chooses the draft sources that a worker runs, from --spec-type and the model's files."""
 
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 from protocol.drafts import DraftSource
@@ -19,33 +18,43 @@ _SOURCES = {
 
 @dataclass(frozen=True, slots=True)
 class DraftFiles:
-    """What the headers say."""
+    """What the GGUF headers say about the files that could draft."""
 
-    has_head: bool = False  # whether the model has an MTP head,
-    draft_has_head: bool = False  # or the file of -md has,
-    draft_is_model: bool = False  # and whether that can run alone,
-    draft_is_recurrent: bool = False  # though not take tokens back
+    has_head: bool = False  # whether the model has an MTP head
+    draft_has_head: bool = False  # whether the file of -md has one
+    draft_is_model: bool = False  # whether that file can run alone
+    draft_is_recurrent: bool = False  # if so, it cannot take rejected tokens back
 
 
 class SourceChoice(NamedTuple):
+    """The draft sources that will run, and warnings about those that cannot."""
+
     sources: frozenset[DraftSource]
     warnings: list[str]
 
 
 def named_sources(settings: ModelSettings) -> set[DraftSource]:
-    """Kinds add up, and `none` takes back those before it."""
-    kinds = (SpecType.NGRAM,) * (settings.keeps_lookups or not settings.speculation)
-    standing = takewhile(_SOURCES.__contains__, reversed(kinds + settings.speculation))
-    return {source for kind in standing for source in _SOURCES[kind]}
+    """Return the sources that the flags ask for. Types add up, and `none` cancels earlier ones."""
+    sources: set[DraftSource] = set()
+    if settings.keeps_lookups or not settings.speculation:
+        sources |= _LOOKUPS
+    for kind in settings.speculation:
+        if kind is SpecType.NONE:
+            sources.clear()
+        else:
+            sources |= _SOURCES[kind]
+    return sources
 
 
 def choose_sources(settings: ModelSettings, files: DraftFiles) -> SourceChoice:
-    """The lookups stand in for a source that cannot work."""
-    named, draft = named_sources(settings), settings.draft_model or settings.draft_hf_repo
+    """Choose the sources that the files can serve. If there is none, the n-gram lookups run."""
+    named = named_sources(settings)
+    draft = settings.draft_model or settings.draft_hf_repo
     if not (named and settings.generates):
         cause = "--spec-type is none" if settings.generates else "this model generates no text"
         return SourceChoice(frozenset(), [f"{draft} drafts nothing: {cause}"] if draft else [])
-    sources, fault = named - {DraftSource.MODEL, DraftSource.MTP}, ""
+    sources = named - {DraftSource.MODEL, DraftSource.MTP}
+    fault = None
     if files.draft_has_head and (DraftSource.MTP in named or not files.draft_is_model):
         sources.add(DraftSource.MTP)
     elif draft and not files.draft_is_model:

@@ -1,4 +1,4 @@
-"""Readers for the flag values that have a syntax of their own."""
+"""Parsers for the model flags whose values have a syntax of their own. Each raises ValueError."""
 
 import math
 import re
@@ -10,12 +10,15 @@ from protocol.options import comma_list
 AUTO = -1
 ALL_LAYERS = -2
 _LAST_CPU = 1023
+_UNITS = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _METADATA_BYTES = 127  # llama.cpp's buffers for an overriding key and string
 
 MetadataValue = int | float | bool | str
 
 
 class SpecType(StrEnum):
+    """A kind of speculative decoding, as --spec-type names it."""
+
     NONE = "none"
     NGRAM = "ngram"
     NGRAM_SIMPLE = "ngram-simple"
@@ -33,7 +36,7 @@ _SPEC_TYPES = {kind.value: kind for kind in SpecType} | {
 }
 
 
-def layers(text: str) -> int:
+def parse_layers(text: str) -> int:
     named = {"auto": AUTO, "all": ALL_LAYERS}
     if text.lower() in named:
         return named[text.lower()]
@@ -42,7 +45,7 @@ def layers(text: str) -> int:
     return max(int(text), ALL_LAYERS)
 
 
-def speculation(text: str) -> tuple[SpecType, ...]:
+def parse_spec_types(text: str) -> tuple[SpecType, ...]:
     names = comma_list(text.lower().replace("_", "-"))
     for name in names:
         if name not in _SPEC_TYPES and not name.startswith("ngram"):
@@ -50,14 +53,14 @@ def speculation(text: str) -> tuple[SpecType, ...]:
     return tuple(_SPEC_TYPES.get(name, SpecType.NGRAM) for name in names)
 
 
-def proportions(text: str) -> tuple[float, ...]:
+def parse_proportions(text: str) -> tuple[float, ...]:
     shares = tuple(float(share) for share in comma_list(text.replace("/", ",")))
     if not any(shares) or not all(0 <= share < math.inf for share in shares):
         raise ValueError("write proportions, as in 3,1")
     return shares
 
 
-def gpu_numbers(text: str) -> tuple[int, ...]:
+def parse_gpu_numbers(text: str) -> tuple[int, ...]:
     numbers: list[int] = []
     for item in comma_list(text):
         match = re.fullmatch(r"(\d{1,3})(?:\s*-\s*(\d{1,3}))?", item)
@@ -67,59 +70,63 @@ def gpu_numbers(text: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(numbers))
 
 
-def margins(text: str) -> tuple[int, ...]:
+def parse_margins(text: str) -> tuple[int, ...]:
     items = comma_list(text.replace("/", ","))
     if not (items and all(re.fullmatch(r"\d{1,7}", item) for item in items)):
         raise ValueError("write MiB for all GPUs, or for each, as in 1024,512")
     return tuple(map(int, items))
 
 
-def size(text: str) -> int:
-    """In bytes. A bare number is MiB, as for --cache-ram."""
+def parse_size(text: str) -> int:
+    """Parse a size such as 200G into bytes. A bare number is MiB, as for --cache-ram."""
     match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*(?:([kmgt])i?b?)?\s*", text.lower())
-    n_bytes = match and float(match[1]) * 1024 ** " kmgt".index(match[2] or "m")
-    if not n_bytes or not 1 <= n_bytes < 2**62:
-        raise ValueError("write a size above 0, as in 500M, 200G or 1.5T")
-    return int(n_bytes)
+    if match:
+        n_bytes = float(match[1]) * _UNITS[match[2] or "m"]
+        if 1 <= n_bytes < 2**62:
+            return int(n_bytes)
+    raise ValueError("write a size above 0, as in 500M, 200G or 1.5T")
 
 
-def cpu_mask(text: str) -> tuple[int, ...]:
+def parse_cpu_mask(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"(0x)?0*[1-9a-f][0-9a-f]*", text.strip().lower()):
         raise ValueError("write hexadecimal digits that name a CPU, as in 0xff")
     mask = int(text, 16)
     return tuple(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
 
 
-def cpu_range(text: str) -> tuple[int, ...]:
+def parse_cpu_range(text: str) -> tuple[int, ...]:
     match = re.fullmatch(r"\s*(\d{0,4})\s*-\s*(\d{0,4})\s*", text)
-    if not (match and (cpus := range(int(match[1] or 0), int(match[2] or _LAST_CPU) + 1))):
-        raise ValueError("write the first CPU and the last, as in 0-7")
-    return tuple(cpus)
+    if match:
+        first = int(match[1] or 0)
+        last = int(match[2] or _LAST_CPU)
+        if first <= last:
+            return tuple(range(first, last + 1))
+    raise ValueError("write the first CPU and the last, as in 0-7")
 
 
-def adapters(text: str) -> tuple[Adapter, ...]:
+def parse_adapters(text: str) -> tuple[Adapter, ...]:
     return tuple(Adapter(path, 1.0) for path in comma_list(text))
 
 
-def scaled_adapters(text: str) -> tuple[Adapter, ...]:
+def parse_scaled_adapters(text: str) -> tuple[Adapter, ...]:
     pairs = [item.rpartition(":") for item in comma_list(text)]
     if not all(path and re.fullmatch(r"\s*-?(\d+\.?\d*|\.\d+)", scale) for path, _, scale in pairs):
         raise ValueError("write FILE:SCALE, as in style.gguf:0.5")
     return tuple(Adapter(path, float(scale)) for path, _, scale in pairs)
 
 
-def tensor_overrides(text: str) -> tuple[tuple[str, str], ...]:
+def parse_tensor_overrides(text: str) -> tuple[tuple[str, str], ...]:
     pairs = [item.rpartition("=") for item in comma_list(text)]
     if not all(pattern and buffer for pattern, _, buffer in pairs):
         raise ValueError("write PATTERN=BUFFER, as in exps=CPU")
     return tuple((pattern, buffer) for pattern, _, buffer in pairs)
 
 
-def metadata_overrides(text: str) -> tuple[tuple[str, MetadataValue], ...]:
-    return tuple(map(_metadata_override, comma_list(text)))
+def parse_metadata_overrides(text: str) -> tuple[tuple[str, MetadataValue], ...]:
+    return tuple(map(_parse_metadata_override, comma_list(text)))
 
 
-def _metadata_override(text: str) -> tuple[str, MetadataValue]:
+def _parse_metadata_override(text: str) -> tuple[str, MetadataValue]:
     match = re.fullmatch(r"([^=]+)=(?:(int|float|str):(.*)|bool:(true|false))", text)
     if not match:
         raise ValueError("write KEY=TYPE:VALUE, where TYPE is int, float, bool or str")

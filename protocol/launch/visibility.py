@@ -1,4 +1,4 @@
-"""How a child sees some of the GPUs, and no others."""
+"""Restricts a child process to some of the GPUs, and names them as that child sees them."""
 
 import os
 from collections.abc import Sequence
@@ -10,29 +10,33 @@ from protocol.launch.spec import Placement
 
 
 def showing(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """Variables to set. For a GPU with no selector, the inherited one is left as it is."""
+    """Return the environment variables that hide all other GPUs from a child.
+
+    If a GPU has no selector, its back end's variable is left as the child inherits it.
+    """
     environment = dict(NO_GPUS)
     for backend in {gpu.backend for gpu in gpus} & VARIABLES.keys():
         selectors = [gpu.selector for gpu in gpus if gpu.backend == backend]
-        environment[VARIABLES[backend]] = ",".join(selectors)
-        if not all(selectors):
-            del environment[VARIABLES[backend]]
+        if all(selectors):
+            environment[VARIABLES[backend]] = ",".join(selectors)
+        else:
+            environment.pop(VARIABLES[backend], None)
             if backend == "ROCm":  # whose user may have set CUDA's variable
                 environment.pop(VARIABLES["CUDA"], None)
     return environment
 
 
 def name_among(gpu: Gpu, shown: Sequence[Gpu]) -> str:
-    """What ggml calls it in such a child."""
-    own = [each for each in shown if each.backend == gpu.backend]
-    number = [each.name for each in own].index(gpu.name)
-    return f"{gpu.backend}{number}" if all(each.selector for each in own) else gpu.name
+    """Return ggml's name for a GPU in a child that sees only the GPUs in `shown`."""
+    same_backend = [each for each in shown if each.backend == gpu.backend]
+    number = [each.name for each in same_backend].index(gpu.name)
+    return f"{gpu.backend}{number}" if all(each.selector for each in same_backend) else gpu.name
 
 
 def isolated(
     gpus: Group, draft_gpus: Group = (), shown: Sequence[Gpu] = (), projector_gpus: Group = ()
 ) -> Placement:
-    """For a child that sees its own GPUs, or else those that are `shown`."""
+    """Return the placement of a child that sees the GPUs in `shown`, or by default only its own."""
     shown = shown or list(dict.fromkeys(gpus + draft_gpus + projector_gpus))
     return Placement(
         label=label(gpus) or HOST,
@@ -45,5 +49,8 @@ def isolated(
 
 
 def inherited(backend: str) -> str | None:
-    own = os.environ.get(VARIABLES[backend])
-    return (own or os.environ.get(VARIABLES["CUDA"]) or None) if backend == "ROCm" else own
+    """Return this process's list of visible devices for a back end, or None if it has none."""
+    visible = os.environ.get(VARIABLES[backend])
+    if backend == "ROCm" and not visible:  # HIP then reads CUDA's variable
+        return os.environ.get(VARIABLES["CUDA"]) or None
+    return visible

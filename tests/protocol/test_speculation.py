@@ -30,7 +30,7 @@ LOOKUPS = "prediction context replies"
     ],
 )
 def test_the_sources_are_those_named_that_can_work(kinds, draft, files, sources, warning):
-    settings = ModelSettings(speculation=values.speculation(kinds), draft_model=draft)
+    settings = ModelSettings(speculation=values.parse_spec_types(kinds), draft_model=draft)
     choice = choose_sources(settings, files)
     assert choice.sources == {*sources.split()}
     assert [warning in each for each in choice.warnings] == [True] * bool(warning)
@@ -38,7 +38,7 @@ def test_the_sources_are_those_named_that_can_work(kinds, draft, files, sources,
 
 def test_a_kind_that_we_lack_is_refused_with_those_that_we_have():
     with pytest.raises(ValueError, match=r"draft-eagle3 is not supported; choose from .*draft-mtp"):
-        values.speculation("ngram-mod,draft-eagle3")
+        values.parse_spec_types("ngram-mod,draft-eagle3")
 
 
 @pytest.mark.parametrize(
