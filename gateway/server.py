@@ -116,7 +116,7 @@ class Server:
         for model in ready:
             log.info(
                 "serving %s on %d worker(s), with up to %d tokens a slot",
-                *(model.name, len(model.pool.present_workers), model.info.n_ctx),
+                *(model.name, len(model.pool.workers.present), model.info.n_ctx),
             )
         first = next(iter([*ready, *service.catalog.models]), None)
         route, body = _EXAMPLES[(first and first.purpose) or Purpose.COMPLETION]
@@ -152,14 +152,14 @@ class Server:
     async def close(self) -> None:
         for model in self._service.pool.models.values():
             error = Unavailable("the server was shut down before this request ended")
-            model.abandon(error)
-            model.gate.turn_away(error)
+            model.fail_all(error)
+            model.load_queue.refuse_waiting(error)
         await self._runner.cleanup()
 
     def _is_ready(self) -> bool:
         models = list(self._service.catalog.models)
         needed = [model for model in models if not model.is_missing()]
-        done = all(model.pool.ready or not model.pool.gate.is_open for model in needed)
+        done = all(model.pool.ready or not model.pool.load_queue.is_open for model in needed)
         return bool(self._service.router or (needed and done))
 
     def _url(self) -> str:

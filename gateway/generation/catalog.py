@@ -9,7 +9,7 @@ from gateway.chat.chat import Chat
 from gateway.config.settings import Presentation
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
-from gateway.pool.load_queue import failed_to_load
+from gateway.pool.load_queue import load_error
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
 from protocol.model import ModelInfo, Purpose
@@ -70,8 +70,8 @@ class ServedModel:
     @property
     def info(self) -> ModelInfo:
         if (info := self.pool.info) is None:
-            if failure := self.pool.gate.failure:
-                raise failed_to_load(self.name, failure)
+            if failure := self.pool.load_queue.failure:
+                raise load_error(self.name, failure)
             raise ApiError(503, "Loading model")
         if info is not self._derived_from:  # a reload may bring another template
             if len(self.chosen_scales or ()) != len(info.adapters):
@@ -99,19 +99,19 @@ class ServedModel:
         pool = self.pool
         if pool.ready:
             return "ready"
-        if pool.gate.is_open:
+        if pool.load_queue.is_open:
             return "down" if pool.has_served else "loading"
-        return "failed" if pool.gate.failure else self.status
+        return "failed" if pool.load_queue.failure else self.status
 
     @property
     def status(self) -> str:
         """In llama-server's words."""
-        gate = self.pool.gate
-        return _STATUSES[self.state if gate.is_open else gate.presence]
+        queue = self.pool.load_queue
+        return _STATUSES[self.state if queue.is_open else queue.status]
 
     @property
     def is_leaving(self) -> bool:
-        return self.pool.gate.presence is ModelStatus.DRAINING
+        return self.pool.load_queue.status is ModelStatus.DRAINING
 
     def present(self, offer: ModelConfig) -> None:
         if offer != self.offer:
@@ -123,8 +123,8 @@ class ServedModel:
 
     def is_missing(self) -> bool:
         """Whether the server does without it for now."""
-        gate = self.pool.gate
-        return self.has_left() or bool(gate.failure) or gate.presence is ModelStatus.LATE
+        queue = self.pool.load_queue
+        return self.has_left() or bool(queue.failure) or queue.status is ModelStatus.LATE
 
     @property
     def scales(self) -> Scales:

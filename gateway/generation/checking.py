@@ -1,7 +1,7 @@
-"""Hold back the end of a reply until it is known to match its whole schema."""
+"""Checks a finished reply against the parts of its schemas that the grammar could not enforce."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import orjson
 
@@ -10,74 +10,45 @@ from gateway.generation.use import ModelUse
 from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.pool.errors import BadTask
-from gateway.pool.request import JobOutput, Request
+from gateway.pool.request import Job, JobOutput
 from protocol.results import Final, StopType
 
 
 class SchemaViolation(ApiError):
-    should_retry = True  # another draw may well match
+    """The error that takes the place of a reply's end, if the reply does not match its schema."""
+
+    should_retry = True  # another sample may well match
 
     def __init__(self, message: str, field: str, generated: str) -> None:
         super().__init__(422, message, field, type="schema_violation_error", generated=generated)
 
 
-class CheckedRequest:
-    """A request's mailbox. A reply that breaks its schema gives its text, and then an error."""
+class SchemaChecker:
+    """Gathers the text of a run's jobs, and checks each text when its job has finished."""
 
-    def __init__(self, request: Request, schemas: ReplySchemas, use: ModelUse) -> None:
-        self._request, self._schemas, self._use = request, schemas, use
-        self._texts: defaultdict[int, list[str]] = defaultdict(list)  # by job
-        self._violation: SchemaViolation | None = None
+    def __init__(self, schemas: ReplySchemas, use: ModelUse) -> None:
+        self._schemas = schemas
+        self._use = use
+        self._texts: defaultdict[Job, list[str]] = defaultdict(list)
 
-    @property
-    def on_news(self) -> Callable[[], object] | None:
-        return self._request.on_news
+    def record(self, outputs: Sequence[JobOutput]) -> None:
+        for output in outputs:
+            self._texts[output.job].append(output.text)
 
-    @on_news.setter
-    def on_news(self, call: Callable[[], object] | None) -> None:
-        self._request.on_news = call
-
-    @property
-    def finished(self) -> bool:
-        return self._request.finished and self._violation is None
-
-    @property
-    def ending(self) -> bool:
-        return self._request.ending
-
-    def wake(self) -> None:
-        self._request.wake()
-
-    def take(self) -> list[JobOutput]:
-        """Only for while no job has ended."""
-        return self._recorded(self._request.take())
-
-    async def read(self) -> list[JobOutput]:
-        if self._violation:
-            raise self._violation
-        batch = self._recorded(await self._request.read())
-        for news in batch:
-            end = news.job.end
-            # A reply that a limit has cut says so itself.
-            if news.ended and isinstance(end, Final) and end.stop_type is not StopType.LIMIT:
-                generated = "".join(self._texts.pop(news.job.index))
-                if violation := await self._violation_in(generated, end.stop_type):
-                    self._violation = violation
-                    news.ended = False
-        return batch
-
-    def _recorded(self, batch: list[JobOutput]) -> list[JobOutput]:
-        for news in batch:
-            self._texts[news.job.index].append(news.text)
-        return batch
-
-    async def _violation_in(self, generated: str, stop_type: StopType) -> SchemaViolation | None:
-        caller, size = self._use.caller.name, len(generated)
-        for each in await json_work(caller, size, lambda: self._schemas.unchecked(generated)):
-            if stop_type is StopType.WORD and not _is_json(each.value):
+    async def check(self, job: Job) -> SchemaViolation | None:
+        """Return how a finished job's text breaks its schema, if it does."""
+        generated = "".join(self._texts.pop(job))
+        final = job.result
+        if not isinstance(final, Final) or final.stop_type is StopType.LIMIT:
+            return None  # a reply that a limit has cut says so itself
+        caller = self._use.caller.name
+        tokenizer = self._use.served.pool.tokenizer
+        values = await json_work(caller, len(generated), lambda: self._schemas.unchecked(generated))
+        for each in values:
+            if final.stop_type is StopType.WORD and not _is_json(each.value):
                 continue  # the request's own stop string has cut it short
             try:
-                await self._use.served.pool.tokenizer.check_value(each.schema, each.value, caller)
+                await tokenizer.check_value(each.schema, each.value, caller)
             except BadTask as error:
                 message = f"{each.what} does not match its schema in {each.field}: {error}"
                 return SchemaViolation(message, each.field, generated)

@@ -19,7 +19,7 @@ from protocol.tokens import count
 @dataclass(slots=True)
 class Delta:
     events: list[ChatEvent]
-    news: JobOutput
+    output: JobOutput
 
 
 @dataclass(slots=True)
@@ -39,25 +39,25 @@ class Choice:
         self.prompt_scores: tuple[Kept, ...] = ()
         self.final: Final | None = None
 
-    def take(self, news: JobOutput) -> Delta:
-        events = self._parser.feed(news.text) if news.text else []
-        if news.ended:
-            assert isinstance(self.job.end, Final)
-            self.final = self.job.end
+    def take(self, output: JobOutput) -> Delta:
+        events = self._parser.feed(output.text) if output.text else []
+        if output.ended:
+            assert isinstance(self.job.result, Final)
+            self.final = self.job.result
             events = events + self._parser.finish()
         self.events += events
         if self._coverage:
-            news.scores = self._covering(self._coverage, news)
-        if news.scores or news.prompt_scores:
-            self.scores += map(kept, news.scores)
-            self.prompt_scores += news.prompt_scores
-        return Delta(events, news)
+            output.scores = self._covering(self._coverage, output)
+        if output.scores or output.prompt_scores:
+            self.scores += map(kept, output.scores)
+            self.prompt_scores += output.prompt_scores
+        return Delta(events, output)
 
-    def _covering(self, coverage: Coverage, news: JobOutput) -> Sequence[Score]:
-        scores = coverage.take(news.text, news.scores, ended=news.ended)
+    def _covering(self, coverage: Coverage, output: JobOutput) -> Sequence[Score]:
+        scores = coverage.take(output.text, output.scores, ended=output.ended)
         # lm-evaluation-harness scores a prompt with one token more, and drops the last entry.
         if self.task.score_prompt and self.task.params.n_predict == 1 and not scores:
-            return [with_piece(score, b"") for score in news.scores]
+            return [with_piece(score, b"") for score in output.scores]
         return scores
 
     @property
@@ -101,7 +101,7 @@ class Choice:
 
     @property
     def n_cached(self) -> int:
-        return self.job.n_cached
+        return self.job.cache.n_cached
 
     @property
     def n_generated(self) -> int:
@@ -111,8 +111,8 @@ class Choice:
         """In llama-server's shape. The first token comes with the prompt, and takes no time."""
         job = self.job
         timings: dict[str, Any] = {"cache_n": self.n_cached}
-        timings |= _rates("prompt", self.n_prompt - self.n_cached, job.prompt_seconds, 0)
-        timings |= _rates("predicted", self.n_generated, job.last_token_at - job.first_token_at, 1)
+        timings |= _rates("prompt", self.n_prompt - self.n_cached, job.timings.prompt_seconds, 0)
+        timings |= _rates("predicted", self.n_generated, job.timings.decode_seconds, 1)
         if self.final and self.final.n_drafted:
             timings |= {"draft_n": self.final.n_drafted, "draft_n_accepted": self.final.n_accepted}
         return timings

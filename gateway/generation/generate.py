@@ -1,8 +1,7 @@
 """The one path of every generating request: tokens in, and choices out."""
 
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gateway.chat.parser import Parser
@@ -10,18 +9,17 @@ from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.generation.adapters import scales_for
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import ServedModel
-from gateway.generation.checking import CheckedRequest
+from gateway.generation.checking import SchemaChecker
 from gateway.generation.choices import Choice
 from gateway.generation.coverage import Coverage
 from gateway.generation.prediction import predicted_tokens
 from gateway.generation.prompts import check_lengths
+from gateway.generation.run import Run
 from gateway.generation.use import ModelUse
 from gateway.generation.vllm_fields import token_rules
 from gateway.http import limits
 from gateway.http.errors import invalid
-from gateway.http.sse import Mailbox
 from gateway.pool.errors import BadTask
-from gateway.pool.request import JobOutput
 from protocol.params import RANDOM_SEED, Params
 from protocol.tasks import Completion, ReasoningMarkers, TokenRules
 from protocol.tokens import pack
@@ -54,11 +52,8 @@ def fitted(generation: Generation, body: GenerationBody, served: ServedModel) ->
     return replace(generation, prompts=prompts)
 
 
-@asynccontextmanager
-async def generating(
-    use: ModelUse, body: GenerationBody, generation: Generation
-) -> AsyncIterator[tuple[Mailbox[JobOutput], list[Choice]]]:
-    """Leaving the block cancels what has not ended."""
+async def start(use: ModelUse, body: GenerationBody, generation: Generation) -> Run:
+    """Check a generation, and queue its jobs. The run takes over `use`, and must be closed."""
     served = use.served
     generation = fitted(generation, body, served)
     if generation.guide and not body.grammar:  # the request's schema replaces --grammar
@@ -68,13 +63,15 @@ async def generating(
     rules = await token_rules(body, generation.params.n_predict, use)
     tasks = _tasks(body, generation, use, prediction, rules)
     pin = _pin(body.id_slot, generation, served)
-    with use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint) as request:
+    checker = None
+    if generation.schemas and served.offer.presentation.checks_schemas:
+        checker = SchemaChecker(generation.schemas, use)
+    with use.hand_over() as resources:
+        submitted = use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint)
+        request = resources.enter_context(submitted)
         coverages = _coverages(tasks, generation, served)
-        choices = [Choice(j, generation.parser(), coverages[j.index]) for j in request.jobs]
-        if generation.schemas and served.offer.presentation.checks_schemas:
-            yield CheckedRequest(request, generation.schemas, use), choices
-        else:
-            yield request, choices
+        choices = [Choice(job, generation.parser(), coverages[job.index]) for job in request.jobs]
+        return Run(request, choices, checker, resources.pop_all())
 
 
 def _coverages(
@@ -143,7 +140,7 @@ def _tasks(
 
 
 def _pin(id_slot: int, generation: Generation, served: ServedModel) -> int | None:
-    n_slots = len(served.pool.slots)
+    n_slots = len(served.pool.workers.slots)
     if id_slot >= n_slots and not generation.slot_is_hint:
         raise invalid("id_slot", f"there is no slot {id_slot}; they run from 0 to {n_slots - 1}")
     return id_slot if 0 <= id_slot < n_slots else None

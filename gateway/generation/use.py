@@ -1,6 +1,6 @@
 """One request's use of one model. All that it asks of the tokenizer and the workers passes here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gateway.config.settings import ServerSettings
@@ -19,26 +19,38 @@ from protocol.tasks import Piece, SlotTask, SpecialTokenMode
 
 class ModelUse:
     def __init__(
-        self, served: ServedModel, caller: Caller, settings: ServerSettings, claim: Claim
+        self,
+        served: ServedModel,
+        caller: Caller,
+        settings: ServerSettings,
+        claim: Claim,
+        record_usage: Callable[[Sequence[Job]], None],
     ) -> None:
         self.served, self.caller = served, caller
         self.media = RequestMedia(served, caller, settings, claim)
         self.jobs: list[Job] = []
-        self._admission = ExitStack()
+        self._record_usage = record_usage
+        self._resources = ExitStack()
         self._ticket: Ticket | None = None
         self._sound = "", ""  # the last grammar and guide to pass
 
     def visit(self) -> ModelLease:
         """Keep the model loaded, or ask for it, until `close`."""
-        return self._admission.enter_context(self.served.pool.visit())
+        return self._resources.enter_context(self.served.pool.visit())
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
-        party = Tenant(self.caller.name, user, self.caller.weight, self.caller.priority)
-        self._ticket = self._admission.enter_context(self.served.pool.admit(party))
+        self._resources.callback(self._record_usage, self.jobs)
+        tenant = Tenant(self.caller.name, user, self.caller.weight, self.caller.priority)
+        self._ticket = self._resources.enter_context(self.served.pool.admit(tenant))
+
+    def hand_over(self) -> ExitStack:
+        """Return all that `close` would release, for a new owner to close."""
+        return self._resources.pop_all()
 
     def close(self) -> None:
-        self._admission.close()
+        """Give up the place in the queue and the lease, and record the tokens that were used."""
+        self._resources.close()
 
     async def tokenize(
         self,
@@ -48,7 +60,7 @@ class ModelUse:
         spelling: SpecialTokenMode,
     ) -> list[bytes]:
         if self._ticket:  # it may have lost its place while it was templated
-            self.served.pool.check(self._ticket)
+            self.served.pool.admission.check_ticket(self._ticket)
         tokenizer = self.served.pool.tokenizer
         return await tokenizer.tokenize(
             prompts, add_special=add_special, spelling=spelling, caller=self.caller.name

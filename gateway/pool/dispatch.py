@@ -1,133 +1,166 @@
-"""The queue, and the moment when a waiting job gets a slot."""
+"""Decides which queued job gets which free slot, by fair shares, caches and load."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from gateway.pool.affinity import Affinity
 from gateway.pool.history import PromptHistory
-from gateway.pool.members import Slot, Worker
-from gateway.pool.preemption import victim_for
-from gateway.pool.prefixes import Blocks, PrefixIndex, blocks_of
+from gateway.pool.preemption import choose_victim
+from gateway.pool.prefixes import ALL_WORKERS, Blocks, Match, PrefixIndex, hash_blocks
 from gateway.pool.queue import FairQueue
 from gateway.pool.request import Job, Request
-from gateway.pool.routing import Vacancies, choose_slot, load_in_tokens
+from gateway.pool.routing import FreeWorkers, choose_slot, slot_cost_in_tokens
+from gateway.pool.worker import Slot, Worker
+from gateway.pool.worker_set import WorkerSet
 from protocol.costs import Costs
 from protocol.messages import State, Step
-from protocol.model import ModelInfo, Purpose
+from protocol.model import Purpose
 from protocol.results import SlotRestored
 from protocol.tasks import Completion
 from protocol.tokens import count
 
-SUSPECT_CRASHES = 2  # jobs with this many never share a worker, so that the innocent are cleared
+# Two jobs with this many crashes never share a worker, so that the next crash shows the guilty one.
+SUSPECT_CRASHES = 2
 _LOOK_AHEAD = 4  # requests that may be passed over for one whose cache is on the free worker
+
+Assignment = tuple[Job, Worker, Slot]
+
+
+class _BestCache(NamedTuple):
+    """The longest start of a job's prompt that any worker holds."""
+
+    n_tokens: int
+    holders: int
+    n_lost: int  # tokens that the job would compute again, if it took a slot that is free now
 
 
 class Dispatcher:
-    """A user's requests take turns, a job each, so that a large batch starves no one."""
+    """Holds one model's queue, knows which worker has which prefix, and assigns the slots.
 
-    def __init__(
-        self,
-        workers: list[Worker],
-        slots: list[tuple[Worker, Slot]],
-        start: Callable[[Job, Worker, Slot], None],
-        affinity: Affinity,
-    ) -> None:
-        self._workers, self._slots, self._start, self.affinity = workers, slots, start, affinity
+    A user's requests take turns, a job each, so that a large batch starves no other request.
+    """
+
+    def __init__(self, workers: WorkerSet, affinity: Affinity) -> None:
         self.queue = FairQueue()
-        self.index, self.history = PrefixIndex(), PromptHistory()
-        self._vacancies = Vacancies()
+        self.index = PrefixIndex()
+        self.history = PromptHistory()
+        self._workers = workers
+        self._affinity = affinity
+        self._free = FreeWorkers()
         self._draining: set[Worker] = set()
         self._blocks: dict[Job, Blocks] = {}  # of the jobs at the front of their requests
 
+    def assign_slots(self, now: float) -> Iterator[Assignment]:
+        """Take jobs from the queue while slots are free. The caller starts each before the next."""
+        self._affinity.advance(now)
+        for worker in list(self._draining):
+            yield from self._assign_to_draining(worker)
+        while self._free.all and self.queue:
+            assignment = self._next_assignment()
+            if assignment is None:
+                return
+            yield assignment
+
+    def choose_to_preempt(self) -> Job | None:
+        """Return the running job that should give its slot to the first job in the queue."""
+        n_users = sum(len(key.members) for key in self.queue.shares.members.values())
+        if self._free.all or n_users < 2:
+            return None
+        queued = (request.waiting[0] for request in self.queue)
+        job = next((job for job in queued if not job.must_use_pin), None)
+        if job is None:
+            return None
+        _, holders = self.index.matches(self._blocks_for(job), ALL_WORKERS)[-1]
+        workers = (worker for worker in self._workers.ready if _can_run(worker, job))
+        return choose_victim(job, workers, holders)
+
     def remove(self, request: Request) -> None:
+        """Take all of a request's waiting jobs out of the queue."""
         self.queue.discard(request)
         for job in request.waiting:
             self._blocks.pop(job, None)
         request.waiting.clear()
 
-    def refresh(self, worker: Worker, info: ModelInfo) -> None:
-        """Call whenever a worker's state or load has changed."""
-        n_running, generates = len(worker.running), info.purpose is Purpose.COMPLETION
-        # An encoder is sent one batch of look-ahead.
-        sated = not generates and worker.n_tokens >= 2 * info.n_batch
-        has_room = n_running < len(worker.slots) and not (worker.full or sated)
-        free = worker.state is State.READY and has_room
-        load = self._vacancies.load_of(n_running, worker.n_to_prefill if generates else 0)
-        self._vacancies.set(worker.bit, load if free else None)
-        draining = worker.peer and worker.state is State.DRAINING
-        (self._draining.add if draining else self._draining.discard)(worker)
+    def set_costs(self, costs: Costs) -> None:
+        self._free.slot_cost = slot_cost_in_tokens(costs)
+        self._affinity.token_seconds = costs.prompt_token
 
-    def learn(self, costs: Costs) -> None:
-        self._vacancies.load_in_tokens = load_in_tokens(costs)
-        self.affinity.token_seconds = costs.prompt_token
+    def update_load(self, worker: Worker) -> None:
+        """Note whether a worker can take a task. Call this when its state or load has changed."""
+        info = self._workers.info
+        if info is None:
+            return
+        n_running = len(worker.running)
+        is_free = worker.state is State.READY and n_running < len(worker.slots)
+        if not is_free or worker.is_full:
+            self._free.discard(worker.bit)
+        elif info.purpose is Purpose.COMPLETION:
+            self._free.set_load(worker.bit, n_running, worker.n_to_prefill)
+        elif worker.n_prompt_tokens < 2 * info.n_batch:  # an encoder is sent one batch ahead
+            self._free.set_load(worker.bit, n_running, 0)
+        else:
+            self._free.discard(worker.bit)
 
-    def remember(self, job: Job, worker: Worker, n_tokens: float = math.inf) -> None:
-        """The worker holds so many of the job's tokens."""
-        blocks = self._blocks.pop(job, []) or _blocks_of(job)
-        self.index.add(worker.bit, job.id, held := [b for b in blocks if b[0] <= n_tokens])
-        if job.running:
-            job.n_served = self.history.longest(blocks).n_tokens
-        elif held:
-            worker.marks[job.id] = self.history.add(held, count(job.prompt))
+        if worker.peer and worker.state is State.DRAINING:
+            self._draining.add(worker)
+        else:
+            self._draining.discard(worker)
 
-    def revise(self, worker: Worker, step: Step) -> None:
-        """What it says that it has stored and evicted."""
-        for id in step.published:
-            self.history.publish(worker.marks.pop(id, None), worker.host)
-        for id in step.evicted:
-            self.index.drop(worker.bit, id)
-            worker.marks.pop(id, None)
+    def index_started(self, job: Job, task_id: int, worker: Worker) -> None:
+        """Note that a worker is about to hold all of a job's tokens."""
+        blocks = self._blocks.pop(job, None) or _hash_job(job)
+        self.index.add(worker.bit, task_id, blocks)
+        job.cache.n_seen_before = self.history.longest(blocks).n_tokens
 
-    def remember_restored(self, result: SlotRestored, worker: Worker) -> None:
-        self.index.add(
-            worker.bit, result.id, blocks_of(result.tokens, (result.scales, result.salt))
-        )
+    def index_ended(self, job: Job, task_id: int, worker: Worker, n_stored: int) -> None:
+        """Note that a worker keeps the first `n_stored` tokens of a task that has ended."""
+        blocks = _blocks_within(_hash_job(job), n_stored)
+        self.index.add(worker.bit, task_id, blocks)
+        if blocks:
+            worker.unpublished[task_id] = self.history.add(blocks, count(job.prompt))
 
-    def dispatch(self, now: float) -> None:
-        self.affinity.advance(now)
-        for worker in list(self._draining):
-            self._finish_on(worker)
-        while self._vacancies.all and self.queue:
-            holding_out: set[Request] = set()
-            for request in self._in_order():
-                if self._holds_out(request):
-                    holding_out.add(request)
-                elif seat := self._seat(request.waiting[0]):
-                    for passed in {*holding_out, next(iter(self.queue))} - {request}:
-                        passed.times_passed += 1
-                    self._start(self._take_turn(request), *seat)
-                    break
-            else:
-                self.affinity.charge(holding_out)
-                return
+    def index_restored(self, result: SlotRestored, worker: Worker) -> None:
+        blocks = hash_blocks(result.tokens, (result.scales, result.salt))
+        self.index.add(worker.bit, result.id, blocks)
 
-    def to_preempt(self) -> tuple[Worker, Slot] | None:
-        """For the request whose turn it is, when no slot is free."""
-        keys = self.queue.shares.members.values()
-        if self._vacancies.all or sum(len(key.members) for key in keys) < 2:
-            return None
-        waiters = (request.waiting[0] for request in self.queue)
-        job = next((job for job in waiters if job.pin is None or job.request.pin_is_hint), None)
-        if job is None:
-            return None
-        _, holders = self.index.matches(self._blocks_for(job), -1)[-1]
-        ready = (w for w in self._workers if w.state is State.READY and _suits(w, job))
-        return victim_for(job, ready, holders)
+    def update_index(self, worker: Worker, step: Step) -> None:
+        """Note what a worker has published to its host's shared tiers, and what it has evicted."""
+        for task_id in step.published:
+            self.history.publish(worker.unpublished.pop(task_id, None), worker.host)
+        for task_id in step.evicted:
+            self.index.drop(worker.bit, task_id)
+            worker.unpublished.pop(task_id, None)
 
-    def _finish_on(self, draining: Worker) -> None:
-        """A paused reply whose weights no other worker has goes on where it began."""
-        weights = draining.fingerprint
-        if any(w.state is State.READY and w.fingerprint == weights for w in self._workers):
+    def _next_assignment(self) -> Assignment | None:
+        waiting_for_cache: set[Request] = set()
+        for request in self._requests_in_order():
+            if self._should_wait_for_cache(request):
+                waiting_for_cache.add(request)
+            elif found := self._find_slot(request.waiting[0]):
+                first = next(iter(self.queue))
+                for passed in {*waiting_for_cache, first} - {request}:
+                    passed.times_passed += 1
+                worker, slot = found
+                return self._pop_job(request), worker, slot
+        self._affinity.set_waiting(waiting_for_cache)
+        return None
+
+    def _assign_to_draining(self, worker: Worker) -> Iterator[Assignment]:
+        """Give a draining worker the paused replies whose weights no ready worker has."""
+        if any(other.fingerprint == worker.fingerprint for other in self._workers.ready):
             return
         for request in list(self.queue):
-            free = next((slot for slot in draining.slots if not slot.job), None)
-            if not free or draining.full:
+            slot = next((slot for slot in worker.slots if not slot.job), None)
+            if slot is None or worker.is_full:
                 return
-            if request.waiting[0].fingerprint == weights and _suits(draining, request.waiting[0]):
-                self._start(self._take_turn(request), draining, free)
+            job = request.waiting[0]
+            if job.resume.fingerprint == worker.fingerprint and _can_run(worker, job):
+                yield self._pop_job(request), worker, slot
 
-    def _take_turn(self, request: Request) -> Job:
+    def _pop_job(self, request: Request) -> Job:
+        """Take a request's next job. The rest of the request goes behind its user's others."""
         job = request.waiting.popleft()
         request.times_passed = 0
         if request.waiting:
@@ -136,96 +169,113 @@ class Dispatcher:
             self.queue.discard(request)
         return job
 
-    def _in_order(self) -> Iterator[Request]:
-        """The order of the shares, but for a short step forward towards a cache."""
+    def _requests_in_order(self) -> Iterator[Request]:
+        """Yield the request near the front that a free worker suits best, and then the queue."""
         first, *others = islice(self.queue, _LOOK_AHEAD + 1)
         if others and len(self._workers) > 1 and first.times_passed < _LOOK_AHEAD:
             near = (other for other in others if other.share.is_close_behind(first.share))
-            yield min((first, *near), key=self._regret)
+            yield min((first, *near), key=self._cost_of_moving)
         yield from self.queue
 
-    def _holds_out(self, request: Request) -> bool:
-        """Whether it goes on with a conversation on a full worker, and had better wait for that.
+    def _should_wait_for_cache(self, request: Request) -> bool:
+        """Return whether a request should wait for the busy worker that has its conversation.
 
         A prefix that several use, or that is still being computed, is worth a copy on each worker.
         """
         job = request.waiting[0]
         if job.pin is not None or len(request.waiting) > 1:
             return False
-        n_held, n_lost, holders = self._at_stake(job)
-        patient = self.affinity.lasts(request, n_lost, len(self.queue))
-        if not patient or request.times_passed >= _LOOK_AHEAD or holders.bit_count() > 1:
+        cache = self._best_cache(job)
+        if not self._affinity.may_wait(request, cache.n_lost, len(self.queue)):
             return False
-        home = self._workers[holders.bit_length() - 1]
-        held = [block for block in self._blocks_for(job) if block[0] <= n_held]
-        users = self.index.tasks_holding(home.bit, held)
-        # One that drains has no slot to wait for, but is about to publish the cache.
-        comes = home.state is State.READY or (home in self._draining and {*users} & {*home.marks})
-        return bool(comes) and len(users) == 1 and users[0] not in home.running
+        if request.times_passed >= _LOOK_AHEAD or cache.holders.bit_count() > 1:
+            return False
+        worker = self._workers[cache.holders.bit_length() - 1]
+        blocks = _blocks_within(self._blocks_for(job), cache.n_tokens)
+        task_ids = self.index.tasks_holding(worker.bit, blocks)
+        if len(task_ids) != 1 or task_ids[0] in worker.running:
+            return False
+        if worker in self._draining:  # it will have no slot, but may be about to publish the cache
+            return task_ids[0] in worker.unpublished
+        return worker.state is State.READY
 
-    def _regret(self, request: Request) -> int:
-        """In coarse steps, so that a few tokens do not reorder the queue."""
-        _, n_lost, _ = self._at_stake(request.waiting[0])
-        return math.ceil(n_lost / self._vacancies.load_in_tokens)
+    def _cost_of_moving(self, request: Request) -> int:
+        """Return the cache that a request loses on a free worker, in coarse steps.
 
-    def _at_stake(self, job: Job) -> tuple[int, int, int]:
-        """The most of its prompt that is held, what moving costs in tokens, and its holders."""
-        blocks = self._blocks_for(job)
-        n_held, holders = self.index.matches(blocks, -1)[-1]
-        if holders & self._vacancies.all:
-            return n_held, 0, holders
-        n_near = max(n for n, _ in self._matches(job, self._vacancies.all))
-        return n_held, max(n_held - n_near, 0), holders
+        They are coarse so that a few tokens do not reorder the queue.
+        """
+        return math.ceil(self._best_cache(request.waiting[0]).n_lost / self._free.slot_cost)
 
-    def _matches(self, job: Job, among: int) -> list[tuple[int, int]]:
-        """Tokens that some workers need not compute. Those to load count for the time saved."""
+    def _best_cache(self, job: Job) -> _BestCache:
+        n_tokens, holders = self.index.matches(self._blocks_for(job), ALL_WORKERS)[-1]
+        if holders & self._free.all:
+            return _BestCache(n_tokens, holders, 0)
+        n_on_free = max(n for n, _ in self._matches(job, self._free.all))
+        return _BestCache(n_tokens, holders, max(n_tokens - n_on_free, 0))
+
+    def _matches(self, job: Job, among: int) -> list[Match]:
+        """Return how many of a job's tokens these workers need not compute.
+
+        Tokens that a worker can load from a shared tier count for the time that loading saves.
+        """
         blocks = self._blocks_for(job)
         matches = self.index.matches(blocks, among)
         n_stored, host = self.history.longest(blocks, published=True)
-        loaders = [w for w in self._workers if w.host == host and w.bit & among] if n_stored else []
+        if not n_stored:
+            return matches
+        loaders = [worker for worker in self._workers if worker.host == host and worker.bit & among]
         if not loaders:
             return matches
-        bits, ratio = sum(worker.bit for worker in loaders), loaders[0].load_ratio
+        loader_bits = sum(worker.bit for worker in loaders)
+        ratio = loaders[0].load_ratio
         return matches + [
-            (n_stored - round(ratio * (n_stored - n)), holders & bits)
-            for n, holders in matches
-            if n < n_stored and holders & bits
+            (n_stored - round(ratio * (n_stored - n_held)), holders & loader_bits)
+            for n_held, holders in matches
+            if n_held < n_stored and holders & loader_bits
         ]
 
-    def _seat(self, job: Job) -> tuple[Worker, Slot] | None:
+    def _find_slot(self, job: Job) -> tuple[Worker, Slot] | None:
         if job.pin is not None:
-            worker, slot = self._slots[job.pin]
-            if self._vacancies.all & worker.bit and not slot.job and _suits(worker, job):
+            worker, slot = self._workers.slots[job.pin]
+            if self._free.all & worker.bit and not slot.job and _can_run(worker, job):
                 return worker, slot
-            if not job.request.pin_is_hint:
+            if job.must_use_pin:
                 return None
-        among = self._vacancies.all
-        while among:
-            worker = self._workers[self._vacancies.best(self._matches(job, among))]
-            if _suits(worker, job):
+        candidates = self._free.all
+        while candidates:
+            worker = self._workers[self._free.choose(self._matches(job, candidates))]
+            if _can_run(worker, job):
                 free = (slot for slot in worker.slots if not slot.job)
-                generates = isinstance(job.task, Completion)
-                return worker, choose_slot(list(free), job.prompt) if generates else next(free)
-            among &= ~worker.bit
+                if isinstance(job.task, Completion):
+                    return worker, choose_slot(list(free), job.prompt)
+                return worker, next(free)
+            candidates &= ~worker.bit
         return None
 
     def _blocks_for(self, job: Job) -> Blocks:
         if job not in self._blocks:
-            self._blocks[job] = _blocks_of(job)
+            self._blocks[job] = _hash_job(job)
         return self._blocks[job]
 
 
-def _blocks_of(job: Job) -> Blocks:
+def _hash_job(job: Job) -> Blocks:
     task = job.task
     if not isinstance(task, Completion):
         return []
-    return blocks_of(task.tokens + job.generated, (task.scales, task.salt))
+    return hash_blocks(task.tokens + job.generated, (task.scales, task.salt))
 
 
-def _suits(worker: Worker, job: Job) -> bool:
-    if job.fingerprint not in ("", worker.fingerprint):
+def _blocks_within(blocks: Blocks, n_tokens: int) -> Blocks:
+    return [block for block in blocks if block[0] <= n_tokens]
+
+
+def _can_run(worker: Worker, job: Job) -> bool:
+    if not job.resume.accepts_weights(worker.fingerprint):
         return False
-    others = (slot.job for slot in worker.running.values())
-    return job.n_crashes < SUSPECT_CRASHES or not any(
-        o and o.n_crashes >= SUSPECT_CRASHES for o in others
-    )
+    if not _is_suspect(job):
+        return True
+    return not any(slot.job and _is_suspect(slot.job) for slot in worker.running.values())
+
+
+def _is_suspect(job: Job) -> bool:
+    return job.resume.n_crashes >= SUSPECT_CRASHES

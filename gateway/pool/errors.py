@@ -2,7 +2,7 @@
 
 
 class PoolError(Exception):
-    """A fault on our side."""
+    """A request has failed. Unless a subclass says otherwise, the fault is the server's."""
 
 
 class BadTask(PoolError):
@@ -15,3 +15,7 @@ class Overloaded(PoolError):
 
 class Unavailable(PoolError):
     """No worker could take the request in time."""
+
+
+class WorkerRefused(Exception):
+    """The gateway will not use a worker that has said hello. The worker is told why."""

@@ -1,15 +1,17 @@
-"""Whether two workers hold one model, so that either may answer a request or finish a reply."""
+"""Checks whether two workers hold one model, so that either may answer a request."""
 
 import hashlib
 
+from gateway.pool.errors import WorkerRefused
 from protocol.model import ModelInfo
 
 
-def difference(known: ModelInfo, offered: ModelInfo) -> str:
-    """What `offered` has that makes it another model. Empty if it is the same."""
+def describe_difference(known: ModelInfo, offered: ModelInfo) -> str:
+    """Return what `offered` has that makes it another model, or "" if it is the same model."""
     if offered.fingerprint != known.fingerprint:
         return "other weights"
-    ours, theirs = known.adapters, offered.adapters
+    ours = known.adapters
+    theirs = offered.adapters
     if [adapter.fingerprint for adapter in ours] != [adapter.fingerprint for adapter in theirs]:
         return "other LoRA adapters"
     if [adapter.scale for adapter in ours] != [adapter.scale for adapter in theirs]:
@@ -25,7 +27,22 @@ def difference(known: ModelInfo, offered: ModelInfo) -> str:
     return ""
 
 
+def check_compatible(known: ModelInfo, offered: ModelInfo) -> None:
+    """Raise WorkerRefused unless a worker can take the same tasks as a model's other workers."""
+    for name in ("purpose", "n_ctx", "vocabulary"):
+        ours = getattr(known, name)
+        theirs = getattr(offered, name)
+        if ours != theirs:
+            values = "" if name == "vocabulary" else f" ({theirs} against {ours})"
+            raise WorkerRefused(
+                f"its {name} differs from that of the model's other workers{values}"
+            )
+    if len(known.adapters) != len(offered.adapters):
+        raise WorkerRefused("its LoRA adapters differ from those of the model's other workers")
+
+
 def fingerprint_with_adapters(info: ModelInfo) -> str:
+    """Return a fingerprint of the weights, the adapters and the projector together."""
     weights = info.digest or info.fingerprint
     if not (info.adapters or info.projector):
         return weights

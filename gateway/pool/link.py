@@ -1,4 +1,4 @@
-"""The gateway's end of the socket. It reads whatever has arrived, and never waits for anyone."""
+"""The gateway's ZeroMQ socket. It reads whatever has arrived, and never waits for a worker."""
 
 import asyncio
 import logging
@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import zmq
 
-from gateway.pool.members import Peer
+from gateway.pool.worker import Peer
 from protocol.codec import BadFrame, WrongVersion, decode_to_gateway, encode
 from protocol.messages import Refusal, ToGateway, ToWorker
 
 log = logging.getLogger("slotpool")
 
-_FRAMES_A_TURN = 64  # then the clients get theirs
-_EVENTS, _READABLE, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
-_MORE_FOLLOWS = int(zmq.SNDMORE)  # plain integers, as enum arithmetic is slow
+_MAX_FRAMES = 64  # that are read in a row, before the event loop serves the clients
+# These are plain integers, as arithmetic on pyzmq's enums is slow.
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
+_MORE = int(zmq.RCVMORE)
+_MORE_FOLLOWS = int(zmq.SNDMORE)
 
 
 class _Connection(NamedTuple):
@@ -31,6 +34,8 @@ class _Connection(NamedTuple):
 
 
 class Link:
+    """A bound ROUTER socket on the event loop. It calls `receive` with each decoded frame."""
+
     def __init__(
         self,
         endpoint: str,
@@ -55,6 +60,7 @@ class Link:
         self._read_soon()
 
     def send(self, identity: bytes, message: ToWorker) -> bool:
+        """Send a message to one process. Return False if its connection is gone."""
         frame = encode(message)
         try:
             self._socket.send(identity, _MORE_FOLLOWS)
@@ -62,7 +68,7 @@ class Link:
         except zmq.ZMQError:
             return False
         finally:
-            self._read_soon()  # the descriptor signals edges, and sending may have taken one
+            self._read_soon()  # the descriptor is edge-triggered, and a send can use up an edge
         return True
 
     def close(self) -> None:
@@ -77,12 +83,14 @@ class Link:
     def _read(self) -> None:
         self._read_is_due = False
         socket = self._socket
-        for _ in range(_FRAMES_A_TURN):
+        for _ in range(_MAX_FRAMES):
             if socket.closed or not int(socket.getsockopt(_EVENTS)) & _READABLE:
                 return
-            peer, frame = _Connection(self, socket.recv()), socket.recv()
+            peer = _Connection(self, socket.recv())
+            frame = socket.recv()
             while socket.getsockopt(_MORE):
-                frame = socket.recv()[:0]  # we never send more parts, so this is malformed
+                socket.recv()
+                frame = b""  # a worker never sends more parts, so let the decoder refuse it
             self._deliver(peer, frame)
         self._read_soon()
 

@@ -1,6 +1,7 @@
-"""The door of a model that comes and goes. Requests wait here, and all go in when it is loaded."""
+"""The queue in which requests wait for their model to be loaded. All go on together when it is."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,106 +10,116 @@ from gateway.pool.errors import Overloaded, PoolError, Unavailable
 from gateway.pool.stats import Durations
 from protocol.presence import ModelStatus, Traffic
 
-# A request that comes before the first load is told so at once, as in llama-server.
+# A request that comes before the server's first load does not wait. As in llama-server, it is
+# told at once that the model is loading.
 _OPEN = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADED)
-_COMING = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADING)
+_LOADING = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADING)
+_IN_MEMORY = (ModelStatus.LOADED, ModelStatus.DRAINING)
 
 
 @dataclass(eq=False, slots=True)
 class ModelLease:
+    """One request's claim on a model. The launcher counts these, to decide what stays loaded."""
+
     since: float
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # it is inside, or has an error
-    error: PoolError | None = None
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # set when granted or refused
+    error: PoolError | None = None  # why it was refused
 
 
 class LoadQueue:
+    """Grants leases while a model is loaded, and holds them back while it is not."""
+
     def __init__(self, name: str, clock: Callable[[], float]) -> None:
-        self._name, self._clock = name, clock
-        self.presence = ModelStatus.STARTING  # for good, if only other hosts bring the model
-        self.failure = ""  # of the last load, until one succeeds
-        self.n_loads, self.load_seconds = 0, 0.0
+        self.status = ModelStatus.STARTING  # it stays so, if only other hosts bring the model
+        self.failure = ""  # why the last load failed, until one succeeds
+        self.n_loads = 0
+        self.load_seconds = 0.0
         self.wait_time = Durations()  # of the requests that waited for a load
-        self.on_change: Callable[[], object] = lambda: None
-        self._inside: set[ModelLease] = set()
+        self.on_change: Callable[[], object] = lambda: None  # called when the launcher should look
+        self._name = name
+        self._clock = clock
+        self._granted: set[ModelLease] = set()
         self._waiting: dict[ModelLease, None] = {}  # oldest first
-        self._used_at = self._changed_at = 0.0
-        self._coming_since = clock()
+        self._used_at = 0.0
+        self._unloaded_at = 0.0
+        self._load_started_at = clock()
 
     @property
     def is_open(self) -> bool:
-        return self.presence in _OPEN
+        """Whether a lease is granted at once."""
+        return self.status in _OPEN
 
     @property
     def n_waiting(self) -> int:
         return len(self._waiting)
 
     @contextmanager
-    def visit(self, max_waiting: int) -> Iterator[ModelLease]:
+    def lease(self, max_waiting: int) -> Iterator[ModelLease]:
+        """Ask for a lease, which lasts until the block ends. Wait for its event before any use."""
         if len(self._waiting) > max_waiting:
             raise Overloaded(f"the queue is full, at its limit of {max_waiting} requests")
-        self._waiting[visit := ModelLease(self._clock())] = None
-        self._settle()
+        lease = ModelLease(self._clock())
+        self._waiting[lease] = None
+        self._answer_waiting()
         try:
             if self._waiting:
                 self.on_change()
-            yield visit
+            yield lease
         finally:
-            self._waiting.pop(visit, None)
-            if visit in self._inside:
-                self._inside.remove(visit)
+            self._waiting.pop(lease, None)
+            if lease in self._granted:
+                self._granted.remove(lease)
                 self._used_at = self._clock()
-            if not (self._inside or self.is_open):
+            if not self._granted and not self.is_open:
                 self.on_change()
 
-    def change(self, presence: ModelStatus, failure: str) -> None:
-        self._time_load(presence)
-        here = (ModelStatus.LOADED, ModelStatus.DRAINING)
-        if (presence in here) != (self.presence in here):
-            self._changed_at = self._clock()
-            if presence in here:
-                self.n_loads += 1
-                self._used_at = self._changed_at
-        self.presence, self.failure = presence, failure
-        self._settle()
+    def set_status(self, status: ModelStatus, failure: str) -> None:
+        now = self._clock()
+        if self.status not in _LOADING:
+            self._load_started_at = now
+        if status is ModelStatus.LOADED:
+            self.load_seconds += now - self._load_started_at
+            for lease in self._waiting:
+                self.wait_time.observe(now - lease.since)
+        if status in _IN_MEMORY and self.status not in _IN_MEMORY:
+            self.n_loads += 1
+            self._used_at = now
+        elif status not in _IN_MEMORY and self.status in _IN_MEMORY:
+            self._unloaded_at = now
+        self.status = status
+        self.failure = failure
+        self._answer_waiting()
 
     def traffic(self, n_tasks: int) -> Traffic:
-        """Requests that were inside when the model left are paused, and wait for it too."""
-        times = [visit.since for visit in self._waiting]
-        if self._inside and self.presence not in (*_OPEN, ModelStatus.DRAINING):
-            times.append(self._changed_at)
-        return Traffic(len(self._inside), n_tasks, self._used_at, min(times, default=None))
+        """Return the demand. Requests that were paused by an unload count as waiting since then."""
+        waiting_since = [lease.since for lease in self._waiting]
+        if self._granted and self.status not in (*_OPEN, ModelStatus.DRAINING):
+            waiting_since.append(self._unloaded_at)
+        return Traffic(len(self._granted), n_tasks, self._used_at, min(waiting_since, default=None))
 
-    def turn_away(self, error: PoolError, before: float = float("inf")) -> int:
-        """Those that have waited since before a time. Returns their number."""
-        late = [visit for visit in self._waiting if visit.since < before]
-        for visit in late:
-            del self._waiting[visit]
-            visit.error = error
-            visit.settled.set()
-        return len(late)
+    def refuse_waiting(self, error: PoolError, before: float = math.inf) -> int:
+        """Refuse the leases that were asked for before a time, and return their number."""
+        refused = [lease for lease in self._waiting if lease.since < before]
+        for lease in refused:
+            del self._waiting[lease]
+            lease.error = error
+            lease.settled.set()
+        return len(refused)
 
     def expire(self, timeout: float) -> int:
+        """Refuse the leases that have waited too long, and return their number."""
         error = Unavailable(f"{self._name} did not load within the queue's limit of {timeout:g} s")
-        return self.turn_away(error, self._clock() - timeout)
+        return self.refuse_waiting(error, self._clock() - timeout)
 
-    def _time_load(self, presence: ModelStatus) -> None:
-        now = self._clock()
-        if self.presence not in _COMING:
-            self._coming_since = now
-        if presence is ModelStatus.LOADED:
-            self.load_seconds += now - self._coming_since
-            for visit in self._waiting:
-                self.wait_time.observe(now - visit.since)
-
-    def _settle(self) -> None:
-        if self.presence is ModelStatus.FAILED:
-            self.turn_away(failed_to_load(self._name, self.failure))
+    def _answer_waiting(self) -> None:
+        if self.status is ModelStatus.FAILED:
+            self.refuse_waiting(load_error(self._name, self.failure))
         elif self.is_open:
-            for visit in self._waiting:
-                self._inside.add(visit)
-                visit.settled.set()
+            for lease in self._waiting:
+                self._granted.add(lease)
+                lease.settled.set()
             self._waiting.clear()
 
 
-def failed_to_load(name: str, cause: str) -> PoolError:
+def load_error(name: str, cause: str) -> PoolError:
     return PoolError(f"model name={name} failed to load: {cause}")

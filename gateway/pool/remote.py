@@ -1,4 +1,4 @@
-"""The door for workers of other hosts: CURVE over TCP, with a folder of allowed keys."""
+"""The socket for workers of other hosts: CURVE over TCP, with a folder of allowed keys."""
 
 import asyncio
 import logging
@@ -15,11 +15,12 @@ from gateway.pool.pool import Pool
 
 log = logging.getLogger("slotpool")
 
-_HEARTBEAT_MS, _SILENCE_MS = 1000, 5000
+_HEARTBEAT_MS = 1000
+_SILENCE_MS = 5000
 
 
 class _AllowedKeys:
-    """Read at each handshake, so that a key can be added without a restart."""
+    """The public keys in a folder. It is read at each handshake, so a new key needs no restart."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -39,7 +40,7 @@ class _AllowedKeys:
 
 
 class RemoteListener:
-    """Raises ValueError if it cannot be opened."""
+    """The socket of --listen-workers. Making one raises ValueError if it cannot be opened."""
 
     def __init__(self, endpoint: str, key_file: str, allowed_folder: str, pool: Pool) -> None:
         if not (key_file and allowed_folder):
@@ -55,9 +56,11 @@ class RemoteListener:
             raise ValueError(f"--key: {error}") from None
         if not secret:
             raise ValueError(f"--key {key_file} holds no secret key; give the *.key_secret file")
-        self._guard = AsyncioAuthenticator(zmq.asyncio.Context.shadow(zmq.Context.instance()))
-        self._guard.configure_curve_callback("*", allowed)
-        self._guard.start()
+        self._authenticator = AsyncioAuthenticator(
+            zmq.asyncio.Context.shadow(zmq.Context.instance())
+        )
+        self._authenticator.configure_curve_callback("*", allowed)
+        self._authenticator.start()
         options: dict[int, int | bytes] = {
             zmq.CURVE_SERVER: 1,
             zmq.CURVE_SECRETKEY: secret,
@@ -68,9 +71,9 @@ class RemoteListener:
         try:
             self._link = Link(f"tcp://{endpoint.removeprefix('tcp://')}", pool.receive, options)
         except zmq.ZMQError as error:
-            self._guard.stop()
+            self._authenticator.stop()
             raise ValueError(error.strerror) from None
 
     def close(self) -> None:
         self._link.close()
-        self._guard.stop()
+        self._authenticator.stop()

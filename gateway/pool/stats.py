@@ -1,11 +1,12 @@
-"""Running totals, as plain numbers. They belong to the gateway, and so survive any worker."""
+"""The counters behind the metrics. They belong to the gateway, and so outlive any worker."""
 
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from protocol.results import Tier
+from protocol.messages import Heartbeat, Step
+from protocol.results import Final, Tier
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
@@ -15,14 +16,14 @@ class Miss(StrEnum):
 
     NEW = "new"
     EVICTED = "evicted"  # they had been computed, and were lost or out of reach
-    CHANGED = "changed"  # the most alike cache goes on with other tokens
+    CHANGED = "changed"  # the most similar cache continues with other tokens
     DISABLED = "disabled"  # by the request
 
 
 class Rejection(StrEnum):
     """Why an image or a sound was refused."""
 
-    SOURCE = "source"  # its bytes could not be had, or were too many
+    SOURCE = "source"  # its bytes could not be fetched, or were too many
     CONTENT = "content"
 
 
@@ -40,6 +41,8 @@ class Durations:
 
 @dataclass(slots=True)
 class SlotStats:
+    """The counters of one slot."""
+
     generated_tokens: int = 0
     prompt_tokens: int = 0  # computed, not cached
     cached_tokens: int = 0
@@ -48,6 +51,8 @@ class SlotStats:
 
 @dataclass(slots=True)
 class WorkerStats:
+    """The counters of one worker, and its latest figures of memory."""
+
     steps: int = 0
     step_seconds: float = 0.0
     step_tokens: int = 0
@@ -58,9 +63,25 @@ class WorkerStats:
     encoded_tokens: int = 0
     encode_seconds: float = 0.0
 
+    def record_step(self, step: Step, n_running: int) -> None:
+        self.free_cells = step.free_cells
+        if step.n_tokens:
+            self.steps += step.n_steps
+            self.step_seconds += step.seconds
+            self.step_tokens += step.n_tokens
+            self.busy_slots += n_running * step.n_steps
+
+    def record_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.device_free = heartbeat.device_free
+        self.device_total = heartbeat.device_total
+        self.encoded_tokens += heartbeat.n_encoded
+        self.encode_seconds += heartbeat.encode_seconds
+
 
 @dataclass(slots=True)
 class ModelStats:
+    """The counters and histograms of one model."""
+
     prompt_seconds: float = 0.0
     longest_context: int = 0
     cache_hits: int = 0
@@ -77,11 +98,24 @@ class ModelStats:
     media_tokens: int = 0
     media_rejections: Counter[Rejection] = field(default_factory=Counter)
     failovers: int = 0
-    preemptions: int = 0
-    handovers: int = 0
+    preemptions: int = 0  # by a worker that lacked cells
+    handovers: int = 0  # preemptions by the gateway, for another caller's fair share
     queue_full: int = 0
     queue_timeouts: int = 0
     queue_time: Durations = field(default_factory=Durations)
     first_token_time: Durations = field(default_factory=Durations)
     between_tokens_time: Durations = field(default_factory=Durations)
     request_time: Durations = field(default_factory=Durations)
+
+    def record_cache_hit(self, tier: Tier, n_tokens: int) -> None:
+        self.cache_hits += 1
+        self.tier_hits[tier] += 1
+        self.tier_tokens[tier] += n_tokens
+
+    def record_drafts(self, final: Final) -> None:
+        self.drafts += final.n_drafts
+        self.drafted_tokens += final.n_drafted
+        self.accepted_tokens += final.n_accepted
+        for counts in final.draft_counts:
+            self.drafted_by_source[counts.source] += counts.n_drafted
+            self.accepted_by_source[counts.source] += counts.n_accepted

@@ -70,7 +70,7 @@ class BlockRenderer(Renderer):
                 data += self.block_opened(blocks[-1])
             if not isinstance(event, CallStart):
                 data += self.block_grew(blocks[-1], event.text)
-        if delta.news.ended and blocks:
+        if delta.output.ended and blocks:
             data += self.block_closed(blocks[-1], choice, last=True)
         return data
 

@@ -5,8 +5,8 @@ from aiohttp import web
 from gateway.http.body import ModelBody
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
-from gateway.pool.members import Worker
 from gateway.pool.model import ModelPool
+from gateway.pool.worker import Worker
 from gateway.routes.call import Call
 from protocol.messages import State
 from protocol.model import Purpose
@@ -26,9 +26,9 @@ async def erase_on_all_workers(call: Call, task: CacheErase) -> int:
     pool = call.use.served.pool
     workers = workers_to_erase(pool)
     await pool.erase(task, workers)
-    for worker, slot in pool.slots:
+    for worker, slot in pool.workers.slots:
         if not (slot.job or worker.n_cached(slot)):
-            slot.last, slot.prompt = None, b""
+            slot.last_job, slot.prompt = None, b""
     return len(workers)
 
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from aiohttp import web
@@ -18,12 +19,11 @@ from gateway.http.body import ModelBody
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Exchange
-from gateway.http.request_log import milliseconds
 from gateway.http.sse import keep_alive_until
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
-from gateway.pool.stats import Miss
 from gateway.routes.clients import is_codex
+from gateway.telemetry.log_fields import log_fields
 from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
 from protocol.presence import GpuUse, ModelStatus
@@ -82,7 +82,7 @@ class Service(AppState["Call"]):
         self.reload_error = ""  # of the last reload
         self.downloads: dict[str, str] = {}  # the statuses of those that are not finished
         self.listeners: set[Listener] = set()  # to /models/sse
-        pool.on_tell = self._look
+        pool.on_status = self._look
 
     def notify(self, model: str, event: str, data: dict[str, Any] | None = None) -> None:
         for listener in self.listeners:
@@ -119,7 +119,8 @@ class Call(Exchange):
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
         self.close()
-        self._use = ModelUse(served, self.caller, self.settings, self.claim)
+        record_usage = partial(self.service.usage.add_jobs, self.caller.name, served.name)
+        self._use = ModelUse(served, self.caller, self.settings, self.claim, record_usage)
         return served
 
     async def model(
@@ -128,7 +129,10 @@ class Call(Exchange):
         """It is loaded, and stays so until this call ends. `ping` times the keep-alives."""
         served, asked = self.find(name, purpose), self.http.query.get("autoload")
         loads = self.service.autoloads if asked is None else asked in ("true", "1")
-        if not loads and served.pool.gate.presence in (ModelStatus.UNLOADED, ModelStatus.DRAINING):
+        if not loads and served.pool.load_queue.status in (
+            ModelStatus.UNLOADED,
+            ModelStatus.DRAINING,
+        ):
             raise ApiError(400, "model is not loaded", "model")
         visit = self.use.visit()
         if not visit.settled.is_set() and ping > 0:
@@ -172,9 +176,9 @@ class Call(Exchange):
     def n_computed(self) -> int:
         # Until a worker reports on a prompt, nobody knows how much of it was cached.
         return sum(
-            count(job.prompt) - job.n_cached + count(job.generated)
+            count(job.prompt) - job.cache.n_cached + count(job.generated)
             for job in (self._use.jobs if self._use else ())
-            if job.has_started and (self._ended or job.prompt_seconds or job.end)
+            if job.has_started and (self._ended or job.timings.prompt_seconds or job.result)
         )
 
     def close(self) -> None:
@@ -184,30 +188,9 @@ class Call(Exchange):
     def end(self, route: str, outcome: str) -> dict[str, Any]:
         model = self._use.served.name if self._use else ""
         self.service.outcomes[model, route, outcome] += 1
-        self._ended, submitted = True, self._use.jobs if self._use else []
-        totals = self.service.usage.of(self.caller.name, model)
-        totals.add(submitted, time.monotonic(), refused=outcome == "refused")
-        if not (jobs := [job for job in submitted if job.has_started]):
-            return {}
-        arrived = jobs[0].request.arrived
-        fields = {
-            "model": model,
-            "worker": ",".join(map(str, sorted({job.worker for job in jobs}))),
-            "prompt_tokens": sum(count(job.prompt) for job in jobs),
-            "cached_tokens": sum(job.n_cached for job in jobs),
-            "generated_tokens": sum(count(job.generated) for job in jobs),
-            "queue_ms": milliseconds(min(job.started_at for job in jobs) - arrived),
-        }
-        if tiers := sorted({job.tier for job in jobs if job.tier}):
-            fields["cache_tier"] = ",".join(tiers)
-        # Of several prompts, the one that computed most.
-        if (worst := max(jobs, key=lambda job: count(job.prompt) - job.n_cached)).miss:
-            fields["cache_miss"] = worst.miss.value
-        if worst.miss is Miss.CHANGED:
-            fields["changed_at"] = worst.changed_at
-        if firsts := [job.first_token_at for job in jobs if job.first_token_at]:
-            fields["first_token_ms"] = milliseconds(min(firsts) - arrived)
-        return fields
+        self.service.usage.of(self.caller.name, model).add_request(refused=outcome == "refused")
+        self._ended = True
+        return log_fields(model, self._use.jobs) if self._use else {}
 
 
 def _user_in(body: Any) -> str:

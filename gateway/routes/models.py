@@ -10,7 +10,7 @@ from gateway.chat.errors import ChatError
 from gateway.generation.catalog import ServedModel
 from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
-from gateway.pool.members import Slot
+from gateway.pool.worker import Slot
 from gateway.routes.call import Call, RouterOrders, Service
 from gateway.routes.llamacpp.slots import slot_json
 from protocol.media import Modality
@@ -61,7 +61,7 @@ async def props(call: Call) -> web.Response:
             "default_generation_settings": slot_json(served, served.pool.workers[0], Slot(0, 0))
             | {"n_past": 0},
             "total_slots": sum(
-                len(w.slots) for w in served.pool.present_workers or served.pool.workers
+                len(w.slots) for w in served.pool.workers.present or served.pool.workers
             ),
             "model_alias": served.name,
             "model_path": info.path,
@@ -122,7 +122,7 @@ def _download_json(name: str, created: int) -> dict[str, Any]:
 
 
 def failure_json(model: ServedModel) -> dict[str, Any]:
-    failure = model.pool.gate.failure
+    failure = model.pool.load_queue.failure
     return {"failed": True, "exit_code": 1, "error": failure} if failure else {}
 
 

@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from aiohttp import web
 
 from gateway.generation.body import GenerationBody
 from gateway.generation.choices import Choice, Delta
-from gateway.generation.generate import Generation, generating
+from gateway.generation.generate import Generation, start
+from gateway.generation.run import Run
 from gateway.http.body import json_work
 from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
-from gateway.http.sse import KEEP_ALIVE, EventStream, Mailbox, event
-from gateway.pool.request import JobOutput
+from gateway.http.sse import KEEP_ALIVE, EventStream, event
 from gateway.routes.call import Call
 from gateway.routes.progress import ProgressReports
 from protocol.params import MAX_PROBS
@@ -53,14 +54,14 @@ class Renderer(ABC):
 async def generate(
     call: Call, body: GenerationBody, generation: Generation, renderer: Renderer
 ) -> web.StreamResponse:
+    """Start a run, and answer with it. A client that leaves closes the run, and so cancels it."""
     await renderer.prepare(call, generation)
-    async with generating(call.use, body, generation) as (request, choices):
+    with closing(await start(call.use, body, generation)) as run:
         if body.stream:
-            return await _stream(call, body, request, choices, renderer)
-        while not request.finished:
-            for news in await request.read():
-                choices[news.job.index].take(news)
-    return await sized_reply(call, sum(map(_n_bytes, choices)), lambda: renderer.whole(choices))
+            return await _stream(call, body, run, renderer)
+        await run.wait()
+        n_bytes = sum(map(_n_bytes, run.choices))
+        return await sized_reply(call, n_bytes, lambda: renderer.whole(run.choices))
 
 
 async def sized_reply(call: Call, n_bytes: int, content: Callable[[], Any]) -> web.Response:
@@ -83,53 +84,54 @@ class _Rendered:
     ending = True  # nothing is written without the reader
     on_news: Callable[[], object] | None = None
 
-    def __init__(
-        self, call: Call, request: Mailbox[JobOutput], render: Callable[[list[JobOutput]], bytes]
-    ) -> None:
-        self._caller, self._request, self._render = call.caller.name, request, render
+    def __init__(self, call: Call, run: Run, render: Callable[[list[Delta]], bytes]) -> None:
+        self._caller = call.caller.name
+        self._run = run
+        self._render = render
 
     @property
     def finished(self) -> bool:
-        return self._request.finished
+        return self._run.finished
 
     async def read(self) -> list[bytes]:
-        batch = await self._request.read()
-        n_bytes = MAX_PROBS * _ENTRY_BYTES * sum(len(news.prompt_scores) for news in batch)
-        return [await json_work(self._caller, n_bytes, lambda: self._render(batch))]
+        deltas = await self._run.read()
+        n_scores = sum(len(delta.output.prompt_scores) for delta in deltas)
+        n_bytes = MAX_PROBS * _ENTRY_BYTES * n_scores
+        return [await json_work(self._caller, n_bytes, lambda: self._render(deltas))]
 
     def take(self) -> list[bytes]:
-        return [self._render(self._request.take())]
+        return [self._render(self._run.take())]
 
     def wake(self) -> None:
-        self._request.wake()
+        self._run.wake()
 
 
 async def _stream(
-    call: Call,
-    body: GenerationBody,
-    request: Mailbox[JobOutput],
-    choices: list[Choice],
-    renderer: Renderer,
+    call: Call, body: GenerationBody, run: Run, renderer: Renderer
 ) -> web.StreamResponse:
-    n_open, prefills = len(choices), ProgressReports(timed=body.timings_per_token)
+    choices = run.choices
+    n_open = len(choices)
+    prefills = ProgressReports(timed=body.timings_per_token)
 
-    def render(batch: list[JobOutput]) -> bytes:
+    def render(deltas: list[Delta]) -> bytes:
         nonlocal n_open
         data = b""
-        for news in batch:
-            choice = choices[news.job.index]
-            if news.progress and body.return_progress:
-                for fields in prefills.of(choice, news.progress):
+        for delta in deltas:
+            output = delta.output
+            choice = choices[output.job.index]
+            if output.progress and body.return_progress:
+                for fields in prefills.of(choice, output.progress):
                     data += renderer.progress(choice, fields)
-            data += renderer.delta(choice, choice.take(news))
-            n_open -= news.ended
+            data += renderer.delta(choice, delta)
+            if output.ended:
+                n_open -= 1
         return data if n_open else data + renderer.closing(choices)
 
     timing = call.ping_interval(body), call.settings.client_timeout, renderer.keep_alive
     stream: EventStream[Any] = (
-        EventStream(call.http, _Rendered(call, request, render), b"".join, *timing)
+        EventStream(call.http, _Rendered(call, run, render), b"".join, *timing)
         if choices[0].task.score_prompt
-        else EventStream(call.http, request, render, *timing)
+        else EventStream(call.http, run, render, *timing)
     )
     try:
         async with call.interruptible():

@@ -30,7 +30,7 @@ async def health(call: Call) -> web.Response:
         return reply({"status": "ok"})
     # One model's failure must not take the others out of a load balancer.
     needed = [model for model in models if not model.is_missing()] or models
-    if not needed or any(m.state == "loading" and m.pool.gate.is_open for m in needed):
+    if not needed or any(m.state == "loading" and m.pool.load_queue.is_open for m in needed):
         raise ApiError(503, "Loading model", **each)
     if down := [model for model in needed if model.state in ("down", "failed")]:
         names = ", ".join(model.name for model in down if model in visible)
@@ -95,7 +95,7 @@ async def workers(call: Call) -> web.Response:
         | asdict(worker.status)
         | {"state": worker.state, "last_error_at": worker.last_error_at}
         for pool in call.service.catalog.pools_of(models)
-        for worker in pool.present_workers
+        for worker in pool.workers.present
     ]
     return reply(
         [{name: value for name, value in entry.items() if name != "worker"} for entry in listed]

@@ -50,7 +50,7 @@ class _Families(Collector):
         workers = [
             ([m.name, str(w.status.worker)], WorkerView(m, w))
             for m in self._models
-            for w in m.present_workers
+            for w in m.workers.present
         ]
         slots = [
             ([*labels, str(s.id)], SlotView(*view, s))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from gateway.generation.catalog import ServedModel
-from gateway.pool.members import Slot, Worker
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations, Miss, Rejection
+from gateway.pool.worker import Slot, Worker
 from gateway.telemetry.usage import Totals
 from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
@@ -60,7 +60,7 @@ class TierView(NamedTuple):
 
 def _busy_seconds(view: SlotView) -> float:
     slot = view.slot
-    return slot.stats.busy_seconds + (time.monotonic() - slot.since if slot.job else 0)
+    return slot.stats.busy_seconds + (time.monotonic() - slot.started_at if slot.job else 0)
 
 
 def _state(view: SlotView) -> int:
@@ -78,11 +78,11 @@ def _kv_use(workers: list[Worker]) -> float:
 
 
 def _generated(model: ModelPool) -> int:
-    return sum(slot.stats.generated_tokens for _, slot in model.slots)
+    return sum(slot.stats.generated_tokens for _, slot in model.workers.slots)
 
 
 def _prompted(model: ModelPool) -> int:
-    return sum(slot.stats.prompt_tokens for _, slot in model.slots)
+    return sum(slot.stats.prompt_tokens for _, slot in model.workers.slots)
 
 
 def _steps(model: ModelPool) -> int:
@@ -172,21 +172,27 @@ OF_WORKERS: list[Series[WorkerView]] = [
 
 OF_MODELS: list[Series[ModelPool]] = [
     Series(
-        "slotpool_model_loads_total", "Times that it was loaded here.", lambda m: m.gate.n_loads
+        "slotpool_model_loads_total",
+        "Times that it was loaded here.",
+        lambda m: m.load_queue.n_loads,
     ),
     Series(
-        "slotpool_model_load_seconds_total", "Time that they took.", lambda m: m.gate.load_seconds
+        "slotpool_model_load_seconds_total",
+        "Time that they took.",
+        lambda m: m.load_queue.load_seconds,
     ),
     Series(
         "slotpool_model_replicas",
         "Its workers that take work.",
         lambda m: sum(worker.state is State.READY for worker in m.workers),
     ),
-    Series("slotpool_model_failed", "1 if its last load failed.", lambda m: bool(m.gate.failure)),
+    Series(
+        "slotpool_model_failed", "1 if its last load failed.", lambda m: bool(m.load_queue.failure)
+    ),
     Series(
         "slotpool_model_waiting_requests",
         "Requests that wait for it to be loaded.",
-        lambda m: m.gate.n_waiting,
+        lambda m: m.load_queue.n_waiting,
     ),
     Series(
         "slotpool_queue_depth", "Requests with a task that waits for a slot.", lambda m: m.n_waiting
@@ -328,7 +334,7 @@ HISTOGRAMS: list[tuple[str, str, Callable[[ModelPool], Durations]]] = [
     (
         "slotpool_model_wait_seconds",
         "How long a request waited for it to be loaded, if it had to.",
-        lambda m: m.gate.wait_time,
+        lambda m: m.load_queue.wait_time,
     ),
     ("slotpool_queue_seconds", "From admission to a slot.", lambda m: m.stats.queue_time),
     (
@@ -349,7 +355,7 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
     Series(
         "llamacpp:prompt_tokens_cached_total",
         "Prompt tokens found in a cache.",
-        lambda m: sum(slot.stats.cached_tokens for _, slot in m.slots),
+        lambda m: sum(slot.stats.cached_tokens for _, slot in m.workers.slots),
     ),
     Series(
         "llamacpp:prompt_seconds_total", "Time spent on prompts.", lambda m: m.stats.prompt_seconds

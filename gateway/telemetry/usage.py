@@ -1,5 +1,6 @@
 """What each caller has used of each model, since the start."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -20,17 +21,24 @@ class Totals:
     generated_tokens: int = 0
     waiting_seconds: float = 0.0
 
-    def add(self, jobs: Sequence[Job], now: float, *, refused: bool) -> None:
-        """A request that has ended, however it did."""
-        started = [job for job in jobs if job.has_started]
+    def add_request(self, *, refused: bool) -> None:
+        """Count a request that has ended, however it did."""
         self.requests += 1
-        self.refusals += refused
-        self.prompt_tokens += sum(count(job.prompt) for job in started)
-        self.cached_tokens += sum(job.n_cached for job in started)
-        self.generated_tokens += sum(count(job.generated) for job in started)
-        if jobs:
-            first_slot = min((job.started_at for job in started), default=now)
-            self.waiting_seconds += first_slot - jobs[0].request.arrived
+        if refused:
+            self.refusals += 1
+
+    def add_jobs(self, jobs: Sequence[Job]) -> None:
+        """Count the tokens of one request's jobs, and its wait for a first slot."""
+        if not jobs:
+            return
+        first_slot_at = time.monotonic()
+        for job in jobs:
+            if job.timings.started_at is not None:
+                first_slot_at = min(first_slot_at, job.timings.started_at)
+                self.prompt_tokens += count(job.prompt)
+                self.cached_tokens += job.cache.n_cached
+                self.generated_tokens += count(job.generated)
+        self.waiting_seconds += first_slot_at - jobs[0].request.arrived_at
 
 
 UsageRows = Sequence[tuple[str, str, Totals]]  # with the key's name, and the model's
@@ -43,6 +51,9 @@ class UsageTable:
 
     def of(self, name: str, model: str) -> Totals:
         return self._totals.setdefault(name, defaultdict(Totals))[model]
+
+    def add_jobs(self, name: str, model: str, jobs: Sequence[Job]) -> None:
+        self.of(name, model).add_jobs(jobs)
 
     def seen_by(self, caller: Caller) -> UsageRows:
         return [

@@ -50,9 +50,9 @@ class NativeRenderer(Renderer):
         return event(self._partial(choice, "", []) | {"tokens_predicted": 0} | fields)
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        news, data = delta.news, b""
-        if news.tokens or delta.events:
-            parts = _one_score_each(text_of(delta.events), unpack(news.tokens), news.scores)
+        output, data = delta.output, b""
+        if output.tokens or delta.events:
+            parts = _one_score_each(text_of(delta.events), unpack(output.tokens), output.scores)
             for offset, (text, tokens, scores) in enumerate(parts, 1 - len(parts)):
                 partial = self._partial(choice, text, tokens)
                 partial["tokens_predicted"] += offset
@@ -61,7 +61,7 @@ class NativeRenderer(Renderer):
                         scores, choice.task.params.post_sampling_probs
                     )
                 data += event(partial)
-        if news.ended:
+        if output.ended:
             data += event(self._final(choice, {"content": "", "tokens": []}))
         return data
 
@@ -71,7 +71,7 @@ class NativeRenderer(Renderer):
             "content": text,
             "tokens": tokens,
             "stop": False,
-            "id_slot": choice.job.slot,
+            "id_slot": choice.job.slot_id,
             "tokens_predicted": choice.n_generated,
             "tokens_evaluated": choice.n_prompt,
         }

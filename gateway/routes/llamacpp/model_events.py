@@ -48,7 +48,10 @@ class _Changes:
 
     def look(self) -> None:
         models = self._service.catalog.allowed(self._caller)
-        before, self._told = self._told, {m.name: (m.status, m.pool.gate.failure) for m in models}
+        before, self._told = (
+            self._told,
+            {m.name: (m.status, m.pool.load_queue.failure) for m in models},
+        )
         self._notices += (
             self._event(m) for m in models if before.get(m.name) != self._told[m.name]
         )

@@ -12,7 +12,7 @@ from gateway.http.body import ModelBody
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Access, Route, reply
-from gateway.pool.members import Slot, Worker
+from gateway.pool.worker import Slot, Worker
 from gateway.routes.cache import erase_on_all_workers, workers_to_erase
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.summary import settings_json
@@ -41,16 +41,16 @@ def slot_json(
     served: ServedModel, worker: Worker, slot: Slot, show_prompts: bool = False
 ) -> dict[str, Any]:
     """From what the gateway already holds. An idle slot shows its last task."""
-    info, job = served.info, slot.job or slot.last
+    info, job = served.info, slot.job or slot.last_job
     task = job.task if job and isinstance(job.task, Completion) else None
     params = task.params if task else served.defaults
     if task and not show_prompts:  # these may quote the prompt
         params = replace(params, grammar=served.defaults.grammar, stop=served.defaults.stop)
     n_decoded = count(job.generated) if job else 0
-    final = job.end if job and isinstance(job.end, Final) else None
+    final = job.result if job and isinstance(job.result, Final) else None
     return {
         "id": slot.id,
-        "id_task": job.id if job else -1,
+        "id_task": job.task_id if job else -1,
         "worker": worker.status.worker,
         "n_ctx": info.n_ctx,
         "n_past": worker.n_cached(slot),
@@ -59,8 +59,10 @@ def slot_json(
         "is_processing": slot.job is not None,
         "non_causal": info.purpose is not Purpose.COMPLETION,
         "n_prompt_tokens": count(job.prompt) if job else 0,
-        "n_prompt_tokens_cache": job.n_cached if job else 0,
-        "n_prompt_tokens_processed": max(min(slot.n_done, count(job.prompt)) - job.n_cached, 0)
+        "n_prompt_tokens_cache": job.cache.n_cached if job else 0,
+        "n_prompt_tokens_processed": max(
+            min(slot.n_prefilled, count(job.prompt)) - job.cache.n_cached, 0
+        )
         if job
         else 0,
         "params": settings_json(params, task.scales if task else served.scales, served),
@@ -79,8 +81,8 @@ async def list_slots(call: Call) -> web.Response:
     served, settings = await call.model(), call.settings
     if settings.no_slots:
         raise ApiError(501, "/slots is turned off by --no-slots")
-    _, present = served.info, served.pool.present_workers
-    slots = [(worker, slot) for worker, slot in served.pool.slots if worker in present]
+    _, present = served.info, served.pool.workers.present
+    slots = [(worker, slot) for worker, slot in served.pool.workers.slots if worker in present]
     any_free = any(worker.state is State.READY and not slot.job for worker, slot in slots)
     if call.http.query.get("fail_on_no_slot", "0").lower() not in ("0", "false") and not any_free:
         raise ApiError(503, "no slot available")
@@ -92,7 +94,7 @@ async def list_slots(call: Call) -> web.Response:
             entry["params"] = {}
             entry["next_token"] |= {"stopping_word": "", "has_new_line": False}
     if show_prompts:
-        prompts = [job.prompt if (job := slot.job or slot.last) else b"" for _, slot in slots]
+        prompts = [job.prompt if (job := slot.job or slot.last_job) else b"" for _, slot in slots]
         for entry, text in zip(shown, await call.use.detokenize(prompts), strict=True):
             entry["prompt"] = as_text(text)
     return reply(shown)
@@ -100,7 +102,7 @@ async def list_slots(call: Call) -> web.Response:
 
 def _is_anothers(slot: Slot, caller: Caller) -> bool:
     """Whether the completion that the slot shows was asked for by another key."""
-    job = slot.job or slot.last
+    job = slot.job or slot.last_job
     return bool(job and isinstance(job.task, Completion) and job.task.owner != caller.name)
 
 
@@ -116,7 +118,7 @@ async def act_on_slot(call: Call) -> web.Response:
         else ModelBody()
     )
     served = await call.admit(body, Purpose.COMPLETION)
-    n_slots = len(served.pool.slots)
+    n_slots = len(served.pool.workers.slots)
     if not (number.isdecimal() and len(number) < 9 and (id := int(number)) < n_slots):
         raise invalid(
             "id_slot", f"there is no slot {number[:20]!a}; they run from 0 to {n_slots - 1}"
@@ -139,8 +141,8 @@ async def _erase(call: Call, id: int) -> int:
     assert isinstance(erased, SlotErased)
     conversations = [erased.conversation] if erased.conversation else []
     # The slot may have lost its last prompt already, to the tiers or to a context shift.
-    _, slot = pool.slots[id]
-    if slot.last and isinstance(task := slot.last.task, Completion):
+    _, slot = pool.workers.slots[id]
+    if slot.last_job and isinstance(task := slot.last_job.task, Completion):
         conversations.append(CachedConversation(task.tokens, task.scales, task.salt))
     if conversations:
         await erase_on_all_workers(call, CacheErase(only=tuple(conversations)))

@@ -25,7 +25,7 @@ def summary_json(
 ) -> dict[str, Any]:
     assert choice.final
     return {
-        "id_slot": choice.job.slot,
+        "id_slot": choice.job.slot_id,
         "stop": True,
         "model": served.name,
         "tokens_predicted": choice.n_generated,

@@ -51,12 +51,12 @@ class ChatRenderer(ChunkRenderer):
 
     def parts(self, choice: Choice, delta: Delta) -> list[Part]:
         changes = [self._change(choice, event) for event in delta.events]
-        if delta.news.ended:
+        if delta.output.ended:
             changes.append(self._calls.last_change(choice))
         parts = [_part(choice, change) for change in changes if change]
-        if delta.news.scores:
+        if delta.output.scores:
             parts = parts or [_part(choice, {})]
-            parts[-1]["logprobs"] = _logprobs(choice, delta.news.scores)
+            parts[-1]["logprobs"] = _logprobs(choice, delta.output.scores)
         return parts
 
     def empty_part(self, choice: Choice) -> Part:

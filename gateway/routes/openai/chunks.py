@@ -48,7 +48,7 @@ class ChunkRenderer(Renderer):
             "object": whole,
             "created": int(time.time()),
             "model": served.name,
-            "system_fingerprint": served.pool.fingerprint[:16],
+            "system_fingerprint": served.pool.workers.fingerprint[:16],
         }
         self._head = b"data: " + orjson.dumps(self._envelope | {"object": chunk})[:-1] + b","
 
@@ -85,8 +85,8 @@ class ChunkRenderer(Renderer):
         return self.chunk([self.empty_part(choice)], **fields)
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        events, news, data = delta.events, delta.news, b""
-        more = news.scores or news.ended or news.prompt_scores or self._timed
+        events, output, data = delta.events, delta.output, b""
+        more = output.scores or output.ended or output.prompt_scores or self._timed
         if len(events) == 1 and isinstance(first := events[0], Text) and not more:
             before, after = self._frames.get(choice.index) or self._frame(choice)
             return b"%b%b%b" % (before, orjson.dumps(first.text), after)
@@ -94,7 +94,7 @@ class ChunkRenderer(Renderer):
             data += (
                 self.chunk([part], timings=choice.timings()) if self._timed else self.chunk([part])
             )
-        if news.ended:
+        if output.ended:
             last = self.empty_part(choice) | {"finish_reason": self.finish_reason(choice)}
             data += self.chunk([last], timings=choice.timings(), **self._verbose(choice))
         return data

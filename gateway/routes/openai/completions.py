@@ -57,9 +57,9 @@ class TextRenderer(ChunkRenderer):
         )
 
     def parts(self, choice: Choice, delta: Delta) -> list[Part]:
-        news, text = delta.news, text_of(delta.events)
-        something = text or news.scores or news.prompt_scores
-        return [self._part(choice, text, news.prompt_scores, news.scores)] if something else []
+        output, text = delta.output, text_of(delta.events)
+        something = text or output.scores or output.prompt_scores
+        return [self._part(choice, text, output.prompt_scores, output.scores)] if something else []
 
     def empty_part(self, choice: Choice) -> Part:
         return self._part(choice, "", (), ())

@@ -92,13 +92,13 @@ class ScriptedPool:
             worker.join(**info)
         self.open = {}
 
-    def submit(self, prompt=(1,), n_tasks=1, n_predict=3, pin=None, party=NOBODY, **fields):
+    def submit(self, prompt=(1,), n_tasks=1, n_predict=3, pin=None, tenant=NOBODY, **fields):
         tasks = [
             Completion(index=i, tokens=pack(prompt), params=Params(n_predict=n_predict), **fields)
             for i in range(n_tasks)
         ]
         with ExitStack() as stack:
-            ticket = stack.enter_context(self.pool.admit(party))
+            ticket = stack.enter_context(self.pool.admit(tenant))
             request = stack.enter_context(self.pool.submit(ticket, tasks, pin))
             self.open[request] = stack.pop_all()
         return request

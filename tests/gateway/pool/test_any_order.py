@@ -14,7 +14,7 @@ from protocol.tokens import pack, unpack
 from tests.gateway.pool.scripted import ScriptedPool
 
 WORKER = st.integers(0, 2)
-PARTIES = [Tenant("a", "1"), Tenant("a", "2"), Tenant("b", weight=3), Tenant("c", priority=1)]
+TENANTS = [Tenant("a", "1"), Tenant("a", "2"), Tenant("b", weight=3), Tenant("c", priority=1)]
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -31,12 +31,12 @@ class AnyOrder(RuleBasedStateMachine):
         n_tasks=st.integers(1, 7),
         n_predict=st.integers(1, 4),
         pin=st.none() | st.integers(0, 5),
-        party=st.sampled_from(PARTIES),
+        tenant=st.sampled_from(TENANTS),
     )
-    def submit(self, prompt, n_tasks, n_predict, pin, party):
+    def submit(self, prompt, n_tasks, n_predict, pin, tenant):
         try:
             self.scripted.submit(
-                prompt, n_tasks, n_predict, pin and pin % len(self.pool.slots), party
+                prompt, n_tasks, n_predict, pin and pin % len(self.pool.workers.slots), tenant
             )
         except Overloaded:
             assert self.pool.n_waiting >= 4
@@ -77,10 +77,10 @@ class AnyOrder(RuleBasedStateMachine):
 
     def read(self, request):
         try:
-            for news in request.take():
-                assert not self.ends[news.job]
-                self.tokens[news.job] += unpack(news.tokens)
-                self.ends[news.job] += news.ended
+            for output in request.take():
+                assert not self.ends[output.job]
+                self.tokens[output.job] += unpack(output.tokens)
+                self.ends[output.job] += output.ended
         except PoolError:
             self.scripted.leave(request)
             return
@@ -100,9 +100,9 @@ class AnyOrder(RuleBasedStateMachine):
 
     @invariant()
     def slot_ids_are_in_order_and_no_total_falls(self):
-        slots = [slot for _, slot in self.pool.slots]
+        slots = [slot for _, slot in self.pool.workers.slots]
         assert [slot.id for slot in slots] == list(range(len(slots)))
-        assert all(slot.job.slot == slot.id for slot in slots if slot.job)
+        assert all(slot.job.slot_id == slot.id for slot in slots if slot.job)
         before, self.n_made = self.n_made, sum(slot.stats.generated_tokens for slot in slots)
         assert self.n_made >= before
 
@@ -116,14 +116,19 @@ class AnyOrder(RuleBasedStateMachine):
             if not worker.member.peer:
                 worker.join()
         self.scripted.finish()
-        for request in [*self.scripted.open] * 2:  # an error comes after the news before it
+        for request in [*self.scripted.open] * 2:  # an error comes after the output before it
             if request in self.scripted.open:
                 self.read(request)
         assert (self.scripted.open, self.pool.n_waiting, self.pool.n_running) == ({}, 0, 0)
         shares = self.pool._queue.shares
-        assert (shares.members, shares.waiting, shares.n_running, shares.promised) == ({}, {}, 0, 0)
+        assert (shares.members, shares.waiting, shares.n_running, shares.n_pending) == (
+            {},
+            {},
+            0,
+            0,
+        )
         for worker in self.workers:
-            assert worker.member.n_tokens == 0
+            assert worker.member.n_prompt_tokens == 0
             worker.evict_all()
         assert (len(self.pool._dispatcher.index), self.pool._dispatcher._blocks) == (0, {})
 

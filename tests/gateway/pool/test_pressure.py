@@ -27,5 +27,5 @@ def test_a_worker_is_told_of_the_interval_only_when_it_changes():
     scripted, sent = ScriptedPool(1), []
     scripted.workers[0].send = sent.append
     for seconds in (0.0, 0.02, 0.02, 0.0):
-        scripted.pool.ask_to_gather(seconds)
+        scripted.pool.workers.set_stream_interval(seconds)
     assert sent == [SetStreamInterval(0.02), SetStreamInterval(0.0)]

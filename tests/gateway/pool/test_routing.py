@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.pool.errors import PoolError, Unavailable
-from gateway.pool.model import MAX_CRASHES
+from gateway.pool.tracker import MAX_CRASHES
 from protocol.messages import Step
 from protocol.results import Cancelled, Preempted
 from tests.gateway.pool.scripted import ScriptedPool
@@ -12,7 +12,7 @@ def prompt(token, n=400):
 
 
 def worker_of(request):
-    return request.jobs[0].worker
+    return request.jobs[0].worker_id
 
 
 def test_requests_go_to_the_least_loaded_worker_and_the_rest_wait():
@@ -21,7 +21,7 @@ def test_requests_go_to_the_least_loaded_worker_and_the_rest_wait():
     assert (
         sorted(map(worker_of, requests[:3])) == sorted(map(worker_of, requests[3:6])) == [0, 1, 2]
     )
-    assert (worker_of(requests[6]), scripted.pool.n_waiting) == (-1, 1)
+    assert (worker_of(requests[6]), scripted.pool.n_waiting) == (None, 1)
 
 
 def test_a_prompt_goes_to_the_worker_that_holds_the_most_of_it():
@@ -59,7 +59,7 @@ def test_a_freed_slot_goes_to_a_waiting_request_whose_cache_is_there():
     first, _ = scripted.submit(prompt(1), n_predict=1), scripted.submit(prompt(2))
     elsewhere, here = scripted.submit(prompt(2, 500)), scripted.submit(prompt(1, 500))
     scripted.workers[worker_of(first)].step()
-    assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), -1)
+    assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), None)
 
 
 def test_a_pinned_request_waits_without_blocking_the_queue():
@@ -67,7 +67,7 @@ def test_a_pinned_request_waits_without_blocking_the_queue():
     _, pinned, free = scripted.submit(pin=0), scripted.submit(pin=0), scripted.submit()
     assert (pinned.n_running, free.n_running) == (0, 1)
     scripted.finish()
-    assert pinned.jobs[0].slot == 0
+    assert pinned.jobs[0].slot_id == 0
 
 
 def test_a_large_batch_is_admitted_and_takes_turns_with_a_chat():
@@ -89,7 +89,7 @@ def test_a_poisonous_request_is_given_up_and_its_batch_mates_finish():
             worker.join()
         else:
             worker.step()
-    assert (deaths, innocent.n_ended, other.n_ended) == (MAX_CRASHES, 1, 1)
+    assert (deaths, innocent.n_finished, other.n_finished) == (MAX_CRASHES, 1, 1)
     with pytest.raises(PoolError, match=f"died {MAX_CRASHES} times"):
         poison.take()
 
@@ -103,17 +103,17 @@ def test_a_long_stream_that_makes_headway_outlives_any_number_of_deaths():
             worker.die()
             worker.join()
     scripted.finish()
-    assert [len(news.text) for news in request.take()] == [200]
+    assert [len(output.text) for output in request.take()] == [200]
 
 
 def test_a_preempted_stream_does_not_time_out_while_its_worker_is_up():
     scripted = ScriptedPool(1)
     [worker], _, young = scripted.workers, scripted.submit(), scripted.submit()
-    worker.end(Preempted(young.jobs[0].id))
+    worker.end(Preempted(young.jobs[0].task_id))
     scripted.now += 1000
     scripted.pool.tick(1000)
     scripted.finish()
-    assert [news.text for news in young.take()] == ["xxx"]
+    assert [output.text for output in young.take()] == ["xxx"]
 
 
 def test_a_stream_never_moves_to_other_weights():
@@ -153,7 +153,7 @@ def test_a_prompt_goes_back_to_what_an_unfinished_task_left(end, changes, follow
     )
     scripted.finish()
     scripted.submit([3], pin=0)
-    assert worker_of(scripted.submit(prompt(1))) == (home if follows else other).member.place
+    assert worker_of(scripted.submit(prompt(1))) == (home if follows else other).member.index
 
 
 def test_long_prompts_are_spread_by_their_tokens_and_a_conversation_stays_with_its_cache():

@@ -26,7 +26,7 @@ def run(scripted, clients, n_steps):
             if n not in open:
                 open[n] = scripted.submit(**fields())
             request = open[n]
-            tokens[name] += sum(len(news.text) for news in request.take())
+            tokens[name] += sum(len(output.text) for output in request.take())
             if request.finished:
                 scripted.leave(open.pop(n))
         for worker in scripted.workers:
@@ -35,15 +35,15 @@ def run(scripted, clients, n_steps):
     return tokens
 
 
-def clients(name, n, party, n_predict=50):
+def clients(name, n, tenant, n_predict=50):
     return [
-        (name, lambda: {"party": party() if callable(party) else party, "n_predict": n_predict})
+        (name, lambda: {"tenant": tenant() if callable(tenant) else tenant, "n_predict": n_predict})
     ] * n
 
 
 def test_a_caller_alone_gets_the_whole_pool():
     scripted = ScriptedPool(2)
-    requests = [scripted.submit(party=Tenant("a", weight=0.1)) for _ in range(6)]
+    requests = [scripted.submit(tenant=Tenant("a", weight=0.1)) for _ in range(6)]
     assert [request.n_running for request in requests] == [1, 1, 1, 1, 0, 0]
 
 
@@ -52,16 +52,16 @@ def test_a_caller_alone_gets_the_whole_pool():
 )
 def test_a_newcomer_takes_a_slot_and_the_reply_that_lost_it_is_whole(heavy, light):
     scripted = ScriptedPool(1, n_slots=4)
-    flood = [scripted.submit(party=heavy, n_predict=500) for _ in range(24)]
+    flood = [scripted.submit(tenant=heavy, n_predict=500) for _ in range(24)]
     scripted.workers[0].step()
-    request = scripted.submit(party=light)
+    request = scripted.submit(tenant=light)
     scripted.workers[0].step()
     assert (request.n_running, [each.n_running for each in flood[:5]]) == (1, [1, 1, 1, 0, 0])
     for _ in range(3):
         scripted.workers[0].step()
-    assert (request.n_ended, [each.n_running for each in flood[:5]]) == (1, [1, 1, 1, 1, 0])
+    assert (request.n_finished, [each.n_running for each in flood[:5]]) == (1, [1, 1, 1, 1, 0])
     scripted.finish()
-    assert [unpack(news.tokens) for news in flood[3].take()] == [list(range(500))]
+    assert [unpack(output.tokens) for output in flood[3].take()] == [list(range(500))]
     assert scripted.pool.stats.handovers == 1
 
 
@@ -85,7 +85,7 @@ def test_rotating_the_user_gains_a_key_nothing():
 
 def test_time_spent_idle_or_uncontended_earns_nothing():
     scripted = ScriptedPool(1, n_slots=4)
-    scripted.submit(party=LIGHT, n_predict=10**6)
+    scripted.submit(tenant=LIGHT, n_predict=10**6)
     heavy = clients("heavy", 8, HEAVY)
     run(scripted, heavy, 2000)
     tokens = run(scripted, heavy + clients("light", 8, LIGHT), 1000)
@@ -94,9 +94,9 @@ def test_time_spent_idle_or_uncontended_earns_nothing():
 
 def test_computed_prompt_tokens_count_and_cached_ones_do_not():
     scripted = ScriptedPool(1, n_slots=2)
-    cold, warm = (scripted.submit(prompt(1), party=party) for party in (HEAVY, LIGHT))
-    later = [scripted.submit(party=party) for party in (HEAVY, LIGHT)]
-    cached = {cold.jobs[0].id: 0, warm.jobs[0].id: 399}
+    cold, warm = (scripted.submit(prompt(1), tenant=tenant) for tenant in (HEAVY, LIGHT))
+    later = [scripted.submit(tenant=tenant) for tenant in (HEAVY, LIGHT)]
+    cached = {cold.jobs[0].task_id: 0, warm.jobs[0].task_id: 399}
     progress = tuple(Progress(id, n_cached=n, n_done=400, seconds=0.1) for id, n in cached.items())
     scripted.pool.receive(scripted.workers[0].member, Step(progress))
     scripted.leave(cold)
@@ -106,8 +106,8 @@ def test_computed_prompt_tokens_count_and_cached_ones_do_not():
 
 def test_a_higher_priority_takes_every_slot_that_it_needs():
     scripted = ScriptedPool(1, n_slots=2)
-    low = [scripted.submit(party=HEAVY, n_predict=50) for _ in range(2)]
-    high = [scripted.submit(party=Tenant("urgent", priority=1), n_predict=9) for _ in range(3)]
+    low = [scripted.submit(tenant=HEAVY, n_predict=50) for _ in range(2)]
+    high = [scripted.submit(tenant=Tenant("urgent", priority=1), n_predict=9) for _ in range(3)]
     for _ in range(3):
         scripted.workers[0].step()
     assert [request.n_running for request in low + high] == [0, 0, 1, 1, 0]
@@ -116,19 +116,19 @@ def test_a_higher_priority_takes_every_slot_that_it_needs():
 def test_a_pinned_task_keeps_its_slot():
     scripted = ScriptedPool(1, n_slots=2)
     for slot in range(2):
-        scripted.submit(party=HEAVY, pin=slot)
-    scripted.submit(party=Tenant("urgent", priority=1))
+        scripted.submit(tenant=HEAVY, pin=slot)
+    scripted.submit(tenant=Tenant("urgent", priority=1))
     assert not scripted.workers[0].cancelled
 
 
 def test_a_freed_slot_goes_to_another_key_whose_cache_is_there():
     scripted = ScriptedPool(2, n_slots=1)
-    first = scripted.submit(prompt(1), n_predict=1, party=Tenant("a"))
-    scripted.submit(prompt(2), party=Tenant("b"))
-    elsewhere = scripted.submit(prompt(2, 500), party=Tenant("c"))
-    here = scripted.submit(prompt(1, 500), party=Tenant("d"))
+    first = scripted.submit(prompt(1), n_predict=1, tenant=Tenant("a"))
+    scripted.submit(prompt(2), tenant=Tenant("b"))
+    elsewhere = scripted.submit(prompt(2, 500), tenant=Tenant("c"))
+    here = scripted.submit(prompt(1, 500), tenant=Tenant("d"))
     scripted.workers[worker_of(first)].step()
-    assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), -1)
+    assert (worker_of(here), worker_of(elsewhere)) == (worker_of(first), None)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +136,10 @@ def test_a_freed_slot_goes_to_another_key_whose_cache_is_there():
 )
 def test_a_full_queue_refuses_the_heaviest_callers_newest_request(heavy, light):
     scripted = ScriptedPool(1, max_queue=3, n_slots=1)
-    flood = [scripted.submit(party=heavy) for _ in range(4)]
+    flood = [scripted.submit(tenant=heavy) for _ in range(4)]
     with pytest.raises(Overloaded):
-        scripted.submit(party=heavy)
-    request = scripted.submit(party=light)
+        scripted.submit(tenant=heavy)
+    request = scripted.submit(tenant=light)
     assert [bool(each.error) for each in (*flood, request)] == [False, False, False, True, False]
     with pytest.raises(Overloaded, match="limit of 3"):
         flood[3].take()
@@ -168,21 +168,21 @@ def report(scripted, n_cached, n_done):
 
 def test_a_prompt_pauses_once_and_its_own_work_is_not_called_cached():
     scripted = ScriptedPool(1, n_slots=1)
-    [worker], long = scripted.workers, scripted.submit([1] * 6000, party=HEAVY, n_predict=9)
-    scripted.submit(party=LIGHT, n_predict=1)
+    [worker], long = scripted.workers, scripted.submit([1] * 6000, tenant=HEAVY, n_predict=9)
+    scripted.submit(tenant=LIGHT, n_predict=1)
     report(scripted, 0, 2048)
     worker.step()
     worker.step()
     assert (long.n_running, scripted.pool.stats.handovers) == (1, 1)
-    scripted.submit(party=Tenant("urgent", priority=1))
+    scripted.submit(tenant=Tenant("urgent", priority=1))
     report(scripted, 2048, 6000)
     worker.step()
-    assert (worker.cancelled, long.n_running, long.jobs[0].n_cached) == (set(), 1, 0)
+    assert (worker.cancelled, long.n_running, long.jobs[0].cache.n_cached) == (set(), 1, 0)
 
 
 def test_an_old_lead_is_forgotten_though_a_lower_priority_always_waits():
     scripted = ScriptedPool(1, n_slots=1)
-    scripted.submit(party=Tenant("batch", priority=-1), n_tasks=500, n_predict=10**6)
+    scripted.submit(tenant=Tenant("batch", priority=-1), n_tasks=500, n_predict=10**6)
     both = clients("heavy", 2, HEAVY) + clients("light", 2, LIGHT)
     for n_steps in (6000, 500):
         before = set(scripted.open)
@@ -194,23 +194,23 @@ def test_an_old_lead_is_forgotten_though_a_lower_priority_always_waits():
 
 def test_a_paused_reply_ends_on_its_worker_before_other_weights_come():
     scripted = ScriptedPool(1, n_slots=1)
-    [worker], paused = scripted.workers, scripted.submit(party=HEAVY, n_predict=9)
+    [worker], paused = scripted.workers, scripted.submit(tenant=HEAVY, n_predict=9)
     worker.step()
-    scripted.submit(party=Tenant("urgent", priority=1))
+    scripted.submit(tenant=Tenant("urgent", priority=1))
     worker.step()
-    late = scripted.submit(party=HEAVY)
+    late = scripted.submit(tenant=HEAVY)
     scripted.pool.update(worker.member, replace(worker.member.status, state=State.DRAINING))
     scripted.finish()
-    assert (paused.n_ended, late.has_begun) == (1, False)
+    assert (paused.n_finished, late.has_started) == (1, False)
 
 
 def test_begun_batches_that_fill_the_queue_leave_another_key_one_place():
     scripted = ScriptedPool(1, max_queue=3, n_slots=1)
     for _ in range(3):
-        scripted.submit(party=HEAVY, n_tasks=50, n_predict=1)
+        scripted.submit(tenant=HEAVY, n_tasks=50, n_predict=1)
     for _ in range(4):
         scripted.workers[0].step()
-    assert not scripted.submit(party=LIGHT).error
-    for party in (HEAVY, LIGHT):
+    assert not scripted.submit(tenant=LIGHT).error
+    for tenant in (HEAVY, LIGHT):
         with pytest.raises(Overloaded):
-            scripted.submit(party=party)
+            scripted.submit(tenant=tenant)

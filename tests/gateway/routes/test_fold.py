@@ -35,7 +35,9 @@ from protocol.tokens import pack
 from tests.gateway.routes.thinker import TEMPLATE
 from tests.server import user
 
-SERVED = SimpleNamespace(name="model", pool=SimpleNamespace(fingerprint="f" * 16))
+SERVED = SimpleNamespace(
+    name="model", pool=SimpleNamespace(workers=SimpleNamespace(fingerprint="f" * 16))
+)
 USAGE = {"stream_options": {"include_usage": True}}
 TOOLS = [ResponseTool(name="look"), ResponseTool(type="custom", name="patch")]
 RANDOM = re.compile(rb'"(?:call|msg|resp|rs|fc|chatcmpl|cmpl)[-_][0-9a-f]{24,}"|(?<="created":)\d+')
@@ -80,7 +82,7 @@ def play(renderer, parser, chunks, stop_type):
     """Each character is a token. Returns the stream, and the choice that it came from."""
     task = Completion(tokens=pack([1, 2, 3]), params=Params(), score_output=True)
     [job] = Request([task], Share(), 0.0, None, False).jobs
-    job.n_cached, job.end = 2, Final(0, stop_type, "END", False, 0.0)
+    job.cache.n_cached, job.result = 2, Final(0, stop_type, "END", False, 0.0)
     choice = Choice(job, parser())
     data = renderer.opening([choice])
     for chunk in chunks:
