@@ -11,6 +11,7 @@ import resource
 import shutil
 import struct
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -27,7 +28,9 @@ class Arena:
     """A reader maps a state and copies nothing. Its lock keeps the pages from being freed."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        # A queued write may outlive the tier, whose descriptor may by then be another file's.
+        self._descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor)
 
     def write(self, place: int, state: memoryview) -> None:
         done = 0
@@ -59,6 +62,15 @@ class Arena:
         """Its index lies in /dev/shm, which has a limit of its own."""
         return 0
 
+    def free_orphans(self, store: Store) -> None:
+        """Free what a killed worker had written for an entry that was evicted meanwhile."""
+        for unused in store.unused_ranges():
+            with suppress(OSError):  # ENXIO says that no data is left
+                while (start := os.lseek(self._descriptor, unused.start, os.SEEK_DATA)) in unused:
+                    end = os.lseek(self._descriptor, start, os.SEEK_HOLE)
+                    if end > start:
+                        self.free(start, min(end, unused.stop) - start)
+
     @contextmanager
     def _holding(self, place: int, n_bytes: int, kind: int) -> Iterator[int]:
         """The file, opened anew. The lock lasts until that is closed and unmapped."""
@@ -72,17 +84,6 @@ class Arena:
 
 def host_store(tier: HostTier) -> Store:
     return Store(Path(tier.folder, "index").as_uri(), Arena(tier.descriptor), tier.capacity)
-
-
-def free_orphans(tier: HostTier, store: Store) -> None:
-    """Free what a killed worker had written for an entry that was evicted meanwhile."""
-    arena = Arena(tier.descriptor)
-    for unused in store.unused_ranges():
-        with suppress(OSError):  # ENXIO says that no data is left
-            while (start := os.lseek(tier.descriptor, unused.start, os.SEEK_DATA)) in unused:
-                end = os.lseek(tier.descriptor, start, os.SEEK_HOLE)
-                if end > start:
-                    arena.free(start, min(end, unused.stop) - start)
 
 
 @contextmanager
@@ -102,6 +103,11 @@ def host_tier(capacity: int) -> Iterator[HostTier]:
         for index in _SHARED_MEMORY.glob(f"{_PREFIX}*/index"):  # one without is yet to be locked
             with suppress(OSError), locked(index.parent, fcntl.LOCK_NB):
                 shutil.rmtree(index.parent)
-        with closing(host_store(tier := HostTier(descriptor, folder, capacity))) as store:
-            store.create()
+        tier = HostTier(descriptor, folder, capacity)
+        _create_index(tier)
         yield tier
+
+
+def _create_index(tier: HostTier) -> None:
+    with closing(host_store(tier)) as store:
+        store.create()

@@ -25,7 +25,7 @@ from worker.buffers import recycled
 from worker.engine.interface import SavedState
 from worker.kv.disk import cannot_write, disk_store
 from worker.kv.erasing import Branches, rows_of, rows_of_model
-from worker.kv.host import free_orphans, host_store
+from worker.kv.host import Arena, host_store
 from worker.kv.labels import Labels, adopt_entries
 from worker.kv.names import OLD_SPAN_TOKENS, Entry, checkpoint_of, root_of
 from worker.kv.store import FAULTS, Row, Store, is_busy
@@ -85,7 +85,7 @@ class SharedTiers:
         """Whether the disk has entries of release 0.1 that this worker may read."""
         if (host := spec.host_tier) and host.capacity and spec.settings.cache_ram != 0:
             self._tiers.append(OpenTier(Tier.HOST, host_store(host), "the host tier"))
-            self._change(self._tiers[-1], partial(free_orphans, host))
+            self._change(self._tiers[-1], Arena(host.descriptor).free_orphans)
         if disk := spec.disk_tier:
             label = f"--cache-dir {spec.settings.cache_dir}"
             self._tiers.append(OpenTier(Tier.DISK, disk_store(disk), label, writable=disk.writable))

@@ -19,7 +19,7 @@ from protocol.tokens import pack
 from tests.server import eventually
 from worker.kv.disk import Files, disk_store, disk_tier
 from worker.kv.erasing import Branches, rows_of
-from worker.kv.host import free_orphans, host_store, host_tier
+from worker.kv.host import Arena, host_store, host_tier
 from worker.kv.names import chain, checkpoint_of, root_of
 
 ROOT = root_of("a model", [("an adapter", 0.5)], "a salt")
@@ -74,7 +74,8 @@ class Opened:
         """A store, after what a start does about the bytes that killed writers have left."""
         if self.kind == "disk":
             return disk_store(disk_tier(Path(self.tier.folder).parent, self.tier.capacity))
-        free_orphans(self.tier, store := self.store())
+        store = self.store()
+        Arena(self.tier.descriptor).free_orphans(store)
         return store
 
     @property
@@ -131,6 +132,14 @@ def test_a_read_from_the_host_looks_at_no_pages_but_its_own():
         store = host_store(tier)
         first, second = sorted(row.place for row in store.find(put(store, blocks(*range(8)))))
         assert os.lseek(tier.descriptor, first, os.SEEK_HOLE) < second
+
+
+def test_a_write_after_its_host_tier_has_closed_reaches_no_other_file():
+    with host_tier(5 * SIZE) as closed:
+        late = Arena(closed.descriptor)
+    with host_tier(5 * SIZE) as tier:  # it usually gets the same descriptor
+        late.write(0, memoryview(bytes(SIZE)))
+        assert Opened("host", tier).n_bytes == 0
 
 
 def test_bytes_that_no_entry_has_are_freed_at_a_start(opened):
