@@ -1,1 +1,1 @@
-"""Everything that runs a model: settings, the launcher, the slot loop and the engine."""
+"""The code that runs in the gateway's child processes: workers, tokenizers and probes."""

@@ -1,4 +1,7 @@
-"""Memory for states on their way between tiers. Fresh pages cost more than the copy into them."""
+"""A pool of buffers for KV states on their way between tiers.
+
+Fresh pages cost more than the copy into them, so large buffers are used again.
+"""
 
 import mmap
 import weakref
@@ -8,11 +11,11 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST = 2**20  # bytes; malloc serves smaller ones well
-_MOST_IDLE_BYTES = 2**29
+_MIN_BYTES = 2**20  # malloc serves smaller buffers well
+_MAX_IDLE_BYTES = 2**29
 _SLACK = 1.125  # a buffer serves a state that is no more than so many times smaller
-_N_KEPT = 8
-_idle: deque[NDArray[np.uint8]] = deque(maxlen=_N_KEPT)
+_MAX_IDLE_BUFFERS = 8
+_idle: deque[NDArray[np.uint8]] = deque(maxlen=_MAX_IDLE_BUFFERS)
 
 
 def recycled(n_bytes: int) -> memoryview:
@@ -20,19 +23,19 @@ def recycled(n_bytes: int) -> memoryview:
 
     Once nothing refers to it, its pages serve a later call of much the same size, from any thread.
     """
-    if not _SMALLEST <= n_bytes <= _MOST_IDLE_BYTES:
+    if not _MIN_BYTES <= n_bytes <= _MAX_IDLE_BYTES:
         return np.empty(n_bytes, np.uint8).data
     pages = _take_idle(n_bytes)
     if pages is None:
         pages = np.empty(n_bytes, np.uint8)
     view = pages[:n_bytes]
-    weakref.finalize(view, _keep, pages)
+    weakref.finalize(view, _return_to_pool, pages)
     return view.data
 
 
 def prepare(n_bytes: int) -> None:
-    """Touch the pages of as many states of this size as are kept, so that no step has to."""
-    n_states = min(_MOST_IDLE_BYTES // max(n_bytes, 1), _N_KEPT)
+    """Fill the pool with touched buffers of this size, so that no step has to fault pages in."""
+    n_states = min(_MAX_IDLE_BYTES // max(n_bytes, 1), _MAX_IDLE_BUFFERS)
     for state in [recycled(n_bytes) for _ in range(n_states)]:
         np.frombuffer(state, np.uint8)[:: mmap.PAGESIZE] = 0
 
@@ -47,8 +50,8 @@ def _take_idle(n_bytes: int) -> NDArray[np.uint8] | None:
     return None
 
 
-def _keep(pages: NDArray[np.uint8]) -> None:
+def _return_to_pool(pages: NDArray[np.uint8]) -> None:
     _idle.append(pages)
     with suppress(IndexError):
-        while sum(map(len, _idle.copy())) > _MOST_IDLE_BYTES:
+        while sum(map(len, _idle.copy())) > _MAX_IDLE_BYTES:
             _idle.popleft()

@@ -1,4 +1,4 @@
-"""A worker's end of the socket."""
+"""A worker's end of the ZeroMQ connection to the gateway."""
 
 import logging
 import math
@@ -28,11 +28,12 @@ from protocol.tasks import EVERY_TASK, Cancel, Task
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 0.25  # then the launcher is told that the loop still turns
-_PULSE_SECONDS = 1.0
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic is slow
-_AT_ONCE = int(zmq.DONTWAIT)
-_HANDSHAKE_TRIES = 3  # a pulse apart: a gateway that is going down also breaks one off
+IDLE_SECONDS = 0.25  # the longest wait for tasks, after which the launcher must hear from us
+_HEARTBEAT_SECONDS = 1.0
+_EVENTS = int(zmq.EVENTS)  # plain integers, as arithmetic on enums is slow
+_READABLE = int(zmq.POLLIN)
+_DONTWAIT = int(zmq.DONTWAIT)
+_HANDSHAKE_TRIES = 3  # a heartbeat apart: a gateway that is going down also breaks one off
 _GREETING_SECONDS = 2.0
 _GREETING = b"\xff"  # what a ZeroMQ listener says first, whatever the keys
 
@@ -41,64 +42,73 @@ REFUSED = "refused by the gateway: "
 
 
 class Refused(Exception):
+    """The gateway will not take this worker, so trying again is useless."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(REFUSED + reason)
 
 
 class GatewayLink:
+    """Sends results and heartbeats, receives tasks, and dials again after a lost connection.
+
+    `on_alive` is called with every send and every poll, so also while the worker is idle.
+    `before_send` raises if a frame must not leave.
+    """
+
     def __init__(
         self,
-        route: GatewayAddress,
-        on_turn: Callable[[], None],
+        address: GatewayAddress,
+        on_alive: Callable[[], None],
         before_send: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_turn` is called with each frame sent or looked for, which goes on when idle.
-
-        `before_send` raises if the frame must not leave.
-        """
-        self._route, self._on_turn, self._before_send = route, on_turn, before_send
+        self._address = address
+        self._on_alive = on_alive
+        self._before_send = before_send
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        set_options(self._socket, route)
+        set_options(self._socket, address)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
-        self.gather_seconds = 0.0
-        """For which the gateway wants streams' tokens gathered."""
+        self.gather_seconds = 0.0  # how long the gateway wants streams' tokens held for one frame
         self._connected = False
         self._broken_handshakes = 0
         self._warned = False
-        self._next_pulse = 0.0
+        self._next_heartbeat = 0.0
 
-    def introduce(self, hello: Hello, pulse: Callable[[], Heartbeat] = Heartbeat) -> None:
-        self._hello, self._pulse = replace(hello, launcher=self._route.launcher), pulse
-        self._socket.connect(self._route.endpoint)
+    def introduce(self, hello: Hello, make_heartbeat: Callable[[], Heartbeat] = Heartbeat) -> None:
+        """Connect and send the `Hello`, which is sent again if the gateway forgets this worker."""
+        self._hello = replace(hello, launcher=self._address.launcher)
+        self._make_heartbeat = make_heartbeat
+        self._socket.connect(self._address.endpoint)
         self.send(self._hello)
 
     def send(self, message: ToGateway) -> None:
         self._before_send()
         try:  # noqa: SIM105 (this runs every step)
-            self._socket.send(encode(message), _AT_ONCE)
-        except zmq.Again:  # ZeroMQ has given the connection up; the next pulse dials again
+            self._socket.send(encode(message), _DONTWAIT)
+        except zmq.Again:  # ZeroMQ has given the connection up; the next heartbeat dials again
             pass
-        self._on_turn()
+        self._on_alive()
 
     def receive(self, seconds: float = IDLE_SECONDS, bell: int | None = None) -> list[Task]:
-        """Wait so long for tasks, or until the file descriptor `bell` is readable."""
-        self._on_turn()
-        if (now := time.monotonic()) > self._next_pulse:
-            self._next_pulse = now + _PULSE_SECONDS
-            self._watch_connection()
+        """Return new tasks, waiting up to `seconds` or until the given descriptor is readable."""
+        self._on_alive()
+        now = time.monotonic()
+        if now > self._next_heartbeat:
+            self._next_heartbeat = now + _HEARTBEAT_SECONDS
+            self._check_connection()
             if self._connected:
-                self.send(self._pulse())
+                self.send(self._make_heartbeat())
         if seconds:
             sources = [(source, _READABLE) for source in (self._socket, bell) if source is not None]
             zmq.zmq_poll(sources, math.ceil(1000 * min(seconds, IDLE_SECONDS)))
         tasks: list[Task] = []
         while int(self._socket.getsockopt(_EVENTS)) & _READABLE:
-            tasks += self._tasks_in(self._socket.recv())
+            tasks += self._handle_frame(self._socket.recv())
         return tasks
 
-    def _tasks_in(self, frame: bytes) -> tuple[Task, ...]:
+    def _handle_frame(self, frame: bytes) -> tuple[Task, ...]:
+        """Act on a frame, and return the tasks that it brings."""
         try:
             message = decode_to_worker(frame)
         except WrongVersion as error:
@@ -121,23 +131,28 @@ class GatewayLink:
             case Refusal():
                 raise Refused(message.reason)
 
-    def _watch_connection(self) -> None:
+    def _check_connection(self) -> None:
         broken = False
         while self._monitor.poll(0):
             event = recv_monitor_message(self._monitor)["event"]
             if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Refused("this worker's key is not among its --allowed-keys")
             succeeded = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            broken, self._connected = not (succeeded or self._connected), succeeded
+            broken = not (succeeded or self._connected)
+            self._connected = succeeded
             if succeeded:
-                self._broken_handshakes, self._warned = 0, False
-        if broken and self._route.gateway_key:
-            self._after_broken_handshake()
+                self._broken_handshakes = 0
+                self._warned = False
+        if broken and self._address.gateway_key:
+            self._handle_broken_handshake()
 
-    def _after_broken_handshake(self) -> None:
-        """A gateway with another key hangs up, and so does a proxy with no gateway behind it."""
-        endpoint = self._route.endpoint
-        self._broken_handshakes = self._broken_handshakes + 1 if _greets(endpoint) else 0
+    def _handle_broken_handshake(self) -> None:
+        """Give up if the key is wrong, and otherwise dial again.
+
+        A gateway with another key hangs up, and so does a proxy with no gateway behind it.
+        """
+        endpoint = self._address.endpoint
+        self._broken_handshakes = self._broken_handshakes + 1 if _is_zmq_listener(endpoint) else 0
         if self._broken_handshakes >= _HANDSHAKE_TRIES:
             raise Refused("it breaks off the handshake, so --gateway-key is not its key")
         if not (self._broken_handshakes or self._warned):
@@ -150,7 +165,7 @@ class GatewayLink:
             self._socket.connect(endpoint)
 
 
-def _greets(endpoint: str) -> bool:
+def _is_zmq_listener(endpoint: str) -> bool:
     host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _GREETING_SECONDS) as probe:
@@ -159,14 +174,15 @@ def _greets(endpoint: str) -> bool:
         return False
 
 
-def set_options(dealer: zmq.Socket[Any], route: GatewayAddress) -> None:
+def set_options(dealer: zmq.Socket[Any], address: GatewayAddress) -> None:
+    """Set up a socket for the gateway: unbounded queues, and CURVE if it has a key."""
     options: dict[int, int | bytes] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.LINGER: 0}
-    if route.gateway_key:
+    if address.gateway_key:
         options |= {
-            zmq.CURVE_SERVERKEY: route.gateway_key.encode(),
-            zmq.CURVE_PUBLICKEY: route.public_key.encode(),
-            zmq.CURVE_SECRETKEY: route.secret_key.encode(),
-            zmq.IPV6: "[" in route.endpoint,
+            zmq.CURVE_SERVERKEY: address.gateway_key.encode(),
+            zmq.CURVE_PUBLICKEY: address.public_key.encode(),
+            zmq.CURVE_SECRETKEY: address.secret_key.encode(),
+            zmq.IPV6: "[" in address.endpoint,
             zmq.CONNECT_TIMEOUT: 3000,
             # Without heartbeats, a connection across a partition would stay open for hours.
             zmq.HEARTBEAT_IVL: 1000,

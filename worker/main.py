@@ -1,4 +1,4 @@
-"""A worker or tokenizer process, from its spec to its loop."""
+"""The entry point of a worker or tokenizer process: read the spec, load, and run the loop."""
 
 import gc
 import logging
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from protocol.codec import encode
 from protocol.launch.model import Numa
@@ -41,67 +41,74 @@ log = logging.getLogger(__name__)
 _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}  # for --prio, as in llama-server
 # An encoder attends over its whole batch, so on a CPU each token of a large one costs more.
 _CPU_BATCH_TOKENS = 256
-_SWITCH_SECONDS = 0.0005  # for which a thread beside the loop may keep the interpreter from it
+_SWITCH_SECONDS = 0.0005  # how long another thread may hold the GIL while the loop waits for it
 
 
 class Loop(Protocol):
+    """A process's main loop, of which `step` is one iteration."""
+
     def step(self) -> None: ...
 
 
-def _load(
-    spec: Spec, link: GatewayLink, mapped: FileWatch
-) -> tuple[Loop, Hello, KvManager | None, Projector | None]:
+class _Loaded(NamedTuple):
+    loop: Loop
+    hello: Hello
+    kv: KvManager | None = None
+    projector: Projector | None = None
+
+
+def _load(spec: Spec, link: GatewayLink, mapped_files: FileWatch) -> _Loaded:
+    """Load the model, and build the loop of a tokenizer, an encoder or a generating worker."""
     status = replace(spec.status, state=State.READY, pid=os.getpid())
     check_unchanged(spec)
     fingerprint = fingerprint_of(spec, spec.path)
     if status.worker == TOKENIZER:
-        weights = _tokenizers_weights(spec)
-        projector = _projector(spec, weights, encodes=False)
+        weights = _load_tokenizer_weights(spec)
+        projector = _load_projector(spec, weights, encodes=False)
         tokenizer = TokenizerLoop(link, Vocabulary(weights), projector)
-        return tokenizer, Hello(status, fingerprint, None), None, None
-    with ThreadPoolExecutor(1) as beside:
-        hashing = beside.submit(digests_of, spec)
+        return _Loaded(tokenizer, Hello(status, fingerprint, None))
+
+    with ThreadPoolExecutor(1) as thread:
+        hashing = thread.submit(digests_of, spec)
         engine = Engine(spec, spec.path)
     digests = hashing.result()  # before anything is timed
-    mapped.digest = digests.weights
+    mapped_files.digest = digests.weights
     engine.warm_up()
-    projector = _projector(spec, engine.weights, encodes=True)
+    projector = _load_projector(spec, engine.weights, encodes=True)
     info = identified(engine.info(fingerprint), spec, digests)
     info = replace(info, projector=projector.info if projector else None)
     if not spec.settings.generates:
-        whole = spec.placement.devices or spec.settings.n_ubatch
-        n_tokens = engine.n_ubatch if whole else min(engine.n_ubatch, _CPU_BATCH_TOKENS)
+        n_tokens = engine.n_ubatch
+        if not (spec.placement.devices or spec.settings.n_ubatch):
+            n_tokens = min(n_tokens, _CPU_BATCH_TOKENS)
         timeout = spec.settings.worker_timeout
         media = MediaEncoder(projector, RecentEncodings(), timeout) if projector else None
-        return (
-            EncoderLoop(link, engine, info, n_tokens, media),
-            Hello(status, fingerprint, info),
-            None,
-            projector,
-        )
+        encoder = EncoderLoop(link, engine, info, n_tokens, media)
+        return _Loaded(encoder, Hello(status, fingerprint, info), projector=projector)
+
     costs = spec.costs or engine.calibrate()
     log.debug("measured %s", costs)
-    loop, kv = slot_loop(link, engine, info, spec, costs, digests, mapped.check, projector)
-    return loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv, projector
+    loop, kv = slot_loop(link, engine, info, spec, costs, digests, mapped_files.check, projector)
+    return _Loaded(loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv, projector)
 
 
-def _tokenizers_weights(spec: Spec) -> Weights:
-    """A projector reads the model's sizes, which a vocabulary alone does not have."""
+def _load_tokenizer_weights(spec: Spec) -> Weights:
+    """Load the vocabulary, and for a projector the model's sizes too, but never the tensors."""
     source = spec.path, spec.parts(spec.path), spec.settings.metadata_overrides
     if not spec.projector_path:
         return Weights(*source)
     settings = replace(spec.settings, tensor_overrides=())  # it sees none of their devices
-    return Weights(*source, replace(spec, settings=settings), hollow=True)
+    return Weights(*source, replace(spec, settings=settings), no_alloc=True)
 
 
-def _projector(spec: Spec, weights: Weights, *, encodes: bool) -> Projector | None:
+def _load_projector(spec: Spec, weights: Weights, *, encodes: bool) -> Projector | None:
     if not spec.projector_path:
         return None
     return Projector(spec, weights, fingerprint_of(spec, spec.projector_path), encodes=encodes)
 
 
-def _take_cores(spec: Spec) -> None:
-    """Before any thread that computes is started, as those inherit it."""
+def _set_cpu_policy(spec: Spec) -> None:
+    """Set affinity, NUMA and priority. Threads inherit them, so do this before any computes."""
     settings = spec.settings
     if spec.placement.cores:
         os.sched_setaffinity(0, spec.placement.cores)
@@ -114,54 +121,60 @@ def _take_cores(spec: Spec) -> None:
         log.warning("--prio %d has no effect: it needs CAP_SYS_NICE", settings.priority)
 
 
-def _pulses(
-    names: tuple[str, ...], kv: KvManager | None, projector: Projector | None
+def _heartbeat_source(
+    gpus: tuple[str, ...], kv: KvManager | None, projector: Projector | None
 ) -> Callable[[], Heartbeat]:
-    """Asking a GPU's driver can take milliseconds, so a thread does it."""
-    memory = [(0, 0)]
+    """Return a maker of heartbeats. A thread asks the GPU's driver, which can take milliseconds."""
+    memory = 0, 0
 
-    def keep_asking() -> None:
+    def poll_memory() -> None:
+        nonlocal memory
         while True:
-            memory[0] = devices.memory(names)
+            memory = devices.free_and_total_bytes(gpus)
             time.sleep(1)
 
-    def pulse() -> Heartbeat:
-        encoded = projector.report() if projector else (0, 0.0)
-        return Heartbeat(*memory[0], kv.use() if kv else (), *encoded)
+    def make_heartbeat() -> Heartbeat:
+        encoded = projector.take_stats() if projector else (0, 0.0)
+        return Heartbeat(*memory, kv.use() if kv else (), *encoded)
 
-    if names:
-        threading.Thread(target=keep_asking, daemon=True).start()
-    return pulse
+    if gpus:
+        threading.Thread(target=poll_memory, daemon=True).start()
+    return make_heartbeat
 
 
 def main() -> None:
     parent = Parent()
     spec = parent.read(Spec)
-    if "spare" in sys.argv:
-        spec = spec.renumbered(parent.borrow)
+    if "spare" in sys.argv:  # started ahead of its model, so without the descriptors of its files
+        spec = spec.renumbered(parent.reopen)
     if spec.verbose:
         logging.getLogger().setLevel(logging.DEBUG)
+    leaving = False
+
+    def leave(*_: object) -> None:
+        nonlocal leaving
+        leaving = True
+
     try:
         is_tokenizer = spec.status.worker == TOKENIZER
         if not is_tokenizer:
-            _take_cores(spec)
+            _set_cpu_policy(spec)
         all_files = FileWatch(spec.held)
-        mapped = FileWatch([] if is_tokenizer else spec.mapped_files)
-        link = GatewayLink(spec.route, parent.beat, mapped.check)
+        mapped_files = FileWatch([] if is_tokenizer else spec.mapped_files)
+        link = GatewayLink(spec.route, parent.report_alive, mapped_files.check)
         with parent.beating():
-            loop, hello, kv, projector = _load(spec, link, mapped)
+            loop, hello, kv, projector = _load(spec, link, mapped_files)
             all_files.check()
-            leaving: list[bool] = []
             signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)
-            signal.signal(LEAVE, lambda *_: leaving.append(True))
+            signal.signal(LEAVE, leave)
             gc.freeze()
-            parent.wait_for_turn(encode(hello.costs).hex() if hello.costs else "")
+            parent.wait_for_start(encode(hello.costs).hex() if hello.costs else "")
         sys.setswitchinterval(_SWITCH_SECONDS)
-        link.introduce(hello, _pulses(spec.placement.devices, kv, projector))
+        link.introduce(hello, _heartbeat_source(spec.placement.devices, kv, projector))
         while not leaving:
             loop.step()
         if isinstance(loop, SlotLoop):
-            loop.hand_over(parent.beat)
+            loop.hand_over(parent.report_alive)
         os._exit(0)  # threads may be in the middle of a long grammar
     except (EngineError, ModelError, Refused, MemoryError) as error:
         parent.tell(Signal.FAILED, str(error) or "out of memory")

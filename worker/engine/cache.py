@@ -1,4 +1,4 @@
-"""llama.cpp's KV cache, by sequence. `Memory` says what each method does."""
+"""llama.cpp's KV cache, addressed by sequence."""
 
 import ctypes
 from collections.abc import Callable
@@ -14,23 +14,26 @@ from worker.engine.native import Pointer
 
 
 class KvCache:
+    """The `Memory` of one context. That protocol, in `interface.py`, documents the methods."""
+
     def __init__(self, context: Pointer, capabilities: Capabilities) -> None:
-        self._context, self._capabilities = context, capabilities
+        self._context = context
+        self._capabilities = capabilities
         self._memory = llama_cpp.llama_get_memory(context)
-        self._no_state: SavedState | None = None
+        self._empty_state: SavedState | None = None
         self._far_window: SavedState | None = None
 
-    def prepare_blocks(self, decode_at: Callable[[int], None]) -> None:
+    def prepare_drop_partial(self, decode_at: Callable[[int], None]) -> None:
         """Make the partial states that `drop_partial` loads, while the cache is empty.
 
         llama.cpp has no call that drops only a recurrent state or a window, but a load replaces
         them. An empty state drops a recurrent one. It leaves a window alone, so that is replaced
         with one cell beyond every real position. `decode_at` puts a token there, in sequence 0.
         """
-        self._no_state = self.save(0, partial=True)
+        self._empty_state = self.save(0, partial=True)
         if self._capabilities.window:
             decode_at(self._capabilities.n_ctx)
-            self.load(0, self._no_state, partial=True)
+            self.load(0, self._empty_state, partial=True)
             self._far_window = self.save(0, partial=True)
             self.clear(0)
 
@@ -54,7 +57,7 @@ class KvCache:
 
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
         loaded = self.load(sequence, partial_state, partial=True)
-        return loaded and bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
+        return loaded and self.take_back(sequence, n)
 
     def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
@@ -64,9 +67,9 @@ class KvCache:
         self.share(source, target, max(end - self._capabilities.window, 0), end)
 
     def drop_partial(self, sequence: int) -> bool:
-        assert self._no_state is not None
+        assert self._empty_state is not None
         if self._far_window is None:
-            return self.load(sequence, self._no_state, partial=True)
+            return self.load(sequence, self._empty_state, partial=True)
         loaded = self.load(sequence, self._far_window, partial=True)
         return loaded and self.take_back(sequence, self._capabilities.n_ctx)
 
@@ -85,10 +88,10 @@ class KvCache:
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState:
         state = recycled(self.size(sequence, partial=partial))
-        self.write(sequence, state, partial=partial)
+        self.save_into(sequence, state, partial=partial)
         return state
 
-    def write(self, sequence: int, state: SavedState, *, partial: bool = False) -> None:
+    def save_into(self, sequence: int, state: SavedState, *, partial: bool = False) -> None:
         llama_cpp.llama_state_seq_get_data_ext(
             self._context, _address(state), len(state), sequence, int(partial)
         )

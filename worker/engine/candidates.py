@@ -1,4 +1,4 @@
-"""The tokens still in the running, in a buffer that llama.cpp's samplers and numpy both work on."""
+"""llama.cpp's `llama_token_data_array`, in a buffer that numpy can work on too."""
 
 import ctypes
 
@@ -13,8 +13,10 @@ _ENTRY = np.dtype([("id", "<i4"), ("logit", "<f4"), ("p", "<f4")])
 
 
 class Candidates:
+    """The tokens that the sampler stages have left so far, with their logits."""
+
     def __init__(self, n_vocab: int) -> None:
-        self._all = np.arange(n_vocab, dtype=np.int32)
+        self._all_ids = np.arange(n_vocab, dtype=np.int32)
         self._entries = np.zeros(n_vocab, _ENTRY)
         self._ids: Ids = self._entries["id"]
         self._logits: Logits = self._entries["logit"]
@@ -33,15 +35,17 @@ class Candidates:
     def set(self, logits: Logits, ids: Ids | None = None) -> None:
         """Start again from these logits: those of `ids`, or of the whole vocabulary."""
         n = len(logits)
-        self._ids[:n] = self._all if ids is None else ids
+        self._ids[:n] = self._all_ids if ids is None else ids
         self._logits[:n] = logits
-        self._array.size, self._array.selected, self._array.sorted = n, -1, False
+        self._array.size = n
+        self._array.selected = -1
+        self._array.sorted = False
 
-    def id_at(self, place: int) -> int:
-        return self._ids.item(place)
+    def id_at(self, index: int) -> int:
+        return self._ids.item(index)
 
-    def keep(self, places: Ids) -> None:
-        self.set(self.logits[places], self.ids[places])
+    def keep(self, indices: Ids) -> None:
+        self.set(self.logits[indices], self.ids[indices])
 
     def apply(self, sampler: Pointer) -> None:
         llama_cpp.llama_sampler_apply(sampler, self._reference)

@@ -1,4 +1,4 @@
-"""Settings as llama.cpp's context parameters."""
+"""Create a llama.cpp context from the settings."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _GGML_TYPES = {
 }
 FLASH_ATTENTION = {Switch.AUTO: -1, Switch.OFF: 0, Switch.ON: 1}
 _NO_CELL_LISTS = "LLAMA_KV_ROWS_DISABLE"
-_SAME_NAME = (
+_SAME_NAME = (  # settings that llama.cpp has under the same name
     "swa_full",
     "op_offload",
     "rope_freq_base",
@@ -44,26 +44,29 @@ _SAME_NAME = (
 def create_context(
     weights: Weights, spec: Spec, capabilities: Capabilities, head_of: Pointer = None
 ) -> Pointer:
-    """`head_of` is the context of the model whose MTP head this one is to run."""
+    """Create a model's context, or that of the MTP head of the context `head_of`."""
     settings, sizes = spec.settings, spec.sizes
     params = llama_cpp.llama_context_default_params()
     for name in _SAME_NAME:
         setattr(params, name, getattr(settings, name))
-    params.n_ctx, params.kv_unified = sizes.n_ctx_total, sizes.unified
-    params.n_seq_max, params.n_rs_seq = capabilities.n_sequences, capabilities.n_rollback
+    params.n_ctx = sizes.n_ctx_total
+    params.kv_unified = sizes.unified
+    params.n_seq_max = capabilities.n_sequences
+    params.n_rs_seq = capabilities.n_rollback
     if head_of:
-        params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, head_of
+        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        params.ctx_other = head_of
         params.kv_unified = True
-    params.n_batch, params.n_ubatch = sizes.n_batch, sizes.n_ubatch
-    outputs = (
-        (capabilities.n_outputs, capabilities.n_outputs_each)
-        if settings.generates
-        else (sizes.n_batch,) * 2
-    )
-    params.n_outputs_max, params.n_outputs_max_per_seq = outputs
+    params.n_batch = sizes.n_batch
+    params.n_ubatch = sizes.n_ubatch
+    if settings.generates:
+        params.n_outputs_max = capabilities.n_outputs
+        params.n_outputs_max_per_seq = capabilities.n_outputs_each
+    else:
+        params.n_outputs_max = params.n_outputs_max_per_seq = sizes.n_batch
     # Where the host only looks up embeddings, further threads would be woken and spin for nothing.
-    idle = capabilities.asynchronous and settings.threads <= 0
-    params.n_threads = params.n_threads_batch = 1 if idle else spec.placement.threads
+    host_is_idle = capabilities.asynchronous and settings.threads <= 0
+    params.n_threads = params.n_threads_batch = 1 if host_is_idle else spec.placement.threads
     if settings.threads_batch > 0:
         params.n_threads_batch = settings.threads_batch
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
@@ -78,18 +81,19 @@ def create_context(
     if settings.rope_scaling:
         params.rope_scaling_type = list(RopeScaling).index(settings.rope_scaling)
     params.embeddings = not settings.generates
-    if pooling := PoolingName.RANK if settings.purpose is Purpose.RERANK else settings.pooling:
+    pooling = PoolingName.RANK if settings.purpose is Purpose.RERANK else settings.pooling
+    if pooling:
         params.pooling_type = list(PoolingName).index(pooling)
     with native.captured_errors() as errors, _cell_lists(wanted=capabilities.reads_own_cells):
         context = llama_cpp.llama_init_from_model(weights.pointer, params)
     if not context:
-        raise native.explained(f"cannot make a context of {sizes.n_ctx_total} tokens", errors)
+        raise native.explain_failure(f"cannot make a context of {sizes.n_ctx_total} tokens", errors)
     return context
 
 
 @contextmanager
 def _cell_lists(*, wanted: bool) -> Iterator[None]:
-    """llama.cpp has no parameter for them, but reads a variable as it makes a context."""
+    """Choose cell lists for a new context. llama.cpp takes that only from the environment."""
     turns_off = not wanted and _NO_CELL_LISTS not in os.environ
     if turns_off:
         os.environ[_NO_CELL_LISTS] = "1"
@@ -100,6 +104,6 @@ def _cell_lists(*, wanted: bool) -> Iterator[None]:
             del os.environ[_NO_CELL_LISTS]
 
 
-def as_granted(capabilities: Capabilities, context: Pointer) -> Capabilities:
-    """Only a context tells whether its kind of recurrent state can go back."""
+def with_granted_rollback(capabilities: Capabilities, context: Pointer) -> Capabilities:
+    """Correct `n_rollback`, as only a context knows whether its recurrent state can roll back."""
     return replace(capabilities, n_rollback=llama_cpp.llama_n_rs_seq(context))

@@ -17,12 +17,12 @@ from worker.engine import native
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.calibration import calibrate
-from worker.engine.capabilities import capabilities_of, decodes_ahead, picks_on_device
+from worker.engine.capabilities import can_decode_ahead, capabilities_of, uses_device_top_k
 from worker.engine.comparison import Comparison
-from worker.engine.context import as_granted, create_context
-from worker.engine.folds import FoldedCache
+from worker.engine.context import create_context, with_granted_rollback
 from worker.engine.interface import HostRows, Memory, Outputs
 from worker.engine.media_batch import MediaBatch
+from worker.engine.mrope import MropeCache
 from worker.engine.native import EngineError, Pointer, c_array
 from worker.engine.plan import Chunk, EncodedSpan, Plan
 from worker.engine.top_k import DeviceTopK
@@ -33,31 +33,31 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
+    """A loaded model. It is a `Decoder`, and `interface.py` documents those methods.
+
+    One that `drafts` for another model gives whole rows, and keeps no cache beyond its slots.
+    """
+
     def __init__(self, spec: Spec, path: str, *, drafts: bool = False) -> None:
-        """An engine that `drafts` gives whole rows, and keeps no cache beyond its slots."""
         self._spec = spec
         self.weights = Weights(path, spec.parts(path), spec.settings.metadata_overrides, spec)
         self.vocabulary = Vocabulary(self.weights)
-        self._encodes = not spec.settings.generates
-        if not self._encodes and llama_cpp.llama_model_has_encoder(self.weights.pointer):
+        self._is_encoder = not spec.settings.generates
+        if not self._is_encoder and llama_cpp.llama_model_has_encoder(self.weights.pointer):
             raise EngineError(f"{path} is an encoder-decoder model, which is not supported")
-        serves = not (self._encodes or drafts)
-        picks = serves and picks_on_device(spec)
-        wanted = capabilities_of(spec, self.weights, picks=picks, keeps=serves)
+        serves = not (self._is_encoder or drafts)
+        wanted = capabilities_of(spec, self.weights, serves=serves)
         self.context = create_context(self.weights, spec, wanted)
-        self.capabilities = capabilities = as_granted(wanted, self.context)
+        self.capabilities = capabilities = with_granted_rollback(wanted, self.context)
         self.wanted_rollback = wanted.n_rollback
         self._top_k: DeviceTopK | None = None
-        self._decodes_ahead = decodes_ahead(spec, self.weights)
+        self._decodes_ahead = can_decode_ahead(spec, self.weights)
         self.n_batch: int = llama_cpp.llama_n_batch(self.context)
         self.n_ubatch: int = llama_cpp.llama_n_ubatch(self.context)
-        cache, folds = (
-            KvCache(self.context, capabilities),
-            spec.projector_path and self.weights.mrope,
-        )
-        self._folded = FoldedCache(cache) if folds else None
-        self.cache: Memory = self._folded or cache
-        self._media_batch = MediaBatch(self.context, self._folded)
+        cache = KvCache(self.context, capabilities)
+        self._mrope = MropeCache(cache) if spec.projector_path and self.weights.mrope else None
+        self.cache: Memory = self._mrope or cache
+        self._media_batch = MediaBatch(self.context, self._mrope)
         self._batch = Batch(self.n_batch, capabilities.n_slots)
         self._adapters = [
             self.weights.load_adapter(adapter.path, spec.parts(adapter.path)[0])
@@ -65,25 +65,24 @@ class Engine:
         ]
         self._scales: Scales = ()
         self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self.context), 0))
-        self._n_embd: int = llama_cpp.llama_model_n_embd_out(self.weights.pointer)
         self._logits_address = 0
         self._rows = HostRows([])
         if capabilities.scratch is not None and not capabilities.rewinds:
-            cache.prepare_blocks(
+            cache.prepare_drop_partial(
                 lambda position: self.launch(Plan([Chunk(0, position, [0], 1)], ()))
             )
-        if picks:
-            self._use_fast_paths()
+        if serves and uses_device_top_k(spec):
+            self._enable_fast_paths()
 
     def launch(self, plan: Plan) -> None:
         if plan.scales != self._scales:
             self._apply_adapters(plan.scales)
         if not plan.media:
-            self._decode(self._fill(plan))
+            self._decode(self._fill_batch(plan))
             return
         self._batch.n_outputs = sum(chunk.n_outputs for chunk in plan.chunks)
-        causal = self._encodes or all(span.encoded.causal for span in plan.media)
-        self._decoded(self._media_batch.decode(plan, causal=causal))
+        causal = self._is_encoder or all(span.encoded.causal for span in plan.media)
+        self._finish_decode(self._media_batch.decode(plan, causal=causal))
 
     @property
     def decodes_ahead(self) -> bool:
@@ -97,12 +96,14 @@ class Engine:
             return []
 
         # llama.cpp calls back only for a token with an output, so the last one gets one.
-        [chunk], n_rows = plan.chunks, self._batch.n_outputs
-        batch = self._fill(plan._replace(chunks=[chunk._replace(n_outputs=1)]))
+        [chunk] = plan.chunks
+        n_rows = self._batch.n_outputs
+        batch = self._fill_batch(plan._replace(chunks=[chunk._replace(n_outputs=1)]))
         self._top_k.decode_ahead(partial(self._decode, batch), n_rows, 1, pick)
 
     def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
-        n_rows, batch = self._batch.n_outputs, self._fill(plan)
+        n_rows = self._batch.n_outputs  # of the running plan, until the batch is filled again
+        batch = self._fill_batch(plan)
         if self._top_k and self._decodes_ahead:
             self._top_k.decode_ahead(partial(self._decode, batch), n_rows, len(plan.chunks), pick)
         else:
@@ -117,26 +118,27 @@ class Engine:
             self._top_k.collect(n_rows)
             return self._top_k
         pointer = llama_cpp.llama_get_logits(self.context)
-        if (where := ctypes.addressof(pointer.contents)) != self._logits_address:
+        address = ctypes.addressof(pointer.contents)
+        if address != self._logits_address:
             # Rows past this step's outputs may lie outside llama.cpp's buffer, and are never read.
             shape = self.capabilities.n_outputs, self.vocabulary.size
-            self._rows, self._logits_address = (
-                HostRows(np.ctypeslib.as_array(pointer, shape)),
-                where,
-            )
+            self._rows = HostRows(np.ctypeslib.as_array(pointer, shape))
+            self._logits_address = address
         return self._rows
 
     def embed(
         self, inputs: Sequence[list[int]], scales: Scales, media: tuple[EncodedSpan, ...] = ()
     ) -> list[bytes]:
-        """Each input's pooled vector, its score, or without pooling a vector for each token."""
-        chunks = [Chunk(sequence, 0, own, len(own)) for sequence, own in enumerate(inputs)]
+        """Return each input's pooled vector, its score, or without pooling its tokens' vectors."""
+        chunks = [Chunk(id, 0, tokens, len(tokens)) for id, tokens in enumerate(inputs)]
         self.launch(Plan(chunks, scales, media))
-        width = 1 if self._pooling is Pooling.RANK else self._n_embd
-        outputs, row = [], 0
-        for sequence, own in enumerate(inputs):
+        width = 1 if self._pooling is Pooling.RANK else self.weights.n_embd_out
+        outputs = []
+        first_row = 0
+        for sequence, tokens in enumerate(inputs):
             if self._pooling is Pooling.NONE:
-                rows = range(row, row := row + len(own))
+                rows = range(first_row, first_row + len(tokens))
+                first_row = rows.stop
                 vectors = [llama_cpp.llama_get_embeddings_ith(self.context, i) for i in rows]
             else:
                 vectors = [llama_cpp.llama_get_embeddings_seq(self.context, sequence)]
@@ -147,12 +149,12 @@ class Engine:
     def warm_up(self) -> None:
         """Decode, so that a broken build or device fails now, and no buffer has to grow later."""
         capabilities = self.capabilities
-        if self._encodes:
+        if self._is_encoder:
             self.embed([[0, 0][: self.n_batch]], ())
             return
-        n_rows = (
-            min(capabilities.n_outputs, capabilities.n_ubatch) if capabilities.asynchronous else 1
-        )
+        n_rows = 1
+        if capabilities.asynchronous:
+            n_rows = min(capabilities.n_outputs, capabilities.n_ubatch)
         n_sequences = min(capabilities.n_slots, n_rows)
         width = min(n_rows // n_sequences, capabilities.n_outputs_each, capabilities.n_ctx)
         self.launch(Plan([Chunk(id, 0, [0] * width, width) for id in range(n_sequences)], ()))
@@ -164,6 +166,7 @@ class Engine:
         return calibrate(self, self.vocabulary.size, self.weights.cell_ratio)
 
     def info(self, fingerprint: str) -> ModelInfo:
+        """Return what the gateway is told of this model."""
         settings, sizes, weights = self._spec.settings, self._spec.sizes, self.weights
         n_ctx = self.capabilities.n_ctx
         sources = self._spec.draft_sources if self.capabilities.speculates else frozenset()
@@ -173,12 +176,12 @@ class Engine:
             purpose=settings.purpose,
             pooling=self._pooling,
             n_slots=sizes.n_slots,
-            n_ctx=min(n_ctx, self.n_ubatch) if self._encodes else n_ctx,
+            n_ctx=min(n_ctx, self.n_ubatch) if self._is_encoder else n_ctx,
             n_ctx_total=sizes.n_ctx_total,
             n_ctx_train=weights.n_ctx_train,
             n_batch=self.n_batch,
-            n_embd=self._n_embd,
-            n_params=llama_cpp.llama_model_n_params(weights.pointer),
+            n_embd=weights.n_embd_out,
+            n_params=weights.n_params,
             n_bytes=weights.n_bytes,
             vocabulary=self.vocabulary.info(),
             chat_template=weights.template(),
@@ -193,15 +196,14 @@ class Engine:
             speculates=bool(sources),
             saves_slots=bool(settings.slot_save_path),
             build=native.build(),
-            file_type=(
-                llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(weights.pointer)) or b""
-            ).decode(),
+            file_type=weights.file_type,
             learns_replies=DraftSource.REPLIES in sources,
         )
 
-    def _use_fast_paths(self) -> None:
+    def _enable_fast_paths(self) -> None:
         """Turn on top-k on the device and the launch ahead, if they agree with plain decoding."""
-        capabilities, n_vocab = self.capabilities, self.vocabulary.size
+        capabilities = self.capabilities
+        n_vocab = self.vocabulary.size
         comparison = Comparison(self, n_vocab)
         self._top_k = DeviceTopK(
             self.context, capabilities.n_slots, capabilities.n_outputs, n_vocab
@@ -214,13 +216,14 @@ class Engine:
             self._decodes_ahead = False
             log.warning("a step launched ahead differs from plain decoding, so none is launched so")
 
-    def _fill(self, plan: Plan) -> Pointer:
-        return self._batch.fill(self._folded.placed(plan.chunks) if self._folded else plan.chunks)
+    def _fill_batch(self, plan: Plan) -> Pointer:
+        chunks = self._mrope.translate_chunks(plan.chunks) if self._mrope else plan.chunks
+        return self._batch.fill(chunks)
 
     def _decode(self, batch: Pointer) -> None:
-        self._decoded(llama_cpp.llama_decode(self.context, batch))
+        self._finish_decode(llama_cpp.llama_decode(self.context, batch))
 
-    def _decoded(self, status: int) -> None:
+    def _finish_decode(self, status: int) -> None:
         if status:
             raise EngineError(f"llama.cpp failed to decode, with status {status}")
         if not self.capabilities.asynchronous:  # so that all of the step's time is spent here

@@ -1,4 +1,4 @@
-"""A model's MTP head: a second context, on the model's own weights or on a file of their own."""
+"""A model's multi-token prediction (MTP) head, which drafts from the model's hidden states."""
 
 import llama_cpp
 import numpy as np
@@ -17,28 +17,30 @@ from worker.engine.weights import Weights
 
 
 class HeadEngine:
-    """A `Head`."""
+    """A `Head` in a second context, on the model's weights or on a file of its own."""
 
     def __init__(self, spec: Spec, model: Engine) -> None:
-        self._weights, self.vocabulary, self._model = model.weights, model.vocabulary, model.context
+        self._weights = model.weights
+        self.vocabulary = model.vocabulary
+        self._model_context = model.context
         if spec.draft_files.draft_has_head:
             spec = spec.of_draft()
             self._weights = Weights(spec.path, spec.parts(spec.path), (), spec)
             self.vocabulary = Vocabulary(self._weights)
-        self._width: int = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
-        if self._width != llama_cpp.llama_model_n_embd_out(model.weights.pointer):
+        self._width = self._weights.n_embd_out
+        if self._width != model.weights.n_embd_out:
             raise EngineError(f"the MTP head {spec.path} is for a model of another width")
         self.capabilities = capabilities = head_capabilities(model.capabilities)
         self._context = create_context(self._weights, spec, capabilities, head_of=model.context)
         self.cache = KvCache(self._context, capabilities)
         self._states = np.zeros((capabilities.n_ubatch, self._width), np.float32)
         self._batch = Batch(capabilities.n_ubatch, capabilities.n_slots, self._states)
-        # For every token. Asked for those of its outputs, a head gives those of its first tokens.
-        for context in (self._model, self._context):
+        # Ask for every token's state. Asked for only its outputs', a head gives its first tokens'.
+        for context in (self._model_context, self._context):
             llama_cpp.llama_set_embeddings_nextn(context, True, False)
 
     def model_states(self, n_tokens: int) -> States:
-        return self._states_of(self._model, n_tokens)
+        return self._states_of(self._model_context, n_tokens)
 
     def own_states(self, n_tokens: int) -> States:
         return self._states_of(self._context, n_tokens)

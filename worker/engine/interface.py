@@ -1,4 +1,4 @@
-"""What the loop, the scheduler and the KV manager know of an engine. Nothing here is native."""
+"""The types through which other packages use an engine. Nothing here loads llama.cpp."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from worker.engine.plan import Plan
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.integer]
-States = NDArray[np.float32]  # a hidden state, or a row for each of several
+States = NDArray[np.float32]  # a hidden state, or a row for each of several tokens
 SavedState = memoryview
 
-UPLOAD_TOKENS = 32  # from so many on, a pass copies the CPU's weights to the GPU
+UPLOAD_TOKENS = 32  # a pass of at least so many tokens copies the CPU's weights to the GPU
 N_CANDIDATES = 128  # a device's top-k: the default 40, with room for 64 penalised tokens and bans
 
 
@@ -23,27 +23,27 @@ class Capabilities:
     """What one model can do on one device. What that costs is measured, and is in `Costs`."""
 
     n_slots: int
-    n_ctx: int  # of one sequence
-    n_cells: int  # of all together
+    n_ctx: int  # the cells of one sequence
+    n_cells: int  # the cells of all sequences together
     n_spare: int = 0  # sequences beyond the slots', for caches that lost their slot
     n_snapshots: int = 0  # sequences beyond those, which each hold a checkpoint
     n_ubatch: int = 512  # most tokens in a pass
-    n_batch: int = 512  # most in a step of one prompt, whose passes several GPUs can overlap
-    n_outputs: int = 64  # most rows of logits in a step,
-    n_outputs_each: int = 64  # and for one sequence
+    n_batch: int = 512  # most tokens in a step of one prompt, whose passes several GPUs can overlap
+    n_outputs: int = 64  # most rows of logits in a step
+    n_outputs_each: int = 64  # most rows of logits for one sequence
     unified: bool = True  # whether all sequences lie in one cache
     shares_cells: bool = True  # whether a copied prefix takes no more cells
-    reads_own_cells: bool = True  # whether attention can pass over other sequences' cells
+    reads_own_cells: bool = True  # whether attention can skip other sequences' cells
     converts_cache: bool = False  # whether attention converts all cells in use, idle ones too
-    recurrent: bool = False  # in some layers or all
-    window: int = 0  # of its sliding-window layers
+    recurrent: bool = False  # whether some layers or all have a recurrent state
+    window: int = 0  # the tokens that sliding-window layers see, or 0 if there are none
     asynchronous: bool = False  # whether the host is free while a step runs
     pipelined: bool = False  # whether a launch may return while earlier ones run, on other GPUs
     uploads_weights: bool = False  # whether a pass of many tokens copies weights to the GPU
     tile: int = 1  # attention is quickest on a multiple of so many tokens
-    untiled: float = 1.0  # and on fewer than one tile, takes so many times as long
-    row_group: int = 1  # matrices are quickest on a multiple of so many
-    n_rollback: int = 0  # tokens that a recurrent state can give back, just after their step
+    untiled: float = 1.0  # how many times as long attention takes on less than one tile
+    row_group: int = 1  # matrix products are quickest on a multiple of so many tokens
+    n_rollback: int = 0  # tokens that a recurrent state can undo, just after their step
 
     @property
     def n_sequences(self) -> int:
@@ -55,7 +55,7 @@ class Capabilities:
 
     @property
     def widest_guess(self) -> int:
-        """Of a chunk whose last tokens are a draft or padding."""
+        """The most tokens in a chunk that ends in a draft or in padding."""
         return self.n_rollback + 1 if self.recurrent else self.n_ubatch
 
     @property
@@ -68,14 +68,14 @@ class Capabilities:
         return not (self.recurrent or self.window)
 
     def goes_back(self, n_held: int, n: int) -> bool:
-        """Whether a sequence can be cut to n tokens without a checkpoint."""
+        """Return whether `n_held` tokens can be truncated to `n` without a checkpoint."""
         return self.rewinds or n == n_held or (not self.recurrent and n_held < self.window)
 
     @property
     def copies_partial_state(self) -> bool:
-        """Whether a copy of a sequence needs one of its own, through the host.
+        """Whether a copy of a sequence needs a partial state of its own, made through the host.
 
-        A window's shared cells are never used again, and a shared state forgets that it went back.
+        A window's shared cells are never used again, and a shared state forgets its rollback.
         """
         return bool(self.window or self.n_rollback)
 
@@ -86,19 +86,19 @@ class Capabilities:
 
     @property
     def scratch(self) -> int | None:
-        """The sequence through which a part of another is saved or loaded, where one can be."""
+        """The sequence through which a part of another is saved or loaded, if there is one."""
         return self.n_slots if self.n_spare else None
 
 
 class Outputs(Protocol):
-    """A step's rows of logits, in the order of its chunks. The next launch ends their life."""
+    """A step's rows of logits, in the order of its chunks. They last until the next launch."""
 
     @property
     def best(self) -> tuple[Ids, Logits] | None:
-        """Each row's top tokens in any order, if a device has picked them."""
+        """Each row's top tokens and their logits in any order, if a device has run top-k."""
 
     def row(self, index: int) -> Logits:
-        """It may be overwritten."""
+        """Return a whole row, which the caller may overwrite."""
 
 
 class HostRows:
@@ -115,45 +115,53 @@ class HostRows:
 
 
 class Memory(Protocol):
-    """llama.cpp's KV cache, by sequence. A partial state holds only what cannot be rewound."""
+    """llama.cpp's KV cache, addressed by sequence id.
+
+    A partial state is the part that cannot be truncated: a recurrent state or a sliding window.
+    """
 
     def length(self, sequence: int) -> int: ...
 
     def clear(self, sequence: int) -> None: ...
 
     def truncate(self, sequence: int, n: int) -> bool:
-        """Keep the first n tokens. False, with no change, if what they need is gone."""
+        """Keep the first n tokens. Return False, with no change, if what they need is gone."""
 
     def take_back(self, sequence: int, n: int) -> bool:
-        """Keep the first n tokens, the last chunk's first among them. Nothing has run since."""
+        """Drop the end of the last chunk, keeping n tokens in all.
+
+        The chunk's first token must stay, and nothing may have run since the chunk did.
+        """
 
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
         """Go back to the first n tokens, through a partial state that was saved there."""
 
     def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
-        """In a unified cache, add the source's cells to the target."""
+        """In a unified cache, add the source's cells to the target. A bound of -1 is open."""
 
     def snapshot(self, source: int, target: int) -> None:
         """Let the empty target share the source's partial state as it is now. Nothing is copied."""
 
     def drop_partial(self, sequence: int) -> bool:
-        """Keep only the cells of full-attention layers. False if that cannot be done."""
+        """Keep only the cells of full-attention layers. Return whether that could be done."""
 
     def cut(self, sequence: int, start: int, n: int) -> bool:
-        """Drop n tokens from the middle and close the gap. False if it cannot be done."""
+        """Drop n tokens from the middle and close the gap. Return whether that could be done."""
 
     def wait(self) -> None:
-        """Until the launched step has written its cells, as any save or load must."""
+        """Wait until the launched step has written its cells, as any save or load must."""
 
     def size(self, sequence: int, *, partial: bool = False) -> int: ...
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState: ...
 
     def load(self, sequence: int, state: SavedState, *, partial: bool = False) -> bool:
-        """False, with the sequence left empty, if llama.cpp cannot read the state."""
+        """Load a saved state. If llama.cpp cannot, empty the sequence and return False."""
 
 
 class Runner(Protocol):
+    """Something that decodes plans: a model, or its MTP head."""
+
     @property
     def capabilities(self) -> Capabilities: ...
 
@@ -161,13 +169,15 @@ class Runner(Protocol):
     def cache(self) -> Memory: ...
 
     def launch(self, plan: Plan) -> None:
-        """Its cells must be free, and only its last pass may have outputs."""
+        """Start a plan. Its cells must be free, and only its last pass may have outputs."""
 
     def collect(self) -> Outputs:
-        """Wait for the launched plan."""
+        """Wait for the launched plan, and return its logits."""
 
 
 class Decoder(Runner, Protocol):
+    """A runner that can launch the next plan before it has given the outputs of the last."""
+
     @property
     def decodes_ahead(self) -> bool:
         """Whether llama.cpp can prepare a step while the last one runs and is yet to be read."""
@@ -179,19 +189,20 @@ class Decoder(Runner, Protocol):
         """
 
     def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
-        """Launch a plan of one token and output a sequence, for the adapters of the running one.
+        """Launch a plan whose tokens `pick` chooses from the running plan's outputs.
 
-        Its tokens are those that `pick` makes of the running plan's outputs.
+        It must have one token and one output a sequence, and the running plan's adapters.
         """
 
 
 class Head(Runner, Protocol):
-    """An MTP head. States that it returns last until the next launch of their context."""
+    """An MTP head. The hidden states that it returns last until their context launches again."""
 
     def set_states(self, states: list[States]) -> None:
-        """One for each token of its next plan."""
+        """Give the head a hidden state for each token of its next plan."""
 
     def model_states(self, n_tokens: int) -> States:
-        """Of the model's last plan."""
+        """Return the hidden states of the model's last plan."""
 
-    def own_states(self, n_tokens: int) -> States: ...
+    def own_states(self, n_tokens: int) -> States:
+        """Return the hidden states of the head's last plan."""

@@ -1,4 +1,4 @@
-"""The library itself: its log, and the parts of ggml that the bindings leave out."""
+"""Start llama.cpp, take over its log, and reach the parts of ggml that the bindings leave out."""
 
 import ctypes
 import logging
@@ -25,17 +25,20 @@ _HARMLESS = re.compile(
 
 
 class EngineError(Exception):
-    """A failure with a cause that the operator can mend."""
+    """A failure of llama.cpp, with a cause that the operator can mend."""
 
 
 class _NativeLog:
+    """Joins the pieces that llama.cpp logs into lines, and passes them to Python's logging."""
+
     def __init__(self) -> None:
         self.level = 0
         self.line = b""
         self.captured: list[str] | None = None
 
     def write(self, level: int, text: bytes, _: Pointer) -> None:
-        self.level = self.level if level == _CONTINUED else level
+        if level != _CONTINUED:
+            self.level = level
         *lines, self.line = (self.line + text).split(b"\n")
         for line in filter(None, lines):
             self._emit(line.decode(errors="replace"))
@@ -55,6 +58,7 @@ log_callback = llama_cpp.llama_log_callback(_native_log.write)
 
 @cache
 def start() -> None:
+    """Initialize the library, once in a process."""
     llama_cpp.llama_log_set(log_callback, None)
     llama_cpp.llama_backend_init()
     # llama.cpp itself reads this variable only in a build that has no back end linked in.
@@ -62,20 +66,24 @@ def start() -> None:
         with captured_errors() as errors:
             loaded = ggml("backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path))
         if not loaded:
-            raise explained(f"GGML_BACKEND_PATH names {path}, which is no ggml back end", errors)
+            raise explain_failure(
+                f"GGML_BACKEND_PATH names {path}, which is no ggml back end", errors
+            )
 
 
 @contextmanager
 def captured_errors() -> Iterator[list[str]]:
     """Collect the library's error lines instead of logging them, to explain a failure."""
-    _native_log.captured = lines = list[str]()
+    lines: list[str] = []
+    _native_log.captured = lines
     try:
         yield lines
     finally:
         _native_log.captured = None
 
 
-def explained(failure: str, errors: list[str]) -> EngineError:
+def explain_failure(failure: str, errors: list[str]) -> EngineError:
+    """Return an error that gives the first captured lines as its cause."""
     cause = "; ".join(line.partition(": ")[2] or line for line in errors[:2])
     return EngineError(f"{failure}: {cause}" if cause else failure)
 
@@ -94,7 +102,7 @@ def c_array(kind: Any, values: list[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
-def address(array: Any) -> ctypes.c_void_p:
+def as_void_pointer(array: Any) -> ctypes.c_void_p:
     return ctypes.cast(array, ctypes.c_void_p)
 
 

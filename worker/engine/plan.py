@@ -23,16 +23,18 @@ class Chunk(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """What a projector made of one span."""
+    """The embeddings that a projector made of one span of an image or of audio."""
 
     rows: NDArray[np.float32]  # one for each cell
     positions: NDArray[np.int32]  # M-RoPE's four for each cell, if the span stood at the start
     moving: NDArray[np.int32]  # 1 where such a position grows with the span's own, and else 0
-    n_positions: int  # by which it moves the text after it
-    causal: bool  # if not, it is decoded whole, with nothing beside it
+    n_positions: int  # how far the span moves the text after it
+    causal: bool  # if not, the span is decoded whole, in a step of its own
 
 
 class EncodedSpan(NamedTuple):
+    """An encoded span, with the sequence and the cell at which it starts."""
+
     sequence: int
     offset: int
     encoded: Encoded
@@ -43,6 +45,8 @@ class EncodedSpan(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The tokens that one step decodes, with the scales of the LoRA adapters."""
+
     chunks: list[Chunk]
     scales: Scales
     media: tuple[EncodedSpan, ...] = ()  # for the negative ids in its chunks

@@ -1,4 +1,4 @@
-"""A projector's settings as libmtmd's parameters, and what it would take, without loading it."""
+"""Turn a projector's settings into libmtmd's parameters, and measure it without loading it."""
 
 import ctypes
 from collections.abc import Iterator
@@ -17,8 +17,10 @@ _USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # C++ only
 
 
 class ProjectorUsage(NamedTuple):
+    """What a projector would need if it were loaded."""
+
     n_bytes: dict[str, int]  # weights and buffers, by device; the host has no name
-    most_cells: int  # of an image, where that depends on its size
+    most_cells: int  # that an image takes, where that depends on its size
     non_causal: bool
 
 
@@ -30,14 +32,17 @@ class _Entry(ctypes.Structure):
     _fields_ = (("device", c_void_p), ("n_bytes", c_size_t))
 
 
-def context_params(spec: Spec, *, encodes: bool = True) -> Pointer:
-    settings, device = spec.settings, spec.placement.projector_device
+def projector_params(spec: Spec, *, encodes: bool = True) -> Pointer:
+    settings = spec.settings
+    device = spec.placement.projector_device
     native.start()
     mtmd.mtmd_helper_log_set(native.log_callback, None)
     params = mtmd.mtmd_context_params_default()
-    params.use_gpu, params.device = bool(device), devices.device_named(device) if device else None
+    params.use_gpu = bool(device)
+    params.device = devices.device_named(device) if device else None
     n_threads = settings.threads_batch if settings.threads_batch > 0 else spec.placement.threads
-    params.n_threads, params.warmup = n_threads if encodes else 1, encodes
+    params.n_threads = n_threads if encodes else 1
+    params.warmup = encodes
     params.print_timings = False
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
     params.image_min_tokens = settings.image_min_tokens or -1
@@ -46,10 +51,11 @@ def context_params(spec: Spec, *, encodes: bool = True) -> Pointer:
     return params
 
 
-def usage_of(source: str, params: Pointer) -> ProjectorUsage:
-    """Each call leaks a few small nodes. For a file that cannot be loaded, there are no bytes."""
+def measure_projector(source: str, params: Pointer) -> ProjectorUsage:
+    """Measure a projector. One that cannot be loaded has no bytes. Each call leaks a little."""
     measure = mtmd._libmtmd[_USAGE]
-    measure.restype, measure.argtypes = _Usage, (c_char_p, mtmd.mtmd_context_params)
+    measure.restype = _Usage
+    measure.argtypes = (c_char_p, mtmd.mtmd_context_params)
     found = measure(source.encode(), params)
     entries: Iterator[_Entry] = found.by_device.entries(_Entry)
     n_bytes = {devices.gpu_name(entry.device): entry.n_bytes for entry in entries}

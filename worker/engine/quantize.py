@@ -1,4 +1,4 @@
-"""llama.cpp's quantiser, for the types that numpy code does not write."""
+"""Run llama.cpp's quantizer, for the types that our converter does not write itself."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ _PROGRESS = re.compile(r"\[\s*(\d+)/\s*(\d+)\]")
 
 
 class QuantizeError(Exception):
-    """Carries the last line that llama.cpp logged."""
+    """A failure to quantize, with the last line that llama.cpp logged."""
 
 
 def quantize(source: Path, target: Path, quant: str, progress: Callable[[int, int], None]) -> None:
@@ -31,7 +31,8 @@ def quantize(source: Path, target: Path, quant: str, progress: Callable[[int, in
             progress(int(match[1]), int(match[2]))
 
     listener = llama_cpp.llama_log_callback(listen)
-    previous, previous_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
+    previous = llama_cpp.llama_log_callback()
+    previous_data = ctypes.c_void_p()
     llama_cpp.llama_log_get(ctypes.byref(previous), ctypes.byref(previous_data))
     llama_cpp.llama_log_set(listener, ctypes.c_void_p())
     try:

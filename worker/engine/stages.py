@@ -14,9 +14,11 @@ from worker.engine.native import Pointer, c_array
 from worker.engine.vocabulary import Vocabulary
 
 
-class Recipe(NamedTuple):
+class NativeStage(NamedTuple):
+    """A stage of llama.cpp's: whether some parameters turn it on, and how to create it."""
+
     in_use: Callable[[Params], bool]
-    make: Callable[[Params, Vocabulary], Pointer]
+    create: Callable[[Params, Vocabulary], Pointer]
 
 
 def _penalizes(p: Params) -> bool:
@@ -25,14 +27,14 @@ def _penalizes(p: Params) -> bool:
     )
 
 
-def _penalties(p: Params, vocabulary: Vocabulary) -> Pointer:
+def _create_penalties(p: Params, vocabulary: Vocabulary) -> Pointer:
     return llama_cpp.llama_sampler_init_penalties(
         vocabulary.size, p.repeat_last_n, p.repeat_penalty, p.frequency_penalty, p.presence_penalty
     )
 
 
-class _Dry:
-    """Finding the breakers reads the whole vocabulary, so tasks clone one that has done it."""
+class _DryTemplate:
+    """An unused DRY sampler for tasks to clone, as finding its breakers reads the vocabulary."""
 
     def __init__(
         self, vocabulary: Vocabulary, numbers: tuple[float, ...], breakers: tuple[str, ...]
@@ -44,80 +46,85 @@ class _Dry:
         weakref.finalize(self, llama_cpp.llama_sampler_free, self.pointer)
 
 
-_unused_dry = lru_cache(maxsize=16)(_Dry)
+_dry_template = lru_cache(maxsize=16)(_DryTemplate)
 
 
-def _dry(p: Params, vocabulary: Vocabulary) -> Pointer:
+def _create_dry(p: Params, vocabulary: Vocabulary) -> Pointer:
     base = p.dry_base if p.dry_base >= 1 else Params().dry_base
     numbers = p.dry_multiplier, base, p.dry_allowed_length, p.dry_penalty_last_n
-    return llama_cpp.llama_sampler_clone(
-        _unused_dry(vocabulary, numbers, p.dry_sequence_breakers).pointer
-    )
+    template = _dry_template(vocabulary, numbers, p.dry_sequence_breakers)
+    return llama_cpp.llama_sampler_clone(template.pointer)
 
 
-RECIPES = {
-    Stage.PENALTIES: Recipe(_penalizes, _penalties),
-    Stage.DRY: Recipe(lambda p: bool(p.dry_multiplier and p.dry_penalty_last_n), _dry),
-    Stage.TOP_N_SIGMA: Recipe(
+NATIVE_STAGES = {
+    Stage.PENALTIES: NativeStage(_penalizes, _create_penalties),
+    Stage.DRY: NativeStage(lambda p: bool(p.dry_multiplier and p.dry_penalty_last_n), _create_dry),
+    Stage.TOP_N_SIGMA: NativeStage(
         lambda p: p.top_n_sigma > 0,
         lambda p, _: llama_cpp.llama_sampler_init_top_n_sigma(p.top_n_sigma),
     ),
-    Stage.TOP_K: Recipe(
+    Stage.TOP_K: NativeStage(
         lambda p: p.top_k > 0, lambda p, _: llama_cpp.llama_sampler_init_top_k(p.top_k)
     ),
-    Stage.TYPICAL: Recipe(
+    Stage.TYPICAL: NativeStage(
         lambda p: p.typical_p < 1,
         lambda p, _: llama_cpp.llama_sampler_init_typical(p.typical_p, p.min_keep),
     ),
-    Stage.TOP_P: Recipe(
+    Stage.TOP_P: NativeStage(
         lambda p: p.top_p < 1, lambda p, _: llama_cpp.llama_sampler_init_top_p(p.top_p, p.min_keep)
     ),
-    Stage.MIN_P: Recipe(
+    Stage.MIN_P: NativeStage(
         lambda p: p.min_p > 0, lambda p, _: llama_cpp.llama_sampler_init_min_p(p.min_p, p.min_keep)
     ),
-    Stage.TEMPERATURE: Recipe(
+    Stage.TEMPERATURE: NativeStage(
         lambda p: p.temperature != 1 or p.dynatemp_range > 0,
         lambda p, _: llama_cpp.llama_sampler_init_temp_ext(
             p.temperature, p.dynatemp_range, p.dynatemp_exponent
         ),
     ),
-    Stage.INFILL: Recipe(
+    Stage.INFILL: NativeStage(
         lambda _: True,
         lambda _, vocabulary: llama_cpp.llama_sampler_init_infill(vocabulary.pointer),
     ),
 }
-REMEMBERING = {Stage.PENALTIES, Stage.DRY}  # the stages that must be told of each token
+STATEFUL_STAGES = {Stage.PENALTIES, Stage.DRY}  # the stages that must be told of each token
 
 
-class Chain:
-    """Stages that follow one another, as one of llama.cpp's samplers."""
+class NativeChain:
+    """Consecutive stages, as one of llama.cpp's sampler chains."""
 
     def __init__(self, stages: Iterable[Stage], params: Params, vocabulary: Vocabulary) -> None:
-        self.pointer = llama_cpp.llama_sampler_chain_init(
-            llama_cpp.llama_sampler_chain_params(no_perf=True)
-        )
+        chain_params = llama_cpp.llama_sampler_chain_params(no_perf=True)
+        self.pointer = llama_cpp.llama_sampler_chain_init(chain_params)
         weakref.finalize(self, llama_cpp.llama_sampler_free, self.pointer)
         for stage in stages:
-            llama_cpp.llama_sampler_chain_add(self.pointer, RECIPES[stage].make(params, vocabulary))
+            sampler = NATIVE_STAGES[stage].create(params, vocabulary)
+            llama_cpp.llama_sampler_chain_add(self.pointer, sampler)
 
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self.pointer, token)
 
 
-def chains_around_xtc(stages: list[Stage], params: Params, vocabulary: Vocabulary) -> list[Chain]:
-    """XTC is random and so ours. It runs between each of these and the next."""
+def chains_around_xtc(
+    stages: list[Stage], params: Params, vocabulary: Vocabulary
+) -> list[NativeChain]:
+    """Split the stages into chains at each XTC, which is random and so runs in our code."""
     runs: list[list[Stage]] = [[]]
     for stage in stages:
         if stage is Stage.XTC:
             runs.append([])
         else:
             runs[-1].append(stage)
-    return [Chain(run, params, vocabulary) for run in runs]
+    return [NativeChain(run, params, vocabulary) for run in runs]
 
 
 def stages_in_use(params: Params) -> list[Stage]:
-    """Those before the draw that change anything. Mirostat replaces all but the temperature."""
-    listed = [stage for stage in params.samplers if stage is not Stage.ADAPTIVE_P]
-    order = [Stage.TEMPERATURE] if params.mirostat else listed
-    xtc = params.xtc_probability > 0 and params.xtc_threshold <= 0.5
-    return [s for s in order if (xtc if s is Stage.XTC else RECIPES[s].in_use(params))]
+    """Return the stages before the draw that have an effect. Mirostat leaves only temperature."""
+
+    def in_use(stage: Stage) -> bool:
+        if stage is Stage.XTC:
+            return params.xtc_probability > 0 and params.xtc_threshold <= 0.5
+        return stage is not Stage.ADAPTIVE_P and NATIVE_STAGES[stage].in_use(params)
+
+    order = (Stage.TEMPERATURE,) if params.mirostat else params.samplers
+    return [stage for stage in order if in_use(stage)]

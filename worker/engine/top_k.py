@@ -19,11 +19,11 @@ from worker.engine.native import EngineError, Pointer, ggml
 _top_k = ggml("top_k", c_void_p, c_void_p, c_void_p, c_int)
 _get_rows = ggml("get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
 _reshape = ggml("reshape_3d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
-_keep = ggml("set_output", None, c_void_p)
+_set_output = ggml("set_output", None, c_void_p)
 _add_to_graph = ggml("build_forward_expand", None, c_void_p, c_void_p)
 _download = ggml("backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
 _upload = ggml("backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_find = ggml("graph_get_tensor", c_void_p, c_void_p, c_char_p)
+_find_tensor = ggml("graph_get_tensor", c_void_p, c_void_p, c_char_p)
 _buffer_size = ggml("backend_buffer_get_size", c_size_t, c_void_p)
 
 _Init = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
@@ -33,7 +33,7 @@ _pointer_at = c_void_p.from_address
 
 
 class GgmlTensor(ctypes.Structure):
-    """struct ggml_tensor."""
+    """The layout of ggml's `struct ggml_tensor`."""
 
     _fields_ = (
         ("type", c_int),
@@ -54,7 +54,7 @@ class GgmlTensor(ctypes.Structure):
 
 
 class _SamplerCalls(ctypes.Structure):
-    """struct llama_sampler_i."""
+    """The layout of llama.cpp's `struct llama_sampler_i`."""
 
     _fields_ = (
         ("on_the_host", c_void_p * 6),
@@ -72,33 +72,41 @@ def _download_nothing(_sampler: int, _context: int, _graph: int, data: int) -> N
 
 
 class _Tensors(NamedTuple):
-    """Addresses, in one graph."""
+    """The addresses of the tensors that we use in one graph. 0 is a null pointer."""
 
     logits: int = 0
     ids: int = 0
     values: int = 0
-    tokens: int = 0  # its input
+    tokens: int = 0  # the graph's input
 
 
 class DeviceTopK:
+    """A top-k in a context's graph. After `collect`, it is also the step's `Outputs`."""
+
     def __init__(self, context: Pointer, n_sequences: int, n_outputs: int, n_vocab: int) -> None:
-        self._context, self._n_vocab, self._k = context, n_vocab, min(N_CANDIDATES, n_vocab)
-        self._built = self._read = _Tensors()  # of the latest graph, and of the one last read
-        shape = n_outputs, self._k
-        self._room = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        self._addresses = [array.ctypes.data for array in self._room]
+        self._context = context
+        self._n_vocab = n_vocab
+        self._k = min(N_CANDIDATES, n_vocab)
+        self._latest = _Tensors()  # of the graph that was built last
+        self._collected = _Tensors()  # of the graph whose outputs were read last
+        self._ids = np.empty((n_outputs, self._k), np.int32)
+        self._values = np.empty((n_outputs, self._k), np.float32)
+        self._ids_address = self._ids.ctypes.data
+        self._values_address = self._values.ctypes.data
         self.best: tuple[Ids, Logits] | None = None
         ready = _Init(lambda *_: True)
+        # The sampler of sequence 0 adds the top-k. The others only turn their downloads off.
         self._calls = (
             _SamplerCalls(
                 backend_init=ready,
-                backend_apply=_Apply(self._add_once),
-                backend_reset=_Hook(self._forget),
+                backend_apply=_Apply(self._add_top_k_once),
+                backend_reset=_Hook(self._forget_graph),
             ),
             _SamplerCalls(backend_init=ready, backend_apply=_Apply(_download_nothing)),
         )
         make = llama_cpp.llama_cpp._lib["llama_sampler_init"]
-        make.restype, make.argtypes = llama_cpp.llama_sampler_p_ctypes, (c_void_p, c_void_p)
+        make.restype = llama_cpp.llama_sampler_p_ctypes
+        make.argtypes = (c_void_p, c_void_p)
         self._chains = []
         for sequence in range(n_sequences):
             chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_params(True))
@@ -116,13 +124,14 @@ class DeviceTopK:
             llama_cpp.llama_set_sampler(self._context, sequence, None)
 
     def collect(self, n_rows: int) -> None:
-        if GgmlTensor.from_address(self._built.logits).ne[1] != n_rows:
+        """Wait for the step, and download each row's candidates into `best`."""
+        if GgmlTensor.from_address(self._latest.logits).ne[1] != n_rows:
             raise EngineError("llama.cpp spread a step's outputs over several passes")
-        self._wait_for(self._built, n_rows)
+        self._download_best(self._latest, n_rows)
 
     def row(self, index: int) -> Logits:
         row = np.empty(self._n_vocab, np.float32)
-        _download(self._read.logits, row.ctypes.data, index * row.nbytes, row.nbytes)
+        _download(self._collected.logits, row.ctypes.data, index * row.nbytes, row.nbytes)
         return row
 
     def decode_ahead(
@@ -138,64 +147,74 @@ class DeviceTopK:
         sampler for inputs. On the last such call we wait for the device, pick, and write them in.
         """
         # A new graph overwrites the old one's descriptions, but not yet their data.
-        kept = [GgmlTensor.from_buffer_copy(GgmlTensor.from_address(at)) for at in self._built[:3]]
+        kept = [GgmlTensor.from_buffer_copy(GgmlTensor.from_address(at)) for at in self._latest[:3]]
         for tensor in kept:
             tensor.view_src = None
-        last, storage = _Tensors(*map(ctypes.addressof, kept)), _storage(self._built.ids)
-        tokens, calls_left = (c_int32 * n_tokens)(), [*range(n_tokens)]
-        outcome: list[BaseException | None] = []
+        running = _Tensors(*map(ctypes.addressof, kept))
+        storage = _storage(self._latest.ids)
+        tokens = (c_int32 * n_tokens)()
+        n_calls_left = n_tokens
+        error: BaseException | None = None
 
         def on_input(_sampler: int) -> None:
-            if calls_left.pop():
+            nonlocal n_calls_left, error
+            n_calls_left -= 1
+            if n_calls_left != 0:
                 return
             try:
-                if _storage(self._built.ids) != storage:
+                if _storage(self._latest.ids) != storage:
                     raise EngineError("llama.cpp moved a step's outputs before they were read")
-                self._wait_for(last, n_rows)
+                self._download_best(running, n_rows)
                 if picked := pick(self):
                     tokens[:] = [*picked]
-                    _upload(self._built.tokens, tokens, 0, 4 * n_tokens)
-                outcome.append(None)
-            except BaseException as error:  # it could not cross llama.cpp's frames
-                outcome.append(error)
+                    _upload(self._latest.tokens, tokens, 0, 4 * n_tokens)
+            except BaseException as caught:  # it could not cross llama.cpp's frames
+                error = caught
 
         self._set_input_hook(_Hook(on_input))
         try:
             decode()
         finally:
             self._set_input_hook(_Hook())
-        if outcome != [None]:
-            raise next(filter(None, outcome), EngineError("llama.cpp did not ask for the tokens"))
+        if error is not None:
+            raise error
+        if n_calls_left > 0:
+            raise EngineError("llama.cpp did not ask for the tokens")
 
     def _set_input_hook(self, hook: Pointer) -> None:
         for calls in self._calls:
             calls.backend_set_input = hook
 
-    def _wait_for(self, tensors: _Tensors, n_rows: int) -> None:
-        self._read, self.best = tensors, (self._room[0][:n_rows], self._room[1][:n_rows])
+    def _download_best(self, tensors: _Tensors, n_rows: int) -> None:
+        self._collected = tensors
+        self.best = self._ids[:n_rows], self._values[:n_rows]
         llama_cpp.llama_synchronize(self._context)
         if n_rows:
-            _download(tensors.ids, self._addresses[0], 0, 4 * n_rows * self._k)
-            _download(tensors.values, self._addresses[1], 0, 4 * n_rows * self._k)
+            _download(tensors.ids, self._ids_address, 0, 4 * n_rows * self._k)
+            _download(tensors.values, self._values_address, 0, 4 * n_rows * self._k)
 
-    def _forget(self, _sampler: int) -> None:
-        self._built = _Tensors()
+    def _forget_graph(self, _sampler: int) -> None:
+        self._latest = _Tensors()
 
-    def _add_once(self, sampler: int, context: int, graph: int, data: int) -> None:
-        """The row on offer is a view of a padded copy of the logits, or in a trial a bare one."""
+    def _add_top_k_once(self, sampler: int, context: int, graph: int, data: int) -> None:
+        """Add the top-k of all rows to a new graph, when llama.cpp first asks to sample a row.
+
+        That row is a view of a padded copy of the logits. In a trial graph it is a bare tensor.
+        """
         padded = GgmlTensor.from_address(_pointer_at(data).value or 0).view_src
-        if padded and not self._built.logits:
+        if padded and not self._latest.logits:
             logits = GgmlTensor.from_address(padded).src[0]
             n_vocab, n_rows = GgmlTensor.from_address(logits).ne[:2]
             ids = _top_k(context, logits, self._k)
             values = _get_rows(context, _reshape(context, logits, 1, n_vocab, n_rows), ids)
             for tensor in (logits, ids, values):
-                _keep(tensor)
+                _set_output(tensor)
             _add_to_graph(graph, values)
-            self._built = _Tensors(logits, ids, values, _find(graph, b"inp_tokens"))
+            self._latest = _Tensors(logits, ids, values, _find_tensor(graph, b"inp_tokens"))
         _download_nothing(sampler, context, graph, data)
 
 
 def _storage(tensor: int) -> tuple[int, int]:
+    """Return the address and the size of a tensor's buffer."""
     buffer = GgmlTensor.from_address(tensor).buffer
     return buffer, _buffer_size(buffer)

@@ -14,8 +14,8 @@ from protocol.options import declared
 from protocol.params import Params
 from protocol.stages import stages_in
 from worker.engine import devices, native
-from worker.engine.native import Pointer, address, c_array
-from worker.engine.overrides import tensor_overrides
+from worker.engine.native import Pointer, as_void_pointer, c_array
+from worker.engine.tensor_overrides import tensor_overrides
 
 MetadataOverrides = tuple[tuple[str, MetadataValue], ...]
 
@@ -24,22 +24,23 @@ _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
     "temp": "temperature",
     "penalty_last_n": "repeat_last_n",
     "penalty_repeat": "repeat_penalty",
-} | {
-    name: name
-    for name in (
-        "top_k",
-        "top_p",
-        "min_p",
-        "xtc_probability",
-        "xtc_threshold",
-        "mirostat",
-        "mirostat_tau",
-        "mirostat_eta",
-    )
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+    "mirostat": "mirostat",
+    "mirostat_tau": "mirostat_tau",
+    "mirostat_eta": "mirostat_eta",
 }
 
 
 class Weights:
+    """llama.cpp's `llama_model`, loaded from the files `parts`. Errors name it by `path`.
+
+    Without a spec, only the vocabulary is loaded. With `no_alloc`, the tensors take no memory.
+    """
+
     def __init__(
         self,
         path: str,
@@ -47,9 +48,8 @@ class Weights:
         overrides: MetadataOverrides,
         spec: Spec | None = None,
         *,
-        hollow: bool = False,
+        no_alloc: bool = False,
     ) -> None:
-        """Without a spec, only the vocabulary is loaded. Hollow weights take no memory."""
         native.start()
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = spec is None
@@ -57,24 +57,25 @@ class Weights:
         self._metadata = params.kv_overrides = _metadata_overrides(overrides)
         names = spec.placement.devices if spec else ()
         self._devices = c_array(ctypes.c_void_p, [*map(devices.device_named, names), None])
-        params.devices = address(self._devices)
+        params.devices = as_void_pointer(self._devices)
         if spec:
-            settings, offload = spec.settings, spec.placement.offload
+            settings = spec.settings
+            offload = spec.placement.offload
             self._tensors = tensor_overrides(settings, spec.placement)
             self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*offload.shares)
-            params.tensor_buft_overrides = address(self._tensors)
+            params.tensor_buft_overrides = as_void_pointer(self._tensors)
             params.tensor_split = self._shares
             params.n_gpu_layers = offload.n_layers if names else 0
             if names:
                 params.split_mode = list(SplitMode).index(settings.split_mode)
                 params.main_gpu = (settings.main_gpu or 0) if len(names) > 1 else 0
-            params.no_alloc, params.load_mtp = hollow, spec.loads_head
-            params.load_mode = _load_mode(
-                LoadMode.NONE if hollow or offload.pinned else settings.loading
-            )
+            params.no_alloc = no_alloc
+            params.load_mtp = spec.loads_head
+            mode = LoadMode.NONE if no_alloc or offload.pinned else settings.loading
+            params.load_mode = -1 if mode is LoadMode.AUTO else list(LoadMode).index(mode)
             params.use_extra_bufts = settings.repack
             params.no_host = settings.no_host
-            params.check_tensors = settings.check_tensors and not hollow
+            params.check_tensors = settings.check_tensors and not no_alloc
         files = c_array(ctypes.c_char_p, [part.encode() for part in parts])
         with native.captured_errors() as errors:
             self.pointer: Pointer = (
@@ -83,14 +84,14 @@ class Weights:
                 else llama_cpp.llama_model_load_from_file(files[0], params)
             )
         if not self.pointer:
-            raise native.explained(f"llama.cpp cannot load {path}", errors)
+            raise native.explain_failure(f"llama.cpp cannot load {path}", errors)
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
 
     @property
     def window(self) -> int:
-        """Of its sliding-window layers. Even with --swa-full, a saved state holds only the last."""
+        """The sliding window, or 0. Even with --swa-full, a saved state holds only the last one."""
         return int(llama_cpp.llama_model_n_swa(self.pointer))
 
     @property
@@ -98,13 +99,13 @@ class Weights:
         return self.metadata("general.architecture")
 
     @property
-    def attends(self) -> bool:
+    def has_attention(self) -> bool:
         return not llama_cpp.llama_model_is_recurrent(self.pointer)
 
     @property
     def recurrent(self) -> bool:
-        """In some layers or all."""
-        return not self.attends or bool(llama_cpp.llama_model_is_hybrid(self.pointer))
+        """Whether some layers or all have a recurrent state."""
+        return not self.has_attention or bool(llama_cpp.llama_model_is_hybrid(self.pointer))
 
     @property
     def mrope(self) -> bool:
@@ -112,17 +113,29 @@ class Weights:
         return llama_cpp.llama_model_rope_type(self.pointer) in kinds
 
     @property
+    def file_type(self) -> str:
+        name = llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(self.pointer))
+        return str((name or b"").decode())
+
+    @property
+    def n_params(self) -> int:
+        return int(llama_cpp.llama_model_n_params(self.pointer))
+
+    @property
+    def n_embd_out(self) -> int:
+        return int(llama_cpp.llama_model_n_embd_out(self.pointer))
+
+    @property
     def n_bytes(self) -> int:
         return int(llama_cpp.llama_model_size(self.pointer))
 
     @property
     def state_bytes(self) -> int:
-        """Roughly, of one sequence's recurrent state. A short convolution's is negligible."""
-        inner, state, heads = (
-            self._count(key) for key in ("ssm.inner_size", "ssm.state_size", "kda.head_dim")
-        )
+        """Roughly the size of one sequence's recurrent state, without a short convolution's."""
+        ssm = self._metadata_int("ssm.inner_size") * self._metadata_int("ssm.state_size")
+        head_dim = self._metadata_int("kda.head_dim")
         n_embd = llama_cpp.llama_model_n_embd(self.pointer)
-        return 4 * self.n_layers * int(max(inner * state, n_embd * heads, n_embd))
+        return 4 * self.n_layers * int(max(ssm, n_embd * head_dim, n_embd))
 
     @property
     def n_layers(self) -> int:
@@ -135,10 +148,12 @@ class Weights:
     @property
     def cell_ratio(self) -> float:
         """The arithmetic of attending to one cell, as a share of that of a token."""
-        attention = 2 * llama_cpp.llama_model_n_embd(self.pointer) * self.n_layers * self.attends
-        return float(attention / llama_cpp.llama_model_n_params(self.pointer))
+        if not self.has_attention:
+            return 0.0
+        return float(2 * llama_cpp.llama_model_n_embd(self.pointer) * self.n_layers / self.n_params)
 
     def metadata(self, key: str) -> str:
+        """Return the value of a GGUF key, or an empty string if the model lacks it."""
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
         if size < 0:
             return ""
@@ -146,15 +161,16 @@ class Weights:
         llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
 
-    def _count(self, key: str) -> int:
+    def _metadata_int(self, key: str) -> int:
         text = self.metadata(f"{self.architecture}.{key}")
         return int(text) if text.isdecimal() else 0
 
     def template(self, name: str | None = None) -> str:
-        text = llama_cpp.llama_model_chat_template(self.pointer, name and name.encode())
+        text = llama_cpp.llama_model_chat_template(self.pointer, name.encode() if name else None)
         return str((text or b"").decode(errors="replace"))
 
     def recommended_params(self) -> Params:
+        """Return the default parameters, changed as the model's metadata recommends."""
         fields = {field.name: field for field in declared(Params)}
         params = Params()
         for key, name in _RECOMMENDED.items():
@@ -171,12 +187,8 @@ class Weights:
         with native.captured_errors() as errors:
             adapter = llama_cpp.llama_adapter_lora_init(self.pointer, source.encode())
         if not adapter:
-            raise native.explained(f"cannot load the LoRA adapter {path}", errors)
+            raise native.explain_failure(f"cannot load the LoRA adapter {path}", errors)
         return adapter
-
-
-def _load_mode(mode: LoadMode) -> int:
-    return -1 if mode is LoadMode.AUTO else list(LoadMode).index(mode)
 
 
 def _metadata_overrides(overrides: MetadataOverrides) -> Any:
@@ -188,8 +200,8 @@ def _metadata_overrides(overrides: MetadataOverrides) -> Any:
     }
     entries = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()
     for entry, (key, value) in zip(entries, overrides, strict=False):
-        entry.key, entry.tag = key.encode(), list(members).index(type(value))
-        setattr(
-            entry.value, members[type(value)], value.encode() if isinstance(value, str) else value
-        )
+        entry.key = key.encode()
+        entry.tag = list(members).index(type(value))
+        c_value = value.encode() if isinstance(value, str) else value
+        setattr(entry.value, members[type(value)], c_value)
     return entries

@@ -1,74 +1,92 @@
-"""From a step's outputs to each sequence's next tokens: sampled, drafted or forced."""
+"""The entry to sampling: from a step's outputs to tokens that are sampled, drafted or forced."""
 
 from dataclasses import dataclass, field
 
 from worker.engine.interface import Outputs
-from worker.sampling.picker import Picker
+from worker.sampling.batch_sampler import BatchSampler
 from worker.sampling.sampler import Sampler, Scorer
 
 
 @dataclass(eq=False, slots=True)
 class SampleRequest:
+    """What one sequence wants sampled from a step. The fields from `tokens` on are the result."""
+
     sampler: Sampler
-    row: int  # the next to sample from; one more follows for each token of the draft
+    row: int  # the next row to sample from; one more follows for each token of the draft
     draft: list[int]
-    room: int  # for tokens, before a limit or a context shift
+    room: int  # how many tokens fit before a limit or a context shift
     tokens: list[int] = field(default_factory=list)
     scorers: tuple[Scorer, ...] = ()
-    n_accepted: int = 0  # so many of the tokens are the draft's, and in the cache already
+    n_accepted: int = 0  # how many of the tokens match the draft, and so are in the cache already
     error: ValueError | None = None
 
 
 class Draws:
-    """Some draws, made ready before their logits exist.
+    """Several sample requests, prepared before their logits exist.
 
     They touch nothing but their samplers, so any thread may carry them out.
     """
 
-    def __init__(self, draws: list[SampleRequest], ending: frozenset[int]) -> None:
-        self._draws, self._ending = draws, ending
-        self._together = [draw for draw in draws if draw.sampler.batches]
-        self._picker = Picker([d.sampler for d in self._together], [d.row for d in self._together])
+    def __init__(self, requests: list[SampleRequest], end_tokens: frozenset[int]) -> None:
+        self._requests = requests
+        self._end_tokens = end_tokens
+        self._batched = [request for request in requests if request.sampler.batches]
+        self._batch_sampler = BatchSampler(
+            [request.sampler for request in self._batched],
+            [request.row for request in self._batched],
+        )
         self._picked: list[int] | None = None
 
     def pick(self, outputs: Outputs) -> list[int]:
-        """The first token of each draw that batches. That is all that a next launch may need."""
+        """Return the first token of each batched request, which is all that a next launch needs."""
         if self._picked is None:
-            self._picked = self._picker.pick(outputs) if self._together else []
+            self._picked = self._batch_sampler.sample(outputs) if self._batched else []
         return self._picked
 
     def finish(self, outputs: Outputs) -> None:
-        """After `pick`, it reads the outputs only for drafts and for draws that do not batch."""
-        picked = {}
-        for place, token in enumerate(self.pick(outputs)):
-            picked[self._together[place]] = token, self._picker.scorer(place, token)
-        going_on = []
-        for draw in self._draws:
-            try:
-                chosen = picked.get(draw) or draw.sampler.sample(outputs.row(draw.row))
-                if self._take(draw, *chosen):
-                    going_on.append(draw)
-            except ValueError as error:
-                draw.error = error
-        if going_on:
-            Draws(going_on, self._ending).finish(outputs)
+        """Fill in every request's result, going on for as long as its draft is right.
 
-    def _take(self, draw: SampleRequest, token: int, scorer: Scorer | None) -> bool:
-        """Returns whether the draft was right, so that its next row holds."""
-        sampler = draw.sampler
-        sampler.accept(sampler.checked(token))
-        draw.tokens.append(token)
+        After `pick`, it reads the outputs only for drafts and for requests that are not batched.
+        """
+        picked = {}
+        for index, token in enumerate(self.pick(outputs)):
+            picked[self._batched[index]] = token, self._batch_sampler.scorer(index, token)
+        continuing = []
+        for request in self._requests:
+            try:
+                if request in picked:
+                    token, scorer = picked[request]
+                else:
+                    token, scorer = request.sampler.sample(outputs.row(request.row))
+                if self._take(request, token, scorer):
+                    continuing.append(request)
+            except ValueError as error:
+                request.error = error
+        if continuing:
+            Draws(continuing, self._end_tokens).finish(outputs)
+
+    def _take(self, request: SampleRequest, token: int, scorer: Scorer | None) -> bool:
+        """Add a sampled token, and those that a schema forces after it.
+
+        Return whether they all match the draft, so that the request's next row is valid.
+        """
+        sampler = request.sampler
+        sampler.check_token(token)
+        sampler.accept(token)
+        request.tokens.append(token)
         if scorer:
-            draw.scorers += (scorer,)
-        if token in self._ending or len(draw.tokens) >= draw.room:
+            request.scorers += (scorer,)
+        if token in self._end_tokens or len(request.tokens) >= request.room:
             return False
-        if sampler.guide and (forced := sampler.forced()[: draw.room - len(draw.tokens)]):
+        if sampler.guide:
+            forced = sampler.forced_tokens()[: request.room - len(request.tokens)]
             for token in forced:
                 sampler.accept(token)
-            draw.tokens += forced
-        for token in draw.tokens[draw.n_accepted :]:
-            if draw.n_accepted == len(draw.draft) or draw.draft[draw.n_accepted] != token:
+            request.tokens += forced
+        draft = request.draft
+        for token in request.tokens[request.n_accepted :]:
+            if request.n_accepted == len(draft) or draft[request.n_accepted] != token:
                 return False
-            draw.n_accepted += 1
-            draw.row += 1
+            request.n_accepted += 1
+            request.row += 1
         return True

@@ -3,8 +3,8 @@
 An ambiguous grammar can multiply llama.cpp's work with every character, within one call that
 nothing interrupts. Only a process can be stopped there, and gives its memory back.
 
-A worker starts one helper when it first needs it, which loads the vocabulary and forks for each
-grammar. Calls here block, so they are made beside the loop.
+A worker starts one helper process when it first needs it, which loads the vocabulary and forks for
+each grammar. Calls here block, so threads beside the slot loop make them.
 """
 
 import os
@@ -22,46 +22,54 @@ from numpy.typing import NDArray
 from protocol.launch.backends import NO_GPUS
 from worker.engine.weights import MetadataOverrides
 
-TOKEN_SECONDS = 1.0
+TOKEN_SECONDS = 1.0  # the CPU time that a grammar may take for one token
 CHECK, ACCEPT = range(2)
 
 
-class GbnfJudge:
-    def __init__(self, connection: Connection, text: str, n_vocab: int) -> None:
-        self._connection, self._n_vocab = connection, n_vocab
-        with _answered():
-            connection.send(text)
-            if fault := connection.recv():
-                raise ValueError(fault)
+class GbnfProcess:
+    """A `GbnfChecker` that asks the forked process of one grammar."""
 
-    def objection(self, token: int) -> NDArray[np.bool_] | None:
-        with _answered():
+    def __init__(self, connection: Connection, text: str, n_vocab: int) -> None:
+        self._connection = connection
+        self._n_vocab = n_vocab
+        with _reporting_death():
+            connection.send(text)
+            if error := connection.recv():
+                raise ValueError(error)
+
+    def mask_if_refused(self, token: int) -> NDArray[np.bool_] | None:
+        with _reporting_death():
             self._connection.send((CHECK, token))
             bits = np.frombuffer(self._connection.recv_bytes(), np.uint8)
         return np.unpackbits(bits, count=self._n_vocab).view(np.bool_) if len(bits) else None
 
     def accept(self, token: int) -> None:
-        with _answered():
+        with _reporting_death():
             self._connection.send((ACCEPT, token))
 
 
 class GbnfHelper:
+    """The worker's handle on the helper process, which it starts again if that has died."""
+
     def __init__(self, path: str, overrides: MetadataOverrides, n_vocab: int) -> None:
-        self._model, self._overrides, self._n_vocab = os.open(path, os.O_RDONLY), overrides, n_vocab
+        self._model_fd = os.open(path, os.O_RDONLY)
+        self._overrides = overrides
+        self._n_vocab = n_vocab
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def judge(self, text: str) -> GbnfJudge:
+    def judge(self, text: str) -> GbnfProcess:
+        """Fork a process for this grammar. Raise ValueError if the grammar is not valid."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             if not self._process or self._process.poll() is not None:
                 self._start()
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        return GbnfJudge(Connection(ours.detach()), text, self._n_vocab)
+        return GbnfProcess(Connection(ours.detach()), text, self._n_vocab)
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        files = theirs.fileno(), self._model
+        files = theirs.fileno(), self._model_fd
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "worker.sampling.gbnf_helper", *map(str, files)],
@@ -83,7 +91,8 @@ class GbnfHelper:
 
 
 @contextmanager
-def _answered() -> Iterator[None]:
+def _reporting_death() -> Iterator[None]:
+    """Turn the death of a grammar's process into the error that the client sees."""
     try:
         yield
     except (EOFError, ConnectionError):

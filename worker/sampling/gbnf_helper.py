@@ -1,4 +1,7 @@
-"""gbnf_helper.py SOCKET MODEL: the far end of gbnf.py. Both arguments are file descriptors."""
+"""The helper process of `gbnf.py`, which forks for each GBNF grammar.
+
+Its two arguments are file descriptors: the socket to the worker, and the model.
+"""
 
 import os
 import signal
@@ -16,8 +19,8 @@ from worker.sampling.gbnf import ACCEPT, TOKEN_SECONDS
 _COMPILE_SECONDS = 10.0  # the tokenizer has tried it within a stricter limit
 
 
-def _serve(connection: Connection, vocabulary: Vocabulary) -> None:
-    """The timer counts CPU time, and its signal ends the process."""
+def _serve_grammar(connection: Connection, vocabulary: Vocabulary) -> None:
+    """Compile a grammar and answer for it. A timer's signal ends one that takes too much CPU."""
     signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)
     try:
         grammar = Gbnf(connection.recv(), vocabulary)
@@ -31,23 +34,24 @@ def _serve(connection: Connection, vocabulary: Vocabulary) -> None:
         if action == ACCEPT:
             grammar.accept(token)
         else:
-            allowed = grammar.objection(token)
+            allowed = grammar.mask_if_refused(token)
             connection.send_bytes(b"" if allowed is None else np.packbits(allowed).tobytes())
 
 
 def main() -> None:
-    control, model = socket.socket(fileno=int(sys.argv[1])), f"/dev/fd/{sys.argv[2]}"
+    control = socket.socket(fileno=int(sys.argv[1]))
+    model = f"/dev/fd/{sys.argv[2]}"
     with Connection(os.dup(control.fileno())) as connection:
         # The first part of a split model has the vocabulary, and by this name no others are found.
         overrides = (*connection.recv(), ("split.count", 0))
         vocabulary = Vocabulary(Weights(model, [model], overrides))
         connection.send(None)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they leave no zombies
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the forks leave no zombies
     while files := socket.recv_fds(control, 1, 1)[1]:  # until the worker is gone
         if os.fork() == 0:
             try:
                 control.close()
-                _serve(Connection(files[0]), vocabulary)
+                _serve_grammar(Connection(files[0]), vocabulary)
             finally:
                 os._exit(0)
         os.close(files[0])

@@ -1,4 +1,4 @@
-"""Schemas, compiled once however many tasks bring the same one."""
+"""A cache of compiled schemas, so that each is compiled once however many tasks bring it."""
 
 import threading
 from functools import lru_cache
@@ -6,31 +6,33 @@ from functools import lru_cache
 from worker.engine.constraints import GrammarMatcher
 from worker.engine.vocabulary import Vocabulary
 
-_KEPT = 16  # agents send the same tools each turn
+_CACHE_SIZE = 16  # agents send the same tools each turn
 
 
-class _Compiled:
+class _Entry:
     def __init__(self, _text: str) -> None:
         self.lock = threading.Lock()
-        self.outcome: GrammarMatcher | str | None = None  # text is the reason why it cannot be
+        self.result: GrammarMatcher | str | None = None  # a string says why compiling failed
 
 
 class Guides:
-    """For any thread. One that wants a schema being compiled waits for it, and for no other."""
+    """The most recent schemas, compiled. A thread waits only for the schema that it asks for."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._lock = vocabulary, threading.Lock()
-        self._entry = lru_cache(_KEPT)(_Compiled)
+        self._vocabulary = vocabulary
+        self._lock = threading.Lock()
+        self._entry_for = lru_cache(_CACHE_SIZE)(_Entry)
 
     def start(self, text: str) -> GrammarMatcher:
+        """Return a new matcher at the schema's start. Raise ValueError if it does not compile."""
         with self._lock:
-            entry = self._entry(text)
+            entry = self._entry_for(text)
         with entry.lock:
-            if entry.outcome is None:
+            if entry.result is None:
                 try:
-                    entry.outcome = GrammarMatcher.compiled(text, self._vocabulary)
+                    entry.result = GrammarMatcher.compiled(text, self._vocabulary)
                 except ValueError as error:
-                    entry.outcome = str(error)
-            if isinstance(entry.outcome, str):
-                raise ValueError(entry.outcome)
-            return entry.outcome.copy()
+                    entry.result = str(error)
+            if isinstance(entry.result, str):
+                raise ValueError(entry.result)
+            return entry.result.copy()

@@ -1,4 +1,4 @@
-"""One task's way from logits to a token."""
+"""One task's sampler, and its choice between the fast path and the general one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,35 +17,39 @@ from worker.engine.constraints import GrammarMatcher
 from worker.engine.interface import N_CANDIDATES, Ids, Logits
 from worker.engine.stages import stages_in_use
 from worker.engine.vocabulary import Vocabulary
-from worker.sampling import random_stages
-from worker.sampling.adjustments import Adjustments, BatchAdjustments
 from worker.sampling.bans import Bans
-from worker.sampling.batched import Rule, draw_alone
+from worker.sampling.batched import RowParams, draw_one_row
 from worker.sampling.chain import AnyChain
+from worker.sampling.penalties import BatchPenalties, Penalties
+from worker.sampling.random_stages import RandomValues, hash_random_values
 from worker.sampling.scores import score
-from worker.sampling.shortlist import shortlist
+from worker.sampling.shortlist import shortlist_or_all
 
-Scorer = Callable[[], Score]  # to be called when there is time
+Scorer = Callable[[], Score]  # computes a token's log-probabilities later, when there is time
 
 _NO_TOKEN_LEFT = (
     "no token is left to pick: the grammar, logit_bias, ignore_eos, allowed_token_ids, bad_words"
     " and min_tokens rule out all"
 )
-_COLDEST = 1e-5  # below this, dividing logits by the temperature could overflow
-_BATCHED_ORDER = [Stage.PENALTIES, Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TEMPERATURE]
+_MIN_TEMPERATURE = 1e-5  # below this, dividing logits by the temperature could overflow
+_FAST_ORDER = [Stage.PENALTIES, Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TEMPERATURE]
+_KEEP_BEST_TOKEN = {Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TOP_N_SIGMA, Stage.TEMPERATURE}
 
 
 class GbnfChecker(Protocol):
-    """GBNF, where masking the vocabulary takes milliseconds, and checking a token microseconds."""
+    """A GBNF grammar. Checking a token takes microseconds, and masking all takes milliseconds."""
 
-    def objection(self, token: int) -> NDArray[np.bool_] | None:
-        """None if the token is allowed, and else which are."""
+    def mask_if_refused(self, token: int) -> NDArray[np.bool_] | None:
+        """Return None if the token is allowed, and otherwise the mask of those that are."""
 
     def accept(self, token: int) -> None: ...
 
 
 class Sampler:
-    """Raises ValueError for a grammar that fails, or that leaves no token to pick."""
+    """One task's sampling state, with the matcher of its schema or the checker of its GBNF.
+
+    Its methods raise ValueError for a grammar that fails, or when no token is left to pick.
+    """
 
     def __init__(
         self,
@@ -56,102 +60,111 @@ class Sampler:
         guide: GrammarMatcher | None = None,
         judge: GbnfChecker | None = None,
     ) -> None:
-        self.task, self._vocabulary, self.guide, self.judge = task, vocabulary, guide, judge
-        self._params = params = _bounded(task.params, n_ctx)
+        self.task = task
+        self.guide = guide
+        self.judge = judge
+        self._vocabulary = vocabulary
+        self._params = params = _clamp_params(task.params, n_ctx)
         stages = stages_in_use(params)
-        self.rule = _rule(params, stages)
-        """For the batched samplers. None where only llama.cpp's can do what is asked."""
-        self._chain = None if self.rule else AnyChain(params, stages, vocabulary, task.resume.mu)
-        penalizes = bool(self.rule) and Stage.PENALTIES in stages
-        self.adjustments = Adjustments(params, vocabulary, penalizes=penalizes)
+        self.row_params = _fast_path_params(params, stages)
+        fast = self.row_params is not None
+        self._chain = None if fast else AnyChain(params, stages, vocabulary, task.resume.mu)
+        penalizes = fast and Stage.PENALTIES in stages  # a chain has its own penalties
+        self.penalties = Penalties(params, vocabulary, penalizes=penalizes)
         self._bans = Bans(task.rules, vocabulary) if task.rules and task.rules.bans else None
-        self.batches = bool(self.rule) and not (judge or self._bans)
-        self._place = 0
+        self.batches = fast and not (judge or self._bans)  # whether a `BatchSampler` can sample it
+        self._place = 0  # of the next token in the output
+        self._history = self._chain or self.penalties  # the one that remembers earlier tokens
         if penalizes or self._chain:
             for token in prompt[-max(params.repeat_last_n, params.dry_penalty_last_n) :]:
-                (self._chain or self.adjustments).accept(token)
+                self._history.accept(token)
 
     @property
     def mu(self) -> float | None:
         """The state of Mirostat, or of adaptive-p."""
         return self._chain.mu if self._chain else None
 
-    def roll(self, attempt: int = 0) -> random_stages.RandomValues:
-        return random_stages.roll(self._params.seed, self.task.choice, self._place, attempt)
+    def random_values(self, attempt: int = 0) -> RandomValues:
+        return hash_random_values(self._params.seed, self.task.choice, self._place, attempt)
 
-    def candidates(self, row: Logits) -> tuple[Logits, Ids]:
-        """A few that include the rule's top k. The row is overwritten."""
-        if self.guide and (few := self.guide.few_allowed()) is not None:
-            return BatchAdjustments([self.adjustments]).applied(row.take(few)[None], few[None])[
-                0
-            ], few
-        return self._best_of(self._constrained(row))
+    def shortlist_row(self, row: Logits) -> tuple[Logits, Ids]:
+        """Return a few constrained candidates that include the top k. The row is overwritten."""
+        ids = self.guide.few_allowed_ids() if self.guide else None
+        if ids is None:
+            return self._shortlist(self._constrain(row))
+        logits = BatchPenalties([self.penalties]).apply(row.take(ids)[None], ids[None])
+        return logits[0], ids
 
-    def sample(self, raw: Logits) -> tuple[int, Scorer | None]:
-        """For a sampler that does not batch. The row may be overwritten."""
-        kept = raw.copy() if self.task.score_output else raw
-        token = self._draw(logits := self._constrained(raw), 0)
-        if self.judge and (allowed := self.judge.objection(token)) is not None:
-            token = self._draw(np.where(allowed, logits, np.float32(-np.inf)), 1)
+    def sample(self, row: Logits) -> tuple[int, Scorer | None]:
+        """Sample from a whole row, outside any batch. The row may be overwritten."""
+        raw = row.copy() if self.task.score_output else row
+        logits = self._constrain(row)
+        token = self._draw(logits, attempt=0)
+        allowed = self.judge.mask_if_refused(token) if self.judge else None
+        if allowed is not None:
+            token = self._draw(np.where(allowed, logits, np.float32(-np.inf)), attempt=1)
         if self._chain:
-            self._chain.settle()
+            self._chain.update_mu()
             if self._params.post_sampling_probs:
                 left = self._chain.candidates
                 return token, self.scorer(token, left.logits.copy(), left.ids.copy())
-        return token, self.scorer(token, kept)
+        return token, self.scorer(token, raw)
 
     def scorer(self, token: int, logits: Logits, ids: Ids | None = None) -> Scorer | None:
         if not self.task.score_output:
             return None
         return partial(score, self._vocabulary, token, self._params.n_probs, logits, ids)
 
-    def checked(self, token: int) -> int:
-        if token != NO_TOKEN:
-            return token
-        if self.guide:
-            self.guide.check()
-        raise ValueError(_NO_TOKEN_LEFT)
+    def check_token(self, token: int) -> None:
+        """Raise ValueError, with the reason, if a draw gave NO_TOKEN."""
+        if token == NO_TOKEN:
+            if self.guide:
+                self.guide.raise_if_failed()
+            raise ValueError(_NO_TOKEN_LEFT)
 
     def accept(self, token: int) -> None:
-        """Take in a token of the output: one just sampled, forced or replayed."""
+        """Advance past a token of the output: one just sampled, forced or replayed."""
         self._place += 1
         if self._bans:
             self._bans.accept(token)
-        (self._chain or self.adjustments).accept(token)
-        if (grammar := self.guide or self.judge) and token not in self._vocabulary.ending:
+        self._history.accept(token)
+        grammar = self.guide or self.judge
+        if grammar and token not in self._vocabulary.ending:
             grammar.accept(token)
 
-    def forced(self) -> list[int]:
-        """Next tokens that need no logits, because the schema allows no other text."""
+    def forced_tokens(self) -> list[int]:
+        """Return the next tokens that need no logits, because the schema allows no other text."""
         if not self.guide or self._bans or self.task.score_output:
             return []
-        return self.guide.forced()
+        return self.guide.forced_tokens()
 
-    def _constrained(self, row: Logits) -> Logits:
-        self.adjustments.apply_to_row(row)
+    def _constrain(self, row: Logits) -> Logits:
+        self.penalties.apply_to_row(row)
         if self._bans:
             self._bans.apply_to_row(row)
         if self.guide:
-            np.putmask(row, ~self.guide.allowed(), -np.inf)
+            np.putmask(row, ~self.guide.token_mask(), -np.inf)
         return row
 
-    def _best_of(self, logits: Logits) -> tuple[Logits, Ids]:
-        assert self.rule
-        ids = shortlist(logits, self.rule.top_k)
-        ids = np.flatnonzero(logits > -np.inf) if ids is None else ids
+    def _shortlist(self, logits: Logits) -> tuple[Logits, Ids]:
+        assert self.row_params
+        ids = shortlist_or_all(logits, self.row_params.top_k)
         return logits.take(ids), ids
 
     def _draw(self, logits: Logits, attempt: int) -> int:
-        dice = self.roll(attempt)
+        random = self.random_values(attempt)
         if self._chain:
-            return self.checked(self._chain.draw(logits, dice))
-        assert self.rule
-        best, ids = self._best_of(logits)
-        return self.checked(draw_alone(best.tolist(), ids.tolist(), self.rule, dice.draw))
+            token = self._chain.draw(logits, random)
+        else:
+            assert self.row_params
+            best, ids = self._shortlist(logits)
+            token = draw_one_row(best.tolist(), ids.tolist(), self.row_params, random.draw)
+        self.check_token(token)
+        return token
 
 
-def _bounded(params: Params, n_ctx: int) -> Params:
-    """llama.cpp allocates a window of whatever length it is given."""
+def _clamp_params(params: Params, n_ctx: int) -> Params:
+    """Make the parameters safe. llama.cpp allocates a penalty window of any length it is given."""
 
     def window(n: int) -> int:
         return n_ctx if n < 0 else min(n, n_ctx)
@@ -160,28 +173,28 @@ def _bounded(params: Params, n_ctx: int) -> Params:
         params,
         repeat_last_n=window(params.repeat_last_n),
         dry_penalty_last_n=window(params.dry_penalty_last_n),
-        temperature=params.temperature if params.temperature >= _COLDEST else 0.0,
+        temperature=params.temperature if params.temperature >= _MIN_TEMPERATURE else 0.0,
         dynatemp_range=0.0 if params.mirostat else params.dynatemp_range,
     )
 
 
-def _rule(params: Params, stages: list[Stage]) -> Rule | None:
+def _fast_path_params(params: Params, stages: list[Stage]) -> RowParams | None:
+    """Return the parameters for the fast path, or None if the task needs the general one."""
     if params.post_sampling_probs or params.mirostat or params.adapts:
         return None
-    after_penalties = stages[stages[:1] == [Stage.PENALTIES] :]
+    after_penalties = stages[1:] if stages[:1] == [Stage.PENALTIES] else stages
     if _is_greedy(params, after_penalties):
-        return Rule()
-    in_order = stages == [stage for stage in _BATCHED_ORDER if stage in stages]
+        return RowParams()
+    in_order = stages == [stage for stage in _FAST_ORDER if stage in stages]
     if not in_order or Stage.TOP_K not in stages or params.top_k > N_CANDIDATES:
         return None
     if Stage.TEMPERATURE in stages and params.dynatemp_range > 0:
         return None
-    return Rule.of(params, stages)
+    return RowParams.from_params(params, stages)
 
 
 def _is_greedy(params: Params, stages: list[Stage]) -> bool:
-    """Whether the chain can only ever pick the best logit."""
-    keep_the_best = {Stage.TOP_K, Stage.TOP_P, Stage.MIN_P, Stage.TOP_N_SIGMA, Stage.TEMPERATURE}
+    """Return whether these stages can only ever pick the best logit."""
     cold = Stage.TEMPERATURE in stages and params.temperature == 0 and params.dynatemp_range <= 0
     single = Stage.TOP_K in stages and params.top_k == 1
-    return (cold or single) and keep_the_best.issuperset(stages)
+    return (cold or single) and _KEEP_BEST_TOKEN.issuperset(stages)

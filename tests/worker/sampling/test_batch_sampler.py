@@ -14,7 +14,7 @@ from protocol.tasks import Completion
 from tests.vocabularies import vocabulary_of
 from worker.engine.constraints import GrammarMatcher
 from worker.engine.interface import N_CANDIDATES, HostRows
-from worker.sampling.picker import Picker
+from worker.sampling.batch_sampler import BatchSampler
 from worker.sampling.sampler import Sampler
 
 BIAS = st.tuples(st.integers(0, 271), st.sampled_from([-math.inf, -2.0, 9.0]))
@@ -58,10 +58,12 @@ def test_every_path_picks_the_token_that_llama_cpps_samplers_leave(tiny_path, ta
     prompts = [np.argsort(row)[-150:].tolist() * 2 for row in rows]
     samplers = [sampler_of(tiny_path, *task, own) for task, own in zip(tasks, prompts, strict=True)]
     places = list(range(len(tasks)))
-    tokens = Picker(samplers, places).pick(HostRows(rows.copy()))
+    tokens = BatchSampler(samplers, places).sample(HostRows(rows.copy()))
     for kind in (HostRows, DeviceRows)[: 2 - ties]:  # a device may cut a tie anywhere
-        assert Picker(samplers, places).pick(kind(rows.copy())) == tokens
-        assert [Picker([samplers[n]], [n]).pick(kind(rows.copy()))[0] for n in places] == tokens
+        assert BatchSampler(samplers, places).sample(kind(rows.copy())) == tokens
+        assert [
+            BatchSampler([samplers[n]], [n]).sample(kind(rows.copy()))[0] for n in places
+        ] == tokens
     if not ties:
         native = [
             sampler_of(tiny_path, replace(params, post_sampling_probs=True), guide, own)
@@ -76,4 +78,4 @@ def test_a_row_with_no_usable_logit_gives_no_token(tiny_path, value, n_rows):
     samplers = [sampler_of(tiny_path, Params())] * n_rows
     rows = np.full((n_rows, 272), value, np.float32)
     for kind in (HostRows, DeviceRows):
-        assert Picker(samplers, [*range(n_rows)]).pick(kind(rows)) == [NO_TOKEN] * n_rows
+        assert BatchSampler(samplers, [*range(n_rows)]).sample(kind(rows)) == [NO_TOKEN] * n_rows
