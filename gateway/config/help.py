@@ -19,7 +19,7 @@ _HEADINGS = {  # by the flag that opens each section
     "--rope-scaling": "RoPE",
     "-lm": "Loading weights",
     "--config": "Server",
-    "--connect": "GatewayLink to the gateway",
+    "--connect": "Link to the gateway",
     "--api-key": "Access",
     "--max-queue": "Queue and timeouts",
     "--no-slots": "Routes",

@@ -9,6 +9,7 @@ from gateway.config.flags import SettingsError, build
 from gateway.config.inert import INERT_FLAGS, REFUSAL_ADVICE
 from gateway.config.logs import LogSettings
 from gateway.config.settings import Presentation, ServerSettings
+from gateway.host import HostSettings
 from protocol.launch.model import CacheType, ModelSettings, Switch
 from protocol.launch.values import ALL_LAYERS
 from protocol.model import Adapter, Purpose
@@ -236,6 +237,12 @@ def test_help_lists_every_flag_and_variable_within_100_columns(capsys):
     assert max(map(len, text.splitlines())) <= 100
     words = set(text.translate(str.maketrans(",;()", "    ")).split())
     assert {name for f in FIELDS for name in (*f.option.spellings, f.option.env) if name} <= words
+
+
+def test_a_workers_help_has_a_section_for_its_link(capsys):
+    with pytest.raises(SystemExit):
+        answer_help(["--help"], "usage", HostSettings)
+    assert "Link to the gateway:" in capsys.readouterr().out.splitlines()
 
 
 def test_what_compose_passes_on_is_read_as_its_writer_meant_it():
