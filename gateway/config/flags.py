@@ -61,7 +61,8 @@ class Flags:
             variable, key = field.option.env, (field.owner, field.name)
             negative = variable.startswith(_NEGATIVE_PREFIX) and field.option.negations
             variable = variable.replace(_NEGATIVE_PREFIX, _PREFIX) if negative else variable
-            negated = variable.replace(_PREFIX, _NEGATIVE_PREFIX) if field.option.negations else ""
+            has_negation = field.option.negations and variable.startswith(_PREFIX)
+            negated = variable.replace(_PREFIX, _NEGATIVE_PREFIX) if has_negation else ""
             unread -= {variable, negated}
             if _unquoted(environment.get(negated, "")).lower() not in ("", *_FALSE):
                 given[key] = bool(negative)

@@ -258,3 +258,8 @@ def test_what_compose_passes_on_is_read_as_its_writer_meant_it():
 def test_comments_in_a_key_file_are_no_keys(tmp_path):
     (file := tmp_path / "keys").write_text("one  # for ci, and tests\n; old\n// older\nt#o,three\n")
     assert read(ServerSettings, ["--api-key-file", str(file)]).file_keys == ("one", "t#o", "three")
+
+
+@pytest.mark.parametrize(("text", "fetches"), [("1", True), ("true", True), ("0", False)])
+def test_a_variable_of_our_own_is_not_its_own_negation(text, fetches):
+    assert read(ServerSettings, "", SLOTPOOL_MEDIA_URLS=text).media_urls is fetches
