@@ -1,89 +1,100 @@
-"""The chat templates that `--chat-template` takes by name, as llama.cpp writes their prompts.
+"""The chat templates that `--chat-template` takes by name. They give llama.cpp's prompts.
 
-In a message's form, `{text}` is its content, and `{trimmed}` that without the space around it.
+In a message's format, `{text}` is its content, and `{trimmed}` is that content without the
+whitespace around it.
 """
 
 import json
 import re
 from dataclasses import dataclass, replace
 
+_ROLES = "system", "user", "assistant"
 _VALUES = {"text": "message.content", "trimmed": "message.content | trim"}
 _PLACEHOLDER = re.compile(rf"\{{({'|'.join(_VALUES)})\}}")
 
 
 @dataclass(frozen=True, slots=True)
 class TurnLayout:
-    system: str  # empty if it has no place, and its text must join the user's
+    """A simple chat template, as one format for each role and the text between messages."""
+
+    system: str  # empty if there is no system role, and its text must join the user's
     user: str
     assistant: str
-    reply: str = ""  # what asks for the assistant's next message
+    reply: str = ""  # the generation prompt
     start: str = ""
     default_system: str = ""
-    between: str = ""  # any two messages
-    after_assistant: str = ""  # and before another message
+    between: str = ""  # between any two messages
+    after_assistant: str = ""  # between an assistant's message and the next message
 
     def as_jinja(self) -> str:
         return (
-            _output(self.start)
-            + _when("messages[0].role != 'system'", self.default_system)
+            _jinja_output(self.start)
+            + _jinja_if("messages[0].role != 'system'", self.default_system)
             + "{% for message in messages %}\n"
-            + _when("not loop.first", self.between)
-            + _when("not loop.first and loop.previtem.role == 'assistant'", self.after_assistant)
-            + _when("message.role == 'system'", self.system)
-            + _when("message.role not in ('system', 'assistant')", self.user)
-            + _when("message.role == 'assistant'", self.assistant)
+            + _jinja_if("not loop.first", self.between)
+            + _jinja_if(
+                "not loop.first and loop.previtem.role == 'assistant'", self.after_assistant
+            )
+            + _jinja_if("message.role == 'system'", self.system)
+            + _jinja_if("message.role not in ('system', 'assistant')", self.user)
+            + _jinja_if("message.role == 'assistant'", self.assistant)
             + "{% endfor %}\n"
-            + _when("add_generation_prompt", self.reply)
+            + _jinja_if("add_generation_prompt", self.reply)
         )
 
 
-def _when(condition: str, form: str) -> str:
-    return f"{{% if {condition} %}}\n{_output(form)}{{% endif %}}\n" if form else ""
+def _jinja_if(condition: str, form: str) -> str:
+    return f"{{% if {condition} %}}\n{_jinja_output(form)}{{% endif %}}\n" if form else ""
 
 
-def _output(form: str) -> str:
+def _jinja_output(form: str) -> str:
     terms = [
-        _VALUES[piece] if place % 2 else json.dumps(piece, ensure_ascii=False)
-        for place, piece in enumerate(_PLACEHOLDER.split(form))
+        _VALUES[piece] if index % 2 else json.dumps(piece, ensure_ascii=False)
+        for index, piece in enumerate(_PLACEHOLDER.split(form))
         if piece
     ]
     return "{{ " + " + ".join(terms) + " -}}\n" if terms else ""
 
 
-def _alike(form: str, *names: str, **changes: str) -> TurnLayout:
-    """One form for each `{role}`, or for these names of them. The reply opens as a message does."""
-    forms = [form.replace("{role}", name) for name in names or ("system", "user", "assistant")]
+def _uniform(form: str, names: tuple[str, ...] = _ROLES, **changes: str) -> TurnLayout:
+    """Build a layout from one format with a `{role}`, and then apply `changes`.
+
+    `names` are the model's words for system, user and assistant. The generation prompt is the start
+    of an assistant's message.
+    """
+    forms = [form.replace("{role}", name) for name in names]
     layout = TurnLayout(*forms)
     return replace(layout, **{"reply": _PLACEHOLDER.split(layout.assistant)[0], **changes})
 
 
 def _instruct(opener: str, system: str, user: str, assistant: str, bos: str = "") -> TurnLayout:
+    """Build an [INST] layout, in which `opener` starts the prompt and follows each reply."""
     return TurnLayout(system, user, assistant, start=opener, after_assistant=bos + opener)
 
 
 _SYS = "<<SYS>>\n{text}\n<</SYS>>\n\n"
 _VICUNA = "USER: {text}\n", "ASSISTANT: {text}</s>\n", "ASSISTANT:"
-_EXAONE = _alike("[|{role}|]{trimmed}[|endofturn|]\n", user="[|user|]{trimmed}\n")
-_GRANITE = _alike("<|start_of_role|>{role}<|end_of_role|>{text}<|end_of_text|>\n")
+_EXAONE = _uniform("[|{role}|]{trimmed}[|endofturn|]\n", user="[|user|]{trimmed}\n")
+_GRANITE = _uniform("<|start_of_role|>{role}<|end_of_role|>{text}<|end_of_text|>\n")
 _BAILING = "SYSTEM", "HUMAN", "ASSISTANT"
 _HUNYUAN_SYSTEM = "{text}<｜hy_place▁holder▁no▁3｜>"
 
 LAYOUTS = {
-    "bailing": _alike("<role>{role}</role>{text}", *_BAILING),
-    "bailing-think": _alike(
-        "<role>{role}</role>{text}", *_BAILING, reply="<role>ASSISTANT</role><think>"
+    "bailing": _uniform("<role>{role}</role>{text}", _BAILING),
+    "bailing-think": _uniform(
+        "<role>{role}</role>{text}", _BAILING, reply="<role>ASSISTANT</role><think>"
     ),
-    "bailing2": _alike(
+    "bailing2": _uniform(
         "<role>{role}</role>{text}<|role_end|>",
-        *_BAILING,
+        _BAILING,
         default_system="<role>SYSTEM</role>detailed thinking off<|role_end|>",
     ),
-    "chatglm3": _alike("<|{role}|>\n {text}", start="[gMASK]sop", reply="<|assistant|>"),
-    "chatglm4": _alike("<|{role}|>\n{text}", start="[gMASK]<sop>"),
-    "chatml": _alike("<|im_start|>{role}\n{text}<|im_end|>\n"),
-    "command-r": _alike(
+    "chatglm3": _uniform("<|{role}|>\n {text}", start="[gMASK]sop", reply="<|assistant|>"),
+    "chatglm4": _uniform("<|{role}|>\n{text}", start="[gMASK]<sop>"),
+    "chatml": _uniform("<|im_start|>{role}\n{text}<|im_end|>\n"),
+    "command-r": _uniform(
         "<|START_OF_TURN_TOKEN|><|{role}_TOKEN|>{trimmed}<|END_OF_TURN_TOKEN|>",
-        *("SYSTEM", "USER", "CHATBOT"),
+        ("SYSTEM", "USER", "CHATBOT"),
     ),
     "deepseek": TurnLayout(
         "{text}",
@@ -91,29 +102,29 @@ LAYOUTS = {
         "### Response:\n{text}\n<|EOT|>\n",
         "### Response:\n",
     ),
-    "deepseek-ocr": _alike("{text}"),
+    "deepseek-ocr": _uniform("{text}"),
     "deepseek2": TurnLayout(
         "{text}\n\n", "User: {text}\n\n", "Assistant: {text}<｜end▁of▁sentence｜>", "Assistant:"
     ),
-    "deepseek3": _alike(
+    "deepseek3": _uniform(
         "<｜Assistant｜>{text}<｜end▁of▁sentence｜>", system="{text}\n\n", user="<｜User｜>{text}"
     ),
-    "exaone-moe": _alike("<|{role}|>\n{trimmed}<|endofturn|>\n"),
+    "exaone-moe": _uniform("<|{role}|>\n{trimmed}<|endofturn|>\n"),
     "exaone3": _EXAONE,
     "exaone4": _EXAONE,
-    "falcon3": _alike("<|{role}|>\n{text}\n"),
-    "gemma": _alike(
-        "<start_of_turn>{role}\n{trimmed}<end_of_turn>\n", "", "user", "model", system=""
+    "falcon3": _uniform("<|{role}|>\n{text}\n"),
+    "gemma": _uniform(
+        "<start_of_turn>{role}\n{trimmed}<end_of_turn>\n", ("", "user", "model"), system=""
     ),
-    "gigachat": _alike(
+    "gigachat": _uniform(
         "assistant<|role_sep|>{text}<|message_sep|>",
         start="<s>",
         system="{text}<|message_sep|>",
         user="user<|role_sep|>{text}<|message_sep|>"
         "available functions<|role_sep|>[]<|message_sep|>",
     ),
-    "glmedge": _alike("<|{role}|>\n{text}", reply="<|assistant|>"),
-    "gpt-oss": _alike(
+    "glmedge": _uniform("<|{role}|>\n{text}", reply="<|assistant|>"),
+    "gpt-oss": _uniform(
         "<|start|>{role}<|message|>{text}<|end|>",
         assistant="<|start|>assistant<|message|>{text}<|return|>",
         reply="<|start|>assistant",
@@ -121,9 +132,9 @@ LAYOUTS = {
     "granite": _GRANITE,
     "granite-4.0": _GRANITE,
     "granite-4.1": _GRANITE,
-    "grok-2": _alike(
+    "grok-2": _uniform(
         "{role}: {trimmed}<|separator|>\n\n",
-        *("System", "Human", "Assistant"),
+        ("System", "Human", "Assistant"),
         assistant="Assistant: {text}<|separator|>\n\n",
         reply="Assistant:",
     ),
@@ -141,17 +152,17 @@ LAYOUTS = {
         "{text}<｜hy_Assistant｜>",
         start="<｜hy_begin▁of▁sentence｜>",
     ),
-    "kimi-k2": _alike("<|im_{role}|>{role}<|im_middle|>{text}<|im_end|>"),
+    "kimi-k2": _uniform("<|im_{role}|>{role}<|im_middle|>{text}<|im_end|>"),
     "llama2": _instruct("[INST] ", "{text}\n", "{text} [/INST]", "{text}</s>"),
     "llama2-sys": _instruct("[INST] ", _SYS, "{text} [/INST]", "{text}</s>"),
     "llama2-sys-bos": _instruct("[INST] ", _SYS, "{text} [/INST]", "{text}</s>", bos="<s>"),
     "llama2-sys-strip": _instruct(
         "[INST] ", "<<SYS>>\n{trimmed}\n<</SYS>>\n\n", "{trimmed} [/INST]", "{trimmed}</s>"
     ),
-    "llama3": _alike("<|start_header_id|>{role}<|end_header_id|>\n\n{trimmed}<|eot_id|>"),
-    "llama4": _alike("<|header_start|>{role}<|header_end|>\n\n{trimmed}<|eot|>"),
-    "megrez": _alike("<|role_start|>{role}<|role_end|>{text}<|turn_end|>"),
-    "minicpm": _alike("{trimmed}", user="<用户>{trimmed}<AI>"),
+    "llama3": _uniform("<|start_header_id|>{role}<|end_header_id|>\n\n{trimmed}<|eot_id|>"),
+    "llama4": _uniform("<|header_start|>{role}<|header_end|>\n\n{trimmed}<|eot|>"),
+    "megrez": _uniform("<|role_start|>{role}<|role_end|>{text}<|turn_end|>"),
+    "minicpm": _uniform("{trimmed}", user="<用户>{trimmed}<AI>"),
     "mistral-v1": _instruct(" [INST] ", "{text}\n\n", "{text} [/INST]", " {text}</s>"),
     "mistral-v3": _instruct("[INST] ", "{text}\n\n", "{text}[/INST]", " {trimmed}</s>"),
     "mistral-v3-tekken": _instruct("[INST]", "{text}\n\n", "{text}[/INST]", "{text}</s>"),
@@ -161,7 +172,7 @@ LAYOUTS = {
     "mistral-v7-tekken": TurnLayout(
         "[SYSTEM_PROMPT]{text}[/SYSTEM_PROMPT]", "[INST]{text}[/INST]", "{text}</s>"
     ),
-    "monarch": _alike("{role}\n{text}</s>\n", between="<s>", reply="<s>assistant\n"),
+    "monarch": _uniform("{role}\n{text}</s>\n", between="<s>", reply="<s>assistant\n"),
     "openchat": TurnLayout(
         "{text}<|end_of_turn|>",
         "GPT4 Correct User: {text}<|end_of_turn|>",
@@ -169,17 +180,17 @@ LAYOUTS = {
         "GPT4 Correct Assistant:",
     ),
     "orion": TurnLayout("", "Human: {text}\n\nAssistant: </s>", "{text}</s>"),
-    "pangu-embedded": _alike(
+    "pangu-embedded": _uniform(
         "[unused9]{role}：{text}[unused10]",
-        *("系统", "用户", "助手"),
+        ("系统", "用户", "助手"),
         default_system="[unused9]系统：[unused10]",
     ),
-    "phi3": _alike("<|{role}|>\n{text}<|end|>\n"),
-    "phi4": _alike("<|im_start|>{role}<|im_sep|>{text}<|im_end|>"),
-    "rwkv-world": _alike(
-        "{role}: {trimmed}\n\n", "System", "User", "Assistant", reply="Assistant:"
+    "phi3": _uniform("<|{role}|>\n{text}<|end|>\n"),
+    "phi4": _uniform("<|im_start|>{role}<|im_sep|>{text}<|im_end|>"),
+    "rwkv-world": _uniform(
+        "{role}: {trimmed}\n\n", ("System", "User", "Assistant"), reply="Assistant:"
     ),
-    "seed_oss": _alike(
+    "seed_oss": _uniform(
         "<seed:bos>{role}\n{text}<seed:eos>", assistant="<seed:bos>assistant\n{trimmed}<seed:eos>"
     ),
     "smolvlm": TurnLayout(
@@ -189,11 +200,11 @@ LAYOUTS = {
         "Assistant:",
         start="<|im_start|>",
     ),
-    "solar-open": _alike("<|begin|>{role}<|content|>{text}<|end|>", reply="<|begin|>assistant"),
+    "solar-open": _uniform("<|begin|>{role}<|content|>{text}<|end|>", reply="<|begin|>assistant"),
     "vicuna": TurnLayout("{text}\n\n", *_VICUNA),
     "vicuna-orca": TurnLayout("SYSTEM: {text}\n", *_VICUNA),
     "yandex": TurnLayout(
         "", " Пользователь: {text}\n\n", " Ассистент: {text}\n\n", " Ассистент:[SEP]"
     ),
-    "zephyr": _alike("<|{role}|>\n{text}<|endoftext|>\n"),
+    "zephyr": _uniform("<|{role}|>\n{text}<|endoftext|>\n"),
 }

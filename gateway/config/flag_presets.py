@@ -1,4 +1,4 @@
-"""llama-server's flags that stand for several others. The editor plug-ins' guides use them."""
+"""llama-server's flags that each stand for several others. Editor plug-ins' guides use them."""
 
 _FOR_EDITORS = "--port 8012 -b 1024 -ub 1024"
 _CODER = "ggml-org/Qwen2.5-Coder-{}B-Q8_0-GGUF"

@@ -1,4 +1,4 @@
-"""Read a command line and the environment as llama-server does.
+"""Reads a command line and the environment as llama-server does.
 
 argparse cannot: it takes `-mm x` for `-m m`, and refuses a value that begins with a dash.
 """
@@ -21,9 +21,10 @@ from gateway.config.inert import FLAGS_BY_VARIABLE, INERT_FLAGS, LACKING_SWITCHE
 from protocol.options import Declared, declared
 
 T = TypeVar("T")
-Given = dict[tuple[type, str], Any]  # values by their class and field
+Given = dict[tuple[type, str], Any]  # the values that a user has set, by class and field
 
-_PREFIX, _NEGATIVE_PREFIX = "LLAMA_ARG_", "LLAMA_ARG_NO_"
+_PREFIX = "LLAMA_ARG_"
+_NEGATIVE_PREFIX = "LLAMA_ARG_NO_"
 _VALUE_IS_OPTIONAL = {"-fa", "--flash-attn", "-fit", "--fit"}
 _TRUE = {"1", "true", "on", "yes", "enabled"}
 _FALSE = {"0", "false", "off", "no", "disabled"}
@@ -35,19 +36,21 @@ _NOT_UTF8 = (
 
 
 class SettingsError(Exception):
-    pass
+    """A flag, a variable or a settings file is wrong. The message is for the user."""
 
 
 def values_for(owner: type, given: Given) -> dict[str, Any]:
+    """Return the given values of one settings class, by field name."""
     return {name: value for (kind, name), value in given.items() if kind is owner}
 
 
 def build(owner: type[T], given: Given) -> T:
+    """Build a settings class from the given values and its defaults."""
     return owner(**values_for(owner, given))
 
 
 class Flags:
-    """The flags that some dataclasses declare."""
+    """A parser for the flags and variables that some settings classes declare with `Option`."""
 
     def __init__(self, *owners: type) -> None:
         self._fields = [field for owner in owners for field in declared(owner)]
@@ -55,51 +58,58 @@ class Flags:
         self.ignored: list[str] = []  # flags and variables seen that change nothing here
 
     def from_environment(self, environment: Mapping[str, str]) -> Given:
+        """Read the variables. A true LLAMA_ARG_NO_X turns a switch off, whatever LLAMA_ARG_X is."""
         given: Given = {}
         unread = {name for name, text in environment.items() if name.startswith(_PREFIX) and text}
         for field in self._fields:
-            variable, key = field.option.env, (field.owner, field.name)
-            negative = variable.startswith(_NEGATIVE_PREFIX) and field.option.negations
-            variable = variable.replace(_NEGATIVE_PREFIX, _PREFIX) if negative else variable
-            has_negation = field.option.negations and variable.startswith(_PREFIX)
-            negated = variable.replace(_PREFIX, _NEGATIVE_PREFIX) if has_negation else ""
-            unread -= {variable, negated}
-            if _unquoted(environment.get(negated, "")).lower() not in ("", *_FALSE):
-                given[key] = bool(negative)
-            elif text := _variable_value(field, environment.get(variable, "")):
-                _put(given, field, variable, text if field.option.flags else _read(variable, text))
-                given[key] = not given[key] if negative else given[key]
+            option = field.option
+            key = field.owner, field.name
+            variable = option.env
+            # A field such as `no_slots` is declared by its LLAMA_ARG_NO_ variable.
+            is_inverted = bool(option.negations) and variable.startswith(_NEGATIVE_PREFIX)
+            if is_inverted:
+                variable = variable.replace(_NEGATIVE_PREFIX, _PREFIX)
+            unread.discard(variable)
+            if option.negations and variable.startswith(_PREFIX):
+                negation = variable.replace(_PREFIX, _NEGATIVE_PREFIX)
+                unread.discard(negation)
+                if _unquote(environment.get(negation, "")).lower() not in ("", *_FALSE):
+                    given[key] = is_inverted
+                    continue
+            if text := _clean_variable(field, environment.get(variable, "")):
+                if not option.flags:  # it has only file flags, so its variable names a file too
+                    text = _read_file(variable, text)
+                _set_value(given, field, variable, text)
+                if is_inverted:
+                    given[key] = not given[key]
         self.ignored += sorted(unread)
         return given
 
     def from_arguments(self, arguments: Sequence[str]) -> Given:
+        """Read a command line."""
         given: Given = {}
-        waiting = list(reversed(arguments))
-        secret = ""  # the last flag, if its value was one
-        while waiting:
-            flag, attached, text = self._split(waiting.pop())
-            flag = flag.replace("_", "-") if flag.startswith("--") else flag
-            if flag in PRESETS and not attached:
-                waiting += reversed(PRESETS[flag])
+        stack = list(reversed(arguments))
+        secret_flag = None  # the previous flag, if its value was a secret
+        while stack:
+            flag, text = self._split_argument(stack.pop())
+            if flag.startswith("--"):
+                flag = flag.replace("_", "-")
+            if flag in PRESETS and text is None:
+                stack += reversed(PRESETS[flag])
                 continue
-            if secret and not (self.knows(flag) or flag.startswith("--")):  # it may be a second key
-                raise SettingsError(
-                    f"what follows the value of {secret} is not a flag; join keys with commas"
+            if secret_flag and not (self.knows(flag) or flag.startswith("--")):
+                raise SettingsError(  # it may be a second key, so it is not quoted
+                    f"what follows the value of {secret_flag} is not a flag; join keys with commas"
                 )
-            secret = flag if flag in self._by_flag and self._field(flag).option.is_secret else ""
-            if not attached and self._takes_value(flag):
-                if flag in _VALUE_IS_OPTIONAL and (not waiting or waiting[-1][:1] == "-"):
-                    waiting.append("on")
-                if not waiting:
-                    raise SettingsError(f"{flag} needs a value")
-                text = waiting.pop()
-            elif not attached:
-                text = "true"
+            is_secret = flag in self._by_flag and self._by_flag[flag].option.is_secret
+            secret_flag = flag if is_secret else None
+            if text is None:
+                text = self._pop_value(flag, stack)
             self.assign(given, flag, text)
         return given
 
     def assign(self, given: Given, flag: str, text: str, folder: str = "") -> None:
-        """Relative paths start from `folder`."""
+        """Parse one flag's value into `given`. Relative paths start from `folder`."""
         if flag in INERT_FLAGS and flag not in self._by_flag:
             self.ignored.append(flag)
             return
@@ -109,28 +119,28 @@ class Flags:
         key = field.owner, field.name
         before = given.get(key, field.default)
         if flag in field.option.file_flags.split():
-            text = _read(flag, _locate(text, folder))
-        _put(given, field, flag, text, folder)
+            text = _read_file(flag, _resolve_path(text, folder))
+        _set_value(given, field, flag, text, folder)
         if flag in field.option.negations.split():
             given[key] = not given[key]
         if flag in INERT_FLAGS and given[key] == before:  # --slots, unless it undoes --no-slots
             self.ignored.append(flag)
 
     def knows(self, flag: str) -> bool:
+        """Return whether the flag is accepted, even if it has no effect."""
         return flag in self._by_flag or flag in INERT_FLAGS
 
-    def named(self, key: str) -> str:
-        """The flag that a file means by a key: a flag without its dashes, or its variable."""
-        for field in self._fields:
-            if key == field.option.env:
-                return (field.option.flags or field.option.file_flags).split()[0]
+    def flag_for_key(self, key: str) -> str:
+        """Return the flag for a key in a file, which is a flag without dashes, or a variable."""
+        options = [field.option for field in self._fields]
+        for option in options:
+            if key == option.env:
+                return (option.flags or option.file_flags).split()[0]
         if key in FLAGS_BY_VARIABLE:
             return FLAGS_BY_VARIABLE[key]
-        for field in self._fields:
-            if field.option.negations and key == field.option.env.replace(
-                _PREFIX, _NEGATIVE_PREFIX
-            ):
-                return field.option.negations.split()[0]
+        for option in options:
+            if option.negations and key == option.env.replace(_PREFIX, _NEGATIVE_PREFIX):
+                return option.negations.split()[0]
         name = key.removeprefix(_PREFIX).lower() if key.startswith(_PREFIX) else key
         name = name.lstrip("-").replace("_", "-")
         return f"-{name}" if self.knows(f"-{name}") else f"--{name}"
@@ -150,12 +160,23 @@ class Flags:
         option = self._by_flag[flag].option
         return option.is_path or flag in option.file_flags.split()
 
-    def _split(self, argument: str) -> tuple[str, str, str]:
-        """Split `--flag=value`, or `-c 4096` as one item of a Compose file's command has it."""
+    def _split_argument(self, argument: str) -> tuple[str, str | None]:
+        """Split `--flag=value`, or `-c 4096` when a Compose file passes it as one argument."""
         flag, space, text = argument.partition(" ")
         if space and self.knows(flag):
-            return flag, space, _unquoted(text)
-        return argument.partition("=")
+            return flag, _unquote(text)
+        flag, equals, text = argument.partition("=")
+        return flag, text if equals else None
+
+    def _pop_value(self, flag: str, stack: list[str]) -> str:
+        """Return a flag's value, taking the next argument if the flag needs one."""
+        if not self._takes_value(flag):
+            return "true"
+        if flag in _VALUE_IS_OPTIONAL and (not stack or stack[-1].startswith("-")):
+            return "on"
+        if not stack:
+            raise SettingsError(f"{flag} needs a value")
+        return stack.pop()
 
     def _field(self, flag: str) -> Declared:
         if flag in self._by_flag:
@@ -176,7 +197,7 @@ class Flags:
 
 
 def read_text(path: Path) -> str:
-    """A pipe has its text only once, and SIGHUP reads every file again."""
+    """Read a UTF-8 file. A pipe's text is cached, since SIGHUP reads every file again."""
     try:
         text = path.read_text("utf-8-sig") if path.is_file() else _read_pipe(path)
     except UnicodeError:
@@ -191,9 +212,9 @@ def _read_pipe(path: Path) -> str:
     return path.read_text("utf-8-sig")
 
 
-def _variable_value(field: Declared, text: str) -> str:
-    """Read a variable. Compose and --env-file pass on quotes and comments that a shell removes."""
-    value = _unquoted(text)
+def _clean_variable(field: Declared, text: str) -> str:
+    """Remove the quotes and comments that a shell would, but Compose and --env-file pass on."""
+    value = _unquote(text)
     if field.plain_type in (int, float, bool):
         return re.split(r"\s+#", value)[0]
     is_quoted = _QUOTED.fullmatch(text.strip())
@@ -201,46 +222,50 @@ def _variable_value(field: Declared, text: str) -> str:
     return value if is_quoted or is_word else text.removesuffix("\r")
 
 
-def _unquoted(text: str) -> str:
-    quoted = _QUOTED.fullmatch(text.strip())
-    return quoted[1] or quoted[2] or "" if quoted else text.strip()
+def _unquote(text: str) -> str:
+    if quoted := _QUOTED.fullmatch(text.strip()):
+        return quoted[1] or quoted[2] or ""
+    return text.strip()
 
 
-def _read(source: str, path: str) -> str:
+def _read_file(source: str, path: str) -> str:
     try:
-        return read_text(Path(_locate(path, "")))
+        return read_text(Path(_resolve_path(path, "")))
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"{source}: cannot read {path}: {error}") from None
 
 
-def _locate(value: Any, folder: str) -> Any:
-    """A path, or adapters with theirs."""
+def _resolve_path(value: Any, folder: str) -> Any:
+    """Expand ~ in a path, or in the paths of some adapters, and join it to `folder`."""
     if isinstance(value, tuple):
-        return tuple(replace(each, path=_locate(each.path, folder)) for each in value)
-    # pathlib would raise on ~nobody, and respell a path that needs no change.
-    return value and os.path.join(folder, os.path.expanduser(value))  # noqa: PTH111, PTH118
+        return tuple(replace(each, path=_resolve_path(each.path, folder)) for each in value)
+    if not value:
+        return value
+    # pathlib would raise on ~nobody, and normalize a path that needs no change.
+    return os.path.join(folder, os.path.expanduser(value))  # noqa: PTH111, PTH118
 
 
-def _put(given: Given, field: Declared, source: str, text: str, folder: str = "") -> None:
+def _set_value(given: Given, field: Declared, source: str, text: str, folder: str = "") -> None:
+    """Parse, check and store a field's value. Errors name `source`, the flag or variable."""
     try:
         text.encode()  # bytes that are not UTF-8 could not be handed to a worker
-        value = field.option.bounded(_convert(field, text))
+        value = field.option.bounded(_parse_value(field, text))
     except ValueError as error:
         if not field.option.is_secret:
             raise SettingsError(f"{source} {textwrap.shorten(text, 80)!r}: {error}") from None
         problem = "it is not UTF-8" if isinstance(error, UnicodeError) else error
         raise SettingsError(f"{source}: {problem}") from None
-    key, value = (
-        (field.owner, field.name),
-        _locate(value, folder) if field.option.is_path else value,
-    )
+    if field.option.is_path:
+        value = _resolve_path(value, folder)
+    key = field.owner, field.name
     given[key] = given.get(key, ()) + value if field.option.repeats else value
 
 
-def _convert(field: Declared, text: str) -> Any:
+def _parse_value(field: Declared, text: str) -> Any:
     if field.option.parse:
         return field.option.parse(text)
-    kind, word = field.plain_type, text.strip().lower()
+    kind = field.plain_type
+    word = text.strip().lower()
     if kind is str:
         return text
     if kind is bool:
@@ -249,8 +274,8 @@ def _convert(field: Declared, text: str) -> Any:
         return word in _TRUE
     if issubclass(kind, Enum):
         choices = {member.value: member for member in kind}
-        if "on" in choices:
-            word = "on" if word in _TRUE else "off" if word in _FALSE else word
+        if "on" in choices and word in _TRUE | _FALSE:
+            word = "on" if word in _TRUE else "off"
         if word not in choices:
             raise ValueError(f"choose from {', '.join(choices)}")
         return choices[word]

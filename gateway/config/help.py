@@ -1,4 +1,4 @@
-"""The text of --help."""
+"""Builds the text of --help from the declared flags."""
 
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -31,23 +31,25 @@ _HEADINGS = {  # by the flag that opens each section
 
 
 def help_text(fields: Iterable[Declared]) -> str:
-    lines = [line for field in fields if field.option.spellings for line in _lines(field)]
+    lines = [line for field in fields if field.option.spellings for line in _describe_field(field)]
     inert = ", ".join(flag for flag in INERT_FLAGS if flag.startswith("--"))
-    lines += ["", "Models for editor plug-ins, on port 8012:", _wrapped(", ".join(PRESETS), 2)]
-    lines += ["", "Accepted, and changing nothing here:", _wrapped(inert, 2)]
+    lines += ["", "Models for editor plug-ins, on port 8012:", _wrap(", ".join(PRESETS), 2)]
+    lines += ["", "Accepted, and changing nothing here:", _wrap(inert, 2)]
     return "\n".join([*lines, "", "-h, --help and --version print and exit."])
 
 
-def _lines(field: Declared) -> Iterator[str]:
+def _describe_field(field: Declared) -> Iterator[str]:
     option = field.option
     if heading := _HEADINGS.get(option.spellings[0]):
         yield f"\n{heading}:"
-    own = ", ".join(f"{option.flags} {option.negations}".split())
-    spellings = [own + _placeholder(field)] if own else []
-    spellings += [f"{', '.join(option.file_flags.split())} FILE"] if option.file_flags else []
-    yield f"  {'; '.join(spellings)}"
-    notes = "; ".join(filter(None, (_default(field), option.env)))
-    yield _wrapped(f"{option.help} ({notes})" if notes else option.help, 8)
+    usages = []
+    if flags := f"{option.flags} {option.negations}".split():
+        usages.append(", ".join(flags) + _placeholder(field))
+    if option.file_flags:
+        usages.append(f"{', '.join(option.file_flags.split())} FILE")
+    yield f"  {'; '.join(usages)}"
+    notes = "; ".join(filter(None, (_describe_default(field), option.env)))
+    yield _wrap(f"{option.help} ({notes})" if notes else option.help, 8)
 
 
 def _placeholder(field: Declared) -> str:
@@ -56,15 +58,17 @@ def _placeholder(field: Declared) -> str:
         return ""
     if isinstance(kind, type) and issubclass(kind, Enum):
         return " " + "|".join(member.value for member in kind)
-    return " PATH" if field.option.is_path else " N" if kind in (int, float) else " VALUE"
+    if field.option.is_path:
+        return " PATH"
+    return " N" if kind in (int, float) else " VALUE"
 
 
-def _default(field: Declared) -> str:
+def _describe_default(field: Declared) -> str:
     if field.option.parse or field.default in (None, "", 0, -1, RANDOM_SEED):
         return ""
     return "on by default" if field.default is True else f"default {field.default}"
 
 
-def _wrapped(text: str, indent: int) -> str:
+def _wrap(text: str, indent: int) -> str:
     lines = textwrap.fill(text, _WIDTH - indent, break_on_hyphens=False)
     return textwrap.indent(lines, " " * indent)

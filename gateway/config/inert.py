@@ -1,4 +1,4 @@
-"""llama-server flags that are not honoured: the harmless ones, and advice for some of the rest."""
+"""llama-server's flags that have no effect here: some are accepted, and some are refused."""
 
 _SWITCHES = """
     --metrics --slots --props --jinja --no-jinja -cb --cont-batching
@@ -56,5 +56,5 @@ _ADVICE = {
 }
 
 INERT_FLAGS = dict.fromkeys(_SWITCHES.split(), False) | dict.fromkeys(_WITH_VALUES.split(), True)
-"""Accepted, and changing nothing here; with whether each takes a value."""
+"""The flags that are accepted and change nothing here, with whether each takes a value."""
 REFUSAL_ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}

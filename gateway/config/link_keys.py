@@ -1,4 +1,4 @@
-"""Key files for the link between hosts, in ZeroMQ's certificate format."""
+"""Writes and reads the CURVE keys of the link between hosts, as ZeroMQ certificates."""
 
 import os
 import uuid
@@ -13,7 +13,7 @@ _METADATA = {"slotpool-format": "1"}
 
 
 def make_keys(folder: Path) -> str:
-    """Returns how to use them. Keys that are already there are never overwritten."""
+    """Write keys for a gateway and a worker, and return how to use them. Never overwrite keys."""
     allowed = folder / "allowed"
     if existing := [*folder.glob("*.key*"), *allowed.glob("*.key")]:
         raise SettingsError(f"--make-keys: {existing[0]} already exists; choose another folder")
@@ -35,6 +35,7 @@ def make_keys(folder: Path) -> str:
 
 
 def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> GatewayAddress:
+    """Build the gateway's address from --connect, --key and --gateway-key."""
     if not (endpoint and key_file and gateway_key_file):
         raise SettingsError(
             "give --connect, --key and --gateway-key; --make-keys DIR makes the keys"
@@ -44,10 +45,8 @@ def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> GatewayAd
     if not (host and port.isdecimal()) or "/" in host:
         raise SettingsError(f"--connect {endpoint}: write tcp://HOST:PORT")
     try:
-        (public, secret), (gateway, _) = (
-            load_certificate(key_file),
-            load_certificate(gateway_key_file),
-        )
+        public, secret = load_certificate(key_file)
+        gateway, _ = load_certificate(gateway_key_file)
     except (OSError, ValueError) as error:
         raise SettingsError(f"cannot read a key: {error}") from None
     if not secret:

@@ -1,4 +1,4 @@
-"""The log's flags and format. Whatever a line holds, it stays one line of plain text."""
+"""The log's flags, formats and handler. Control characters are escaped, so no line is forged."""
 
 import json
 import logging
@@ -20,16 +20,20 @@ _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, loggi
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _PLAIN = re.compile(r"[\w.:/,-]+")
 _BACKLOG_BYTES = 4 * 2**20
-_LAST_SECONDS = 1.0  # for which the backlog may delay an exit
+_FLUSH_SECONDS = 1.0  # the longest that the backlog may delay an exit
 
 
 class LogFormat(StrEnum):
+    """The value of --log-format."""
+
     TEXT = "text"
     JSON = "json"
 
 
 @dataclass(frozen=True, slots=True)
 class LogSettings:
+    """The log's flags, which both commands take."""
+
     verbose: Annotated[
         bool, Option("log everything, llama.cpp's lines too", "-v --verbose --log-verbose")
     ] = False
@@ -56,27 +60,23 @@ class LogSettings:
 
     @property
     def level(self) -> int:
-        return _LEVELS[0 if self.disabled else -1 if self.verbose else self.verbosity]
+        if self.disabled:
+            return logging.CRITICAL
+        return logging.DEBUG if self.verbose else _LEVELS[self.verbosity]
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = (
-            f"{name}={_plain(value)}" for name, value in getattr(record, "fields", {}).items()
-        )
-        line = " ".join(
-            [self.formatTime(record, "%F %T"), record.levelname[0], record.getMessage(), *fields]
-        )
-        lines = [
-            line,
-            *(self.formatException(record.exc_info).splitlines() if record.exc_info else ()),
-        ]
-        return "\n    ".join(
-            _CONTROL.sub(lambda found: ascii(found[0])[1:-1], each) for each in lines
-        )
+        words = [self.formatTime(record, "%F %T"), record.levelname[0], record.getMessage()]
+        for name, value in getattr(record, "fields", {}).items():
+            words.append(f"{name}={_quote_if_needed(value)}")
+        lines = [" ".join(words)]
+        if record.exc_info:
+            lines += self.formatException(record.exc_info).splitlines()
+        return "\n    ".join(map(_escape_controls, lines))
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
@@ -85,20 +85,27 @@ class _Json(logging.Formatter):
         return json.dumps(entry | getattr(record, "fields", {}))
 
 
-class Unblocking(logging.Handler):
-    """Never waits for its reader. What that is not ready for goes to a thread, or is dropped."""
+class NonBlockingHandler(logging.Handler):
+    """A handler that writes to a file descriptor, and never waits for a slow reader.
+
+    While the reader keeps up, a line is written at once, so it costs no thread switch and survives
+    a crash. Otherwise a thread writes it. Lines beyond 4 MiB of backlog are dropped, and their
+    number is logged once the reader has caught up.
+    """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
-        self._descriptor, self._ready = descriptor, select.poll()
+        self._descriptor = descriptor
+        self._ready = select.poll()
         self._ready.register(descriptor, select.POLLOUT)
         self._backlog: deque[bytes] = deque()  # a line stays here until it is written
-        self._n_bytes = self._n_dropped = 0
+        self._n_bytes = 0  # in the backlog
+        self._n_dropped = 0
         self._changed = threading.Condition()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            line = self._line(record)
+            line = self._encode(record)
         except Exception:
             self.handleError(record)
             return
@@ -109,21 +116,21 @@ class Unblocking(logging.Handler):
                 self._n_dropped += 1
             else:
                 if not self._backlog:
-                    threading.Thread(target=self._catch_up, daemon=True).start()
+                    threading.Thread(target=self._write_backlog, daemon=True).start()
                 self._append(line)
 
     def flush(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._backlog, _LAST_SECONDS)
+            self._changed.wait_for(lambda: not self._backlog, _FLUSH_SECONDS)
 
-    def _line(self, record: logging.LogRecord) -> bytes:
+    def _encode(self, record: logging.LogRecord) -> bytes:
         return f"{self.format(record)}\n".encode(errors="backslashreplace")
 
     def _append(self, line: bytes) -> None:
         self._backlog.append(line)
         self._n_bytes += len(line)
 
-    def _catch_up(self) -> None:
+    def _write_backlog(self) -> None:
         with self._changed:
             line = self._backlog[0]
         while line:
@@ -133,7 +140,7 @@ class Unblocking(logging.Handler):
                 if self._n_dropped and not self._backlog:
                     text = f"dropped {self._n_dropped} lines of this log, as it was not being read"
                     notice = logging.LogRecord("slotpool", logging.WARNING, "", 0, text, (), None)
-                    self._append(self._line(notice))
+                    self._append(self._encode(notice))
                     self._n_dropped = 0
                 line = self._backlog[0] if self._backlog else b""
                 self._changed.notify_all()
@@ -144,20 +151,27 @@ class Unblocking(logging.Handler):
                 line = line[os.write(self._descriptor, line) :]
 
 
-def _plain(value: object) -> str:
+def _escape_controls(line: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+def _quote_if_needed(value: object) -> str:
     text = str(value)
     return text if _PLAIN.fullmatch(text) else json.dumps(value)
 
 
 def start_logging(settings: LogSettings) -> None:
-    handlers = [Unblocking(2)]
+    """Send the log to stderr, and to --log-file if it is given."""
+    handlers = [NonBlockingHandler(2)]
     try:
         if settings.file:
             appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            handlers.append(Unblocking(os.open(settings.file, appending, 0o666)))
+            handlers.append(NonBlockingHandler(os.open(settings.file, appending, 0o666)))
     except OSError as error:
         raise SettingsError(f"--log-file {settings.file}: {error.strerror}") from None
     for handler in handlers:
-        handler.setFormatter(_Json() if settings.format is LogFormat.JSON else _Text())
+        handler.setFormatter(
+            _JsonFormatter() if settings.format is LogFormat.JSON else _TextFormatter()
+        )
     logging.basicConfig(handlers=handlers, level=max(settings.level, logging.WARNING), force=True)
     logging.getLogger("slotpool").setLevel(settings.level)

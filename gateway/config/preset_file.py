@@ -1,4 +1,7 @@
-"""llama-server's INI file of presets. configparser differs on comments, repeats and indents."""
+"""Reads the INI file of --models-preset as llama-server does.
+
+configparser cannot: it differs on comments, repeated keys and indents.
+"""
 
 import re
 from collections.abc import Iterator
@@ -17,23 +20,28 @@ _PROSE_FLAGS = ("--chat-template", "--grammar", "--reasoning-budget-message")
 
 
 class Section(NamedTuple):
+    """The values of one [name] section."""
+
     given: Given
-    place: str  # for errors
+    place: str  # the file and line, for errors
 
 
 class Presets(NamedTuple):
+    """The sections of a preset file."""
+
     sections: dict[str, Section]  # by name, as it is written
-    passed_over: list[str]  # for the log, each with its reason
+    passed_over: list[str]  # log lines about sections that a later one replaced
 
 
 def read_presets(path: str, flags: Flags, shared_only: tuple[type, ...]) -> Presets:
-    """As in llama-server, keys that are for the whole server are passed over."""
+    """Read a preset file. As in llama-server, keys of the `shared_only` classes are ignored."""
     try:
         lines = read_text(Path(path)).split("\n")
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"--models-preset {path}: {error}") from None
 
-    presets, name = Presets({}, []), "default"
+    presets = Presets({}, [])
+    name = "default"
     for number, line in enumerate(map(str.strip, lines), 1):
         place = f"{path}, at line {number}"
         if (header := _HEADER.fullmatch(line)) and header[1].strip():
@@ -45,15 +53,16 @@ def read_presets(path: str, flags: Flags, shared_only: tuple[type, ...]) -> Pres
         elif pair := _PAIR.fullmatch(line):
             if pair[1] in _UNUSED:
                 continue
+            flag = flags.flag_for_key(pair[1])
             try:
-                own = _read_value(flags, flag := flags.named(pair[1]), pair[2])
+                values = _read_value(flags, flag, pair[2])
             except SettingsError as error:
                 raise SettingsError(f"{path}: {pair[1]}: {error} (at line {number})") from None
-            if any(owner in shared_only for owner, _ in own):
+            if any(owner in shared_only for owner, _ in values):
                 flags.ignored.append(flag)
                 continue
             given = presets.sections.setdefault(name, Section({}, place)).given
-            for key, value in own.items():
+            for key, value in values.items():
                 given[key] = given.get(key, ()) + value if flags.repeats(flag) else value
         elif line and line[0] not in ";#":
             raise SettingsError(f"{path}: write [name] or key = value (at line {number})")
@@ -61,28 +70,28 @@ def read_presets(path: str, flags: Flags, shared_only: tuple[type, ...]) -> Pres
 
 
 def canonical_name(name: str) -> str:
-    """Spell a name as downloads are named: owner/name:UD-Q4_K_XL is owner/name:Q4_K_XL."""
+    """Normalize a name as downloads are named: owner/name:UD-Q4_K_XL is owner/name:Q4_K_XL."""
     repo, _, tag = name.rpartition(":")
     return f"{repo}:{re.split('[-.]', tag)[-1].upper()}" if repo else name
 
 
 def _read_value(flags: Flags, flag: str, text: str) -> Given:
-    """Take the first reading that the flag accepts. If none does, the first says why."""
+    """Parse the first reading of a value that the flag accepts, or raise the first one's error."""
     errors = []
     for reading in _readings(flags, flag, text):
-        own: Given = {}
+        values: Given = {}
         try:
             if reading or not flags.knows(flag) or flags.takes_text(flag):
-                flags.assign(own, flag, reading)
+                flags.assign(values, flag, reading)
         except SettingsError as error:
             errors.append(error)
         else:
-            return own
+            return values
     raise errors[0]
 
 
 def _readings(flags: Flags, flag: str, text: str) -> Iterator[str]:
-    """Yield the value without its comment. In some values, ; and # may begin none."""
+    """Yield the ways to cut off a value's comment, best first. A value may itself hold ; or #."""
     if quoted := _QUOTED.fullmatch(text):
         yield quoted[1] or quoted[2] or ""
         return

@@ -1,4 +1,4 @@
-"""The gateway's own flags: those of the server, and those of how one model is presented."""
+"""The gateway's own flags: those of the server, and those of a model's chats and replies."""
 
 import ipaddress
 import re
@@ -18,6 +18,8 @@ _HTTP_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class ReasoningFormat(StrEnum):
+    """The value of --reasoning-format: where a reply's reasoning goes."""
+
     AUTO = "auto"
     NONE = "none"
     DEEPSEEK = "deepseek"
@@ -25,36 +27,40 @@ class ReasoningFormat(StrEnum):
 
 
 class Thinking(StrEnum):
+    """The value of --reasoning: whether the template asks the model to reason."""
+
     ON = "on"
     OFF = "off"
     AUTO = "auto"
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _parse_json_object(text: str) -> dict[str, Any]:
     value = orjson.loads(text)
     if not isinstance(value, dict):
         raise ValueError("write a JSON object")
     return value
 
 
-def _filed_keys(text: str) -> tuple[str, ...]:
-    """Read a key file: keys between commas or line breaks, and comments."""
+def _parse_key_file(text: str) -> tuple[str, ...]:
+    """Parse a key file: keys between commas or line breaks, and comments."""
     lines = [_KEY_COMMENT.sub("", line) for line in text.splitlines()]
     return comma_list(",".join(lines))
 
 
-def _keys(text: str) -> tuple[str, ...]:
-    """Read the keys of a flag. With none, the server would be open by mistake."""
-    if not (keys := _filed_keys(text)):
+def _parse_keys(text: str) -> tuple[str, ...]:
+    """Parse a flag's keys. It must have one, or the server would be open by mistake."""
+    keys = _parse_key_file(text)
+    if not keys:
         raise ValueError("it holds no key")
     return keys
 
 
-def _template(text: str) -> str:
-    """As Jinja, a mistyped name would render to itself, and be every chat's whole prompt."""
+def _parse_template(text: str) -> str:
+    """Accept Jinja text or a built-in name. As Jinja, a mistyped name would be the whole prompt."""
     if len(text.split()) != 1 or "{" in text:
         return text
-    if (name := text.strip().lower()) not in LAYOUTS:
+    name = text.strip().lower()
+    if name not in LAYOUTS:
         raise ValueError(
             "leave the flag out for the model's own template, give a file to"
             f" --chat-template-file, or choose from {', '.join(LAYOUTS)}"
@@ -62,19 +68,19 @@ def _template(text: str) -> str:
     return name
 
 
-def _timeout(text: str) -> float:
+def _parse_timeout(text: str) -> float:
     seconds = float(text)
     return _FOR_EVER if seconds <= 0 else seconds
 
 
-def _header_names(text: str) -> tuple[str, ...]:
+def _parse_header_names(text: str) -> tuple[str, ...]:
     names = comma_list(text)
     if not names or not all(_HTTP_TOKEN.fullmatch(name) for name in names):
         raise ValueError("write names with commas between them, or *")
     return names
 
 
-def _marker(text: str) -> str:
+def _parse_marker(text: str) -> str:
     if not text:
         raise ValueError("it cannot be empty")
     return text
@@ -87,7 +93,7 @@ def _is_local(host: str) -> bool:
         return host == "localhost" or host.endswith(".sock")
 
 
-def _prefix(text: str) -> str:
+def _parse_prefix(text: str) -> str:
     if set(text) & set("{}?# "):
         raise ValueError("write a plain path, as in /llm")
     return f"/{text.strip('/')}".rstrip("/")
@@ -95,6 +101,8 @@ def _prefix(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
+    """The flags of the whole server: its addresses, access, limits and routes."""
+
     config: Annotated[
         str, Option("a TOML file that lists models or keys", "--config", is_path=True)
     ] = ""
@@ -120,7 +128,10 @@ class ServerSettings:
     api_prefix: Annotated[
         str,
         Option(
-            "path before every route", "--api-prefix", env="LLAMA_ARG_API_PREFIX", parse=_prefix
+            "path before every route",
+            "--api-prefix",
+            env="LLAMA_ARG_API_PREFIX",
+            parse=_parse_prefix,
         ),
     ] = ""
 
@@ -131,7 +142,7 @@ class ServerSettings:
             "--api-key",
             env="LLAMA_API_KEY",
             is_secret=True,
-            parse=_keys,
+            parse=_parse_keys,
             repeats=True,
         ),
     ] = ()
@@ -142,7 +153,7 @@ class ServerSettings:
             file_flags="--api-key-file",
             env="LLAMA_ARG_API_KEY_FILE",
             is_secret=True,
-            parse=_filed_keys,
+            parse=_parse_key_file,
             repeats=True,
         ),
     ] = ()
@@ -153,7 +164,7 @@ class ServerSettings:
             "--admin-key",
             env="SLOTPOOL_ADMIN_KEY",
             is_secret=True,
-            parse=_keys,
+            parse=_parse_keys,
             repeats=True,
         ),
     ] = ()
@@ -200,7 +211,7 @@ class ServerSettings:
             "what stands for a file beside multimodal_data; random by default",
             "--media-marker",
             env="LLAMA_MEDIA_MARKER",
-            parse=_marker,
+            parse=_parse_marker,
         ),
     ] = f"<__media_{secrets.token_hex(16)}__>"
     ssl_cert_file: Annotated[
@@ -226,7 +237,7 @@ class ServerSettings:
             "methods that they may use",
             "--cors-methods",
             env="LLAMA_ARG_CORS_METHODS",
-            parse=lambda text: _header_names(text.upper()),
+            parse=lambda text: _parse_header_names(text.upper()),
         ),
     ] = ("GET", "POST", "DELETE", "OPTIONS")
     cors_headers: Annotated[
@@ -235,7 +246,7 @@ class ServerSettings:
             "headers that they may send; default *",
             "--cors-headers",
             env="LLAMA_ARG_CORS_HEADERS",
-            parse=_header_names,
+            parse=_parse_header_names,
         ),
     ] = ("*",)
     cors_credentials: Annotated[
@@ -266,7 +277,7 @@ class ServerSettings:
             "seconds that a client may take to send, or not read; 0 for any",
             "-to --timeout",
             env="LLAMA_ARG_TIMEOUT",
-            parse=_timeout,
+            parse=_parse_timeout,
             low=1,
         ),
     ] = 120.0
@@ -307,6 +318,7 @@ class ServerSettings:
 
     @property
     def unnamed_keys(self) -> tuple[str, ...]:
+        """The API keys from flags and key files, as opposed to a config file's [[keys]]."""
         return self.api_keys + self.file_keys + self.admin_keys
 
     @property
@@ -317,6 +329,8 @@ class ServerSettings:
 
 @dataclass(frozen=True, slots=True)
 class Presentation:
+    """One model's flags that only the gateway reads: its chat template, reasoning and replies."""
+
     tags: Annotated[
         tuple[str, ...],
         Option(
@@ -333,7 +347,7 @@ class Presentation:
             "Jinja text, or a built-in name such as chatml or llama3",
             "--chat-template",
             env="LLAMA_ARG_CHAT_TEMPLATE",
-            parse=_template,
+            parse=_parse_template,
         ),
     ] = ""
     file_template: Annotated[
@@ -350,7 +364,7 @@ class Presentation:
             "the template's variables, as JSON",
             "--chat-template-kwargs",
             env="LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
-            parse=_json_object,
+            parse=_parse_json_object,
         ),
     ] = None
     prefill: Annotated[
@@ -408,7 +422,7 @@ class Presentation:
             "schema for requests with none",
             "-j --json-schema",
             file_flags="-jf --json-schema-file",
-            parse=_json_object,
+            parse=_parse_json_object,
         ),
     ] = None
     checks_schemas: Annotated[

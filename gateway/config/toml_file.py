@@ -1,4 +1,4 @@
-"""A TOML file, and errors that name a line of it."""
+"""Reads a TOML file, and makes errors that name a line of it."""
 
 import re
 import tomllib
@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from gateway.config.flags import SettingsError, read_text
 
-# These quote a name from the file, which may be a secret that was pasted in the wrong place.
+# These errors of tomllib quote a name, which may be a secret that was pasted in the wrong place.
 _QUOTING = re.compile(r"^(Cannot \D*?|Duplicate \D*?) [('\"].*(?= \(at )")
 
 
 @dataclass(frozen=True, slots=True)
 class TomlFile:
+    """A parsed TOML file. It keeps its text, to find the line of a bad value."""
+
     path: str
     text: str = field(repr=False, compare=False)
     document: dict[str, Any] = field(repr=False, compare=False)
@@ -34,26 +36,29 @@ class TomlFile:
             raise SettingsError(f"--config {path}: {problem}") from None
 
     def error(self, message: str, *place: str | int) -> SettingsError:
-        """`place` leads to a value. If that is missing, the line is its table's."""
-        while not _holds(self.document, place):
+        """Return an error that names the line of the value at `place`, a path of keys and indexes.
+
+        If that value is missing, the line is that of its table.
+        """
+        while not _has_value(self.document, place):
             place = place[:-1]
         line = f" (at line {self._line_of(place)})" if place else ""
         return SettingsError(f"{self.path}: {message}{line}")
 
     def _line_of(self, place: tuple[str | int, ...]) -> int:
-        """tomllib keeps no positions, so find the shortest beginning that holds the value."""
+        """Find the fewest first lines that hold a value, since tomllib keeps no positions."""
         lines = self.text.split("\n")
 
-        def reaches(n_lines: int) -> bool:
+        def includes_value(n_lines: int) -> bool:
             for end in range(n_lines, len(lines)):  # a value may span lines
                 with suppress(tomllib.TOMLDecodeError):
-                    return _holds(tomllib.loads("\n".join(lines[:end])), place)
+                    return _has_value(tomllib.loads("\n".join(lines[:end])), place)
             return True
 
-        return bisect_left(range(len(lines)), True, key=reaches)
+        return bisect_left(range(len(lines)), True, key=includes_value)
 
 
-def _holds(value: Any, place: tuple[str | int, ...]) -> bool:
+def _has_value(value: Any, place: tuple[str | int, ...]) -> bool:
     try:
         for step in place:
             value = value[step]

@@ -1,1 +1,1 @@
-"""HTTP itself: access, bodies, errors, limits, SSE and the request log. It knows no model."""
+"""The HTTP layer: access, bodies, errors, limits, SSE and the request log. It knows no model."""

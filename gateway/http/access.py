@@ -1,4 +1,4 @@
-"""Who may call a route."""
+"""Decides who may call a route, from the request's API key and origin."""
 
 from aiohttp import web
 
@@ -20,7 +20,7 @@ def check_access(
         return ANONYMOUS
     pages = PagePolicy(settings, needs_key=keyring.needs_key)
     pages.check(request, changes_server=access is Access.ADMIN)
-    caller = keyring.find(_offered_keys(request))
+    caller = keyring.find(_keys_in_headers(request))
     if access is Access.ADMIN and keyring.needs_admin and not (caller and caller.admin):
         raise ApiError(403 if caller else 401, NEEDS_ADMIN)
     if keyring.needs_key and not caller:
@@ -28,7 +28,7 @@ def check_access(
     return caller or ANONYMOUS
 
 
-def _offered_keys(request: web.Request) -> tuple[str, str]:
+def _keys_in_headers(request: web.Request) -> tuple[str, str]:
     scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
     return bearer.strip(), request.headers.get("x-api-key", "").strip()

@@ -1,4 +1,4 @@
-"""The aiohttp application: what happens around every route."""
+"""Builds the aiohttp application, and wraps every route in access checks, errors and logging."""
 
 import asyncio
 import re
@@ -23,14 +23,14 @@ from gateway.http.exchange import Access, E, Exchange, Route, reply
 from gateway.http.keyring import Keyring
 from gateway.http.origins import PagePolicy
 from gateway.http.quota import Quota
-from gateway.http.sse import BEGUN
+from gateway.http.sse import EARLY_STREAM
 
 _REQUEST_ID = web.RequestKey("id", str)
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
 
 class AppState(ABC, Generic[E]):
-    """What all exchanges of one server share."""
+    """The state that all requests to one server share: its settings, keys, quotas and drain."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
@@ -42,11 +42,13 @@ class AppState(ABC, Generic[E]):
         self.quotas: defaultdict[str, Quota] = defaultdict(Quota)  # by the caller's name
 
     @abstractmethod
-    def begin(self, request: web.Request, id: str) -> E: ...
+    def begin(self, request: web.Request, id: str) -> E:
+        """Create the `Exchange` that a route's handler gets for a request."""
 
     def set_keys(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
-        """Ends the requests of keys that are gone. Returns whether anything changed."""
-        changed, callers = self.keyring.replace(settings, named), self.keyring.callers
+        """Replace the API keys, and end revoked keys' requests. Return whether any changed."""
+        changed = self.keyring.replace(settings, named)
+        callers = self.keyring.callers
         names = {caller.name for caller in callers.values()}
         for name, quota in list(self.quotas.items()):
             for exchange in quota.running:
@@ -57,16 +59,18 @@ class AppState(ABC, Generic[E]):
         return changed
 
 
-def make_app(front: AppState[E], routes: Sequence[Route[E]]) -> web.Application:
+def make_app(state: AppState[E], routes: Sequence[Route[E]]) -> web.Application:
+    """Build the application that serves these routes under --api-prefix."""
+
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = _request_id(request)
         response.headers["Request-Id"] = _request_id(request)  # as Anthropic's SDK reads it
         response.headers["Server"] = "slotpool"
-        if front.draining and front.settings.reuse_port:
+        if state.draining and state.settings.reuse_port:
             response.force_close()
             response.headers["Connection"] = "close"
         if "Origin" in request.headers:
-            pages = PagePolicy(front.settings, needs_key=front.keyring.needs_key)
+            pages = PagePolicy(state.settings, needs_key=state.keyring.needs_key)
             response.headers.update(pages.headers(request))
 
     @web.middleware
@@ -74,21 +78,25 @@ def make_app(front: AppState[E], routes: Sequence[Route[E]]) -> web.Application:
         if request.method == "OPTIONS":
             return web.Response()
         error = request.match_info.http_exception
-        return await handler(request) if error is None else _unrouted(request, error, routes)
+        if error is not None:
+            return _reply_to_unrouted(request, error, routes)
+        return await handler(request)
 
     app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[before_routes])
     app.on_response_prepare.append(add_headers)
     for route in routes:
+        methods = ("GET", "HEAD") if route.method == "GET" else (route.method,)
         for path in route.paths:
-            resource = app.router.add_resource(front.settings.api_prefix + path)
-            for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
-                resource.add_route(method, partial(_handle, front, route))
+            resource = app.router.add_resource(state.settings.api_prefix + path)
+            for method in methods:
+                resource.add_route(method, partial(_handle, state, route))
     return app
 
 
-def _unrouted(
+def _reply_to_unrouted(
     request: web.Request, error: web.HTTPException, routes: Sequence[Route[Any]]
 ) -> web.Response:
+    """Return a 404 or 405, in the error format of the route that the path resembles."""
     allowed = error.headers.get("Allow")
     problem = (
         f"takes {allowed}, not {request.method}" if allowed else "is not a route; see /openapi.json"
@@ -98,20 +106,24 @@ def _unrouted(
     refusal = ApiError(error.status, f"{request.path[:200]!a} {problem}")
     refusal.request_id = _request_id(request)
     response = reply(shape(refusal), error.status)
-    response.headers.update({"Allow": allowed} if allowed else {})
+    if allowed:
+        response.headers["Allow"] = allowed
     return response
 
 
-async def _handle(front: AppState[E], route: Route[E], request: web.Request) -> web.StreamResponse:
-    exchange, started = front.begin(request, _request_id(request)), time.monotonic()
-    works = route.access.works
+async def _handle(state: AppState[E], route: Route[E], request: web.Request) -> web.StreamResponse:
+    """Serve one request, and then release all that it held and log it."""
+    exchange = state.begin(request, _request_id(request))
+    started = time.monotonic()
+    is_work = route.access.is_work
     status = request_log.CLIENT_LEFT
-    front.n_working += works
+    if is_work:
+        state.n_working += 1
     try:
-        response = await _respond(front, exchange, route)
-        if BEGUN in request and isinstance(response, web.Response):
-            response = await _into_stream(request[BEGUN], response)
-        if works and not response.prepared:
+        response = await _respond(state, exchange, route)
+        if EARLY_STREAM in request and isinstance(response, web.Response):
+            response = await _send_error_event(request[EARLY_STREAM], response)
+        if is_work and not response.prepared:
             await _send(exchange, response)  # so that a drain does not end before it is written
         status = exchange.error.status if exchange.error else response.status
         return response
@@ -120,33 +132,35 @@ async def _handle(front: AppState[E], route: Route[E], request: web.Request) -> 
             request.transport.abort()
         raise asyncio.CancelledError from None
     finally:
-        front.n_working -= works
+        if is_work:
+            state.n_working -= 1
         exchange.close()
         exchange.claim.release()
-        request_log.record(exchange, route, status, time.monotonic() - started)
-        if quota := front.quotas.get(exchange.caller.name):
+        request_log.log_request(exchange, route, status, time.monotonic() - started)
+        if quota := state.quotas.get(exchange.caller.name):
             quota.release(exchange)
 
 
-async def _respond(front: AppState[E], exchange: E, route: Route[E]) -> web.StreamResponse:
-    # On a shared port, what still comes was accepted before the port was left to the others.
-    refuse = route.access.works and front.draining and not front.settings.reuse_port
+async def _respond(state: AppState[E], exchange: E, route: Route[E]) -> web.StreamResponse:
+    """Check access and quota, and run the route's handler. Turn an exception into a reply."""
+    # With --reuse-port, a request that arrives in a drain was accepted before it, and is served.
+    refuse = route.access.is_work and state.draining and not state.settings.reuse_port
     try:
-        exchange.caller = check_access(exchange.http, route.access, front.settings, front.keyring)
+        exchange.caller = check_access(exchange.http, route.access, state.settings, state.keyring)
         exchange.claim.caller = exchange.caller.name
         if refuse:
             raise ApiError(503, "the server is shutting down")
-        if route.access.works:
-            front.quotas[exchange.caller.name].admit(exchange)
+        if route.access.is_work:
+            state.quotas[exchange.caller.name].admit(exchange)
         async with exchange.interruptible():
             return await route.handler(exchange)
     except (ConnectionError, TimeoutError):  # the client is gone, or has stopped reading
         raise
     except Exception as cause:
-        if exchange.error:  # its stream could not even be told of that one
+        if exchange.error:  # its stream could not even send the event for an earlier error
             raise ConnectionResetError from cause
         error = exchange.explain(cause).with_traceback(None)  # a cycle would keep the body
-    exchange.error = error if BEGUN in exchange.http else None
+    exchange.error = error if EARLY_STREAM in exchange.http else None
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(error.retry_after)
@@ -159,12 +173,15 @@ async def _respond(front: AppState[E], exchange: E, route: Route[E]) -> web.Stre
     return response
 
 
-async def _into_stream(stream: web.StreamResponse, refusal: web.Response) -> web.StreamResponse:
-    """Keep-alives have sent the status, so an error becomes an event."""
+async def _send_error_event(
+    stream: web.StreamResponse, refusal: web.Response
+) -> web.StreamResponse:
+    """Send an error as an event, because keep-alives have already sent the status 200."""
     data = refusal.body
     assert isinstance(data, bytes)
-    is_json = refusal.content_type == "application/json"
-    await stream.write(b"event: error\ndata: %b\n\n" % data if is_json else data)
+    if refusal.content_type == "application/json":
+        data = b"event: error\ndata: %b\n\n" % data
+    await stream.write(data)
     return stream
 
 
@@ -175,6 +192,7 @@ async def _send(exchange: Exchange, response: web.StreamResponse) -> None:
 
 
 def _request_id(request: web.Request) -> str:
+    """Return the client's X-Request-Id if it is short and plain, or else a random id."""
     if _REQUEST_ID not in request:
         given = request.headers.get("X-Request-Id", "")
         request[_REQUEST_ID] = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(8)

@@ -1,4 +1,4 @@
-"""A request's body: JSON whatever its Content-Type says, checked against a model."""
+"""Reads a request's body as JSON, whatever its Content-Type, and validates it with pydantic."""
 
 import asyncio
 import codecs
@@ -20,29 +20,30 @@ from gateway.http.json_limits import JsonLimits
 from gateway.http.lanes import Threads
 
 _SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
-_HUGE_BYTES = 2**24  # work on so much holds the interpreter for tenths of a second
+_HUGE_BYTES = 2**24  # work on so much holds the GIL for tenths of a second
 _DECOMPRESSOR_BYTES = 2**22
 _PAUSE_SECONDS = 0.25
 _THREADS = Threads(2**20)
 
-# JavaScript clients cut strings inside an emoji. A whole pair, or another escape, is passed over.
+# JavaScript clients cut strings inside an emoji. Group 1 matches only a lone surrogate's escape.
 _LONE_SURROGATE = re.compile(
     rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F]\w\w)|.)", re.DOTALL
 )
 
 
 def _fail_fast(schema: Any) -> None:
-    """Every list stops at its first bad item. pydantic would build an error for each."""
+    """Make every list in a schema stop at its first bad item, and not build an error for each."""
     if isinstance(schema, dict):
         if schema.get("type") == "list":
             schema["fail_fast"] = True
         schema = list(schema.values())
-    for part in schema if isinstance(schema, list | tuple) else ():
-        _fail_fast(part)
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _fail_fast(part)
 
 
 class Body(BaseModel):
-    """Null means absent, and unknown fields are ignored."""
+    """The base class of request bodies. Null means absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
@@ -63,6 +64,8 @@ class Body(BaseModel):
 
 
 class ModelBody(Body):
+    """A request body that may name a model."""
+
     model: str = ""
 
 
@@ -71,7 +74,7 @@ T = TypeVar("T")
 
 
 async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
-    """Do work that reads or writes about so much JSON. If that is much, a thread does."""
+    """Run `work`, which handles about `n_bytes` of JSON: at once if small, or else in a thread."""
     if n_bytes <= _SMALL_BYTES:
         return work()
     if n_bytes > _HUGE_BYTES:
@@ -79,15 +82,18 @@ async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
     return await _THREADS.run(caller, n_bytes, work)
 
 
-async def read_body(request: web.Request, patience: float, claim: Claim) -> bytearray:
-    """Read a body, and claim the memory for parsing it. That is twice its size, and its objects."""
+async def read_body(request: web.Request, seconds: float, claim: Claim) -> bytearray:
+    """Read a body within a timeout, and claim the memory to parse it.
+
+    That memory is twice the body's size, and the estimated size of its objects.
+    """
     try:
-        async with asyncio.timeout(patience) as deadline:
-            raw = await _read_counted(request, partial(grow_claim, claim, deadline))
+        async with asyncio.timeout(seconds) as deadline:
+            raw = await _read_blocks(request, partial(grow_claim, claim, deadline))
         if is_compressed(request):
             claim.shrink(_DECOMPRESSOR_BYTES)
     except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within the limit of {patience:g} s") from None
+        raise body_timeout_error(seconds) from None
     except web.RequestPayloadError:
         raise ApiError(400, "the body cannot be read; check its length and its chunks") from None
     if raw.startswith(codecs.BOM_UTF8):
@@ -97,7 +103,8 @@ async def read_body(request: web.Request, patience: float, claim: Claim) -> byte
 
 async def grow_claim(claim: Claim, deadline: asyncio.Timeout, n_bytes: int) -> None:
     """Grow a claim to so many bytes. The wait does not count against the client's deadline."""
-    loop, when = asyncio.get_running_loop(), deadline.when()
+    loop = asyncio.get_running_loop()
+    when = deadline.when()
     assert when is not None
     seconds_left = when - loop.time()
     deadline.reschedule(None)
@@ -105,35 +112,42 @@ async def grow_claim(claim: Claim, deadline: asyncio.Timeout, n_bytes: int) -> N
     deadline.reschedule(loop.time() + seconds_left)
 
 
-async def _read_counted(request: web.Request, grow: Callable[[int], Awaitable[None]]) -> bytearray:
-    raw, json_limits = bytearray(), JsonLimits("the body")
-    _check_size(request.content_length or 0)
+async def _read_blocks(request: web.Request, grow: Callable[[int], Awaitable[None]]) -> bytearray:
+    """Read the decompressed body, checking its limits and growing its claim block by block."""
+    raw = bytearray()
+    json_limits = JsonLimits("the body")
+    check_body_size(request.content_length or 0)
     overhead = _DECOMPRESSOR_BYTES if is_compressed(request) else 0
     if overhead:
         await grow(overhead)
     async for block in decompressed_blocks(request):
-        _check_size(len(raw) + len(block))
+        check_body_size(len(raw) + len(block))
         raw += block
-        if request.content.at_eof() and _is_harmless(raw) and not overhead:
+        if request.content.at_eof() and _is_small(raw) and not overhead:
             break
         json_limits.add(block)
         await grow(overhead + 2 * len(raw) + json_limits.parsed_bytes)
         if len(block) > _SMALL_BYTES:
-            await asyncio.sleep(0)  # what is being decompressed is always ready
+            await asyncio.sleep(0)  # decompression never waits, so let other requests run
     return raw
 
 
-def _is_harmless(raw: bytearray) -> bool:
-    """Most bodies are too small to reach any limit, and need not be counted."""
+def _is_small(raw: bytearray) -> bool:
+    """Return whether a body is too small to reach any limit, as most are, and needs no count."""
     return len(raw) <= _SMALL_BYTES and raw.count(b"[") + raw.count(b"{") <= limits.NESTING
 
 
-def _check_size(n_bytes: int) -> None:
+def body_timeout_error(seconds: float) -> ApiError:
+    return ApiError(408, f"the body did not arrive within the limit of {seconds:g} s")
+
+
+def check_body_size(n_bytes: int) -> None:
     if n_bytes > limits.BODY_BYTES:
         raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB")
 
 
 def parse_json(raw: bytearray) -> Any:
+    """Parse JSON, with U+FFFD in place of lone surrogates, or raise a 400."""
     try:
         return _parse(raw)
     except orjson.JSONDecodeError as error:
@@ -141,6 +155,7 @@ def parse_json(raw: bytearray) -> Any:
 
 
 def validate(model: type[B], data: Any) -> B:
+    """Validate parsed JSON against a model, or raise a 400 that names the bad field."""
     if not isinstance(data, dict):
         raise ApiError(400, "the body must be a JSON object")
     try:
@@ -150,7 +165,9 @@ def validate(model: type[B], data: Any) -> B:
         problem = error["msg"].removeprefix("Value error, ")
         if isinstance(error["input"], str | int | float) and error["type"] != "value_error":
             problem += f", not {orjson.dumps(error['input']).decode()[:60]}"
-        raise invalid(_path(data, error["loc"], error["type"] == "missing"), problem) from None
+        raise invalid(
+            _field_path(data, error["loc"], error["type"] == "missing"), problem
+        ) from None
 
 
 def _parse(raw: bytearray) -> Any:
@@ -164,12 +181,14 @@ def _parse(raw: bytearray) -> Any:
     )
 
 
-def _path(data: Any, location: Sequence[str | int], missing: bool) -> str:
-    """A field as the client wrote it. pydantic's location also names the members of unions."""
+def _field_path(data: Any, location: Sequence[str | int], missing: bool) -> str:
+    """Return a field's path in the client's JSON, without pydantic's names of union members."""
     path = ""
-    for place, step in enumerate(location):
+    for index, step in enumerate(location):
         if isinstance(step, int) and isinstance(data, list) and step < len(data):
-            path, data = f"{path}[{step}]", data[step]
-        elif isinstance(data, dict) and (step in data or (missing and place == len(location) - 1)):
-            path, data = f"{path}.{step}", data.get(step)
+            path += f"[{step}]"
+            data = data[step]
+        elif isinstance(data, dict) and (step in data or (missing and index == len(location) - 1)):
+            path += f".{step}"
+            data = data.get(step)
     return path.lstrip(".") or ".".join(map(str, location[:1])) or "the body"

@@ -1,4 +1,4 @@
-"""The memory that all requests' bodies share. A request that would take more waits for it.
+"""The memory budget that all requests' bodies share. A request that would exceed it waits.
 
 A body's size is known only once it has been read, so each claim grows as its bytes arrive. Several
 half-read bodies could then wait for each other for ever. So one request at a time may overdraw.
@@ -15,7 +15,7 @@ from gateway.http.errors import ApiError
 _SMALL_BYTES = 2**18  # a claim of up to so many never waits
 _LARGE_BYTES = 2**23
 _LARGE_SHARE = 0.75  # of the memory; the rest is kept for other callers' ordinary requests
-_MOST_WAITING = 256  # of one caller. Each keeps a connection's buffers.
+_MOST_WAITING = 256  # claims of one caller, as each keeps a connection's buffers
 _TRIM_DELAY = 0.5  # seconds, for the request's objects to be freed
 
 
@@ -29,7 +29,7 @@ class Claim:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # several files are read at once
 
     async def grow(self, n_bytes: int) -> None:
-        """Wait until so many more are free. Raises a 429 or a 503 if that is of no use."""
+        """Claim more bytes, waiting for them. Raise a 429 if too many wait, or a 503 on timeout."""
         async with self.lock:
             await self.memory.grow(self, n_bytes)
 
@@ -42,25 +42,27 @@ class Claim:
 
 
 class BodyMemory:
+    """Grants the budget of --body-memory to claims, oldest first among those that fit."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self._held = Counter[str]()  # by caller, without the claim that overdraws
         self._overdrawing: Claim | None = None
         self._waiting: dict[Claim, tuple[int, asyncio.Event]] = {}  # oldest first
-        self._n_freed = 0  # bytes, since memory was last given back
+        self._n_freed = 0  # bytes, since the heap was last trimmed
 
     async def grow(self, claim: Claim, n_bytes: int) -> None:
-        if self._take(claim, n_bytes):
+        if self._try_grow(claim, n_bytes):
             return
         if sum(other.caller == claim.caller for other in self._waiting) >= _MOST_WAITING:
-            raise ApiError(429, f"too many large requests wait for {self._limit}")
+            raise ApiError(429, f"too many large requests wait for {self._limit_text}")
         is_granted = asyncio.Event()
         self._waiting[claim] = n_bytes, is_granted
         try:
             async with asyncio.timeout(self.settings.queue_timeout):
                 await is_granted.wait()
         except TimeoutError:
-            raise ApiError(503, f"other requests have kept all of {self._limit}") from None
+            raise ApiError(503, f"other requests have kept all of {self._limit_text}") from None
         finally:
             self._waiting.pop(claim, None)
 
@@ -68,30 +70,33 @@ class BodyMemory:
         claim.n_bytes -= n_bytes
         if claim is not self._overdrawing:
             self._held[claim.caller] -= n_bytes
-        self._grant()
+        self._wake_waiting()
 
     def release(self, claim: Claim) -> None:
+        """Free a whole claim. Once much has been freed, schedule a trim of the heap."""
         was_due = self._n_freed > _LARGE_BYTES
         self._n_freed += claim.n_bytes
         if self._n_freed > _LARGE_BYTES and not was_due:
-            asyncio.get_running_loop().call_later(_TRIM_DELAY, self._give_back)
+            asyncio.get_running_loop().call_later(_TRIM_DELAY, self._trim_heap)
         self.shrink(claim, claim.n_bytes)
 
     @property
-    def _limit(self) -> str:
+    def _limit_text(self) -> str:
         return f"the {self.settings.body_memory} MiB of --body-memory"
 
-    def _grant(self) -> None:
+    def _wake_waiting(self) -> None:
+        """End the overdraft if it fits the budget again, and wake the claims that can grow."""
         overdrawing = self._overdrawing
         if overdrawing and self._fits(overdrawing, overdrawing.n_bytes):
             self._held[overdrawing.caller] += overdrawing.n_bytes
             self._overdrawing = None
         for claim, (n_bytes, is_granted) in list(self._waiting.items()):
-            if self._take(claim, n_bytes):
+            if self._try_grow(claim, n_bytes):
                 del self._waiting[claim]
                 is_granted.set()
 
-    def _take(self, claim: Claim, n_bytes: int) -> bool:
+    def _try_grow(self, claim: Claim, n_bytes: int) -> bool:
+        """Grow a claim if it is small, fits or may overdraw. Return whether it grew."""
         if claim is not self._overdrawing:
             if claim.n_bytes + n_bytes <= _SMALL_BYTES or self._fits(claim, n_bytes):
                 self._held[claim.caller] += n_bytes
@@ -109,8 +114,8 @@ class BodyMemory:
             capacity *= _LARGE_SHARE
         return not n_bytes or self._held.total() + n_bytes <= capacity
 
-    def _give_back(self) -> None:
-        """glibc keeps freed memory that lies among live blocks, until it is asked for it."""
+    def _trim_heap(self) -> None:
+        """Return freed memory to the system. glibc keeps any among live blocks until asked."""
         self._n_freed = 0
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             asyncio.get_running_loop().run_in_executor(None, trim, 0)

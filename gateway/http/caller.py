@@ -1,10 +1,12 @@
-"""Who is calling."""
+"""The identity of a request's client."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The holder of one API key, with its limits and permissions."""
+
     name: str  # for logs and metrics, and so never a key
     weight: float = 1.0
     priority: int = 0
@@ -18,11 +20,11 @@ class Caller:
     digest: bytes = field(default=b"", repr=False)  # of its key
 
     def may_use(self, *names: str) -> bool:
-        """Whether it is allowed the model that goes by these names."""
+        """Return whether the caller may use the model that has these names."""
         return self.models is None or not self.models.isdisjoint(names)
 
     def salt(self, given: str) -> str:
-        """Return the salt of its tasks: NUL, the cache's owner, NUL, and the request's own salt.
+        """Return its tasks' cache salt: NUL, the cache's owner, NUL, and the request's salt.
 
         With no owner it is the request's salt alone, unless that could pass for an owner's.
         """

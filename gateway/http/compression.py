@@ -1,4 +1,4 @@
-"""Read a request's body in blocks, and decompress each only when it is asked for.
+"""Reads a request's body in blocks, and decompresses each only when it is asked for.
 
 aiohttp would decompress ahead, into megabytes of buffers for each body that waits for memory. It
 would also decompress all the rest of a body that has been refused.
@@ -16,19 +16,21 @@ _ZLIB_METHOD = 8  # in the first byte of zlib's header, which some clients leave
 
 
 async def decompressed_blocks(request: web.Request) -> AsyncIterator[bytes]:
-    encoding, decompressor = _encoding_of(request), None
+    """Yield the body's bytes as they arrive, decompressed if need be."""
+    decompressor = None
     async for data in request.content.iter_any():
         if not is_compressed(request):
             yield data
             continue
-        decompressor = decompressor or _decompressor_for(encoding, data)
+        if decompressor is None:
+            decompressor = _decompressor_for(_encoding_of(request), data)
         yield _decompress(decompressor, data)
         while decompressor.data_available:
             yield _decompress(decompressor, b"")
 
 
 def is_compressed(request: web.Request) -> bool:
-    """Any other Content-Encoding is passed over, as some clients name a character set there."""
+    """Return whether Content-Encoding names a compression. Some clients name a charset there."""
     return _encoding_of(request) in ("gzip", "deflate", "zstd", "br")
 
 
@@ -48,5 +50,5 @@ def _decompressor_for(encoding: str, first_block: bytes) -> ZLibDecompressor | Z
 def _decompress(decompressor: ZLibDecompressor | ZSTDDecompressor, data: bytes) -> bytes:
     try:
         return decompressor.decompress_sync(data, _BLOCK_BYTES)
-    except Exception:  # each format's library has its own
+    except Exception:  # each format's library has its own exception
         raise ApiError(400, "the body cannot be read; check its Content-Encoding") from None

@@ -1,4 +1,4 @@
-"""Every failure, as a status and a message that names its cause."""
+"""The exception that becomes an HTTP error reply."""
 
 from typing import Any
 
@@ -14,19 +14,29 @@ _TYPES = {
 
 
 class ApiError(Exception):
+    """A failure to report to the client: a status, and a message that names the cause.
+
+    `param` is the request's field at fault, and `extra` holds more fields for the error object.
+    """
+
     retry_after = 1  # seconds, for a 429 or 503
     should_retry = False  # whether the same request may well succeed, though its status says no
     request_id = ""
 
     def __init__(self, status: int, message: str, param: str | None = None, **extra: Any) -> None:
         super().__init__(message)
-        self.status, self.message, self.param, self.extra = status, message, param, extra
+        self.status = status
+        self.message = message
+        self.param = param
+        self.extra = extra
 
     def as_openai(self) -> dict[str, Any]:
+        """Return the error's JSON body in OpenAI's format."""
         kind = _TYPES.get(self.status, "invalid_request_error")
         error = {"code": self.status, "message": self.message, "type": kind, "param": self.param}
         return {"error": error | self.extra}
 
 
 def invalid(field: str, problem: str) -> ApiError:
+    """Return a 400 that names a field of the request."""
     return ApiError(400, f"{field}: {problem}", field)

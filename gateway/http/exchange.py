@@ -1,4 +1,4 @@
-"""A route, and one exchange of a request and its reply."""
+"""The declaration of a route, and the per-request object that its handler gets."""
 
 import asyncio
 import logging
@@ -22,37 +22,44 @@ log = logging.getLogger("slotpool")
 
 
 class Access(Enum):
-    OPEN = auto()
+    """Who may call a route, and how a drain at shutdown treats it."""
+
+    OPEN = auto()  # needs no key
     READ = auto()  # needs the key, and answers during a drain
-    WORK = auto()  # a drain refuses new ones, and waits for the rest
-    ADMIN = auto()  # work that changes the server
+    WORK = auto()  # needs the key; a drain refuses new requests, and waits for the rest
+    ADMIN = auto()  # like WORK, but it changes the server, and so may need the admin key
 
     @property
-    def works(self) -> bool:
+    def is_work(self) -> bool:
+        """Whether a request counts towards quotas, and a drain waits for it."""
         return self in (Access.WORK, Access.ADMIN)
 
 
 class Exchange:
+    """One HTTP request while it is served: its caller, its body and its error."""
+
     def __init__(
         self, http: web.Request, settings: ServerSettings, id: str, memory: BodyMemory
     ) -> None:
-        self.http, self.settings, self.id = http, settings, id
+        self.http = http
+        self.settings = settings
+        self.id = id
         self.claim = Claim(memory, ANONYMOUS.name)
         self.caller: Caller = ANONYMOUS
         self.data: Any = None  # the body, once it is read
-        self._n_bytes = 0
-        self.error: ApiError | None = None  # also one that ended a stream
+        self._n_bytes = 0  # of the body
+        self.error: ApiError | None = None  # one that ended a stream after its status was sent
         self._interruption: ApiError | None = None
         self._scopes: list[asyncio.Timeout] = []
 
     @property
     def n_computed(self) -> int:
-        """The tokens that it has cost so far."""
+        """The tokens that the request has cost so far, for its caller's quota."""
         return 0
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """A block in which `interrupt` raises its error, whatever the block is waiting for."""
+        """Open a block in which `interrupt` raises its error, whatever the block awaits."""
         try:
             async with asyncio.timeout(None) as scope:
                 self._scopes.append(scope)
@@ -63,13 +70,19 @@ class Exchange:
             self._scopes.pop()
 
     def interrupt(self, error: ApiError) -> None:
-        """End the innermost block now, and the next a second later: time to tell the client."""
+        """Raise an error in the innermost `interruptible` block now.
+
+        Each outer block ends a second after the one inside it, which leaves time to tell the
+        client.
+        """
         if not self._interruption:
-            self._interruption, now = error, asyncio.get_running_loop().time()
+            self._interruption = error
+            now = asyncio.get_running_loop().time()
             for seconds, scope in enumerate(reversed(self._scopes)):
                 scope.reschedule(now + seconds)
 
     async def json(self) -> Any:
+        """Return the parsed body, reading it on the first call."""
         if self.data is None:
             raw = await read_body(self.http, self.settings.client_timeout, self.claim)
             self._n_bytes = len(raw)
@@ -78,20 +91,22 @@ class Exchange:
         return self.data
 
     async def body(self, model: type[B]) -> B:
+        """Return the body, validated against a pydantic model."""
         data = await self.json()
         return await self.digest(lambda: validate(model, data))
 
     async def digest(self, work: Callable[[], T]) -> T:
-        """Do work that grows with the body."""
+        """Run work whose cost grows with the body: in a thread, if the body is large."""
         return await json_work(self.caller.name, self._n_bytes, work)
 
     def explain(self, cause: Exception) -> ApiError:
-        """Return the error that the client gets for an exception."""
+        """Return the error that the client gets for an exception, with the request's id."""
         error = self.as_api_error(cause)
         error.request_id = self.id
         return error
 
     def as_api_error(self, error: Exception) -> ApiError:
+        """Map an exception to an ApiError. An unexpected one is logged, and becomes a 500."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, web.HTTPException):
@@ -100,10 +115,10 @@ class Exchange:
         return ApiError(500, "an unexpected error; the server's log has its traceback")
 
     def close(self) -> None:
-        """Let go of what it holds. Called for every route."""
+        """Release what the request holds. It is called at the end of every request."""
 
     def end(self, route: str, outcome: str) -> dict[str, Any]:
-        """Called once for a route that works. Returns further fields for its line in the log."""
+        """Record the end of a WORK or ADMIN request, and return more fields for its log line."""
         return {}
 
 
@@ -112,6 +127,8 @@ E = TypeVar("E", bound=Exchange)
 
 @dataclass(frozen=True, slots=True)
 class Route(Generic[E]):
+    """One endpoint: its method, paths, handler and access, and its bodies for /openapi.json."""
+
     method: str
     paths: tuple[str, ...]  # the first names it in logs and metrics
     handler: Callable[[E], Awaitable[web.StreamResponse]]  # its docstring is its summary
@@ -121,5 +138,6 @@ class Route(Generic[E]):
 
 
 def reply(content: Any, status: int = 200) -> web.Response:
+    """Return a JSON response."""
     body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     return web.Response(body=body, status=status, content_type="application/json", charset="utf-8")

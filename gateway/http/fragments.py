@@ -1,4 +1,4 @@
-"""A large reply is written in parts, so that it is never all objects, nor one long call."""
+"""Serializes a large reply in parts, so that it never needs all its objects or one long call."""
 
 from typing import Any
 
@@ -6,5 +6,6 @@ import orjson
 
 
 def written(value: Any) -> orjson.Fragment:
+    """Serialize a value now, as a fragment that orjson later copies into a larger reply."""
     text = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
     return orjson.Fragment(bytes(memoryview(text)))  # a copy, without orjson's spare capacity

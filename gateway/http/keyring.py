@@ -1,4 +1,4 @@
-"""The keys in force. What they have once closed stays closed, whichever of them are removed."""
+"""The API keys that the server accepts, from flags, key files and the config file."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,37 +10,47 @@ from gateway.http.keys import digest
 
 
 class Keyring:
+    """Finds the caller for an API key.
+
+    Once a route needs a key, it goes on needing one, even if a reload removes every key.
+    """
+
     def __init__(self) -> None:
-        self.callers: dict[bytes, Caller] = {}  # by digest, so that a lookup's time tells nothing
+        self.callers: dict[bytes, Caller] = {}  # by digest, so that a lookup's time leaks nothing
         self.needs_key = False
         self.needs_admin = False  # for the routes that change the server
         self._has_had_several = False
-        self._unnamed: dict[bytes, str] = {}
+        self._unnamed: dict[bytes, str] = {}  # the names that such keys were given, by digest
         self._numbers = count(1)
 
     def find(self, keys: Iterable[str]) -> Caller | None:
+        """Return the caller of one of these keys, preferring an admin, or None."""
         found = filter(None, (self.callers.get(digest(key)) for key in keys if key))
         return max(found, key=lambda caller: caller.admin, default=None)
 
     def replace(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
-        """Returns whether anything changed."""
+        """Replace all keys with those of the flags and `named`. Return whether any changed."""
         # A name made from the key would let a weak one be guessed, so these are numbered.
         self._unnamed = {
-            own: self._unnamed.get(own) or f"key:{next(self._numbers)}"
-            for own in dict.fromkeys(map(digest, settings.unnamed_keys))
+            hashed: self._unnamed.get(hashed) or f"key:{next(self._numbers)}"
+            for hashed in dict.fromkeys(map(digest, settings.unnamed_keys))
         }
         admins = set(map(digest, settings.admin_keys))
         unnamed = [
-            Caller(name, admin=own in admins, digest=own) for own, name in self._unnamed.items()
+            Caller(name, admin=hashed in admins, digest=hashed)
+            for hashed, name in self._unnamed.items()
         ]
-        self._has_had_several |= len(unnamed) + len(named) > 1
+        if len(unnamed) + len(named) > 1:
+            self._has_had_several = True
         before = self.callers
         self.callers = {
-            each.digest: replace(each, cache_owner=self._cache_owner(each, settings))
-            for each in (*unnamed, *named)
+            caller.digest: replace(caller, cache_owner=self._cache_owner(caller, settings))
+            for caller in (*unnamed, *named)
         }
-        self.needs_key |= bool(named or settings.api_keys or settings.file_keys)
-        self.needs_admin |= bool(named or admins) or self._has_had_several
+        if named or settings.api_keys or settings.file_keys:
+            self.needs_key = True
+        if named or admins or self._has_had_several:
+            self.needs_admin = True
         return self.callers != before
 
     def _cache_owner(self, caller: Caller, settings: ServerSettings) -> str:

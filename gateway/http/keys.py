@@ -1,4 +1,4 @@
-"""Named keys, as a config file's [[keys]] tables give them. No error here quotes a value."""
+"""Reads named API keys from a config file's [[keys]] tables. No error here quotes a value."""
 
 import hashlib
 import re
@@ -20,18 +20,24 @@ _Limit = Annotated[int, Field(ge=1, le=2**53)]
 
 
 class BadKey(Exception):
+    """A [[keys]] table is wrong. `path` is the table's index, and the field if one is at fault."""
+
     def __init__(self, problem: str, index: int, *field: str | int) -> None:
         # An unknown field is not named, as it may be a key that was pasted in the wrong place.
         known = [name for name in field if str(name).replace("-", "_") in KeyTable.model_fields]
         super().__init__(f"{'.'.join(map(str, [f'keys[{index}]', *known]))}: {problem}")
-        self.problem, self.path = problem, (index, *field)
+        self.problem = problem
+        self.path = (index, *field)
 
 
 def digest(key: str) -> bytes:
+    """Return a key's SHA-256, by which it is stored and looked up."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
 class KeyTable(BaseModel):
+    """The fields of one [[keys]] table."""
+
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"),
         validate_by_name=True,
@@ -53,7 +59,7 @@ class KeyTable(BaseModel):
 
     @field_validator("name")
     @classmethod
-    def _plain(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         name = unicodedata.normalize("NFC", name)
         if not _NAME.fullmatch(name):
             raise ValueError(
@@ -65,44 +71,44 @@ class KeyTable(BaseModel):
 
     @field_validator("key")
     @classmethod
-    def _not_a_hash(cls, key: str) -> str:
+    def _check_key(cls, key: str) -> str:
         if _HASH.fullmatch(key):
             raise ValueError("this is a hash; call the field hash")
         return key
 
     @field_validator("hash")
     @classmethod
-    def _sha256(cls, hash: str) -> str:
+    def _check_hash(cls, hash: str) -> str:
         if not _HASH.fullmatch(hash):
             raise ValueError("write sha256: and 64 hex digits, as --make-key prints them")
         return hash
 
     @field_validator("models", mode="before")
     @classmethod
-    def _listed(cls, models: Any) -> Any:
+    def _split_models(cls, models: Any) -> Any:
         return comma_list(models) if isinstance(models, str) else models
 
     @model_validator(mode="after")
-    def _one_secret(self) -> Self:
+    def _check_one_secret(self) -> Self:
         if bool(self.key) == bool(self.hash):
             raise ValueError("give either key or hash")
         return self
 
     @model_validator(mode="after")
-    def _one_cache(self) -> Self:
+    def _check_one_cache(self) -> Self:
         if self.private_cache and self.cache_group:
             raise ValueError("give either private-cache or cache-group")
         return self
 
-    def caller(self) -> Caller:
-        own = digest(self.key) if self.key else bytes.fromhex(self.hash.partition(":")[2])
-        return Caller(digest=own, **self.model_dump(exclude={"key", "hash"}))
+    def to_caller(self) -> Caller:
+        hashed = digest(self.key) if self.key else bytes.fromhex(self.hash.partition(":")[2])
+        return Caller(digest=hashed, **self.model_dump(exclude={"key", "hash"}))
 
 
 def read_keys(
     tables: Sequence[Mapping[str, Any]], settings: ServerSettings, served: Collection[str]
 ) -> list[Caller]:
-    """`served` holds the names and aliases of this host's models."""
+    """Validate the tables, and return their callers. `served` has this host's models' names."""
     callers = [_read_table(table, index) for index, table in enumerate(tables)]
     owners = {digest(key): "a flag or key file" for key in settings.unnamed_keys}
     for index, caller in enumerate(callers):
@@ -111,7 +117,8 @@ def read_keys(
         owners[caller.digest] = f"keys[{index}]"
     names: dict[str, int] = {}
     for index, caller in enumerate(callers):
-        if (first := names.setdefault(caller.name, index)) != index:
+        first = names.setdefault(caller.name, index)
+        if first != index:
             raise BadKey(f"keys[{first}] has the same name; give each its own", index, "name")
         if digest(caller.name) in owners:
             raise BadKey("it is also a key, and names are logged; choose another", index, "name")
@@ -121,7 +128,7 @@ def read_keys(
 
 
 def make_key(name: str) -> tuple[str, str]:
-    """A new key, and its table."""
+    """Return a new random key, and the [[keys]] table that holds its hash."""
     key = f"sk-{secrets.token_hex(24)}"
     caller = _read_table({"name": name, "key": key}, 0)
     return key, f'\n[[keys]]\nname = "{caller.name}"\nhash = "sha256:{caller.digest.hex()}"'
@@ -129,7 +136,7 @@ def make_key(name: str) -> tuple[str, str]:
 
 def _read_table(table: Mapping[str, Any], index: int) -> Caller:
     try:
-        return KeyTable.model_validate(table).caller()
+        return KeyTable.model_validate(table).to_caller()
     except ValidationError as errors:
         error = errors.errors()[0]
     problem = error["msg"].removeprefix("Value error, ")

@@ -1,4 +1,4 @@
-"""Costly work takes turns: apart from work of another size, and in rounds among callers."""
+"""Limits how much costly work runs at once, so that no caller and no large job starves others."""
 
 import asyncio
 import threading
@@ -16,22 +16,28 @@ _abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
 class FairLimiter:
-    """So many at once, and half as many of one caller, whose others do not yet stand in line."""
+    """Runs up to `width` jobs at once, and at most half as many for one caller.
+
+    A caller's further jobs wait outside the shared queue, so callers take turns.
+    """
 
     def __init__(self, width: int) -> None:
-        self._all, self._share = asyncio.Semaphore(width), width // 2
+        self._all = asyncio.Semaphore(width)
+        self._share = width // 2
         self._callers: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(self, caller: str, begin: Callable[[], "asyncio.Future[T]"]) -> T:
-        """Begin some work in its turn. It keeps its place until it ends, even if nobody waits."""
-        own = self._callers.setdefault(caller, asyncio.Semaphore(self._share))
-        with ExitStack() as place:
-            for semaphore in (own, self._all):
+        """Start a job in its turn. It counts until it ends, even if this call is cancelled."""
+        per_caller = self._callers.setdefault(caller, asyncio.Semaphore(self._share))
+        with ExitStack() as acquired:
+            for semaphore in (per_caller, self._all):
                 await semaphore.acquire()
-                place.callback(semaphore.release)
-            work, leave = begin(), place.pop_all().close
-        work.add_done_callback(lambda _: leave())
-        work.add_done_callback(lambda done: done.cancelled() or done.exception())  # or it is logged
+                acquired.callback(semaphore.release)
+            work = begin()
+            release = acquired.pop_all().close
+        work.add_done_callback(lambda _: release())
+        # asyncio logs an exception that nobody has retrieved.
+        work.add_done_callback(lambda done: None if done.cancelled() else done.exception())
         try:
             return await asyncio.shield(work)
         finally:
@@ -39,18 +45,24 @@ class FairLimiter:
 
 
 class Threads:
-    """Runs work beside the event loop, in one lane up to each of `sizes` and one beyond them."""
+    """A thread pool in which small jobs never wait behind large ones.
+
+    It has one `FairLimiter` for the jobs up to each of `sizes`, and one for all larger jobs.
+    """
 
     def __init__(self, *sizes: int) -> None:
         self._sizes = sizes
-        self._lanes = [FairLimiter(2) for _ in range(len(sizes) + 1)]
-        self._executor = ThreadPoolExecutor(2 * len(self._lanes))
+        self._limiters = [FairLimiter(2) for _ in range(len(sizes) + 1)]
+        self._executor = ThreadPoolExecutor(2 * len(self._limiters))
 
     async def run(self, caller: str, size: int, work: Callable[[], T]) -> T:
-        context, abandoned = copy_context(), threading.Event()
+        """Run `work` in a thread, and return its result."""
+        abandoned = threading.Event()
+        context = copy_context()
         context.run(_abandoned.set, abandoned)
+        limiter = self._limiters[bisect_left(self._sizes, size)]
         try:
-            return await self._lanes[bisect_left(self._sizes, size)].run(
+            return await limiter.run(
                 caller, lambda: asyncio.wrap_future(self._executor.submit(context.run, work))
             )
         finally:
@@ -58,6 +70,7 @@ class Threads:
 
 
 def stop_if_abandoned() -> None:
-    """Long work calls this now and then, so that it ends once its caller has left."""
-    if (abandoned := _abandoned.get(None)) and abandoned.is_set():
+    """Raise if nobody waits for this thread's job any more. Long jobs call it now and then."""
+    abandoned = _abandoned.get(None)
+    if abandoned and abandoned.is_set():
         raise CancelledError

@@ -1,4 +1,4 @@
-"""How large a request may be. Each limit lies above real use; docs/reliability.md lists them."""
+"""The limits on a request's size. Each lies above real use; docs/reliability.md lists them."""
 
 BODY_BYTES = 64 * 2**20  # after decompression
 NESTING = 128
@@ -20,6 +20,7 @@ PROMPT_SCORES = 2**22  # echoed tokens times their alternatives, over all choice
 RESPONSE_FIELDS = 1024
 MEDIA_FILES = 256  # images and sounds in one request; worker/media has the limits of each
 MEDIA_BYTES = 64 * 2**20  # of them all
-URL_BYTES, URL_SECONDS = 10 * 2**20, 10
+URL_BYTES = 10 * 2**20  # of a file that is downloaded
+URL_SECONDS = 10
 GRAMMAR_BYTES = 2**20
 TEXT_CHARACTERS = 2**21  # of one prompt, or 16 for each token of the context if that is more

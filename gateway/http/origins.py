@@ -1,4 +1,4 @@
-"""Which web pages may call the server, and the CORS headers that tell a browser so.
+"""Decides which web pages may call the server, and writes the CORS headers that say so.
 
 CORS only hides a reply from a page. The page can still send the request, so the server refuses it.
 """
@@ -62,10 +62,10 @@ class PagePolicy:
         if sends_cookies:
             headers["Access-Control-Allow-Credentials"] = "true"
         if request.method == "OPTIONS":
-            headers["Access-Control-Allow-Headers"] = _allowed(
+            headers["Access-Control-Allow-Headers"] = _allow_header(
                 settings.cors_headers, request, "Access-Control-Request-Headers"
             )
-            headers["Access-Control-Allow-Methods"] = _allowed(
+            headers["Access-Control-Allow-Methods"] = _allow_header(
                 settings.cors_methods, request, "Access-Control-Request-Method"
             )
             headers["Access-Control-Max-Age"] = "600"
@@ -79,10 +79,10 @@ class PagePolicy:
     def _may_call(self, request: web.Request, origin: str, changes_server: bool) -> bool:
         if origin.lower() in self._listed:
             return True
-        is_own = origin.partition("://")[2].lower() == request.host.lower()
+        is_same_origin = origin.partition("://")[2].lower() == request.host.lower()
         if changes_server:  # any site can point a name of its own at this address
-            return is_own and _ADDRESS.fullmatch(request.host) is not None
-        return is_own or self._may_read(origin)
+            return is_same_origin and _ADDRESS.fullmatch(request.host) is not None
+        return is_same_origin or self._may_read(origin)
 
     def _check_host(self, request: web.Request) -> None:
         """Refuse DNS rebinding, by which a site's page passes for the server's own."""
@@ -98,29 +98,32 @@ class PagePolicy:
         )
 
     def _is_from_another_site(self, request: web.Request) -> bool:
-        """A page's image or script tag makes a GET that has no Origin."""
+        """Detect another site's image or script tag, whose GET has no Origin."""
         site = request.headers.get("Sec-Fetch-Site")
         if self._settings.cors_origins == _NO_OTHER_PAGE:
             return site in ("cross-site", "same-site")
         destination = request.headers.get("Sec-Fetch-Dest", "empty")
         is_tag = destination not in ("empty", "document")
-        is_blind = request.headers.get("Sec-Fetch-Mode") == "no-cors"
-        return site == "cross-site" and (is_tag or is_blind)
+        is_opaque = request.headers.get("Sec-Fetch-Mode") == "no-cors"
+        return site == "cross-site" and (is_tag or is_opaque)
 
 
 def is_proxied(request: web.Request) -> bool:
-    """Whether a proxy has passed it on. A page can forge X-Forwarded-For, but cannot set Via."""
+    """Return whether a proxy sent the request. A page can forge X-Forwarded-For, but not Via."""
     return "Via" in request.headers
 
 
-def _allowed(names: tuple[str, ...], request: web.Request, question: str) -> str:
-    """To a browser, `*` covers neither Authorization nor anything that goes with credentials."""
-    asked = request.headers.get(question, "*")
+def _allow_header(names: tuple[str, ...], request: web.Request, request_header: str) -> str:
+    """Return the value of an Access-Control-Allow header. For `*`, echo what the browser asked.
+
+    To a browser, `*` covers neither Authorization nor any request with credentials.
+    """
+    asked = request.headers.get(request_header, "*")
     return asked if "*" in names and asked.isascii() and asked.isprintable() else ", ".join(names)
 
 
 def _is_local_origin(origin: str) -> bool:
-    """Whether it is a page of this machine, or an app. Any site can have the origin `null`."""
+    """Return whether an origin is a local page or an app. Any site can send the origin `null`."""
     scheme, separator, _ = origin.lower().partition("://")
     if not separator:
         return False

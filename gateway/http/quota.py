@@ -1,4 +1,4 @@
-"""One caller's running requests, and its limits on them and on tokens."""
+"""Enforces one caller's limits on concurrent requests and on tokens a minute."""
 
 import math
 import time
@@ -10,23 +10,31 @@ from gateway.http.exchange import Exchange
 
 
 class OverLimit(ApiError):
+    """The 429 for a key that has reached one of its limits."""
+
     def __init__(self, limit: str, retry_after: int) -> None:
         super().__init__(429, f"this key is at its limit of {limit}; try again in {retry_after} s")
         self.retry_after = retry_after
 
 
 class Quota:
-    """A leaky bucket of tokens. A request's cost is known only as it runs, so it may overflow."""
+    """One caller's running requests, and a leaky bucket of the tokens that they have cost.
+
+    A request's cost is known only as it runs, so the bucket may overflow.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.running: dict[Exchange, int] = {}  # with the tokens charged for each so far
-        self._level = 0.0
-        self._clock, self._charged_at = clock, clock()
+        self._level = 0.0  # tokens in the bucket
+        self._clock = clock
+        self._charged_at = clock()
 
     def admit(self, exchange: Exchange) -> None:
+        """Count a request as running, or raise OverLimit."""
         caller = exchange.caller
         self._charge(caller)
-        if (rate := caller.tokens_per_minute) and self._level >= rate:
+        rate = caller.tokens_per_minute
+        if rate and self._level >= rate:
             seconds = math.floor((self._level - rate) / rate * 60) + 1
             raise OverLimit(f"{rate} tokens a minute", seconds)
         if caller.max_requests and len(self.running) >= caller.max_requests:
@@ -39,10 +47,13 @@ class Quota:
             del self.running[exchange]
 
     def _charge(self, caller: Caller) -> None:
+        """Add the tokens computed since the last charge, and subtract those that have leaked."""
         if not caller.tokens_per_minute:
             return
-        now, totals = self._clock(), {each: each.n_computed for each in self.running}
+        now = self._clock()
+        totals = {exchange: exchange.n_computed for exchange in self.running}
         computed = sum(totals.values()) - sum(self.running.values())
         leaked = (now - self._charged_at) * caller.tokens_per_minute / 60
         self._level = max(self._level + computed - leaked, 0)
-        self.running, self._charged_at = totals, now
+        self.running = totals
+        self._charged_at = now

@@ -1,4 +1,4 @@
-"""One log line for each request. It holds none of its text."""
+"""Writes one log line for each request. The line holds none of the request's text."""
 
 import logging
 from typing import Any
@@ -12,25 +12,35 @@ log = logging.getLogger("slotpool")
 CLIENT_LEFT = 499
 
 
-def record(exchange: Exchange, route: Route[Any], status: int, seconds: float) -> None:
-    name, outcome, works = route.paths[0], _outcome(status), route.access.works
+def log_request(exchange: Exchange, route: Route[Any], status: int, seconds: float) -> None:
+    """Log a finished request: at INFO for a WORK or ADMIN route, and otherwise at DEBUG."""
+    name = route.paths[0]
+    outcome = _outcome(status)
     fields = {"id": exchange.id, "route": name, "status": status, "outcome": outcome}
     fields |= {"total_ms": milliseconds(seconds), "caller": exchange.caller.name}
-    fields |= exchange.end(name, outcome) if works else {}
-    log.log(logging.INFO if works else logging.DEBUG, "request", extra={"fields": fields})
+    if route.access.is_work:
+        log.info("request", extra={"fields": fields | exchange.end(name, outcome)})
+    else:
+        log.debug("request", extra={"fields": fields})
 
 
 def without_bad_headers(entry: logging.LogRecord) -> bool:
-    """A filter for aiohttp's log, which quotes a header that it cannot parse, key and all."""
+    """Filter aiohttp's log, which quotes a header that it cannot parse, API key included."""
     if entry.exc_info and isinstance(error := entry.exc_info[1], HttpProcessingError):
-        entry.msg, entry.args = "a request was not valid HTTP: %s", (type(error).__name__,)
+        entry.msg = "a request was not valid HTTP: %s"
+        entry.args = (type(error).__name__,)
         entry.exc_info = None
     return True
 
 
 def _outcome(status: int) -> str:
-    named = {CLIENT_LEFT: "cancelled", 429: "refused", 503: "refused", 501: "invalid"}
-    return named.get(status) or ("ok" if status < 400 else "invalid" if status < 500 else "error")
+    if status == CLIENT_LEFT:
+        return "cancelled"
+    if status in (429, 503):
+        return "refused"
+    if status < 400:
+        return "ok"
+    return "invalid" if status < 500 or status == 501 else "error"
 
 
 def milliseconds(seconds: float) -> float:

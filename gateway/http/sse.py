@@ -1,4 +1,4 @@
-"""Server-sent events: one write for each step, and keep-alives in between."""
+"""Streams server-sent events: one write for each worker step, and keep-alives in between."""
 
 import asyncio
 import time
@@ -18,29 +18,31 @@ _HEADERS = {
 }
 KEEP_ALIVE = b": keep-alive\n\n"
 _SHORTEST_WAIT = 0.1
-BEGUN = web.RequestKey("stream", web.StreamResponse)  # one that has had keep-alives, and no event
+# A request's response, if it was opened for keep-alives before the first event.
+EARLY_STREAM = web.RequestKey("stream", web.StreamResponse)
 
 
 def event(data: Any, name: str = "") -> bytes:
+    """Encode a value as one event of JSON, with an optional event name."""
     line = b"data: %b\n\n" % orjson.dumps(data)
     return b"event: %b\n%b" % (name.encode(), line) if name else line
 
 
 async def keep_alive_until(done: asyncio.Event, http: web.Request, interval: float) -> None:
-    """For a stream that cannot yet be opened."""
+    """Send keep-alives until `done` is set, for a request whose `EventStream` cannot yet begin."""
     while not done.is_set():
         try:
             async with asyncio.timeout(max(interval, _SHORTEST_WAIT)):
                 await done.wait()
         except TimeoutError:
-            if BEGUN not in http:
-                http[BEGUN] = web.StreamResponse(headers=_HEADERS)
-                await http[BEGUN].prepare(http)
-            await http[BEGUN].write(KEEP_ALIVE)
+            if EARLY_STREAM not in http:
+                http[EARLY_STREAM] = web.StreamResponse(headers=_HEADERS)
+                await http[EARLY_STREAM].prepare(http)
+            await http[EARLY_STREAM].write(KEEP_ALIVE)
 
 
 class Mailbox(Protocol[T]):
-    """Where a stream's news gathers."""
+    """The source of an `EventStream`. It collects output until the stream takes it."""
 
     on_news: Callable[[], object] | None  # called in place of waking the reader
 
@@ -49,17 +51,22 @@ class Mailbox(Protocol[T]):
 
     @property
     def ending(self) -> bool:
-        """Whether the reader itself must see what comes next."""
+        """Whether what comes next must go through `read`, since it may end the stream."""
 
-    async def read(self) -> list[T]: ...
+    async def read(self) -> list[T]:
+        """Wait for output or a `wake`, and then take all that there is."""
 
-    def take(self) -> list[T]: ...
+    def take(self) -> list[T]:
+        """Take all output that there is, without waiting."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        """Make `read` return."""
 
 
 class EventStream(Generic[T]):
-    """The status line waits for the first result or keep-alive, so an early error is a status.
+    """Writes a mailbox's output to a client, and drops a client that has stopped reading.
+
+    The status line waits for the first output or keep-alive, so an early error is an HTTP status.
 
     Waking the handler for a token costs more than rendering it. So while the client keeps up,
     tokens go straight to its socket, and one slow timer does all the timing.
@@ -71,35 +78,37 @@ class EventStream(Generic[T]):
         mailbox: Mailbox[T],
         render: Callable[[list[T]], bytes],
         ping_interval: float,
-        patience: float,
+        client_timeout: float,
         keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE,
     ) -> None:
-        self._http, self._protocol, self._mailbox, self._render = (
-            http,
-            http.protocol,
-            mailbox,
-            render,
-        )
-        self._ping_interval, self._patience = ping_interval, patience
+        self._http = http
+        self._protocol = http.protocol
+        self._mailbox = mailbox
+        self._render = render
+        self._ping_interval = ping_interval
+        self._client_timeout = client_timeout
         self._keep_alive = keep_alive
         self._loop = asyncio.get_running_loop()
-        self.response = http[BEGUN] if BEGUN in http else web.StreamResponse(headers=_HEADERS)
+        self.response = (
+            http[EARLY_STREAM] if EARLY_STREAM in http else web.StreamResponse(headers=_HEADERS)
+        )
         self.has_begun = False
         self._written_at = time.monotonic()
-        self._fault: Exception | None = None
-        self._period = min(ping_interval, patience) if ping_interval > 0 else patience
+        self._error: Exception | None = None
+        self._period = min(ping_interval, client_timeout) if ping_interval > 0 else client_timeout
         self._timer = self._loop.call_later(max(self._period, _SHORTEST_WAIT), self._tick)
 
     async def follow(self, opening: Callable[[], bytes]) -> None:
-        """Until the mailbox is finished."""
+        """Write the opening, and then the mailbox's output until it is finished."""
         while not self._mailbox.finished:
-            news = await self._mailbox.read()
-            if self._fault:
-                raise self._fault
-            await self.write((b"" if self.has_begun else opening()) + self._render(news))
+            outputs = await self._mailbox.read()
+            if self._error:
+                raise self._error
+            head = b"" if self.has_begun else opening()
+            await self.write(head + self._render(outputs))
 
     async def write(self, data: bytes) -> None:
-        """With no data, send a keep-alive if one is due."""
+        """Write events. With no data, send a keep-alive if one is due."""
         if not self.has_begun:
             self.has_begun = True
             await self.response.prepare(self._http)
@@ -115,27 +124,29 @@ class EventStream(Generic[T]):
         self._mailbox.on_news = None
 
     def _write_directly(self) -> None:
-        mailbox, protocol = self._mailbox, self._protocol
-        transport = protocol.transport
-        if mailbox.ending or protocol.writing_paused or not transport:
+        """Write new output to the socket as one HTTP chunk, or else wake the handler to do it."""
+        mailbox = self._mailbox
+        transport = self._protocol.transport
+        if mailbox.ending or self._protocol.writing_paused or not transport:
             mailbox.wake()
             return
         try:
             if data := self._render(mailbox.take()):
                 self._written_at = time.monotonic()
                 transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        except Exception as fault:
-            self._fault = ConnectionResetError() if transport.is_closing() else fault
+        except Exception as error:
+            self._error = ConnectionResetError() if transport.is_closing() else error
             mailbox.wake()
 
     def _ping_is_due(self) -> bool:
         return 0 < self._ping_interval <= time.monotonic() - self._written_at
 
     def _tick(self) -> None:
+        """Drop a client that has not read for too long, or wake the handler for a keep-alive."""
         silent = time.monotonic() - self._written_at
         wait = self._period - silent % self._period
         self._timer = self._loop.call_later(max(wait, _SHORTEST_WAIT), self._tick)
-        if self._protocol.writing_paused and silent > self._patience:
+        if self._protocol.writing_paused and silent > self._client_timeout:
             if transport := self._protocol.transport:
                 transport.abort()
         elif self._ping_is_due():

@@ -1,1 +1,1 @@
-"""From what a client wrote for an image or a sound to its bytes. It knows no model."""
+"""Turns a client's reference to an image or audio file into bytes. It knows no model."""

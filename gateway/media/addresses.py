@@ -1,13 +1,14 @@
-"""Which addresses a client may have the server connect to."""
+"""Decides which IP addresses a client's URL may make the server connect to."""
 
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 _PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # Python calls some of it global
-_GLOBAL_UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
 
 
 def is_public(text: str) -> bool:
-    """An IPv6 address that stands for an IPv4 one is judged as that."""
+    """Return whether an IP address is public. IPv6 that wraps an IPv4 address is judged as that."""
     try:
         address = ip_address(text)
     except ValueError:

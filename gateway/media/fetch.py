@@ -1,4 +1,4 @@
-"""Download a file for a client, connecting only to addresses that are allowed."""
+"""Downloads a file for a client, connecting only to addresses that are allowed."""
 
 import socket
 from collections.abc import Callable
@@ -16,10 +16,10 @@ _PRIVATE = "it leads to an address that is not public, which needs --media-allow
 async def fetch(
     url: str, allows: Callable[[str], bool], resolver: AbstractResolver | None = None
 ) -> bytes:
-    """Raises ValueError.
+    """Download a URL, or raise ValueError. `allows` says whether an IP address may be used.
 
-    The address is judged as its socket is made. So no redirect, no spelling of an address and no
-    second answer from DNS can get around that.
+    Each address is checked when its socket is made. So no redirect, no other notation of an address
+    and no second answer from DNS can get around the check.
     """
     refused = []
 
@@ -37,7 +37,7 @@ async def fetch(
             aiohttp.ClientSession(connector=connector, timeout=timeout, headers=_HEADERS) as client,
             client.get(url, max_redirects=_REDIRECTS + 1) as response,
         ):
-            return await _body_of(response)
+            return await _read_body(response)
     except TimeoutError:
         problem = f"it did not arrive within the limit of {limits.URL_SECONDS} s"
     except aiohttp.TooManyRedirects:
@@ -50,15 +50,16 @@ async def fetch(
         problem = "its host's certificate cannot be verified"
     except (aiohttp.ClientError, OSError):
         problem = _PRIVATE if refused else "the connection failed"
-    raise _failed(problem)
+    raise _fetch_error(problem)
 
 
-async def _body_of(response: aiohttp.ClientResponse) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse) -> bytes:
     if response.status // 100 != 2:
-        raise _failed(f"its server answered HTTP {response.status}")
-    too_large, body = _failed(f"it is over the limit of {limits.URL_BYTES >> 20} MiB"), bytearray()
+        raise _fetch_error(f"its server answered HTTP {response.status}")
+    too_large = _fetch_error(f"it is over the limit of {limits.URL_BYTES >> 20} MiB")
     if (response.content_length or 0) > limits.URL_BYTES:
         raise too_large
+    body = bytearray()
     async for block in response.content.iter_any():
         body += block
         if len(body) > limits.URL_BYTES:
@@ -66,5 +67,5 @@ async def _body_of(response: aiohttp.ClientResponse) -> bytes:
     return bytes(body)
 
 
-def _failed(problem: str) -> ValueError:
+def _fetch_error(problem: str) -> ValueError:
     return ValueError(f"the URL cannot be fetched: {problem}")

@@ -1,4 +1,4 @@
-"""The ways in which a client names a file: base64, a data URL, file:// and http(s)://."""
+"""Reads a file that a client gives as base64, a data URL, file:// or http(s)://."""
 
 import asyncio
 import base64
@@ -20,12 +20,13 @@ _FORMS = "a data: URL, base64, or an http(s) address"
 
 
 async def read_source(source: str, settings: ServerSettings, caller: str) -> bytes:
-    """Raises ValueError."""
-    scheme = found[1].lower() if (found := _SCHEME.match(source)) else ""
+    """Return the bytes that a source holds or names, or raise ValueError."""
+    found = _SCHEME.match(source)
+    scheme = found[1].lower() if found else None
     if scheme in ("http", "https"):
         if not settings.media_urls:
             raise ValueError("this server fetches no URLs (--no-media-urls); send a data: URL")
-        return await fetch(source.strip(), _any if settings.media_private_urls else is_public)
+        return await fetch(source.strip(), lambda ip: settings.media_private_urls or is_public(ip))
     if scheme == "file":
         return await asyncio.to_thread(read_local, source.strip(), settings.media_path)
     if scheme:
@@ -34,14 +35,17 @@ async def read_source(source: str, settings: ServerSettings, caller: str) -> byt
 
 
 def read_inline(source: str) -> bytes:
-    """A data URL's media type counts for nothing, as the bytes say what they are."""
+    """Decode base64 or a data URL. The media type is ignored, since the bytes show their format."""
     encoding = "base64"
-    for _ in range(2):  # some clients put a head before what already has one
+    for _ in range(2):  # some clients put a data: prefix before what already has one
         if head := _DATA_HEAD.match(source):
-            source, encoding = source[head.end() :], head[1].lower()
-    if wrapped := _PYTHON_BYTES.fullmatch(source := source.strip()):
+            source = source[head.end() :]
+            encoding = head[1].lower()
+    source = source.strip()
+    if wrapped := _PYTHON_BYTES.fullmatch(source):
         source = wrapped[1].replace("\\n", "")
-    if not (data := unquote_to_bytes(source) if "%" in source else source.encode()):
+    data = unquote_to_bytes(source) if "%" in source else source.encode()
+    if not data:
         raise ValueError(f"it is empty; give {_FORMS}")
     digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
@@ -53,13 +57,14 @@ def read_inline(source: str) -> bytes:
 
 
 def read_local(url: str, folder: str) -> bytes:
-    """Whatever is outside the folder is as good as missing, also behind a link."""
+    """Read a file:// URL in `folder`. A file outside it counts as missing, even behind a link."""
     if not folder:
         raise ValueError("file:// needs a server that was started with --media-path")
-    name, root = url[len("file:") :].removeprefix("//"), Path(folder).resolve()
-    for spelling in (name, unquote(name)):
+    name = url[len("file:") :].removeprefix("//")
+    root = Path(folder).resolve()
+    for candidate in (name, unquote(name)):
         try:
-            path = (root / spelling).resolve(strict=True)
+            path = (root / candidate).resolve(strict=True)
             if not (path.is_relative_to(root) and path.is_file()):
                 continue
             with path.open("rb") as file:
@@ -70,7 +75,3 @@ def read_local(url: str, folder: str) -> bytes:
             raise ValueError(f"the file is over the limit of {limits.MEDIA_BYTES >> 20} MiB")
         return data
     raise ValueError(f"--media-path has no readable file {name[:200]!r}")
-
-
-def _any(_: str) -> bool:
-    return True

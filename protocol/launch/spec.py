@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
@@ -143,7 +144,7 @@ class Spec:
         shared = [self.host_tier.descriptor] if self.host_tier else []
         return shared + [descriptor for file in self.held for descriptor in file.descriptors]
 
-    def renumbered(self, new: Callable[[int], int]) -> "Spec":
+    def renumbered(self, new: Callable[[int], int]) -> Self:
         """Return a copy in which each file descriptor is mapped through `new`."""
         held = (replace(file, descriptors=tuple(map(new, file.descriptors))) for file in self.held)
         tier = self.host_tier
@@ -156,7 +157,7 @@ class Spec:
         descriptors = next((file.descriptors for file in self.held if file.path == path), ())
         return [f"/dev/fd/{descriptor}" for descriptor in descriptors] or [path]
 
-    def of_draft(self) -> "Spec":
+    def of_draft(self) -> Self:
         """Return the draft model's spec: the same sizes, and none of the settings for weights."""
         plain = replace(
             self.settings,
