@@ -9,11 +9,12 @@ import pytest
 from gateway import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 
 
-def blocks(page, language):
+def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
@@ -27,9 +28,11 @@ def anchors(page):
 
 
 def links(page):
+    """Yield the file and the anchor of each link that stays within the repository."""
     text = re.sub(r"`[^`\n]*`", "", prose(page))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        yield (page.parent / path).resolve() if path else page, anchor
+        target = (page.parent / path).resolve() if path else page
+        yield target, anchor
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -43,17 +46,17 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
+    assert set(PAGES) - {README} <= {target for target, _ in links(README)}
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.stem)
 def test_a_guides_commands_parse(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("models").mkdir()
-    Path("models.toml").write_text("".join(blocks(guide, "toml")))
+    Path("models.toml").write_text("".join(code_blocks(guide, "toml")))
     Path("team.toml").write_text('[[keys]]\nname = "ci"\nkey = "secret"\n')
     commands = re.findall(
-        r"^slotpool (?!--list-devices)([^>\n]*)", "".join(blocks(guide, "sh")), re.M
+        r"^slotpool (?!--list-devices)([^>\n]*)", "".join(code_blocks(guide, "sh")), re.M
     )
     assert commands
     for command in commands:
