@@ -1,1 +1,1 @@
-"""From what the user named to a GGUF file on disk: the hub, conversion and the file's header."""
+"""Finds, downloads and converts the GGUF files of a model, and reads their headers."""

@@ -1,7 +1,7 @@
-"""Digests of every byte of a model's files. They tell whose cached states are whose.
+"""SHA-256 digests of a model's files, which tie a stored KV cache to the model that computed it.
 
-A header's fingerprint only samples the tensors. A digest takes seconds, so each is computed once,
-and is remembered in the cache folder under the file's inode, size and times.
+A digest covers every byte, where a header's fingerprint only samples the tensors. It takes seconds,
+so it is computed once, and recorded in the cache folder under the file's inode, size and times.
 """
 
 import errno
@@ -18,15 +18,15 @@ from protocol.launch.spec import Spec
 from worker.models.cache import models_folder
 from worker.models.errors import reading
 
-VERSION = 1  # of the way in which a file is hashed, and of the notes
+VERSION = 1  # Raise this when the hashing or the format of the records changes.
 
 _CHUNK_BYTES = 2**24
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _DIGEST_CHARACTERS = 64
 
 
 class Digests(NamedTuple):
-    """The files that a worker's states depend on."""
+    """The digests of the files that a worker's KV cache depends on."""
 
     weights: str
     adapters: tuple[str, ...]
@@ -39,67 +39,69 @@ class Digests(NamedTuple):
 
 
 def digests_of(spec: Spec) -> Digests:
+    """Return the digests of a worker's weights, LoRA adapters and projector."""
     weights = spec.parts(spec.path)
     adapters = [spec.parts(adapter.path) for adapter in spec.settings.all_adapters]
     projector = spec.parts(spec.projector_path) if spec.projector_path else []
     with reading(spec.path):
-        everything = [part for parts in (weights, *adapters, projector) for part in parts]
+        all_parts = [part for parts in (weights, *adapters, projector) for part in parts]
         return Digests(
             weights=digest_of(weights),
             adapters=tuple(map(digest_of, adapters)),
             projector=digest_of(projector) if projector else "",
-            changed_at=max(Path(part).stat().st_ctime for part in everything),
+            changed_at=max(Path(part).stat().st_ctime for part in all_parts),
         )
 
 
 def digest_of(parts: Sequence[str]) -> str:
     """Return the digest of a file, which may be split into several parts. Raises OSError."""
-    return _sha256("".join(_remembered_digest(Path(part)) for part in parts).encode())
+    return _sha256("".join(_cached_digest(Path(part)) for part in parts).encode())
 
 
-def _remembered_digest(path: Path) -> str:
+def _cached_digest(path: Path) -> str:
     identity = _identity(path)
-    note = models_folder() / f"digests-{VERSION}" / identity
-    if digest := _read_note(note):
+    record = models_folder() / f"digests-{VERSION}" / identity
+    if digest := _read_record(record):
         return digest
 
     from filelock import FileLock
 
     with ExitStack() as locked:
-        with suppress(OSError):  # with a read-only cache, each start hashes
-            note.parent.mkdir(parents=True, exist_ok=True)
-            locked.enter_context(FileLock(note.with_suffix(".lock")))
-        if digest := _read_note(note):  # another worker had the lock
+        with suppress(OSError):  # With a read-only cache, every start hashes the file.
+            record.parent.mkdir(parents=True, exist_ok=True)
+            locked.enter_context(FileLock(record.with_suffix(".lock")))
+        if digest := _read_record(record):  # The lock's last holder may have written it.
             return digest
         digest = _hash_file(path)
         if _identity(path) == identity:
             with suppress(OSError):
-                note.write_text(digest)
+                record.write_text(digest)
     return digest
 
 
 def _identity(path: Path) -> str:
-    """Name the file's present contents. No program can set st_ctime back."""
+    """Return a key that changes with the file's contents. No program can set st_ctime back."""
     status = path.stat()
-    facts = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return "-".join(map(str, facts))
+    fields = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return "-".join(map(str, fields))
 
 
-def _read_note(note: Path) -> str | None:
+def _read_record(record: Path) -> str | None:
     try:
-        digest = note.read_text()
+        digest = record.read_text()
     except (OSError, UnicodeError):
         return None
     return digest if len(digest) == _DIGEST_CHARACTERS else None
 
 
 def _hash_file(path: Path) -> str:
-    """Hash its chunks on several threads, and then their hashes."""
-    n_threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    """Hash the file's chunks on several threads, and then hash their hashes."""
+    n_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
     with path.open("rb") as file, ThreadPoolExecutor(n_threads) as threads:
         size = os.fstat(file.fileno()).st_size
         hash_chunk = partial(_hash_chunk, file.fileno(), size)
-        return _sha256("".join(threads.map(hash_chunk, range(0, size, _CHUNK_BYTES))).encode())
+        hashes = threads.map(hash_chunk, range(0, size, _CHUNK_BYTES))
+        return _sha256("".join(hashes).encode())
 
 
 def _hash_chunk(descriptor: int, size: int, start: int) -> str:

@@ -1,27 +1,27 @@
-"""Files that stay open from when they are accepted, so that a restart loads what was accepted."""
+"""Keeps model files open once they are checked, so that a restarted worker loads the same bytes."""
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from protocol.launch.spec import HeldFile, Spec
 from protocol.messages import TOKENIZER
-from worker.models.container import part_paths, read_part
 from worker.models.digests import digest_of
 from worker.models.errors import ModelError, reading
+from worker.models.gguf_file import part_paths, read_part
 from worker.models.header import fingerprint, read_header
-from worker.models.overwriting import overwritten
+from worker.models.overwriting import descriptor_paths, overwritten_error
 
 
 def hold(path: str, accepted: str) -> HeldFile:
+    """Open every part of a file. `accepted` is the fingerprint that it had when it was checked."""
     with reading(Path(path)):
         descriptors = tuple(os.open(part, os.O_RDONLY) for part in part_paths(Path(path)))
     return HeldFile(path, descriptors, accepted, _stamp(descriptors))
 
 
 def is_outdated(file: HeldFile) -> bool:
-    """Whether its path now leads to another file, or the file was written to."""
+    """Whether the file was written to, or its path leads to another file."""
     try:
         return _stamp(part_paths(Path(file.path))) != file.stamp
     except OSError:
@@ -29,6 +29,7 @@ def is_outdated(file: HeldFile) -> bool:
 
 
 def is_overwritten(file: HeldFile) -> bool:
+    """Whether the open file was written to."""
     try:
         return _stamp(file.descriptors) != file.stamp
     except OSError:
@@ -36,13 +37,13 @@ def is_overwritten(file: HeldFile) -> bool:
 
 
 def have_same_bytes(old: HeldFile, new: HeldFile) -> bool:
-    """It may hash both, which takes seconds."""
+    """Whether two files are equal. This may hash both, which takes seconds."""
     if is_overwritten(old):
         return False
     if old.stamp == new.stamp:
         return True
-    digests = {digest_of([f"/dev/fd/{n}" for n in file.descriptors]) for file in (old, new)}
-    return len(digests) == 1
+    old_digest = digest_of(descriptor_paths(old.descriptors))
+    return digest_of(descriptor_paths(new.descriptors)) == old_digest
 
 
 def _stamp(parts: Sequence[int | Path]) -> str:
@@ -55,19 +56,20 @@ def release(file: HeldFile) -> None:
 
 
 def check_unchanged(spec: Spec) -> None:
-    """An open file outlives a rename or a deletion, but not a write."""
-    # A header is slow to read. Costs come from an earlier worker, which has read these.
-    vouched_for = spec.on_demand and (spec.costs or spec.status.worker == TOKENIZER)
+    """Raise ModelError if a held file was written to. A rename or a deletion does no harm."""
+    # Headers are slow to read. If a spec has costs, an earlier worker has checked these files.
+    skips_headers = spec.on_demand and (spec.costs or spec.status.worker == TOKENIZER)
     for file in spec.held:
-        if is_overwritten(file):
-            raise overwritten(file.path)
-        if vouched_for:
-            continue
-        with suppress(ModelError):
-            parts = [read_part(Path(part)) for part in spec.parts(file.path)]
-            if fingerprint(parts) == file.fingerprint:
-                continue
-        raise overwritten(file.path)
+        if is_overwritten(file) or not (skips_headers or _matches_fingerprint(spec, file)):
+            raise overwritten_error(file.path)
+
+
+def _matches_fingerprint(spec: Spec, file: HeldFile) -> bool:
+    try:
+        parts = [read_part(Path(part)) for part in spec.parts(file.path)]
+        return fingerprint(parts) == file.fingerprint
+    except ModelError:
+        return False
 
 
 def fingerprint_of(spec: Spec, path: str) -> str:

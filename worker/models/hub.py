@@ -1,4 +1,4 @@
-"""Repositories on the Hugging Face hub, and the copies in its client's cache."""
+"""Lists and downloads repositories on the Hugging Face hub, and finds their cached copies."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from worker.models import hub_cache
 from worker.models.downloads import downloads_folder, folder_of
-from worker.models.errors import ModelError, reading, reason
+from worker.models.errors import ModelError, reading, summarize_error
 from worker.models.names import RepoSpec
 from worker.models.progress import progress_bar
 from worker.models.source import Folder
@@ -24,19 +24,17 @@ from worker.models.source import Folder
 LISTING_TIMEOUT = 10.0
 LISTING_TRIES = 4
 FIRST_PAUSE = 1.0  # seconds, doubled after each try
-DISK_ERRORS = (
-    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
-    *(errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT),
-)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_WRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 
 class HubError(ModelError):
-    """The hub did not deliver, so a copy from an earlier start is worth looking for."""
+    """A request to the hub failed. The caller may fall back on a cached copy."""
 
 
 @dataclass(frozen=True)
 class Repository:
-    """One commit of a repository, so that a push cannot mix two versions in a download."""
+    """A `Source` on the hub. It is one commit, so a push cannot mix two versions in a download."""
 
     name: str
     revision: str
@@ -45,12 +43,12 @@ class Repository:
     ref: str  # the branch or tag that led to the commit
 
     def fetch(self, file: str, bar: Any = None) -> Path:
-        """`bar` stands in for tqdm."""
+        """Download a file unless it is cached, and return its path. `bar` stands in for tqdm."""
         if file.startswith("/") or ".." in f"{self.revision}/{file}".split("/"):
             raise ModelError(f"{self.name} lists {file!r}, which would lie outside its folder")
         bar = bar or partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
         folder = folder_of(self.name)
-        with _explained(self.name):
+        with _translate_errors(self.name):
             is_new = not (folder / "snapshots" / self.revision / file).exists()
             if is_new:
                 hub_cache.delete_abandoned(folder)
@@ -68,7 +66,7 @@ class Repository:
         return Path(path)
 
     def write_ref(self) -> None:
-        """Call it after the last file, so that the ref never leads other programs to a part."""
+        """Point the cached ref at this commit. Call it last, or others may find files missing."""
         folder = folder_of(self.name)
         if (folder / "snapshots" / self.revision).is_dir():
             hub_cache.write_ref(folder, self.ref, self.revision)
@@ -85,12 +83,12 @@ def open_repository(spec: RepoSpec, token: str, *, retries: bool = False) -> Rep
     revision = None if spec.revision == "main" else spec.revision
     hub = HfApi(_endpoint())
     retrying = Retrying(
-        retry=retry_if_exception(_may_pass),
+        retry=retry_if_exception(_is_transient),
         stop=stop_after_attempt(LISTING_TRIES if retries else 1),
         wait=wait_exponential(FIRST_PAUSE),
         reraise=True,
     )
-    with _explained(spec.repo):
+    with _translate_errors(spec.repo):
         info = retrying(
             hub.model_info, spec.repo, revision=revision, token=credential, timeout=LISTING_TIMEOUT
         )
@@ -99,9 +97,9 @@ def open_repository(spec: RepoSpec, token: str, *, retries: bool = False) -> Rep
 
 
 def cached_snapshots(spec: RepoSpec) -> list[Folder]:
-    """What any program has downloaded of a repository, the latest download first."""
+    """Return the snapshots that any program has downloaded of a repository, the latest first."""
     root = downloads_folder()
-    with _explained(spec.repo):
+    with _translate_errors(spec.repo):
         root /= repo_folder_name(repo_id=spec.repo, repo_type="model")
     with reading(root):
         paths = sorted(root.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
@@ -109,11 +107,11 @@ def cached_snapshots(spec: RepoSpec) -> list[Folder]:
             ref = root / "refs" / spec.revision
             commit = ref.read_text().strip() if ref.is_file() else spec.revision
             paths = [path for path in paths if path.name == commit]
-        return [Folder(path, spec.repo, path.name, _files_under(path)) for path in paths]
+        return [Folder(path, spec.repo, path.name, _list_files(path)) for path in paths]
 
 
-def _may_pass(error: BaseException) -> bool:
-    """Whether the hub was only busy or out of order."""
+def _is_transient(error: BaseException) -> bool:
+    """Whether the hub was only busy or down, so that a retry may work."""
     if not isinstance(error, errors.HfHubHTTPError):
         return False
     return error.response.status_code == 429 or error.response.status_code >= 500
@@ -127,16 +125,19 @@ def _endpoint() -> str:
     return address.rstrip("/")
 
 
-def _files_under(path: Path) -> list[str]:
+def _list_files(path: Path) -> list[str]:
     return sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _translate_errors(repo: str) -> Iterator[None]:
+    """Turn the exceptions of the hub's client into errors that tell the user what to do."""
     try:
         yield
     except errors.HFValidationError as error:
-        raise ModelError(f"{repo!r} is not a repository's name: {reason(error)}") from error
+        raise ModelError(
+            f"{repo!r} is not a repository's name: {summarize_error(error)}"
+        ) from error
     except errors.GatedRepoError as error:
         raise HubError(
             f"{repo} is gated: accept its terms at {_endpoint()}/{repo}, "
@@ -148,16 +149,16 @@ def _explained(repo: str) -> Iterator[None]:
         ) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        advice = "try again later" if _may_pass(error) else "check it and HF_TOKEN"
+        advice = "try again later" if _is_transient(error) else "check it and HF_TOKEN"
         raise HubError(f"the hub answered HTTP {status} for {repo}: {advice}") from error
     # The client passes on the exceptions of its transports, which differ between its releases.
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        if isinstance(error, OSError) and error.errno in _DISK_FULL + _NOT_WRITABLE:
             variable = next(filter(os.environ.get, ("LLAMA_CACHE", "HF_HUB_CACHE")), "HF_HOME")
             raise ModelError(
-                f"cannot download {repo} to {downloads_folder()}: {reason(error)}; "
+                f"cannot download {repo} to {downloads_folder()}: {summarize_error(error)}; "
                 f"set {variable} to a writable folder with room for the model"
             ) from error
         raise HubError(
-            f"cannot get {repo} from {_endpoint()} ({reason(error)}): check the network"
+            f"cannot get {repo} from {_endpoint()} ({summarize_error(error)}): check the network"
         ) from error

@@ -1,13 +1,14 @@
-"""Changes to the hub client's cache, which other programs use too."""
+"""Marks and deletes files in the Hugging Face cache, which other programs use too."""
 
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from worker.models.errors import ModelError, reason
+from worker.models.errors import ModelError, summarize_error
 
-_MARKS = ".slotpool/fetched-1"  # in a repository's folder: COMMIT/FILE for each file fetched here
+# This folder in a repository's folder has an empty COMMIT/FILE for each file that slotpool fetched.
+_MARKS = ".slotpool/fetched-1"
 
 
 def is_ours(repo_folder: Path, commit: str, file: str) -> bool:
@@ -17,23 +18,23 @@ def is_ours(repo_folder: Path, commit: str, file: str) -> bool:
 
 def mark_ours(repo_folder: Path, commit: str, file: str) -> None:
     mark = repo_folder / _MARKS / commit / file
-    with suppress(OSError):  # then it is only never deleted
+    with suppress(OSError):  # An unmarked file works, but is never deleted.
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
 
 
 def write_ref(repo_folder: Path, revision: str, commit: str) -> None:
-    """Note the commit of a branch or tag. Without it, `hf cache prune` deletes the files."""
+    """Record the commit of a branch or tag. Without it, `hf cache prune` deletes the files."""
     ref = repo_folder / "refs" / revision
     if revision == commit or ".." in ref.parts:
         return
-    with suppress(OSError):  # a read-only cache still serves
+    with suppress(OSError):  # A read-only cache still works.
         if ref.is_file() and ref.read_text() == commit:
             return
         ref.parent.mkdir(parents=True, exist_ok=True)
-        draft = repo_folder / f".ref-{os.getpid()}"
-        draft.write_text(commit)
-        draft.replace(ref)
+        temporary = repo_folder / f".ref-{os.getpid()}"
+        temporary.write_text(commit)
+        temporary.replace(ref)
 
 
 def delete_abandoned(repo_folder: Path) -> None:
@@ -49,13 +50,14 @@ def delete_abandoned(repo_folder: Path) -> None:
 
 
 def delete_files(repo_folder: Path, commit: str, files: Iterable[str]) -> None:
-    """Delete a snapshot's files, and their bytes unless another snapshot or repository has them."""
+    """Delete a snapshot's files, and their blobs unless another snapshot or repository has them."""
     from huggingface_hub import DeleteCacheStrategy
 
     cache = repo_folder.parent.resolve()
     try:
         for file in files:
-            _check_inside(link := repo_folder / "snapshots" / commit / file, cache)
+            link = repo_folder / "snapshots" / commit / file
+            _check_inside(link, cache)
             blob = _blob_of(link)
             link.unlink(missing_ok=True)
             (repo_folder / _MARKS / commit / file).unlink(missing_ok=True)
@@ -67,7 +69,7 @@ def delete_files(repo_folder: Path, commit: str, files: Iterable[str]) -> None:
                     0, frozenset({blob}), none, none, none, cache_dir=cache
                 ).execute()
     except OSError as error:
-        raise ModelError(f"cannot delete from {repo_folder}: {reason(error)}") from None
+        raise ModelError(f"cannot delete from {repo_folder}: {summarize_error(error)}") from None
 
 
 def _blob_of(link: Path) -> Path:

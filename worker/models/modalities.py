@@ -1,13 +1,12 @@
-"""What a projector's file says that it reads."""
+"""Reads which kinds of input, images or audio, a multimodal projector accepts."""
 
-import os
 from contextlib import suppress
-from pathlib import Path
 
 from protocol.launch.model import ModelSettings
 from protocol.media import Modality
-from worker.models.container import Part, read_part
 from worker.models.errors import ModelError
+from worker.models.gguf_file import Part, read_part
+from worker.models.source import expand_path
 
 _ENCODERS = {"clip.has_vision_encoder": Modality.IMAGE, "clip.has_audio_encoder": Modality.AUDIO}
 
@@ -17,8 +16,8 @@ def modalities_in(projector: Part) -> tuple[str, ...]:
 
 
 def declared_modalities(settings: ModelSettings) -> tuple[str, ...]:
-    """Of the file that `--mmproj` names. Its faults are told when it is loaded."""
+    """Return the modalities of the `--mmproj` file. A bad file has none, and fails at its load."""
     with suppress(ModelError):
         if settings.finds_projector and settings.projector:
-            return modalities_in(read_part(Path(os.path.expanduser(settings.projector))))  # noqa: PTH111
+            return modalities_in(read_part(expand_path(settings.projector)))
     return ()

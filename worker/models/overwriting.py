@@ -1,11 +1,11 @@
-"""Notice a model's file that is written to while a worker uses it.
+"""Detects a write to a model's file while a worker uses it.
 
 Mapped weights change under the worker at once. The kernel sets a file's times before it changes
-any byte. So what was computed before a check that passes was computed from the accepted weights.
+any byte. So what was computed before a check that passes was computed from the original weights.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,56 +13,61 @@ from protocol.launch.spec import HeldFile
 from worker.models.digests import digest_of
 from worker.models.errors import ModelError
 
-OVERWRITTEN = "was overwritten in place"  # by these words a launcher knows to load the model anew
+# The launcher looks for these words in a worker's error, and then loads the model again.
+OVERWRITTEN = "was overwritten in place"
 
 
-def overwritten(path: str) -> ModelError:
+def overwritten_error(path: str) -> ModelError:
     return ModelError(f"{path} {OVERWRITTEN}; to replace a file, rename the new one over it")
 
 
-class _State(NamedTuple):
-    contents: tuple[int, int]  # its size and st_mtime
-    changed_at: int  # st_ctime, which also moves when a copy has put st_mtime back
-    attributes: tuple[object, ...]  # all else that moves st_ctime
+def descriptor_paths(descriptors: Iterable[int]) -> list[str]:
+    return [f"/dev/fd/{descriptor}" for descriptor in descriptors]
+
+
+class _FileState(NamedTuple):
+    size: int
+    mtime: int
+    ctime: int  # This changes even when a copy puts mtime back.
+    attributes: tuple[object, ...]  # Everything else whose change moves ctime.
 
 
 class FileWatch:
-    """Watches open files from the moment when it is made. Any thread may use it."""
+    """Detects writes to open files, from the moment when it is made. Any thread may use it."""
 
     def __init__(self, files: Sequence[HeldFile]) -> None:
-        self._paths = {number: file.path for file in files for number in file.descriptors}
+        self._paths = {fd: file.path for file in files for fd in file.descriptors}
+        self._states = {fd: _read_state(fd) for fd in self._paths}
+        # Once the files' digest is set, a change of their times alone is not taken for a write.
         self.digest: str | None = None
-        """Of the files' bytes. Once it is known, a change of their times alone is no fault."""
-        self._states = {number: _state_of(number) for number in self._paths}
 
     def check(self) -> None:
-        """Raise ModelError if one has been written to. It may be renamed or deleted."""
+        """Raise ModelError if a file was written to. A rename or a deletion does no harm."""
         for descriptor, known in self._states.items():
             try:
                 status = os.fstat(descriptor)
-                contents = status.st_size, status.st_mtime_ns
-                if (contents, status.st_ctime_ns) == (known.contents, known.changed_at):
+                stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                if stamp == (known.size, known.mtime, known.ctime):
                     continue
-                now = _state_of(descriptor)
-            except OSError:  # another client of a network file system has replaced it
-                raise overwritten(self._paths[descriptor]) from None
-            may_be_written = now.contents != known.contents or now.attributes == known.attributes
-            is_resized = now.contents[0] != known.contents[0]
-            if is_resized or (may_be_written and not self._has_same_bytes()):
-                raise overwritten(self._paths[descriptor])
+                now = _read_state(descriptor)
+            except OSError:  # Another client of a network file system has replaced the file.
+                raise overwritten_error(self._paths[descriptor]) from None
+            may_be_written = now.mtime != known.mtime or now.attributes == known.attributes
+            if now.size != known.size or (may_be_written and not self._has_same_bytes()):
+                raise overwritten_error(self._paths[descriptor])
             self._states[descriptor] = now
 
     def _has_same_bytes(self) -> bool:
         """Hash the files again, which takes seconds. touch and chown move their times too."""
-        parts = [f"/dev/fd/{number}" for number in self._paths]
+        parts = descriptor_paths(self._paths)
         try:
             return self.digest is not None and digest_of(parts) == self.digest
         except OSError:
             return False
 
 
-def _state_of(descriptor: int) -> _State:
+def _read_state(descriptor: int) -> _FileState:
     status = os.fstat(descriptor)
     name = Path(f"/proc/self/fd/{descriptor}").readlink()
     attributes = name, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
-    return _State((status.st_size, status.st_mtime_ns), status.st_ctime_ns, attributes)
+    return _FileState(status.st_size, status.st_mtime_ns, status.st_ctime_ns, attributes)

@@ -1,4 +1,4 @@
-"""Progress bars on stderr."""
+"""Progress bars for downloads and conversions."""
 
 import sys
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from tqdm import tqdm
 
 
 def progress_bar(**options: Any) -> "tqdm[NoReturn]":
-    """A bar that counts bytes. It redraws rarely when stderr is a log and not a terminal."""
+    """Return a bar that counts bytes. It redraws rarely when stderr is not a terminal."""
     interval = 0.1 if sys.stderr.isatty() else 5.0
     defaults: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": interval}
     return tqdm(**(defaults | options))
 
 
 def reporting_bar(report: Callable[[int, int], None]) -> Callable[..., "tqdm[NoReturn]"]:
-    """A kind of bar that draws nothing, and tells its bytes and their total instead."""
+    """Return a stand-in for tqdm that draws nothing, and calls `report(done, total)` instead."""
 
     class Reporting(tqdm):  # type: ignore[type-arg]
         def display(self, *_: Any, **__: Any) -> None:

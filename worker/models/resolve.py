@@ -1,22 +1,21 @@
-"""From `-m` or `-hf` to the GGUF file to load.
+"""Resolves `-m` or `-hf` to the GGUF file to load.
 
 The hub's client and the converter are imported only when needed, to keep a cached start quick.
 """
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from worker.models.cache import build_once, cache_key, recall, remember
-from worker.models.container import read_parts
+from worker.models.cache import build_once, cache_file_name, cache_key, load_resolved, save_resolved
 from worker.models.convert.config import read_config
 from worker.models.errors import ModelError, reading
+from worker.models.gguf_file import read_parts
 from worker.models.names import RepoSpec, choose_gguf, gguf_models, parse_spec, part_names
-from worker.models.source import Source, open_folder
+from worker.models.source import Source, expand_path, has_safetensors, open_folder
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +23,10 @@ log = logging.getLogger(__name__)
 def resolve(
     *, path: str = "", repo: str = "", file: str = "", token: str = "", offline: bool = False
 ) -> Path:
-    """The model's GGUF file (the first, if it is split), downloaded and converted if need be."""
+    """Return the model's GGUF file, or its first part, downloading and converting if need be."""
     if repo:
         spec = parse_spec(repo, file)
-        found = _checked(_from_hub(spec, path, token, offline))
+        found = _check_model(_resolve_on_hub(spec, path, token, offline))
         if path and not found.as_posix().endswith(f"/{part_names(path)[0]}"):
             log.warning("%s is not used: the model is %s of %s", path, found.name, spec.repo)
         return found
@@ -36,42 +35,37 @@ def resolve(
     if not path:
         raise ModelError("no model given: pass -m with a file or folder, or -hf owner/name")
     with reading(path):
-        return _checked(_from_disk(path))
+        return _check_model(_resolve_on_disk(path))
 
 
-def _from_disk(text: str) -> Path:
-    path = _expanded(text)
+def _resolve_on_disk(text: str) -> Path:
+    path = expand_path(text)
     if path.is_dir():
-        return _from_folder(path, "")
+        return _resolve_in_folder(path, "")
     if path.suffix == ".safetensors" and path.exists():
         raise ModelError(f"{path} holds only weights: give its folder, as in -m {path.parent}")
     if path.exists() or len(part_names(path.name)) > 1:
         return path
     folder, _, quant = text.rpartition(":")
-    if folder and _expanded(folder).is_dir():
-        return _from_folder(_expanded(folder), quant.upper())
+    if folder and expand_path(folder).is_dir():
+        return _resolve_in_folder(expand_path(folder), quant.upper())
     if re.fullmatch(r"\w[\w.-]*/[\w.:-]+", text) and path.suffix != ".gguf":
         raise ModelError(f"{path} does not exist; for the hub's repository, use -hf {text}")
     raise ModelError(f"{path} does not exist: -m takes a GGUF file or a safetensors folder")
 
 
-def _expanded(text: str) -> Path:
-    # Links are not followed: the other parts of a split file lie beside the link.
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises on ~nobody)
-
-
-def _from_folder(path: Path, quant: str) -> Path:
+def _resolve_in_folder(path: Path, quant: str) -> Path:
     folder = open_folder(path)
-    if not _has_safetensors(folder) and (models := gguf_models(folder.files)):
+    if not has_safetensors(folder) and (models := gguf_models(folder.files)):
         raise ModelError(f"{path} is a folder: name a file in it, as in -m {path / models[0]}")
-    return _converted(folder, quant)
+    return _convert_once(folder, quant)
 
 
-def _from_hub(spec: RepoSpec, beside: str, token: str, offline: bool) -> Path:
-    """`beside` is the value of -m, which counts only if the repository has such a file."""
-    key = cache_key(replace(spec, file=spec.file or beside))
+def _resolve_on_hub(spec: RepoSpec, model_flag: str, token: str, offline: bool) -> Path:
+    """Resolve on the hub, or else in its cache. -m counts only if the repository has that file."""
+    key = cache_key(replace(spec, file=spec.file or model_flag))
     if offline:
-        if path := recall(key) or _from_snapshots(spec, beside):
+        if path := load_resolved(key) or _resolve_in_snapshots(spec, model_flag):
             return path
         raise ModelError(
             f"{spec} {spec.file}".strip() + " is not cached: start once without --offline"
@@ -80,69 +74,68 @@ def _from_hub(spec: RepoSpec, beside: str, token: str, offline: bool) -> Path:
     from worker.models.hub import HubError, cached_snapshots, open_repository
 
     try:
-        has_copy = recall(key) or _has_downloaded(cached_snapshots(spec), spec)
+        has_copy = load_resolved(key) or _is_downloaded(cached_snapshots(spec), spec)
         repository = open_repository(spec, token, retries=not has_copy)
-        path = _from_repository(repository, spec, beside)
+        path = _resolve_in_source(repository, spec, model_flag)
         repository.write_ref()
     except HubError as error:
-        if not (path := recall(key) or _from_snapshots(spec, beside)):
+        if not (path := load_resolved(key) or _resolve_in_snapshots(spec, model_flag)):
             raise
         log.warning("using the cached %s; %s", path.name, error)
-    remember(key, path)
+    save_resolved(key, path)
     return path
 
 
-def _has_downloaded(snapshots: Sequence[Source], spec: RepoSpec) -> bool:
+def _is_downloaded(snapshots: Sequence[Source], spec: RepoSpec) -> bool:
     """Whether a snapshot seems to have the model, as a GGUF file or as weights to convert."""
     if spec.file:
         return any(spec.file in each.files for each in snapshots)
-    return any(choose_gguf(each.files, spec.quant) or _has_safetensors(each) for each in snapshots)
+    return any(choose_gguf(each.files, spec.quant) or has_safetensors(each) for each in snapshots)
 
 
-def _from_snapshots(spec: RepoSpec, beside: str) -> Path | None:
+def _resolve_in_snapshots(spec: RepoSpec, model_flag: str) -> Path | None:
     from worker.models.hub import cached_snapshots
 
     for snapshot in cached_snapshots(spec):
         with suppress(ModelError):  # A snapshot holds only the files that someone asked for.
-            return _from_repository(snapshot, spec, beside)
+            return _resolve_in_source(snapshot, spec, model_flag)
     return None
 
 
-def _from_repository(source: Source, spec: RepoSpec, beside: str) -> Path:
-    named = spec.file or (beside if beside in source.files else "")
-    if file := named or choose_gguf(source.files, spec.quant):
-        return _downloaded(source, file)
+def _resolve_in_source(source: Source, spec: RepoSpec, model_flag: str) -> Path:
+    if spec.file:
+        return _fetch_gguf(source, spec.file)
+    if model_flag and model_flag in source.files:
+        return _fetch_gguf(source, model_flag)
+    if file := choose_gguf(source.files, spec.quant):
+        return _fetch_gguf(source, file)
     ggufs = [file for file in source.files if file.endswith(".gguf")]
-    if _has_safetensors(source) or not ggufs:
-        return _converted(source, spec.quant)
+    if has_safetensors(source) or not ggufs:
+        return _convert_once(source, spec.quant)
     if gguf_models(ggufs):
-        raise ModelError(f"{source.name} has no {spec.quant} file; {_offer(source)}")
+        raise ModelError(f"{source.name} has no {spec.quant} file; {_describe_choices(source)}")
     raise ModelError(
         f"the GGUF files of {source.name} are named like projectors, importance matrices or draft"
         f" heads; if one is a model, choose it with --hf-file: {', '.join(ggufs)}"
     )
 
 
-def _downloaded(source: Source, file: str) -> Path:
+def _fetch_gguf(source: Source, file: str) -> Path:
     if file not in source.files and file not in gguf_models(source.files):
-        raise ModelError(f"{source.name} has no file {file}; {_offer(source)}")
+        raise ModelError(f"{source.name} has no file {file}; {_describe_choices(source)}")
     if not file.lower().endswith(".gguf"):
-        raise ModelError(f"{file} in {source.name} is not a GGUF file; {_offer(source)}")
+        raise ModelError(f"{file} in {source.name} is not a GGUF file; {_describe_choices(source)}")
     parts = part_names(file)
     if missing := [part for part in parts if part not in source.files]:
         raise ModelError(f"{source.name} lacks the part {missing[0]}: choose another quant")
-    first, *_ = [source.fetch(part) for part in parts]
-    return first
+    paths = [source.fetch(part) for part in parts]
+    return paths[0]
 
 
-def _offer(source: Source) -> str:
+def _describe_choices(source: Source) -> str:
     if models := gguf_models(source.files):
         return f"it has {', '.join(models)}"
     return "name the repository alone to convert its safetensors weights"
-
-
-def _has_safetensors(source: Source) -> bool:
-    return any(file.endswith(".safetensors") for file in source.files)
 
 
 def _default_quant(source: Source) -> str:
@@ -151,7 +144,7 @@ def _default_quant(source: Source) -> str:
     return "F16" if config.get("model_type", "") == "bert" else "Q8_0"
 
 
-def _converted(source: Source, quant: str) -> Path:
+def _convert_once(source: Source, quant: str) -> Path:
     quant = quant or _default_quant(source)
 
     def build(target: Path) -> None:
@@ -159,12 +152,12 @@ def _converted(source: Source, quant: str) -> Path:
 
         convert(source, quant, target)
 
-    stem = re.sub(r"[^\w.-]", "_", f"{Path(source.name).name[:100]}-{quant[:16]}", flags=re.ASCII)
-    return build_once(f"{stem}-{cache_key(source.revision, quant)}.gguf", build)
+    label = f"{Path(source.name).name[:100]}-{quant[:16]}"
+    return build_once(cache_file_name(label, source.revision, quant), build)
 
 
-def _checked(path: Path) -> Path:
-    """The first part of `path`, provided that it is a whole model and not a model's companion."""
+def _check_model(path: Path) -> Path:
+    """Return the first part of `path`. Raise ModelError unless it is a complete model."""
     parts = read_parts(path)
     metadata = parts[0].metadata
     kind = metadata.get("general.type")

@@ -1,4 +1,4 @@
-"""A model's files, wherever they are: in a local folder or in a hub repository."""
+"""One interface to a model's files, whether they are in a local folder or on the hub."""
 
 import hashlib
 import os
@@ -14,24 +14,28 @@ SAMPLE_BYTES = 4096
 
 
 class Source(Protocol):
+    """A local folder or a hub repository that holds a model's files."""
+
     @property
     def name(self) -> str:
-        """What the user calls it."""
+        """The folder's path or the repository's name."""
 
     @property
     def revision(self) -> str:
-        """Changes whenever the files do."""
+        """A string that changes whenever the files do."""
 
     @property
     def files(self) -> Sequence[str]:
-        """Relative paths, with forward slashes."""
+        """The files' relative paths, with forward slashes."""
 
     def fetch(self, file: str) -> Path:
-        """Where one of `files` lies, after downloading it if need be."""
+        """Return the local path of one of `files`, after downloading it if need be."""
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A `Source` on the local disk."""
+
     path: Path
     name: str
     revision: str
@@ -39,6 +43,15 @@ class Folder:
 
     def fetch(self, file: str) -> Path:
         return self.path / file
+
+
+def has_safetensors(source: Source) -> bool:
+    return any(file.endswith(".safetensors") for file in source.files)
+
+
+def expand_path(text: str) -> Path:
+    """Expand `~` and make a path absolute. Links stay, as a split file's parts lie beside them."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises on ~nobody)
 
 
 def open_folder(path: Path) -> Folder:
@@ -52,12 +65,12 @@ def open_folder(path: Path) -> Folder:
             if file.endswith((".json", ".jinja")):
                 digest.update(os.fsencode(file) + (path / file).read_bytes())
             elif file.endswith(".safetensors"):
-                digest.update(os.fsencode(file) + _sample(path / file))
+                digest.update(os.fsencode(file) + _sample_file(path / file))
     return Folder(path, str(path), digest.hexdigest(), files)
 
 
-def _sample(path: Path) -> bytes:
-    # The time catches an edit between samples; the samples catch an image that zeroes all times.
+def _sample_file(path: Path) -> bytes:
+    # The mtime catches an edit between samples. Samples are for container images that zero it.
     status = path.stat()
     stride = max(status.st_size // SAMPLES, SAMPLE_BYTES)
     with path.open("rb") as file:

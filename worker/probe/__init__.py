@@ -1,1 +1,1 @@
-"""Short-lived children that find devices, fetch models and place them on the devices."""
+"""Probes: short-lived child processes that list devices, fetch models and place them on GPUs."""

@@ -1,4 +1,4 @@
-"""What to tell a user whose model does not fit, or fits at a cost."""
+"""The errors and warnings for a model that does not fit in memory, or fits at a cost."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,10 +9,11 @@ from protocol.launch.model import CacheType, ModelSettings
 from protocol.launch.values import AUTO
 from worker.probe.groups import chosen_gpus, wants_gpus
 from worker.probe.layers import n_offloaded
-from worker.probe.sizes import PAGE, n_parts, trained_ctx
+from worker.probe.sizes import PAGE, n_parts, trained_context
 
-_GPUS = "too little GPU memory"
-Attempt = Callable[[ModelSettings], Layout | None]  # the first worker, if such flags fit
+_GPU_SHORTAGE = "too little GPU memory"
+# Places a model with other settings, and returns its first worker if it fits.
+TrySettings = Callable[[ModelSettings], Layout | None]
 
 
 def gpu_shortage(layout: Layout, free: Mapping[str, int]) -> str:
@@ -20,33 +21,36 @@ def gpu_shortage(layout: Layout, free: Mapping[str, int]) -> str:
         f"{in_words(layout.usage[name].own)} on {name}, which has {in_words(max(n, 0))} free"
         for name, n in free.items()
     )
-    return f"{_GPUS}: with {_cache(layout)}, a worker needs {needs}"
+    return f"{_GPU_SHORTAGE}: with {_describe_cache(layout)}, a worker needs {needs}"
 
 
 def host_shortage(layouts: Sequence[Layout], needed: int, machine: Machine) -> str:
     on_gpus = sum(used.own for layout in layouts for used in layout.measured[:-1])
     beside = f" beside {in_words(on_gpus)} on the GPUs" if on_gpus else ""
+    cache = _describe_cache(layouts[0])
     return (
-        f"too little memory: with {_cache(layouts[0])}, it needs {in_words(needed)} of RAM{beside},"
+        f"too little memory: with {cache}, it needs {in_words(needed)} of RAM{beside},"
         f" and {in_words(max(machine.free_ram, 0))} are free"
     )
 
 
-def refusal(demand: Demand, shortage: str, attempt: Attempt) -> str:
-    working = " or ".join(_remedies(demand.settings, attempt))
+def explain_misfit(demand: Demand, shortage: str, try_settings: TrySettings) -> str:
+    """Return the error for a model that does not fit, with the flags that would make it fit."""
+    working = " or ".join(_find_remedies(demand.settings, try_settings))
     remedy = f"It fits with {working}" if working else "Take a smaller model or quantization"
     anyway = (
         "--fit off tries to load it as it is"
-        if shortage.startswith(_GPUS)
+        if shortage.startswith(_GPU_SHORTAGE)
         else "With --fit off --no-repack, it is read from disk as it runs"
     )
     return f"{demand.settings.name} does not fit; {shortage}. {remedy}. {anyway}."
 
 
-def _remedies(settings: ModelSettings, attempt: Attempt) -> Iterator[str]:
-    if shorter := attempt(replace(settings, n_ctx=0, slot_ctx=0, least_ctx=PAGE)):
+def _find_remedies(settings: ModelSettings, try_settings: TrySettings) -> Iterator[str]:
+    """Yield each change of flags with which the model fits."""
+    if shorter := try_settings(replace(settings, n_ctx=0, slot_ctx=0, least_ctx=PAGE)):
         n_ctx = shorter.sizes.n_ctx * n_parts(settings)
-        if attempt(replace(settings, n_ctx=n_ctx)):
+        if try_settings(replace(settings, n_ctx=n_ctx)):
             yield f"-c {n_ctx}"
     q8 = CacheType.Q8_0
     changes = {
@@ -59,25 +63,32 @@ def _remedies(settings: ModelSettings, attempt: Attempt) -> Iterator[str]:
         "-ngl auto": replace(settings, n_gpu_layers=AUTO),
         "-ngl 0": replace(settings, n_gpu_layers=0),
     }
-    yield from (flags for flags, other in changes.items() if other != settings and attempt(other))
+    for flags, changed in changes.items():
+        if changed != settings and try_settings(changed):
+            yield flags
 
 
-def warnings(
+def list_warnings(
     demands: Sequence[Demand],
     workers: Sequence[Sequence[Layout]],
     gpus: Sequence[Gpu],
     left: Mapping[str, int],
     beyond_margins: Mapping[str, int],
 ) -> Iterator[str]:
-    used = {gpu for own in workers for layout in own for gpu in layout.all_gpus}
+    """Yield the warnings for an arrangement. `left` and `beyond_margins` are free bytes."""
+    used = {gpu for layouts in workers for layout in layouts for gpu in layout.all_gpus}
     for demand, layouts in zip(demands, workers, strict=True):
-        said = dict.fromkeys(line for layout in layouts for line in _of_worker(demand, layout))
-        yield from (f"{demand.settings.name}: {line}" for line in said)
+        lines = dict.fromkeys(
+            line for layout in layouts for line in _worker_warnings(demand, layout)
+        )
+        yield from (f"{demand.settings.name}: {line}" for line in lines)
         by_size = sorted(layouts, key=lambda layout: layout.sizes.n_ctx_total)
-        least, most = by_size[0], by_size[-1]
-        if _is_short(demand, least) and most.sizes.n_ctx_total > 2 * least.sizes.n_ctx_total:
-            yield f"{label(least.gpus)} limits every worker's context; --gpus can leave it out"
-    chosen = {gpu: None for d in demands if not d.groups for gpu in chosen_gpus(d.settings, gpus)}
+        smallest, largest = by_size[0], by_size[-1]
+        is_far_smaller = largest.sizes.n_ctx_total > 2 * smallest.sizes.n_ctx_total
+        if is_far_smaller and _is_context_cut(demand, smallest):
+            yield f"{label(smallest.gpus)} limits every worker's context; --gpus can leave it out"
+    unplaced = [demand.settings for demand in demands if not demand.groups]
+    chosen = dict.fromkeys(gpu for settings in unplaced for gpu in chosen_gpus(settings, gpus))
     yield from (f"{gpu.name} is not usable: {gpu.error}" for gpu in chosen if gpu.error)
     idle = [gpu for gpu in chosen if gpu not in used and not gpu.error]
     if idle and not any(demand.settings.workers for demand in demands):
@@ -89,15 +100,16 @@ def warnings(
         yield "memory is tight: the weights may be read from disk again and again"
 
 
-def _of_worker(demand: Demand, layout: Layout) -> Iterator[str]:
+def _worker_warnings(demand: Demand, layout: Layout) -> Iterator[str]:
     settings, header, offload = demand.settings, demand.files.header, layout.offload
-    trained, asked = trained_ctx(demand), settings.n_ctx // n_parts(settings)
+    trained = trained_context(demand)
+    asked = settings.n_ctx // n_parts(settings)
     if 0 < trained < asked:
         yield (
             f"-c gives a slot {asked} tokens, but the model was trained for {trained}, and a slot"
             f" gets no more; --override-kv {header.architecture}.context_length=int:N lifts that"
         )
-    if _is_short(demand, layout):
+    if _is_context_cut(demand, layout):
         yield (
             f"memory allows {layout.sizes.n_ctx} tokens of context a slot, of the model's"
             f" {trained}; -c sets it"
@@ -113,17 +125,19 @@ def _of_worker(demand: Demand, layout: Layout) -> Iterator[str]:
         if wants_gpus(settings) and not layout.gpus:
             yield "--n-gpu-layers is set, but no GPU was found: the model runs on the CPU"
     elif offload.spills:
-        n_left = header.n_layer + 1 - n_offloaded(header, offload)
-        experts = "its experts" if n_left else "some of its experts"
-        parts = [experts] * offload.experts_on_cpu
-        parts += [f"{n_left} of its {header.n_layer} layers"] * bool(n_left)
+        n_on_cpu = header.n_layer + 1 - n_offloaded(header, offload)
+        experts = "its experts" if n_on_cpu else "some of its experts"
+        parts = [experts] if offload.experts_on_cpu else []
+        if n_on_cpu:
+            parts.append(f"{n_on_cpu} of its {header.n_layer} layers")
         yield f"it does not fit on {label(layout.gpus)}, so {' and '.join(parts)} run on the CPU"
 
 
-def _is_short(demand: Demand, layout: Layout) -> bool:
+def _is_context_cut(demand: Demand, layout: Layout) -> bool:
+    """Whether memory, and no flag, gives a slot less context than the model was trained for."""
     given = demand.settings.n_ctx or demand.settings.slot_ctx or demand.n_ctx
-    return layout.sizes.n_ctx < trained_ctx(demand) and not given
+    return layout.sizes.n_ctx < trained_context(demand) and not given
 
 
-def _cache(layout: Layout) -> str:
+def _describe_cache(layout: Layout) -> str:
     return f"{layout.sizes.n_slots} slot(s) and {layout.sizes.n_ctx_total} tokens"

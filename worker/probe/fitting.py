@@ -1,4 +1,4 @@
-"""Fit one worker into the room that it has on its devices."""
+"""Fits one worker into the free memory of its devices: its layers, KV cache and batches."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,206 +8,249 @@ from protocol.launch.model import SplitMode
 from protocol.launch.spec import Offload, Sizes
 from protocol.launch.values import AUTO
 from worker.probe import layers
-from worker.probe.search import largest
-from worker.probe.sizes import PAGE, Scheme, filling_schemes, plain_schemes
+from worker.probe.search import find_largest
+from worker.probe.sizes import PAGE, CacheShape, default_shapes, large_shapes
 
 _PACKING_TRIES = 4
-_LONG_PASSES = (16_384, 8192, 4096, 2048)  # tokens
-_UPLOAD_A_TOKEN = 3 * 2**20  # bytes whose upload takes about as long as computing a token
-_MAPPED_SHARE = 0.05
-_PASS_SHARE = 1 / 3  # of the first GPU, which a long pass's buffers may take
+_LARGE_UBATCHES = (16_384, 8192, 4096, 2048)
+_UPLOAD_BYTES_PER_TOKEN = 3 * 2**20  # Their upload takes about as long as computing a token.
+_MAPPED_SHARE = 0.05  # The share of the mapped weights that a large batch may push out of RAM.
+_COMPUTE_SHARE = 1 / 3  # The share of the first GPU that a large batch's buffers may take.
 
 
 @dataclass(frozen=True)
 class Fitter:
+    """Finds layouts for one worker on given GPUs, by measuring candidates."""
+
     demand: Demand
     gpus: Group
     draft_gpus: Group
-    free_bytes: Mapping[str, int]  # a device that is not named sets no limit
+    projector_gpus: Group
+    free_bytes: Mapping[str, int]  # A device that is not named sets no limit.
     measure: Measure
-    projector_gpus: Group = ()
 
     def fits(self, layout: Layout) -> bool:
         return min(self._slack(layout), default=0) >= 0
 
-    def whole(self, n_tokens: int = 0) -> Layout:
-        """The smallest worker that the flags allow, with no weights moved. It may not fit."""
-        settings, header = self.demand.settings, self.demand.files.header
-        offload = Offload(max(settings.n_gpu_layers, -1), self._given_shares)
-        spills = layers.n_offloaded(header, offload) <= header.n_layer
-        offload = self._spread(replace(offload, spills=spills and bool(self.gpus)))
-        layouts = []
-        for scheme in plain_schemes(self.demand, self.gpus, n_tokens):
-            layouts.append(self._dealt(scheme.sizes(scheme.least), offload))
-            if self.fits(layouts[-1]):
-                return layouts[-1]
-        return max(layouts, key=lambda layout: sum(self._slack(layout)))
+    def smallest_layout(self, n_tokens: int = 0) -> Layout:
+        """Return the smallest worker that the flags allow, with its weights where they say.
 
-    def spilled(self, sizes: Sizes) -> Layout | None:
-        """Experts go to the CPU before layers do. None if the flags or the room rule it out."""
+        Its cache holds `n_tokens` if the flags allow. It may not fit.
+        """
         settings, header = self.demand.settings, self.demand.files.header
-        if settings.n_gpu_layers != AUTO or not self._by_layers:
+        offload = Offload(max(settings.n_gpu_layers, -1), self._fixed_shares)
+        spills = bool(self.gpus) and layers.n_offloaded(header, offload) <= header.n_layer
+        offload = self._split_layers(replace(offload, spills=spills))
+        misfits = []
+        for shape in default_shapes(self.demand, self.gpus, n_tokens):
+            layout = self._balance_layers(shape.sizes(shape.min_pages), offload)
+            if self.fits(layout):
+                return layout
+            misfits.append(layout)
+        return max(misfits, key=lambda layout: sum(self._slack(layout)))
+
+    def spill_to_cpu(self, sizes: Sizes) -> Layout | None:
+        """Move weights to the CPU until the worker fits: first its experts, and then layers.
+
+        Return None if the flags rule that out, or if not even one layer fits on the GPUs.
+        """
+        settings, header = self.demand.settings, self.demand.files.header
+        if settings.n_gpu_layers != AUTO or not self._splits_by_layer:
             return None
-        base = Offload(-1, self._given_shares, layers.has_experts(header), spills=True)
+        base = Offload(-1, self._fixed_shares, layers.has_experts(header), spills=True)
 
         def with_layers(n: int) -> Layout:
-            return self._dealt(sizes, self._spread(replace(base, n_layers=n)))
+            return self._balance_layers(sizes, self._split_layers(replace(base, n_layers=n)))
 
-        if not self.fits(layout := self._dealt(sizes, self._spread(base))):
+        layout = with_layers(-1)
+        if not self.fits(layout):
             if not self.fits(with_layers(1)):
                 return None
-            most = header.n_layer
-            layout = with_layers(largest(1, most, most, lambda n: self._slack(with_layers(n))))
-        filled = self._filled(layout)
-        wider = self._widened(layout, _on_cpu(filled))
-        return filled if wider is layout else self._filled(wider)
+            n_all = header.n_layer
+            n_layers = find_largest(1, n_all, n_all, lambda n: self._slack(with_layers(n)))
+            layout = with_layers(n_layers)
+        filled = self._fill_gpus(layout)
+        enlarged = self._enlarge_batch(layout, _cpu_weights(filled))
+        return filled if enlarged is layout else self._fill_gpus(enlarged)
 
-    def grown(self, seated: Layout) -> Layout:
-        """As many slots and cells as the room holds."""
-        fills = self.gpus and not uses_cpu(self.demand, seated)
-        for scheme in (filling_schemes if fills else plain_schemes)(self.demand, self.gpus):
-            if seated.offload.experts_on_cpu:  # its passes were sized before the room was filled
-                scheme = scheme.with_passes_of(seated.sizes)
-            if self.fits(layout := self._dealt(scheme.sizes(scheme.least), seated.offload)):
-                longest = self._lengthened(scheme, layout)
-                return self._widened(longest, _on_cpu(longest))
-        return seated
+    def grow(self, smallest: Layout) -> Layout:
+        """Give a worker as many slots and cache cells as the free memory holds."""
+        if uses_cpu(self.demand, smallest):
+            shapes = default_shapes(self.demand, self.gpus)
+        else:
+            shapes = large_shapes(self.demand, self.gpus)
+        for shape in shapes:
+            if smallest.offload.experts_on_cpu:  # Its batch was sized before the GPUs were filled.
+                shape = shape.with_batches_of(smallest.sizes)
+            layout = self._balance_layers(shape.sizes(shape.min_pages), smallest.offload)
+            if self.fits(layout):
+                longest = self._lengthen_cache(shape, layout)
+                return self._enlarge_batch(longest, _cpu_weights(longest))
+        return smallest
 
     @property
-    def _by_layers(self) -> bool:
+    def _splits_by_layer(self) -> bool:
         return self.demand.settings.split_mode in (SplitMode.LAYER, SplitMode.NONE)
 
     @property
-    def _deals(self) -> bool:
-        return len(self.gpus) > 1 and not self._given_shares
+    def _chooses_shares(self) -> bool:
+        """Whether there are several GPUs, and the flags leave open how many layers each gets."""
+        return len(self.gpus) > 1 and not self._fixed_shares
 
     @property
-    def _given_shares(self) -> tuple[float, ...]:
-        """Split tensors come in equal parts."""
-        given = self.demand.settings.tensor_split or (1.0,) * len(self.gpus) * (not self._by_layers)
-        return (
-            (*given, *[0.0] * len(self.gpus))[: len(self.gpus)] if given and self.gpus[1:] else ()
-        )
+    def _fixed_shares(self) -> tuple[float, ...]:
+        """Each GPU's share as the flags fix it. Split tensors come in equal parts by default."""
+        n_gpus = len(self.gpus)
+        if n_gpus < 2:
+            return ()
+        if given := self.demand.settings.tensor_split:
+            return (given + (0.0,) * n_gpus)[:n_gpus]
+        return () if self._splits_by_layer else (1.0,) * n_gpus
 
-    def _measured(self, sizes: Sizes, offload: Offload) -> Layout:
+    def _measure_layout(self, sizes: Sizes, offload: Offload) -> Layout:
         layout = Layout(self.gpus, self.draft_gpus, sizes, offload, (), self.projector_gpus)
         return replace(layout, measured=self.measure(self.demand, layout))
 
     def _slack(self, layout: Layout) -> list[int]:
-        """The group's GPUs come first."""
+        """Return the bytes that stay free on each limited device, with `self.gpus` first."""
         usage = layout.usage.items()
         return [self.free_bytes[name] - used.own for name, used in usage if name in self.free_bytes]
 
-    def _spread(self, offload: Offload) -> Offload:
-        if not self._deals:
+    def _gpu_slack(self, layout: Layout) -> list[int]:
+        return self._slack(layout)[: len(self.gpus)]
+
+    def _split_layers(self, offload: Offload) -> Offload:
+        """Share the offloaded layers among the GPUs, in proportion to their free memory."""
+        if not self._chooses_shares:
             return offload
-        header, free_bytes = (
-            self.demand.files.header,
-            [max(self.free_bytes[g.name], 1) for g in self.gpus],
-        )
-        shares = layers.in_proportion(header, layers.n_offloaded(header, offload), free_bytes)
+        header = self.demand.files.header
+        free_bytes = [max(self.free_bytes[gpu.name], 1) for gpu in self.gpus]
+        shares = layers.split_layers(header, layers.n_offloaded(header, offload), free_bytes)
         return replace(offload, shares=shares)
 
-    def _dealt(self, sizes: Sizes, offload: Offload, *, evenly: bool = False) -> Layout:
-        """Move layers from the fullest GPU to the emptiest: until it fits, or while that helps."""
-        layout, n = self._measured(sizes, offload), len(self.gpus)
-        while self._deals and not offload.moved and (evenly or not self.fits(layout)):
-            slack, shares = self._slack(layout)[:n], list(layout.offload.shares)
-            fullest, emptiest = slack.index(min(slack)), slack.index(max(slack))
+    def _balance_layers(self, sizes: Sizes, offload: Offload, *, evenly: bool = False) -> Layout:
+        """Measure a layout, and move layers from the fullest GPU to the emptiest until it fits.
+
+        With `evenly`, go on for as long as that helps.
+        """
+        layout = self._measure_layout(sizes, offload)
+        if not self._chooses_shares or offload.moved:
+            return layout
+        while evenly or not self.fits(layout):
+            slack = self._gpu_slack(layout)
+            shares = list(layout.offload.shares)
+            fullest = slack.index(min(slack))
+            emptiest = slack.index(max(slack))
             used = layout.measured[fullest]
-            a_layer = max(used.weights + used.cache, 1) / max(shares[fullest], 1)
+            layer_bytes = max(used.weights + used.cache, 1) / max(shares[fullest], 1)
             gap = slack[emptiest] - slack[fullest]
-            if sum(slack) < 0 or not shares[fullest] or gap <= 0.75 * a_layer:
+            if sum(slack) < 0 or not shares[fullest] or gap <= 0.75 * layer_bytes:
                 break
-            n_moved = min(max(gap // (2 * a_layer), 1), shares[fullest])
+            n_moved = min(max(gap // (2 * layer_bytes), 1), shares[fullest])
             shares[fullest] -= n_moved
             shares[emptiest] += n_moved
-            tried = self._measured(sizes, replace(offload, shares=tuple(shares)))
-            if sorted(self._slack(tried)[:n]) <= sorted(slack):
+            candidate = self._measure_layout(sizes, replace(offload, shares=tuple(shares)))
+            if sorted(self._gpu_slack(candidate)) <= sorted(slack):
                 break
-            layout = tried
+            layout = candidate
         return layout
 
-    def _lengthened(self, scheme: Scheme, layout: Layout) -> Layout:
-        """A longer cache weighs on the GPUs unequally, so their layers are then dealt again."""
+    def _lengthen_cache(self, shape: CacheShape, layout: Layout) -> Layout:
+        """Make the cache as long as fits. It fills the GPUs unequally, so rebalance and repeat."""
 
-        def at(n_pages: int) -> Layout:
-            return self._measured(scheme.sizes(n_pages), layout.offload)
+        def with_pages(n_pages: int) -> Layout:
+            return self._measure_layout(shape.sizes(n_pages), layout.offload)
 
-        now = layout.sizes.n_ctx_total // scheme.n_parts // PAGE
-        longer = at(n_pages := largest(now, scheme.most, 2 * now, lambda n: self._slack(at(n))))
-        if n_pages == scheme.most:
+        now = layout.sizes.n_ctx_total // shape.n_parts // PAGE
+        n_pages = find_largest(now, shape.max_pages, 2 * now, lambda n: self._slack(with_pages(n)))
+        longer = with_pages(n_pages)
+        if n_pages == shape.max_pages:
             return longer
-        evened = self._dealt(longer.sizes, longer.offload, evenly=True)
-        return longer if evened == longer else self._lengthened(scheme, evened)
+        balanced = self._balance_layers(longer.sizes, longer.offload, evenly=True)
+        return longer if balanced == longer else self._lengthen_cache(shape, balanced)
 
-    def _widened(self, layout: Layout, n_cpu_bytes: int) -> Layout:
-        """With experts on the CPU, take longer passes: each one uploads nearly all of them."""
+    def _enlarge_batch(self, layout: Layout, n_cpu_bytes: int) -> Layout:
+        """Raise n_ubatch if experts are on the CPU, as each batch uploads nearly all of them."""
         settings, sizes = self.demand.settings, layout.sizes
         on_cpu = layout.offload.experts_on_cpu or settings.cpu_moe or settings.n_cpu_moe
         has_experts = layers.has_experts(self.demand.files.header)
         uploads = self.gpus and on_cpu and has_experts and settings.op_offload
         if not uploads or settings.n_ubatch or not settings.generates:
             return layout
-        wanted = max(n_cpu_bytes // _UPLOAD_A_TOKEN, _LONG_PASSES[-1])
-        longest = min(wanted, sizes.n_ctx_total, settings.n_batch or wanted)
-        for n in (n for n in _LONG_PASSES if sizes.n_ubatch < n <= longest):
-            wider = replace(sizes, n_ubatch=n, n_batch=max(n, sizes.n_batch))
-            tried = self._measured(wider, layout.offload)
-            if self._has_room_for_passes(tried):
-                return tried
+        wanted = max(n_cpu_bytes // _UPLOAD_BYTES_PER_TOKEN, _LARGE_UBATCHES[-1])
+        limit = min(wanted, sizes.n_ctx_total, settings.n_batch or wanted)
+        for n_ubatch in _LARGE_UBATCHES:
+            if sizes.n_ubatch < n_ubatch <= limit:
+                larger = replace(sizes, n_ubatch=n_ubatch, n_batch=max(n_ubatch, sizes.n_batch))
+                candidate = self._measure_layout(larger, layout.offload)
+                if self._fits_large_batch(candidate):
+                    return candidate
         return layout
 
-    def _has_room_for_passes(self, layout: Layout) -> bool:
-        """On the host, a few pages of the mapped weights may give way to the pass's masks."""
+    def _fits_large_batch(self, layout: Layout) -> bool:
+        """Whether it fits, if the batch's masks may push a few mapped weights out of RAM."""
         free_bytes = dict(self.free_bytes)
         if HOST in free_bytes:
             free_bytes[HOST] += int(_MAPPED_SHARE * layout.usage[HOST].mapped)
-        is_modest = layout.measured[0].compute <= _PASS_SHARE * free_bytes[self.gpus[0].name]
-        return is_modest and replace(self, free_bytes=free_bytes).fits(layout)
+        if layout.measured[0].compute > _COMPUTE_SHARE * free_bytes[self.gpus[0].name]:
+            return False
+        return replace(self, free_bytes=free_bytes).fits(layout)
 
-    def _filled(self, base: Layout) -> Layout:
-        """Gaps too small for an expert matrix are closed with layers, to open one that is not."""
-        filled, n = self._topped_up(base), len(self.gpus)
-        if not (self._deals and base.offload.experts_on_cpu and filled.offload.spills):
+    def _fill_gpus(self, base: Layout) -> Layout:
+        """Fill the GPUs with matrices from the CPU, moving layers if that lets more of them fit.
+
+        Gaps that are too small for an expert matrix are closed with layers, to widen the largest.
+        """
+        filled = self._add_cpu_matrices(base)
+        if not (self._chooses_shares and base.offload.experts_on_cpu and filled.offload.spills):
             return filled
-        gaps, shares = self._slack(filled)[:n], list(base.offload.shares)
-        a_layer = sum(used.weights + used.cache for used in base.measured[:n]) / sum(shares)
-        widest = max(range(n), key=lambda gpu: gaps[gpu] if shares[gpu] else -1)
-        for gpu in set(range(n)) - {widest}:
-            n_moved = min(gaps[gpu] // max(a_layer, 1), shares[widest])
+        n_gpus = len(self.gpus)
+        gaps = self._gpu_slack(filled)
+        shares = list(base.offload.shares)
+        layer_bytes = sum(used.weights + used.cache for used in base.measured[:n_gpus]) / sum(
+            shares
+        )
+        widest = max(range(n_gpus), key=lambda gpu: gaps[gpu] if shares[gpu] else -1)
+        for gpu in set(range(n_gpus)) - {widest}:
+            n_moved = min(gaps[gpu] // max(layer_bytes, 1), shares[widest])
             shares[gpu] += n_moved
             shares[widest] -= n_moved
-        other = self._measured(base.sizes, replace(base.offload, shares=tuple(shares)))
-        gains = self.fits(other) and _on_cpu(self._topped_up(other)) < _on_cpu(filled)
-        return self._filled(other) if gains else filled
+        other = self._measure_layout(base.sizes, replace(base.offload, shares=tuple(shares)))
+        if self.fits(other) and _cpu_weights(self._add_cpu_matrices(other)) < _cpu_weights(filled):
+            return self._fill_gpus(other)
+        return filled
 
-    def _topped_up(self, layout: Layout) -> Layout:
-        """Fill the room that is left with matrices from the CPU."""
-        header, base = self.demand.files.header, layout.offload
-        waiting, free_bytes = layers.on_the_cpu(header, base), self._slack(layout)[: len(self.gpus)]
-        for gpu, share in enumerate(self._given_shares):
-            free_bytes[gpu] *= bool(share)
+    def _add_cpu_matrices(self, layout: Layout) -> Layout:
+        """Move as many matrices from the CPU to the GPUs as their free memory holds."""
+        offload = layout.offload
+        matrices = layers.cpu_matrices(self.demand.files.header, offload)
+        free_bytes = self._gpu_slack(layout)
+        for gpu, share in enumerate(self._fixed_shares):
+            if share == 0:
+                free_bytes[gpu] = 0
         for _ in range(_PACKING_TRIES):
-            if not (placed := layers.pack(waiting, free_bytes)):
+            placed = layers.pack_matrices(matrices, free_bytes)
+            if not placed:
                 break
             moved = tuple((matrix.name, gpu) for matrix, gpu in placed.items())
-            spills = base.n_layers >= 0 or len(placed) < len(waiting)
-            tried = self._measured(layout.sizes, replace(base, moved=moved, spills=spills))
-            if self.fits(tried):
-                return tried
-            for gpu, slack in enumerate(self._slack(tried)[: len(free_bytes)]):
-                if slack < 0:
+            spills = offload.n_layers >= 0 or len(placed) < len(matrices)
+            candidate = self._measure_layout(
+                layout.sizes, replace(offload, moved=moved, spills=spills)
+            )
+            if self.fits(candidate):
+                return candidate
+            for gpu, slack in enumerate(self._gpu_slack(candidate)):
+                if slack < 0:  # Pack again, with that many fewer bytes on this GPU.
                     free_bytes[gpu] = sum(m.size for m in placed if placed[m] == gpu) + slack
         return layout
 
 
-def _on_cpu(layout: Layout) -> int:
+def _cpu_weights(layout: Layout) -> int:
     return layout.measured[-1].weights
 
 
 def uses_cpu(demand: Demand, layout: Layout) -> bool:
-    """For more than looking up embeddings."""
+    """Whether a worker computes on the CPU, beyond looking up embeddings."""
     settings = demand.settings
-    moved = layout.offload.spills or settings.places_tensors or not settings.kv_offload
-    return moved or not layout.gpus
+    partly = layout.offload.spills or settings.places_tensors or not settings.kv_offload
+    return partly or not layout.gpus

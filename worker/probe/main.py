@@ -1,6 +1,6 @@
-"""Short-lived children: fetch and check a model, list devices, or place models on them.
+"""A probe's entry point. It fetches and checks a model, lists devices, or places models.
 
-Each may load the native library, take much memory or crash, so none runs in the launcher.
+Each probe may load the native library, take much memory or crash, so none runs in the launcher.
 Each imports only the libraries that it needs.
 """
 
@@ -26,7 +26,8 @@ from worker.probe.arrange import arrange
 from worker.probe.host import cores_near
 
 
-def _model(settings: ModelSettings) -> ModelFiles:
+def _fetch_model(settings: ModelSettings) -> ModelFiles:
+    """Fetch a model with its projector and draft model, and read their headers."""
     from worker.models.drafts import resolve_draft
     from worker.models.projectors import resolve_projector
     from worker.models.resolve import resolve
@@ -39,20 +40,21 @@ def _model(settings: ModelSettings) -> ModelFiles:
         token=settings.hf_token,
         offline=settings.offline,
     )
-    _check_purpose(settings, path, header := read_header(path))
+    header = read_header(path)
+    _check_purpose(settings, path, header)
     files = ModelFiles(str(path), header, adapters=adapters)
     if projector := resolve_projector(settings, path):
         files = replace(
             files, projector_path=str(projector), projector_header=read_header(projector)
         )
-    if not (draft := resolve_draft(settings, path)):
-        return files
-    return replace(files, draft_path=str(draft), draft_header=read_header(draft))
+    if draft := resolve_draft(settings, path):
+        files = replace(files, draft_path=str(draft), draft_header=read_header(draft))
+    return files
 
 
 def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
-    """llama.cpp would run these, and give numbers that mean nothing."""
-    ranks = header.pooling == Pooling.RANK
+    """Refuse a model that cannot do what the flags ask. llama.cpp would run it and give noise."""
+    is_reranker = header.pooling == Pooling.RANK
     if settings.purpose is Purpose.RERANK and not header.classifies:
         raise ModelError(f"{path} has no head that gives a score, so it cannot rerank")
     if settings.purpose is Purpose.RERANK and header.lacks_pooler:
@@ -61,15 +63,16 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
             " would be noise. Serve the original checkpoint, which slotpool converts whole, as in:"
             " slotpool -hf cross-encoder/ms-marco-MiniLM-L6-v2 --reranking"
         )
-    if settings.purpose is Purpose.EMBEDDING and ranks and not settings.pooling:
+    if settings.purpose is Purpose.EMBEDDING and is_reranker and not settings.pooling:
         raise ModelError(f"{path} is a reranker: use --reranking")
     if settings.generates and not header.causal:
-        flag = "--reranking" if ranks else "--embeddings"
+        flag = "--reranking" if is_reranker else "--embeddings"
         raise ModelError(f"{path} is an encoder, and cannot generate: add {flag}")
 
 
 def _download(order: DownloadOrder, parent: Parent) -> None:
-    from worker.models.downloads import files_to_fetch, name_of
+    """Download a model and its sidecars, and report the progress to the launcher."""
+    from worker.models.downloads import download_name, files_to_fetch
     from worker.models.hub import open_repository
     from worker.models.names import parse_spec
     from worker.models.progress import reporting_bar
@@ -77,47 +80,50 @@ def _download(order: DownloadOrder, parent: Parent) -> None:
     def report(file: str = "", done: int = 0, total: int = 0) -> None:
         parent.tell(Signal.PROGRESS, encode(DownloadNews(name, file, done, total)).hex())
 
-    repository = open_repository(spec := parse_spec(order.repo), order.token, retries=True)
+    spec = parse_spec(order.repo)
+    repository = open_repository(spec, order.token, retries=True)
     parts, sidecars = files_to_fetch(spec, repository.files, order.sidecars)
-    name = name_of(spec.repo, parts[0])
+    name = download_name(spec.repo, parts[0])
     report()
-    sys.stdin.readline()
-    for file in (*sidecars, *parts):  # it is listed once the last is there
-        size = repository.fetch(file, reporting_bar(partial(report, file))).stat().st_size
+    sys.stdin.readline()  # The launcher checks the name before any file is touched.
+    for file in (*sidecars, *parts):  # The model is listed once its last part is there.
+        path = repository.fetch(file, reporting_bar(partial(report, file)))
+        size = path.stat().st_size
         report(file, size, size)
     repository.write_ref()
 
 
-def _devices() -> DeviceList:
+def _list_devices() -> DeviceList:
     from worker.engine import devices
     from worker.engine.native import EngineError
 
     try:
-        seen = devices.list_gpus()
+        found = devices.list_gpus()
     except EngineError as error:
         raise LaunchError(str(error)) from None
-    gpus = (Gpu(**device._asdict(), cores=cores_near(device.pci_id)) for device in seen)
+    gpus = (Gpu(**device._asdict(), cores=cores_near(device.pci_id)) for device in found)
     return DeviceList(tuple(gpus), tuple(devices.backends()))
 
 
-def _layout(question: PlacementRequest) -> Arrangement:
+def _place_models(request: PlacementRequest) -> Arrangement:
     from worker.probe.measuring import Measurer
 
-    logging.getLogger("llama.cpp").setLevel(logging.ERROR)  # the workers will say it all again
-    return arrange(question.demands, question.machine, Measurer(question.shown, question.held))
+    logging.getLogger("llama.cpp").setLevel(logging.ERROR)  # The workers log the same warnings.
+    return arrange(request.demands, request.machine, Measurer(request.shown, request.held))
 
 
 def main() -> None:
+    """Run the probe that the first argument names, and send its answer to the launcher."""
     topic = sys.argv[1]
     parent = Parent(relayed=topic != "model")
     probes: dict[str, Callable[[], object]] = {
-        "model": lambda: _model(parent.read(ModelSettings)),
+        "model": lambda: _fetch_model(parent.read(ModelSettings)),
         "download": lambda: _download(parent.read(DownloadOrder), parent),
-        "devices": _devices,
-        "layout": lambda: _layout(parent.read(PlacementRequest)),
+        "devices": _list_devices,
+        "layout": lambda: _place_models(parent.read(PlacementRequest)),
     }
     try:
-        # Only a hung driver makes looking at devices slow. The others may rightly take any time.
+        # Listing devices sends no heartbeat, as only a hung driver makes it slow.
         with nullcontext() if topic == "devices" else parent.beating():
             answer = probes[topic]()
     except (ModelError, LaunchError) as error:

@@ -1,7 +1,8 @@
-"""Answer placement's questions with llama.cpp. Only a probe imports this."""
+"""Measures a worker's memory with llama.cpp, without allocating it. Only a probe imports this."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import Demand, Footprint, Layout
@@ -12,16 +13,19 @@ from protocol.messages import Status
 from worker.engine.memory import Buffer, Meter
 from worker.engine.native import EngineError
 
-_MOST_CELLS = 2**22  # even a hollow cache keeps a record of each cell
+# llama.cpp keeps a record of each cell even when it allocates no cache. So a longer cache is
+# measured at a fraction of its length, and the result is scaled up.
+_MAX_CELLS = 2**22
 
 
 class Measurer:
-    """A `Measure` that remembers its answers, which hold for any GPUs of the same kind."""
+    """A `Measure` that caches its results, which hold for any GPUs of the same kind."""
 
-    def __init__(self, shown: Sequence[Gpu], held: tuple[HeldFile, ...] = ()) -> None:
-        self._shown, self._held = shown, held
+    def __init__(self, visible_gpus: Sequence[Gpu], held: tuple[HeldFile, ...] = ()) -> None:
+        self._visible_gpus = visible_gpus
+        self._held = held
         self._meter = Meter()
-        self._answers: dict[object, tuple[Footprint, ...]] = {}
+        self._results: dict[object, tuple[Footprint, ...]] = {}
 
     def __call__(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
         gpus, settings = layout.all_gpus, demand.settings
@@ -30,21 +34,27 @@ class Measurer:
             for gpu in gpus
         ]
         roles = len(layout.gpus), *map(gpus.index, layout.draft_gpus + layout.projector_gpus)
-        question = settings, demand.files.path, *kinds, roles, layout.sizes, layout.offload
-        if question not in self._answers:
-            self._answers[question] = self._ask(demand, layout)
-        return self._answers[question]
+        key = settings, demand.files.path, *kinds, roles, layout.sizes, layout.offload
+        if key not in self._results:
+            self._results[key] = self._measure(demand, layout)
+        return self._results[key]
 
-    def _ask(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
+    def _measure(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
         settings, files, sizes = demand.settings, demand.files, layout.sizes
         splits_tensors = settings.split_mode is SplitMode.TENSOR and layout.gpus
         if splits_tensors and settings.flash_attention is Switch.OFF:
             raise LaunchError("--split-mode tensor needs flash attention; leave out -fa off")
-        scale = -(-sizes.n_ctx_total // _MOST_CELLS)
+        scale = math.ceil(sizes.n_ctx_total / _MAX_CELLS)
         sizes = replace(sizes, n_ctx_total=sizes.n_ctx_total // scale)
-        placement = isolated(layout.gpus, layout.draft_gpus, self._shown, layout.projector_gpus)
+        placement = isolated(
+            layout.gpus, layout.draft_gpus, self._visible_gpus, layout.projector_gpus
+        )
         spec = Spec(
-            *(Status("", 0, "", ""), GatewayAddress(""), files.path, settings, sizes),
+            Status("", 0, "", ""),
+            GatewayAddress(""),
+            files.path,
+            settings,
+            sizes,
             replace(placement, offload=layout.offload),
             files.draft_path,
             held=self._held,
@@ -52,28 +62,29 @@ class Measurer:
             draft_files=files.for_drafts,
         )
         try:
-            if splits_tensors:  # its buffers name no device, so it is measured as layers
+            if splits_tensors:  # Its buffers name no device, so it is measured as split by layers.
                 self._meter.check_loads(spec)
                 spec = replace(spec, settings=replace(settings, split_mode=SplitMode.LAYER))
             buffers = self._meter.measure(spec)
         except EngineError as error:
             raise LaunchError(str(error)) from None
-        maps = settings.loading in (LoadMode.AUTO, LoadMode.MMAP) and not layout.offload.pinned
+        uses_mmap = settings.loading in (LoadMode.AUTO, LoadMode.MMAP) and not layout.offload.pinned
+        gpu_names = [name_among(gpu, self._visible_gpus) for gpu in layout.all_gpus]
         usage = [
-            _summed([buffer for buffer in buffers if buffer.device == name], scale, maps)
-            for name in (*(name_among(gpu, self._shown) for gpu in layout.all_gpus), "")
+            _sum_buffers([buffer for buffer in buffers if buffer.device == name], scale, uses_mmap)
+            for name in (*gpu_names, "")  # The host's buffers have an empty name.
         ]
-        # An adapter's tensors lie beside those that they change, and cannot be loaded hollow.
+        # Adapters cannot be measured without loading them. Their tensors lie beside those that
+        # they change, so their bytes are spread as the weights are.
         adapters = sum(header.weights_bytes for header in files.adapters)
         share = adapters / sum(used.weights for used in usage)
         return tuple(replace(used, weights=round(used.weights * (1 + share))) for used in usage)
 
 
-def _summed(buffers: Sequence[Buffer], scale: int, maps: bool) -> Footprint:
-    parts = [
-        astuple(
-            Footprint(b.weights, b.cache * scale, b.compute * scale, b.weights * b.plain * maps)
-        )
-        for b in buffers
-    ]
-    return Footprint(*map(sum, zip(*parts, strict=True)))
+def _sum_buffers(buffers: Sequence[Buffer], scale: int, uses_mmap: bool) -> Footprint:
+    return Footprint(
+        weights=sum(buffer.weights for buffer in buffers),
+        cache=scale * sum(buffer.cache for buffer in buffers),
+        compute=scale * sum(buffer.compute for buffer in buffers),
+        mapped=sum(buffer.weights for buffer in buffers if uses_mmap and buffer.plain),
+    )

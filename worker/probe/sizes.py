@@ -1,48 +1,55 @@
-"""The slots, contexts and batches that a model's flags leave open."""
+"""Lists the choices of slots, context and batch sizes that a model's flags leave open."""
 
+import math
 from dataclasses import dataclass, replace
 
 from protocol.launch.layout import Demand, Group
 from protocol.launch.model import ModelSettings, Switch
 from protocol.launch.spec import ALWAYS_SEPARATE, Sizes
 
-PAGE = 256  # llama.cpp rounds a cache up to this many tokens
-USEFUL_CTX = 16_384  # a worker takes another GPU rather than have less
-_UNSTATED_CTX = 4096
-_GENERATING_SLOTS, _ENCODING_SLOTS = 4, 128
-_MORE_SLOTS, _CELLS_A_SLOT = (64, 32, 16, 8), 8192
-_SNAPSHOTS_A_SLOT, _FEWEST_WITH_SNAPSHOTS = 2, 16
-_MOST_CELLS = 2**20  # llama.cpp walks over all of a unified cache to drop a sequence
+PAGE = 256  # llama.cpp rounds a cache up to a multiple of this many tokens.
+_USEFUL_CTX = 16_384
+_DEFAULT_CTX = 4096  # For a model that does not state its context.
+_GENERATING_SLOTS = 4
+_ENCODING_SLOTS = 128
+_MORE_SLOTS = (64, 32, 16, 8)  # Tried in turn where memory is left over.
+_MIN_CELLS_PER_SLOT = 8192  # With those numbers of slots.
+_SNAPSHOTS_PER_SLOT = 2
+_MIN_SLOTS_WITH_SNAPSHOTS = 16
+_MAX_CELLS = 2**20  # llama.cpp walks over all of a unified cache to drop a sequence.
 
 
 @dataclass(frozen=True, slots=True)
-class Scheme:
-    """Sizes that differ only in the length of the cache's parts, counted in pages."""
+class CacheShape:
+    """A number of slots and a kind of KV cache, whose length is still to be chosen."""
 
     settings: ModelSettings
     n_slots: int
-    n_parts: int  # one that all slots may fill, or one for each
+    n_parts: int  # 1 if all slots may fill the cache, or else one for each slot.
     unified: bool
-    least: int
-    most: int
-    longest: int  # a slot's context, however long its part
+    min_pages: int  # The shortest and the longest that one part may be.
+    max_pages: int
+    max_ctx: int | None  # A limit on a slot's context, however long its part is.
     n_snapshots: int = 0
 
-    def with_passes_of(self, sizes: Sizes) -> "Scheme":
+    def with_batches_of(self, sizes: Sizes) -> "CacheShape":
         settings = replace(self.settings, n_batch=sizes.n_batch, n_ubatch=sizes.n_ubatch)
         return replace(self, settings=settings)
 
     def sizes(self, n_pages: int) -> Sizes:
-        settings, part = self.settings, n_pages * PAGE
+        """Return a worker's sizes if each part of the cache has `n_pages` pages."""
+        settings = self.settings
+        part = n_pages * PAGE
         if settings.generates:
-            n_batch, n_ubatch = settings.n_batch or 2048, settings.n_ubatch or 512
-        else:  # an input must fit one physical batch
+            n_batch = settings.n_batch or 2048
+            n_ubatch = settings.n_ubatch or 512
+        else:  # An input must fit one physical batch.
             n_batch = n_ubatch = settings.n_ubatch or settings.n_batch or part
         if settings.generates or settings.n_slots > 0:
             n_batch = max(n_batch, self.n_slots)
         return Sizes(
             n_slots=min(self.n_slots, n_batch),
-            n_ctx=min(part, self.longest or part),
+            n_ctx=min(part, self.max_ctx or part),
             n_ctx_total=part * self.n_parts,
             unified=self.unified,
             n_batch=n_batch,
@@ -51,55 +58,57 @@ class Scheme:
         )
 
 
-def plain_schemes(demand: Demand, gpus: Group, wanted: int = 0) -> list[Scheme]:
-    """As in llama-server, the quicker first. Each holds `wanted` tokens, if the flags allow."""
-    plain = _scheme(demand, _n_slots(demand.settings), n_parts(demand.settings) > 1, wanted)
-    if plain.unified or not _shares_cheaply(demand, gpus):
-        return [plain]
-    return [replace(plain, unified=True), plain]
+def default_shapes(demand: Demand, gpus: Group, n_tokens: int = 0) -> list[CacheShape]:
+    """Return llama-server's shapes, the quicker first. Each holds `n_tokens` if the flags allow."""
+    settings = demand.settings
+    shape = _make_shape(demand, _n_slots(settings), n_parts(settings) > 1, n_tokens)
+    if shape.unified or not _unified_is_fast(demand, gpus):
+        return [shape]
+    return [replace(shape, unified=True), shape]
 
 
-def filling_schemes(demand: Demand, gpus: Group) -> list[Scheme]:
-    """For GPUs that hold the whole model: more slots and cells than one context needs."""
-    settings, plain = demand.settings, plain_schemes(demand, gpus)
+def large_shapes(demand: Demand, gpus: Group) -> list[CacheShape]:
+    """Return shapes for GPUs that hold the whole model, the best first.
+
+    They have more slots and cells than one context needs, to use the memory that is left.
+    """
+    settings = demand.settings
+    defaults = default_shapes(demand, gpus)
     if not settings.generates:
-        return plain
-    more = _MORE_SLOTS if settings.n_slots < 1 else ()
-    if plain[0].n_parts == 1 and _shares_cheaply(demand, gpus):
-        pooled = [_pooled(demand, n, _CELLS_A_SLOT) for n in more]
-        pooled = [scheme for scheme in pooled if scheme.least <= scheme.most]
-        fewest = _pooled(demand, plain[0].n_slots, 0)
-        return [*_with_snapshots(demand, pooled), *pooled, fewest]
-    if not more or settings.n_ctx or settings.kv_unified:
-        return plain
-    apart = [_scheme(demand, n, divided=True) for n in (*more, _GENERATING_SLOTS)]
-    return [*(replace(scheme, least=scheme.most) for scheme in apart), *plain]
+        return defaults
+    more_slots = _MORE_SLOTS if settings.n_slots < 1 else ()
+    if defaults[0].n_parts == 1 and _unified_is_fast(demand, gpus):
+        shared = [_shared_shape(demand, n, _MIN_CELLS_PER_SLOT) for n in more_slots]
+        shared = [shape for shape in shared if shape.min_pages <= shape.max_pages]
+        smallest = _shared_shape(demand, defaults[0].n_slots, 0)
+        return [*_shapes_with_snapshots(demand, shared), *shared, smallest]
+    if not more_slots or settings.n_ctx or settings.kv_unified:
+        return defaults
+    divided = [_make_shape(demand, n, divided=True) for n in (*more_slots, _GENERATING_SLOTS)]
+    return [replace(shape, min_pages=shape.max_pages) for shape in divided] + defaults
 
 
-def _with_snapshots(demand: Demand, pooled: list[Scheme]) -> list[Scheme]:
-    """For a model that needs checkpoints: the schemes that also keep some on the GPUs.
+def _shapes_with_snapshots(demand: Demand, shared: list[CacheShape]) -> list[CacheShape]:
+    """Return shapes that keep checkpoints on the GPUs, for a recurrent or sliding-window model.
 
-    They come before more slots without. Where the flags fix the slots, or the cache is too small
-    for many, they take only room that the whole context leaves.
+    They are preferred to more slots without. Where the flags fix the slots, or the cache is too
+    small for many, snapshots take only the memory that a whole context leaves.
     """
     settings, header = demand.settings, demand.files.header
     if not (header.recurrent or header.window) or not settings.n_checkpoints:
         return []
-    if pooled:
-        schemes = [scheme for scheme in pooled if scheme.n_slots >= _FEWEST_WITH_SNAPSHOTS]
+    if shared:
+        shapes = [shape for shape in shared if shape.n_slots >= _MIN_SLOTS_WITH_SNAPSHOTS]
     else:
-        scheme = _pooled(demand, _n_slots(settings), _CELLS_A_SLOT)
-        schemes = [replace(scheme, least=_with_a_whole_context(demand, scheme))]
-    return [replace(each, n_snapshots=_SNAPSHOTS_A_SLOT * each.n_slots) for each in schemes]
-
-
-def _with_a_whole_context(demand: Demand, pooled: Scheme) -> int:
-    whole_context = _scheme(demand, pooled.n_slots, divided=False).most
-    return min(max(pooled.least, whole_context), pooled.most)
+        shape = _shared_shape(demand, _n_slots(settings), _MIN_CELLS_PER_SLOT)
+        whole_context = _make_shape(demand, shape.n_slots, divided=False).max_pages
+        min_pages = min(max(shape.min_pages, whole_context), shape.max_pages)
+        shapes = [replace(shape, min_pages=min_pages)]
+    return [replace(each, n_snapshots=_SNAPSHOTS_PER_SLOT * each.n_slots) for each in shapes]
 
 
 def n_parts(settings: ModelSettings) -> int:
-    """-c is divided among the slots, unless they share it."""
+    """Return the number that -c is divided by: that of the slots, or 1 if they share the cache."""
     by_default = settings.n_slots < 1 or not settings.generates
     shared = by_default if settings.kv_unified is None else settings.kv_unified
     return 1 if shared else _n_slots(settings)
@@ -113,9 +122,15 @@ def declared_context(settings: ModelSettings) -> int | None:
     return min(part, settings.slot_ctx or part)
 
 
-def trained_ctx(demand: Demand) -> int:
-    """0 if the model does not say."""
-    header, overrides = demand.files.header, dict(demand.settings.metadata_overrides)
+def useful_context(settings: ModelSettings) -> int:
+    """Return the tokens of cache for which a worker takes another GPU, rather than have fewer."""
+    return _USEFUL_CTX if settings.generates else 0
+
+
+def trained_context(demand: Demand) -> int:
+    """Return the context that the model was trained for, after --override-kv, or 0 if unstated."""
+    header = demand.files.header
+    overrides = dict(demand.settings.metadata_overrides)
     trained = overrides.get(f"{header.architecture}.context_length", header.n_ctx_train)
     return max(trained, 0) if isinstance(trained, int) else 0
 
@@ -125,36 +140,43 @@ def _n_slots(settings: ModelSettings) -> int:
     return settings.n_slots if settings.n_slots > 0 else automatic
 
 
-def _scheme(demand: Demand, n_slots: int, divided: bool, wanted: int = 0) -> Scheme:
-    settings, parts = demand.settings, n_slots if divided else 1
-    longest = min(filter(None, (demand.n_ctx, settings.slot_ctx, trained_ctx(demand))), default=0)
+def _make_shape(demand: Demand, n_slots: int, divided: bool, n_tokens: int = 0) -> CacheShape:
+    """Return a shape whose parts are as long as the flags say, or else at most one context."""
+    settings = demand.settings
+    parts = n_slots if divided else 1
+    limits = (demand.n_ctx, settings.slot_ctx, trained_context(demand))
+    max_ctx = min(filter(None, limits), default=None)
     if given := settings.n_ctx or settings.slot_ctx * n_slots:
-        least = most = _pages(given // parts)
+        min_pages = max_pages = _pages(given // parts)
     else:
-        most = _pages(longest or _UNSTATED_CTX)
-        least = min(_pages(max(settings.least_ctx, demand.n_ctx, wanted // parts)), most)
+        max_pages = _pages(max_ctx or _DEFAULT_CTX)
+        min_pages = min(_pages(max(settings.least_ctx, demand.n_ctx, n_tokens // parts)), max_pages)
     unified = not divided and settings.kv_unified is not False
-    return Scheme(settings, n_slots, parts, unified, least, most, longest)
+    return CacheShape(settings, n_slots, parts, unified, min_pages, max_pages, max_ctx)
 
 
-def _pooled(demand: Demand, n_slots: int, cells_a_slot: int) -> Scheme:
-    scheme, settings = _scheme(demand, n_slots, divided=False), demand.settings
-    least = max(scheme.least, _pages(n_slots * min(cells_a_slot, scheme.longest or cells_a_slot)))
-    if settings.n_ctx or settings.slot_ctx:
-        return replace(scheme, least=least)
-    most = max(scheme.most, min(n_slots * scheme.most, _pages(_MOST_CELLS)))
-    return replace(scheme, least=least, most=most, longest=scheme.longest or _UNSTATED_CTX)
+def _shared_shape(demand: Demand, n_slots: int, min_cells_per_slot: int) -> CacheShape:
+    """Return a shape with one cache for all slots, which may grow to a whole context for each."""
+    shape = _make_shape(demand, n_slots, divided=False)
+    cells_per_slot = min(min_cells_per_slot, shape.max_ctx or min_cells_per_slot)
+    shape = replace(shape, min_pages=max(shape.min_pages, _pages(n_slots * cells_per_slot)))
+    if demand.settings.n_ctx or demand.settings.slot_ctx:
+        return shape
+    max_pages = max(shape.max_pages, min(n_slots * shape.max_pages, _pages(_MAX_CELLS)))
+    return replace(shape, max_pages=max_pages, max_ctx=shape.max_ctx or _DEFAULT_CTX)
 
 
 def _pages(n_tokens: int) -> int:
-    return max(-(-n_tokens // PAGE), 1)
+    return max(math.ceil(n_tokens / PAGE), 1)
 
 
-def _shares_cheaply(demand: Demand, gpus: Group) -> bool:
-    """Whether a slot attends to its own cells alone, in a cache that holds those of all."""
+def _unified_is_fast(demand: Demand, gpus: Group) -> bool:
+    """Whether a unified cache is allowed, and attention in it reads only a slot's own cells."""
     settings, header = demand.settings, demand.files.header
-    ruled_out = settings.kv_unified is False or settings.flash_attention is Switch.OFF
-    # There CUDA converts all used cells of any other type to F16, in every layer and step.
-    converted = gpus and settings.quantizes_cache
-    unfit = header.long_rope or header.architecture.startswith(ALWAYS_SEPARATE)
-    return all(gpu.kv_rows for gpu in gpus) and not (ruled_out or converted or unfit)
+    if settings.kv_unified is False or settings.flash_attention is Switch.OFF:
+        return False
+    if gpus and settings.quantizes_cache:  # CUDA converts all used cells to F16 in every step.
+        return False
+    if header.long_rope or header.architecture.startswith(ALWAYS_SEPARATE):
+        return False
+    return all(gpu.kv_rows for gpu in gpus)

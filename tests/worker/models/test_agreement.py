@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoints import CHAT, EMBEDDER, RERANKER
 from tests.worker.models.bare import load
 from tests.worker.models.synthetic import PROMPT, VARIANTS, write_checkpoint
-from worker.models.container import read_parts
+from worker.models.gguf_file import read_parts
 from worker.models.resolve import resolve
 
 REFERENCE = json.loads((Path(__file__).parents[2] / "reference/checkpoints.json").read_text())

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 from tests.checkpoints import EMBEDDER
 from tests.worker.models.bare import load
 from tests.worker.models.synthetic import BYTE_LEVEL, edit_json, write_checkpoint, write_json
-from worker.models.container import read_parts
 from worker.models.errors import ModelError
+from worker.models.gguf_file import read_parts
 from worker.models.resolve import resolve
 
 pytestmark = pytest.mark.usefixtures("cache")

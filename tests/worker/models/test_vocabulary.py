@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from tests.checkpoints import CHAT, EMBEDDER, RERANKER
 from tests.worker.models.bare import load
 from tests.worker.models.synthetic import BYTE_LEVEL, write_checkpoint, write_json
-from worker.models.container import read_parts
 from worker.models.convert import pretokenizers
+from worker.models.gguf_file import read_parts
 from worker.models.resolve import resolve
 
 TEXTS = [

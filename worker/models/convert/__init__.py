@@ -1,1 +1,1 @@
-"""Safetensors checkpoints to GGUF, with numpy alone."""
+"""Converts safetensors checkpoints to GGUF, with numpy and without torch."""

@@ -1,4 +1,4 @@
-"""BERT, as a sentence-transformers embedder or as a cross-encoder."""
+"""Converts BERT, as a sentence-transformers embedder or as a cross-encoder."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,26 +26,31 @@ def describe_bert(source: Source, config: Config) -> Model:
     config.require("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh")
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
-    n_vocab, n_embd = config.count("vocab_size"), config.count("hidden_size")
-    n_ctx, n_types = config.count("max_position_embeddings"), config.count("type_vocab_size", 2)
-    n_layer, n_ff = config.count("num_hidden_layers"), config.count("intermediate_size")
-    if n_embd % config.count("num_attention_heads"):
-        raise config.refuse("num_attention_heads", f"a divisor of the hidden size, {n_embd}")
-    ranks = config.values["architectures"][0] == "BertForSequenceClassification"
-    if ranks and len(config.section("id2label").values) > 1:
-        raise config.refuse("id2label", "one label, as a reranker has")
-    offset = n_vocab if ranks and n_types > 1 else 0
+    n_vocab = config.positive_int("vocab_size")
+    n_embd = config.positive_int("hidden_size")
+    n_ctx = config.positive_int("max_position_embeddings")
+    n_types = config.positive_int("type_vocab_size", 2)
+    n_layer = config.positive_int("num_hidden_layers")
+    n_ff = config.positive_int("intermediate_size")
+    n_head = config.positive_int("num_attention_heads")
+    if n_embd % n_head:
+        raise config.error("num_attention_heads", f"a divisor of the hidden size, {n_embd}")
+    is_reranker = config.values["architectures"][0] == "BertForSequenceClassification"
+    if is_reranker and len(config.section("id2label").values) > 1:
+        raise config.error("id2label", "one label, as a reranker has")
+    # A reranker adds this to the token ids of a pair's second text. See `_with_second_segment`.
+    offset = n_vocab if is_reranker and n_types > 1 else 0
     metadata: Metadata = {
         "bert.context_length": n_ctx,
         "bert.block_count": n_layer,
         "bert.embedding_length": n_embd,
         "bert.feed_forward_length": n_ff,
-        "bert.attention.head_count": config.count("num_attention_heads"),
-        "bert.attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
+        "bert.attention.head_count": n_head,
+        "bert.attention.layer_norm_epsilon": config.positive_float("layer_norm_eps", 1e-12),
         "bert.attention.causal": False,
-        "bert.pooling_type": int(PoolingType.RANK if ranks else _pooling(source)),
+        "bert.pooling_type": int(PoolingType.RANK if is_reranker else _read_pooling(source)),
         "tokenizer.ggml.token_type_count": n_types,
-        **wordpiece_vocabulary(source, n_vocab, spare=offset),
+        **wordpiece_vocabulary(source, n_vocab, n_spare=offset),
     }
     if offset:
         metadata["slotpool.second_segment_offset"] = offset
@@ -59,23 +64,23 @@ def describe_bert(source: Source, config: Config) -> Model:
     positions = weights.take("embeddings.position_embeddings.weight", n_ctx, n_embd)
     tensors = {
         "token_embd.weight": _with_second_segment(words, types) if offset else words,
-        "token_types.weight": replace(types, exact=True),
-        "position_embd.weight": replace(positions, exact=True),
-        **_module(weights, "token_embd_norm", "embeddings.LayerNorm", n_embd),
+        "token_types.weight": replace(types, keep_f32=True),
+        "position_embd.weight": replace(positions, keep_f32=True),
+        **weights.take_module("token_embd_norm", "embeddings.LayerNorm", n_embd),
     }
     for layer in range(n_layer):
         tensors |= _layer_tensors(weights, layer, n_embd, n_ff)
-    if ranks:
+    if is_reranker:
         # llama.cpp computes cls.output(tanh(cls(x))), which is BERT's pooler, then its classifier.
-        head = _module(weights, "cls", "pooler.dense", n_embd, n_embd)
-        head |= _module(weights, "cls.output", "classifier", 1, n_embd)
-        tensors |= {name: replace(tensor, exact=True) for name, tensor in head.items()}
-    weights.finish(unused=r"^(pooler|cls)\.|_ids$")
+        head = weights.take_module("cls", "pooler.dense", n_embd, n_embd)
+        head |= weights.take_module("cls.output", "classifier", 1, n_embd)
+        tensors |= {name: replace(tensor, keep_f32=True) for name, tensor in head.items()}
+    weights.check_all_taken(unused=r"^(pooler|cls)\.|_ids$")
     return Model("bert", metadata, tensors, weights.lossless_type)
 
 
-def _pooling(source: Source) -> PoolingType:
-    """The pooling in a sentence-transformers pipeline. A bare encoder leaves it to --pooling."""
+def _read_pooling(source: Source) -> PoolingType:
+    """Read a sentence-transformers pipeline's pooling. A bare encoder leaves it to --pooling."""
     modules = read_json(source, "modules.json", list) if "modules.json" in source.files else []
     pooling = PoolingType.NONE
     for entry in modules:
@@ -88,7 +93,7 @@ def _pooling(source: Source) -> PoolingType:
             case "Transformer" | "Normalize":
                 pass
             case _:
-                raise module.refuse("type", "only Transformer, Pooling and Normalize modules")
+                raise module.error("type", "only Transformer, Pooling and Normalize modules")
     return pooling
 
 
@@ -104,7 +109,7 @@ def _pooling_mode(config: Config) -> PoolingType:
 
 
 def _with_second_segment(words: Tensor, types: Tensor) -> Tensor:
-    """The embedding table twice over, the second time for the second text of a pair.
+    """Return the embedding table twice over, the second time for the second text of a pair.
 
     llama.cpp adds the embedding of token type 0 to every token. Row `id + n_vocab` holds the
     word's embedding plus the step from type 0 to type 1, so that the sum comes out right.
@@ -133,15 +138,8 @@ def _layer_tensors(
         ("layer_output_norm", "output.LayerNorm", (n_embd,)),
     ]
     tensors: dict[str, Tensor] = {}
-    for ours, theirs, shape in modules:
-        tensors |= _module(
-            weights, f"blk.{layer}.{ours}", f"encoder.layer.{layer}.{theirs}", *shape
+    for gguf_name, hf_name, shape in modules:
+        tensors |= weights.take_module(
+            f"blk.{layer}.{gguf_name}", f"encoder.layer.{layer}.{hf_name}", *shape
         )
     return tensors
-
-
-def _module(weights: CheckpointWeights, ours: str, theirs: str, *shape: int) -> dict[str, Tensor]:
-    return {
-        f"{ours}.weight": weights.take(f"{theirs}.weight", *shape),
-        f"{ours}.bias": weights.take(f"{theirs}.bias", shape[0]),
-    }

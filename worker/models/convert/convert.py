@@ -1,4 +1,4 @@
-"""One conversion, from a checkpoint to a GGUF file in the quant asked for."""
+"""The converter's entry points, and the architectures and quants that it supports."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ from worker.models.convert.llama import describe_llama
 from worker.models.convert.writer import FILE_TYPES, Model, write_gguf
 from worker.models.errors import ModelError
 from worker.models.progress import progress_bar
-from worker.models.source import Source
+from worker.models.source import Source, has_safetensors
 
 # Each checks the small files before it opens the weights, so a refusal costs no long download.
 ARCHITECTURES: dict[str, Callable[[Source, Config], Model]] = {
@@ -25,19 +25,19 @@ ARCHITECTURES: dict[str, Callable[[Source, Config], Model]] = {
     "BertForSequenceClassification": describe_bert,
 }
 PROJECTORS = {"Idefics3ForConditionalGeneration": describe_idefics3_projector}
-# What llama.cpp's quantiser makes without an importance matrix.
+# The quants that llama.cpp's quantiser makes without an importance matrix.
 NATIVE_QUANTS = (
-    *("Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
-    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
-)
+    "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0",
+    "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K",
+)  # fmt: skip
 
 
 def convert(source: Source, quant: str, target: Path) -> None:
-    """Write `target`, and perhaps an intermediate file beside it."""
+    """Convert a checkpoint to the GGUF file `target`. An intermediate file may stay beside it."""
     if quant not in FILE_TYPES and quant not in NATIVE_QUANTS:
         choices = ", ".join([*FILE_TYPES, *NATIVE_QUANTS])
         raise ModelError(f"cannot convert {source.name} to {quant}: choose one of {choices}")
-    model = _describe(source)
+    model = _describe_model(source)
     model.metadata.update(
         {
             "general.type": "model",
@@ -55,7 +55,7 @@ def convert(source: Source, quant: str, target: Path) -> None:
 
 
 def convert_projector(source: Source, target: Path) -> None:
-    """Always in F16: a projector is small, and loses more by quantising than a model does."""
+    """Convert a checkpoint's projector to F16. It is small, and sensitive to quantising."""
     config = read_config(source, "config.json")
     model = PROJECTORS[architecture_in(config)](source, config)
     model.metadata.update({"general.type": "mmproj", "slotpool.format_version": FORMAT_VERSION})
@@ -63,11 +63,12 @@ def convert_projector(source: Source, target: Path) -> None:
 
 
 def architecture_in(config: Config) -> str:
-    return str(next(iter(config.get("architectures", list[str]())), "unnamed"))
+    architectures = config.get("architectures", list[str]())
+    return str(architectures[0]) if architectures else "unnamed"
 
 
-def _describe(source: Source) -> Model:
-    if not any(file.endswith(".safetensors") for file in source.files):
+def _describe_model(source: Source) -> Model:
+    if not has_safetensors(source):
         raise ModelError(f"{source.name} has no GGUF or safetensors weights")
     config = read_config(source, "config.json")
     architecture = architecture_in(config)
@@ -86,12 +87,12 @@ def _quantize(unquantized: Path, target: Path, quant: str) -> None:
 
     with progress_bar(desc=f"Quantising to {quant}", unit=" tensors", unit_scale=False) as bar:
 
-        def show(done: int, total: int) -> None:
+        def show_progress(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
         try:
-            quantize(unquantized, target, quant, show)
+            quantize(unquantized, target, quant, show_progress)
         except QuantizeError as error:
             raise ModelError(
                 f"llama.cpp could not write {quant} to {target.parent.parent} ({error}): "

@@ -1,4 +1,4 @@
-"""What a checkpoint says about prompting it: chat templates and sampling defaults."""
+"""Converts a checkpoint's chat templates and sampling defaults to GGUF metadata."""
 
 from pathlib import PurePosixPath
 
@@ -16,27 +16,28 @@ SAMPLING_KEYS = {
 
 def sampling_defaults(generation: Config) -> Metadata:
     metadata: Metadata = {
-        ours: generation.get(theirs, 0.0)
-        for theirs, ours in SAMPLING_KEYS.items()
-        if generation.values.get(theirs) is not None
+        gguf_key: generation.get(hf_key, 0.0)
+        for hf_key, gguf_key in SAMPLING_KEYS.items()
+        if generation.values.get(hf_key) is not None
     }
     if generation.get("top_k", 0) > 0:
-        metadata["general.sampling.top_k"] = generation.count("top_k")
+        metadata["general.sampling.top_k"] = generation.positive_int("top_k")
     return metadata
 
 
 def chat_templates(source: Source) -> Metadata:
     templates = _templates_in_files(source) or _templates_in_config(source)
-    return {
-        "tokenizer.chat_template" + ("" if name == "default" else f".{name}"): template
-        for name, template in templates.items()
-        if template
-    }
+    metadata: Metadata = {}
+    for name, template in templates.items():
+        if template:
+            suffix = "" if name == "default" else f".{name}"
+            metadata[f"tokenizer.chat_template{suffix}"] = template
+    return metadata
 
 
 def _templates_in_files(source: Source) -> dict[str, str]:
     templates = {}
-    if "chat_template.json" in source.files:  # a processor's, which outranks its tokenizer's
+    if "chat_template.json" in source.files:  # A processor's template outranks its tokenizer's.
         templates["default"] = read_config(source, "chat_template.json").get("chat_template", "")
     for path in map(PurePosixPath, source.files):
         if str(path) == "chat_template.jinja":
@@ -54,4 +55,4 @@ def _templates_in_config(source: Source) -> dict[str, str]:
     try:
         return {str(entry["name"]): str(entry["template"]) for entry in entries}
     except (KeyError, TypeError) as error:
-        raise config.refuse("chat_template", "text, or a list of names and templates") from error
+        raise config.error("chat_template", "text, or a list of names and templates") from error

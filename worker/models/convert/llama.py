@@ -1,4 +1,4 @@
-"""The Llama architecture, which Mistral shares."""
+"""Converts the Llama architecture, which Mistral shares."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class _Sizes:
     n_ff: int
     n_head: int
     n_head_kv: int
-    head: int
+    head_dim: int
 
 
 def describe_llama(
@@ -32,21 +32,21 @@ def describe_llama(
 ) -> Model:
     config.require("hidden_act", "silu", "swish")
     sizes = _read_sizes(config)
-    n_ctx = config.count("max_position_embeddings")
-    rope, rope_tensors = describe_rope(config, sizes.head)
+    n_ctx = config.positive_int("max_position_embeddings")
+    rope, rope_tensors = describe_rope(config, sizes.head_dim)
     generation = read_config(source, "generation_config.json", optional=True)
     metadata: Metadata = {
         "llama.vocab_size": sizes.n_vocab,
         # llama.cpp's Llama has no sliding window, so it is faithful only within the first one.
-        "llama.context_length": min(n_ctx, config.count("sliding_window", n_ctx)),
+        "llama.context_length": min(n_ctx, config.positive_int("sliding_window", n_ctx)),
         "llama.block_count": sizes.n_layer,
         "llama.embedding_length": sizes.n_embd,
         "llama.feed_forward_length": sizes.n_ff,
         "llama.attention.head_count": sizes.n_head,
         "llama.attention.head_count_kv": sizes.n_head_kv,
-        "llama.attention.key_length": sizes.head,
-        "llama.attention.value_length": sizes.head,
-        "llama.attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "llama.attention.key_length": sizes.head_dim,
+        "llama.attention.value_length": sizes.head_dim,
+        "llama.attention.layer_norm_rms_epsilon": config.positive_float("rms_norm_eps", 1e-6),
         **rope,
         **sampling_defaults(generation),
         **chat_templates(source),
@@ -63,25 +63,26 @@ def describe_llama(
     tensors["output_norm.weight"] = weights.take("model.norm.weight", sizes.n_embd)
     if not config.get("tie_word_embeddings", False):
         tensors["output.weight"] = weights.take("lm_head.weight", *table)
-    weights.finish(unused=r"rotary_emb\.inv_freq$|^lm_head\.weight$")
+    weights.check_all_taken(unused=r"rotary_emb\.inv_freq$|^lm_head\.weight$")
     return Model("llama", metadata, tensors, weights.lossless_type)
 
 
 def _read_sizes(config: Config) -> _Sizes:
-    n_embd, n_head = config.count("hidden_size"), config.count("num_attention_heads")
+    n_embd = config.positive_int("hidden_size")
+    n_head = config.positive_int("num_attention_heads")
     sizes = _Sizes(
-        n_vocab=config.count("vocab_size"),
-        n_layer=config.count("num_hidden_layers"),
+        n_vocab=config.positive_int("vocab_size"),
+        n_layer=config.positive_int("num_hidden_layers"),
         n_embd=n_embd,
-        n_ff=config.count("intermediate_size"),
+        n_ff=config.positive_int("intermediate_size"),
         n_head=n_head,
-        n_head_kv=config.count("num_key_value_heads", n_head),
-        head=config.count("head_dim", n_embd // n_head),
+        n_head_kv=config.positive_int("num_key_value_heads", n_head),
+        head_dim=config.positive_int("head_dim", n_embd // n_head),
     )
     if n_head % sizes.n_head_kv:
-        raise config.refuse("num_key_value_heads", f"a divisor of the {n_head} attention heads")
-    if sizes.head % 2:
-        raise config.refuse("head_dim", "heads of an even size")
+        raise config.error("num_key_value_heads", f"a divisor of the {n_head} attention heads")
+    if sizes.head_dim % 2:
+        raise config.error("head_dim", "heads of an even size")
     return sizes
 
 
@@ -89,8 +90,10 @@ def _layer_tensors(
     weights: CheckpointWeights, config: Config, sizes: _Sizes, layer: int
 ) -> Iterator[tuple[str, Tensor]]:
     n_embd, n_ff = sizes.n_embd, sizes.n_ff
-    n_query, n_kv = sizes.n_head * sizes.head, sizes.n_head_kv * sizes.head
-    attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
+    n_query = sizes.n_head * sizes.head_dim
+    n_kv = sizes.n_head_kv * sizes.head_dim
+    attention_bias = config.get("attention_bias", False)
+    mlp_bias = config.get("mlp_bias", False)
     modules: list[tuple[str, str, tuple[int, ...], bool]] = [
         ("attn_norm", "input_layernorm", (n_embd,), False),
         ("attn_q", "self_attn.q_proj", (n_query, n_embd), attention_bias),
@@ -102,21 +105,21 @@ def _layer_tensors(
         ("ffn_up", "mlp.up_proj", (n_ff, n_embd), mlp_bias),
         ("ffn_down", "mlp.down_proj", (n_embd, n_ff), mlp_bias),
     ]
-    for ours, theirs, shape, biased in modules:
-        shapes = {"weight": shape, "bias": shape[:1]} if biased else {"weight": shape}
+    for gguf_name, hf_name, shape, has_bias in modules:
+        shapes = {"weight": shape, "bias": shape[:1]} if has_bias else {"weight": shape}
         for kind, kind_shape in shapes.items():
-            tensor = weights.take(f"model.layers.{layer}.{theirs}.{kind}", *kind_shape)
-            if ours in ("attn_q", "attn_k"):
-                tensor = _interleaved(tensor, sizes.head)
-            yield f"blk.{layer}.{ours}.{kind}", tensor
+            tensor = weights.take(f"model.layers.{layer}.{hf_name}.{kind}", *kind_shape)
+            if gguf_name in ("attn_q", "attn_k"):
+                tensor = _interleave_rows(tensor, sizes.head_dim)
+            yield f"blk.{layer}.{gguf_name}.{kind}", tensor
 
 
-def _interleaved(tensor: Tensor, head: int) -> Tensor:
-    """Reorder rows: transformers rotates a head's i with i + head/2, llama.cpp 2i with 2i + 1."""
+def _interleave_rows(tensor: Tensor, head_dim: int) -> Tensor:
+    """Reorder rows for RoPE: transformers pairs i with i + head_dim/2, llama.cpp 2i with 2i + 1."""
 
     def blocks() -> Iterator[Floats]:
-        order = np.arange(head).reshape(2, -1).T.ravel()
-        for rows in tensor.load().reshape(tensor.shape[0] // head, head, -1):
+        order = np.arange(head_dim).reshape(2, -1).T.ravel()
+        for rows in tensor.load().reshape(tensor.shape[0] // head_dim, head_dim, -1):
             yield rows[order]
 
     return Tensor(tensor.shape, blocks)

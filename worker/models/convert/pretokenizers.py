@@ -1,4 +1,4 @@
-"""Recognising how a tokenizer.json prepares text, among the ways that llama.cpp has built in.
+"""Matches the pre-tokenizer in a tokenizer.json to one of those that llama.cpp has built in.
 
 A GGUF file names its pre-tokenizer and cannot describe one. A near match would load, and then
 quietly tokenize some texts differently, so only exact matches are accepted.
@@ -28,7 +28,8 @@ LLAMA3 = "|".join([_SUFFIX, _LEAD + r"\p{L}+", DIGIT + "{1,3}", _SIGNS + r"[\r\n
 QWEN2 = "|".join([_SUFFIX, _LEAD + r"\p{L}+", DIGIT, _SIGNS + r"[\r\n]*", _SPACES])
 TEKKEN = "|".join([*_CASED_WORDS, DIGIT, _SIGNS + r"[\r\n/]*", _SPACES])
 
-# By the patterns that split the text in turn, and whether a word in the vocabulary skips merging.
+# llama.cpp's name for each pre-tokenizer. The key has the patterns that split the text in turn,
+# and whether a word that is in the vocabulary skips merging.
 NAMES: dict[tuple[tuple[str, ...], bool], str] = {
     ((GPT2,), False): "gpt-2",
     ((DIGIT, GPT2), False): "smollm",
@@ -42,29 +43,30 @@ _PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
-def steps(stage: Step | None) -> list[Step]:
-    """The steps of a normalizer, pre-tokenizer or post-processor, out of any nested sequences."""
+def flatten_steps(stage: Step | None) -> list[Step]:
+    """List the steps of a normalizer, pre-tokenizer or post-processor, out of nested sequences."""
     if not stage:
         return []
     if stage["type"] != "Sequence":
         return [stage]
     inner = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors")
-    return [step for item in inner or () for step in steps(item)]
+    return [step for item in inner or () for step in flatten_steps(item)]
 
 
 def byte_level_splitting(tokenizer: Config) -> Metadata:
-    if steps(tokenizer.values.get("normalizer")):
-        raise tokenizer.refuse("normalizer", "none, as llama.cpp does not normalize for BPE")
-    splitters = steps(tokenizer.values.get("pre_tokenizer"))
-    patterns = tuple(pattern for step in splitters if (pattern := _pattern(step)))
+    """Return the metadata that names the pre-tokenizer of a byte-level BPE."""
+    if flatten_steps(tokenizer.values.get("normalizer")):
+        raise tokenizer.error("normalizer", "none, as llama.cpp does not normalize for BPE")
+    splitters = flatten_steps(tokenizer.values.get("pre_tokenizer"))
+    patterns = tuple(filter(None, map(_pattern, splitters)))
     name = NAMES.get((patterns, tokenizer.section("model").get("ignore_merges", False)))
     if name is None or splitters[-1]["type"] != "ByteLevel":
-        raise tokenizer.refuse("pre_tokenizer", "that of GPT-2, SmolLM, Llama 3, Qwen 2 or Tekken")
+        raise tokenizer.error("pre_tokenizer", "that of GPT-2, SmolLM, Llama 3, Qwen 2 or Tekken")
     return {"tokenizer.ggml.pre": name, "tokenizer.ggml.clean_spaces": False}
 
 
 def _pattern(step: Step) -> str | None:
-    """The pattern that a step splits by, or None if it does not split."""
+    """Return the pattern that a step splits by, or None if it does not split."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return GPT2 if step.get("use_regex", True) else None
@@ -77,8 +79,9 @@ def _pattern(step: Step) -> str | None:
 
 
 def sentencepiece_spacing(tokenizer: Config) -> Metadata:
-    normalizers = steps(tokenizer.values.get("normalizer"))
-    match steps(tokenizer.values.get("pre_tokenizer")):
+    """Return the metadata that says whether a space is put before the text."""
+    normalizers = flatten_steps(tokenizer.values.get("normalizer"))
+    match flatten_steps(tokenizer.values.get("pre_tokenizer")):
         case [] if normalizers in ([_PREPEND_SPACE, _ESCAPE_SPACES], [_ESCAPE_SPACES]):
             prefixed = _PREPEND_SPACE in normalizers
         case [{"type": "Metaspace", "replacement": "▁", "split": False} as step] if not normalizers:
@@ -90,5 +93,5 @@ def sentencepiece_spacing(tokenizer: Config) -> Metadata:
                     tokenizer.origin,
                 )
         case _:
-            raise tokenizer.refuse("pre_tokenizer", "the spacing rules of Llama 2 or Mistral")
+            raise tokenizer.error("pre_tokenizer", "the spacing rules of Llama 2 or Mistral")
     return {"tokenizer.ggml.add_space_prefix": prefixed}

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which checkpoints stretch them."""
+"""Converts a checkpoint's RoPE settings, with linear, YaRN or Llama 3 scaling."""
 
 import numpy as np
 
@@ -7,15 +7,15 @@ from worker.models.convert.weights import Floats, Tensor
 from worker.models.convert.writer import Metadata
 
 
-def describe_rope(config: Config, head: int) -> tuple[Metadata, dict[str, Tensor]]:
+def describe_rope(config: Config, head_dim: int) -> tuple[Metadata, dict[str, Tensor]]:
+    """Return the RoPE metadata, and the tensor that Llama 3's scaling needs."""
     # transformers 5 gathers under rope_parameters what was rope_theta and rope_scaling.
-    rope = config.section(
-        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    )
+    section = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    rope = config.section(section)
     config.require("partial_rotary_factor", 1)
     rope.require("partial_rotary_factor", 1)
-    base = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
-    metadata: Metadata = {"llama.rope.dimension_count": head, "llama.rope.freq_base": base}
+    base = rope.positive_float("rope_theta", config.positive_float("rope_theta", 10_000.0))
+    metadata: Metadata = {"llama.rope.dimension_count": head_dim, "llama.rope.freq_base": base}
     type_key = "type" if "rope_type" not in rope.values else "rope_type"
     match rope.get(type_key, "default"):
         case "default":
@@ -25,14 +25,17 @@ def describe_rope(config: Config, head: int) -> tuple[Metadata, dict[str, Tensor
         case "yarn":
             return metadata | _scaling("yarn", rope) | _yarn(config, rope), {}
         case "llama3":
-            divisors = _llama3_divisors(rope, base, head)
+            divisors = _llama3_divisors(rope, base, head_dim)
             return metadata, {"rope_freqs.weight": Tensor(divisors.shape, lambda: [divisors])}
         case _:
-            raise rope.refuse(type_key, "default, linear, yarn or llama3")
+            raise rope.error(type_key, "default, linear, yarn or llama3")
 
 
 def _scaling(kind: str, rope: Config) -> Metadata:
-    return {"llama.rope.scaling.type": kind, "llama.rope.scaling.factor": rope.number("factor")}
+    return {
+        "llama.rope.scaling.type": kind,
+        "llama.rope.scaling.factor": rope.positive_float("factor"),
+    }
 
 
 def _yarn(config: Config, rope: Config) -> Metadata:
@@ -42,16 +45,18 @@ def _yarn(config: Config, rope: Config) -> Metadata:
     rope.require("truncate", True)
     for key in ("attention_factor", "mscale", "mscale_all_dim"):
         rope.require(key)
-    n_ctx = rope.count("original_max_position_embeddings", config.count("max_position_embeddings"))
+    default = config.positive_int("max_position_embeddings")
+    n_ctx = rope.positive_int("original_max_position_embeddings", default)
     return {"llama.rope.scaling.original_context_length": n_ctx}
 
 
-def _llama3_divisors(rope: Config, base: float, head: int) -> Floats:
-    """What to divide each frequency by: 1 for fast ones, `factor` for slow ones, a ramp between."""
-    factor = rope.number("factor")
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+def _llama3_divisors(rope: Config, base: float, head_dim: int) -> Floats:
+    """Return each frequency's divisor: 1 for fast ones, `factor` for slow ones, a ramp between."""
+    factor = rope.positive_float("factor")
+    low = rope.positive_float("low_freq_factor")
+    high = rope.positive_float("high_freq_factor")
     if high < low:
-        raise rope.refuse("high_freq_factor", f"at least low_freq_factor, {low}")
-    frequencies = base ** (-np.arange(0, head, 2) / head)
-    turns = rope.count("original_max_position_embeddings") * frequencies / (2 * np.pi)
+        raise rope.error("high_freq_factor", f"at least low_freq_factor, {low}")
+    frequencies = base ** (-np.arange(0, head_dim, 2) / head_dim)
+    turns = rope.positive_int("original_max_position_embeddings") * frequencies / (2 * np.pi)
     return (1 / np.interp(turns, [low, high], [1 / factor, 1])).astype(np.float32)

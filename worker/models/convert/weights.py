@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors shards, read a few rows at a time."""
+"""Reads a checkpoint's safetensors shards, a few rows at a time."""
 
 import math
 import re
@@ -12,9 +12,9 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from worker.models.container import check_downloaded
 from worker.models.convert.config import read_config
-from worker.models.errors import ModelError, reading, reason
+from worker.models.errors import ModelError, reading, summarize_error
+from worker.models.gguf_file import check_downloaded
 from worker.models.source import Source
 
 Floats = NDArray[np.float32]
@@ -23,30 +23,30 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 BLOCK_ELEMENTS = 1 << 20
 # numpy has no bfloat16, which is why the safetensors package cannot read these for us.
-_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor not yet read. `blocks` yields its rows in order, in matrices of any height."""
+    """A lazily read tensor. `blocks` yields its rows in order, in matrices of any height."""
 
     shape: tuple[int, ...]
     blocks: Callable[[], Iterable[Floats]]
-    exact: bool = False  # Stays float32, whatever the quant.
+    keep_f32: bool = False  # Whether it stays float32, whatever the quant.
 
     def load(self) -> Floats:
         return np.concatenate(list(self.blocks())).reshape(self.shape)
 
 
 class CheckpointWeights:
-    """Hands out each tensor once, so that any that the converter passed over are noticed."""
+    """A checkpoint's tensors. Each is taken once, so any that the converter missed are noticed."""
 
     def __init__(self, source: Source) -> None:
         self._origin = source.name
         self._stored: dict[str, LocalTensor] = {}
         for shard in _shard_names(source):
             self._stored |= _read_shard(source.fetch(shard))
-        types = {tensor.dtype for tensor in self._stored.values()} & _STORAGE.keys()
+        types = {tensor.dtype for tensor in self._stored.values()} & _DTYPES.keys()
         self.lossless_type = types.pop() if len(types) == 1 else "F32"
 
     def rename(self, pattern: str, replacement: str) -> None:
@@ -56,10 +56,11 @@ class CheckpointWeights:
         self._stored = {k: v for k, v in self._stored.items() if re.match(pattern, k)}
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """Remove and return a tensor, which must have this shape."""
         stored = self._stored.pop(name, None)
         if stored is None:
             raise ModelError(f"{self._origin} lacks the tensor {name}, which config.json implies")
-        if stored.dtype not in _STORAGE:
+        if stored.dtype not in _DTYPES:
             raise ModelError(
                 f"{self._origin}: {name} is {stored.dtype}; only F32, F16 and BF16 weights convert"
             )
@@ -69,8 +70,15 @@ class CheckpointWeights:
             )
         return Tensor(shape, partial(_read_blocks, stored))
 
-    def finish(self, *, unused: str) -> None:
-        """Refuse a checkpoint with tensors left over, but for those matching `unused`."""
+    def take_module(self, gguf_name: str, hf_name: str, *shape: int) -> dict[str, Tensor]:
+        """Take a module's weight and bias, and return them under their GGUF names."""
+        return {
+            f"{gguf_name}.weight": self.take(f"{hf_name}.weight", *shape),
+            f"{gguf_name}.bias": self.take(f"{hf_name}.bias", shape[0]),
+        }
+
+    def check_all_taken(self, *, unused: str) -> None:
+        """Raise ModelError if a tensor is left whose name does not match `unused`."""
         if left := [name for name in self._stored if not re.search(unused, name)]:
             raise ModelError(
                 f"{self._origin} has the tensor {left[0]}, for which config.json has no place: "
@@ -98,13 +106,14 @@ def _read_shard(path: Path) -> dict[str, LocalTensor]:
             return SafetensorsLocal(path).tensors
     except SafetensorError as error:
         raise ModelError(
-            f"{path} is truncated or damaged ({reason(error)}): download it again"
+            f"{path} is truncated or damaged ({summarize_error(error)}): download it again"
         ) from error
 
 
 def _read_blocks(stored: LocalTensor) -> Iterator[Floats]:
-    storage = np.dtype(_STORAGE[stored.dtype])
-    width, elements = stored.shape[-1], math.prod(stored.shape)
+    storage = np.dtype(_DTYPES[stored.dtype])
+    width = stored.shape[-1]
+    elements = math.prod(stored.shape)
     step = max(BLOCK_ELEMENTS // width, 1) * width
     path = stored.data_range.filename
     with reading(path), path.open("rb") as file:

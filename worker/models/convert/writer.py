@@ -1,4 +1,4 @@
-"""Writing a GGUF file, with only one block of one tensor in memory."""
+"""Writes a GGUF file, with only one block of one tensor in memory."""
 
 import math
 from collections.abc import Mapping
@@ -23,13 +23,13 @@ FILE_TYPES = {
     "BF16": LlamaFileType.MOSTLY_BF16,
     "F32": LlamaFileType.ALL_F32,
 }
-# Q8_0 stores a float16 scale, and multiples of it up to 127.
-LIMITS = {GGMLQuantizationType.F16: 65_504, GGMLQuantizationType.Q8_0: 65_504 * 127}
+# The largest value of each type. Q8_0 stores a float16 scale, and multiples of it up to 127.
+_MAX_VALUES = {GGMLQuantizationType.F16: 65_504, GGMLQuantizationType.Q8_0: 65_504 * 127}
 
 
 @dataclass(frozen=True)
 class Model:
-    """A model under llama.cpp's names."""
+    """The contents of a GGUF file to write, under llama.cpp's names."""
 
     architecture: str
     metadata: Metadata
@@ -47,7 +47,7 @@ def add_metadata(writer: GGUFWriter, metadata: Mapping[str, Value]) -> None:
 def write_gguf(model: Model, quant: str, path: Path) -> None:
     """Write `model` with its matrices in `quant`, one of FILE_TYPES."""
     types = {name: _tensor_type(tensor, quant) for name, tensor in model.tensors.items()}
-    sizes = {name: _size(tensor, types[name]) for name, tensor in model.tensors.items()}
+    sizes = {name: _tensor_bytes(tensor, types[name]) for name, tensor in model.tensors.items()}
     with closing(GGUFWriter(path, model.architecture)) as writer:
         add_metadata(writer, model.metadata)
         writer.add_file_type(FILE_TYPES[quant])
@@ -69,7 +69,7 @@ def write_gguf(model: Model, quant: str, path: Path) -> None:
 
 
 def _encode(name: str, block: Floats, kind: GGMLQuantizationType) -> bytes:
-    if kind in LIMITS and np.abs(block).max() > LIMITS[kind]:
+    if kind in _MAX_VALUES and np.abs(block).max() > _MAX_VALUES[kind]:
         raise ModelError(f"the tensor {name} has values too large for {kind.name}: use :BF16")
     # Dead rows hold values near 1e-38, whose Q8_0 scale has no inverse. They come out as zeros.
     with np.errstate(over="ignore", invalid="ignore"):
@@ -77,13 +77,13 @@ def _encode(name: str, block: Floats, kind: GGMLQuantizationType) -> bytes:
 
 
 def _tensor_type(tensor: Tensor, quant: str) -> GGMLQuantizationType:
-    if tensor.exact or len(tensor.shape) == 1:
+    if tensor.keep_f32 or len(tensor.shape) == 1:
         return GGMLQuantizationType.F32
     wanted = GGMLQuantizationType[quant]
     block_elements, _ = GGML_QUANT_SIZES[wanted]
     return GGMLQuantizationType.F16 if tensor.shape[-1] % block_elements else wanted
 
 
-def _size(tensor: Tensor, kind: GGMLQuantizationType) -> int:
+def _tensor_bytes(tensor: Tensor, kind: GGMLQuantizationType) -> int:
     block_elements, block_bytes = GGML_QUANT_SIZES[kind]
     return math.prod(tensor.shape) // block_elements * block_bytes

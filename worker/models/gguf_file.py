@@ -1,7 +1,7 @@
-"""The GGUF container, read as far as its tensor table.
+"""A quick reader of a GGUF file's metadata and tensor table, which also detects damaged files.
 
 `gguf.GGUFReader` makes numpy views of every string, which takes many seconds on a large
-vocabulary. This reader steps over long arrays and keeps only their length.
+vocabulary. This reader skips long arrays and keeps only their length.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from worker.models.names import part_names
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 LFS_POINTER = b"version https://git-lfs"
-LONGEST_KEPT_ARRAY = 4096  # Room for a value per layer.
+LONGEST_KEPT_ARRAY = 4096  # Enough for a value per layer.
 
 _SCALARS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
@@ -36,19 +36,19 @@ _SCALARS: dict[int, str] = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
-_BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+_BLOCK_SIZES = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 
 
 @dataclass(frozen=True)
 class Part:
-    """One file of a model. An array that was stepped over is a `range` of its length."""
+    """The header of one GGUF file. A split model has several such parts."""
 
     path: Path
-    metadata: dict[str, Any]
+    metadata: dict[str, Any]  # A skipped array is a `range` of its length.
     header_bytes: int
-    tensors: list[range]  # The bytes of the file that each one takes.
-    names: list[str]  # Of the same tensors.
-    vocabulary: str  # A digest of the tokenizer's entries.
+    tensors: list[range]  # The byte range of each tensor in the file.
+    tensor_names: list[str]
+    vocabulary_digest: str
 
 
 def part_paths(path: Path) -> list[Path]:
@@ -57,7 +57,7 @@ def part_paths(path: Path) -> list[Path]:
 
 
 def read_parts(path: Path) -> list[Part]:
-    """Read every part of the model that `path` belongs to, checking that none is cut short."""
+    """Read every part of the model that `path` belongs to, checking that none is truncated."""
     paths = part_paths(path)
     with reading(path):
         missing = [part for part in paths if not part.exists()]
@@ -76,7 +76,7 @@ def read_parts(path: Path) -> list[Part]:
 
 
 def check_downloaded(path: Path) -> bytes:
-    """Refuse what a failed download or clone leaves in a file's place; return its first bytes."""
+    """Return a file's first bytes. Raise ModelError if a failed download or clone left it."""
     with reading(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise ModelError(f"{path} is not a regular file")
@@ -90,6 +90,7 @@ def check_downloaded(path: Path) -> bytes:
 
 
 def read_part(path: Path) -> Part:
+    """Read the header of one GGUF file, checking that the file holds all of its tensors."""
     start = check_downloaded(path)
     if not start.startswith(MAGIC):
         raise ModelError(
@@ -103,7 +104,7 @@ def read_part(path: Path) -> Part:
     ):
         size = len(data)
         try:
-            part = _parse(path, _Cursor(data, len(MAGIC)))
+            part = _parse_header(path, _Cursor(data, len(MAGIC)))
         except (struct.error, ArithmeticError, KeyError, TypeError) as error:
             raise ModelError(
                 f"{path} is truncated or damaged in its header: download it again"
@@ -116,60 +117,70 @@ def read_part(path: Path) -> Part:
 
 @dataclass
 class _Cursor:
+    """Reads GGUF values in sequence. A `code` is a format character of `struct`."""
+
     data: mmap.mmap
     position: int
 
-    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+    def read_numbers(self, code: str, count: int) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
         values = layout.unpack_from(self.data, self.position)
         self.position += layout.size
         return values
 
-    def integer(self, code: str) -> int:
-        return int(self.numbers(code, 1)[0])
+    def read_integer(self, code: str) -> int:
+        return int(self.read_numbers(code, 1)[0])
 
-    def string(self) -> str:
-        text: bytes = self.numbers("s", self.integer("Q"))[0]
+    def read_string(self) -> str:
+        text: bytes = self.read_numbers("s", self.read_integer("Q"))[0]
         return text.decode(errors="replace")
 
-    def value(self) -> Any:
-        match self.integer("I"):
-            case GGUFValueType.STRING:
-                return self.string()
-            case GGUFValueType.ARRAY:
-                return self.array()
-            case kind:
-                return self.numbers(_SCALARS[kind], 1)[0]
+    def read_name(self) -> str:
+        # The zeros of a preallocated download would otherwise read as empty names without end.
+        if not (name := self.read_string()):
+            raise KeyError(name)
+        return name
 
-    def array(self) -> tuple[Any, ...] | range:
-        kind, count = self.integer("I"), self.integer("Q")
+    def read_value(self) -> Any:
+        match self.read_integer("I"):
+            case GGUFValueType.STRING:
+                return self.read_string()
+            case GGUFValueType.ARRAY:
+                return self.read_array()
+            case kind:
+                return self.read_numbers(_SCALARS[kind], 1)[0]
+
+    def read_array(self) -> tuple[Any, ...] | range:
+        kind = self.read_integer("I")
+        count = self.read_integer("Q")
         if kind == GGUFValueType.STRING:
-            data, position, length_at = self.data, self.position, struct.Struct("<Q").unpack_from
+            # This loop runs for every token of the vocabulary, so it uses only local names.
+            data, position = self.data, self.position
+            length_at = struct.Struct("<Q").unpack_from
             for _ in range(count):
                 position += 8 + length_at(data, position)[0]
             self.position = position
         elif count > LONGEST_KEPT_ARRAY:
             self.position += count * struct.calcsize(_SCALARS[kind])
         else:
-            return self.numbers(_SCALARS[kind], count)
+            return self.read_numbers(_SCALARS[kind], count)
         return range(count)
 
 
-def _parse(path: Path, cursor: _Cursor) -> Part:
-    version = cursor.integer("I")
+def _parse_header(path: Path, cursor: _Cursor) -> Part:
+    version = cursor.read_integer("I")
     if version not in VERSIONS:
         raise ModelError(f"{path} has GGUF version {version}; little-endian versions 2 and 3 work")
-    n_tensors, n_keys = cursor.numbers("Q", 2)
+    n_tensors, n_keys = cursor.read_numbers("Q", 2)
     metadata: dict[str, Any] = {}
     vocabulary = hashlib.sha256()
     for _ in range(n_keys):
-        # The zeros of a preallocated download would otherwise read as keys without end.
-        if not (key := cursor.string()):
-            raise KeyError(key)
-        begins, metadata[key] = cursor.position, cursor.value()
+        key = cursor.read_name()
+        value_start = cursor.position
+        metadata[key] = cursor.read_value()
         if key.startswith("tokenizer.ggml."):
-            vocabulary.update(cursor.data[begins : cursor.position])
-    extents = [_tensor_extent(cursor) for _ in range(n_tensors)]
+            vocabulary.update(cursor.data[value_start : cursor.position])
+    extents = [_read_tensor_info(cursor) for _ in range(n_tensors)]
     if cursor.position > len(cursor.data):
         raise struct.error("an array runs past the end of the file")
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -179,10 +190,12 @@ def _parse(path: Path, cursor: _Cursor) -> Part:
     return Part(path, metadata, cursor.position, tensors, names, vocabulary.hexdigest())
 
 
-def _tensor_extent(cursor: _Cursor) -> tuple[str, int, int]:
-    if not (name := cursor.string()):
-        raise KeyError(name)
-    elements = math.prod(cursor.numbers("Q", min(cursor.integer("I"), 4)))
-    # llama.cpp may know a type that the gguf package does not. None takes under a bit a weight.
-    block_elements, block_bytes = _BLOCKS.get(cursor.integer("I"), (8, 1))
-    return name, cursor.integer("Q"), elements // block_elements * block_bytes
+def _read_tensor_info(cursor: _Cursor) -> tuple[str, int, int]:
+    """Read one entry of the tensor table, and return its name, offset and size."""
+    name = cursor.read_name()
+    n_dimensions = min(cursor.read_integer("I"), 4)
+    elements = math.prod(cursor.read_numbers("Q", n_dimensions))
+    # llama.cpp may know a type that the gguf package does not. Each takes a bit a weight or more.
+    block_elements, block_bytes = _BLOCK_SIZES.get(cursor.read_integer("I"), (8, 1))
+    offset = cursor.read_integer("Q")
+    return name, offset, elements // block_elements * block_bytes
