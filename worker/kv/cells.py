@@ -1,4 +1,4 @@
-"""How many cells of the cache are in use. llama.cpp does not say, and sequences share some."""
+"""Count the cells of the cache that are in use. llama.cpp does not, and sequences share some."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(eq=False, slots=True)
 class _Run:
-    """Cells at consecutive positions, of which each holder has the first so many."""
+    """Shared cells at consecutive positions. Each sequence holds them from `start` to its end."""
 
     start: int
-    ends: dict[int, int]  # by sequence
+    ends: dict[int, int]  # by sequence id
 
     @property
     def size(self) -> int:
@@ -18,11 +18,12 @@ class _Run:
 
 
 class Cells:
-    """A sequence is some runs that it may share, and then cells of its own."""
+    """The cells that each sequence id holds: first runs that it may share, then private cells."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = self.free = capacity
-        self.lengths: defaultdict[int, int] = defaultdict(int)  # by sequence
+        self.capacity = capacity
+        self.free = capacity
+        self.lengths: defaultdict[int, int] = defaultdict(int)  # by sequence id
         self._runs: defaultdict[int, list[_Run]] = defaultdict(list)
 
     def grow(self, id: int, n: int) -> None:
@@ -30,8 +31,9 @@ class Cells:
         self.free -= n
 
     def share(self, source: int, target: int, n: int) -> None:
-        """The empty target gets the source's first n cells."""
-        if (start := self._own_from(source)) < n:
+        """Give the source's first n cells to the target, which must be empty."""
+        start = self._private_start(source)
+        if start < n:
             self._runs[source].append(_Run(start, {source: n}))
         for run in self._runs[source]:
             if run.start < n:
@@ -40,19 +42,22 @@ class Cells:
         self.lengths[target] = n
 
     def truncate(self, id: int, n: int) -> None:
-        self.free += max(self.lengths[id] - max(n, self._own_from(id)), 0)
+        """Keep a sequence's first n cells, and free those that no other sequence holds."""
+        self.free += max(self.lengths[id] - max(n, self._private_start(id)), 0)
         self.lengths[id] = min(self.lengths[id], n)
         runs = self._runs[id]
-        while runs and (run := runs[-1]).ends[id] > n:
-            before = run.size
+        while runs and runs[-1].ends[id] > n:
+            run = runs[-1]
+            size_before = run.size
             if n > run.start:
                 run.ends[id] = n
             else:
-                del run.ends[id], runs[-1]
-            self.free += before - run.size
+                del run.ends[id]
+                runs.pop()
+            self.free += size_before - run.size
 
     def shared_until(self, id: int) -> int:
-        """The position after the last cell that another sequence has too."""
+        """Return the position after the last cell that another sequence holds too."""
         overlaps = (
             min(end, run.ends[id])
             for run in self._runs[id]
@@ -62,14 +67,14 @@ class Cells:
         return max(overlaps, default=0)
 
     def held_by(self, prefixes: Mapping[int, int]) -> int:
-        """The cells in use if only so many tokens of only these sequences were kept."""
+        """Count the cells that these prefixes take together. Each is a length, by sequence id."""
         ends: defaultdict[_Run, int] = defaultdict(int)
         for id, n in prefixes.items():
             for run in self._runs[id]:
                 ends[run] = max(ends[run], min(run.ends[id], n))
-        own = sum(max(n - self._own_from(id), 0) for id, n in prefixes.items())
-        return own + sum(max(end - run.start, 0) for run, end in ends.items())
+        n_private = sum(max(n - self._private_start(id), 0) for id, n in prefixes.items())
+        return n_private + sum(max(end - run.start, 0) for run, end in ends.items())
 
-    def _own_from(self, id: int) -> int:
+    def _private_start(self, id: int) -> int:
         runs = self._runs[id]
         return runs[-1].ends[id] if runs else 0

@@ -1,6 +1,7 @@
-"""Where encoded spans are kept, apart from whatever text stood before them.
+"""Cache the projector's output for images and audio, whatever text stood before them.
 
-In the shared tiers, a span is these little-endian values, and its name holds the format's version:
+A *span* is an image, one of its tiles, or a piece of audio. In the shared tiers it is these
+little-endian values, and its name holds the format's version:
 
     cells, width of a row, positions, 1 if causal: int32 | rows: float32 | positions, moving: int32
 """
@@ -23,43 +24,49 @@ _RECENT_BYTES = 2**28
 
 
 class SpanKey(NamedTuple):
+    """What an encoded span is looked up by."""
+
     salt: str
     digest: bytes  # of the file
-    part: int
+    part: int  # which of the file's spans it is
 
 
 class Encodings(Protocol):
-    """Any thread may use it."""
+    """A cache of encoded spans. Any thread may use it."""
 
     def get(self, key: SpanKey) -> Encoded | None: ...
 
     def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
-        """`seconds` is what encoding it took. On return, `get` finds it unless there is no room."""
+        """Keep a span whose encoding took `seconds`. `get` finds it at once, if there was room."""
 
 
 class SharedEncodings:
-    """For all of a host's workers, within the budgets of the host and disk tiers."""
+    """Encoded spans in the shared tiers, for all of a host's workers."""
 
     def __init__(self, tiers: SharedTiers, projector: str) -> None:
-        self._tiers, self._projector = tiers, projector
+        self._tiers = tiers
+        self._projector = projector  # its header's fingerprint
 
     def get(self, key: SpanKey) -> Encoded | None:
         entries = [self._entry(key)]
         if self._tiers.has_adopted:
             entries.append(self._old_entry(key))
         stored = next(iter(self._tiers.find(entries).values()), None)
-        if not (stored and (data := self._tiers.read(stored).result())):
+        if not stored:
+            return None
+        data = self._tiers.read(stored).result()
+        if not data:
             return None
         self._tiers.renew(stored.entry)
-        # A copy, as a prompt keeps it for long, and meanwhile the tier could not free its pages.
+        # A prompt keeps it for long. Without a copy, the tier could not free its pages meanwhile.
         return unpacked(memoryview(bytes(data)))
 
     def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
         self._tiers.write(Write(self._entry(key), memoryview(packed(encoded)), seconds))
-        self._tiers.published().result()
+        self._tiers.when_published().result()
 
     def _entry(self, key: SpanKey) -> Entry:
-        """All of a salt's spans have one parent, by which they are erased."""
+        """Return a span's entry. All of a salt's spans have one parent, to be erased by."""
         root = self._tiers.root_of_spans(key.salt)
         projector = f"{self._projector} {self._tiers.labels.digests.projector}"
         span = f"span {VERSION} {projector} {key.digest.hex()} {key.part}"
@@ -67,14 +74,14 @@ class SharedEncodings:
         return Entry(name_of(root, tokens), root, 0, tokens)
 
     def _old_entry(self, key: SpanKey) -> Entry:
-        """As release 0.1 named it."""
+        """Return a span's entry as release 0.1 named it."""
         span = f"span {VERSION} {self._projector} {key.digest.hex()} {key.part}"
         root = root_of(span, [], key.salt)
         return Entry(name_of(root, OLD_SPAN_TOKENS), root, 0, OLD_SPAN_TOKENS)
 
 
 class RecentEncodings:
-    """In the RAM of a worker that embeds, and so has no tiers."""
+    """The latest encoded spans, in the RAM of a worker that embeds and so has no tiers."""
 
     def __init__(self) -> None:
         self._kept = OrderedDict[SpanKey, Encoded]()  # least recently used first
@@ -91,15 +98,18 @@ class RecentEncodings:
             self._kept[key] = encoded
             n_bytes = sum(each.rows.nbytes for each in self._kept.values())
             while n_bytes > _RECENT_BYTES:
-                n_bytes -= self._kept.popitem(last=False)[1].rows.nbytes
+                _, oldest = self._kept.popitem(last=False)
+                n_bytes -= oldest.rows.nbytes
 
 
 def packed(encoded: Encoded) -> bytes:
+    """Return a span in its stored format."""
     head = _HEAD.pack(*encoded.rows.shape, encoded.n_positions, encoded.causal)
     return b"".join([head, encoded.rows.data, encoded.positions.data, encoded.moving.data])
 
 
 def unpacked(data: memoryview) -> Encoded:
+    """Parse a stored span. The arrays are views of `data`."""
     n, width, n_positions, causal = _HEAD.unpack_from(data)
     rows = np.frombuffer(data, "<f4", n * width, _HEAD.size).reshape(n, width)
     positions, moving = np.frombuffer(data, "<i4", -1, _HEAD.size + rows.nbytes).reshape(2, n, 4)

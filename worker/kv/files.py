@@ -18,21 +18,24 @@ from worker.scheduling.sequence import CacheKey, Sequence, token_array
 _NAME_BYTES = 255
 _CACHE_SETTINGS = ("cache_type_k", "cache_type_v", "flash_attention", "swa_full")
 LOGIT_SETTINGS = (
-    *("metadata_overrides", "rope_scaling", "rope_scale", "rope_freq_base", "rope_freq_scale"),
-    *("yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_slow", "yarn_beta_fast"),
-)
+    "metadata_overrides", "rope_scaling", "rope_scale", "rope_freq_base", "rope_freq_scale",
+    "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_slow", "yarn_beta_fast",
+)  # fmt: skip
 """The settings with which the same weights are another model."""
 
 
 def layout_of(spec: Spec, info: ModelInfo) -> str:
-    """A saved state is of use only to a worker with the same."""
+    """Describe the build and settings that a worker must have to use this one's saved states."""
     n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
     settings = [str(getattr(spec.settings, name)) for name in _CACHE_SETTINGS + LOGIT_SETTINGS]
     return " ".join([info.build, str(n_streams), *settings])
 
 
 class SlotFolder:
-    """Its methods raise ValueError for a bad name or file, and then leave the slot as it was."""
+    """The folder of slot files.
+
+    Its methods raise ValueError for a bad name or file, and then leave the slot as it was.
+    """
 
     def __init__(
         self,
@@ -42,23 +45,30 @@ class SlotFolder:
         digests: Digests,
         check_weights: Callable[[], None],
     ) -> None:
-        self._kv, self._info, self._digests, self._check_weights = kv, info, digests, check_weights
+        self._kv = kv
+        self._info = info
+        self._digests = digests
+        self._check_weights = check_weights
         self._adapters = [adapter.fingerprint for adapter in info.adapters]
         self._folder = Path(spec.settings.slot_save_path).resolve()
         self._layout = layout_of(spec, info)
 
     def save(self, task: SlotSave) -> Callable[[], SlotSaved]:
-        """Copies the slot's state. What it returns hashes and writes that, on any thread."""
+        """Copy a slot's state. Return a call that hashes and writes it, on any thread."""
         path = self._path(task.filename)
         held = self._kv.slots[task.slot] or Sequence(0, task.slot, token_array())
-        (scales, salt), n, sound = held.key, held.n_computed, held.cut_at is None
+        scales, salt = held.key
+        n = held.n_computed
+        # A shifted cache still depends on the dropped tokens, so only the tokens are saved.
+        is_shifted = held.cut_at is not None
+        adapters = zip(self._adapters, scales, strict=False)
         content = SlotFile(
             fingerprint=self._info.fingerprint,
-            layout=self._layout_for(scales) + self._digests.projector if sound else "",
+            layout="" if is_shifted else self._layout_for(scales) + self._digests.projector,
             tokens=held.tokens.tobytes(),
-            adapters=tuple(pair for pair in zip(self._adapters, scales, strict=False) if pair[1]),
+            adapters=tuple((fingerprint, scale) for fingerprint, scale in adapters if scale),
             salt=salt,
-            state=self._kv.save(task.slot) if n and sound else b"",
+            state=self._kv.save(task.slot) if n and not is_shifted else b"",
         )
 
         def write() -> SlotSaved:
@@ -71,7 +81,7 @@ class SlotFolder:
         return write
 
     def read(self, task: SlotRestore) -> Callable[[], SlotRestored]:
-        """Reads and checks the file, on any thread. What it returns puts that in the slot."""
+        """Read and check a file, on any thread. Return a call that restores it, on the loop."""
         path = self._path(task.filename)
         try:
             if not path.is_file():
@@ -89,9 +99,9 @@ class SlotFolder:
         def restore() -> SlotRestored:
             self._kv.vacate(task.slot)
             sequence = Sequence(task.id, task.slot, token_array(content.tokens), key)
-            loaded = not content.tokens or (
-                is_usable and self._kv.restore(sequence, memoryview(content.state))
-            )
+            loaded = not content.tokens
+            if content.tokens and is_usable:
+                loaded = self._kv.restore(sequence, memoryview(content.state))
             return SlotRestored(task.id, content.tokens, key.scales, key.salt, len(data), loaded)
 
         return restore
@@ -103,9 +113,11 @@ class SlotFolder:
         return " ".join([self._layout, self._digests.weights, *applied, "projector "])
 
     def _has_usable_state(self, content: SlotFile, scales: Scales, saved_at: float) -> bool:
+        """Whether this worker can load a file's state. If not, its tokens are computed again."""
         if content.layout == self._layout:  # release 0.1 noted no digests
             return saved_at > self._digests.changed_at
-        layout, projector = self._layout_for(scales), self._digests.projector
+        layout = self._layout_for(scales)
+        projector = self._digests.projector
         if projector and any(spans_in(content.tokens)):
             return content.layout == layout + projector
         return content.layout.startswith(layout)
@@ -113,16 +125,17 @@ class SlotFolder:
     def _check(self, content: SlotFile) -> None:
         if content.fingerprint != self._info.fingerprint:
             raise ValueError("was saved from another model")
-        if (n := count(content.tokens)) >= self._info.n_ctx:
+        n = count(content.tokens)
+        if n >= self._info.n_ctx:
             raise ValueError(
                 f"holds {n} tokens, and a slot here has room for {self._info.n_ctx - 1}"
             )
-        if not all(
-            NO_TOKEN != token < self._info.vocabulary.size for token in unpack(content.tokens)
-        ):
+        n_vocab = self._info.vocabulary.size
+        if any(token == NO_TOKEN or token >= n_vocab for token in unpack(content.tokens)):
             raise ValueError("holds a token id that is outside the vocabulary")
 
     def _scales(self, content: SlotFile) -> Scales:
+        """Return a file's LoRA scales, in the order of this worker's adapters."""
         saved = dict(content.adapters)
         scales = tuple(saved.pop(fingerprint, 0.0) for fingerprint in self._adapters)
         if saved:
@@ -132,15 +145,12 @@ class SlotFolder:
     def _path(self, name: str) -> Path:
         if not self._info.saves_slots:
             raise ValueError("this slot's worker was started without --slot-save-path")
-        plain = (
+        path = self._folder / name
+        is_plain = (
             name.isprintable() and not set(name) & {"/", "\\"} and len(name.encode()) <= _NAME_BYTES
         )
-        if (
-            not plain
-            or (self._folder / name).resolve().parent != self._folder
-            or (self._folder / name).is_dir()
-        ):
+        if not is_plain or path.resolve().parent != self._folder or path.is_dir():
             raise ValueError(
                 f"Invalid filename {name[:80]!r}: give a plain file name, with no folder"
             )
-        return self._folder / name
+        return path

@@ -1,4 +1,4 @@
-"""What the shared tiers note of the model that made an entry, and the adoption of 0.1's entries.
+"""An entry's label, which says what model made it, and the adoption of release 0.1's entries.
 
     FINGERPRINT NAME             written by this release, for the model served under NAME
     FINGERPRINT                  written by release 0.1
@@ -13,21 +13,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from worker.kv.disk import Files
-from worker.kv.store import Row, Store
+from worker.kv.store import Store
+from worker.kv.store_index import Row
 from worker.models.digests import Digests
 
 
 class Labels(NamedTuple):
+    """The labels of one worker's model."""
+
     fingerprint: str  # of the weights' header
-    name: str
+    name: str  # under which the model is served
     digests: Digests
 
     @property
-    def own(self) -> str:
+    def written(self) -> str:
+        """The label of the entries that this worker writes."""
         return f"{self.fingerprint} {self.name}"
 
     @property
     def adopted(self) -> str:
+        """The label of the entries of release 0.1 that were made from this worker's files."""
         return f"{self.fingerprint}:{self.digests.combined}"
 
     def may_read(self, row: Row) -> bool:
@@ -35,26 +40,26 @@ class Labels(NamedTuple):
         return " " in row.label or row.label == self.adopted
 
     def is_of_model(self, label: str) -> bool:
-        """Whether it is of these weights, or of others that were served under the same name."""
+        """Whether a label is of these weights, or of others that were served under this name."""
         return label.startswith(self.fingerprint) or label.partition(" ")[2] == self.name
 
 
-def adopt_entries(store: Store, folder: str, labels: Labels) -> None:
+def adopt_entries(folder: str, labels: Labels, store: Store) -> None:
     """Adopt 0.1's entries that were written after the model's files last changed.
 
     An entry that goes on from one in doubt was computed from it, and is in doubt too.
     """
     files = Files(Path(folder))
     in_doubt: set[bytes] = set()
-    sound: list[Row] = []
-    for row in store.labelled(labels.fingerprint):
+    adopted: list[Row] = []
+    for row in store.index.with_label(labels.fingerprint):
         is_newer = _written_at(files.path(row.place)) > labels.digests.changed_at
         if is_newer and row.entry.parent not in in_doubt:
-            sound.append(row)
+            adopted.append(row)
         else:
             in_doubt.add(row.entry.name)
-    if sound:
-        store.relabel(sound, labels.adopted)
+    if adopted:
+        store.index.relabel(adopted, labels.adopted)
 
 
 def _written_at(path: Path) -> float:

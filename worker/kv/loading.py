@@ -1,4 +1,4 @@
-"""From the shared tiers to the device. Threads read and check; the loop copies what is ready."""
+"""Copy a prefix from the shared tiers to the device. Threads read it, and the loop copies it in."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,13 +8,12 @@ from protocol.results import Tier
 from worker.engine.interface import SavedState
 from worker.kv.checkpoints import Checkpoint
 from worker.kv.device import DeviceTier
-from worker.kv.shared import SharedTiers, Stored
+from worker.kv.shared import SharedTiers, StoredEntry
 from worker.kv.stored import StoredPrefix
 from worker.scheduling.sequence import Sequence
 
-_AHEAD_BYTES, _AHEAD_BLOCKS = 2**28, 32  # that are read before the loop takes them
-
-Reserve = Callable[[int], bool]  # frees so many cells
+_AHEAD_BYTES = 2**28  # that the threads read before the loop takes them
+_AHEAD_ENTRIES = 32
 
 
 class Load:
@@ -27,12 +26,14 @@ class Load:
     def __init__(
         self, sequence: Sequence, prefix: StoredPrefix, tiers: SharedTiers, device: DeviceTier
     ) -> None:
-        self._sequence, self._prefix, self._tiers, self._device = sequence, prefix, tiers, device
-        self._unread = deque(prefix.wanted)
-        self._reads: deque[tuple[Stored, Future[SavedState | None]]] = deque()
-        self.position = prefix.usable
-        self.partial_state: SavedState | None = None
-        """That of the prefix's checkpoint, once it has been read."""
+        self._sequence = sequence
+        self._prefix = prefix
+        self._tiers = tiers
+        self._device = device
+        self._unread = deque(prefix.to_read)
+        self._reads: deque[tuple[StoredEntry, Future[SavedState | None]]] = deque()
+        self.target_length = prefix.usable
+        self.partial_state: SavedState | None = None  # of the prefix's checkpoint, once it is read
         self._read_ahead()
         tiers.renew(prefix.parts[-1].entry)
         if prefix.checkpoint:
@@ -47,66 +48,76 @@ class Load:
         """Whether `advance` has an entry to copy."""
         return bool(self._reads) and self._reads[0][1].done()
 
-    def advance(self, reserve: Reserve) -> None:
-        """Take the next entry: a checkpoint, a block or a whole state."""
+    def advance(self, reserve: Callable[[int], bool]) -> None:
+        """Copy in the next entry. `reserve` frees so many cells."""
         stored, read = self._reads.popleft()
-        entry, state = stored.entry, read.result()
-        if state is None:
-            done = False
-        elif stored is self._prefix.checkpoint:
-            self.partial_state, done = state, True
+        state = read.result()
+        if state is not None and self._copy_in(stored, state, reserve):
+            self._read_ahead()
         else:
-            n_cells = self._device.cells.lengths[self._sequence.id]
-            copy = self._add_block if self._prefix.in_blocks else self._replace
-            done = (
-                entry.start <= n_cells and reserve(entry.end - entry.start) and copy(stored, state)
-            )
-        if not done:
             self.cancel()
-            return
-        self._read_ahead()
 
     def cancel(self) -> None:
+        """Stop reading, and free the blocks that still lack their checkpoint."""
         while self._reads:
-            self._reads.pop()[1].cancel()
+            _, read = self._reads.pop()
+            read.cancel()
         if self._device.cells.lengths[self._sequence.id] > self._sequence.n_computed:
             self._device.clear(self._sequence.id)
 
-    def _add_block(self, stored: Stored, state: SavedState) -> bool:
-        sequence, device, usable = self._sequence, self._device, self._prefix.usable
-        end = min(stored.entry.end, usable)
-        if end <= device.cells.lengths[sequence.id]:
+    def _copy_in(
+        self, stored: StoredEntry, state: SavedState, reserve: Callable[[int], bool]
+    ) -> bool:
+        """Take a checkpoint, a block or a whole state. Return whether the load can go on."""
+        if stored is self._prefix.checkpoint:
+            self.partial_state = state
             return True
-        if not device.load_block(sequence.id, end, state):
+        entry = stored.entry
+        leaves_a_gap = entry.start > self._device.cells.lengths[self._sequence.id]
+        if leaves_a_gap or not reserve(entry.end - entry.start):
+            return False
+        if self._prefix.in_blocks:
+            return self._load_block(stored, state)
+        return self._load_whole_state(stored, state)
+
+    def _load_block(self, stored: StoredEntry, state: SavedState) -> bool:
+        sequence = self._sequence
+        end = min(stored.entry.end, self.target_length)
+        if end <= self._device.cells.lengths[sequence.id]:
+            return True
+        if not self._device.load_block(sequence.id, end, state):
             self._tiers.discard(stored)
             return False
-        self._note_tier(stored)
+        self._record_tier(stored)
         if self.partial_state is None:
             sequence.n_computed = end
             return True
         # Until its checkpoint is in place, none of it counts, and no other task may start from it.
         sequence.n_computed = 0
-        if end == usable and device.rewind(sequence.id, end, self.partial_state):
+        if end == self.target_length and self._device.rewind(sequence.id, end, self.partial_state):
             sequence.n_computed = end
         return True
 
-    def _replace(self, stored: Stored, state: SavedState) -> bool:
-        sequence, prefix, partial = self._sequence, self._prefix, self.partial_state
+    def _load_whole_state(self, stored: StoredEntry, state: SavedState) -> bool:
+        sequence = self._sequence
         if not self._device.load(sequence.id, stored.entry.end, state):
             self._tiers.discard(stored)
             return False
-        checkpoint = Checkpoint(prefix.usable, len(partial), partial) if partial else None
-        sequence.n_computed = self._device.go_back(sequence.id, prefix.shared, checkpoint)
-        self._note_tier(stored)
+        checkpoint = None
+        if self.partial_state:
+            checkpoint = Checkpoint(self.target_length, len(self.partial_state), self.partial_state)
+        sequence.n_computed = self._device.go_back(sequence.id, self._prefix.shared, checkpoint)
+        self._record_tier(stored)
         return True
 
-    def _note_tier(self, stored: Stored) -> None:
+    def _record_tier(self, stored: StoredEntry) -> None:
+        """Note the slowest tier that the sequence has had an entry from."""
         if self._sequence.tier is not Tier.DISK:
             self._sequence.tier = stored.tier.kind
 
     def _read_ahead(self) -> None:
         n_bytes = sum(stored.row.n_bytes for stored, _ in self._reads)
-        while self._unread and n_bytes < _AHEAD_BYTES and len(self._reads) < _AHEAD_BLOCKS:
+        while self._unread and n_bytes < _AHEAD_BYTES and len(self._reads) < _AHEAD_ENTRIES:
             stored = self._unread.popleft()
             self._reads.append((stored, self._tiers.read(stored)))
             n_bytes += stored.row.n_bytes

@@ -1,6 +1,5 @@
-"""Which cache a new sequence starts from, if any is worth more than it costs to get."""
+"""Choose the cache that a new sequence starts from, if any saves more than it costs to get."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from protocol.costs import Costs
@@ -9,28 +8,53 @@ from protocol.tokens import common_prefix, count
 from worker.engine.interface import Capabilities
 from worker.kv.checkpoints import Checkpoint, Checkpoints
 from worker.kv.device import DeviceTier
-from worker.kv.names import SHORTEST
+from worker.kv.names import MIN_TOKENS, TEMPLATE_TAIL
 from worker.kv.stored import StoredPrefix, StoredSequences
-from worker.scheduling.sequence import Phase, Sequence
+from worker.scheduling.sequence import CacheKey, Phase, Sequence
+
+_Candidate = tuple[int, Sequence]  # the tokens that a sequence shares with the prompt, and it
 
 
 class Match(NamedTuple):
+    """What a prompt can take from one sequence on the device."""
+
     source: Sequence | None = None
-    shared: int = 0  # computed tokens that are the prompt's too
-    usable: int = 0  # fewer, where the cache cannot go back to just there
-    checkpoint: Checkpoint | None = None  # that leads to `usable`
+    shared: int = 0  # the source's computed tokens that the prompt has too
+    usable: int = 0  # fewer, if the cache cannot go back to exactly there
+    checkpoint: Checkpoint | None = None  # at `usable`, if going back needs one
 
 
 class Matches(NamedTuple):
-    own: Match  # what the slot holds
-    near: Match  # the best on the device, which may be that
-    far: StoredPrefix | None  # a better one in the shared tiers
-    fork: int  # the most that it shares with any
-    changed: bool  # whether that one has other tokens after those
-    leader: tuple[Sequence, int] | None  # one that is about to compute so much of the prompt
+    """What all tiers have for one prompt."""
+
+    in_slot: Match  # from the idle cache in the prompt's own slot
+    on_device: Match  # the best on the device, which may be `in_slot`
+    stored: StoredPrefix | None  # from the shared tiers, if they have a better one
+    fork: int  # the most tokens that the prompt shares with any cache
+    changed: bool  # whether that cache has other tokens after those
+    leader: _Candidate | None  # a running sequence that is about to compute a part of the prompt
+
+    @property
+    def usable(self) -> int:
+        return (self.stored or self.on_device).usable
+
+    @property
+    def continues_a_conversation(self) -> bool:
+        """Whether the prompt needs what was stored, or goes on from all of another's prompt."""
+        if self.stored:
+            return True
+        source = self.on_device.source
+        return source is not None and self.on_device.shared >= next_turn_prefix(source)
+
+
+def next_turn_prefix(sequence: Sequence) -> int:
+    """Return how many tokens a prompt must share with a sequence to count as its next turn."""
+    return max(sequence.n_prompt - TEMPLATE_TAIL, MIN_TOKENS)
 
 
 class Matcher:
+    """Searches all tiers for a prompt's prefix, and weighs copying against computing."""
+
     def __init__(
         self,
         device: DeviceTier,
@@ -39,44 +63,52 @@ class Matcher:
         costs: Costs,
         capabilities: Capabilities,
     ) -> None:
-        self._device, self._stored, self._checkpoints = device, stored, checkpoints
-        self._costs, self._capabilities = costs, capabilities
+        self._device = device
+        self._stored = stored
+        self._checkpoints = checkpoints
+        self._costs = costs
+        self._capabilities = capabilities
 
     def match(self, sequence: Sequence) -> Matches:
         # The last prompt token is always decoded again: its logits are not kept in the cache.
-        most = whole_spans(sequence.tokens, len(sequence.tokens) - 1)
-        prompt = sequence.tokens[:most].tobytes() if sequence.reuses else b""
-        own = near = Match()
-        if (resident := self._device.slots[sequence.slot]) and resident.key == sequence.key:
-            own = near = self._match(resident, common_prefix(resident.tokens.tobytes(), prompt))
-        other, seen = self._best(self._device.index.nearest(sequence.key, prompt))
-        if other.usable >= own.usable + SHORTEST and self._pays(own, other):
-            near = other
-        far = StoredPrefix()
-        if self._stored.tiers and count(prompt) >= near.usable + SHORTEST:
-            far = self._stored.longest(sequence.key, prompt, near.usable)
-        better = far if far.usable >= near.usable + SHORTEST and self._loads(near, far) else None
-        fork, ends = max(
-            [(far.shared, not far.goes_on)]
-            + [(min(n, source.n_reusable), n >= source.n_reusable) for n, source in seen]
-        )
-        changed = not ends and SHORTEST <= fork < count(prompt)
-        return Matches(
-            own, near, better, fork, changed, self._leader(seen, (better or near).usable)
-        )
+        n_wanted = whole_spans(sequence.tokens, len(sequence.tokens) - 1)
+        prompt = sequence.tokens[:n_wanted].tobytes() if sequence.reuses else b""
 
-    def _best(
-        self, found: Iterable[tuple[int, Sequence]]
-    ) -> tuple[Match, list[tuple[int, Sequence]]]:
-        best, seen = Match(), []
-        for n, source in found:
-            if n <= best.usable:
+        in_slot = Match()
+        resident = self._device.slots[sequence.slot]
+        if resident and resident.key == sequence.key:
+            in_slot = self._match_with(resident, common_prefix(resident.tokens.tobytes(), prompt))
+
+        on_device, candidates = self._search_device(sequence.key, prompt)
+        if not self._is_worth_copying(in_slot, on_device):
+            on_device = in_slot
+
+        longest = StoredPrefix()
+        if self._stored.tiers and count(prompt) >= on_device.usable + MIN_TOKENS:
+            longest = self._stored.longest_prefix(sequence.key, prompt, on_device.usable)
+        stored = longest if self._is_worth_loading(on_device, longest) else None
+
+        forks = [(longest.shared, not longest.diverges)]
+        forks += [(min(n, other.n_reusable), n >= other.n_reusable) for n, other in candidates]
+        fork, cache_ends_there = max(forks)
+        changed = not cache_ends_there and MIN_TOKENS <= fork < count(prompt)
+        leader = self._find_leader(candidates, (stored or on_device).usable)
+        return Matches(in_slot, on_device, stored, fork, changed, leader)
+
+    def _search_device(self, key: CacheKey, prompt: bytes) -> tuple[Match, list[_Candidate]]:
+        """Return the best match on the device, and the sequences that were considered."""
+        best = Match()
+        candidates = []
+        for n_shared, source in self._device.index.nearest(key, prompt):
+            if n_shared <= best.usable:
                 break
-            seen.append((n, source))
-            best = max(best, self._match(source, n), key=lambda match: match.usable)
-        return best, seen
+            candidates.append((n_shared, source))
+            match = self._match_with(source, n_shared)
+            if match.usable > best.usable:
+                best = match
+        return best, candidates
 
-    def _match(self, source: Sequence, n_shared: int) -> Match:
+    def _match_with(self, source: Sequence, n_shared: int) -> Match:
         shared = whole_spans(source.tokens, min(n_shared, source.n_reusable))
         if self._capabilities.goes_back(source.n_computed, shared):
             return Match(source, shared, shared)
@@ -84,33 +116,35 @@ class Matcher:
         checkpoint = max(reached, key=lambda each: each.position, default=None)
         return Match(source, shared, checkpoint.position if checkpoint else 0, checkpoint)
 
-    def _pays(self, held: Match, offered: Match) -> bool:
-        sizes = self._device_copies(offered)
-        return self._costs.worth_copying(sum(sizes), len(sizes), held.usable, offered.usable)
-
-    def _loads(self, held: Match, offered: StoredPrefix) -> bool:
-        """Both the loop's copying and the threads' reading must beat computing."""
-        sizes, span = [each.row.n_bytes for each in offered.wanted], (held.usable, offered.usable)
-        if not self._costs.worth_copying(sum(sizes), len(sizes), *span):
+    def _is_worth_copying(self, held: Match, other: Match) -> bool:
+        """Whether a copy of another sequence on the device beats computing on from `held`."""
+        if not other.source or other.usable < held.usable + MIN_TOKENS:
             return False
-        return self._stored.tiers.reads_within(offered.wanted, self._costs.computing(*span))
+        # Separate caches and some partial states are copied through the host: down, and up again.
+        unified = self._capabilities.unified
+        sizes = []
+        if other.checkpoint:
+            n_copies = 1 if other.checkpoint.snapshot is None else 2
+            sizes += n_copies * [other.checkpoint.n_bytes]
+        if not unified or (self._capabilities.copies_partial_state and not other.checkpoint):
+            sizes += 2 * [self._device.memory.size(other.source.id, partial=unified)]
+        return self._costs.worth_copying(sum(sizes), len(sizes), held.usable, other.usable)
 
-    def _device_copies(self, match: Match) -> list[int]:
-        """Their bytes. Separate caches, and some partial states, are copied through the host."""
-        assert match.source
-        capabilities, memory, sizes = self._capabilities, self._device.memory, []
-        if match.checkpoint:
-            n_copies = 1 if match.checkpoint.snapshot is None else 2
-            sizes += n_copies * [match.checkpoint.n_bytes]
-        if not capabilities.unified or (capabilities.copies_partial_state and not match.checkpoint):
-            sizes += 2 * [memory.size(match.source.id, partial=capabilities.unified)]
-        return sizes
+    def _is_worth_loading(self, held: Match, prefix: StoredPrefix) -> bool:
+        """Whether both the loop's copying and the threads' reading beat computing."""
+        if prefix.usable < held.usable + MIN_TOKENS:
+            return False
+        sizes = [each.row.n_bytes for each in prefix.to_read]
+        if not self._costs.worth_copying(sum(sizes), len(sizes), held.usable, prefix.usable):
+            return False
+        seconds = self._costs.computing(held.usable, prefix.usable)
+        return self._stored.tiers.reads_within(prefix.to_read, seconds)
 
-    def _leader(self, seen: list[tuple[int, Sequence]], n: int) -> tuple[Sequence, int] | None:
-        """Following it may take a step more than computing beside it."""
-        for shared, other in seen:
-            coming = other.phase in (Phase.LOADING, Phase.PREFILL) and shared > other.n_computed
-            if coming and shared >= n + SHORTEST:
-                worth = self._costs.computing(n, shared) > self._costs.step(1)
-                return (other, shared) if worth else None
+    def _find_leader(self, candidates: list[_Candidate], n_cached: int) -> _Candidate | None:
+        """Return a running prompt that is worth waiting for. The wait may cost one more step."""
+        for n_shared, other in candidates:
+            is_in_prompt = other.phase in (Phase.LOADING, Phase.PREFILL)
+            if is_in_prompt and n_shared > other.n_computed and n_shared >= n_cached + MIN_TOKENS:
+                pays = self._costs.computing(n_cached, n_shared) > self._costs.step(1)
+                return (n_shared, other) if pays else None
         return None

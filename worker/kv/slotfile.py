@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import msgpack
 
+from protocol.tokens import TOKEN_BYTES
+
 VERSION = 1
 _MAGIC = b"SLOTPOOL"
 _LLAMA_SERVER_MAGIC = b"qsgg"
@@ -23,6 +25,8 @@ _DIGEST_BYTES = 32
 
 
 class SlotFile(NamedTuple):
+    """The content of a slot file. The order of its fields is part of the format."""
+
     fingerprint: str  # of the model
     layout: str  # the state is of use only to a worker with the same
     tokens: bytes
@@ -32,10 +36,10 @@ class SlotFile(NamedTuple):
 
 
 def write(path: Path, content: SlotFile) -> int:
-    """Returns the file's size. A reader sees the old file or the new, never a part."""
+    """Write a slot file, and return its size. A reader sees the old file or the new, whole."""
     header = msgpack.packb(content[:-1])
     digest = hashlib.sha256()
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".saving-")
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".saving-")
     try:
         with os.fdopen(descriptor, "wb") as file:
             for part in (_PREAMBLE.pack(_MAGIC, VERSION, len(header)), header, content.state):
@@ -45,9 +49,9 @@ def write(path: Path, content: SlotFile) -> int:
             file.flush()
             os.fsync(descriptor)
             size = file.tell()
-        Path(draft).replace(path)
+        Path(temporary).replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
     return size
 
 
@@ -62,7 +66,7 @@ def may_replace(path: Path) -> bool:
 
 
 def parse(data: bytes) -> SlotFile:
-    """Raises ValueError, in words that follow the file's name."""
+    """Parse a slot file. A ValueError's message is worded to follow the file's name."""
     if len(data) < _PREAMBLE.size or not data.startswith(_MAGIC):
         raise ValueError("is not a slotpool slot file")
     _, version, header_bytes = _PREAMBLE.unpack_from(data)
@@ -77,10 +81,9 @@ def parse(data: bytes) -> SlotFile:
     except (ValueError, TypeError, msgpack.UnpackException):
         header = None
     match header:
-        case (str(model), str(layout), bytes(tokens), tuple(adapters), str(salt)) if len(
-            tokens
-        ) % 4 == 0 and all(map(_is_adapter, adapters)):
-            return SlotFile(model, layout, tokens, adapters, salt, body[end:])
+        case (str(model), str(layout), bytes(tokens), tuple(adapters), str(salt)):
+            if len(tokens) % TOKEN_BYTES == 0 and all(map(_is_adapter, adapters)):
+                return SlotFile(model, layout, tokens, adapters, salt, body[end:])
     raise ValueError("is damaged: its header cannot be read")
 
 

@@ -36,7 +36,7 @@ def path(request, tmp_path):
     path = tiny_model(tmp_path / "m.gguf", n_ctx_train=1024, architecture=request.param)
     with (
         patch("worker.slots.assembly.StoredSequences", by_fingerprint),
-        patch.object(Labels, "own", Labels.fingerprint),
+        patch.object(Labels, "written", Labels.fingerprint),
         patch.object(SlotFolder, "_layout_for", lambda folder, _: folder._layout),
     ):
         ask(old := start(path), PROMPT, n_predict=1)

@@ -126,7 +126,7 @@ def test_a_whole_state_of_the_last_release_still_serves(worker):
 
 
 def test_a_state_that_swamps_the_tier_keeps_its_checkpoints(worker):
-    with patch.multiple("worker.kv.shared", _MOST_BACKLOG_BYTES=1000):
+    with patch.multiple("worker.kv.shared", _MAX_BACKLOG_BYTES=1000):
         gate, write = threading.Event(), Arena.write
         with patch.object(Arena, "write", lambda *given: gate.wait() and write(*given)):
             first = worker(unified=False)
@@ -192,5 +192,5 @@ def test_checkpoints_in_ram_and_the_host_tier_share_one_limit(worker, host):
         ask(bench, text(seed, 1500), slot=seed % 2)
     bench.rest()
     store = host_store(host)
-    [[stored]] = store._index.execute("SELECT total(n_bytes) FROM entries")
+    [[stored]] = store.index._db.execute("SELECT total(n_bytes) FROM entries")
     assert store.used - stored == bench.kv._checkpoints._used > 0

@@ -18,8 +18,8 @@ from protocol.tokens import common_prefix, pack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
 from tests.tiny import tiny_model
 from worker.kv.cells import Cells
-from worker.kv.index import SequenceIndex
 from worker.kv.packing import gap_to_close
+from worker.kv.prefix_index import SequenceIndex
 from worker.scheduling.sequence import CacheKey, Sequence, token_array
 
 BYTES_A_TOKEN = 512  # of the tiny model's cache

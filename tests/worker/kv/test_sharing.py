@@ -174,7 +174,7 @@ def test_an_encoded_image_that_a_prompt_holds_can_be_evicted(tiny_path, host):
     kept.put(key, Encoded(np.ones((2, 8), "<f4"), grid, grid, 2, True), 1.0)
     held = kept.get(key)
     tiers.erase(None)
-    tiers.published().result(PATIENCE)
+    tiers.when_published().result(PATIENCE)
     assert (kept.get(key), held.rows.sum()) == (None, 16)
 
 

@@ -18,9 +18,9 @@ import pytest
 from protocol.tokens import pack
 from tests.server import eventually
 from worker.kv.disk import Files, disk_store, disk_tier
-from worker.kv.erasing import Branches, rows_of
+from worker.kv.erasing import Branches, rows_of_branches
 from worker.kv.host import Arena, host_store, host_tier
-from worker.kv.names import chain, checkpoint_of, root_of
+from worker.kv.names import checkpoint_of, root_of, split_into_entries
 
 ROOT = root_of("a model", [("an adapter", 0.5)], "a salt")
 SIZE = 10_000
@@ -34,11 +34,11 @@ def _with_a_free_index():
 
 
 def erase_model(store):
-    store.erase(store.labelled("m"))
+    store.erase(store.index.with_label("m"))
 
 
 def blocks(*tokens, n_prompt=10**6):
-    return [*chain(ROOT, pack(tokens), 4, n_prompt)]
+    return split_into_entries(ROOT, pack(tokens), 4, n_prompt)
 
 
 def state_of(entry, size=SIZE):
@@ -47,14 +47,14 @@ def state_of(entry, size=SIZE):
 
 def put(store, entries, seconds=1.0, model="m"):
     for entry in entries:
-        store.put(entry, state_of(entry), model, seconds, rooted=True)
+        store.put(entry, state_of(entry), model, seconds, needs_parent=True)
     return entries
 
 
 def held(store, entries):
     """For each, whether it can be read. What is read must be right."""
     sound = set()
-    for row in store.find(entries):
+    for row in store.index.find(entries):
         if state := store.read(row):
             assert state == state_of(row.entry, row.n_bytes)
             sound.add(row.entry.name)
@@ -108,7 +108,7 @@ def test_eviction_takes_ends_first_and_weighs_the_time_saved_against_age(opened)
         dear, cheap = put(store, blocks(*[1] * 8), 100), put(store, blocks(*[2] * 8), 1)
         used = put(store, blocks(3), 1)
     with patch("time.time", return_value=10):
-        store.renew(used[0])
+        store.index.renew(used[0])
         put(store, blocks(4))
     assert held(store, dear + cheap + used) == [1, 1, 1, 0, 1]
     with patch("time.time", return_value=10**4):
@@ -130,7 +130,7 @@ def test_a_workers_checkpoints_count_against_the_capacity_while_it_lives(opened)
 def test_a_read_from_the_host_looks_at_no_pages_but_its_own():
     with host_tier(5 * SIZE) as tier:
         store = host_store(tier)
-        first, second = sorted(row.place for row in store.find(put(store, blocks(*range(8)))))
+        first, second = sorted(row.place for row in store.index.find(put(store, blocks(*range(8)))))
         assert os.lseek(tier.descriptor, first, os.SEEK_HOLE) < second
 
 
@@ -144,7 +144,7 @@ def test_a_write_after_its_host_tier_has_closed_reaches_no_other_file():
 
 def test_bytes_that_no_entry_has_are_freed_at_a_start(opened):
     store = opened.store()
-    first, kept = store.find(put(store, blocks(1)) + put(store, blocks(2)))
+    first, kept = store.index.find(put(store, blocks(1)) + put(store, blocks(2)))
     store.discard(first)
     before = opened.n_bytes
     store._blobs.write(first.place, state_of(first.entry))
@@ -158,7 +158,7 @@ def test_erasing_takes_all_that_begins_alike_and_nothing_else(opened):
     other = put(store, blocks(1, 2, 2, 2, 2))
     earlier = put(store, blocks(*opening, *[3] * 4, *[4] * 6, n_prompt=16))
     latest = put(store, blocks(*opening, *[3] * 4, 5))
-    store.erase(rows_of([Branches(ROOT, pack([1, 1]))], store, set()))
+    store.erase(rows_of_branches([Branches(ROOT, pack([1, 1]))], store.index, set()))
     assert [held(store, each) for each in (other, earlier, latest)] == [[1, 1], [0] * 4, [0] * 3]
     foreign = put(store, blocks(7), model="another")
     erase_model(store)
@@ -168,7 +168,7 @@ def test_erasing_takes_all_that_begins_alike_and_nothing_else(opened):
 
 def test_what_has_been_read_stays_right_while_it_is_erased(opened):
     store = opened.store()
-    [row] = store.find(put(store, blocks(1)))
+    [row] = store.index.find(put(store, blocks(1)))
     state = store.read(row)
     (eraser := threading.Thread(target=erase_model, args=(store,))).start()
     eraser.join(0.05)  # on the host it waits for the reader
@@ -179,7 +179,7 @@ def test_what_has_been_read_stays_right_while_it_is_erased(opened):
 
 
 def test_an_erase_fails_while_a_reader_keeps_the_tokens_in_the_log(tmp_path):
-    with patch("worker.kv.store._PATIENCE", 0):
+    with patch("worker.kv.store_index._BUSY_SECONDS", 0):
         store = disk_store(tier := disk_tier(tmp_path, 5 * SIZE))
         put(store, blocks(0x5EC4E7))
     with closing(sqlite3.connect(f"{tier.folder}/index")) as reader:
@@ -231,7 +231,7 @@ def test_writers_that_are_killed_at_any_moment_leave_only_right_entries(opened):
                 assert writer.exitcode == -9
             n_read += sum(sum(held(store, entries)) for entries in everything)
     store = opened.restarted()
-    store.check_integrity()
+    store.index.check_integrity()
     assert n_read > 15
     assert held(store, put(store, blocks(*[8] * 20))) == [1] * 5
     assert store.used == 5 * SIZE <= opened.n_bytes < 7 * SIZE
@@ -255,7 +255,7 @@ def test_an_index_row_with_other_tokens_is_not_offered(tmp_path):
     put(store, blocks(1, 2, 3))
     with closing(sqlite3.connect(f"{tier.folder}/index")) as index, index:
         index.execute("UPDATE entries SET tokens = ?", (pack([1, 2, 4]),))
-    assert store.nearest(blocks(1, 2, 4)[0]) == []
+    assert store.index.nearest(blocks(1, 2, 4)[0]) == []
 
 
 def test_a_start_mends_a_damaged_index_and_keeps_to_a_lower_limit(tmp_path, caplog):
@@ -292,13 +292,13 @@ def test_servers_that_start_together_or_beside_a_long_transaction_all_write(tmp_
         tiers = [*servers.map(disk_tier, folders, [SIZE] * 40)]
     with closing(sqlite3.connect(f"{tiers[0].folder}/index")) as index:
         index.execute("BEGIN IMMEDIATE")
-        with patch("worker.kv.store._PATIENCE", 0):
+        with patch("worker.kv.store_index._BUSY_SECONDS", 0):
             tiers.append(disk_tier(folders[0], SIZE))
     assert ({tier.writable for tier in tiers}, caplog.messages) == ({True}, [])
 
 
 def sample_entries():
-    [whole] = chain(ROOT, pack([9, 8, 7]), 100)
+    [whole] = split_into_entries(ROOT, pack([9, 8, 7]), 100)
     return [*blocks(1, 2, 3, -4, 5), whole, checkpoint_of(whole, 2)]
 
 
@@ -306,4 +306,4 @@ def test_the_sample_of_format_1_still_opens(tmp_path):
     shutil.copytree(Path(__file__).parent / "kv-1", tmp_path / "kv-1")
     store, entries = disk_store(disk_tier(tmp_path, 5 * SIZE)), sample_entries()
     assert held(store, entries) == [True] * 4
-    assert [row.entry for row in store.checkpoints(entries[2])] == entries[3:]
+    assert [row.entry for row in store.index.checkpoints(entries[2])] == entries[3:]
