@@ -1,4 +1,4 @@
-"""Ask a worker's sources, and leave the best draft of each stream for the scheduler."""
+"""Ask a worker's draft sources, and leave the best draft of each stream for the scheduler."""
 
 import math
 from collections import deque
@@ -10,55 +10,64 @@ from worker.engine.plan import Plan
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Sequence
 
-_FULL = 0.9  # where a guess must be likelier than this to pay, none is made
-_PREFERENCE = 1.25  # how much more a later source must promise
-_LOOKS_A_STEP = 8  # streams with nothing to copy take turns at the lookups, so many at a time
-_LEARNT_A_STEP = 16  # replies
-_UNLEARNT = 256  # of which no more wait
+_BUSY_CHANCE = 0.9  # nothing is drafted where a token must be likelier than this to pay
+_PREFERENCE = 1.25  # a later source must promise this many times the tokens of an earlier one
+_LOOKUPS_A_STEP = 8  # streams with nothing to copy take turns at the lookups, this many at a time
+_REPLIES_A_STEP = 16  # how many past replies a step indexes
+_MAX_QUEUED_REPLIES = 256
 
 
 class Drafter:
-    def __init__(self, sources: list[Proposer]) -> None:
-        """In order of preference. There may be none."""
-        self._sources = sources
-        self.uses_device = any(source.uses_device for source in sources)
-        self._unlearnt = deque[PastReply](maxlen=_UNLEARNT)
+    """All of a worker's draft sources, in order of preference. There may be none."""
+
+    def __init__(self, proposers: list[Proposer]) -> None:
+        self._proposers = proposers
+        self.uses_device = any(proposer.uses_device for proposer in proposers)
+        self._replies = deque[PastReply](maxlen=_MAX_QUEUED_REPLIES)
 
     def draft(self, streams: list[DraftedStream], prices: Prices) -> None:
-        period = math.ceil(prices.n_streams / _LOOKS_A_STEP)
-        able = [stream for stream in streams if stream.longest >= max(stream.least, 1)]
-        looking = [stream for stream in able if _looks(stream, period)]
+        """Set each sequence's `draft` to the one that promises the most tokens, or to None."""
+        period = math.ceil(prices.n_streams / _LOOKUPS_A_STEP)
+        eligible = [stream for stream in streams if stream.max_tokens >= max(stream.min_tokens, 1)]
+        due_for_lookup = [stream for stream in eligible if _is_lookup_due(stream, period)]
         for stream in streams:
             stream.sequence.draft = None
-        for source in self._sources if prices.least_chance < _FULL else ():
-            asked = able if source.uses_device else looking
-            for stream, draft in zip(asked, source.draft(asked, prices), strict=True):
-                if draft and len(draft.tokens) >= draft.least:
-                    held = stream.sequence.draft
-                    if not held or sum(draft.chances) > _PREFERENCE * sum(held.chances):
+        if prices.min_chance >= _BUSY_CHANCE:
+            return
+        for proposer in self._proposers:
+            asked = eligible if proposer.uses_device else due_for_lookup
+            for stream, draft in zip(asked, proposer.propose(asked, prices), strict=True):
+                if draft and len(draft.tokens) >= draft.min_tokens:
+                    best = stream.sequence.draft
+                    if not best or sum(draft.chances) > _PREFERENCE * sum(best.chances):
                         stream.sequence.draft = draft
 
-    def follow(self, plan: Plan, sequences: list[Sequence]) -> None:
-        for source in self._sources:
-            source.follow(plan, sequences)
+    def observe_step(self, plan: Plan, sequences: list[Sequence]) -> None:
+        for proposer in self._proposers:
+            proposer.observe_step(plan, sequences)
 
-    def hear(self, replies: Iterable[PastReply]) -> None:
-        self._unlearnt += replies
+    def queue_replies(self, replies: Iterable[PastReply]) -> None:
+        self._replies += replies
 
-    def study(self) -> None:
-        """A little at a time, while the device works. The latest replies are wanted first."""
-        if self._unlearnt:
-            latest = [self._unlearnt.pop() for _ in range(min(_LEARNT_A_STEP, len(self._unlearnt)))]
-            for source in self._sources:
-                source.learn(latest[::-1])
+    def index_replies(self) -> None:
+        """Index a few of the queued replies, the latest ones. Call it while the device works."""
+        if not self._replies:
+            return
+        n = min(_REPLIES_A_STEP, len(self._replies))
+        latest = [self._replies.pop() for _ in range(n)]
+        latest.reverse()
+        for proposer in self._proposers:
+            proposer.index_replies(latest)
 
-    def forget(self) -> None:
-        self._unlearnt.clear()
-        for source in self._sources:
-            source.forget()
+    def clear(self) -> None:
+        """Drop all that is held of tasks that have ended."""
+        self._replies.clear()
+        for proposer in self._proposers:
+            proposer.clear()
 
 
-def _looks(stream: DraftedStream, period: int) -> bool:
-    """Always at its first token, and while it has something to copy."""
-    sequence, n = stream.sequence, stream.drafted_at
-    return bool(sequence.draft) or n <= 1 or not (n + sequence.slot) % period
+def _is_lookup_due(stream: DraftedStream, period: int) -> bool:
+    """Return True at a stream's first token, while it has a draft, and otherwise once a period."""
+    if stream.sequence.draft or stream.n_generated <= 1:
+        return True
+    return (stream.n_generated + stream.sequence.slot) % period == 0

@@ -1,8 +1,7 @@
-"""The interface of a draft source, and what it is told of a stream."""
+"""The interface of a draft source, and the drafting state of one stream."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence as Several
 
 from protocol.drafts import DraftCount, DraftSource, PastReply
 from protocol.tasks import Completion
@@ -12,24 +11,28 @@ from worker.scheduling.sequence import Draft, Sequence, token_array
 
 
 class DraftedStream:
-    """A task, as far as drafts go."""
+    """One task's limits for its next draft, and its counts of drafted and accepted tokens."""
 
     def __init__(self, task: Completion, sequence: Sequence) -> None:
-        self.task, self.sequence = task, sequence
-        self.prediction = token_array(task.prediction)
-        self.least = self.longest = 0  # of its next draft
-        self.drafted_at = -1  # how many tokens it had generated at its latest
+        self.task = task
+        self.sequence = sequence
+        self.prediction = token_array(task.prediction)  # the reply that the client expects
+        self.min_tokens = 0
+        self.max_tokens = 0
+        self.n_generated = 0  # how many tokens the task had generated at its latest draft
         self.n_drafts = 0
-        self.n_drafted, self.n_accepted = Counter[DraftSource](), Counter[DraftSource]()
+        self.n_drafted = Counter[DraftSource]()
+        self.n_accepted = Counter[DraftSource]()
 
-    def limit(self, most: int, room: int) -> None:
-        """`most` is what a step can check. A least length beyond that would mean no drafts."""
+    def set_limits(self, n_verifiable: int, n_tokens_left: int) -> None:
+        """Bound the next draft by the request, what a step can verify, and the tokens left."""
         params = self.task.params
-        self.least = min(params.speculative_n_min, most)
-        self.longest = min(params.speculative_n_max, most, room - 1)
+        # A minimum above what a step can verify would mean no drafts at all.
+        self.min_tokens = min(params.speculative_n_min, n_verifiable)
+        self.max_tokens = min(params.speculative_n_max, n_verifiable, n_tokens_left - 1)
 
-    def book(self, n_drafted: int, n_accepted: int) -> None:
-        """A step has checked so much of its draft."""
+    def record_result(self, n_drafted: int, n_accepted: int) -> None:
+        """Count the tokens of the current draft that a step has verified, and those it accepted."""
         assert self.sequence.draft
         self.n_drafts += 1
         self.n_drafted[self.sequence.draft.source] += n_drafted
@@ -41,17 +44,23 @@ class DraftedStream:
 
 
 class Proposer(ABC):
+    """A source of drafts."""
+
+    source: DraftSource
     uses_device = False
 
     @abstractmethod
-    def draft(self, streams: list[DraftedStream], prices: Prices) -> list[Draft | None]:
-        """One for each, as far as it may pay. A sequence holds what earlier sources offered."""
+    def propose(self, streams: list[DraftedStream], prices: Prices) -> list[Draft | None]:
+        """Return a draft or None for each stream, only as long as may pay at these prices.
 
-    def follow(self, plan: Plan, sequences: list[Sequence]) -> None:  # noqa: B027
-        """The model has just decoded this, a chunk for each."""
+        Each stream's sequence holds the best draft of the sources that were asked before.
+        """
 
-    def learn(self, replies: Several[PastReply]) -> None:  # noqa: B027
-        """They have ended, on this worker or another."""
+    def observe_step(self, plan: Plan, sequences: list[Sequence]) -> None:  # noqa: B027
+        """Take note of a plan that the model has just decoded. Each chunk has its sequence."""
 
-    def forget(self) -> None:  # noqa: B027
-        """All that it holds of tasks that have ended."""
+    def index_replies(self, replies: list[PastReply]) -> None:  # noqa: B027
+        """Take note of replies that have ended, on this worker or another."""
+
+    def clear(self) -> None:  # noqa: B027
+        """Drop all that is held of tasks that have ended."""

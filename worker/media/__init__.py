@@ -1,1 +1,1 @@
-"""From a client's file to pixels or samples."""
+"""Decode clients' image and audio files into pixels and samples."""

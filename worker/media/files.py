@@ -1,4 +1,4 @@
-"""What a file holds is told by its bytes, whatever its media type says."""
+"""Decode a file as an image or as audio. Its bytes decide which, whatever its media type says."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from worker.media.audio import Sound
 from worker.media.images import Pixels
 
 _FORMATS = {Modality.IMAGE: images.FORMATS, Modality.AUDIO: audio.FORMATS}
-_UNREAD = {  # by what stands among a file's first bytes
+_UNSUPPORTED = {  # by a signature among a file's first bytes
     b"ftyphei": "a HEIC image",
     b"ftypmif1": "a HEIF image",
     b"ftypjp2": "a JPEG 2000 image",
@@ -23,18 +23,16 @@ _UNREAD = {  # by what stands among a file's first bytes
 
 
 def read_file(data: bytes, modalities: Collection[str]) -> Pixels | Sound:
-    """Raises ValueError, also for a kind that is not among the model's `modalities`."""
-    if not (content := images.read_image(data) or audio.read_sound(data)):
-        kinds = (kind for sign, kind in _UNREAD.items() if sign in data[:1000])
-        formats = [name for kind, own in _FORMATS.items() if kind in modalities for name in own]
+    """Decode a file. Raise ValueError if it is bad, or not among the model's `modalities`."""
+    content = images.read_image(data) or audio.read_sound(data)
+    if content is None:
+        kinds = (kind for signature, kind in _UNSUPPORTED.items() if signature in data[:1000])
+        formats = [name for kind, names in _FORMATS.items() if kind in modalities for name in names]
         raise ValueError(
             f"it is {next(kinds, 'no image or audio that can be read')}; "
             f"send one of {', '.join(formats)}"
         )
-    if (modality := modality_of(content)) not in modalities:
+    modality = Modality.IMAGE if isinstance(content, Pixels) else Modality.AUDIO
+    if modality not in modalities:
         raise ValueError(f"the file is {modality} input, which this model's projector cannot read")
     return content
-
-
-def modality_of(content: Pixels | Sound) -> Modality:
-    return Modality.IMAGE if isinstance(content, Pixels) else Modality.AUDIO

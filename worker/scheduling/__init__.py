@@ -1,1 +1,5 @@
-"""Who runs in the next step: pure functions of sequences and measured costs."""
+"""The scheduler: pure functions that choose the next batch from sequences and measured costs.
+
+A *stream* is a sequence that is generating tokens. A *prompt* is one that is in prefill. A *pass*
+is one run over the model's weights, which llama.cpp calls a ubatch.
+"""

@@ -1,7 +1,7 @@
-"""How long prompts and copies may hold the streams up."""
+"""Limits on how long prefill and cache copies may hold the streams up."""
 
 _PAUSE_STEPS = 12  # a stream may be held up by this many of its steps, so prefill loses 1/12
-_SHORTEST_PAUSE = 0.05  # seconds; no reader notices less
+_MIN_PAUSE_SECONDS = 0.05  # no reader notices a shorter pause
 
 STREAMS_SHARE = 0.25
 """Where a prompt needs whole passes, the streams then run for this share of each pass's time."""
@@ -9,4 +9,4 @@ STREAMS_SHARE = 0.25
 
 def longest_pause(stream_seconds: float) -> float:
     """Return the seconds that streams may wait, given the time of one of their steps."""
-    return max(_PAUSE_STEPS * stream_seconds, _SHORTEST_PAUSE)
+    return max(_PAUSE_STEPS * stream_seconds, _MIN_PAUSE_SECONDS)

@@ -1,26 +1,32 @@
-"""What a guess must gain to be worth its place in a step."""
+"""The price of a draft token, which decides whether drafting pays."""
 
 from typing import NamedTuple
 
 from protocol.costs import Costs
 
-_GUESSES = 16  # over which the price of one is taken
+_AVERAGED_TOKENS = 16  # the price of one draft token is the mean over this many
 
 
 class Prices(NamedTuple):
+    """The time of one step of the running streams, and what each draft token adds to it."""
+
     n_streams: int
-    step: float  # seconds, with no draft
-    token: float  # seconds for each token more
+    step_seconds: float
+    token_seconds: float
 
     @classmethod
     def of(cls, n_streams: int, costs: Costs, n_cells: int = 0) -> "Prices":
-        """`n_cells` is the sum of the streams' contexts."""
-        step = costs.step(n_streams, n_cells, n_cells)
-        n_tokens = n_streams + _GUESSES
-        wider = costs.step(n_tokens, n_cells * n_tokens // n_streams, n_cells)
-        return cls(n_streams, step, (wider - step) / _GUESSES)
+        """Return the prices for streams whose contexts have `n_cells` tokens in all."""
+        plain = costs.step(n_streams, n_cells, n_cells)
+        n_tokens = n_streams + _AVERAGED_TOKENS
+        drafted = costs.step(n_tokens, n_cells * n_tokens // n_streams, n_cells)
+        return cls(n_streams, plain, (drafted - plain) / _AVERAGED_TOKENS)
 
     @property
-    def least_chance(self) -> float:
-        """The tokens that plain steps make in a guess's time: 0 on an idle device, 1 on a full."""
-        return self.token * self.n_streams / self.step
+    def min_chance(self) -> float:
+        """The chance of acceptance above which a draft token pays.
+
+        It equals the tokens that plain steps make in that token's time: about 0 on an idle
+        device, and 1 on a full one.
+        """
+        return self.token_seconds * self.n_streams / self.step_seconds

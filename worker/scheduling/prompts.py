@@ -1,84 +1,73 @@
-"""A batch of prompts: how much of which."""
+"""Chunked prefill: choose which prompts go in a batch, and how many tokens of each."""
 
 from protocol.costs import Costs
 from protocol.media import MediaSpan
 from worker.engine.interface import Capabilities
 from worker.engine.plan import Chunk, EncodedSpan, Plan
 from worker.scheduling.sequence import Sequence
-from worker.scheduling.shapes import BatchShape
+from worker.scheduling.shapes import BatchShape, batch_seconds
 
-_LEAST_SAVING = 1 / 16  # of a step; for less, a prompt does not wait for the one after it
-
-
-def tokens_within(seconds: float, first: Sequence, costs: Costs) -> int:
-    return int(seconds / costs.computing(first.n_computed, first.n_computed + 1))
+_MIN_SAVING = 1 / 16  # a further prompt joins a batch only if that saves this share of its time
 
 
-def in_whole_units(n: int, capabilities: Capabilities) -> int:
-    """Rounded down to passes or tiles, and up to one tile."""
-    unit = capabilities.n_ubatch if n >= capabilities.n_ubatch else capabilities.tile
-    return max(n // unit, 1) * unit
+def max_chunk_tokens(sequence: Sequence, capabilities: Capabilities) -> int:
+    """Return the most tokens in a prompt's next chunk.
 
-
-def ahead(sequence: Sequence, capabilities: Capabilities) -> int:
-    """How far a prompt may go in one chunk: to its end, its next checkpoint, or a span's edge."""
+    A chunk stops at the prompt's end, at its next checkpoint, and at the edge of a media span.
+    """
     ends = [len(sequence.tokens), *sequence.marks]
     if span := next(iter(sequence.spans), None):
-        ends.append(span.end if sequence.span_due else span.offset)
-    most = (
-        min(capabilities.n_outputs_each, capabilities.n_ubatch)
-        if sequence.scores_prompt
-        else capabilities.n_batch
-    )
-    return min(min(ends) - sequence.n_computed, most)
+        ends.append(span.end if sequence.current_span else span.offset)
+    limit = capabilities.n_batch
+    if sequence.scores_prompt:
+        limit = min(capabilities.n_outputs_each, capabilities.n_ubatch)
+    return min(min(ends) - sequence.n_computed, limit)
 
 
 def prompt_chunks(
     prompts: list[Sequence], budget: int, costs: Costs, capabilities: Capabilities
 ) -> list[Chunk]:
-    """As much of the first as may be, and those after it that are cheaper beside it than alone."""
-    chunks = [_chunk(prompts[0], min(ahead(prompts[0], capabilities), budget))]
-    shape, n_outputs = BatchShape().with_chunks(chunks), chunks[0].n_outputs
-    for sequence in (s for s in prompts[1:] if not s.span_due):
-        left, wanted = (
-            min(budget, capabilities.n_ubatch) - shape.n_tokens,
-            ahead(sequence, capabilities),
-        )
-        wanted = wanted if capabilities.mixes_widths else min(wanted, shape.width)
-        # Part of a tile is computed slowly, unless nothing more is to come.
-        if left <= 0 or left < min(wanted, capabilities.tile):
-            break
-        chunk = _chunk(sequence, min(wanted, left))
-        if not (
-            capabilities.unified or any(abs(other.sequence - sequence.id) == 1 for other in chunks)
-        ):
+    """Return the first prompt's chunk, and those of others that cost less beside it than alone."""
+    first = _next_chunk(prompts[0], min(max_chunk_tokens(prompts[0], capabilities), budget))
+    chunks = [first]
+    shape = BatchShape().with_chunks(chunks)
+    n_outputs = first.n_outputs
+    for sequence in prompts[1:]:
+        if sequence.current_span:
             continue
-        together, alone = (own.with_chunks([chunk]) for own in (shape, BatchShape()))
+        n_left = min(budget, capabilities.n_ubatch) - shape.n_tokens
+        n_wanted = max_chunk_tokens(sequence, capabilities)
+        if not capabilities.mixes_widths:
+            n_wanted = min(n_wanted, shape.width)
+        # Part of a tile is computed slowly, so it is taken only if nothing more is to come.
+        if n_left <= 0 or n_left < min(n_wanted, capabilities.tile):
+            break
+        # With separate caches, a pass takes only consecutive ids.
+        if not capabilities.unified and all(abs(c.sequence - sequence.id) != 1 for c in chunks):
+            continue
+        chunk = _next_chunk(sequence, min(n_wanted, n_left))
+        together = shape.with_chunks([chunk])
         so_far = shape.seconds(costs, capabilities)
-        saving = so_far + alone.seconds(costs, capabilities) - together.seconds(costs, capabilities)
-        if (
-            saving > _LEAST_SAVING * so_far
-            and n_outputs + chunk.n_outputs <= capabilities.n_outputs
-        ):
+        alone = batch_seconds([chunk], costs, capabilities)
+        saving = so_far + alone - together.seconds(costs, capabilities)
+        if saving > _MIN_SAVING * so_far and n_outputs + chunk.n_outputs <= capabilities.n_outputs:
             chunks.append(chunk)
-            shape, n_outputs = together, n_outputs + chunk.n_outputs
+            shape = together
+            n_outputs += chunk.n_outputs
     return chunks
 
 
-def awaits_encoding(sequence: Sequence) -> bool:
-    return (span := sequence.span_due) is not None and not sequence.spans[span]
-
-
 def span_plan(sequence: Sequence, span: MediaSpan, budget: int, capabilities: Capabilities) -> Plan:
-    """Media are decoded alone."""
+    """Return the plan for a media span, which is decoded alone, and whole unless it is causal."""
     encoded = sequence.spans[span]
     assert encoded
-    n = min(ahead(sequence, capabilities), budget) if encoded.causal else span.n_cells
+    n = min(max_chunk_tokens(sequence, capabilities), budget) if encoded.causal else span.n_cells
     media = (EncodedSpan(sequence.id, span.offset, encoded),)
-    return Plan([_chunk(sequence, n)], sequence.key.scales, media)
+    return Plan([_next_chunk(sequence, n)], sequence.key.scales, media)
 
 
-def _chunk(sequence: Sequence, n: int) -> Chunk:
+def _next_chunk(sequence: Sequence, n: int) -> Chunk:
     start = sequence.n_computed
-    n_outputs = n if sequence.scores_prompt else int(n == sequence.n_pending)
+    is_last = n == sequence.n_pending
+    n_outputs = n if sequence.scores_prompt else int(is_last)
     return Chunk(sequence.id, start, sequence.tokens[start : start + n].tolist(), n_outputs)

@@ -1,4 +1,4 @@
-"""A sequence of tokens, from its task's arrival until it leaves the device. Plain data."""
+"""The state of one sequence of tokens, which the scheduler and the KV manager share."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -21,61 +21,69 @@ def token_array(packed: bytes = b"") -> "array[int]":
 
 
 def without_spans(tokens: "array[int]") -> "array[int]":
+    """Return the text tokens alone. The ids in a media span are negative."""
     ids = np.array(tokens, np.int32)
     return token_array(ids[ids >= 0].tobytes())
 
 
 class Phase(Enum):
-    WAITING = auto()  # for its place on the device
+    """Where a sequence is in its life."""
+
+    WAITING = auto()  # it has no place on the device yet
     LOADING = auto()  # its cache is on the way from another tier, or others are making room
     PREFILL = auto()
     DECODE = auto()
-    SAMPLING = auto()  # its next token is being drawn beside the loop
+    SAMPLING = auto()  # a background thread is sampling its next token
     ENDED = auto()  # its last tokens are yet to be reported
     CACHED = auto()  # its task is gone, and its tokens are kept for others
 
 
 class CacheKey(NamedTuple):
-    """Cached tokens serve another task only if this is the same."""
+    """What two tasks must have in common to share cached tokens: LoRA scales and cache salt."""
 
     scales: Scales = ()
     salt: str = ""
 
 
 class Draft(NamedTuple):
+    """Tokens proposed to follow a sequence, for speculative decoding."""
+
     tokens: list[int]
-    chances: list[float]  # for each, that it and all before it are right
+    chances: list[float]  # for each token, the chance that it and all before it are accepted
     source: DraftSource
-    least: int = 1  # a shorter part of it is not wanted
+    min_tokens: int = 1  # the scheduler takes at least this many, or none
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    task: int  # ids grow, so this is also its age
+    """A task's tokens and their cache, from the task's arrival until they leave the device."""
+
+    task: int  # the task's id; ids grow, so a lower one is older
     slot: int
     tokens: "array[int]"
     key: CacheKey = field(default_factory=CacheKey)
     reuses: bool = True  # whether it may start from a cache
     persists: bool = True  # whether it may be written to the disk
-    scores_prompt: bool = False
+    scores_prompt: bool = False  # whether each prompt token needs its logits
     phase: Phase = Phase.WAITING
-    id: int = -1  # llama.cpp's, while it is on the device
+    id: int = -1  # llama.cpp's sequence id, while it is on the device
     n_computed: int = 0  # tokens that are in the cache, or on their way there
-    cut_at: int | None = None  # after a context shift: the rest still depends on dropped tokens
+    cut_at: int | None = None  # where a context shift cut; later cells depend on dropped tokens
     draft: Draft | None = None
-    may_guess: bool = True  # whether its chunks may end in a draft or in padding
-    has_guessed: bool = False  # whether its last did, and has not been trimmed
+    may_draft: bool = True  # whether its chunks may end in a draft or in padding
+    has_guessed: bool = False  # whether its last chunk did, and has not been trimmed
     marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
-    fork: int = 0  # where it parts from other sequences, if they could not go back to there
-    n_prompt: int = 0  # the tokens that its task came with
-    n_cached: int = 0  # the tokens that it started from,
-    tier: Tier | None = None  # and the slowest place that some came from
-    changed_at: int = 0  # where it parts from the most alike cache, if that goes on
+    fork: int = 0  # where it diverges from other sequences, if they could not rewind to there
+    n_prompt: int = 0  # how many tokens its task came with
+    n_cached: int = 0  # how many of those were found in a cache
+    tier: Tier | None = None  # the slowest tier that some of them came from
+    changed_at: int = 0  # where it diverges from the most similar cache, if that one is longer
     wanted: bool = False  # whether it is likely to be continued, as it continues another
-    write_at: int = 0  # the length at which more of it is written behind
-    spans: dict[MediaSpan, Encoded | None] = field(default_factory=dict)  # yet to compute, in order
-    last_step: int = 0  # that it had a part in
-    last_user: int = 0  # the latest task that started from it
+    write_at: int = 0  # the length at which more of it is written to the shared tiers
+    # The media spans that are yet to be computed, in order. One that is not yet encoded has None.
+    spans: dict[MediaSpan, Encoded | None] = field(default_factory=dict)
+    last_step: int = 0  # the number of the last step that it was in
+    last_user: int = 0  # the id of the latest task that started from it
     serial: int = field(default_factory=count().__next__)  # a new gateway may repeat task ids
 
     @property
@@ -88,11 +96,17 @@ class Sequence:
 
     @property
     def n_reusable(self) -> int:
+        """The length of the prefix that another task can start from."""
         n = self.n_computed if self.cut_at is None else min(self.cut_at, self.n_computed)
         return whole_spans(self.tokens, n)
 
     @property
-    def span_due(self) -> MediaSpan | None:
-        """The one that its next token lies in."""
+    def current_span(self) -> MediaSpan | None:
+        """The media span that its next token lies in, if any."""
         span = next(iter(self.spans), None)
         return span if span and span.offset <= self.n_computed else None
+
+    @property
+    def awaits_encoding(self) -> bool:
+        span = self.current_span
+        return span is not None and self.spans[span] is None

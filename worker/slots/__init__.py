@@ -1,1 +1,1 @@
-"""A worker's slot loop. It knows tokens and text, and nothing of HTTP or JSON."""
+"""A worker's main loop and its requests. It knows tokens and text, and nothing of HTTP or JSON."""

@@ -1,4 +1,4 @@
-"""Put a slot loop together, around a loaded engine."""
+"""Build a slot loop and its parts around a loaded engine."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from dataclasses import replace
 from protocol.costs import Costs
 from protocol.launch.spec import Spec
 from protocol.model import ModelInfo
-from worker.drafting.table import drafter_for
+from worker.drafting.sources import load_drafter
 from worker.engine.engine import Engine
 from worker.engine.projector import Projector
 from worker.kv.encodings import SharedEncodings
@@ -37,22 +37,25 @@ def slot_loop(
     check_weights: Callable[[], None],
     projector: Projector | None = None,
 ) -> tuple[SlotLoop, KvManager]:
-    settings, vocabulary, placement = spec.settings, engine.vocabulary, spec.placement
-    if not spec.on_demand:  # or else a request waits for this load, and may have no schema
+    """Build the loop of a worker that generates, and return it with its KV manager."""
+    settings = spec.settings
+    vocabulary = engine.vocabulary
+    # Build llguidance's tokenizer now, unless a request, which may have no schema, is waiting.
+    if not spec.on_demand:
         with suppress(ValueError):  # the first task with a schema will say why
             _ = vocabulary.guidance
     tiers = SharedTiers(spec, Labels(info.fingerprint, settings.name, digests), check_weights)
-    kv = _kv_manager(engine, info, spec, costs, tiers)
+    kv = _build_kv_manager(engine, info, spec, costs, tiers)
     folder = SlotFolder(kv, info, spec, digests, check_weights)
     gbnf = GbnfHelper(spec.parts(spec.path)[0], settings.metadata_overrides, vocabulary.size)
     resources = ModelResources(vocabulary, info, settings, Guides(vocabulary), gbnf)
-    drafter = drafter_for(spec, engine)
-    shares_cores = placement.threads > 1 and not placement.devices
+    drafter = load_drafter(spec, engine)
+    shares_cores = spec.placement.threads > 1 and not spec.placement.devices
     encoder = None
     if projector:
-        kept = SharedEncodings(tiers, projector.info.fingerprint)
-        encoder = MediaEncoder(projector, kept, settings.worker_timeout)
-    return SlotLoop(
+        encodings = SharedEncodings(tiers, projector.info.fingerprint)
+        encoder = MediaEncoder(projector, encodings, settings.worker_timeout)
+    loop = SlotLoop(
         link,
         engine,
         costs,
@@ -62,26 +65,30 @@ def slot_loop(
         drafter,
         shares_cores=shares_cores,
         encoder=encoder,
-    ), kv
+    )
+    return loop, kv
 
 
 def identified(info: ModelInfo, spec: Spec, digests: Digests) -> ModelInfo:
-    """Add what tells the gateway whether another worker has the same model."""
+    """Return `info` with the hashes that tell whether another worker has the same model."""
     adapters = (replace(a, fingerprint=fingerprint_of(spec, a.path)) for a in info.adapters)
     flags = [str(getattr(spec.settings, name)) for name in LOGIT_SETTINGS]
     digest = hashlib.sha256(" ".join([digests.combined, *flags]).encode()).hexdigest()
     return replace(info, adapters=tuple(adapters), digest=digest)
 
 
-def _kv_manager(
+def _build_kv_manager(
     engine: Engine, info: ModelInfo, spec: Spec, costs: Costs, tiers: SharedTiers
 ) -> KvManager:
-    settings, sizes, capabilities = spec.settings, spec.sizes, engine.capabilities
+    settings = spec.settings
+    sizes = spec.sizes
     digests = tiers.labels.digests
-    rotations = (sizes.n_ctx_total if sizes.unified else sizes.n_ctx) * spec.long_rope
-    layout = f"{info.fingerprint} {layout_of(spec, info)} {rotations}"
+    rope_cells = 0
+    if spec.long_rope:  # its cached keys depend on the size of the cache
+        rope_cells = sizes.n_ctx_total if sizes.unified else sizes.n_ctx
+    layout = f"{info.fingerprint} {layout_of(spec, info)} {rope_cells}"
     identity = Identity(f"{layout} {digests.weights} {digests.projector}", list(digests.adapters))
     old_identity = Identity(layout, [adapter.fingerprint for adapter in info.adapters])
-    stored = StoredSequences(tiers, identity, old_identity, capabilities)
+    stored = StoredSequences(tiers, identity, old_identity, engine.capabilities)
     budget = KvBudget(spec.host_bytes // 2, settings.cache_ram != 0, settings.n_checkpoints)
-    return KvManager(engine.cache, capabilities, costs, budget, stored)
+    return KvManager(engine.cache, engine.capabilities, costs, budget, stored)

@@ -1,4 +1,4 @@
-"""The slot loop of a worker that generates text."""
+"""The main loop of a worker that generates text."""
 
 import math
 import time
@@ -14,9 +14,9 @@ from worker.kv.manager import KvManager
 from worker.link import IDLE_SECONDS, GatewayLink
 from worker.sampling.draws import SampleRequest
 from worker.scheduling.prices import Prices
-from worker.scheduling.scheduler import SchedulerOutput, StepStats, prompt_pass, schedule
+from worker.scheduling.scheduler import SchedulerOutput, StepStats, schedule, schedule_prefill_ahead
 from worker.scheduling.sequence import Phase
-from worker.scheduling.streams import WIDEST, wider_would_pay
+from worker.scheduling.streams import MAX_WIDTH, wider_would_pay
 from worker.slots.background import Background
 from worker.slots.batch import RunningBatch
 from worker.slots.clock import StepClock
@@ -25,10 +25,10 @@ from worker.slots.outbox import Outbox
 from worker.slots.request_state import ModelResources, RequestState
 from worker.slots.request_table import RequestTable
 
-_SLOW_DRAWS = 0.1  # of a step: how long quick draws wait for slow ones, which else sit one out
-_QUIET_SECONDS = 0.05  # with no task, after which a loop counts as idle
-_DRAFTS_PAY = 0.5  # accepted tokens a stream and step; above it, each step waits for its drafts
-_TRANSFER_SECONDS = 0.001  # between looks at the threads that read and write the tiers
+_SLOW_SAMPLE_WAIT = 0.1  # the share of a step for which other streams wait for slow samples
+_QUIET_SECONDS = 0.05  # a loop counts as idle after this long with no request
+_DRAFTS_PAY = 0.5  # above this many accepted tokens a stream and step, nothing is launched ahead
+_TRANSFER_SECONDS = 0.001  # between polls of the threads that read and write the tiers
 _NO_OUTPUTS: Outputs = HostRows([])
 
 
@@ -45,10 +45,10 @@ class SlotLoop:
         resources: ModelResources,
         drafter: Drafter,
         *,
-        shares_cores: bool = False,
-        encoder: MediaEncoder | None = None,
+        shares_cores: bool,
+        encoder: MediaEncoder | None,
     ) -> None:
-        """`shares_cores` is for a decode whose threads all stall if one loses its core."""
+        """`shares_cores` is for a decode on the CPU, whose threads all stall if one is held up."""
         settings = resources.settings
         self._link = link
         self._engine = engine
@@ -56,8 +56,8 @@ class SlotLoop:
         self._kv = kv
         self._drafter = drafter
         self._capabilities = engine.capabilities
-        self._ending = resources.vocabulary.ending
-        self._shifts = settings.context_shift
+        self._end_tokens = resources.vocabulary.ending
+        self._shifts_context = settings.context_shift
 
         interval = settings.stream_interval / 1000
         self._outbox = Outbox(link, kv, interval if shares_cores else 0.0, interval)
@@ -67,15 +67,17 @@ class SlotLoop:
         )
         self._stats = StepStats(settings.worker_timeout / 4, costs.step(1))
         self._clock = StepClock()
-        self._turn = encoder.turns.for_loop if encoder else nullcontext
+        self._hold_cores = encoder.turns.for_loop if encoder else nullcontext
 
-        self._sampled: list[RequestState] = []  # whose new tokens are not yet text
+        self._sampled: list[RequestState] = []  # those whose new tokens are not yet text
         self._next_batch: RunningBatch | None = None  # launched ahead, by the last step
-        self._launches_ahead = self._capabilities.asynchronous
+        # A draft model or an MTP head needs the device, and the outputs, between steps.
+        self._launches_ahead = self._capabilities.asynchronous and not drafter.uses_device
         self._busy_at = 0.0  # when a step last began with a request
-        self._accepted = 0.0  # drafted tokens, for each stream in recent steps
+        self._mean_accepted = 0.0  # draft tokens, for each stream in recent steps
 
     def step(self) -> None:
+        """Run one batch, or wait a moment for tasks if there is none to run."""
         if self._capabilities.asynchronous:
             self._step_overlapped()
         else:
@@ -84,114 +86,137 @@ class SlotLoop:
     def _step_sync(self) -> None:
         """Run a step on a CPU, where a launch returns only once its batch is decoded."""
         self._detokenize()
-        batch = self._launch(self._schedule())
-        self._admit_and_sample(batch, time.monotonic(), self._sample_sync)
+        scheduled = self._schedule()
+        if not scheduled.plan.chunks:
+            self._wait_for_tasks()
+            return
+        self._outbox.send_before_blocking(scheduled.prefill_seconds or self._stats.stream_seconds)
+        batch = self._launch(scheduled)
+        decoded_at = time.monotonic()
+        self._outbox.send_if_due(scheduled.prefill_seconds)
+        if self._must_sample_first(batch):
+            self._sample_sync(batch, decoded_at)
+            self._admit(decoded_at)
+        else:
+            self._admit(decoded_at)
+            self._sample_sync(batch, decoded_at)
 
     def _step_overlapped(self) -> None:
         """Run a step on a GPU. The last step's tokens become text while the device works."""
-        batch = self._next_batch or self._launch(self._schedule())
+        batch = self._next_batch
         self._next_batch = None
-        launched = time.monotonic()
-        self._detokenize()
-        self._admit_and_sample(batch, launched, self._sample_overlapped)
-
-    def _admit_and_sample(
-        self,
-        batch: RunningBatch | None,
-        launched: float,
-        sample: Callable[[RunningBatch, float], None],
-    ) -> None:
-        """Send the output that is due, take in new tasks, and sample the batch's tokens."""
-        self._outbox.send_if_due(batch.scheduled.prefill_seconds if batch else 0.0)
         if batch is None:
-            self._admit(launched, wait_seconds=self._idle_seconds())
-        elif self._must_sample_first(batch):
-            sample(batch, launched)
-            self._admit(launched)
+            scheduled = self._schedule()
+            if not scheduled.plan.chunks:
+                self._wait_for_tasks()
+                return
+            batch = self._launch(scheduled)
+        launched_at = time.monotonic()
+        self._detokenize()
+        self._outbox.send_if_due(batch.scheduled.prefill_seconds)
+        if self._must_sample_first(batch):
+            self._sample_overlapped(batch, launched_at)
+            self._admit(launched_at)
         else:
-            self._admit(launched)
-            sample(batch, launched)
-
-    def _admit(self, now: float, wait_seconds: float = 0.0) -> None:
-        """Take in the gateway's new tasks, and move caches between the tiers."""
-        self._table.admit(self._link.receive(wait_seconds, self._background.bell))
-        if self._table.requests:
-            self._busy_at = now
-        if self._kv.is_busy:
-            self._table.transfer(idle=now > self._busy_at + _QUIET_SECONDS)
+            self._admit(launched_at)
+            self._sample_overlapped(batch, launched_at)
 
     def hand_over(self, meanwhile: Callable[[], None]) -> None:
-        """Leave all that it holds to the other workers. Running tasks stop, and are not ended."""
+        """Write all caches to the shared tiers, for other workers, calling `meanwhile` as it waits.
+
+        Running tasks stop, and get no final result.
+        """
         self._launches_ahead = False
         if self._next_batch:
             self.step()  # a state that cannot be rewound must end before the last token
         self._detokenize()
-        self._outbox.send_before(math.inf)
+        self._outbox.send_before_blocking(math.inf)
         for request in self._table.requests.values():
             self._kv.release(request.sequence)
         self._kv.flush(meanwhile)
 
+    def _wait_for_tasks(self) -> None:
+        """Run a step that has no batch: send what is due, and wait for something to do."""
+        now = time.monotonic()
+        self._clock.reset()
+        self._detokenize()
+        self._outbox.send_if_due(0.0)
+        due_in = self._outbox.due_in
+        if self._table.has_backlog:
+            self._admit(now)
+        elif self._kv.is_busy:
+            self._admit(now, _TRANSFER_SECONDS)
+        else:
+            self._admit(now, IDLE_SECONDS if due_in is None else due_in)
+
+    def _admit(self, now: float, wait_seconds: float = 0.0) -> None:
+        """Take in the gateway's new tasks, and move caches between the tiers."""
+        self._table.admit(self._link.receive(wait_seconds, self._background.wakeup_fd))
+        if self._table.requests:
+            self._busy_at = now
+        if self._kv.is_busy:
+            self._table.transfer_caches(idle=now > self._busy_at + _QUIET_SECONDS)
+
     def _schedule(self) -> SchedulerOutput:
-        """Choose the next batch, and reserve its cells. If they lack, preempt a request."""
-        requests = self._table.requests
+        """Choose the next batch and reserve its cells, preempting requests if too few are free."""
+        requests = self._table.requests.values()
         self._kv.pack()
-        streams = [
-            request for request in requests.values() if request.sequence.phase is Phase.DECODE
-        ]
-        for request in streams if self._shifts else ():
-            if span := request.shift():
-                self._kv.shift(request.sequence, *span)
+        streams = [request for request in requests if request.sequence.phase is Phase.DECODE]
+        if self._shifts_context:
+            for request in streams:
+                if cut := request.plan_context_shift():
+                    self._kv.shift(request.sequence, *cut)
         self._draft(streams)
         while True:
-            sequences = [request.sequence for request in requests.values()]
+            sequences = [request.sequence for request in requests]
             scheduled = schedule(
                 sequences, self._stats, self._costs, self._capabilities, self._kv.n_free
             )
             if self._kv.reserve(scheduled.plan.n_tokens):
                 return scheduled
             if self._sampled:
-                self._detokenize()  # some may have ended
+                self._detokenize()  # some may have finished, which frees their cells
             else:
                 self._table.preempt_youngest()
 
     def _draft(self, streams: list[RequestState]) -> None:
         """Draft tokens for the streams. One that has sat a step out keeps its draft."""
-        capabilities, due = self._capabilities, []
-        most = min(capabilities.n_outputs_each, capabilities.widest_guess, WIDEST) - 1
+        capabilities = self._capabilities
+        n_verifiable = min(capabilities.n_outputs_each, capabilities.widest_guess, MAX_WIDTH) - 1
+        due = []
         for request in streams:
-            # GBNF is judged beside later steps, by when only a plain cache can still go back.
-            request.sequence.may_guess = capabilities.rewinds or not request.sampler.judge
-            if (drafts := request.drafts).drafted_at != request.n_generated:
-                drafts.drafted_at = request.n_generated
-                drafts.limit(most * request.sequence.may_guess, request.room)
+            # GBNF is checked beside later steps, and by then only a plain cache can still rewind.
+            may_draft = capabilities.rewinds or not request.sampler.judge
+            request.sequence.may_draft = may_draft
+            drafts = request.drafts
+            if drafts.n_generated != request.n_generated:
+                drafts.n_generated = request.n_generated
+                drafts.set_limits(n_verifiable if may_draft else 0, request.n_tokens_left)
                 due.append(drafts)
         if due:
             n_cells = sum([request.sequence.n_computed for request in streams])
             self._drafter.draft(due, Prices.of(len(streams), self._costs, n_cells))
 
-    def _launch(self, scheduled: SchedulerOutput) -> RunningBatch | None:
-        if not scheduled.plan.chunks:
-            self._clock.reset()
-            return None
-        if not self._capabilities.asynchronous:
-            self._outbox.send_before(scheduled.prefill_seconds or self._stats.stream_seconds)
+    def _launch(self, scheduled: SchedulerOutput) -> RunningBatch:
         if self._capabilities.pipelined and scheduled.has_streams:
-            self._engine.cache.wait()  # or a prompt's last passes would count as their time
-        by_id = {request.sequence.id: request for request in self._table.requests.values()}
-        with self._turn():
-            batch = RunningBatch(
-                scheduled, [by_id[chunk.sequence] for chunk in scheduled.plan.chunks]
-            )
+            self._engine.cache.wait()  # or a prompt's last passes would count as the streams' time
+        with self._hold_cores():
+            batch = self._build_batch(scheduled)
             self._engine.launch(scheduled.plan)
-        return self._commit(batch)
+        self._commit(batch)
+        return batch
 
-    def _commit(self, batch: RunningBatch) -> RunningBatch:
-        for request, chunk in zip(batch.members, batch.scheduled.plan.chunks, strict=True):
+    def _build_batch(self, scheduled: SchedulerOutput) -> RunningBatch:
+        by_id = {request.sequence.id: request for request in self._table.requests.values()}
+        return RunningBatch(scheduled, [by_id[chunk.sequence] for chunk in scheduled.plan.chunks])
+
+    def _commit(self, batch: RunningBatch) -> None:
+        """Record in each sequence and in the KV manager that the batch has been launched."""
+        for request, chunk in zip(batch.requests, batch.scheduled.plan.chunks, strict=True):
             request.sequence.last_step = self._stats.step + 1
             self._kv.commit(request.sequence, chunk)
             if batch.scheduled.plan.media:
-                self._table.supply(request)
-        return batch
+                self._table.encode_next_media(request)
 
     def _detokenize(self) -> None:
         """Turn the sampled tokens into text, and finish the requests that have ended."""
@@ -201,57 +226,102 @@ class SlotLoop:
             if request.sequence.phase is Phase.CACHED:  # it was cancelled or preempted meanwhile
                 continue
             request.detokenize()
-            if request.ended:
-                self._table.end(request)
+            if request.finished:
+                self._table.finish(request)
             else:
-                self._outbox.gather(request)
+                self._outbox.add_output(request)
 
     def _must_sample_first(self, batch: RunningBatch) -> bool:
-        """Whether the batch has drafts in a cache that cannot rewind.
+        """Return whether the batch has drafts in a cache that cannot rewind.
 
         A sliding window or a recurrent state can drop them only before anything else uses it.
         """
         if self._capabilities.rewinds:
             return False
-        return any(request.sequence.has_guessed for request in batch.members)
+        return any(request.sequence.has_guessed for request in batch.requests)
 
-    def _idle_seconds(self) -> float:
-        """Return how long a step with no batch may wait for the gateway."""
-        if self._table.has_backlog:
-            return 0.0
-        if self._kv.is_busy:
-            return _TRANSFER_SECONDS
-        due_in = self._outbox.due_in
-        return IDLE_SECONDS if due_in is None else due_in
-
-    def _sample_sync(self, batch: RunningBatch, decoded: float) -> None:
-        batch.prepare(self._ending, asynchronous=False)
-        self._drafter.study()
+    def _sample_sync(self, batch: RunningBatch, decoded_at: float) -> None:
+        batch.prepare_samples(self._end_tokens, overlaps=False)
+        self._drafter.index_replies()
         outputs = self._engine.collect()
         batch.take_outputs(outputs)
-        seconds, slowdown = self._clock.measure(batch, decoded, decoded)
-        self._process(batch, outputs, seconds, slowdown)
+        seconds, slowdown = self._clock.measure(batch, decoded_at, decoded_at)
+        self._process_outputs(batch, outputs, seconds, slowdown)
         self._wait_for_slow_samples(batch)
 
-    def _sample_overlapped(self, batch: RunningBatch, launched: float) -> None:
+    def _sample_overlapped(self, batch: RunningBatch, launched_at: float) -> None:
         """Sample a batch, and launch the next one behind it if that is known already.
 
         The device idles from `collect` until the next launch, so all else is done before or after.
         """
-        batch.prepare(self._ending, asynchronous=not self._must_sample_first(batch))
-        self._drafter.study()
-        if self._runs_unattended(batch):
-            self._process(batch, _NO_OUTPUTS, self._clock.expect(batch, self._stats.slowdown), None)
+        batch.prepare_samples(self._end_tokens, overlaps=not self._must_sample_first(batch))
+        self._drafter.index_replies()
+        if self._launches_ahead and batch.is_partial_prefill:
+            # Nothing waits for it, so llama.cpp builds the next graph and masks while it runs.
+            seconds = self._clock.estimate(batch, self._stats.slowdown)
+            self._process_outputs(batch, _NO_OUTPUTS, seconds, None)
             return
-        next_batch, outputs = self._await(batch)
-        seconds, slowdown = self._clock.measure(batch, launched, batch.landed)
-        self._process(batch, outputs, seconds, slowdown)
+        next_batch = self._launch_ahead(batch)
         if next_batch:
-            self._next_batch = self._commit(next_batch)
+            outputs = _NO_OUTPUTS  # that launch has sampled them, and then overwritten them
+        else:
+            outputs = self._engine.collect()
+            batch.take_outputs(outputs)
+        seconds, slowdown = self._clock.measure(batch, launched_at, batch.ended_at)
+        self._process_outputs(batch, outputs, seconds, slowdown)
+        if next_batch:
+            self._commit(next_batch)
+            self._next_batch = next_batch
         else:
             self._wait_for_slow_samples(batch)
 
-    def _process(
+    def _launch_ahead(self, batch: RunningBatch) -> RunningBatch | None:
+        """Launch and return the next batch, if it can be planned before this one is sampled."""
+        if not self._launches_ahead:
+            return None
+        if next_batch := self._plan_decode_ahead(batch):
+            sample = partial(batch.sample_inputs, next_batch)
+            self._engine.launch_behind(next_batch.scheduled.plan, sample)
+        elif next_batch := self._plan_prefill_ahead(batch):
+            sample = partial(batch.sample_before, next_batch)
+            self._engine.launch_prompt_behind(next_batch.scheduled.plan, sample)
+        return next_batch
+
+    def _plan_decode_ahead(self, batch: RunningBatch) -> RunningBatch | None:
+        """Return the streams' next batch, if the scheduler would choose the same.
+
+        It is planned before their tokens are known, so a stream that ends wastes one.
+        """
+        if self._mean_accepted > _DRAFTS_PAY:
+            return None
+        if self._table.requests.keys() != {request.task.id for request in batch.requests}:
+            return None
+        next_batch = batch.plan_next_decode(self._capabilities)
+        if next_batch is None:
+            return None
+        self._draft(next_batch.requests)
+        streams = [request.sequence for request in next_batch.requests]
+        if wider_would_pay(streams, self._costs, self._capabilities, self._kv.n_free):
+            return None
+        for sequence in streams:
+            if sequence.phase is Phase.SAMPLING:
+                self._kv.trim(sequence)  # drop its last padding token
+        return next_batch if self._kv.reserve(len(streams)) else None
+
+    def _plan_prefill_ahead(self, batch: RunningBatch) -> RunningBatch | None:
+        """Return a prompt's pass that follows the streams' step. Its masks take long to fill."""
+        if not (self._engine.decodes_ahead and batch.is_plain_decode):
+            return None
+        if self._must_sample_first(batch):
+            return None
+        sequences = [request.sequence for request in self._table.requests.values()]
+        stats = self._stats.after(batch.scheduled, self._stats.stream_seconds)
+        scheduled = schedule_prefill_ahead(sequences, stats, self._costs, self._capabilities)
+        if scheduled is None or not self._kv.reserve(scheduled.plan.n_tokens):
+            return None
+        return self._build_batch(scheduled)
+
+    def _process_outputs(
         self, batch: RunningBatch, outputs: Outputs, seconds: float, slowdown: float | None
     ) -> None:
         """Record a batch's time, and give each request its tokens."""
@@ -259,103 +329,36 @@ class SlotLoop:
         self._stats = self._stats.after(batch.scheduled, seconds)
         if slowdown is not None:
             self._stats = self._stats._replace(slowdown=slowdown)
-        self._outbox.decoded(plan.n_tokens, seconds)
-        self._advance(batch, outputs)
+        self._outbox.record_step(plan.n_tokens, seconds)
+
+        for request, rows in batch.prompts:
+            request.record_prefill([outputs.row(row).copy() for row in rows])
+            self._sampled.append(request)
+        batch.draws.finish(outputs)
+        for request, sample in batch.samples.items():
+            self._apply_sample(request, sample)
+        if batch.samples:
+            n_accepted = sum([sample.n_accepted for sample in batch.samples.values()])
+            self._mean_accepted += (n_accepted / len(batch.samples) - self._mean_accepted) / 4
+        for request, sample in batch.slow_samples.items():
+            request.sequence.phase = Phase.SAMPLING
+            apply = partial(self._apply_sample, request)
+            self._background.start(request.task.id, partial(batch.sample_slowly, sample), apply)
         if self._drafter.uses_device:
-            self._drafter.follow(plan, [request.sequence for request in batch.members])
+            self._drafter.observe_step(plan, [request.sequence for request in batch.requests])
+
+    def _apply_sample(self, request: RequestState, sample: SampleRequest) -> None:
+        request.sequence.phase = Phase.DECODE
+        request.append_sample(sample)
+        self._kv.trim(request.sequence)
+        self._sampled.append(request)
 
     def _wait_for_slow_samples(self, batch: RunningBatch) -> None:
         """Wait a short while for the samples that threads take. A late one sits out a step."""
-        if not batch.slow:
+        if not batch.slow_samples:
             return
-        seconds = self._stats.stream_seconds * (_SLOW_DRAWS if batch.quick else 1)
-        self._background.wait([request.task.id for request in batch.slow], seconds)
+        seconds = self._stats.stream_seconds
+        if batch.samples:
+            seconds *= _SLOW_SAMPLE_WAIT
+        self._background.wait([request.task.id for request in batch.slow_samples], seconds)
         self._table.finish_background()
-
-    def _runs_unattended(self, batch: RunningBatch) -> bool:
-        """Whether it is a chunk with no outputs, which the next step can be launched behind.
-
-        llama.cpp then builds that step's graph and masks while the device works.
-        """
-        plan = batch.scheduled.plan
-        if not self._launches_ahead or self._drafter.uses_device or plan.media:
-            return False
-        return not (batch.scheduled.has_streams or any(chunk.n_outputs for chunk in plan.chunks))
-
-    def _await(self, batch: RunningBatch) -> tuple[RunningBatch | None, Outputs]:
-        """Wait for a step, and launch the next behind it if that is known already.
-
-        Returns that next step, or else the outputs.
-        """
-        if next_batch := self._streams_after(batch):
-            self._engine.launch_behind(
-                next_batch.scheduled.plan, partial(batch.sample_inputs, next_batch)
-            )
-        elif next_batch := self._prompt_after(batch):
-            self._engine.launch_prompt_behind(
-                next_batch.scheduled.plan, partial(batch.pick, next_batch)
-            )
-        else:
-            batch.take_outputs(outputs := self._engine.collect())
-            return None, outputs
-        return next_batch, _NO_OUTPUTS
-
-    def _prompt_after(self, batch: RunningBatch) -> RunningBatch | None:
-        """Return a prompt's pass that follows the streams' step. Its masks take long to fill."""
-        if not (self._launches_ahead and self._engine.decodes_ahead and batch.needs_only_picks):
-            return None
-        if self._drafter.uses_device or self._must_sample_first(batch):
-            return None
-        running = self._table.requests.values()
-        recent = self._stats.after(batch.scheduled, self._stats.stream_seconds)
-        scheduled = prompt_pass(
-            [request.sequence for request in running], recent, self._costs, self._capabilities
-        )
-        if not (scheduled and self._kv.reserve(scheduled.plan.n_tokens)):
-            return None
-        [chunk] = scheduled.plan.chunks
-        return RunningBatch(
-            scheduled, [request for request in running if request.sequence.id == chunk.sequence]
-        )
-
-    def _streams_after(self, batch: RunningBatch) -> RunningBatch | None:
-        """Return the streams' next batch, if the scheduler would choose the same.
-
-        It is planned before their tokens are known, so a stream that ends wastes one.
-        """
-        if not self._launches_ahead or self._drafter.uses_device or self._accepted > _DRAFTS_PAY:
-            return None
-        if self._table.requests.keys() != {request.task.id for request in batch.members}:
-            return None
-        if not (next_batch := batch.next_batch(self._capabilities)):
-            return None
-        self._draft(next_batch.members)
-        streams = [request.sequence for request in next_batch.members]
-        if wider_would_pay(streams, self._costs, self._capabilities, self._kv.n_free):
-            return None
-        for sequence in streams:
-            if sequence.phase is Phase.SAMPLING:
-                self._kv.trim(sequence)  # its last filler
-        return next_batch if self._kv.reserve(len(streams)) else None
-
-    def _advance(self, batch: RunningBatch, outputs: Outputs) -> None:
-        for request, rows in batch.prompts:
-            request.prefilled([outputs.row(row).copy() for row in rows])
-            self._sampled.append(request)
-        batch.draws.finish(outputs)
-        for request, draw in batch.quick.items():
-            self._take(request, draw)
-        if batch.quick:
-            accepted = sum([draw.n_accepted for draw in batch.quick.values()]) / len(batch.quick)
-            self._accepted += (accepted - self._accepted) / 4
-        for request, draw in batch.slow.items():
-            request.sequence.phase = Phase.SAMPLING
-            self._background.start(
-                request.task.id, batch.slow_work(request), partial(self._take, request, draw)
-            )
-
-    def _take(self, request: RequestState, draw: SampleRequest, _: None = None) -> None:
-        request.sequence.phase = Phase.DECODE
-        request.take(draw)
-        self._kv.trim(request.sequence)
-        self._sampled.append(request)

@@ -1,4 +1,4 @@
-"""What a worker has yet to tell the gateway, and when the next frame leaves."""
+"""Collect a worker's results into frames for the gateway, and decide when each frame leaves."""
 
 import time
 
@@ -8,66 +8,82 @@ from worker.kv.manager import KvManager
 from worker.link import GatewayLink
 from worker.slots.request_state import RequestState
 
-_LONG_STEP = 2.5  # intervals
+_LONG_STEP = 2.5  # tokens are not held back through a blocking step of this many intervals
 
 
 class Outbox:
-    """Tokens from the middle of streams may gather for an interval. All else leaves at once.
+    """The next frame. Tokens from the middle of streams may wait an interval; all else is urgent.
 
-    They gather for `least` seconds where reading a frame would take a core from the decode, and for
-    up to `most` when the gateway asks.
+    The gateway asks for the interval, up to `max_interval`. `min_interval` is above 0 where
+    reading a frame would take a core from the decode.
     """
 
-    def __init__(self, link: GatewayLink, kv: KvManager, least: float, most: float) -> None:
-        self._link, self._kv, self._least, self._most = link, kv, least, most
+    def __init__(
+        self, link: GatewayLink, kv: KvManager, min_interval: float, max_interval: float
+    ) -> None:
+        self._link = link
+        self._kv = kv
+        self._min_interval = min_interval
+        self._max_interval = max_interval
+        self._sent_at = 0.0
+        self._start_frame()
+
+    def _start_frame(self) -> None:
         self._results: list[Result] = []
-        self._streams: dict[RequestState, None] = {}  # those with something to report
-        self._n_steps = self._n_tokens = 0
-        self._seconds = self._sent_at = 0.0
-        self._urgent = False
+        self._streams: dict[RequestState, None] = {}  # those with new output, as an ordered set
+        self._n_steps = 0
+        self._n_tokens = 0
+        self._seconds = 0.0
+        self.is_urgent = False
 
     @property
     def interval(self) -> float:
-        return max(self._least, min(self._link.gather_seconds, self._most))
+        return max(self._min_interval, min(self._link.gather_seconds, self._max_interval))
 
     @property
     def due_in(self) -> float | None:
-        """Seconds until the next frame is due. None if there is nothing to send."""
-        if self._urgent:
+        """Seconds until the next frame is due, or None if there is nothing to send."""
+        if self.is_urgent:
             return 0.0
-        return max(self._sent_at + self.interval - time.monotonic(), 0.0) if self._streams else None
+        if not self._streams:
+            return None
+        return max(self._sent_at + self.interval - time.monotonic(), 0.0)
 
-    def add(self, *results: Result) -> None:
-        self._results += results
-        self._urgent = True
+    def add_result(self, result: Result) -> None:
+        self._results.append(result)
+        self.is_urgent = True
 
-    def gather(self, request: RequestState) -> None:
+    def add_output(self, request: RequestState) -> None:
+        """Note that a request has new output. It is read only when the frame leaves."""
         self._streams[request] = None
-        self._urgent = self._urgent or request.is_urgent
+        if not self.is_urgent:
+            self.is_urgent = request.has_urgent_output
 
-    def collect(self, request: RequestState) -> None:
-        """Its news goes in the next frame, before whatever is added after this."""
+    def add_last_output(self, request: RequestState) -> None:
+        """Read a request's output now, so that it goes before any result that is added later."""
         self._streams.pop(request, None)
-        self.add(*request.report())
+        self._results += request.take_results()
+        self.is_urgent = True
 
-    def decoded(self, n_tokens: int, seconds: float) -> None:
+    def record_step(self, n_tokens: int, seconds: float) -> None:
         self._n_steps += 1
         self._n_tokens += n_tokens
         self._seconds += seconds
 
-    def send_before(self, seconds: float) -> None:
-        """Send whatever cannot wait through a step that keeps the loop for so long."""
-        if self._urgent or (self._streams and seconds >= _LONG_STEP * self.interval):
+    def send_before_blocking(self, seconds: float) -> None:
+        """Send the frame if it cannot wait while the loop is blocked for this long."""
+        if self.is_urgent or (self._streams and seconds >= _LONG_STEP * self.interval):
             self._send()
 
-    def send_if_due(self, within: float) -> None:
-        """`within` is the time until the next chance."""
-        if (due_in := self.due_in) is not None and (not due_in or within > self.interval):
+    def send_if_due(self, next_chance_in: float) -> None:
+        """Send the frame if it is due, or if the next chance is more than an interval away."""
+        due_in = self.due_in
+        if due_in is not None and (due_in == 0 or next_chance_in > self.interval):
             self._send()
 
     def _send(self) -> None:
         for request in self._streams:
-            self._results += request.report()
+            self._results += request.take_results()
         changes = self._kv.take_changes()
         step = Step(
             results=tuple(self._results),
@@ -81,6 +97,5 @@ class Outbox:
             published=tuple(changes.published),
         )
         self._link.send(step)
-        self._results, self._streams, self._urgent = [], {}, False
-        self._n_steps, self._n_tokens, self._seconds = 0, 0, 0.0
+        self._start_frame()
         self._sent_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""A worker's tasks, from their arrival until their last result."""
+"""Admit a worker's tasks, and keep its requests from their arrival until their last result."""
 
 import time
 from collections.abc import Callable
@@ -31,6 +31,8 @@ _COPY_SECONDS = 0.05  # once a step has copied caches for this long, further tas
 
 
 class RequestTable:
+    """A worker's running and waiting requests. It also carries out the tasks that need no batch."""
+
     def __init__(
         self,
         kv: KvManager,
@@ -39,123 +41,137 @@ class RequestTable:
         outbox: Outbox,
         background: Background,
         drafter: Drafter,
-        encoder: MediaEncoder | None = None,
+        encoder: MediaEncoder | None,
     ) -> None:
-        self._kv, self._folder, self._resources = kv, folder, resources
-        self._outbox, self._background = outbox, background
-        self._drafter, self._encoder = drafter, encoder
-        self.requests: dict[int, RequestState] = {}  # by task
-        self._waiting: list[RequestState] = []  # for their place on the device
+        self._kv = kv
+        self._folder = folder
+        self._resources = resources
+        self._outbox = outbox
+        self._background = background
+        self._drafter = drafter
+        self._encoder = encoder
+        self.requests: dict[int, RequestState] = {}  # by task id
+        self._waiting: list[RequestState] = []  # those that have no place on the device yet
         self.has_backlog = False
-        """Whether some could be placed at once, given the time."""
+        """Whether a waiting request may be placeable at once, so that the loop must not sleep."""
 
     def admit(self, tasks: list[Task]) -> None:
+        """Start new tasks, apply finished background work, and place the waiting requests."""
         for task in tasks:
-            self._attempt(task.id, partial(self._admit, task))
+            self._run_or_fail(task.id, partial(self._start_task, task))
         self.finish_background()
         if self._waiting:
-            self._place()
+            self._place_waiting()
 
     def finish_background(self) -> None:
-        for id, apply in self._background.finished():
-            self._attempt(id, apply)
+        for task_id, apply in self._background.take_finished():
+            self._run_or_fail(task_id, apply)
 
-    def end(self, request: RequestState, *results: Result) -> None:
-        """The results are for one that has not ended by itself."""
-        id = request.task.id
-        self._background.abandon(id.__eq__)
-        self._outbox.collect(request)
-        self._outbox.add(*([] if request.ended else results))
-        request.sequence.wanted |= not request.ended  # it may be resumed, or sent again
+    def finish(self, request: RequestState, reason: Result | None = None) -> None:
+        """Report a request's last output, and release its sequence.
+
+        `reason` is then its last result, unless it has finished by itself.
+        """
+        task_id = request.task.id
+        self._background.cancel(lambda other: other == task_id)
+        self._outbox.add_last_output(request)  # this detokenizes, and may find a stop string
+        if not request.finished:
+            request.sequence.wanted = True  # it may be resumed, or sent again
+            if reason is not None:
+                self._outbox.add_result(reason)
         self._kv.release(request.sequence)
-        del self.requests[id]
+        del self.requests[task_id]
         if request in self._waiting:
             self._waiting.remove(request)
         self.has_backlog = bool(self._waiting)  # one may have been waiting for its prompt
 
-    def transfer(self, *, idle: bool) -> None:
-        """Between the tiers. A task may have been waiting for that."""
+    def transfer_caches(self, *, idle: bool) -> None:
+        """Move caches between the tiers, and go on with the requests that waited for that."""
         self._kv.transfer(idle=idle)
-        for request in self.requests.values() if self._encoder else ():
-            self.supply(request)  # its load may be over
+        if self._encoder:
+            for request in self.requests.values():
+                self.encode_next_media(request)  # its cache may have been loaded
         if self._kv.has_news:
-            self._outbox.add()
+            self._outbox.is_urgent = True
         if self._waiting and not self._kv.is_busy:
-            self._place()
+            self._place_waiting()
 
-    def supply(self, request: RequestState) -> None:
-        """Its prompt has moved on, and may need the next of its files encoded."""
-        sequence, task = request.sequence, request.task
+    def encode_next_media(self, request: RequestState) -> None:
+        """Start encoding the next file of a prompt that has moved on, if it needs one."""
+        sequence = request.sequence
         if not (self._encoder and sequence.spans and sequence.phase is Phase.PREFILL):
             return
-        if (
-            work := self._encoder.next_for(sequence, task.media)
-        ) and task.id not in self._background:
-            self._background.start(task.id, work, sequence.spans.update)
+        work = self._encoder.next_work(sequence, request.task.media)
+        if work and request.task.id not in self._background:
+            self._background.start(request.task.id, work, sequence.spans.update)
 
     def preempt_youngest(self) -> None:
-        *others, youngest = sorted(
-            id
-            for id, request in self.requests.items()
-            if request.sequence.phase is not Phase.WAITING
-        )
-        full = Failure(youngest, "the KV cache cannot hold this task alone", bad_input=False)
-        self.end(self.requests[youngest], Preempted(youngest) if others else full)
+        """Preempt the youngest request on the device, or fail it if it is the only one there."""
+        placed = [id for id, r in self.requests.items() if r.sequence.phase is not Phase.WAITING]
+        youngest = max(placed)
+        reason: Result = Preempted(youngest)
+        if len(placed) == 1:
+            reason = Failure(youngest, "the KV cache cannot hold this task alone", bad_input=False)
+        self.finish(self.requests[youngest], reason)
 
-    def _attempt(self, id: int, act: Callable[[], None]) -> None:
+    def _run_or_fail(self, task_id: int, action: Callable[[], None]) -> None:
+        """Run the action. Bad input or an I/O error in it fails this task alone."""
         try:
-            act()
+            action()
         except (ValueError, OSError) as error:
-            failure = Failure(id, str(error), bad_input=isinstance(error, ValueError))
-            if request := self.requests.get(id):
-                self.end(request, failure)
+            failure = Failure(task_id, str(error), bad_input=isinstance(error, ValueError))
+            if request := self.requests.get(task_id):
+                self.finish(request, failure)
             else:
-                self._outbox.add(failure)
+                self._outbox.add_result(failure)
 
-    def _admit(self, task: Task) -> None:
-        outbox, start = self._outbox, partial(self._background.start, task.id)
+    def _start_task(self, task: Task) -> None:
+        reply = self._outbox.add_result
+        in_background = partial(self._background.start, task.id)
         match task:
             case Completion() if task.guide or task.params.grammar or task.resume.tokens:
-                start(partial(RequestState, task, self._resources), self._enrol)
+                # Compiling a grammar or replaying tokens would hold the loop up.
+                in_background(partial(RequestState, task, self._resources), self._add_request)
             case Completion():
-                self._enrol(RequestState(task, self._resources))
+                self._add_request(RequestState(task, self._resources))
             case Cancel():
-                self._background.abandon(task.ends)
-                for id in [*filter(task.ends, self.requests)]:
-                    self.end(self.requests[id])
+                self._background.cancel(task.ends)
+                for task_id in list(filter(task.ends, self.requests)):
+                    self.finish(self.requests[task_id])
                 if task.id == EVERY_TASK:  # a new gateway, whose keys may have the old one's names
-                    self._drafter.forget()
-                outbox.add(Cancelled(task.id))
+                    self._drafter.clear()
+                reply(Cancelled(task.id))
             case Learn():
-                self._drafter.hear(task.replies)
+                self._drafter.queue_replies(task.replies)
             case Forget():
-                self._drafter.forget()
+                self._drafter.clear()
             case SlotSave():
-                start(self._folder.save(task), outbox.add)
+                in_background(self._folder.save(task), reply)
             case SlotRestore():
-                start(partial(self._folder.read, task), lambda restore: outbox.add(restore()))
+                in_background(partial(self._folder.read, task), lambda restore: reply(restore()))
             case SlotErase():
-                outbox.add(self._empty_slot(task))
+                reply(self._erase_slot(task))
             case CacheErase():
-                start(self._kv.erase(task.only), lambda _: outbox.add(SlotErased(task.id, 0)))
+                in_background(self._kv.erase(task.only), lambda _: reply(SlotErased(task.id, 0)))
             case _:
                 raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
 
-    def _empty_slot(self, task: SlotErase) -> SlotErased:
-        held = self._kv.slots[task.slot]
-        if not held:
+    def _erase_slot(self, task: SlotErase) -> SlotErased:
+        sequence = self._kv.slots[task.slot]
+        if not sequence:
             return SlotErased(task.id, 0)
-        conversation = CachedConversation(held.tokens.tobytes(), *held.key)
-        erased = SlotErased(task.id, held.n_computed, conversation)
+        conversation = CachedConversation(sequence.tokens.tobytes(), *sequence.key)
+        erased = SlotErased(task.id, sequence.n_computed, conversation)
         self._kv.vacate(task.slot)
         return erased
 
-    def _enrol(self, request: RequestState) -> None:
+    def _add_request(self, request: RequestState) -> None:
         self.requests[request.task.id] = request
         self._waiting.append(request)
         self.has_backlog = True
 
-    def _place(self) -> None:
+    def _place_waiting(self) -> None:
+        """Start the waiting requests on the device, each from the best cache that it finds."""
         deadline = time.monotonic() + _COPY_SECONDS
         for request in self._waiting.copy():
             self.has_backlog = time.monotonic() > deadline
@@ -164,6 +180,6 @@ class RequestTable:
             match self._kv.match(request.sequence):
                 case Outcome.PLACED:
                     self._waiting.remove(request)
-                    self.supply(request)
+                    self.encode_next_media(request)
                 case Outcome.NO_ROOM:
-                    self.end(request, Preempted(request.task.id))
+                    self.finish(request, Preempted(request.task.id))

@@ -1,4 +1,4 @@
-"""Bytes from tokens in, final text out: whole characters, cut at a stop string or an indent."""
+"""Turn tokens' bytes into output text: whole characters, cut at a stop string or an indent."""
 
 import codecs
 from bisect import bisect_left
@@ -9,7 +9,7 @@ from protocol.tasks import ReasoningMarkers
 
 
 class StopMatcher:
-    """Holds back text that may begin a stop string.
+    """Cuts a stream of text at the first stop string, and holds back what may begin one.
 
     The match that ends first wins, and the longest among those, so the result does not depend
     on how the text is split.
@@ -18,13 +18,14 @@ class StopMatcher:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = sorted(set(stops) - {""})
         self._held = ""
-        self.matched = ""
+        self.matched = ""  # the stop string, once one is found
         self._is_active = True
 
     def set_active(self, is_active: bool) -> None:
         self._is_active = is_active
 
     def feed(self, text: str) -> str:
+        """Take more text, and return what is sure to come before any stop string."""
         if not (self._stops and self._is_active):
             return text
         text = self._held + text
@@ -40,35 +41,38 @@ class StopMatcher:
         return text[:start]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        """Return the text that was held back."""
+        held = self._held
+        self._held = ""
         return held
 
     def _begins_a_stop(self, tail: str) -> bool:
-        place = bisect_left(self._stops, tail)
-        return place < len(self._stops) and self._stops[place].startswith(tail)
+        index = bisect_left(self._stops, tail)
+        return index < len(self._stops) and self._stops[index].startswith(tail)
 
 
 class _Stage(Enum):
     START = auto()
-    THINKING = auto()
-    CLOSED = auto()
-    ANSWERING = auto()
+    REASONING = auto()
+    AFTER_REASONING = auto()
+    ANSWER = auto()
 
 
-class AnswerStops:
-    """A `StopMatcher` that passes over a thought, its markers, and the whitespace after them.
+class AnswerStopMatcher:
+    """A `StopMatcher` that skips the reasoning, its markers, and the whitespace after them.
 
     A stop string that holds a closing marker is meant to end the reply there, and still does.
     """
 
-    def __init__(self, stops: Iterable[str], thought: ReasoningMarkers) -> None:
+    def __init__(self, stops: Iterable[str], markers: ReasoningMarkers) -> None:
         stops = list(stops)
-        at_closing = [stop for stop in stops if any(end in stop for end in thought.closings)]
-        self._anywhere = StopMatcher([*at_closing, *thought.stops])
-        self._in_answer, self._thought = StopMatcher(stops), thought
-        self._stage = _Stage.THINKING if thought.is_open else _Stage.START
-        self._held = ""  # outside a thought, what may yet be a marker
-        self._tail = ""  # inside one, what a closing marker may have begun in
+        at_closing = [stop for stop in stops if any(end in stop for end in markers.closings)]
+        self._anywhere = StopMatcher([*at_closing, *markers.stops])
+        self._in_answer = StopMatcher(stops)
+        self._markers = markers
+        self._stage = _Stage.REASONING if markers.is_open else _Stage.START
+        self._held = ""  # outside the reasoning: text that may yet be a marker
+        self._tail = ""  # inside it: text in which a closing marker may have begun
 
     @property
     def matched(self) -> str:
@@ -79,52 +83,65 @@ class AnswerStops:
         self._in_answer.set_active(is_active)
 
     def feed(self, text: str) -> str:
-        passed = self._pass(self._anywhere.feed(text))
-        return passed + self._rest() if self._anywhere.matched else passed
+        text = self._feed_stages(self._anywhere.feed(text))
+        if self._anywhere.matched:
+            text += self._flush_answer()
+        return text
 
     def flush(self) -> str:
         held = "" if self.matched else self._anywhere.flush()
-        return self._pass(held) + self._rest()
+        return self._feed_stages(held) + self._flush_answer()
 
-    def _rest(self) -> str:
-        held, self._held = self._held, ""
+    def _flush_answer(self) -> str:
+        held = self._held
+        self._held = ""
         if self._in_answer.matched:
             return ""
         return self._in_answer.feed(held) + self._in_answer.flush()
 
-    def _pass(self, text: str) -> str:
-        passed = ""
-        while text and self._stage is not _Stage.ANSWERING:
-            step = self._inside if self._stage is _Stage.THINKING else self._outside
-            spared, text = step(text)
-            passed += spared
-        return passed + self._in_answer.feed(text)
+    def _feed_stages(self, text: str) -> str:
+        """Let the text before the answer through, and give the rest to the answer's matcher."""
+        before_answer = ""
+        while text and self._stage is not _Stage.ANSWER:
+            if self._stage is _Stage.REASONING:
+                skipped, text = self._skip_reasoning(text)
+            else:
+                skipped, text = self._skip_marker(text)
+            before_answer += skipped
+        return before_answer + self._in_answer.feed(text)
 
-    def _inside(self, text: str) -> tuple[str, str]:
-        """What is spared of `text`, and what is yet to be read."""
-        closings, seen = self._thought.closings, self._tail + text
+    def _skip_reasoning(self, text: str) -> tuple[str, str]:
+        """Return the text up to the end of the reasoning, and the text after it."""
+        closings = self._markers.closings
+        seen = self._tail + text
         if ends := [at + len(end) for end in closings if (at := seen.find(end)) >= 0]:
             cut = min(ends) - len(self._tail)
-            self._stage, self._tail = _Stage.CLOSED, ""
+            self._stage = _Stage.AFTER_REASONING
+            self._tail = ""
             return text[:cut], text[cut:]
         self._tail = seen[-max(map(len, closings), default=1) :]
         return text, ""
 
-    def _outside(self, text: str) -> tuple[str, str]:
-        text, self._held = self._held + text, ""
-        body, thought = text.lstrip(), self._thought
+    def _skip_marker(self, text: str) -> tuple[str, str]:
+        """Return the whitespace and marker to skip, and the rest. Hold part of a marker back."""
+        text = self._held + text
+        self._held = ""
+        body = text.lstrip()
         space = text[: len(text) - len(body)]
-        markers = {thought.opening: _Stage.THINKING, thought.before_answer: _Stage.ANSWERING}
-        for marker, stage in markers.items():
+        stages = {
+            self._markers.opening: _Stage.REASONING,
+            self._markers.before_answer: _Stage.ANSWER,
+        }
+        for marker, stage in stages.items():
             if marker and body.startswith(marker):
                 self._stage = stage
                 return space + marker, body[len(marker) :]
-        spared = space if self._stage is _Stage.CLOSED else ""
-        if any(marker.startswith(body) for marker in markers):
-            self._held = text[len(spared) :]
-            return spared, ""
-        self._stage = _Stage.ANSWERING
-        return spared, text[len(spared) :]
+        skipped = space if self._stage is _Stage.AFTER_REASONING else ""
+        if any(marker.startswith(body) for marker in stages):
+            self._held = text[len(skipped) :]
+            return skipped, ""
+        self._stage = _Stage.ANSWER
+        return skipped, text[len(skipped) :]
 
 
 class IndentGuard:
@@ -138,33 +155,37 @@ class IndentGuard:
     def feed(self, text: str) -> str:
         if not self._n_indent:
             return text
-        for place, character in enumerate(text):
+        for index, character in enumerate(text):
             if self._indent is not None and character in " \t":
                 self._indent += 1
             elif self._indent is not None and self._indent < self._n_indent:
                 self.tripped = True
-                return text[:place]
+                return text[:index]
             else:
                 self._indent = 0 if character == "\n" else None
         return text
 
 
 class OutputText:
+    """The text of one completion: UTF-8 decoding, then the indent guard, then stop strings."""
+
     def __init__(
-        self, stops: Iterable[str], n_indent: int = 0, thought: ReasoningMarkers | None = None
+        self, stops: Iterable[str], n_indent: int = 0, markers: ReasoningMarkers | None = None
     ) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.stops = AnswerStops(stops, thought) if thought else StopMatcher(stops)
+        self.stops = AnswerStopMatcher(stops, markers) if markers else StopMatcher(stops)
         self.indent = IndentGuard(n_indent)
         self.has_new_line = False
 
     def feed(self, piece: bytes, *, last: bool = False) -> str:
+        """Take one token's bytes, and return the text that can be sent."""
         text = self.stops.feed(self.indent.feed(self._decoder.decode(piece, last)))
-        self.has_new_line = self.has_new_line or "\n" in text
+        if "\n" in text:
+            self.has_new_line = True
         return text
 
     def flush(self) -> str:
-        """What was held back, when the generation ends."""
+        """Return the text that was held back, when the generation ends."""
         if self.stops.matched:
             return ""
         rest = "" if self.indent.tripped else self.feed(b"", last=True)

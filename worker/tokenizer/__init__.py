@@ -1,1 +1,1 @@
-"""The vocabulary-only process: it settles text and grammars before a request is admitted."""
+"""The tokenizer process. It loads only a vocabulary, and checks requests before they are queued."""

@@ -1,4 +1,4 @@
-"""Try a grammar. Only a fork may do so: it can crash or never end, and it takes standard error."""
+"""Check that a client's grammar compiles."""
 
 import os
 import re
@@ -9,7 +9,10 @@ from worker.engine.vocabulary import Vocabulary
 
 
 def try_grammar(task: CheckGrammar, vocabulary: Vocabulary) -> None:
-    """Take a first step too, which is where some grammars explode."""
+    """Compile the grammar and check one token, where some blow up. Raise ValueError if it is bad.
+
+    Call it only in a fork: it can crash or never end, and it takes standard error over.
+    """
     os.dup2(os.memfd_create("stderr"), 2)  # llama.cpp prints its reason there, and then the grammar
     try:
         if task.grammar:

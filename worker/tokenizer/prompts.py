@@ -1,4 +1,4 @@
-"""Prompts made of text and token ids, as token ids."""
+"""Tokenize prompts that mix text and token ids."""
 
 import re
 from collections.abc import Sequence
@@ -12,51 +12,52 @@ _SPACE = " \t\n\v\f\r"
 
 
 class PromptTokenizer:
+    """Tokenizes prompts, and can keep a client's text from becoming special tokens."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        spellings = vocabulary.markers.values()
-        self._marker = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        alternatives = "|".join(map(re.escape, vocabulary.markers.values()))
+        self._marker = re.compile(alternatives or "(?!)")  # an empty pattern would always match
         self._newline = vocabulary.tokenize("\n")
 
     def tokenize(
-        self, pieces: Sequence[Piece], add_special: bool, spelling: SpecialTokenMode
+        self, pieces: Sequence[Piece], add_special: bool, mode: SpecialTokenMode
     ) -> list[int]:
+        """Return a prompt's tokens. A piece is text, or packed token ids."""
         tokens: list[int] = []
-        for place, piece in enumerate(pieces):
+        for index, piece in enumerate(pieces):
             if isinstance(piece, bytes):
                 tokens += unpack(piece)
-            elif spelling is SpecialTokenMode.ALL_AS_TEXT:
-                tokens += self._as_text(
-                    self._stripped(piece, tokens[-1:], pieces[place + 1 : place + 2])
-                )
+            elif mode is SpecialTokenMode.ALL_AS_TEXT:
+                following = pieces[index + 1] if index + 1 < len(pieces) else None
+                tokens += self._tokenize_plain(self._strip_spaces(piece, tokens, following))
             else:
-                first, parse = add_special and place == 0, spelling is SpecialTokenMode.PARSED
-                tokens += self._vocabulary.tokenize(piece, add_special=first, parse_special=parse)
+                tokens += self._vocabulary.tokenize(
+                    piece,
+                    add_special=add_special and index == 0,
+                    parse_special=mode is SpecialTokenMode.PARSED,
+                )
         return tokens
 
-    def _stripped(self, text: str, before: list[int], after: Sequence[Piece]) -> str:
-        """Some special tokens swallow the white space beside them, as they do when parsed."""
-        if before and self._vocabulary.strips_right(before[0]):
+    def _strip_spaces(self, text: str, before: list[int], after: Piece | None) -> str:
+        """Strip the whitespace that the special tokens beside the text would swallow if parsed."""
+        if before and self._vocabulary.strips_right(before[-1]):
             text = text.lstrip(_SPACE)
-        if (
-            after
-            and isinstance(after[0], bytes)
-            and self._vocabulary.strips_left(unpack(after[0])[0])
-        ):
+        if isinstance(after, bytes) and self._vocabulary.strips_left(unpack(after)[0]):
             text = text.rstrip(_SPACE)
         return text
 
-    def _as_text(self, text: str) -> list[int]:
-        """llama.cpp always matches user-defined tokens, so each is tokenized in two halves."""
+    def _tokenize_plain(self, text: str) -> list[int]:
+        """Tokenize plain text. llama.cpp always matches user-defined tokens, so cut each in two."""
         cuts = [0]
         while found := self._marker.search(text, cuts[-1]):
             cuts.append(found.start() + 1)
         first, *rest = (text[start:end] for start, end in pairwise([*cuts, len(text)]))
-        return self._vocabulary.tokenize(first) + [
-            t for part in rest for t in self._continuation(part)
-        ]
+        tokens = self._vocabulary.tokenize(first)
+        return tokens + [token for part in rest for token in self._tokenize_continuation(part)]
 
-    def _continuation(self, text: str) -> list[int]:
-        """SentencePiece puts a space before a text. Let a newline take it, and drop the newline."""
-        tokens, n = self._vocabulary.tokenize("\n" + text), len(self._newline)
+    def _tokenize_continuation(self, text: str) -> list[int]:
+        """Tokenize without SentencePiece's leading space. A newline takes it, and is dropped."""
+        tokens = self._vocabulary.tokenize("\n" + text)
+        n = len(self._newline)
         return tokens[n:] if tokens[:n] == self._newline else self._vocabulary.tokenize(text)

@@ -11,9 +11,9 @@ from protocol.tasks import Completion
 from protocol.tokens import pack
 from tests.engines import CPU_COSTS, GPU_COSTS
 from worker.drafting.drafter import Drafter
-from worker.drafting.index import SuffixIndex
 from worker.drafting.lookups import ContextLookup, PredictionLookup, ReplyLookup
 from worker.drafting.proposer import DraftedStream
+from worker.drafting.suffix_index import SuffixIndex
 from worker.scheduling.prices import Prices
 from worker.scheduling.sequence import Sequence, token_array
 
@@ -27,7 +27,7 @@ def text(seed, n=200, n_vocab=50_000):
 def stream_of(prompt, **fields):
     task = Completion(tokens=pack(prompt), params=Params(), **fields)
     stream = DraftedStream(task, Sequence(1, 0, token_array(task.tokens)))
-    stream.limit(16, 10**6)
+    stream.set_limits(16, 10**6)
     return stream
 
 
@@ -42,8 +42,8 @@ def offer(drafter, stream, prices=IDLE):
 
 
 def teach(drafter, *replies, owner="", salt=""):
-    drafter.hear(PastReply(owner, salt, pack(reply)) for reply in replies)
-    drafter.study()
+    drafter.queue_replies(PastReply(owner, salt, pack(reply)) for reply in replies)
+    drafter.index_replies()
 
 
 def play(drafter, prompt, reply, prices=IDLE, **fields):
@@ -56,7 +56,7 @@ def play(drafter, prompt, reply, prices=IDLE, **fields):
         if draft := offer(drafter, stream, prices):
             while draft.tokens[n : n + 1] == left[n : n + 1] != []:
                 n += 1
-            stream.book(len(draft.tokens), n)
+            stream.record_result(len(draft.tokens), n)
         tokens.extend(left[: n + 1])
     return stream
 
@@ -69,7 +69,7 @@ def test_a_long_match_is_trusted_at_once_and_a_short_one_is_not(drafter):
     assert long.chances[0] > 0.9 > 0.5 > short.chances[0]
 
 
-def test_a_source_backs_off_where_its_guesses_fail(drafter):
+def test_a_source_backs_off_where_its_drafts_fail(drafter):
     stream = play(drafter, [0], text(0, 500, n_vocab=6), Prices.of(1, CPU_COSTS))
     assert stream.n_drafted.total() < 60
 
@@ -85,7 +85,7 @@ def test_drafts_are_long_on_an_idle_device_and_absent_on_a_full_one(drafter):
 
 def test_among_many_streams_one_with_nothing_to_copy_looks_now_and_then(drafter):
     own, stream, offered = text(0), stream_of(text(0)), []
-    for stream.drafted_at, token in enumerate(text(1, 21) + own[:60], 1):
+    for stream.n_generated, token in enumerate(text(1, 21) + own[:60], 1):
         stream.sequence.tokens.append(token)
         offered.append(bool(offer(drafter, stream, Prices.of(64, GPU_COSTS))))
     assert 26 < offered.index(True) < 40
@@ -110,9 +110,9 @@ def test_what_is_forgotten_is_lost_to_a_running_stream_too(drafter):
     teach(drafter, text(0))
     stream = stream_of(text(0)[:50])
     assert offer(drafter, stream)
-    drafter.hear([PastReply("", "", pack(text(0)))])
-    drafter.forget()
-    drafter.study()
+    drafter.queue_replies([PastReply("", "", pack(text(0)))])
+    drafter.clear()
+    drafter.index_replies()
     stream.sequence.tokens.append(text(0)[50])
     assert offer(drafter, stream) is None
 
@@ -121,13 +121,13 @@ def test_the_index_keeps_the_latest_texts_and_never_mixes_scopes():
     index, texts = SuffixIndex(capacity=2000), [token_array(pack(text(n, 140))) for n in range(50)]
     for n, each in enumerate(texts):
         index.add(n % 2, each)
-    found = [[*index.leads(n % 2, each[:40])] for n, each in enumerate(texts)]
+    found = [[*index.find_matches(n % 2, each[:40])] for n, each in enumerate(texts)]
     assert not any(found[:35])
-    for each, leads in zip(texts[36:], found[36:], strict=True):
-        assert {(lead.text[lead.at], lead.length) for lead in leads} == {(each[40], 32)}
-    assert not any(any(index.leads(1 - n % 2, each[:40])) for n, each in enumerate(texts))
+    for each, matches in zip(texts[36:], found[36:], strict=True):
+        assert {(match.text[match.at], match.length) for match in matches} == {(each[40], 32)}
+    assert not any(any(index.find_matches(1 - n % 2, each[:40])) for n, each in enumerate(texts))
     index.add(0, token_array(pack(long := text(99, 3000))))
-    assert any(index.leads(0, token_array(pack(long[:-5]))))
+    assert any(index.find_matches(0, token_array(pack(long[:-5]))))
 
 
 def test_the_index_holds_far_fewer_scopes_than_tokens_however_short_the_texts():

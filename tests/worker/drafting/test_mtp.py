@@ -36,11 +36,11 @@ def task(n, id=0):
 @pytest.fixture
 def outcomes(monkeypatch):
     """Each task's tokens, all that was drafted for it, and how much of that was right."""
-    drafted, book = defaultdict(list), DraftedStream.book
+    drafted, record_result = defaultdict(list), DraftedStream.record_result
 
     def noting(stream, n_drafted, n_accepted):
         drafted[stream.task.id] += stream.sequence.draft.tokens[:n_drafted]
-        book(stream, n_drafted, n_accepted)
+        record_result(stream, n_drafted, n_accepted)
 
     def run(bench, *tasks):
         results = bench.run(*tasks, until=Final)
@@ -50,7 +50,7 @@ def outcomes(monkeypatch):
             tokens[partial.id] += unpack(partial.tokens)
         return [(tokens[own.id], drafted[own.id], accepted[own.id]) for own in tasks]
 
-    monkeypatch.setattr(DraftedStream, "book", noting)
+    monkeypatch.setattr(DraftedStream, "record_result", noting)
     return run
 
 

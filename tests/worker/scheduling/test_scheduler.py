@@ -67,7 +67,7 @@ def test_a_long_prompt_gets_most_of_the_time_and_streams_keep_their_turns(costs,
     ) * costs.step(1)
 
 
-def test_the_same_guess_is_drafted_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
+def test_the_same_draft_is_taken_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
     def width(n_streams, costs, capabilities):
         streams = [sequence(id, 100, draft=draft(15, 0.7)) for id in range(n_streams)]
         return steps(streams, 1, costs, capabilities)[0][0]
@@ -83,7 +83,7 @@ def test_a_cpu_drafts_less_where_its_slow_attention_takes_most_of_a_step():
     assert width(10, 6) == width(10, 1) >= width(2000, 1) > width(2000, 6)
 
 
-def test_a_guess_at_the_token_being_drawn_is_no_reason_to_wait_for_that_draw():
+def test_a_draft_of_the_token_being_drawn_is_no_reason_to_wait_for_that_draw():
     def pays(n_pending, n_drafted):
         stream = sequence(0, 100, n_pending, draft=draft(n_drafted, 0.9))
         return wider_would_pay([stream], GPU_COSTS, GPU, 10**6)
@@ -108,9 +108,9 @@ def test_drafts_beside_long_contexts_are_padded_to_one_width():
     assert steps(streams, 1) == [dict.fromkeys(range(8), 8)]
 
 
-def test_no_guess_evicts_a_cache_or_is_shorter_than_asked():
+def test_no_draft_evicts_a_cache_or_is_shorter_than_asked():
     assert steps([sequence(0, 9, draft=draft(7, 0.99))], 1, n_free=4) == [{0: 4}]
-    assert steps([sequence(0, 9, draft=draft(7, 0.99, least=5))], 1, n_free=4) == [{0: 1}]
+    assert steps([sequence(0, 9, draft=draft(7, 0.99, min_tokens=5))], 1, n_free=4) == [{0: 1}]
 
 
 def test_short_prompts_go_first_and_cannot_starve_a_long_one():

@@ -89,7 +89,7 @@ CHANNELS = ReasoningMarkers("<a>", ("<e>",), is_open=False, before_answer="<fina
 )
 def test_stops_act_only_outside_a_thought(thought, text, stops, kept):
     for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
-        output, got = OutputText(stops, thought=thought), ""
+        output, got = OutputText(stops, markers=thought), ""
         for piece in pieces:
             got += "" if output.stops.matched else output.feed(piece.encode())
         assert got + output.flush() == kept

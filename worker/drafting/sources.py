@@ -6,9 +6,9 @@ from collections.abc import Callable
 from protocol.drafts import DraftSource
 from protocol.launch.spec import Spec
 from protocol.launch.speculation import choose_sources
+from worker.drafting.draft_model import DraftModel
 from worker.drafting.drafter import Drafter
 from worker.drafting.lookups import ContextLookup, PredictionLookup, ReplyLookup
-from worker.drafting.model import DraftModel
 from worker.drafting.mtp import MtpHead
 from worker.drafting.proposer import Proposer
 from worker.engine.calibration import calibrate
@@ -20,13 +20,13 @@ from worker.engine.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 
-def _draft_model(spec: Spec, target: Engine) -> Proposer:
+def _load_draft_model(spec: Spec, target: Engine) -> Proposer:
     engine = Engine(spec.of_draft(), spec.draft_path, drafts=True)
     _check_vocabulary(spec, target.vocabulary, engine.vocabulary)
     return DraftModel(engine, engine.calibrate(), engine.vocabulary.size)
 
 
-def _mtp_head(spec: Spec, target: Engine) -> Proposer:
+def _load_mtp_head(spec: Spec, target: Engine) -> Proposer:
     head = HeadEngine(spec, target)
     _check_vocabulary(spec, target.vocabulary, head.vocabulary)
     return MtpHead(head, calibrate(head, head.vocabulary.size, 0.0))
@@ -36,22 +36,23 @@ SOURCES: dict[DraftSource, Callable[[Spec, Engine], Proposer]] = {  # in order o
     DraftSource.PREDICTION: lambda *_: PredictionLookup(),
     DraftSource.CONTEXT: lambda *_: ContextLookup(),
     DraftSource.REPLIES: lambda _, target: ReplyLookup(target.vocabulary.size),
-    DraftSource.MODEL: _draft_model,
-    DraftSource.MTP: _mtp_head,
+    DraftSource.MODEL: _load_draft_model,
+    DraftSource.MTP: _load_mtp_head,
 }
 
 
-def drafter_for(spec: Spec, target: Engine) -> Drafter:
+def load_drafter(spec: Spec, target: Engine) -> Drafter:
+    """Load the sources that the spec names, or log why the model cannot verify drafts."""
     for warning in choose_sources(spec.settings, spec.draft_files).warnings:
         log.warning("%s", warning)
     if spec.draft_sources and not target.capabilities.speculates:
         level = logging.WARNING if spec.runs_ahead else logging.INFO
-        log.log(level, "nothing is drafted for %s: %s", spec.path, _obstacle(spec, target))
+        log.log(level, "nothing is drafted for %s: %s", spec.path, _why_no_drafts(spec, target))
         return Drafter([])
-    return Drafter([make(spec, target) for s, make in SOURCES.items() if s in spec.draft_sources])
+    return Drafter([load(spec, target) for s, load in SOURCES.items() if s in spec.draft_sources])
 
 
-def _obstacle(spec: Spec, target: Engine) -> str:
+def _why_no_drafts(spec: Spec, target: Engine) -> str:
     if spec.settings.n_rollback == 0:
         return "--spec-rollback 0 leaves its recurrent state no way back"
     if target.wanted_rollback:
@@ -62,7 +63,8 @@ def _obstacle(spec: Spec, target: Engine) -> str:
     )
 
 
-def _check_vocabulary(spec: Spec, ours: Vocabulary, theirs: Vocabulary) -> None:
-    sample = range(0, min(ours.size, theirs.size), 97)
-    if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in sample):
+def _check_vocabulary(spec: Spec, target: Vocabulary, draft: Vocabulary) -> None:
+    """Raise EngineError if the draft's vocabulary is larger, or a sample of its tokens differs."""
+    sample = range(0, min(target.size, draft.size), 97)
+    if draft.size > target.size or any(target.piece(t) != draft.piece(t) for t in sample):
         raise EngineError(f"the draft model {spec.draft_path} has another vocabulary")

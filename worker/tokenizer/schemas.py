@@ -30,11 +30,16 @@ def check_value(schema: str, text: str) -> None:
         raise ValueError(f'"{error.validator}" fails at {error.json_path[:200]}: {problem}')
 
 
-def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
-    """As in JavaScript, \\d and \\w are ASCII. What Python cannot read is left to the grammar."""
+def _check_pattern(
+    _validator: Any, pattern: str, value: Any, _schema: Any
+) -> Iterator[ValidationError]:
+    """Check `pattern` with ASCII \\d and \\w, as JavaScript does.
+
+    A pattern that Python cannot read is left to the grammar.
+    """
     with suppress(re.error, ValueError):
         if isinstance(value, str) and not re.search(pattern, value, re.ASCII):
             yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+_Validator = validators.extend(Draft202012Validator, {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
