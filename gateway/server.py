@@ -1,4 +1,4 @@
-"""The HTTP server: listen, say where, and drain."""
+"""The HTTP server: opens its sockets, announces that it is ready, and drains."""
 
 import asyncio
 import errno
@@ -13,7 +13,8 @@ import orjson
 from aiohttp import web
 
 from gateway.config.settings import ServerSettings
-from gateway.generation.defaults import fault_in_defaults
+from gateway.generation.catalog import ServedModel
+from gateway.generation.defaults import find_bad_default
 from gateway.http.app import make_app
 from gateway.http.request_log import without_bad_headers
 from gateway.pool.errors import Unavailable
@@ -34,12 +35,15 @@ _EXAMPLES: dict[Purpose, tuple[str, dict[str, object]]] = {
 
 
 class StartError(Exception):
-    pass
+    """The server cannot start. The message is written for the operator."""
 
 
 class Server:
+    """Serves the routes on each --host. Call `open`, `announce`, `drain` and `close` in turn."""
+
     def __init__(self, service: Service) -> None:
-        self._service, self._settings = service, service.settings
+        self._service = service
+        self._settings = service.settings
         logging.getLogger("aiohttp.server").addFilter(without_bad_headers)
         self._runner = web.AppRunner(
             make_app(service, ROUTES),
@@ -51,27 +55,27 @@ class Server:
         )
 
     async def _listen(self) -> None:
-        settings, secure = self._settings, self._secure
+        settings = self._settings
         for host in settings.hosts:
             try:
-                await self._site(host, secure).start()
+                await self._make_site(host, self._tls_context).start()
             except UnicodeError:
                 raise StartError(f"--host {host}: it is not a host name") from None
             except OSError as error:
-                in_use = error.errno == errno.EADDRINUSE
-                why = (
-                    "it is already in use; choose another with --port" if in_use else error.strerror
-                )
+                why = error.strerror
+                if error.errno == errno.EADDRINUSE:
+                    why = "it is already in use; choose another with --port"
                 raise StartError(f"cannot listen on {host} port {settings.port}: {why}") from None
             if host in settings.wide_hosts and not self._service.keyring.needs_key:
                 log.warning(
                     "listening on %s with no --api-key: anyone who reaches it can use it", host
                 )
 
-    def _site(self, host: str, secure: ssl.SSLContext | None) -> web.BaseSite:
-        settings, runner = self._settings, self._runner
+    def _make_site(self, host: str, tls_context: ssl.SSLContext | None) -> web.BaseSite:
+        settings = self._settings
+        runner = self._runner
         if host.endswith(".sock"):
-            return web.UnixSite(runner, host, ssl_context=secure, backlog=_BACKLOG)
+            return web.UnixSite(runner, host, ssl_context=tls_context, backlog=_BACKLOG)
         # Beside another address, :: leaves IPv4 to that one, as the event loop's own sockets do.
         alone = sum(not each.endswith(".sock") for each in settings.hosts) == 1
         if alone and _is_any_ipv6(host) and socket.has_dualstack_ipv6():
@@ -81,34 +85,35 @@ class Server:
                 reuse_port=settings.reuse_port,
                 dualstack_ipv6=True,
             )
-            return web.SockSite(runner, both, ssl_context=secure, backlog=_BACKLOG)
+            return web.SockSite(runner, both, ssl_context=tls_context, backlog=_BACKLOG)
         return web.TCPSite(
             runner,
             host.strip("[]"),
             settings.port,
-            ssl_context=secure,
+            ssl_context=tls_context,
             backlog=_BACKLOG,
             reuse_port=settings.reuse_port,
         )
 
     async def open(self) -> None:
-        """On a shared port the others serve meanwhile, so this one listens only once it can."""
+        """Start to listen. With --reuse-port other servers answer meanwhile, so `announce` does."""
         await self._runner.setup()
-        self._secure = _tls(self._settings)
+        self._tls_context = _load_tls(self._settings)
         if not self._settings.reuse_port:
             await self._listen()
             log.debug("listening on %s", self._url())
 
     async def announce(self, started: asyncio.Event) -> None:
-        """Once the first models are ready, print a command to try."""
+        """Wait until the first models are ready, check their flags, and print a command to try."""
         service = self._service
         await started.wait()
         while not self._is_ready():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         ready = [model for model in service.catalog.models if model.pool.ready]
-        for model in () if service.router else ready:
-            if fault := await fault_in_defaults(model):
-                raise StartError(fault)
+        if not service.router:
+            for model in ready:
+                if problem := await find_bad_default(model):
+                    raise StartError(problem)
         if service.draining:
             return
         if self._settings.reuse_port:
@@ -116,27 +121,38 @@ class Server:
         for model in ready:
             log.info(
                 "serving %s on %d worker(s), with up to %d tokens a slot",
-                *(model.name, len(model.pool.workers.present), model.info.n_ctx),
+                model.name,
+                len(model.pool.workers.present),
+                model.info.n_ctx,
             )
-        first = next(iter([*ready, *service.catalog.models]), None)
-        route, body = _EXAMPLES[(first and first.purpose) or Purpose.COMPLETION]
-        example = f"/v1/{route} -d {_quoted(body)}"
         if service.router:
             names = [model.name for model in service.catalog.models]
             log.info("%d model(s) load on demand: %s", len(names), ", ".join(names))
+        self._print_example(next(iter(ready or service.catalog.models), None))
+
+    def _print_example(self, model: ServedModel | None) -> None:
+        purpose = model.purpose if model else None
+        route, body = _EXAMPLES[purpose or Purpose.COMPLETION]
+        if not self._service.router:
+            example = f"/v1/{route} -d {_quote_json(body)}"
+        elif model:
+            example = f"/v1/{route} -d {_quote_json({'model': model.name} | body)}"
+        else:
             example = "/models"
-            if first:
-                example = f"/v1/{route} -d {_quoted({'model': first.name} | body)}"
-        options = ' -H "Authorization: Bearer $KEY"' * self._service.keyring.needs_key
-        if isinstance(address := self._runner.addresses[0], str):
+        options = ""
+        if self._service.keyring.needs_key:
+            options += ' -H "Authorization: Bearer $KEY"'
+        address = self._runner.addresses[0]
+        if isinstance(address, str):
             options += f" --unix-socket {address}"
         print(f"slotpool is ready at {self._url()}. Try:")
         print(f"  curl{options} {self._url()}{example}", flush=True)
 
     async def drain(self) -> None:
-        """The port stays open, so that a load balancer sees readiness fail and liveness hold.
+        """Refuse new work, and wait for the running requests until --drain-timeout.
 
-        A shared one is left to the others, as the kernel would go on dealing connections to this.
+        The port stays open, so that a load balancer sees readiness fail and liveness hold. A shared
+        port is closed, as the kernel would go on giving this server connections.
         """
         service = self._service
         deadline = time.monotonic() + service.settings.drain_timeout
@@ -150,6 +166,7 @@ class Server:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:
+        """Fail the requests that are left, and close the sockets."""
         for model in self._service.pool.models.values():
             error = Unavailable("the server was shut down before this request ended")
             model.fail_all(error)
@@ -163,21 +180,22 @@ class Server:
         return bool(self._service.router or (needed and done))
 
     def _url(self) -> str:
-        address, settings = self._runner.addresses[0], self._settings
+        address = self._runner.addresses[0]
+        settings = self._settings
         scheme = "https" if settings.ssl_cert_file else "http"
         if isinstance(address, str):
             return f"{scheme}://localhost{settings.api_prefix}"
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
-        return (
-            f"{scheme}://{f'[{host}]' if ':' in host else host}:{address[1]}{settings.api_prefix}"
-        )
+        if ":" in host:
+            host = f"[{host}]"
+        return f"{scheme}://{host}:{address[1]}{settings.api_prefix}"
 
 
-def _quoted(body: object) -> str:
+def _quote_json(body: object) -> str:
     return shlex.quote(orjson.dumps(body).decode())
 
 
-def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
+def _load_tls(settings: ServerSettings) -> ssl.SSLContext | None:
     certificate, key = settings.ssl_cert_file, settings.ssl_key_file
     if not (certificate or key):
         return None

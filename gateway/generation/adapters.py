@@ -1,4 +1,4 @@
-"""LoRA scales. Every task carries its own, so a change holds on every worker, new ones too."""
+"""LoRA scales. Every task carries its own, so a change applies to new workers too."""
 
 from pydantic import Field
 
@@ -9,12 +9,14 @@ from protocol.tasks import Scales
 
 
 class AdapterScale(Body):
+    """One entry of a request's `lora` list."""
+
     id: int
     scale: float = Field(0.0, ge=-1000, le=1000)
 
 
-def scales_for(asked: list[AdapterScale] | None, served: ServedModel) -> Scales:
-    """An adapter that a list leaves out gets 0."""
+def resolve_scales(asked: list[AdapterScale] | None, served: ServedModel) -> Scales:
+    """Return each adapter's scale: the default with no list, and 0 if a list leaves it out."""
     if asked is None:
         return served.scales
     scales = [0.0] * len(served.info.adapters)

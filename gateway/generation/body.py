@@ -1,4 +1,4 @@
-"""The fields that every dialect takes."""
+"""The request fields that every generating dialect takes."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from gateway.http import limits
 
 
 class GenerationBody(VllmFields):
+    """The base of every generating route's body. `read_params` reads the sampling fields."""
+
     stream: bool = False
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     grammar: str = ""
@@ -32,12 +34,12 @@ class GenerationBody(VllmFields):
         return f"{self.cache_salt}\1{self.extra_key}" if self.extra_key else self.cache_salt
 
     def default_schema(self, served: ServedModel) -> dict[str, Any] | None:
-        """That of --json-schema, unless the request has a grammar of its own."""
+        """Return the schema of --json-schema, unless the request has a grammar of its own."""
         return None if self.grammar else served.offer.presentation.json_schema
 
     @field_validator("image_data", "multimodal_data")
     @classmethod
-    def _no_images(cls, images: list[Any]) -> list[Any]:
+    def _refuse_images(cls, images: list[Any]) -> list[Any]:
         if images:
             form = '"prompt": {"prompt_string": TEXT, "multimodal_data": [BASE64]}'
             raise ValueError(f"image input is not supported in this field; send {form}")
@@ -45,14 +47,14 @@ class GenerationBody(VllmFields):
 
     @field_validator("n")
     @classmethod
-    def _few_enough(cls, n: int) -> int:
+    def _limit_choices(cls, n: int) -> int:
         if n > limits.CHOICES:
             raise ValueError(f"the limit is {limits.CHOICES} choices")
         return n
 
     @field_validator("grammar_lazy")
     @classmethod
-    def _not_lazy(cls, lazy: bool) -> bool:
+    def _refuse_lazy(cls, lazy: bool) -> bool:
         if lazy:
             raise ValueError(
                 "lazy grammars are not supported; for tool calls, send tools in a chat"

@@ -1,4 +1,4 @@
-"""The served models: how each is presented, and which one a request means."""
+"""The served models: how each is configured, and which one a request means."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,17 +38,17 @@ _WORK = {
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
-    """What the operator said about a model."""
+    """The operator's settings for one model, as far as the gateway needs them."""
 
     presentation: Presentation = field(default_factory=Presentation)
-    params: Mapping[str, Any] = field(default_factory=dict)  # those that flags set
+    params: Mapping[str, Any] = field(default_factory=dict)  # the sampling defaults that flags set
     aliases: tuple[str, ...] = ()
     purpose: Purpose | None = None  # None for a model that another host brings
     pinned: bool = False
     source: str = "remote"
-    hidden: bool = False  # from the list, though it answers
+    hidden: bool = False  # left out of /v1/models, though it answers
     sidecars: tuple[str, ...] | None = None  # of a download
-    modalities: tuple[str, ...] = ()  # beside text, until it has been loaded and tells them itself
+    modalities: tuple[str, ...] = ()  # beside text; used only until the model has been loaded
     n_ctx: int | None = None  # of a slot, if the flags set it
     is_removable: bool = False
 
@@ -56,8 +56,10 @@ class ModelConfig:
 class ServedModel:
     """A model as clients name it. Several may share one pool, each with defaults of its own."""
 
-    def __init__(self, name: str, pool: ModelPool, offer: ModelConfig) -> None:
-        self.name, self.pool, self.offer = name, pool, offer
+    def __init__(self, name: str, pool: ModelPool, config: ModelConfig) -> None:
+        self.name = name
+        self.pool = pool
+        self.offer = config
         self.chosen_scales: Scales | None = None  # through /lora-adapters
         self.inspections: dict[tuple[str, bytes], Inspected] = {}  # by salt and file, oldest first
         self._derived_from: ModelInfo | None = None
@@ -69,6 +71,7 @@ class ServedModel:
 
     @property
     def info(self) -> ModelInfo:
+        """What the model's workers report of it. Raises until one has joined."""
         if (info := self.pool.info) is None:
             if failure := self.pool.load_queue.failure:
                 raise load_error(self.name, failure)
@@ -76,26 +79,28 @@ class ServedModel:
         if info is not self._derived_from:  # a reload may bring another template
             if len(self.chosen_scales or ()) != len(info.adapters):
                 self.chosen_scales = None
-            self._derived_from, self._chat = info, None
+            self._derived_from = info
+            self._chat = None
             self._defaults = replace(info.defaults, **self.offer.params)
         return info
 
     @property
     def defaults(self) -> Params:
-        _ = self.info
+        _ = self.info  # it brings the defaults up to date
         return self._defaults
 
     @property
     def chat(self) -> Chat:
-        info, own = self.info, self.offer.presentation.template
+        info = self.info
         if self._chat is None:
-            self._chat = Chat(
-                own or info.chat_template, info.vocabulary, "" if own else info.tool_template
-            )
+            override = self.offer.presentation.template
+            tool_template = "" if override else info.tool_template
+            self._chat = Chat(override or info.chat_template, info.vocabulary, tool_template)
         return self._chat
 
     @property
     def state(self) -> str:
+        """The `state` in /health and /v1/models: ready, down, loading, failed or a `status`."""
         pool = self.pool
         if pool.ready:
             return "ready"
@@ -105,26 +110,25 @@ class ServedModel:
 
     @property
     def status(self) -> str:
-        """In llama-server's words."""
+        """The model's status in llama-server's words: loaded, loading, unloaded or sleeping."""
         queue = self.pool.load_queue
         return _STATUSES[self.state if queue.is_open else queue.status]
 
     @property
-    def is_leaving(self) -> bool:
+    def is_draining(self) -> bool:
         return self.pool.load_queue.status is ModelStatus.DRAINING
 
-    def present(self, offer: ModelConfig) -> None:
-        if offer != self.offer:
-            self.offer, self._derived_from = offer, None
-
-    def has_left(self) -> bool:
-        """A model that only other hosts brought may be gone for good."""
-        return self.offer.purpose is None and not self.pool.ready
+    def set_config(self, config: ModelConfig) -> None:
+        if config != self.offer:
+            self.offer = config
+            self._derived_from = None
 
     def is_missing(self) -> bool:
-        """Whether the server does without it for now."""
+        """Return whether the server goes on without it: it has failed, is late, or has left."""
         queue = self.pool.load_queue
-        return self.has_left() or bool(queue.failure) or queue.status is ModelStatus.LATE
+        # A model that only other hosts brought may be gone for good.
+        has_left = self.offer.purpose is None and not self.pool.ready
+        return has_left or bool(queue.failure) or queue.status is ModelStatus.LATE
 
     @property
     def scales(self) -> Scales:
@@ -132,41 +136,52 @@ class ServedModel:
 
 
 class Catalog:
+    """All served models, by name."""
+
     def __init__(
         self,
         pool: Pool,
-        offers: Mapping[str, ModelConfig],
+        configs: Mapping[str, ModelConfig],
         fallback: ModelConfig,
         pool_names: Mapping[str, str],
         *,
         on_demand: bool = False,
     ) -> None:
-        self._pool, self._on_demand = pool, on_demand
+        self._pool = pool
+        self._on_demand = on_demand
         self._served: dict[str, ServedModel] = {}
-        self._has_one = not on_demand and len(offers) == 1  # and has never had another
-        self._offers = offers
-        self.present(offers, fallback, pool_names)
+        # A server that has only ever had one model answers to any name.
+        self._serves_any_name = not on_demand and len(configs) == 1
+        self._configs = configs
+        self.present(configs, fallback, pool_names)
 
     def present(
         self,
-        offers: Mapping[str, ModelConfig],
+        configs: Mapping[str, ModelConfig],
         fallback: ModelConfig,
         pool_names: Mapping[str, str],
     ) -> None:
-        """`pool_names` says which pool serves each of the offers."""
-        self._has_one &= offers.keys() == self._offers.keys()
-        self._offers, self._fallback, before = offers, fallback, self._served
-        self._served = before if self._pool.is_open else {}
+        """Set the configured models. `pool_names` says which pool serves each of them.
+
+        `fallback` is the configuration of any model that another host brings.
+        """
+        if configs.keys() != self._configs.keys():
+            self._serves_any_name = False
+        self._configs = configs
+        self._fallback = fallback
+        previous = self._served
+        self._served = previous if self._pool.is_open else {}
         for served in self._served.values():
-            served.present(fallback)
-        for name, offer in offers.items():
-            pool, known = self._pool.models[pool_names[name]], before.get(name)
+            served.set_config(fallback)
+        for name, config in configs.items():
+            pool = self._pool.models[pool_names[name]]
+            known = previous.get(name)
             if known and known.pool is pool:
                 self._served[name] = known
             else:
-                self._served[name] = ServedModel(name, pool, offer)
+                self._served[name] = ServedModel(name, pool, config)
                 self._served[name].chosen_scales = known.chosen_scales if known else None
-            self._served[name].present(offer)
+            self._served[name].set_config(config)
 
     @property
     def models(self) -> Iterable[ServedModel]:
@@ -183,21 +198,24 @@ class Catalog:
         return list(dict.fromkeys(model.pool for model in models))
 
     def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> ServedModel:
-        """A command that names one model serves any name. With none, the first that fits."""
-        models, allowed = list(self.models), self.allowed(caller)
+        """Return the model that a request names or, with no name, the first that fits."""
+        models = list(self.models)
+        allowed = self.allowed(caller)
         if not (models or self._on_demand):
             raise ApiError(503, "no worker has joined yet")
         listed = ", ".join(model.name for model in allowed) or "those that have yet to come"
-        if self._on_demand and not name and not (models := _called("", models)):
+        if self._on_demand or (name and not self._serves_any_name):
+            models = _match_name(name, models)
+        if not models and not name:
             problem = f"model name is missing from the request; choose from {listed}"
             raise ApiError(400, problem, "model")
-        if name and not self._has_one and not (models := _called(name, models)):
-            raise ApiError(
-                404, f"model: {name[:200]!r} is not served; choose from {listed}", "model"
-            )
-        if not (models := [model for model in models if model in allowed]):
+        if not models:
+            problem = f"model: {name[:200]!r} is not served; choose from {listed}"
+            raise ApiError(404, problem, "model")
+        models = [model for model in models if model in allowed]
+        if not models:
             raise ApiError(403, f"model: this key may not use it; choose from {listed}", "model")
-        for model in sorted(models, key=ServedModel.is_missing) if len(models) > 1 else models:
+        for model in sorted(models, key=ServedModel.is_missing):
             if purpose is None or model.purpose is purpose:
                 return model
         assert purpose
@@ -207,8 +225,11 @@ class Catalog:
         raise ApiError(501, f"the model {models[0].name} does not serve {work}; {advice}")
 
 
-def _called(name: str, models: list[ServedModel]) -> list[ServedModel]:
-    """Those of this very name, or else those with an alias like claude-*, the longest first."""
+def _match_name(name: str, models: list[ServedModel]) -> list[ServedModel]:
+    """Return the models of this name or alias, or else those with a pattern that matches it.
+
+    A pattern is an alias like claude-*. The longest comes first.
+    """
     if exact := [m for m in models if name == m.name or name in m.offer.aliases]:
         return exact
     patterns = [(alias, model) for model in models for alias in model.offer.aliases if "*" in alias]

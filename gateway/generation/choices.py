@@ -1,4 +1,4 @@
-"""A choice is the fold of its deltas, so a streamed reply and a whole one cannot disagree."""
+"""Choices, which add up a job's output. Streams and whole replies both come from them."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
 from gateway.chat.parser import Parser
 from gateway.generation.coverage import Coverage, with_piece
-from gateway.generation.scores import Kept, kept
+from gateway.generation.scores import StoredScore, store_score
 from gateway.pool.request import Job, JobOutput
 from protocol.drafts import DraftSource
 from protocol.results import Final, Progress, Score, StopType
@@ -18,28 +18,38 @@ from protocol.tokens import count
 
 @dataclass(slots=True)
 class Delta:
+    """A job's new output, and the events that the parser has found in it."""
+
     events: list[ChatEvent]
     output: JobOutput
 
 
 @dataclass(slots=True)
-class Called:
+class GeneratedCall:
+    """A tool call that a choice has made."""
+
     id: str
     name: str
     arguments: str  # JSON text, which is cut short if the choice ran into a limit
 
 
 class Choice:
+    """One of a request's replies: the text, reasoning, calls and scores of one job so far."""
+
     def __init__(self, job: Job, parser: Parser, coverage: Coverage | None = None) -> None:
         assert isinstance(job.task, Completion)
-        self.job, self.task, self.index = job, job.task, job.index
-        self._parser, self._coverage = parser, coverage
+        self.job = job
+        self.task = job.task
+        self.index = job.index
+        self._parser = parser
+        self._coverage = coverage
         self.events: list[ChatEvent] = []
-        self.scores: list[Kept] = []
-        self.prompt_scores: tuple[Kept, ...] = ()
+        self.scores: list[StoredScore] = []
+        self.prompt_scores: tuple[StoredScore, ...] = ()
         self.final: Final | None = None
 
-    def take(self, output: JobOutput) -> Delta:
+    def add_output(self, output: JobOutput) -> Delta:
+        """Parse and add new output, and return it as a delta."""
         events = self._parser.feed(output.text) if output.text else []
         if output.ended:
             assert isinstance(self.job.result, Final)
@@ -47,13 +57,13 @@ class Choice:
             events = events + self._parser.finish()
         self.events += events
         if self._coverage:
-            output.scores = self._covering(self._coverage, output)
+            output.scores = self._align_scores(self._coverage, output)
         if output.scores or output.prompt_scores:
-            self.scores += map(kept, output.scores)
+            self.scores += map(store_score, output.scores)
             self.prompt_scores += output.prompt_scores
         return Delta(events, output)
 
-    def _covering(self, coverage: Coverage, output: JobOutput) -> Sequence[Score]:
+    def _align_scores(self, coverage: Coverage, output: JobOutput) -> Sequence[Score]:
         scores = coverage.take(output.text, output.scores, ended=output.ended)
         # lm-evaluation-harness scores a prompt with one token more, and drops the last entry.
         if self.task.score_prompt and self.task.params.n_predict == 1 and not scores:
@@ -69,13 +79,15 @@ class Choice:
         return "".join(event.text for event in self.events if isinstance(event, Reasoning))
 
     @property
-    def calls(self) -> list[Called]:
+    def calls(self) -> list[GeneratedCall]:
         starts = [event for event in self.events if isinstance(event, CallStart)]
         pieces: dict[int, list[str]] = {start.index: [] for start in starts}
         for event in self.events:
             if isinstance(event, CallArguments):
                 pieces[event.index].append(event.text)
-        return [Called(start.id, start.name, "".join(pieces[start.index])) for start in starts]
+        return [
+            GeneratedCall(start.id, start.name, "".join(pieces[start.index])) for start in starts
+        ]
 
     @property
     def stop_type(self) -> StopType:
@@ -83,7 +95,7 @@ class Choice:
 
     @property
     def filled_context(self) -> bool:
-        """Whether the slot's end, and not `n_predict`, is what cut it short."""
+        """Whether the end of the slot's context, and not `n_predict`, cut it short."""
         had_more = not 0 <= self.task.params.n_predict <= self.n_generated
         final = self.final
         return bool(final and final.stop_type is StopType.LIMIT and final.truncated and had_more)
@@ -108,17 +120,21 @@ class Choice:
         return count(self.job.generated)
 
     def timings(self) -> dict[str, Any]:
-        """In llama-server's shape. The first token comes with the prompt, and takes no time."""
+        """Return llama-server's `timings`. The first token counts as part of the prompt's time."""
         job = self.job
         timings: dict[str, Any] = {"cache_n": self.n_cached}
-        timings |= _rates("prompt", self.n_prompt - self.n_cached, job.timings.prompt_seconds, 0)
-        timings |= _rates("predicted", self.n_generated, job.timings.decode_seconds, 1)
+        timings |= _rate_fields(
+            "prompt", self.n_prompt - self.n_cached, job.timings.prompt_seconds, 0
+        )
+        timings |= _rate_fields("predicted", self.n_generated, job.timings.decode_seconds, 1)
         if self.final and self.final.n_drafted:
             timings |= {"draft_n": self.final.n_drafted, "draft_n_accepted": self.final.n_accepted}
         return timings
 
 
 class Usage(NamedTuple):
+    """The token counts of a request's choices."""
+
     prompt: int  # each prompt once, however many choices it has
     cached: int
     generated: int
@@ -133,12 +149,12 @@ class Usage(NamedTuple):
         )
 
 
-def prediction_use(choices: Sequence[Choice]) -> tuple[int, int]:
-    """How many tokens drafted from the request's prediction were accepted, and rejected."""
+def count_predicted(choices: Sequence[Choice]) -> tuple[int, int]:
+    """Return how many tokens drafted from the request's prediction were accepted, and rejected."""
     counts = [each for choice in choices if choice.final for each in choice.final.draft_counts]
-    own = [each for each in counts if each.source == DraftSource.PREDICTION]
-    n_accepted = sum(each.n_accepted for each in own)
-    return n_accepted, sum(each.n_drafted for each in own) - n_accepted
+    predicted = [each for each in counts if each.source == DraftSource.PREDICTION]
+    n_accepted = sum(each.n_accepted for each in predicted)
+    return n_accepted, sum(each.n_drafted for each in predicted) - n_accepted
 
 
 def is_json(text: str) -> bool:
@@ -154,12 +170,12 @@ def text_of(events: Sequence[ChatEvent]) -> str:
 
 
 def prompt_timings(progress: Progress) -> dict[str, Any]:
-    """Those of a prompt that is not yet done."""
-    prompt = _rates("prompt", progress.n_done - progress.n_cached, progress.seconds, 0)
-    return {"cache_n": progress.n_cached} | prompt | _rates("predicted", 0, 0.0, 1)
+    """Return llama-server's `timings` for a prompt that is still being computed."""
+    prompt = _rate_fields("prompt", progress.n_done - progress.n_cached, progress.seconds, 0)
+    return {"cache_n": progress.n_cached} | prompt | _rate_fields("predicted", 0, 0.0, 1)
 
 
-def _rates(name: str, n: int, seconds: float, n_untimed: int) -> dict[str, float]:
+def _rate_fields(name: str, n: int, seconds: float, n_untimed: int) -> dict[str, float]:
     timed = n - n_untimed
     return {
         f"{name}_n": n,

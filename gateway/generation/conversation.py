@@ -1,4 +1,4 @@
-"""From a conversation to a generation, for every chat dialect."""
+"""Turns a conversation into a `Generation`, for every chat dialect."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from gateway.chat.tools import distinct, is_callable
 from gateway.config.settings import Thinking
 from gateway.generation.catalog import ServedModel
 from gateway.generation.generate import Generation
-from gateway.generation.guides import compilable, guide_field
+from gateway.generation.guides import guide_field, relax_until_compiles
 from gateway.generation.prompts import Prompt, check_characters, tokenize
 from gateway.generation.use import ModelUse
 from gateway.http.errors import invalid
@@ -27,61 +27,62 @@ from protocol.tasks import SpecialTokenMode
 from protocol.tokens import pack
 
 _MESSAGE_SIZE = 1000  # a message costs a template as much as so many characters do
-_SHORT_SIZE = 20_000  # this renders sooner than a thread starts
+_SHORT_SIZE = 20_000  # a conversation of this size renders sooner than a thread starts
 _THREADS = Threads(2**17, 2**20)
 # A request's field overrides the operator's template variable of the same meaning.
 _VARIABLES = {"thinking": "enable_thinking", "reasoning_effort": "reasoning_effort"}
 
 
-def conversation_for(served: ServedModel, **given: Any) -> Conversation:
-    """The operator's defaults, under the fields that the request gives other than as None."""
-    own = served.offer.presentation
+def make_conversation(served: ServedModel, **given: Any) -> Conversation:
+    """Return a conversation of the given fields. One that is None gets the operator's default."""
+    flags = served.offer.presentation
     defaults: dict[str, Any] = {
-        "prefill": own.prefill,
-        "reasoning_format": own.reasoning_format.value,
-        "thinking": None if own.thinking is Thinking.AUTO else own.thinking is Thinking.ON,
-        "reasoning_effort": "" if own.reasoning_effort == "default" else own.reasoning_effort,
-        "reasoning_budget": own.reasoning_budget,
-        "reasoning_budget_message": own.reasoning_budget_message,
-        "keep_reasoning": own.reasoning_preserve,
+        "prefill": flags.prefill,
+        "reasoning_format": flags.reasoning_format.value,
+        "thinking": None if flags.thinking is Thinking.AUTO else flags.thinking is Thinking.ON,
+        "reasoning_effort": "" if flags.reasoning_effort == "default" else flags.reasoning_effort,
+        "reasoning_budget": flags.reasoning_budget,
+        "reasoning_budget_message": flags.reasoning_budget_message,
+        "keep_reasoning": flags.reasoning_preserve,
     }
-    asked = {variable for field, variable in _VARIABLES.items() if given.get(field) is not None}
-    kwargs = {name: v for name, v in (own.template_kwargs or {}).items() if name not in asked}
-    given["template_kwargs"] = kwargs | (given.get("template_kwargs") or {})
-    return Conversation(
-        **defaults | {name: value for name, value in given.items() if value is not None}
-    )
+    given = {name: value for name, value in given.items() if value is not None}
+    asked = {variable for field, variable in _VARIABLES.items() if field in given}
+    kwargs = {name: v for name, v in (flags.template_kwargs or {}).items() if name not in asked}
+    given["template_kwargs"] = kwargs | given.get("template_kwargs", {})
+    return Conversation(**defaults | given)
 
 
-def one_place_for_thoughts(served: ServedModel) -> ReasoningFormat:
-    """A dialect whose blocks follow one another cannot stream a thought in two at once."""
+def block_reasoning_format(served: ServedModel) -> ReasoningFormat:
+    """Return the reasoning format for a dialect of blocks, which cannot stream two at once."""
     return "none" if served.offer.presentation.reasoning_format.value == "none" else "deepseek"
 
 
-def as_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """Joins neighbours of one role, for dialects that send a turn in parts."""
+def merge_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Merge neighbouring messages of one role, for dialects that send a turn in parts."""
     return tuple(joined(messages))
 
 
-async def prepare(conversation: Conversation, use: ModelUse) -> Turn:
+async def render_turn(conversation: Conversation, use: ModelUse) -> Turn:
+    """Apply the model's template to a conversation, in a thread unless that is quick."""
     if usable := [tool for tool in distinct(conversation.tools) if is_callable(tool.name)]:
         conversation = replace(conversation, tools=tuple(usable))
-    messages, chat = conversation.messages, use.served.chat
+    messages = conversation.messages
+    chat = use.served.chat
     rest = orjson.dumps([conversation.tools, conversation.schema, conversation.template_kwargs])
-    size = len(rest) + sum(map(_size, messages))
+    size = len(rest) + sum(map(_template_cost, messages))
     simple = not (conversation.tools or conversation.schema or any(m.tool_calls for m in messages))
     if simple and size <= _SHORT_SIZE:
         return chat.prepare(conversation)
     return await _THREADS.run(use.caller.name, size, lambda: chat.prepare(conversation))
 
 
-def _size(message: Message) -> int:
+def _template_cost(message: Message) -> int:
     texts = len(message.content) + len(message.reasoning) + len(message.name)
     calls = sum(_MESSAGE_SIZE + len(call.arguments) for call in message.tool_calls)
     return _MESSAGE_SIZE + texts + len(message.tool_call_id) + calls
 
 
-async def prompt_tokens(turn: Turn, use: ModelUse) -> bytes:
+async def tokenize_turn(turn: Turn, use: ModelUse) -> bytes:
     vocabulary = use.served.info.vocabulary
     lacks_bos = vocabulary.add_bos and turn.pieces[:1] != (vocabulary.bos,)
     pieces = (vocabulary.bos, *turn.pieces) if lacks_bos else turn.pieces
@@ -93,6 +94,7 @@ async def prompt_tokens(turn: Turn, use: ModelUse) -> bytes:
 
 
 async def chat_generation(conversation: Conversation, params: Params, use: ModelUse) -> Generation:
+    """Template and tokenize a conversation, and work out the grammar of its reply."""
     # A template may leave out some of what the assistant wrote, but nothing else.
     n_given = sum(len(m.content) for m in conversation.messages if m.role != "assistant")
     check_characters(n_given, "messages", use.served)
@@ -100,13 +102,13 @@ async def chat_generation(conversation: Conversation, params: Params, use: Model
     if forced and isinstance(conversation.schema, Expression):
         raise invalid(conversation.schema_field, "it cannot be combined with a forced tool call")
     if conversation.schema is None and not conversation.tools:
-        turn = await prepare(conversation, use)
-        guide = "" if params.grammar else turn.grammar  # that one covers the thought too
+        turn = await render_turn(conversation, use)
+        guide = "" if params.grammar else turn.grammar  # a GBNF grammar covers the reasoning too
     else:
-        turn = await _compilable_turn(conversation, use)
-        guide = turn.grammar if forced else await _begun_guide(conversation, turn, use)
+        turn = await _render_compilable_turn(conversation, use)
+        guide = turn.grammar if forced else await _continuation_guide(conversation, turn, use)
     return Generation(
-        prompts=[await prompt_tokens(turn, use)],
+        prompts=[await tokenize_turn(turn, use)],
         field="messages",
         params=replace(params, stop=params.stop + turn.stops) if turn.stops else params,
         guide=guide,
@@ -119,17 +121,20 @@ async def chat_generation(conversation: Conversation, params: Params, use: Model
     )
 
 
-async def _compilable_turn(conversation: Conversation, use: ModelUse) -> Turn:
-    async def sample(trial: Conversation) -> str:
-        return (await prepare(replace(trial, messages=(Message("user", "Hi"),)), use)).grammar
+async def _render_compilable_turn(conversation: Conversation, use: ModelUse) -> Turn:
+    """Apply the template, with the schemas relaxed until their grammar compiles."""
+
+    async def sample_guide(trial: Conversation) -> str:
+        return (await render_turn(replace(trial, messages=(Message("user", "Hi"),)), use)).grammar
 
     conversation = replace(conversation, tools=distinct(conversation.tools))
-    return await compilable(
-        conversation, use, partial(prepare, use=use), sample, attrgetter("grammar")
+    return await relax_until_compiles(
+        conversation, use, partial(render_turn, use=use), sample_guide, attrgetter("grammar")
     )
 
 
-async def _begun_guide(conversation: Conversation, turn: Turn, use: ModelUse) -> str:
+async def _continuation_guide(conversation: Conversation, turn: Turn, use: ModelUse) -> str:
+    """Return the guide for the rest of an answer that the last message has begun."""
     if conversation.schema is None:
         return turn.grammar
     is_json = not isinstance(conversation.schema, Expression)

@@ -1,8 +1,8 @@
-"""Log-probabilities for just the text that a client gets.
+"""Cuts log-probabilities down to the text that a client gets.
 
-A worker scores every token that it draws. But stop strings, end tokens and the markup of a thought
-are not part of that text. So a score waits until it is known how much of its token is. Calls are
-covered as the model wrote them, since not every format's arguments come back as they were written.
+A worker scores every token that it samples. But the client gets no stop strings, end tokens or
+reasoning markers. So each score is held until it is known how much of its token the client gets.
+Tool calls are scored as the model wrote them, since some formats' arguments are rewritten.
 """
 
 import codecs
@@ -13,101 +13,113 @@ from itertools import takewhile
 
 from gateway.chat.events import CallStart, ChatEvent, Reasoning, Text
 from gateway.chat.parser import Parser
-from gateway.generation.scores import Kept, kept, opened
+from gateway.generation.scores import StoredScore, load_scores, store_score
 from protocol.results import Score
 
 
 @dataclass(frozen=True, slots=True)
 class _Token:
-    score: Kept
-    start: int  # these two count the characters of all that was generated
+    score: StoredScore
+    start: int  # `start` and `end` are offsets into the generated text
     end: int
     text: str  # the characters that it completes
-    n_carried: int  # bytes of the first of those that earlier tokens wrote
+    n_carried: int  # how many bytes of its first character came from earlier tokens
 
 
 class Coverage:
+    """Matches one choice's scored tokens with the parts of its text that reach the client."""
+
     def __init__(self, parser: Parser, control: Collection[int]) -> None:
-        """`parser` is its own, and `control` are the tokens that the text may leave out."""
-        self._parser, self._control = parser, control
+        """Take a parser that nothing else feeds, and the tokens that the text may leave out."""
+        self._parser = parser
+        self._control = control
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._generated = ""
-        self._spans: deque[tuple[int, int]] = deque()  # of it, that came back as text
-        self._covered = 0  # the end of the last
-        self._last: type | None = None  # the kind of its event
-        self._calling = False
-        self._unplaced: deque[Score] = deque()
+        self._spans: deque[tuple[int, int]] = deque()  # of `_generated`, that the client gets
+        self._covered = 0  # the end of the last span
+        self._last_type: type | None = None  # the type of the last span's event
+        self._in_call = False
+        self._unplaced: deque[Score] = deque()  # not yet found in `_generated`
         self._placed: deque[_Token] = deque()
-        self._n_spelled = 0
-        parser.feed("")  # what it writes unprompted, such as an opening tag, was not generated
+        self._n_decoded = 0
+        parser.feed("")  # drop what the parser emits before any text, such as an opening tag
 
     def take(self, text: str, scores: Sequence[Score], *, ended: bool) -> list[Score]:
-        self._read(text, ended)
+        """Add new text and scores, and return the scores whose part in the text is known."""
+        self._parse_text(text, ended)
         self._unplaced += scores
-        while self._unplaced and self._place(self._unplaced[0], ended):
+        while self._unplaced and self._place_token(self._unplaced[0], ended):
             self._unplaced.popleft()
-        settled: list[Score] = []
+        ready: list[Score] = []
         while self._placed and (ended or self._placed[0].end <= self._covered):
-            settled += self._returned(self._placed.popleft())
-        return settled
+            ready += self._trim_score(self._placed.popleft())
+        return ready
 
-    def _read(self, text: str, ended: bool) -> None:
+    def _parse_text(self, text: str, ended: bool) -> None:
         n_fed = len(self._generated)
         self._generated += text
-        # A character at a time, a parser's text is at or near the end of what it has been fed.
-        for piece in [text] if type(self._parser) is Parser else text:
+        # Fed a character at a time, a parser emits text at or near the end of what it was fed.
+        pieces = [text] if type(self._parser) is Parser else text
+        for piece in pieces:
             n_fed += len(piece)
-            self._locate(self._parser.feed(piece), n_fed)
+            self._cover_events(self._parser.feed(piece), n_fed)
         if ended:
-            self._locate(self._parser.finish(), n_fed)
+            self._cover_events(self._parser.finish(), n_fed)
 
-    def _locate(self, events: list[ChatEvent], n_fed: int) -> None:
+    def _cover_events(self, events: list[ChatEvent], n_fed: int) -> None:
         for event in events:
-            self._calling = self._calling or isinstance(event, CallStart)
-            if isinstance(event, Text | Reasoning) and not self._calling:
-                self._find(event, n_fed)
-        if self._calling:
-            self._cover(self._covered, n_fed)
+            if isinstance(event, CallStart):
+                self._in_call = True
+            if isinstance(event, Text | Reasoning) and not self._in_call:
+                self._cover_text(event, n_fed)
+        if self._in_call:
+            self._add_span(self._covered, n_fed)
 
-    def _find(self, event: Text | Reasoning, n_fed: int) -> None:
-        generated, text, after = self._generated, event.text, self._covered
-        goes_on = type(event) is self._last and generated.startswith(text, after, n_fed)
+    def _cover_text(self, event: Text | Reasoning, n_fed: int) -> None:
+        generated = self._generated
+        text = event.text
+        after = self._covered
+        goes_on = type(event) is self._last_type and generated.startswith(text, after, n_fed)
         start = after if goes_on else generated.rfind(text, after, n_fed)
         if start >= 0:
             if generated.endswith(text, after, start):
                 start -= len(text)  # of "<<", the second is held back as the start of a marker
-            self._last = type(event)
-            self._cover(start, start + len(text))
+            self._last_type = type(event)
+            self._add_span(start, start + len(text))
 
-    def _cover(self, start: int, end: int) -> None:
+    def _add_span(self, start: int, end: int) -> None:
         if self._spans and start == self._covered:
             start = self._spans.pop()[0]
         self._spans.append((start, end))
         self._covered = end
 
-    def _place(self, score: Score, ended: bool) -> bool:
-        piece, start = score.chosen.piece, self._n_spelled
+    def _place_token(self, score: Score, ended: bool) -> bool:
+        """Find a token's place in the text. Return False if that needs more of the text."""
+        piece = score.chosen.piece
+        start = self._n_decoded
         if score.chosen.token in self._control:
-            spelling = piece.decode(errors="replace")
-            there = self._generated[start : start + len(spelling)]
-            if there != spelling:
-                return ended or not spelling.startswith(there)
+            token_text = piece.decode(errors="replace")
+            there = self._generated[start : start + len(token_text)]
+            if there != token_text:
+                return ended or not token_text.startswith(there)
         n_carried = len(self._decoder.getstate()[0])
         text = self._decoder.decode(piece)
-        self._n_spelled += len(text)
-        end = self._n_spelled + bool(self._decoder.getstate()[0])
+        self._n_decoded += len(text)
+        end = self._n_decoded
+        if self._decoder.getstate()[0]:  # the token also begins the next character
+            end += 1
         if piece:
-            self._placed.append(_Token(kept(score), start, end, text, n_carried))
+            self._placed.append(_Token(store_score(score), start, end, text, n_carried))
         return True
 
-    def _returned(self, token: _Token) -> list[Score]:
-        """Its score, with its piece cut down to what came back of it, if anything did."""
+    def _trim_score(self, token: _Token) -> list[Score]:
+        """Return a token's score, cut to the bytes that the client gets, unless there are none."""
         while self._spans and self._spans[0][1] <= token.start:
             self._spans.popleft()
         spans = list(takewhile(lambda span: span[0] < token.end, self._spans))
         if not spans:
             return []
-        [score] = opened([token.score])
+        [score] = load_scores([token.score])
         whole = score.chosen.piece
 
         def offset(place: int) -> int:

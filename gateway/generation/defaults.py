@@ -1,4 +1,4 @@
-"""Flags that only the loaded model can judge. A bad one ends the command, not each request."""
+"""Checks the flags that need a loaded model, so that a bad one fails the start, not requests."""
 
 from gateway.chat.answer import enforced, grammar_of
 from gateway.chat.errors import ChatError
@@ -6,8 +6,10 @@ from gateway.generation.catalog import ServedModel
 from gateway.pool.errors import BadTask
 
 
-async def fault_in_defaults(served: ServedModel) -> str:
-    params, schema = served.defaults, served.offer.presentation.json_schema
+async def find_bad_default(served: ServedModel) -> str | None:
+    """Return what is wrong with a model's default biases, grammar or schema, if anything."""
+    params = served.defaults
+    schema = served.offer.presentation.json_schema
     size = served.info.vocabulary.size
     if outside := [token for token, _ in params.logit_bias if token >= size]:
         return f"--logit-bias: the token id {outside[0]} is outside the vocabulary of {size}"
@@ -19,4 +21,4 @@ async def fault_in_defaults(served: ServedModel) -> str:
             await served.pool.tokenizer.check_grammar(params.grammar, guide)
     except (BadTask, ChatError) as error:
         return f"{'--grammar' if params.grammar else '--json-schema'}: {error}"
-    return ""
+    return None

@@ -1,4 +1,4 @@
-"""What can go wrong between a request and a model, as HTTP errors."""
+"""HTTP errors for prompts that do not fit, and for the errors of the chat and the pool."""
 
 from gateway.chat.errors import ChatError
 from gateway.http.errors import ApiError, invalid
@@ -8,14 +8,14 @@ _OVERFLOW = "exceed_context_size_error"
 _POOL_STATUSES = {BadTask: 400, Overloaded: 429, Unavailable: 503, PoolError: 500}
 
 
-def too_long(what: str, n_tokens: int, n_ctx: int) -> ApiError:
-    """LiteLLM looks for these words to fall back on a larger model."""
+def too_long_error(what: str, n_tokens: int, n_ctx: int) -> ApiError:
+    """Return the error for too many tokens. On its words, LiteLLM tries a larger model."""
     message = f"{what} ({n_tokens} tokens) exceeds the available context size ({n_ctx} tokens)"
-    return overflow(message, what, n_ctx, n_prompt_tokens=n_tokens)
+    return overflow_error(message, what, n_ctx, n_prompt_tokens=n_tokens)
 
 
-def overflow(message: str, field: str, n_ctx: int, **sizes: int) -> ApiError:
-    """Continue and Cline compact on the words that this adds."""
+def overflow_error(message: str, field: str, n_ctx: int, **sizes: int) -> ApiError:
+    """Return a context overflow error. On the words that it adds, Continue and Cline compact."""
     message += f"; this model's maximum context length is {n_ctx} tokens"
     return ApiError(400, message, field, type=_OVERFLOW, **sizes, n_ctx=n_ctx)
 

@@ -1,4 +1,4 @@
-"""Constraints other than JSON schemas, as llguidance expressions. Each raises ValueError."""
+"""Turns constraints other than JSON schemas into llguidance expressions, or raises ValueError."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ MAX_GRAMMAR = 2**16  # characters
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
-def of_regex(pattern: str) -> Expression:
+def from_regex(pattern: str) -> Expression:
     _check_length(pattern)
     try:
         regex = regex_to_lark(translated(pattern), "dw")
@@ -26,8 +26,8 @@ def of_regex(pattern: str) -> Expression:
     return Expression(f"/{regex}/", f"text that matches this regular expression:\n{pattern}")
 
 
-def of_choices(choices: Sequence[str]) -> Expression:
-    """One lexeme, however many they are."""
+def from_choices(choices: Sequence[str]) -> Expression:
+    """Return an expression for one of the texts. It is one lexeme, however many they are."""
     if not choices:
         raise ValueError("give at least one choice")
     if sum(map(len, choices)) > limits.GRAMMAR_BYTES:
@@ -36,35 +36,35 @@ def of_choices(choices: Sequence[str]) -> Expression:
     return Expression(f"/{'|'.join(escaped)}/", "\n".join(["one of these:", *choices]))
 
 
-def of_grammar(text: str) -> Expression:
-    """GBNF or Lark, as vLLM takes either."""
+def from_grammar(text: str) -> Expression:
+    """Return an expression for a grammar in GBNF or Lark, as vLLM takes either."""
     _check_length(text)
-    lark = _from_gbnf(text) if _GBNF_RULE.search(text) else text
-    return _nested(lark, f"text that follows this grammar:\n{text}")
+    lark = _gbnf_to_lark(text) if _GBNF_RULE.search(text) else text
+    return _embed_lark(lark, f"text that follows this grammar:\n{text}")
 
 
-def of_structural_tag(tag: dict[str, Any], field: str) -> Expression:
-    """Free text, in which each trigger begins one of the structures."""
+def from_structural_tag(tag: dict[str, Any], field: str) -> Expression:
+    """Return an expression for free text, in which each trigger begins one of the structures."""
     match tag:
         case {"structures": [_, *_] as structures, "triggers": [*triggers]}:
             tags = [_struct_tag(structure, triggers, field) for structure in structures]
-            return _nested(StructTag.to_grammar(tags, assume_special=False))
+            return _embed_lark(StructTag.to_grammar(tags, assume_special=False))
     raise ValueError("give structures and triggers; a tag with a format is not supported")
 
 
 def _struct_tag(structure: Any, triggers: list[Any], field: str) -> StructTag:
     match structure:
         case {"begin": str(begin), "schema": dict(declared), "end": str(end)}:
-            leads = [each for each in triggers if each and begin.startswith(str(each))]
-            if not leads:
+            matching = [each for each in triggers if each and begin.startswith(str(each))]
+            if not matching:
                 raise ValueError("the begin of each structure must start with one of the triggers")
             schema = enforced(declared, field, strict=True)
             grammar = schema.document(schema.root)
-            return StructTag(trigger=str(leads[0]), begin=begin, grammar=grammar, end=end)
+            return StructTag(trigger=str(matching[0]), begin=begin, grammar=grammar, end=end)
     raise ValueError("each structure needs a begin, a schema and an end")
 
 
-def _from_gbnf(text: str) -> str:
+def _gbnf_to_lark(text: str) -> str:
     try:
         rules = GrammarParser().parse(text)
         resolve(rules)
@@ -78,7 +78,7 @@ def _from_gbnf(text: str) -> str:
     return "\n".join([f"start: {start.name}", *map(str, rules.values())])
 
 
-def _nested(lark: str, description: str = "") -> Expression:
+def _embed_lark(lark: str, description: str = "") -> Expression:
     return Expression(f"%lark {{\n{lark}\n}}", description)
 
 

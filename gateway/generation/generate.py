@@ -1,4 +1,4 @@
-"""The one path of every generating request: tokens in, and choices out."""
+"""`Generation`, which says what to generate, and `start`, which queues it as a `Run`."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from gateway.chat.parser import Parser
 from gateway.chat.schemas_to_check import ReplySchemas
-from gateway.generation.adapters import scales_for
+from gateway.generation.adapters import resolve_scales
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import ServedModel
 from gateway.generation.checking import SchemaChecker
 from gateway.generation.choices import Choice
 from gateway.generation.coverage import Coverage
-from gateway.generation.prediction import predicted_tokens
+from gateway.generation.prediction import tokenize_prediction
 from gateway.generation.prompts import check_lengths
 from gateway.generation.run import Run
 from gateway.generation.use import ModelUse
@@ -30,22 +30,22 @@ class Generation:
     """What to generate, in no dialect."""
 
     prompts: Sequence[bytes]
-    field: str  # the one that the prompts came from
+    field: str  # the request field that the prompts came from, for errors
     params: Params
-    guide: str = ""
+    guide: str = ""  # a grammar for llguidance; `params.grammar` is one in GBNF
     guide_field: str = "json_schema"
     guide_is_open: bool = False  # whether it lets free text go on for ever
-    keep_tokens: tuple[int, ...] = ()
+    keep_tokens: tuple[int, ...] = ()  # special tokens whose text stays in the output
     thought: ReasoningMarkers | None = None
     parser: Callable[[], Parser] = Parser
     schemas: ReplySchemas | None = None  # to check a finished reply against
     score_output: bool = False
     score_prompt: bool = False
-    slot_is_hint: bool = False
+    slot_is_hint: bool = False  # whether another slot than `id_slot` will do
 
 
-def fitted(generation: Generation, body: GenerationBody, served: ServedModel) -> Generation:
-    """Its prompts are cut if the request asks for that, and refused if they do not fit."""
+def fit_prompts(generation: Generation, body: GenerationBody, served: ServedModel) -> Generation:
+    """Cut the prompts if the request asks for that, and refuse those that do not fit."""
     n_predict = generation.params.n_predict
     prompts = [body.cut_prompt(tokens, served.info, n_predict) for tokens in generation.prompts]
     check_lengths(prompts, generation.field, served, room_after=1)
@@ -55,26 +55,26 @@ def fitted(generation: Generation, body: GenerationBody, served: ServedModel) ->
 async def start(use: ModelUse, body: GenerationBody, generation: Generation) -> Run:
     """Check a generation, and queue its jobs. The run takes over `use`, and must be closed."""
     served = use.served
-    generation = fitted(generation, body, served)
+    generation = fit_prompts(generation, body, served)
     if generation.guide and not body.grammar:  # the request's schema replaces --grammar
         generation = replace(generation, params=replace(generation.params, grammar=""))
     await _check_grammar(generation, use)
-    prediction = await predicted_tokens(body.prediction, generation.params.n_predict, use)
+    prediction = await tokenize_prediction(body.prediction, generation.params.n_predict, use)
     rules = await token_rules(body, generation.params.n_predict, use)
-    tasks = _tasks(body, generation, use, prediction, rules)
-    pin = _pin(body.id_slot, generation, served)
+    tasks = _make_tasks(body, generation, use, prediction, rules)
+    pin = _pinned_slot(body.id_slot, generation, served)
     checker = None
     if generation.schemas and served.offer.presentation.checks_schemas:
         checker = SchemaChecker(generation.schemas, use)
     with use.hand_over() as resources:
         submitted = use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint)
         request = resources.enter_context(submitted)
-        coverages = _coverages(tasks, generation, served)
+        coverages = _make_coverages(tasks, generation, served)
         choices = [Choice(job, generation.parser(), coverages[job.index]) for job in request.jobs]
         return Run(request, choices, checker, resources.pop_all())
 
 
-def _coverages(
+def _make_coverages(
     tasks: Sequence[Completion], generation: Generation, served: ServedModel
 ) -> Sequence[Coverage | None]:
     if not any(task.score_output for task in tasks):
@@ -98,7 +98,7 @@ async def _check_grammar(generation: Generation, use: ModelUse) -> None:
         raise invalid(field, str(error)) from None
 
 
-def _tasks(
+def _make_tasks(
     body: GenerationBody,
     generation: Generation,
     use: ModelUse,
@@ -109,11 +109,12 @@ def _tasks(
     if len(generation.prompts) * body.n > limits.TASKS:
         raise invalid("n", f"prompts times choices is over the limit of {limits.TASKS}")
     keep = list(generation.keep_tokens)
-    if spellings := set(body.preserved_tokens):
-        keep += [token.id for token in served.info.vocabulary.special if token.text in spellings]
+    if preserved := set(body.preserved_tokens):
+        keep += [token.id for token in served.info.vocabulary.special if token.text in preserved]
     if not body.skip_special_tokens:
         keep += [token.id for token in served.info.vocabulary.special if not token.ends_generation]
-    scales, tasks = scales_for(body.lora, served), list[Completion]()
+    scales = resolve_scales(body.lora, served)
+    tasks: list[Completion] = []
     for tokens in generation.prompts:
         params = generation.params
         if params.seed in (-1, RANDOM_SEED):
@@ -139,7 +140,7 @@ def _tasks(
     return tasks
 
 
-def _pin(id_slot: int, generation: Generation, served: ServedModel) -> int | None:
+def _pinned_slot(id_slot: int, generation: Generation, served: ServedModel) -> int | None:
     n_slots = len(served.pool.workers.slots)
     if id_slot >= n_slots and not generation.slot_is_hint:
         raise invalid("id_slot", f"there is no slot {id_slot}; they run from 0 to {n_slots - 1}")

@@ -1,4 +1,4 @@
-"""A request's guide: a grammar that the compiler is known to take."""
+"""Makes a request's guide, which is its grammar for llguidance, and sees that it compiles."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -11,47 +11,52 @@ from gateway.chat.answer import constraint_of, grammar_of
 from gateway.chat.conversation import Conversation
 from gateway.chat.errors import ChatError
 from gateway.chat.schemas_to_check import ReplySchemas
-from gateway.generation.formats import Wanted
+from gateway.generation.formats import AnswerConstraint
 from gateway.generation.generate import Generation
-from gateway.generation.trials import Trials
+from gateway.generation.trials import SchemaRelaxer
 from gateway.generation.use import ModelUse
 from gateway.http.body import json_work
 from gateway.pool.errors import BadTask
 
 T = TypeVar("T")
 
-_COSTLY = 2**16  # as a size of JSON, which sends work to a thread
+_COSTLY = 2**16  # `json_work` sends work of this size to a thread
 
 
-async def guided(generation: Generation, wanted: Wanted, use: ModelUse) -> Generation:
-    """For the routes that continue a prompt, where the whole output is the answer."""
-    if wanted.schema is None:
+async def add_guide(
+    generation: Generation, constraint: AnswerConstraint, use: ModelUse
+) -> Generation:
+    """Add a constraint to the generation of a plain prompt, whose whole output is the answer."""
+    if constraint.schema is None:
         return generation
 
-    async def write(conversation: Conversation) -> str:
-        return await _beside(use, _COSTLY, lambda: _grammar(conversation))
+    async def write_guide(conversation: Conversation) -> str:
+        return await _run_sized(use, _COSTLY, lambda: _answer_grammar(conversation))
 
     async def make(conversation: Conversation) -> tuple[str, ReplySchemas]:
-        return await write(conversation), ReplySchemas(conversation)
+        return await write_guide(conversation), ReplySchemas(conversation)
 
-    conversation = Conversation((), **wanted._asdict())
-    guide, schemas = await compilable(conversation, use, make, write, itemgetter(0))
-    return replace(generation, guide=guide, guide_field=wanted.schema_field, schemas=schemas)
+    conversation = Conversation((), **constraint._asdict())
+    guide, schemas = await relax_until_compiles(conversation, use, make, write_guide, itemgetter(0))
+    return replace(generation, guide=guide, guide_field=constraint.schema_field, schemas=schemas)
 
 
-async def compilable(
+async def relax_until_compiles(
     conversation: Conversation,
     use: ModelUse,
     make: Callable[[Conversation], Awaitable[T]],
     sample: Callable[[Conversation], Awaitable[str]],
     guide_of: Callable[[T], str],
 ) -> T:
-    """What `make` gives once the schemas are relaxed enough. `sample` gives only a guide."""
-    size = len(orjson.dumps([conversation.tools, conversation.schema]))
-    trials = await _beside(use, size, lambda: Trials(conversation, use.served.name))
+    """Return what `make` gives for a conversation, with its schemas relaxed until it compiles.
 
-    async def checked() -> T:
-        made = await make(trials.conversation)
+    `guide_of` takes the guide out of that. `sample` makes only a guide, for the search's trials.
+    """
+    size = len(orjson.dumps([conversation.tools, conversation.schema]))
+    relaxer = await _run_sized(use, size, lambda: SchemaRelaxer(conversation, use.served.name))
+
+    async def make_and_check() -> T:
+        made = await make(relaxer.conversation)
         try:
             await use.check_grammar("", guide_of(made))
         except BadTask as error:
@@ -66,26 +71,28 @@ async def compilable(
         return True
 
     try:
-        made = await checked()
+        made = await make_and_check()
     except ChatError as error:
         if error.field not in ("tools", conversation.schema_field):
             raise
-        if not await trials.search(await _beside(use, _COSTLY, trials.suspects), compiles):
+        candidates = await _run_sized(use, _COSTLY, relaxer.list_candidates)
+        if not await relaxer.search(candidates, compiles):
             raise
-        made = await checked()
-    await _beside(use, size, trials.remember)
+        made = await make_and_check()
+    await _run_sized(use, size, relaxer.remember)
     return made
 
 
 def guide_field(conversation: Conversation) -> str:
+    """Return the request field to blame for a guide that does not compile."""
     return "tools" if conversation.schema is None else conversation.schema_field
 
 
-def _grammar(conversation: Conversation) -> str:
-    constraint = constraint_of(conversation)
-    assert constraint
-    return grammar_of(constraint)
+def _answer_grammar(conversation: Conversation) -> str:
+    answer = constraint_of(conversation)
+    assert answer
+    return grammar_of(answer)
 
 
-async def _beside(use: ModelUse, size: int, work: Callable[[], T]) -> T:
+async def _run_sized(use: ModelUse, size: int, work: Callable[[], T]) -> T:
     return await json_work(use.caller.name, size, work)

@@ -1,4 +1,4 @@
-"""Generation parameters, between JSON and `Params`."""
+"""Reads a request's sampling fields into `Params`, and writes them back as JSON."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def _json_name(name: str) -> str:
 
 
 def _as_list(value: Any) -> Any:
-    """SillyTavern sends some lists as their JSON text."""
+    """Return a value as a list. SillyTavern sends some lists as their JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         check_json([value], "a list given as text")
         return orjson.loads(value)
@@ -44,7 +44,9 @@ def _stage_names(value: Any) -> Any:
     return stages_in(value) if isinstance(value, str) and "[" not in value else _as_list(value)
 
 
-def _texts(most: int) -> Callable[[list[str | None]], tuple[str, ...]]:
+def _text_list_validator(most: int) -> Callable[[list[str | None]], tuple[str, ...]]:
+    """Return a validator that drops empty and repeated texts, and limits the rest."""
+
     def check(texts: list[str | None]) -> tuple[str, ...]:
         distinct = tuple(dict.fromkeys(filter(None, texts)))
         if len(distinct) > most or any(len(text) > limits.STOP_CHARACTERS for text in distinct):
@@ -67,6 +69,7 @@ def _bias_pairs(value: Any) -> list[tuple[int | str, float]]:
 
 
 def _shows_ignore_eos(pair: Any) -> bool:
+    """Return whether this is one of the null biases that `params_json` writes for `ignore_eos`."""
     return isinstance(pair, dict) and pair.get("bias", False) is None
 
 
@@ -83,14 +86,16 @@ def _bias_pair(pair: Any) -> tuple[int | str, float]:
     raise ValueError("each entry is a token id or a text, with a number or false")
 
 
-_OWN_TYPES: dict[str, Any] = {
+_SPECIAL_TYPES: dict[str, Any] = {
     "stop": Annotated[
         list[str | None],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-        AfterValidator(_texts(limits.STOPS)),
+        AfterValidator(_text_list_validator(limits.STOPS)),
     ],
     "dry_sequence_breakers": Annotated[
-        list[str | None], BeforeValidator(_as_list), AfterValidator(_texts(limits.BREAKERS))
+        list[str | None],
+        BeforeValidator(_as_list),
+        AfterValidator(_text_list_validator(limits.BREAKERS)),
     ],
     "samplers": Annotated[
         list[str],
@@ -101,18 +106,21 @@ _OWN_TYPES: dict[str, Any] = {
 }
 
 
-def _field(field: Declared) -> tuple[Any, Any]:
-    kind = _OWN_TYPES.get(field.name) or Annotated[field.type, AfterValidator(field.option.bounded)]
+def _pydantic_field(field: Declared) -> tuple[Any, Any]:
+    kind = (
+        _SPECIAL_TYPES.get(field.name)
+        or Annotated[field.type, AfterValidator(field.option.bounded)]
+    )
     names = AliasChoices(_json_name(field.name), *_ALIASES.get(field.name, ()))
     return kind, Field(None, validation_alias=names, description=field.option.help)
 
 
-_FIELDS: dict[str, Any] = {field.name: _field(field) for field in declared(Params)}
+_FIELDS: dict[str, Any] = {field.name: _pydantic_field(field) for field in declared(Params)}
 ParamFields: type[BaseModel] = create_model("Params", __base__=Body, **_FIELDS)
 
 
 async def read_params(data: dict[str, Any], use: ModelUse) -> Params:
-    """The model's defaults, with what the request sets."""
+    """Return the model's default parameters, with those that the request sets in their place."""
     if isinstance(nested := data.get("speculative"), dict):
         data = {f"speculative.{name}": value for name, value in nested.items()} | data
     refuse_unsupported(data)
@@ -125,27 +133,28 @@ async def read_params(data: dict[str, Any], use: ModelUse) -> Params:
     if given.get("repeat_penalty", 1) != 1 and data.get("repeat_penalty") is None:
         given.setdefault("repeat_last_n", -1)  # repetition_penalty looks back on all tokens
     for name in ("stop", "logit_bias", "grammar"):
-        if not given.get(name, True):
+        if name in given and not given[name]:
             del given[name]
     if "logit_bias" in given:
-        given["logit_bias"] = await _biases(given["logit_bias"], use)
+        given["logit_bias"] = await _tokenize_biases(given["logit_bias"], use)
     params = replace(use.served.defaults, **given)
     return params if params.n_predict >= 0 else replace(params, n_predict=UNLIMITED)
 
 
-async def _biases(
+async def _tokenize_biases(
     pairs: list[tuple[int | str, float]], use: ModelUse
 ) -> tuple[tuple[int, float], ...]:
+    """Return the biases by token id. A text's bias goes to each of its tokens."""
     size = use.served.info.vocabulary.size
     texts = [[token] for token, _ in pairs if isinstance(token, str)]
     if sum(len(text) for [text] in texts) > limits.BIASES * 16:
         raise invalid(
             "logit_bias", f"its texts are over the limit of {limits.BIASES * 16} characters"
         )
-    spelled = await use.tokenize(texts, spelling=SpecialTokenMode.CONTROL_AS_TEXT)
-    if (n := len(pairs) - len(texts) + sum(map(count, spelled))) > limits.BIASES:
+    text_tokens = await use.tokenize(texts, spelling=SpecialTokenMode.CONTROL_AS_TEXT)
+    if (n := len(pairs) - len(texts) + sum(map(count, text_tokens))) > limits.BIASES:
         raise invalid("logit_bias", f"it comes to {n} tokens, over the limit of {limits.BIASES}")
-    tokenized = iter(spelled)
+    tokenized = iter(text_tokens)
     biases = [
         (id, bias)
         for token, bias in pairs
@@ -159,7 +168,10 @@ async def _biases(
 
 
 def params_json(params: Params, endings: Sequence[int] = ()) -> dict[str, Any]:
-    """`endings` are the tokens that `ignore_eos` bans, which llama-server shows as biases."""
+    """Return the parameters as llama-server shows them.
+
+    `endings` are the tokens that `ignore_eos` bans, which it shows as biases.
+    """
     shown = {_json_name(field.name): getattr(params, field.name) for field in fields(params)}
     biases: list[dict[str, Any]] = [
         {"token": token, "bias": bias if bias > -math.inf else False}

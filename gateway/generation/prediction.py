@@ -14,11 +14,15 @@ _SPARE_TOKENS = 512  # beyond twice the reply's limit, for what an edit takes ou
 
 
 class PredictedText(Body):
+    """One part of a prediction's content."""
+
     type: Literal["text"] = "text"
     text: str
 
 
 class Prediction(Body):
+    """A request's `prediction`. It, or its content, may be a bare text."""
+
     type: Literal["content"] = "content"
     content: list[PredictedText]
 
@@ -33,8 +37,10 @@ class Prediction(Body):
         return [{"text": content}] if isinstance(content, str) else content
 
 
-async def predicted_tokens(prediction: Prediction | None, n_predict: int, use: ModelUse) -> bytes:
-    """Only as much as the reply could reach is read."""
+async def tokenize_prediction(
+    prediction: Prediction | None, n_predict: int, use: ModelUse
+) -> bytes:
+    """Tokenize as much of a prediction as the reply could reach, if the model drafts at all."""
     info = use.served.info
     if not (prediction and info.speculates):
         return b""

@@ -78,4 +78,4 @@ class Run:
         self._resources.close()
 
     def _apply(self, outputs: list[JobOutput]) -> list[Delta]:
-        return [self.choices[output.job.index].take(output) for output in outputs]
+        return [self.choices[output.job.index].add_output(output) for output in outputs]

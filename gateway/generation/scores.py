@@ -1,4 +1,4 @@
-"""Log-probabilities as JSON. There may be millions, so only one token's are objects at a time."""
+"""Stores log-probabilities compactly, since there may be millions, and writes them as JSON."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,16 +13,17 @@ from protocol.codec import decode, encode
 from protocol.results import Candidate, Score
 
 _IMPOSSIBLE = -9999.0  # minus infinity is not JSON
-_FEW = 8  # alternatives
+_FEW = 8  # a score with more alternatives than this is stored encoded
 
-Kept = Score | bytes  # encoded, it takes an eighth of the memory
+StoredScore = Score | bytes  # encoded, it takes an eighth of the memory
 
 
-def kept(score: Score) -> Kept:
+def store_score(score: Score) -> StoredScore:
     return score if len(score.top) <= _FEW else encode(score)
 
 
-def opened(scores: Iterable[Kept]) -> Iterator[Score]:
+def load_scores(scores: Iterable[StoredScore]) -> Iterator[Score]:
+    """Yield stored scores as objects, one at a time."""
     for score in scores:
         stop_if_abandoned()
         yield decode(Score, score) if isinstance(score, bytes) else score
@@ -32,7 +33,9 @@ def logprob(candidate: Candidate) -> float:
     return candidate.logprob if candidate.logprob > _IMPOSSIBLE else _IMPOSSIBLE
 
 
-def scores_json(scores: Iterable[Kept], as_probabilities: bool = False) -> list[orjson.Fragment]:
+def scores_json(
+    scores: Iterable[StoredScore], as_probabilities: bool = False
+) -> list[orjson.Fragment]:
     def entry(candidate: Candidate) -> dict[str, Any]:
         value = (
             {"prob": math.exp(logprob(candidate))}
@@ -48,5 +51,5 @@ def scores_json(scores: Iterable[Kept], as_probabilities: bool = False) -> list[
     top = "top_probs" if as_probabilities else "top_logprobs"
     return [
         written(entry(score.chosen) | {top: list(map(entry, score.top))})
-        for score in opened(scores)
+        for score in load_scores(scores)
     ]

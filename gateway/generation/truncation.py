@@ -1,4 +1,4 @@
-"""Cutting tokens off an input, for a request that asks for it."""
+"""Cuts tokens off an input, for a request that asks for that."""
 
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ _COHERE_SIDES: dict[str, Side] = {"start": "left", "end": "right", "left": "left
 
 
 class TruncatedBody(ModelBody):
-    """vLLM's fields."""
+    """A body with vLLM's fields for truncating a prompt."""
 
     truncate_prompt_tokens: int | None = Field(None, ge=-1, description="-1 for as many as fit")
     truncation_side: Side | None = Field(
@@ -23,29 +23,32 @@ class TruncatedBody(ModelBody):
 
     @field_validator("truncation_side", mode="before")
     @classmethod
-    def _in_any_case(cls, side: Any) -> Any:
+    def _lower_side(cls, side: Any) -> Any:
         return side.lower() if isinstance(side, str) else side
 
     @field_validator("truncate_prompt_tokens")
     @classmethod
-    def _keeps_some(cls, n: int) -> int:
+    def _refuse_zero(cls, n: int) -> int:
         if not n:
             raise ValueError("give the number of tokens to keep, or -1 for as many as fit")
         return n
 
     def prompt_limit(self, n_ctx: int, n_predict: int) -> int | None:
+        """Return how many tokens a prompt may keep, or None if it is not to be cut."""
         if (asked := self.truncate_prompt_tokens) is None or 0 < asked < n_ctx:
             return asked
         return n_ctx - min(max(n_predict, 1), n_ctx // 2)
 
     def cut_prompt(self, tokens: bytes, info: ModelInfo, n_predict: int) -> bytes:
-        """Unless the request says otherwise, a prompt keeps its end."""
-        limit, side = self.prompt_limit(info.n_ctx, n_predict), self.truncation_side or "left"
-        return tokens if limit is None else cut_within_marks(tokens, limit, side, info.vocabulary)
+        """Cut a prompt as the request asks. By default, it keeps its end."""
+        limit = self.prompt_limit(info.n_ctx, n_predict)
+        if limit is None:
+            return tokens
+        return cut_keeping_special(tokens, limit, self.truncation_side or "left", info.vocabulary)
 
 
 class EncoderBody(TruncatedBody):
-    """Also the fields of TEI, Jina and Ollama, of Voyage (`truncation`), and of Cohere ("END")."""
+    """A body to embed or rank. It adds `truncate`, of TEI, Jina, Ollama, Voyage and Cohere."""
 
     truncate: bool | Literal["none", "start", "end", "left", "right"] | None = Field(
         None, validation_alias=AliasChoices("truncate", "truncation")
@@ -53,7 +56,7 @@ class EncoderBody(TruncatedBody):
 
     @field_validator("truncate", mode="before")
     @classmethod
-    def _in_lower_case(cls, value: Any) -> Any:
+    def _lower_truncate(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
     @property
@@ -61,6 +64,7 @@ class EncoderBody(TruncatedBody):
         return self.truncation_side or _COHERE_SIDES.get(str(self.truncate), "right")
 
     def input_limit(self, n_ctx: int, *, by_default: bool = False) -> int | None:
+        """Return how many tokens an input may keep, or None if it is not to be cut."""
         if asked := self.truncate_prompt_tokens:
             return n_ctx if asked < 0 else min(asked, n_ctx)
         wanted = by_default if self.truncate is None else self.truncate not in (False, "none")
@@ -68,6 +72,7 @@ class EncoderBody(TruncatedBody):
 
 
 def cut(tokens: bytes, limit: int, side: Side) -> bytes:
+    """Cut tokens off one side, down to the limit. A span of media is never split."""
     if (excess := count(tokens) - max(limit, 0)) <= 0:
         return tokens
     ids = unpack(tokens)
@@ -78,11 +83,12 @@ def cut(tokens: bytes, limit: int, side: Side) -> bytes:
     return pack(ids[excess:])
 
 
-def cut_within_marks(tokens: bytes, limit: int, side: Side, vocabulary: VocabularyInfo) -> bytes:
-    """The tokens that the tokenizer puts around a text stay, if some of the text can too."""
+def cut_keeping_special(tokens: bytes, limit: int, side: Side, vocabulary: VocabularyInfo) -> bytes:
+    """Cut a text, but keep the BOS, EOS or SEP around it if some of the text can stay too."""
     if count(tokens) <= limit:
         return tokens
-    ids, closes = unpack(tokens), vocabulary.add_eos or vocabulary.add_sep
+    ids = unpack(tokens)
+    closes = vocabulary.add_eos or vocabulary.add_sep
     head = ids[:1] if vocabulary.add_bos and ids[0] == vocabulary.bos else []
     tail = ids[-1:] if closes and ids[-1] in (vocabulary.eos, vocabulary.sep) else []
     if (room := limit - len(head) - len(tail)) < 1:
@@ -90,7 +96,7 @@ def cut_within_marks(tokens: bytes, limit: int, side: Side, vocabulary: Vocabula
     return pack(head) + cut(pack(ids[len(head) : len(ids) - len(tail)]), room, side) + pack(tail)
 
 
-def shares(first: bytes, second: bytes, room: int) -> tuple[int, int]:
-    """How many tokens each of two texts may keep. The longer one loses them first."""
+def divide_limit(first: bytes, second: bytes, room: int) -> tuple[int, int]:
+    """Return how many tokens each of two texts may keep. The longer one loses them first."""
     n_first = min(count(first), max(room - count(second), room // 2))
     return n_first, room - n_first

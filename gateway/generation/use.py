@@ -1,7 +1,8 @@
-"""One request's use of one model. All that it asks of the tokenizer and the workers passes here."""
+"""One request's use of one model: all that it asks of the tokenizer and the workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Protocol, TypeVar
 
 from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import ServedModel
@@ -16,25 +17,38 @@ from gateway.pool.request import Job, Request
 from gateway.pool.shares import Tenant
 from protocol.tasks import Piece, SlotTask, SpecialTokenMode
 
+T = TypeVar("T")
+
+
+class Offload(Protocol):
+    """Runs work that grows with a request's body, in a thread if the body is large."""
+
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
+
 
 class ModelUse:
+    """What one request holds of a model: its lease, its place in the queue, its media and jobs."""
+
     def __init__(
         self,
         served: ServedModel,
         caller: Caller,
         settings: ServerSettings,
         claim: Claim,
+        offload: Offload,
         record_usage: Callable[[Sequence[Job]], None],
     ) -> None:
-        self.served, self.caller = served, caller
+        self.served = served
+        self.caller = caller
+        self.offload = offload
         self.media = RequestMedia(served, caller, settings, claim)
         self.jobs: list[Job] = []
         self._record_usage = record_usage
         self._resources = ExitStack()
         self._ticket: Ticket | None = None
-        self._sound = "", ""  # the last grammar and guide to pass
+        self._last_checked = "", ""  # the last grammar and guide that compiled
 
-    def visit(self) -> ModelLease:
+    def lease_model(self) -> ModelLease:
         """Keep the model loaded, or ask for it, until `close`."""
         return self._resources.enter_context(self.served.pool.visit())
 
@@ -74,20 +88,22 @@ class ModelUse:
         )
 
     async def check_grammar(self, grammar: str, guide: str) -> None:
-        """Raises BadTask."""
-        if (grammar, guide) in (("", ""), self._sound):
+        """Raise BadTask unless the GBNF `grammar` or the llguidance `guide` compiles."""
+        if (grammar, guide) in (("", ""), self._last_checked):
             return
         if len((grammar or guide).encode()) > limits.GRAMMAR_BYTES:
             raise BadTask(f"its grammar is over the limit of {limits.GRAMMAR_BYTES} bytes")
         await self.served.pool.tokenizer.check_grammar(grammar, guide, self.caller.name)
-        self._sound = grammar, guide
+        self._last_checked = grammar, guide
 
     @contextmanager
     def submit(
         self, tasks: Sequence[SlotTask], pin: int | None = None, *, pin_is_hint: bool = False
     ) -> Iterator[Request]:
+        """Queue the tasks, with the media of their prompts. Leaving the block cancels them."""
         assert self._ticket
-        tasks = [*map(self.media.attached, tasks)] if self.media.has_files else tasks
+        if self.media.has_files:
+            tasks = [self.media.attach_files(task) for task in tasks]
         with self.served.pool.submit(self._ticket, tasks, pin, pin_is_hint=pin_is_hint) as request:
             self.jobs += request.jobs
             yield request

@@ -42,6 +42,8 @@ _Word = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
 
 class VllmFields(TruncatedBody):
+    """A body with the fields of vLLM and SGLang that are supported."""
+
     stop_token_ids: list[int] = Field(default_factory=list, max_length=limits.STOPS)
     allowed_token_ids: list[int] | None = Field(None, min_length=1, max_length=limits.BIASES)
     bad_words: list[_Word] = Field(default_factory=list, max_length=limits.BAD_WORDS)
@@ -62,7 +64,7 @@ def refuse_unsupported(data: dict[str, Any]) -> None:
 
 
 async def token_rules(body: VllmFields, n_predict: int, use: ModelUse) -> TokenRules | None:
-    """Return the rules that the worker is to keep to, if the request has any."""
+    """Return the rules on tokens that the worker must follow, if the request has any."""
     size = use.served.info.vocabulary.size
     for field in ("stop_token_ids", "allowed_token_ids"):
         if outside := [id for id in getattr(body, field) or () if not 0 <= id < size]:
@@ -71,8 +73,8 @@ async def token_rules(body: VllmFields, n_predict: int, use: ModelUse) -> TokenR
         raise invalid("min_tokens", f"it must be at most the reply's limit of {n_predict} tokens")
 
     words = [word.lstrip() for word in body.bad_words if word.strip()]
-    spellings = [[space + word] for word in words for space in ("", " ")]
-    banned = await use.tokenize(spellings, spelling=SpecialTokenMode.PARSED) if words else []
+    variants = [[space + word] for word in words for space in ("", " ")]
+    banned = await use.tokenize(variants, spelling=SpecialTokenMode.PARSED) if words else []
     rules = TokenRules(
         stop_tokens=pack(body.stop_token_ids),
         allowed=pack(body.allowed_token_ids or []),

@@ -1,4 +1,4 @@
-"""A reply as a series of blocks, each a thought, a text or a call: Messages and Responses."""
+"""What Messages and Responses share: a reply made of blocks of reasoning, text or a call."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,23 +11,25 @@ from pydantic import field_validator
 from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, Text
 from gateway.generation.choices import Choice, Delta, is_json
 from gateway.generation.formats import GuidedBody
-from gateway.routes.rendering import Renderer
+from gateway.routes.renderer import Renderer
 
 
 class OneReplyBody(GuidedBody):
+    """The body of a dialect that gives one choice, and has its own field for a schema."""
+
     response_format: Any = None
     json_schema: Any = None
 
     @field_validator("response_format", "json_schema")
     @classmethod
-    def _belongs_to_chat(cls, _: Any) -> None:
+    def _refuse_chat_fields(cls, _: Any) -> None:
         raise ValueError(
             "use text.format in a Responses request, or output_config.format in Messages"
         )
 
     @field_validator("n")
     @classmethod
-    def _only_one(cls, n: int) -> int:
+    def _refuse_several(cls, n: int) -> int:
         if n > 1:
             raise ValueError("this route gives one reply; for several, use /v1/chat/completions")
         return n
@@ -35,6 +37,8 @@ class OneReplyBody(GuidedBody):
 
 @dataclass(slots=True)
 class Block:
+    """A stretch of reasoning, a stretch of text, or one tool call."""
+
     index: int
     start: Text | Reasoning | CallStart
     pieces: list[str] = field(default_factory=list)
@@ -45,10 +49,13 @@ class Block:
 
     @property
     def is_cut_call(self) -> bool:
+        """Whether it is a call whose arguments were cut short."""
         return isinstance(self.start, CallStart) and not is_json(self.text)
 
 
 class BlockRenderer(Renderer):
+    """A renderer that streams each block as an opening, its growing text, and a closing."""
+
     def __init__(self) -> None:
         self.streamed: list[Block] = []
 
@@ -62,9 +69,10 @@ class BlockRenderer(Renderer):
     def block_closed(self, block: Block, choice: Choice, *, last: bool) -> bytes: ...
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        blocks, data = self.streamed, b""
+        blocks = self.streamed
+        data = b""
         for event in delta.events:
-            if _add(event, blocks):
+            if _add_event(event, blocks):
                 if len(blocks) > 1:
                     data += self.block_closed(blocks[-2], choice, last=False)
                 data += self.block_opened(blocks[-1])
@@ -78,14 +86,14 @@ class BlockRenderer(Renderer):
 def blocks_of(events: Sequence[ChatEvent]) -> list[Block]:
     blocks: list[Block] = []
     for event in events:
-        _add(event, blocks)
+        _add_event(event, blocks)
     return blocks
 
 
 def finished_members(arguments: str) -> str | None:
-    """JSON text that a limit may have cut short, closed after its last whole value.
+    """Close JSON text that a limit may have cut short, after its last whole value.
 
-    That is also what the anthropic SDK makes of such a stream. None if it is no such text.
+    The anthropic SDK makes the same of such a stream. Return None if the text is not JSON.
     """
     if is_json(arguments):
         return arguments
@@ -96,14 +104,15 @@ def finished_members(arguments: str) -> str | None:
     return pydantic_core.to_json(members, inf_nan_mode="null").decode()
 
 
-def _add(event: ChatEvent, blocks: list[Block]) -> bool:
-    """Returns whether the event began a block."""
-    began = False
-    if not isinstance(event, CallArguments) and (
-        isinstance(event, CallStart) or not blocks or type(blocks[-1].start) is not type(event)
-    ):
+def _add_event(event: ChatEvent, blocks: list[Block]) -> bool:
+    """Add an event to the last block or to a new one, and return whether it began one."""
+    if isinstance(event, CallStart):
         blocks.append(Block(len(blocks), event))
-        began = True
-    if not isinstance(event, CallStart):
-        blocks[-1].pieces.append(event.text)
+        return True
+    began = False
+    if not isinstance(event, CallArguments):
+        began = not blocks or type(blocks[-1].start) is not type(event)
+        if began:
+            blocks.append(Block(len(blocks), event))
+    blocks[-1].pieces.append(event.text)
     return began

@@ -22,18 +22,19 @@ async def erase_cache(call: Call) -> web.Response:
 
 
 async def erase_on_all_workers(call: Call, task: CacheErase) -> int:
-    """Returns their number."""
+    """Run an erasure on all of the model's ready workers, and return their number."""
     pool = call.use.served.pool
     workers = workers_to_erase(pool)
     await pool.erase(task, workers)
     for worker, slot in pool.workers.slots:
         if not (slot.job or worker.n_cached(slot)):
-            slot.last_job, slot.prompt = None, b""
+            slot.last_job = None
+            slot.prompt = b""
     return len(workers)
 
 
 def workers_to_erase(pool: ModelPool) -> list[Worker]:
-    """Raises a 503 while one drains, as that would hand its caches over afterwards."""
+    """Return the ready workers. Raise a 503 if one drains, as it hands its caches over later."""
     workers = [worker for worker in pool.workers if worker.state is State.READY]
     if not workers or any(worker.state is State.DRAINING for worker in pool.workers):
         raise ApiError(503, "the model's workers are starting or reloading; try again after that")

@@ -1,4 +1,4 @@
-"""One call of a route, and what all calls share."""
+"""`Call`, which a route's handler is given, and the `Service` that all calls share."""
 
 import time
 from collections import Counter
@@ -33,7 +33,7 @@ _USER_CHARACTERS = 256
 
 
 class RouterOrders(Protocol):
-    """What a router can be told. Each may raise ApiError."""
+    """The commands that a router takes. Each may raise ApiError."""
 
     @property
     def max_models(self) -> int: ...
@@ -50,16 +50,18 @@ class RouterOrders(Protocol):
 
 
 class Listener(Protocol):
-    def look(self) -> None:
-        """A model's status may have changed."""
+    """A client of /models/sse."""
 
-    def hear(self, notice: dict[str, Any]) -> None: ...
+    def poll_statuses(self) -> None:
+        """Queue an event for each model whose status has changed."""
+
+    def add_notice(self, notice: dict[str, Any]) -> None: ...
 
 
 class Host(Protocol):
-    """What this host's launcher shows of itself."""
+    """What the routes read from this host's launcher."""
 
-    n_rolls: int  # under way, each of which replaces workers
+    n_rolls: int  # rolling reloads that are under way
     roll_failed: bool
 
     def gpu_use(self) -> list[GpuUse]: ...
@@ -69,9 +71,12 @@ class Host(Protocol):
 
 
 class Service(AppState["Call"]):
+    """The state that all calls share: the pool, the catalog, usage and the router."""
+
     def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
         super().__init__(settings)
-        self.pool, self.catalog = pool, catalog
+        self.pool = pool
+        self.catalog = catalog
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
         self.usage = UsageTable()
@@ -82,15 +87,19 @@ class Service(AppState["Call"]):
         self.reload_error = ""  # of the last reload
         self.downloads: dict[str, str] = {}  # the statuses of those that are not finished
         self.listeners: set[Listener] = set()  # to /models/sse
-        pool.on_status = self._look
+        pool.on_status = self._poll_listeners
 
     def notify(self, model: str, event: str, data: dict[str, Any] | None = None) -> None:
+        """Send an event to the clients of /models/sse."""
+        notice: dict[str, Any] = {"model": model, "event": event}
+        if data:
+            notice["data"] = data
         for listener in self.listeners:
-            listener.hear({"model": model, "event": event} | ({"data": data} if data else {}))
+            listener.add_notice(notice)
 
-    def _look(self) -> None:
+    def _poll_listeners(self) -> None:
         for listener in self.listeners:
-            listener.look()
+            listener.poll_statuses()
 
     def begin(self, request: web.Request, id: str) -> "Call":
         return Call(request, self, id)
@@ -102,6 +111,8 @@ class Service(AppState["Call"]):
 
 
 class Call(Exchange):
+    """One HTTP request to a route, with the model that it uses."""
+
     def __init__(self, http: web.Request, service: Service, id: str) -> None:
         super().__init__(http, service.settings, id, service.body_memory)
         self.service = service
@@ -110,63 +121,68 @@ class Call(Exchange):
 
     @property
     def use(self) -> ModelUse:
-        """Of the model that `find` has found."""
+        """The use of the model that `find_model` has found."""
         assert self._use
         return self._use
 
-    def find(self, name: str = "", purpose: Purpose | None = None) -> ServedModel:
-        """It may not be loaded."""
+    def find_model(self, name: str = "", purpose: Purpose | None = None) -> ServedModel:
+        """Choose the model that this call uses, without loading it."""
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, purpose)
         self.close()
         record_usage = partial(self.service.usage.add_jobs, self.caller.name, served.name)
-        self._use = ModelUse(served, self.caller, self.settings, self.claim, record_usage)
+        self._use = ModelUse(
+            served, self.caller, self.settings, self.claim, self.digest, record_usage
+        )
         return served
 
-    async def model(
-        self, name: str = "", purpose: Purpose | None = None, ping: float = 0
+    async def load_model(
+        self, name: str = "", purpose: Purpose | None = None, ping_interval: float = 0
     ) -> ServedModel:
-        """It is loaded, and stays so until this call ends. `ping` times the keep-alives."""
-        served, asked = self.find(name, purpose), self.http.query.get("autoload")
-        loads = self.service.autoloads if asked is None else asked in ("true", "1")
-        if not loads and served.pool.load_queue.status in (
-            ModelStatus.UNLOADED,
-            ModelStatus.DRAINING,
-        ):
+        """Find a model, wait until it is loaded, and keep it so until this call ends.
+
+        With a `ping_interval`, the client gets keep-alives while it waits.
+        """
+        served = self.find_model(name, purpose)
+        autoload = self.http.query.get("autoload")
+        may_load = self.service.autoloads if autoload is None else autoload in ("true", "1")
+        status = served.pool.load_queue.status
+        if not may_load and status in (ModelStatus.UNLOADED, ModelStatus.DRAINING):
             raise ApiError(400, "model is not loaded", "model")
-        visit = self.use.visit()
-        if not visit.settled.is_set() and ping > 0:
-            await keep_alive_until(visit.settled, self.http, ping)
-        await visit.settled.wait()
-        if visit.error:
-            raise visit.error
-        if purpose and served.purpose is not purpose:  # it was edited meanwhile
+        lease = self.use.lease_model()
+        if not lease.settled.is_set() and ping_interval > 0:
+            await keep_alive_until(lease.settled, self.http, ping_interval)
+        await lease.settled.wait()
+        if lease.error:
+            raise lease.error
+        if purpose and served.purpose is not purpose:  # a reload has changed it, so this raises
             self.service.catalog.find(self.caller, served.name, purpose)
         return served
 
-    async def known_model(self) -> ServedModel:
-        """It is loaded only if it never was with these settings, as what it told is kept."""
-        served = self.find()
-        return served if served.pool.info else await self.model()
+    async def inspect_model(self) -> ServedModel:
+        """Find a model to read its `info`. Load it only if it never ran with these settings."""
+        served = self.find_model()
+        return served if served.pool.info else await self.load_model()
 
     async def admit(self, body: ModelBody, purpose: Purpose) -> ServedModel:
-        """For a request that needs a slot: it takes its place before any work is done for it."""
-        served = await self.model(body.model, purpose, self.ping_interval(body))
-        self.use.admit(_user_in(self.data))
+        """Load the body's model, and take a place in its queue, before any work for it is done."""
+        served = await self.load_model(body.model, purpose, self.ping_interval(body))
+        self.use.admit(_find_user(self.data))
         return served
 
     def ping_interval(self, body: ModelBody) -> float:
-        """0 if the reply is no stream."""
+        """Return the seconds between keep-alives, or 0 if the reply is not a stream."""
         if not (isinstance(body, GenerationBody) and body.stream):
             return 0
-        own = body.sse_ping_interval
-        return self.settings.ping_interval if own is None else own
+        if body.sse_ping_interval is None:
+            return self.settings.ping_interval
+        return body.sse_ping_interval
 
     def as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ChatError | PoolError):
             error = as_api_error(error)
         known = super().as_api_error(error)
-        if known.status == 429 and is_codex(self.http):  # it retries a 5xx, and never a 429
+        if known.status == 429 and is_codex(self.http):  # Codex retries a 5xx, and never a 429
             busy = ApiError(503, known.message)
             busy.retry_after = known.retry_after
             return busy
@@ -174,10 +190,12 @@ class Call(Exchange):
 
     @property
     def n_computed(self) -> int:
+        if self._use is None:
+            return 0
         # Until a worker reports on a prompt, nobody knows how much of it was cached.
         return sum(
             count(job.prompt) - job.cache.n_cached + count(job.generated)
-            for job in (self._use.jobs if self._use else ())
+            for job in self._use.jobs
             if job.has_started and (self._ended or job.timings.prompt_seconds or job.result)
         )
 
@@ -193,8 +211,8 @@ class Call(Exchange):
         return log_fields(model, self._use.jobs) if self._use else {}
 
 
-def _user_in(body: Any) -> str:
-    """As OpenAI's dialects name them, or Anthropic's."""
+def _find_user(body: Any) -> str:
+    """Return the end user whom a body names, in the fields of OpenAI or of Anthropic."""
     match body:
         case (
             {"user": str() | int() as user}

@@ -1,4 +1,4 @@
-"""The console's files. They hold no secret, and so need no key; the page asks for it."""
+"""Serves the console's files. They hold no secret, so they need no key; the page asks for it."""
 
 import hashlib
 from functools import cache

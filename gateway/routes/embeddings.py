@@ -8,15 +8,15 @@ from aiohttp import web
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
-from gateway.generation.adapters import AdapterScale, scales_for
+from gateway.generation.adapters import AdapterScale, resolve_scales
 from gateway.generation.catalog import ServedModel
 from gateway.generation.prompts import check_lengths, read_prompts, tokenize
-from gateway.generation.truncation import EncoderBody, cut_within_marks
+from gateway.generation.truncation import EncoderBody, cut_keeping_special
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.fragments import written
 from gateway.routes.call import Call
-from gateway.routes.rendering import sized_reply
+from gateway.routes.respond import sized_reply
 from protocol.model import Pooling, Purpose
 from protocol.results import Embedded
 from protocol.tasks import Embedding
@@ -27,6 +27,8 @@ _INT16_SPAN = 32760  # llama-server's "max absolute" norm scales to this
 
 
 class EmbeddingBody(EncoderBody):
+    """The body of both embedding routes."""
+
     input: Any = Field(validation_alias=AliasChoices("input", "content"))
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(
@@ -36,19 +38,21 @@ class EmbeddingBody(EncoderBody):
     lora: list[AdapterScale] | None = None
 
 
-def normalized(vectors: Vectors, norm: int) -> Vectors:
+def _normalize(vectors: Vectors, norm: int) -> Vectors:
+    """Divide each row by its p-norm. As in llama-server, -1 is none and 0 is the largest value."""
     if norm < 0:
         return np.ascontiguousarray(vectors)
     wide = vectors.astype(np.float64)
-    sizes = np.linalg.norm(wide, norm or np.inf, axis=1, keepdims=True) / (
-        1 if norm else _INT16_SPAN
-    )
+    if norm == 0:
+        sizes = np.linalg.norm(wide, np.inf, axis=1, keepdims=True) / _INT16_SPAN
+    else:
+        sizes = np.linalg.norm(wide, norm, axis=1, keepdims=True)
     wide /= np.where(sizes > 0, sizes, 1)
     return wide.astype(np.float32)
 
 
 async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[list[Vectors], int]:
-    """Each input's vectors, and the tokens of all."""
+    """Return each input's vectors, and the number of tokens in all inputs."""
     info = served.info
     if body.dimensions and body.dimensions > info.n_embd:
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
@@ -56,26 +60,21 @@ async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[
     prompts = await call.digest(lambda: read_prompts(body.input, field, call.use))
     inputs = await tokenize(prompts, field, call.use, add_special=True)
     if limit := body.input_limit(info.n_ctx):
-        inputs = [cut_within_marks(own, limit, body.side, info.vocabulary) for own in inputs]
+        inputs = [cut_keeping_special(each, limit, body.side, info.vocabulary) for each in inputs]
     check_lengths(inputs, field, served, room_after=0)
-    scales = scales_for(body.lora, served)
+    scales = resolve_scales(body.lora, served)
     salt = call.caller.salt("")
-    with call.use.submit(
-        [Embedding(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
-    ) as request:
-        values = [
-            result.values for result in await request.results() if isinstance(result, Embedded)
-        ]
-    norm = (
-        served.offer.presentation.embd_normalize
-        if body.embd_normalize is None
-        else body.embd_normalize
-    )
-    rows = np.frombuffer(b"".join(values), np.float32).reshape(-1, info.n_embd)[
-        :, : body.dimensions
-    ]
-    rows = normalized(rows, -1 if info.pooling is Pooling.NONE else norm)
-    ends = np.cumsum([len(own) // (4 * info.n_embd) for own in values])
+    tasks = [Embedding(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
+    with call.use.submit(tasks) as request:
+        results = await request.results()
+    values = [result.values for result in results if isinstance(result, Embedded)]
+    norm = body.embd_normalize
+    if norm is None:
+        norm = served.offer.presentation.embd_normalize
+    rows = np.frombuffer(b"".join(values), np.float32).reshape(-1, info.n_embd)
+    rows = rows[:, : body.dimensions]
+    rows = _normalize(rows, -1 if info.pooling is Pooling.NONE else norm)
+    ends = np.cumsum([len(each) // (4 * info.n_embd) for each in values])
     return np.split(rows, ends[:-1]), sum(map(count, inputs))
 
 
@@ -86,7 +85,8 @@ def _n_bytes(embedded: list[Vectors]) -> int:
 async def native_embeddings(call: Call) -> web.Response:
     """Embed texts, in llama-server's own dialect. Without pooling, each token has a vector."""
     body = await call.body(EmbeddingBody)
-    embedded, _ = await _embed(call, body, await call.admit(body, Purpose.EMBEDDING))
+    served = await call.admit(body, Purpose.EMBEDDING)
+    embedded, _ = await _embed(call, body, served)
     entries = ({"index": index, "embedding": vectors} for index, vectors in enumerate(embedded))
     return await sized_reply(call, _n_bytes(embedded), lambda: list(map(written, entries)))
 
@@ -101,12 +101,12 @@ async def openai_embeddings(call: Call) -> web.Response:
             "with pooling none there is no one vector for it; use /embedding, or set --pooling",
         )
     embedded, n_tokens = await _embed(call, body, served)
-    packs = body.encoding_format == "base64"
+    as_base64 = body.encoding_format == "base64"
     entries = (
         {
             "object": "embedding",
             "index": index,
-            "embedding": base64.b64encode(vector.tobytes()).decode() if packs else vector,
+            "embedding": base64.b64encode(vector.tobytes()).decode() if as_base64 else vector,
         }
         for index, [vector] in enumerate(embedded)
     )

@@ -1,4 +1,4 @@
-"""Errors in a dialect's own words."""
+"""Rewrites errors with the field names, words and codes that a dialect's clients expect."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,8 +17,8 @@ _OPENAI_CODES = {
 
 
 @contextmanager
-def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Shared code names fields as chat completions do. This gives errors a dialect's own names."""
+def rename_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Rename the field in an error of the block. Shared code uses chat completions' names."""
     try:
         yield
     except (ApiError, ChatError) as cause:
@@ -26,13 +26,13 @@ def fields_renamed(names: Mapping[str, str]) -> Iterator[None]:
         shared = (error.param or "").partition("[")[0]
         if not error.param or shared not in names:
             raise
-        message, param = (t.replace(shared, names[shared], 1) for t in (error.message, error.param))
-        error.message, error.param = message, param
+        error.message = error.message.replace(shared, names[shared], 1)
+        error.param = error.param.replace(shared, names[shared], 1)
         raise error from None
 
 
-def in_agents_words(error: ApiError) -> ApiError:
-    """Claude Code and LangChain know by these words that a chat must be shortened."""
+def reword_overflow(error: ApiError) -> ApiError:
+    """Give an overflow error the words on which Claude Code and LangChain shorten a chat."""
     extra = error.extra
     if not is_overflow(error):
         return error
@@ -43,7 +43,7 @@ def in_agents_words(error: ApiError) -> ApiError:
 
 
 def as_openai_chat(error: ApiError) -> dict[str, Any]:
-    return in_agents_words(error).as_openai()
+    return reword_overflow(error).as_openai()
 
 
 def as_responses_error(error: ApiError) -> dict[str, Any]:

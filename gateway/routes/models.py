@@ -1,4 +1,4 @@
-"""The served models, and the settings of each."""
+"""/v1/models and /props: the served models, and the settings of each."""
 
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -46,14 +46,16 @@ async def models(call: Call) -> web.Response:
 
 async def one_model(call: Call) -> web.Response:
     """One served model."""
-    return reply(model_json(call.find(call.http.match_info["name"]), call.service))
+    return reply(model_json(call.find_model(call.http.match_info["name"]), call.service))
 
 
 async def props(call: Call) -> web.Response:
     """A model's settings and chat template."""
-    if (router := call.service.router) and not call.http.query.get("model"):
+    router = call.service.router
+    if router and not call.http.query.get("model"):
         return reply(_router_props(call, router))
-    served, settings = await call.known_model(), call.settings
+    served = await call.inspect_model()
+    settings = call.settings
     info = served.info
     template, capabilities = _template(served)
     return reply(
@@ -127,7 +129,7 @@ def failure_json(model: ServedModel) -> dict[str, Any]:
 
 
 def _template(served: ServedModel) -> tuple[str, dict[str, bool]]:
-    """A template that cannot be compiled fails chats, and is still shown here."""
+    """Return the chat template and its capabilities. One that does not compile is shown too."""
     try:
         if served.purpose is Purpose.COMPLETION:
             return served.chat.source, served.chat.capabilities

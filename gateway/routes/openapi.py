@@ -20,7 +20,8 @@ _KEYS = {
 }
 
 
-def describing(routes: Sequence[Route[Call]]) -> Route[Call]:
+def make_route(routes: Sequence[Route[Call]]) -> Route[Call]:
+    """Return the route that serves the OpenAPI document of these routes."""
     document = cache(lambda: _document(routes))
 
     async def openapi(call: Call) -> web.Response:
@@ -35,6 +36,8 @@ def _document(routes: Sequence[Route[Call]]) -> dict[str, Any]:
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
+    for model in schemas["$defs"].values():
+        model.pop("description", None)  # a body's docstring is for readers of this code
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         for path in route.paths:

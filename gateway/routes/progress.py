@@ -9,12 +9,14 @@ from protocol.results import Progress
 
 
 class ProgressReports:
+    """Turns the progress of one request's prompts into the fields of stream events."""
+
     def __init__(self, *, timed: bool) -> None:
         self._timed = timed
         self._begun: set[int] = set()
 
-    def of(self, choice: Choice, progress: Progress) -> Iterator[dict[str, Any]]:
-        """A choice's first report shows only what was cached."""
+    def fields_for(self, choice: Choice, progress: Progress) -> Iterator[dict[str, Any]]:
+        """Yield each event's fields. A choice's first event shows only what was cached."""
         if choice.index not in self._begun:
             self._begun.add(choice.index)
             yield self._fields(choice, replace(progress, n_done=progress.n_cached, seconds=0.0))

@@ -7,8 +7,8 @@ from typing import Any
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
-from gateway.generation.adapters import AdapterScale, scales_for
-from gateway.generation.pairs import PairLimits, pairs
+from gateway.generation.adapters import AdapterScale, resolve_scales
+from gateway.generation.pairs import PairLimits, tokenize_pairs
 from gateway.generation.prompts import check_lengths
 from gateway.generation.truncation import EncoderBody
 from gateway.generation.use import ModelUse
@@ -25,11 +25,15 @@ from protocol.tokens import count
 
 
 class Passage(Body):
+    """A query or a document that is given as an object, and may have images."""
+
     text: str = ""
     image: str | list[str] = []
 
 
 class RerankBody(EncoderBody):
+    """The body of all rerank routes."""
+
     query: str | Passage
     documents: list[str | Passage] | None = Field(None, max_length=limits.INPUTS)
     texts: list[str | Passage] | None = Field(None, max_length=limits.INPUTS)
@@ -46,6 +50,8 @@ class RerankBody(EncoderBody):
 
 @dataclass(frozen=True, slots=True)
 class Ranking:
+    """The outcome of a rerank request, in no dialect."""
+
     texts: list[str]
     best: list[tuple[int, float]]  # indexes, with their scores
     n_tokens: int
@@ -58,8 +64,8 @@ class Ranking:
         ]
 
 
-def _marked(passage: str | Passage, field: str, use: ModelUse) -> str:
-    """As in llama-server, its images follow its text."""
+def _passage_text(passage: str | Passage, field: str, use: ModelUse) -> str:
+    """Return a passage's text with its images' markers after it, as llama-server does."""
     if isinstance(passage, str):
         return passage
     if not (passage.image or "text" in passage.model_fields_set):
@@ -73,22 +79,26 @@ def _marked(passage: str | Passage, field: str, use: ModelUse) -> str:
 
 async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> Ranking:
     served = await call.admit(body, Purpose.RERANK)
-    field, passages = ("documents", body.documents) if body.texts is None else ("texts", body.texts)
+    field = "documents" if body.texts is None else "texts"
+    passages = body.documents if body.texts is None else body.texts
     if not passages:
         raise invalid(field, "give a list of at least one text")
     texts = [each if isinstance(each, str) else each.text for each in passages]
-    marked = [_marked(each, f"{field}[{index}]", call.use) for index, each in enumerate(passages)]
+    marked = [
+        _passage_text(each, f"{field}[{index}]", call.use) for index, each in enumerate(passages)
+    ]
     n_pair = body.input_limit(
         served.info.n_ctx, by_default=always_cuts or body.max_tokens_per_doc > 0
     )
     most = PairLimits(body.max_tokens_per_query, body.max_tokens_per_doc, n_pair or 0, body.side)
-    inputs = await pairs(_marked(body.query, "query", call.use), marked, field, most, call.use)
+    inputs = await tokenize_pairs(
+        _passage_text(body.query, "query", call.use), marked, field, most, call.use
+    )
     check_lengths(inputs, field, served, room_after=0)
-    scales = scales_for(body.lora, served)
+    scales = resolve_scales(body.lora, served)
     salt = call.caller.salt("")
-    with call.use.submit(
-        [Rerank(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
-    ) as request:
+    tasks = [Rerank(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
+    with call.use.submit(tasks) as request:
         scores = [result.score for result in await request.results() if isinstance(result, Ranked)]
     n_best = body.top_n or max(body.top_k, 0) or None
     best = sorted(enumerate(scores), key=lambda entry: -entry[1])[:n_best]

@@ -1,4 +1,4 @@
-"""Whether the server is well. All of it is answered from what the gateway holds."""
+"""The routes for health, status and metrics. None of them waits for a worker."""
 
 from dataclasses import asdict
 from typing import Any
@@ -16,27 +16,28 @@ from gateway.telemetry.exposition import Snapshot, scrape
 
 async def health(call: Call) -> web.Response:
     """Readiness: 200 when every model, or the one in `?model=`, can take work or be loaded."""
-    service, name = call.service, call.http.query.get("model")
+    service = call.service
+    name = call.http.query.get("model")
     if name and service.pool.is_open and name not in service.pool.models:
         raise ApiError(503, f"no worker of {name[:200]!r} has joined")
     visible = _visible_models(call)
-    models = [_asked_for(call, name, visible)] if name else list(service.catalog.models)
-    each: dict[str, Any] = {}
+    models = [_find_named(call, name, visible)] if name else list(service.catalog.models)
+    details: dict[str, Any] = {}
     if len(models) > 1 and visible and not service.router:
-        each["models"] = {model.name: model.state for model in visible}
+        details["models"] = {model.name: model.state for model in visible}
     if service.draining and not call.settings.reuse_port:
-        raise ApiError(503, "the server is shutting down", **each)
+        raise ApiError(503, "the server is shutting down", **details)
     if service.router and not name:
         return reply({"status": "ok"})
     # One model's failure must not take the others out of a load balancer.
     needed = [model for model in models if not model.is_missing()] or models
     if not needed or any(m.state == "loading" and m.pool.load_queue.is_open for m in needed):
-        raise ApiError(503, "Loading model", **each)
+        raise ApiError(503, "Loading model", **details)
     if down := [model for model in needed if model.state in ("down", "failed")]:
         names = ", ".join(model.name for model in down if model in visible)
-        which = f" for {names}" if each and names else ""
-        raise ApiError(503, f"no worker is up{which}", **each)
-    return reply({"status": "ok", **each})
+        which = f" for {names}" if details and names else ""
+        raise ApiError(503, f"no worker is up{which}", **details)
+    return reply({"status": "ok", **details})
 
 
 def _visible_models(call: Call) -> list[ServedModel]:
@@ -48,9 +49,9 @@ def _visible_models(call: Call) -> list[ServedModel]:
     return call.service.catalog.allowed(caller)
 
 
-def _asked_for(call: Call, name: str, visible: list[ServedModel]) -> ServedModel:
+def _find_named(call: Call, name: str, visible: list[ServedModel]) -> ServedModel:
     try:
-        return call.find()
+        return call.find_model()
     except ApiError as error:
         if error.status != 404:
             raise
@@ -79,17 +80,23 @@ async def status(call: Call) -> web.Response:
 
 
 def _reload_json(service: Service) -> dict[str, Any] | None:
-    """Without the cause of a failure, which may quote a line of a config file."""
-    if not (service.reloaded_at and (host := service.host)):
+    """Describe the last reload, but not why it failed: that may quote a config file."""
+    host = service.host
+    if not (service.reloaded_at and host):
         return None
-    rolled = "running" if host.n_rolls else "failed" if host.roll_failed else "done"
-    return {"at": service.reloaded_at, "state": "failed" if service.reload_error else rolled}
+    if service.reload_error:
+        state = "failed"
+    elif host.n_rolls:
+        state = "running"
+    else:
+        state = "failed" if host.roll_failed else "done"
+    return {"at": service.reloaded_at, "state": state}
 
 
 async def workers(call: Call) -> web.Response:
     """The inference workers of every model."""
     allowed = call.service.catalog.allowed(call.caller)
-    models = [call.find()] if call.http.query.get("model") else allowed
+    models = [call.find_model()] if call.http.query.get("model") else allowed
     listed = [
         {"id": worker.status.worker}
         | asdict(worker.status)
@@ -112,7 +119,7 @@ async def metrics(call: Call) -> web.Response:
         models = service.catalog.allowed(call.caller)
         pools = service.catalog.pools_of(models)
     else:
-        served = call.find()
+        served = call.find_model()
         models = [served]
         # A load that several names share is counted under its own, so that scrapes add up.
         pools = [served.pool] if served.name == served.pool.name else []

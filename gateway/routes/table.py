@@ -1,4 +1,4 @@
-"""Every route. A new dialect is one module, and one entry here."""
+"""The table of all routes."""
 
 from gateway.routes import cache, console, embeddings, models, openapi, rerank, status, usage
 from gateway.routes.anthropic import messages
@@ -34,4 +34,4 @@ _API = (
     *model_events.ROUTES,
     *router.ROUTES,
 )
-ROUTES = (*_API, openapi.describing(_API), *console.ROUTES)
+ROUTES = (*_API, openapi.make_route(_API), *console.ROUTES)

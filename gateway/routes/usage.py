@@ -1,4 +1,4 @@
-"""/usage."""
+"""/usage: the requests and tokens of each key."""
 
 from dataclasses import asdict
 

@@ -1,4 +1,4 @@
-"""The pool's figures in Prometheus's text format. No label comes from a client's text."""
+"""Writes the metrics in Prometheus's text format. No label comes from a client's text."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """What one caller may see."""
+    """All that one scrape reads, cut down to what its caller may see."""
 
     models: Sequence[ServedModel]
     pools: Sequence[ModelPool]

@@ -1,4 +1,4 @@
-"""What a request's line in the log says of its jobs."""
+"""The fields about a request's jobs, for its line in the log."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -19,7 +19,7 @@ STATUSES = ("unloaded", "loading", "loaded", "sleeping")
 
 
 class Series(NamedTuple, Generic[T]):
-    """A counter if its name ends in _total, and otherwise a gauge."""
+    """One metric. It is a counter if its name ends in _total, and otherwise a gauge."""
 
     name: str
     help: str
@@ -27,23 +27,29 @@ class Series(NamedTuple, Generic[T]):
 
 
 class SlotView(NamedTuple):
+    """What a slot's metrics are read from."""
+
     model: ModelPool
     worker: Worker
     slot: Slot
 
 
 class WorkerView(NamedTuple):
+    """What a worker's metrics are read from."""
+
     model: ModelPool
     worker: Worker
 
 
 class TierView(NamedTuple):
+    """What the metrics of one cache tier of a model are read from."""
+
     model: ModelPool
     tier: Tier
 
     @property
     def uses(self) -> list[TierUse]:
-        """Each worker has a device tier. The others are shared by the workers of a host."""
+        """One report for each instance of the tier: a worker's on the device, or else a host's."""
         by_owner = {
             worker if self.tier is Tier.DEVICE else worker.host: use
             for worker in self.model.workers
@@ -72,16 +78,16 @@ def _ratio(part: float, whole: float) -> float:
 
 
 def _kv_use(workers: list[Worker]) -> float:
-    """Only running tasks count, because an idle slot's cache gives way."""
+    """Return the share of the KV cache that running tasks use. Idle caches can be evicted."""
     used = sum(w.n_cached(slot) for w in workers for slot in w.running.values())
     return min(_ratio(used, sum(w.info.n_ctx_total for w in workers if w.info)), 1.0)
 
 
-def _generated(model: ModelPool) -> int:
+def _generated_tokens(model: ModelPool) -> int:
     return sum(slot.stats.generated_tokens for _, slot in model.workers.slots)
 
 
-def _prompted(model: ModelPool) -> int:
+def _prompt_tokens(model: ModelPool) -> int:
     return sum(slot.stats.prompt_tokens for _, slot in model.workers.slots)
 
 
@@ -351,7 +357,7 @@ HISTOGRAMS: list[tuple[str, str, Callable[[ModelPool], Durations]]] = [
 ]
 
 LLAMA_SERVER: list[Series[ModelPool]] = [
-    Series("llamacpp:prompt_tokens_total", "Prompt tokens computed.", _prompted),
+    Series("llamacpp:prompt_tokens_total", "Prompt tokens computed.", _prompt_tokens),
     Series(
         "llamacpp:prompt_tokens_cached_total",
         "Prompt tokens found in a cache.",
@@ -363,9 +369,9 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
     Series(
         "llamacpp:prompt_tokens_seconds",
         "Prompt tokens a second, since the start.",
-        lambda m: _ratio(_prompted(m), m.stats.prompt_seconds),
+        lambda m: _ratio(_prompt_tokens(m), m.stats.prompt_seconds),
     ),
-    Series("llamacpp:tokens_predicted_total", "Tokens generated.", _generated),
+    Series("llamacpp:tokens_predicted_total", "Tokens generated.", _generated_tokens),
     Series(
         "llamacpp:tokens_predicted_seconds_total",
         "Time spent generating.",
@@ -374,7 +380,7 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
     Series(
         "llamacpp:predicted_tokens_seconds",
         "Tokens a second of one stream, since the start.",
-        lambda m: _ratio(_generated(m), m.stats.between_tokens_time.sum),
+        lambda m: _ratio(_generated_tokens(m), m.stats.between_tokens_time.sum),
     ),
     Series("llamacpp:requests_processing", "Tasks in a slot.", lambda m: m.n_running),
     Series("llamacpp:requests_deferred", "Requests that wait for a slot.", lambda m: m.n_waiting),

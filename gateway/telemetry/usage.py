@@ -1,4 +1,4 @@
-"""What each caller has used of each model, since the start."""
+"""Counts what each key has used of each model, since the server started."""
 
 import time
 from collections import defaultdict
@@ -9,11 +9,13 @@ from gateway.http.caller import Caller
 from gateway.pool.request import Job
 from protocol.tokens import count
 
-REMOVED_KEYS = 64  # whose totals are still shown
+REMOVED_KEYS = 64  # so many removed keys still have their totals shown
 
 
 @dataclass(slots=True)
 class Totals:
+    """What one key has used of one model."""
+
     requests: int = 0
     refusals: int = 0
     prompt_tokens: int = 0  # the cached ones included
@@ -45,6 +47,8 @@ UsageRows = Sequence[tuple[str, str, Totals]]  # with the key's name, and the mo
 
 
 class UsageTable:
+    """The totals, by a key's name and by model."""
+
     def __init__(self) -> None:
         self._totals: dict[str, defaultdict[str, Totals]] = {}
         self._removed: list[str] = []  # oldest first
@@ -56,6 +60,7 @@ class UsageTable:
         self.of(name, model).add_jobs(jobs)
 
     def seen_by(self, caller: Caller) -> UsageRows:
+        """Return the caller's own rows, or for an admin all of them."""
         return [
             (name, model, totals)
             for name, models in self._totals.items()
@@ -64,7 +69,10 @@ class UsageTable:
         ]
 
     def keep(self, names: Collection[str]) -> None:
-        """Forget all others but the latest, so that editing keys cannot add labels for ever."""
+        """Forget keys that are not in `names`, but for those that were removed last.
+
+        Otherwise editing the keys would add metric labels without end.
+        """
         removed = [n for n in dict.fromkeys([*self._removed, *self._totals]) if n not in names]
         for name in removed[:-REMOVED_KEYS]:
             del self._totals[name]

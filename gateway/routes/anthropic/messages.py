@@ -1,43 +1,57 @@
 """/v1/messages, and the route that counts its prompt."""
 
+from typing import Any
+
 from aiohttp import web
 
 from gateway.chat.conversation import Conversation
 from gateway.generation.conversation import chat_generation
+from gateway.generation.generate import Generation
 from gateway.generation.params import ParamFields, read_params
+from gateway.generation.use import ModelUse
 from gateway.http.exchange import Route, reply
-from gateway.routes.anthropic.editing import edited
+from gateway.routes.anthropic.editing import apply_edits
 from gateway.routes.anthropic.reply import MessageRenderer, as_anthropic
 from gateway.routes.anthropic.request import MessagesBody, read_conversation
 from gateway.routes.call import Call
-from gateway.routes.counting import counted
-from gateway.routes.errors import fields_renamed
-from gateway.routes.rendering import generate
+from gateway.routes.counting import count_input_tokens
+from gateway.routes.errors import rename_fields
+from gateway.routes.respond import respond
 from protocol.model import Purpose
 
 
-async def _conversation(call: Call, body: MessagesBody) -> Conversation:
-    whole = await call.digest(lambda: read_conversation(body, call.use.served, call.use.media))
-    return await edited(whole, body.context_management, call.use)
+async def _read_and_edit(body: MessagesBody, use: ModelUse) -> Conversation:
+    whole = await use.offload(lambda: read_conversation(body, use.served, use.media))
+    return await apply_edits(whole, body.context_management, use)
+
+
+async def build_message(
+    body: MessagesBody, fields: dict[str, Any], use: ModelUse
+) -> tuple[Generation, MessageRenderer]:
+    """Return what to generate for a Messages request, and how to write its reply."""
+    if body.stop_sequences:
+        fields = fields | {"stop": body.stop_sequences}
+    with rename_fields(MessageRenderer.field_names):
+        params = await read_params(fields, use)
+        generation = await chat_generation(await _read_and_edit(body, use), params, use)
+    return generation, MessageRenderer(body, use.served.name)
 
 
 async def messages(call: Call) -> web.StreamResponse:
     """The assistant's next message, in Anthropic's dialect."""
     body = await call.body(MessagesBody)
-    served = await call.admit(body, Purpose.COMPLETION)
-    stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
-    with fields_renamed({"stop": "stop_sequences"}):
-        params = await read_params(call.data | stops, call.use)
-        conversation = await _conversation(call, body)
-        generation = await chat_generation(conversation, params, call.use)
-        return await generate(call, body, generation, MessageRenderer(body, served.name))
+    await call.admit(body, Purpose.COMPLETION)
+    generation, renderer = await build_message(body, call.data, call.use)
+    return await respond(call, body, generation, renderer)
 
 
 async def count_tokens(call: Call) -> web.Response:
     """How many tokens the prompt of a Messages request has."""
     body = await call.body(MessagesBody)
-    await call.model(body.model, Purpose.COMPLETION)
-    n_tokens = await counted(await _conversation(call, body), body, call.data, call.use)
+    await call.load_model(body.model, Purpose.COMPLETION)
+    n_tokens = await count_input_tokens(
+        await _read_and_edit(body, call.use), body, call.data, call.use
+    )
     return reply({"input_tokens": n_tokens})
 
 

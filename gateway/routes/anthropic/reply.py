@@ -1,8 +1,8 @@
-"""A message, its stream of events, and Anthropic's errors."""
+"""Writes a Messages reply, its stream of events, and errors in Anthropic's shape."""
 
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import orjson
 
@@ -12,7 +12,7 @@ from gateway.http.errors import ApiError
 from gateway.http.sse import event
 from gateway.routes.anthropic.request import MessagesBody
 from gateway.routes.blocks import Block, BlockRenderer, blocks_of, finished_members
-from gateway.routes.errors import in_agents_words
+from gateway.routes.errors import reword_overflow
 from gateway.routes.history.signature import sign
 from protocol.results import StopType
 
@@ -28,13 +28,17 @@ _ERROR_TYPES = {
 
 
 def as_anthropic(error: ApiError) -> dict[str, Any]:
-    message = in_agents_words(error).message
+    message = reword_overflow(error).message
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     details = error.extra | {"type": kind, "message": message}
     return {"type": "error", "error": details, "request_id": error.request_id}
 
 
 class MessageRenderer(BlockRenderer):
+    """Writes a choice as a message of content blocks."""
+
+    field_names: ClassVar = {"stop": "stop_sequences"}
+
     def __init__(self, body: MessagesBody, model: str) -> None:
         super().__init__()
         self._stop_sequences = body.stop_sequences
@@ -49,8 +53,8 @@ class MessageRenderer(BlockRenderer):
     def whole(self, choices: Sequence[Choice]) -> Any:
         [choice] = choices
         blocks = blocks_of(choice.events)
-        content = [self._content(block, block.text) for block in blocks]
-        ending = self._ending(choice, blocks)
+        content = [self._content_block(block, block.text) for block in blocks]
+        ending = self._stop_fields(choice, blocks)
         return self._envelope | {"content": content, **ending, "usage": _usage(choice)}
 
     def opening(self, choices: Sequence[Choice]) -> bytes:
@@ -59,7 +63,7 @@ class MessageRenderer(BlockRenderer):
         return _event("message_start", message=self._envelope | unfinished | {"usage": usage})
 
     def block_opened(self, block: Block) -> bytes:
-        empty = self._content(block, "")
+        empty = self._content_block(block, "")
         if isinstance(block.start, Reasoning):
             empty["signature"] = ""
         return _event("content_block_start", index=block.index, content_block=empty)
@@ -67,24 +71,24 @@ class MessageRenderer(BlockRenderer):
     def block_grew(self, block: Block, text: str) -> bytes:
         match block.start:
             case Text():
-                return _change(block, "text_delta", text=text)
+                return _delta_event(block, "text_delta", text=text)
             case Reasoning() if self._hides_thoughts:
                 return b""
             case Reasoning():
-                return _change(block, "thinking_delta", thinking=text)
+                return _delta_event(block, "thinking_delta", thinking=text)
             case CallStart():
-                return _change(block, "input_json_delta", partial_json=text)
+                return _delta_event(block, "input_json_delta", partial_json=text)
 
     def block_closed(self, block: Block, choice: Choice, *, last: bool) -> bytes:
         data = b""
         if isinstance(block.start, Reasoning):
-            signature = self._content(block, block.text)["signature"]
-            data = _change(block, "signature_delta", signature=signature)
+            signature = self._content_block(block, block.text)["signature"]
+            data = _delta_event(block, "signature_delta", signature=signature)
         return data + _event("content_block_stop", index=block.index)
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
         [choice] = choices
-        ending = self._ending(choice, self.streamed)
+        ending = self._stop_fields(choice, self.streamed)
         return _event("message_delta", delta=ending, usage=_usage(choice)) + _event("message_stop")
 
     def keep_alive(self) -> bytes:
@@ -93,7 +97,7 @@ class MessageRenderer(BlockRenderer):
     def failure(self, error: ApiError) -> bytes:
         return event(as_anthropic(error), "error")
 
-    def _content(self, block: Block, text: str) -> dict[str, Any]:
+    def _content_block(self, block: Block, text: str) -> dict[str, Any]:
         match block.start:
             case Text():
                 return {"type": "text", "text": text}
@@ -104,7 +108,7 @@ class MessageRenderer(BlockRenderer):
                 arguments = orjson.Fragment(finished_members(text) or "{}")
                 return {"type": "tool_use", "id": id, "name": name, "input": arguments}
 
-    def _ending(self, choice: Choice, blocks: Sequence[Block]) -> dict[str, str | None]:
+    def _stop_fields(self, choice: Choice, blocks: Sequence[Block]) -> dict[str, str | None]:
         final = choice.final
         assert final
         if final.stop_type is StopType.WORD and final.stopping_word in self._stop_sequences:
@@ -117,7 +121,7 @@ class MessageRenderer(BlockRenderer):
 
 
 def _usage(choice: Choice) -> dict[str, int]:
-    """Unlike OpenAI's, these input tokens leave out the cached ones."""
+    """Return a message's `usage`. Unlike OpenAI's, its input tokens leave out the cached ones."""
     return {
         "input_tokens": choice.n_prompt - choice.n_cached,
         "cache_read_input_tokens": choice.n_cached,
@@ -126,7 +130,7 @@ def _usage(choice: Choice) -> dict[str, int]:
     }
 
 
-def _change(block: Block, kind: str, **fields: str) -> bytes:
+def _delta_event(block: Block, kind: str, **fields: str) -> bytes:
     return _event("content_block_delta", index=block.index, delta={"type": kind, **fields})
 
 

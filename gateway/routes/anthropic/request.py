@@ -1,4 +1,4 @@
-"""A Messages request, as a conversation."""
+"""The body of a Messages request, and how it is read into a `Conversation`."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -7,29 +7,33 @@ from pydantic import Field
 
 from gateway.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
 from gateway.generation.catalog import ServedModel
-from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
-from gateway.generation.formats import Schema, ToolSchema, Wanted
+from gateway.generation.conversation import block_reasoning_format, make_conversation, merge_turns
+from gateway.generation.formats import AnswerConstraint, Schema, ToolSchema
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.errors import invalid
 from gateway.routes.anthropic.editing import ContextManagement
 from gateway.routes.blocks import OneReplyBody
-from gateway.routes.history.content import content_of
+from gateway.routes.history.content import read_content
 from gateway.routes.history.messages import as_messages
 from gateway.routes.history.part import parts_in
 from gateway.routes.history.sent import SentMessage, read_message
-from gateway.routes.hosted import not_hosted, pass_over
+from gateway.routes.hosted import check_hosted, hosted_tool_error
 
-_THINKS = {"enabled": True, "disabled": False, "between_tools": False, "adaptive": None}
+_THINKING_BY_TYPE = {"enabled": True, "disabled": False, "between_tools": False, "adaptive": None}
 
 
 class InputMessage(Body):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]]
 
 
 class ClientTool(Body):
+    """One entry of `tools`."""
+
     type: str = "custom"
     name: str = ""
     description: str = ""
@@ -42,29 +46,39 @@ class ClientTool(Body):
 
 
 class ToolUse(Body):
+    """A request's `tool_choice`."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class ThinkingConfig(Body):
+    """A request's `thinking`."""
+
     type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "adaptive"
     budget_tokens: int | None = Field(None, ge=0)
     display: str = "summarized"
 
 
 class OutputFormat(Body):
+    """The JSON schema that the answer must match."""
+
     type: Literal["json_schema"]
     value: Schema = Field(alias="schema")
     strict: bool = False
 
 
 class OutputConfig(Body):
+    """A request's `output_config`."""
+
     effort: str | None = None
     format: OutputFormat | None = None
 
 
 class MessagesBody(OneReplyBody):
+    """The body of /v1/messages."""
+
     messages: list[InputMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str | list[dict[str, Any]] = ""
     stop_sequences: list[str] = []
@@ -87,28 +101,30 @@ def read_conversation(body: MessagesBody, served: ServedModel, media: RequestMed
     if body.output_format and body.output_config.format:
         raise invalid("output_format", "it cannot be combined with output_config.format")
     format = body.output_format or body.output_config.format
-    own = [Wanted(format.value, body.schema_field, format.strict)] if format else []
-    return conversation_for(
+    constraints = []
+    if format:
+        constraints.append(AnswerConstraint(format.value, body.schema_field, format.strict))
+    return make_conversation(
         served,
         messages=read_history(body, media),
-        tools=_tools(body),
-        tool_choice=_tool_choice(body),
+        tools=_read_tools(body),
+        tool_choice=_read_tool_choice(body),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
-        **body.wanted(served, *own)._asdict(),
+        **body.resolve_constraint(served, *constraints)._asdict(),
         template_kwargs=body.chat_template_kwargs,
-        reasoning_format=one_place_for_thoughts(served),
-        thinking=_THINKS[body.thinking.type],
+        reasoning_format=block_reasoning_format(served),
+        thinking=_THINKING_BY_TYPE[body.thinking.type],
         reasoning_effort=body.output_config.effort,
         reasoning_budget=body.thinking.budget_tokens,
     )
 
 
 def read_history(body: MessagesBody, media: RequestMedia | None = None) -> tuple[Message, ...]:
-    return as_turns(as_messages(_sent(body), "\n\n", media))
+    return merge_turns(as_messages(_sent_messages(body), "\n\n", media))
 
 
-def _sent(body: MessagesBody) -> Iterator[SentMessage]:
-    if system := list(filter(None, content_of(parts_in(body.system, "system")))):
+def _sent_messages(body: MessagesBody) -> Iterator[SentMessage]:
+    if system := list(filter(None, read_content(parts_in(body.system, "system")))):
         yield SentMessage("system", system)
     for index, message in enumerate(body.messages):
         parts = parts_in(message.content, f"messages[{index}].content")
@@ -118,31 +134,33 @@ def _sent(body: MessagesBody) -> Iterator[SentMessage]:
             yield sent
 
 
-def _tools(body: MessagesBody) -> tuple[Tool, ...]:
+def _read_tools(body: MessagesBody) -> tuple[Tool, ...]:
     hosted = {f"tools[{i}]": tool.type for i, tool in enumerate(body.tools) if tool.is_built_in}
     hosted |= {field: field for field in ("container", "mcp_servers") if getattr(body, field)}
     added = {tool.name: tool for tool in _added_tools(body.messages)}
-    own = [tool for tool in body.tools if tool.name not in added] + list(added.values())
-    own = [tool for tool in own if not tool.is_built_in]
-    if len(own) > limits.TOOLS:
+    functions = [tool for tool in body.tools if tool.name not in added] + list(added.values())
+    functions = [tool for tool in functions if not tool.is_built_in]
+    if len(functions) > limits.TOOLS:
         raise invalid("tools", f"the limit is {limits.TOOLS} tools, with those that messages add")
-    pass_over(hosted, beside_functions=bool(own))
-    return tuple(Tool(t.name, t.description, t.input_schema, t.strict) for t in own)
+    check_hosted(hosted, beside_functions=bool(functions))
+    return tuple(Tool(t.name, t.description, t.input_schema, t.strict) for t in functions)
 
 
 def _added_tools(messages: list[InputMessage]) -> Iterator[ClientTool]:
     for message in messages:
-        for block in () if isinstance(message.content, str) else message.content:
+        if isinstance(message.content, str):
+            continue
+        for block in message.content:
             match block:
                 case {"type": "tool_addition", "tool": {"definition": dict(definition)}}:
                     yield validate(ClientTool, definition)
 
 
-def _tool_choice(body: MessagesBody) -> ToolChoice:
+def _read_tool_choice(body: MessagesBody) -> ToolChoice:
     use = body.tool_choice
     if use.type != "tool":
         return "required" if use.type == "any" else use.type
     for tool in body.tools:
         if tool.name == use.name and tool.is_built_in:
-            raise not_hosted("tool_choice", tool.type)
+            raise hosted_tool_error("tool_choice", tool.type)
     return NamedTool(use.name)

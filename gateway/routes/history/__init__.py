@@ -1,1 +1,5 @@
-"""A chat's messages as clients send them. Proxies mix the dialects' parts, so all read them all."""
+"""Reads the past messages of a chat request, for all dialects.
+
+Proxies mix the dialects' content parts, so every dialect accepts all of them. A dialect turns its
+JSON into `SentMessage`s (`sent.py`), and `messages.py` turns those into a conversation's.
+"""

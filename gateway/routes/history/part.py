@@ -1,4 +1,4 @@
-"""One JSON object of a history. They come in some eighty types, so they are read, not modelled."""
+"""Reads the JSON objects of a history. They come in some eighty types, too many to model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from gateway.http.errors import invalid
 
 @dataclass(frozen=True, slots=True)
 class HistoryPart:
+    """One JSON object of a history, with its place in the request for errors."""
+
     data: dict[str, Any]
     field: str  # where it stands in the request
 
@@ -19,13 +21,14 @@ class HistoryPart:
         return self.text("type")
 
     def get(self, *keys: str) -> Any:
-        """The first of these members that is neither absent nor null."""
+        """Return the first of these members that is neither absent nor null."""
         return next((self.data[key] for key in keys if self.data.get(key) is not None), None)
 
     def text(self, *keys: str) -> str:
-        """The first of these members that is not empty."""
+        """Return the first of these members that is not empty. It must be a string."""
         for key in keys:
-            if not isinstance(value := self.data.get(key), str | None):
+            value = self.data.get(key)
+            if not isinstance(value, str | None):
                 raise invalid(f"{self.field}.{key}", "Input should be a valid string")
             if value:
                 return value
@@ -37,7 +40,7 @@ class HistoryPart:
         return text
 
     def within(self, key: str) -> "HistoryPart":
-        """The object under this key; or, where a dialect does not wrap its members, this one."""
+        """Return the object under a key or, where a dialect does not wrap its members, this one."""
         inner = self.data.get(key)
         return HistoryPart(inner, f"{self.field}.{key}") if isinstance(inner, dict) else self
 
@@ -46,7 +49,7 @@ class HistoryPart:
 
 
 def parts_in(content: Any, field: str) -> Iterator[HistoryPart]:
-    """Content is a text, a part, or a list of either."""
+    """Yield the parts of some content, which is a text, a part, or a list of either."""
     if isinstance(content, list):
         for index, item in enumerate(content):
             yield from parts_in(item, f"{field}[{index}]")

@@ -1,4 +1,4 @@
-"""A message whose content is still in parts."""
+"""`SentMessage`, the form that each dialect's messages are first read into."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,15 +7,23 @@ from typing import Any
 from gateway.chat.bound import LANGUAGES
 from gateway.chat.conversation import Role, ToolCall
 from gateway.http.errors import invalid
-from gateway.routes.history.content import Said, content_of, is_compaction, outline, result_of
+from gateway.routes.history.content import (
+    ContentItem,
+    is_compaction,
+    outline,
+    read_content,
+    read_result,
+)
 from gateway.routes.history.part import HistoryPart, json_text
 from gateway.routes.history.thoughts import is_thought, thought_of
 
 
 @dataclass(slots=True)
 class SentMessage:
+    """A message as a client sent it, with its content still in parts."""
+
     role: Role
-    content: list[Said] = field(default_factory=list)
+    content: list[ContentItem] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str = ""  # of the call that it answers
@@ -30,13 +38,16 @@ class SentMessage:
 
 
 def read_message(role: Role, parts: Iterable[HistoryPart]) -> Iterator[SentMessage]:
-    """At least one. Tools' results stand among the parts, and divide the message where they do."""
-    message, divided = SentMessage(role), False
+    """Read parts into at least one message. A tool's result among them is a message of its own."""
+    message = SentMessage(role)
+    divided = False
     for part in parts:
         if part.type.endswith("tool_result") or (is_compaction(part) and role == "assistant"):
-            yield from () if message.is_empty else [message]
-            yield summary(part) if is_compaction(part) else _result(part)
-            message, divided = SentMessage(role), True
+            if not message.is_empty:
+                yield message
+            yield summary_message(part) if is_compaction(part) else _read_result_part(part)
+            message = SentMessage(role)
+            divided = True
         elif part.type.endswith("tool_use"):
             if role != "assistant":
                 problem = f"a {part.type[:40]} block belongs in a message of the assistant"
@@ -45,10 +56,13 @@ def read_message(role: Role, parts: Iterable[HistoryPart]) -> Iterator[SentMessa
                 past_call(part.text("id"), part.required("name"), part.get("input"))
             )
         elif is_thought(part):
-            if thought := thought_of(part):
-                (message.thoughts if role == "assistant" else message.content).append(thought)
+            thought = thought_of(part)
+            if thought and role == "assistant":
+                message.thoughts.append(thought)
+            elif thought:
+                message.content.append(thought)
         else:
-            message.content += content_of([part])
+            message.content += read_content([part])
             message.languages |= {name: part.text(name) for name in LANGUAGES if part.get(name)}
     if not (divided and message.is_empty):
         yield message
@@ -59,16 +73,19 @@ def past_call(id: str, name: str, arguments: Any) -> ToolCall:
     return ToolCall(id, name, "{}" if text.strip() in ("", "null") else text)
 
 
-def summary(compaction: HistoryPart) -> SentMessage:
-    """It is the user's, because it may open the history, or end it and must not be continued."""
-    return SentMessage("user", list(content_of([compaction])))
+def summary_message(compaction: HistoryPart) -> SentMessage:
+    """Return a compaction's summary as a message of the user.
+
+    It may open the history, or end it and then must not be continued.
+    """
+    return SentMessage("user", list(read_content([compaction])))
 
 
-def _result(part: HistoryPart) -> SentMessage:
+def _read_result_part(part: HistoryPart) -> SentMessage:
     content = part.get("content")
     if part.type == "tool_result" or isinstance(content, str):
-        said = result_of(part.parts("content"))
+        items = read_result(part.parts("content"))
     else:
-        said = outline(content, f"{part.field}.content", "result")
+        items = outline(content, f"{part.field}.content", "result")
     failed = part.get("is_error") is True
-    return SentMessage("tool", list(said), call_id=part.text("tool_use_id"), failed=failed)
+    return SentMessage("tool", list(items), call_id=part.text("tool_use_id"), failed=failed)

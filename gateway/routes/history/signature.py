@@ -1,6 +1,6 @@
-"""A thinking block's signature. It proves nothing, but clients drop a block that has none.
+"""The signature of a thinking block. It proves nothing, but clients drop a block that has none.
 
-It also carries a thought that the client asked not to see, so that the next turn has it again.
+It also carries reasoning that the client asked not to see, so that the next turn has it again.
 """
 
 import base64
@@ -13,7 +13,7 @@ def sign(hidden_thought: str) -> str:
 
 
 def thought_in(signature: str) -> str:
-    """Empty for a signature that another server made."""
+    """Return the reasoning that a signature carries. Another server's signature carries none."""
     if not signature.startswith(_MARK):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""Past reasoning, under all its names."""
+"""Reads the reasoning of past turns, under all the names that clients give it."""
 
 from collections.abc import Iterable
 
@@ -6,19 +6,20 @@ from gateway.routes.history.part import HistoryPart
 from gateway.routes.history.signature import thought_in
 
 _TYPES = ("thinking", "reasoning", "reasoning_content", "reasoning_text", "summary_text")
-_SEALED_TYPES = ("redacted_thinking", "redacted-reasoning")
-_PLACES = ("text", "thinking", "reasoning", "reasoning_content", "content", "summary")
+_ENCRYPTED_TYPES = ("redacted_thinking", "redacted-reasoning")
+_TEXT_KEYS = ("text", "thinking", "reasoning", "reasoning_content", "content", "summary")
 
 
 def is_thought(part: HistoryPart) -> bool:
-    return part.type in _TYPES + _SEALED_TYPES or part.type.startswith("reasoning.")
+    return part.type in _TYPES + _ENCRYPTED_TYPES or part.type.startswith("reasoning.")
 
 
 def thought_of(part: HistoryPart) -> str:
-    """The thought itself, or else its summary. Empty if another server has encrypted it."""
-    for key in _PLACES:
+    """Return a part's reasoning, or else its summary, or "" if another server encrypted it."""
+    for key in _TEXT_KEYS:
         value = part.data.get(key)
-        if text := value if isinstance(value, str) else thoughts_of(part.parts(key)):
+        text = value if isinstance(value, str) else thoughts_of(part.parts(key))
+        if text:
             return text
     return thought_in(part.text("signature"))
 

@@ -1,20 +1,20 @@
-"""/lora-adapters."""
+"""/lora-adapters: list the LoRA adapters, and set their default scales."""
 
 from aiohttp import web
 
-from gateway.generation.adapters import AdapterScale, scales_for
+from gateway.generation.adapters import AdapterScale, resolve_scales
 from gateway.http.body import Body, validate
 from gateway.http.exchange import Access, Route, reply
 from gateway.routes.call import Call
 
 
-class _Listed(Body):
+class _ScaleList(Body):
     lora: list[AdapterScale]
 
 
 async def list_adapters(call: Call) -> web.Response:
     """The loaded LoRA adapters, and the scale of each."""
-    served = await call.known_model()
+    served = await call.inspect_model()
     return reply(
         [
             {"id": id, "path": adapter.path, "scale": scale, "task_name": "", "prompt_prefix": ""}
@@ -27,8 +27,10 @@ async def list_adapters(call: Call) -> web.Response:
 
 async def set_adapters(call: Call) -> web.Response:
     """Set the scales for requests that give none, from a list of `{id, scale}`."""
-    served = await call.known_model()
-    served.chosen_scales = scales_for(validate(_Listed, {"lora": await call.json()}).lora, served)
+    served = await call.inspect_model()
+    served.chosen_scales = resolve_scales(
+        validate(_ScaleList, {"lora": await call.json()}).lora, served
+    )
     return reply({"success": True})
 
 

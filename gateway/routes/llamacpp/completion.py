@@ -10,18 +10,20 @@ from pydantic import Field
 from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.formats import FormatBody
-from gateway.generation.generate import Generation, fitted
-from gateway.generation.guides import guided
+from gateway.generation.generate import Generation, fit_prompts
+from gateway.generation.guides import add_guide
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import as_text, read_prompts, tokenize
 from gateway.generation.scores import scores_json
+from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.sse import event
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.summary import summary_json
-from gateway.routes.rendering import Renderer, generate
+from gateway.routes.renderer import Renderer
+from gateway.routes.respond import respond
 from protocol.model import Purpose
 from protocol.params import MAX_PROBS
 from protocol.results import Score
@@ -29,32 +31,41 @@ from protocol.tokens import unpack
 
 
 class NativeBody(FormatBody):
+    """The fields that /completion and /infill share."""
+
     return_tokens: bool = False
     response_fields: list[str] = Field(default_factory=list, max_length=limits.RESPONSE_FIELDS)
     logprobs: int | None = Field(None, ge=0, le=MAX_PROBS)  # another name for n_probs
 
 
 class CompletionBody(NativeBody):
+    """The body of /completion."""
+
     prompt: Any
 
 
 class NativeRenderer(Renderer):
+    """Writes the replies of /completion and /infill. `prompts` are the texts that they show."""
+
     def __init__(self, body: NativeBody, served: ServedModel, prompts: Sequence[bytes]) -> None:
-        self._body, self._served, self._prompts = body, served, prompts
+        self._body = body
+        self._served = served
+        self._prompts = prompts
 
     def whole(self, choices: Sequence[Choice]) -> Any:
-        replies = [self._final(choice, self._content(choice)) for choice in choices]
+        replies = [self._final_json(choice, self._content(choice)) for choice in choices]
         return replies if len(replies) > 1 else replies[0]
 
     def progress(self, choice: Choice, fields: dict[str, Any]) -> bytes:
-        return event(self._partial(choice, "", []) | {"tokens_predicted": 0} | fields)
+        return event(self._partial_json(choice, "", []) | {"tokens_predicted": 0} | fields)
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        output, data = delta.output, b""
+        output = delta.output
+        data = b""
         if output.tokens or delta.events:
             parts = _one_score_each(text_of(delta.events), unpack(output.tokens), output.scores)
             for offset, (text, tokens, scores) in enumerate(parts, 1 - len(parts)):
-                partial = self._partial(choice, text, tokens)
+                partial = self._partial_json(choice, text, tokens)
                 partial["tokens_predicted"] += offset
                 if scores:
                     partial["completion_probabilities"] = scores_json(
@@ -62,10 +73,10 @@ class NativeRenderer(Renderer):
                     )
                 data += event(partial)
         if output.ended:
-            data += event(self._final(choice, {"content": "", "tokens": []}))
+            data += event(self._final_json(choice, {"content": "", "tokens": []}))
         return data
 
-    def _partial(self, choice: Choice, text: str, tokens: list[int]) -> dict[str, Any]:
+    def _partial_json(self, choice: Choice, text: str, tokens: list[int]) -> dict[str, Any]:
         partial = {
             "index": choice.index,
             "content": text,
@@ -86,27 +97,27 @@ class NativeRenderer(Renderer):
             )
         return content
 
-    def _final(self, choice: Choice, content: dict[str, Any]) -> dict[str, Any]:
-        body, prompt = self._body, self._prompts[choice.index // self._body.n]
-        final = {"index": choice.index, **content} | summary_json(
-            choice, body, self._served, prompt
-        )
-        return _picked(final, body.response_fields) if body.response_fields else final
+    def _final_json(self, choice: Choice, content: dict[str, Any]) -> dict[str, Any]:
+        body = self._body
+        prompt = self._prompts[choice.index // body.n]
+        summary = summary_json(choice, body, self._served, prompt)
+        final = {"index": choice.index, **content, **summary}
+        return _pick_fields(final, body.response_fields) if body.response_fields else final
 
 
 def _one_score_each(
     text: str, tokens: list[int], scores: Sequence[Score]
 ) -> list[tuple[str, list[int], Sequence[Score]]]:
-    """Clients read only an event's first score, though several may have arrived together."""
+    """Split output into an event for each score, since clients read only an event's first."""
     if len(scores) < 2 or len(scores) != len(tokens):
         return [(text, tokens, scores)]
     texts = [as_text(score.chosen.piece) for score in scores]
     if "".join(texts) != text:  # a character is split, or text is held back
         texts = [""] * (len(scores) - 1) + [text]
-    return [(own, [id], [score]) for own, id, score in zip(texts, tokens, scores, strict=True)]
+    return [(piece, [id], [score]) for piece, id, score in zip(texts, tokens, scores, strict=True)]
 
 
-def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
+def _pick_fields(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
     picked = {}
     for path in paths:
         value: Any = reply
@@ -117,31 +128,39 @@ def _picked(reply: dict[str, Any], paths: Sequence[str]) -> dict[str, Any]:
     return picked
 
 
-async def complete(call: Call, body: NativeBody, generation: Generation) -> web.StreamResponse:
-    served = call.use.served
-    generation = fitted(generation, body, served)
+async def finish_native(
+    body: NativeBody, generation: Generation, use: ModelUse
+) -> tuple[Generation, NativeRenderer]:
+    """Apply the fields that /completion and /infill share, and make the renderer."""
+    served = use.served
+    generation = fit_prompts(generation, body, served)
     if len(generation.params.logit_bias) * len(generation.prompts) * body.n > limits.SHOWN_BIASES:
         problem = f"its tokens times the choices are over the limit of {limits.SHOWN_BIASES}"
         raise invalid("logit_bias", problem)
     if body.logprobs and not generation.params.n_probs:
         generation = replace(generation, params=replace(generation.params, n_probs=body.logprobs))
-    wanted = await call.digest(lambda: body.constraint(served))
-    generation = await guided(generation, wanted, call.use)
-    texts = await call.use.detokenize(generation.prompts)
-    return await generate(call, body, generation, NativeRenderer(body, served, texts))
+    constraint = await use.offload(lambda: body.constraint(served))
+    generation = await add_guide(generation, constraint, use)
+    texts = await use.detokenize(generation.prompts)
+    return generation, NativeRenderer(body, served, texts)
+
+
+async def build_completion(
+    body: CompletionBody, fields: dict[str, Any], use: ModelUse
+) -> tuple[Generation, NativeRenderer]:
+    """Return what to generate for a /completion request, and how to write its reply."""
+    prompts = await use.offload(lambda: read_prompts(body.prompt, "prompt", use))
+    params = await read_params(fields, use)
+    tokens = await tokenize(prompts, "prompt", use, add_special=True)
+    return await finish_native(body, Generation(prompts=tokens, field="prompt", params=params), use)
 
 
 async def completion(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in llama-server's own dialect."""
     body = await call.body(CompletionBody)
     await call.admit(body, Purpose.COMPLETION)
-    prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", call.use))
-    generation = Generation(
-        params=await read_params(call.data, call.use),
-        prompts=await tokenize(prompts, "prompt", call.use, add_special=True),
-        field="prompt",
-    )
-    return await complete(call, body, generation)
+    generation, renderer = await build_completion(body, call.data, call.use)
+    return await respond(call, body, generation, renderer)
 
 
 ROUTES = (

@@ -13,57 +13,57 @@ from gateway.http.sse import EventStream, event
 from gateway.routes.call import Call
 from gateway.routes.models import failure_json, model_json
 
-_LOOK_SECONDS = 0.1
-_NOTICES = 4096  # that are kept for a client that does not read
+_POLL_SECONDS = 0.1
+_MAX_NOTICES = 4096  # that are kept for a client that does not read
 
 
-class _Changes:
-    """A mailbox that looks for its news, until a drain or until the caller's key is revoked."""
+class _StatusMailbox:
+    """A mailbox that polls the models, until the server drains or the caller's key is revoked."""
 
     ending = True
     on_news: Callable[[], object] | None = None
 
     def __init__(self, call: Call) -> None:
-        self._service, self._caller = call.service, call.caller
-        self._told: dict[str, tuple[str, str]] = {}
-        self._notices: deque[dict[str, Any]] = deque(maxlen=_NOTICES)
-        self._wait = 0.0
+        self._service = call.service
+        self._caller = call.caller
+        self._reported: dict[str, tuple[str, str]] = {}  # each model's status and failure
+        self._notices: deque[dict[str, Any]] = deque(maxlen=_MAX_NOTICES)
+        self._has_read = False
 
     @property
     def finished(self) -> bool:
-        digest, service = self._caller.digest, self._service
-        revoked = service.keyring.needs_key and digest not in service.keyring.callers
-        return bool(self._wait) and (service.draining or revoked)
+        keyring = self._service.keyring
+        revoked = keyring.needs_key and self._caller.digest not in keyring.callers
+        return self._has_read and (self._service.draining or revoked)
 
     async def read(self) -> list[bytes]:
-        await asyncio.sleep(self._wait)
-        self._wait = _LOOK_SECONDS
+        await asyncio.sleep(_POLL_SECONDS if self._has_read else 0)
+        self._has_read = True
         return self.take()
 
     def take(self) -> list[bytes]:
-        self.look()
+        self.poll_statuses()
         events = [*map(event, self._notices)]
         self._notices.clear()
         return events
 
-    def look(self) -> None:
+    def poll_statuses(self) -> None:
         models = self._service.catalog.allowed(self._caller)
-        before, self._told = (
-            self._told,
-            {m.name: (m.status, m.pool.load_queue.failure) for m in models},
-        )
-        self._notices += (
-            self._event(m) for m in models if before.get(m.name) != self._told[m.name]
-        )
-        self._notices += ({"model": n, "event": "model_remove"} for n in before.keys() - self._told)
+        before = self._reported
+        self._reported = {m.name: (m.status, m.pool.load_queue.failure) for m in models}
+        for model in models:
+            if before.get(model.name) != self._reported[model.name]:
+                self._notices.append(self._event(model))
+        for name in before.keys() - self._reported:
+            self._notices.append({"model": name, "event": "model_remove"})
 
-    def hear(self, notice: dict[str, Any]) -> None:
-        self.look()
+    def add_notice(self, notice: dict[str, Any]) -> None:
+        self.poll_statuses()
         if notice["model"] == "*" or self._caller.may_use(notice["model"]):
             self._notices.append(notice)
 
     def wake(self) -> None:
-        """`read` never waits for long."""
+        """Do nothing, as `read` never waits for long."""
 
     def _event(self, model: ServedModel) -> dict[str, Any]:
         data: dict[str, Any] = {"status": model.status} | failure_json(model)
@@ -77,13 +77,14 @@ class _Changes:
 async def model_events(call: Call) -> web.StreamResponse:
     """A stream of the models' statuses, and of downloads and reloads."""
     timing = call.settings.ping_interval, call.settings.client_timeout
-    stream = EventStream(call.http, changes := _Changes(call), b"".join, *timing)
-    changes.look()
-    call.service.listeners.add(changes)
+    mailbox = _StatusMailbox(call)
+    stream = EventStream(call.http, mailbox, b"".join, *timing)
+    mailbox.poll_statuses()
+    call.service.listeners.add(mailbox)
     try:
         await stream.follow(bytes)
     finally:
-        call.service.listeners.remove(changes)
+        call.service.listeners.remove(mailbox)
         stream.close()
     return stream.response
 

@@ -1,4 +1,4 @@
-"""The router's orders: load, unload, download and delete a model."""
+"""A router's routes: load, unload, download and delete a model."""
 
 from aiohttp import web
 from pydantic import Field
@@ -15,71 +15,78 @@ _DONE = {"success": True}
 
 
 class NamedModel(Body):
+    """A body that names one model."""
+
     model: str = Field(min_length=1, max_length=1024)
 
 
 class DownloadBody(NamedModel):
+    """The body of POST /models."""
+
     sidecars: list[str] = ["mmproj"]
 
 
 async def load(call: Call) -> web.Response:
     """Load a model. The answer does not wait for that."""
-    orders, name = _orders(call), (await call.body(NamedModel)).model
-    served = _listed(call, name, 404)
-    if served.status in ("loading", "loaded") and not served.is_leaving:
+    router = _require_router(call)
+    name = (await call.body(NamedModel)).model
+    served = _find_exact(call, name, 404)
+    if served.status in ("loading", "loaded") and not served.is_draining:
         raise ApiError(400, "model is already running", "model")
-    orders.load(served.pool.name)
+    router.load(served.pool.name)
     return reply(_DONE)
 
 
 async def unload(call: Call) -> web.Response:
     """Unload a model once its requests have ended, or stop its download."""
-    orders, name = _orders(call), (await call.body(NamedModel)).model
+    router = _require_router(call)
+    name = (await call.body(NamedModel)).model
     if call.service.downloads.get(name) != "downloading":
-        served = _listed(call, name, 400)
+        served = _find_exact(call, name, 400)
         if served.status == "unloaded":
             raise ApiError(400, "model is not running", "model")
         for sharer in call.service.catalog.models:
             if sharer.pool is served.pool and sharer.offer.pinned:
                 raise invalid("model", f"{sharer.name} is pinned; remove its pin and reload first")
         name = served.pool.name
-    orders.unload(name)
+    router.unload(name)
     return reply(_DONE)
 
 
 async def download(call: Call) -> web.Response:
     """Download a model from the hub, in the background."""
-    orders = _orders(call)
+    router = _require_router(call)
     _check_may_change_files(call)
     body = await call.body(DownloadBody)
-    await orders.download(body.model.strip(), body.sidecars)
+    await router.download(body.model.strip(), body.sidecars)
     return reply(_DONE)
 
 
 async def delete(call: Call) -> web.Response:
     """Delete the download in `?model=`, or only its `?sidecar=`."""
-    orders, name = _orders(call), call.http.query.get("model", "")
+    router = _require_router(call)
+    name = call.http.query.get("model", "")
     _check_may_change_files(call)
     if name not in call.service.downloads:
-        name = _listed(call, name, 404).name
-    await orders.delete(name, call.http.query.get("sidecar", ""))
+        name = _find_exact(call, name, 404).name
+    await router.delete(name, call.http.query.get("sidecar", ""))
     return reply(_DONE)
 
 
 def _check_may_change_files(call: Call) -> None:
-    """From other machines, only an admin may spend the hub's token or delete a file."""
+    """Beyond loopback, let only an admin use the hub's token or delete a file."""
     if (call.settings.wide_hosts or is_proxied(call.http)) and not call.caller.admin:
         raise ApiError(403, f"beyond loopback, {NEEDS_ADMIN}")
 
 
-def _orders(call: Call) -> RouterOrders:
+def _require_router(call: Call) -> RouterOrders:
     if not call.service.router:
         raise ApiError(501, "the models are fixed; start with --models-dir or --models-max")
     return call.service.router
 
 
-def _listed(call: Call, name: str, status: int) -> ServedModel:
-    """By its very name or alias, and never by a pattern."""
+def _find_exact(call: Call, name: str, status: int) -> ServedModel:
+    """Return the configured model with this exact name or alias, or raise `status`."""
     allowed = call.service.catalog.allowed(call.caller)
     for served in allowed:
         if served.offer.purpose and name in (served.name, *served.offer.aliases):

@@ -34,19 +34,23 @@ from protocol.tokens import TOKEN_BYTES, count
 
 
 class SlotFileBody(ModelBody):
+    """The body of a request to save or restore a slot."""
+
     filename: str
 
 
 def slot_json(
     served: ServedModel, worker: Worker, slot: Slot, show_prompts: bool = False
 ) -> dict[str, Any]:
-    """From what the gateway already holds. An idle slot shows its last task."""
-    info, job = served.info, slot.job or slot.last_job
+    """Describe a slot, without asking its worker. An idle slot shows its last task."""
+    info = served.info
+    job = slot.job or slot.last_job
     task = job.task if job and isinstance(job.task, Completion) else None
     params = task.params if task else served.defaults
     if task and not show_prompts:  # these may quote the prompt
         params = replace(params, grammar=served.defaults.grammar, stop=served.defaults.stop)
     n_decoded = count(job.generated) if job else 0
+    n_processed = min(slot.n_prefilled, count(job.prompt)) - job.cache.n_cached if job else 0
     final = job.result if job and isinstance(job.result, Final) else None
     return {
         "id": slot.id,
@@ -60,11 +64,7 @@ def slot_json(
         "non_causal": info.purpose is not Purpose.COMPLETION,
         "n_prompt_tokens": count(job.prompt) if job else 0,
         "n_prompt_tokens_cache": job.cache.n_cached if job else 0,
-        "n_prompt_tokens_processed": max(
-            min(slot.n_prefilled, count(job.prompt)) - job.cache.n_cached, 0
-        )
-        if job
-        else 0,
+        "n_prompt_tokens_processed": max(n_processed, 0),
         "params": settings_json(params, task.scales if task else served.scales, served),
         "next_token": {
             "has_next_token": slot.job is not None or job is None,
@@ -78,10 +78,12 @@ def slot_json(
 
 async def list_slots(call: Call) -> web.Response:
     """The slots of all of a model's workers."""
-    served, settings = await call.model(), call.settings
+    served = await call.load_model()
+    settings = call.settings
     if settings.no_slots:
         raise ApiError(501, "/slots is turned off by --no-slots")
-    _, present = served.info, served.pool.workers.present
+    _ = served.info  # it raises until a worker has joined
+    present = served.pool.workers.present
     slots = [(worker, slot) for worker, slot in served.pool.workers.slots if worker in present]
     any_free = any(worker.state is State.READY and not slot.job for worker, slot in slots)
     if call.http.query.get("fail_on_no_slot", "0").lower() not in ("0", "false") and not any_free:
@@ -90,59 +92,64 @@ async def list_slots(call: Call) -> web.Response:
     show_prompts = settings.show_prompts and not is_restricted
     shown = [slot_json(served, worker, slot, show_prompts) for worker, slot in slots]
     for entry, (_, slot) in zip(shown, slots, strict=True):
-        if is_restricted and _is_anothers(slot, call.caller):
+        if is_restricted and _belongs_to_other(slot, call.caller):
             entry["params"] = {}
             entry["next_token"] |= {"stopping_word": "", "has_new_line": False}
     if show_prompts:
-        prompts = [job.prompt if (job := slot.job or slot.last_job) else b"" for _, slot in slots]
+        jobs = [slot.job or slot.last_job for _, slot in slots]
+        prompts = [job.prompt if job else b"" for job in jobs]
         for entry, text in zip(shown, await call.use.detokenize(prompts), strict=True):
             entry["prompt"] = as_text(text)
     return reply(shown)
 
 
-def _is_anothers(slot: Slot, caller: Caller) -> bool:
-    """Whether the completion that the slot shows was asked for by another key."""
+def _belongs_to_other(slot: Slot, caller: Caller) -> bool:
+    """Return whether another key asked for the completion that the slot shows."""
     job = slot.job or slot.last_job
     return bool(job and isinstance(job.task, Completion) and job.task.owner != caller.name)
 
 
 async def act_on_slot(call: Call) -> web.Response:
     """With `?action=`, save a slot's cache to a file, restore it from one, or erase it."""
-    action, number = call.http.query.get("action"), call.http.match_info["id"]
+    action = call.http.query.get("action")
+    number = call.http.match_info["id"]
     if action not in ("save", "restore", "erase"):
         raise invalid("action", "choose from save, restore and erase")
-    needs_body = action != "erase" or call.http.body_exists
-    body = (
-        await call.body(ModelBody if action == "erase" else SlotFileBody)
-        if needs_body
-        else ModelBody()
-    )
+    body = ModelBody()
+    if action != "erase":
+        body = await call.body(SlotFileBody)
+    elif call.http.body_exists:
+        body = await call.body(ModelBody)
     served = await call.admit(body, Purpose.COMPLETION)
     n_slots = len(served.pool.workers.slots)
-    if not (number.isdecimal() and len(number) < 9 and (id := int(number)) < n_slots):
-        raise invalid(
-            "id_slot", f"there is no slot {number[:20]!a}; they run from 0 to {n_slots - 1}"
-        )
+    if not (number.isdecimal() and len(number) < 9 and int(number) < n_slots):
+        problem = f"there is no slot {number[:20]!a}; they run from 0 to {n_slots - 1}"
+        raise invalid("id_slot", problem)
+    id = int(number)
     if not isinstance(body, SlotFileBody):
         return reply({"id_slot": id, "n_erased": await _erase(call, id)})
     if not served.info.saves_slots:
         raise ApiError(501, "slot files are turned off; start the server with --slot-save-path")
     started = time.monotonic()
-    figures = await (_save if action == "save" else _restore)(call, body.filename, id)
+    if action == "save":
+        figures = await _save(call, body.filename, id)
+    else:
+        figures = await _restore(call, body.filename, id)
     timings = {f"{action}_ms": (time.monotonic() - started) * 1000}
     return reply({"id_slot": id, "filename": body.filename, **figures, "timings": timings})
 
 
 async def _erase(call: Call, id: int) -> int:
-    """Empty the slot, and erase its conversation wherever else it is. Returns the slot's tokens."""
+    """Empty the slot, erase its conversation from all caches, and return the slot's tokens."""
     pool = call.use.served.pool
     workers_to_erase(pool)  # so that a refusal leaves the slot as it is
-    erased = await _run(call, SlotErase(), id)
+    erased = await _run_task(call, SlotErase(), id)
     assert isinstance(erased, SlotErased)
     conversations = [erased.conversation] if erased.conversation else []
     # The slot may have lost its last prompt already, to the tiers or to a context shift.
     _, slot = pool.workers.slots[id]
-    if slot.last_job and isinstance(task := slot.last_job.task, Completion):
+    task = slot.last_job.task if slot.last_job else None
+    if isinstance(task, Completion):
         conversations.append(CachedConversation(task.tokens, task.scales, task.salt))
     if conversations:
         await erase_on_all_workers(call, CacheErase(only=tuple(conversations)))
@@ -150,13 +157,15 @@ async def _erase(call: Call, id: int) -> int:
 
 
 async def _save(call: Call, filename: str, slot: int) -> dict[str, int]:
-    saved = await _run(call, SlotSave(filename=filename), slot)
+    saved = await _run_task(call, SlotSave(filename=filename), slot)
     assert isinstance(saved, SlotSaved)
     return {"n_saved": saved.n_tokens, "n_written": saved.n_bytes}
 
 
 async def _restore(call: Call, filename: str, slot: int) -> dict[str, int]:
-    found = await _run(call, SlotRestore(filename=filename, salt_prefix=call.caller.salt("")), slot)
+    found = await _run_task(
+        call, SlotRestore(filename=filename, salt_prefix=call.caller.salt("")), slot
+    )
     assert isinstance(found, SlotRestored)
     # A file has no images or sounds, so only the text before the first can be computed again.
     n_text = next((start for start, _ in spans_in(found.tokens)), count(found.tokens))
@@ -167,11 +176,11 @@ async def _restore(call: Call, filename: str, slot: int) -> dict[str, int]:
             scales=found.scales,
             salt=found.salt,
         )
-        await _run(call, prefill, slot)
+        await _run_task(call, prefill, slot)
     return {"n_restored": count(found.tokens), "n_read": found.n_bytes}
 
 
-async def _run(call: Call, task: SlotTask, slot: int) -> Result:
+async def _run_task(call: Call, task: SlotTask, slot: int) -> Result:
     with call.use.submit([task], slot) as request:
         [result] = await request.results()
     return result

@@ -1,4 +1,4 @@
-"""What llama-server says of a generation's settings and its end."""
+"""Writes a generation's settings and its final fields as llama-server does."""
 
 from typing import Any
 

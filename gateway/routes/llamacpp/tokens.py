@@ -4,17 +4,19 @@ from typing import Any
 
 from aiohttp import web
 
-from gateway.generation.prompts import as_text, packed_ids, read_prompt, tokenize
+from gateway.generation.prompts import as_text, pack_ids, read_prompt, tokenize
 from gateway.http.body import ModelBody
 from gateway.http.exchange import Route, reply
 from gateway.http.fragments import written
 from gateway.routes.call import Call
-from gateway.routes.rendering import sized_reply
+from gateway.routes.respond import sized_reply
 from protocol.tasks import SpecialTokenMode
 from protocol.tokens import unpack
 
 
 class TokenizeBody(ModelBody):
+    """The body of /tokenize."""
+
     content: Any = ""
     add_special: bool = False
     parse_special: bool = True
@@ -22,28 +24,30 @@ class TokenizeBody(ModelBody):
 
 
 class DetokenizeBody(ModelBody):
+    """The body of /detokenize."""
+
     tokens: list[Any] = []
 
 
-def _piece(data: bytes) -> str | list[int]:
+def _piece_json(data: bytes) -> str | list[int]:
     try:
         return data.decode()
     except UnicodeDecodeError:
         return list(data)
 
 
-def _spelled(tokens: bytes, pieces: list[bytes]) -> list[Any]:
-    """Each distinct token is written once."""
+def _with_pieces(tokens: bytes, pieces: list[bytes]) -> list[Any]:
+    """Return each token's id and piece. Each distinct token is serialized only once."""
     ids = unpack(tokens)
     distinct = dict(zip(ids, pieces, strict=True))
-    entries = {id: written({"id": id, "piece": _piece(data)}) for id, data in distinct.items()}
+    entries = {id: written({"id": id, "piece": _piece_json(data)}) for id, data in distinct.items()}
     return [entries[id] for id in ids]
 
 
 async def tokenize_text(call: Call) -> web.Response:
     """A text's token ids."""
     body = await call.body(TokenizeBody)
-    served = await call.model(body.model)
+    served = await call.load_model(body.model)
     spelling = SpecialTokenMode.PARSED if body.parse_special else SpecialTokenMode.CONTROL_AS_TEXT
     prompt = await call.digest(lambda: read_prompt(body.content, "content", served))
     [tokens] = await tokenize(
@@ -52,14 +56,16 @@ async def tokenize_text(call: Call) -> web.Response:
     if not body.with_pieces:
         return await sized_reply(call, len(tokens), lambda: {"tokens": unpack(tokens)})
     pieces = await call.use.detokenize([tokens], as_pieces=True)
-    return await sized_reply(call, 8 * len(tokens), lambda: {"tokens": _spelled(tokens, pieces)})
+    return await sized_reply(
+        call, 8 * len(tokens), lambda: {"tokens": _with_pieces(tokens, pieces)}
+    )
 
 
 async def detokenize_ids(call: Call) -> web.Response:
     """The text that token ids spell."""
     body = await call.body(DetokenizeBody)
-    served = await call.model(body.model)
-    tokens = await call.digest(lambda: packed_ids(body.tokens, "tokens", served))
+    served = await call.load_model(body.model)
+    tokens = await call.digest(lambda: pack_ids(body.tokens, "tokens", served))
     [text] = await call.use.detokenize([tokens])
     return reply({"content": as_text(text)})
 

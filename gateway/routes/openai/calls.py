@@ -1,4 +1,4 @@
-"""A chat completion's calls, each in the shape of the tool that it calls."""
+"""Writes the tool calls of a chat completion."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ from gateway.routes.openai.tools import ToolFields
 Json = dict[str, Any]
 
 
-class CallShapes:
+class CallWriter:
+    """Writes each call as its tool was declared: a function, a custom tool or a legacy function."""
+
     def __init__(self, body: ToolFields) -> None:
         self.legacy = bool(body.functions)
         self._custom = {tool.custom.name for tool in body.tools if tool.custom}
@@ -20,7 +22,8 @@ class CallShapes:
         calls = [self._call(call.id, call.name, call.arguments) for call in choice.calls]
         return {"function_call": calls[0]["function"]} if self.legacy else {"tool_calls": calls}
 
-    def change(self, choice: Choice, event: CallStart | CallArguments) -> Json:
+    def delta_json(self, choice: Choice, event: CallStart | CallArguments) -> Json:
+        """Return the `delta` of a chunk for one event of a call."""
         if isinstance(event, CallStart):
             call = self._call(event.id, event.name, "")
             if event.name in self._custom:
@@ -33,11 +36,13 @@ class CallShapes:
             return {"function_call": call["function"]}
         return {"tool_calls": [{"index": event.index} | call]}
 
-    def last_change(self, choice: Choice) -> Json:
-        """A custom tool's input is inside a JSON string, and so comes whole."""
+    def last_delta_json(self, choice: Choice) -> Json:
+        """Return the `delta` with the custom tools' inputs. Each is a JSON string, sent whole."""
+        if not self._held:
+            return {}
         inputs = [
             {"index": index, "custom": {"input": as_custom_input(call.arguments)}}
-            for index, call in enumerate(choice.calls if self._held else ())
+            for index, call in enumerate(choice.calls)
             if call.name in self._custom
         ]
         return {"tool_calls": inputs} if inputs else {}

@@ -12,62 +12,79 @@ from pydantic import Field
 
 from gateway.chat.events import Text
 from gateway.generation.catalog import ServedModel
-from gateway.generation.choices import Choice, Delta, Usage, prediction_use
+from gateway.generation.choices import Choice, Delta, Usage, count_predicted
 from gateway.generation.formats import FormatBody
 from gateway.generation.generate import Generation
+from gateway.generation.use import ModelUse
 from gateway.http.body import Body
 from gateway.pool.request import JobOutput
-from gateway.routes.call import Call
 from gateway.routes.llamacpp.summary import summary_json
-from gateway.routes.rendering import Renderer
+from gateway.routes.renderer import Renderer
 
 log = logging.getLogger("slotpool")
 
 Part = dict[str, Any]  # one entry of `choices`
 
 
-class StreamOptions(Body, frozen=True):  # so that the default is not copied for each request
+class StreamOptions(Body, frozen=True):
+    """A request's `stream_options`. It is frozen, so that the default needs no copying."""
+
     include_usage: bool = False
 
 
 class OpenAiBody(FormatBody):
+    """The fields that chat and text completions share."""
+
     stream_options: StreamOptions = StreamOptions()
     verbose: Any = Field(None, description="true adds __verbose, as --verbose does by default")
 
 
 class ChunkRenderer(Renderer):
+    """Writes the envelope of a chat or text completion. Subclasses write its `choices`."""
+
     def __init__(
-        self, body: OpenAiBody, served: ServedModel, prefix: str, whole: str, chunk: str
+        self,
+        body: OpenAiBody,
+        served: ServedModel,
+        id_prefix: str,
+        whole_type: str,
+        chunk_type: str,
     ) -> None:
-        self._body, self._timed = body, body.timings_per_token
+        self._body = body
+        self._timed = body.timings_per_token
         self._served = served
         self._verbose_prompt: bytes | None = None
         self._frames: dict[int, tuple[bytes, bytes]] = {}
         self._envelope = {
-            "id": f"{prefix}-{secrets.token_hex(12)}",
-            "object": whole,
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": whole_type,
             "created": int(time.time()),
             "model": served.name,
             "system_fingerprint": served.pool.workers.fingerprint[:16],
         }
-        self._head = b"data: " + orjson.dumps(self._envelope | {"object": chunk})[:-1] + b","
+        self._head = b"data: " + orjson.dumps(self._envelope | {"object": chunk_type})[:-1] + b","
 
     @abstractmethod
-    def whole_part(self, choice: Choice) -> Part: ...
+    def whole_part(self, choice: Choice) -> Part:
+        """Return a choice's entry in a whole reply."""
 
     @abstractmethod
-    def parts(self, choice: Choice, delta: Delta) -> list[Part]: ...
+    def parts(self, choice: Choice, delta: Delta) -> list[Part]:
+        """Return the entries for new output, each of which gets a chunk."""
 
     @abstractmethod
-    def empty_part(self, choice: Choice) -> Part: ...
+    def empty_part(self, choice: Choice) -> Part:
+        """Return an entry with no content, to carry progress or a finish reason."""
 
     def finish_reason(self, choice: Choice) -> str | None:
         return choice.finish_reason
 
-    async def prepare(self, call: Call, generation: Generation) -> None:
-        asked = self._body.verbose
-        if asked if isinstance(asked, bool) else log.isEnabledFor(logging.DEBUG):
-            [self._verbose_prompt] = await call.use.detokenize(generation.prompts[:1])
+    async def prepare(self, use: ModelUse, generation: Generation) -> None:
+        verbose = self._body.verbose
+        if not isinstance(verbose, bool):
+            verbose = log.isEnabledFor(logging.DEBUG)
+        if verbose:
+            [self._verbose_prompt] = await use.detokenize(generation.prompts[:1])
 
     def whole(self, choices: Sequence[Choice]) -> Any:
         parts = [
@@ -85,41 +102,42 @@ class ChunkRenderer(Renderer):
         return self.chunk([self.empty_part(choice)], **fields)
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
-        events, output, data = delta.events, delta.output, b""
+        events = delta.events
+        output = delta.output
         more = output.scores or output.ended or output.prompt_scores or self._timed
-        if len(events) == 1 and isinstance(first := events[0], Text) and not more:
-            before, after = self._frames.get(choice.index) or self._frame(choice)
-            return b"%b%b%b" % (before, orjson.dumps(first.text), after)
+        # Nearly every chunk has only text, so the JSON around that is written once and reused.
+        if len(events) == 1 and isinstance(events[0], Text) and not more:
+            before, after = self._frames.get(choice.index) or self._make_frame(choice)
+            return b"%b%b%b" % (before, orjson.dumps(events[0].text), after)
+        data = b""
         for part in self.parts(choice, delta):
-            data += (
-                self.chunk([part], timings=choice.timings()) if self._timed else self.chunk([part])
-            )
+            if self._timed:
+                data += self.chunk([part], timings=choice.timings())
+            else:
+                data += self.chunk([part])
         if output.ended:
             last = self.empty_part(choice) | {"finish_reason": self.finish_reason(choice)}
             data += self.chunk([last], timings=choice.timings(), **self._verbose(choice))
         return data
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
-        asked = self._body.stream_options.include_usage
-        usage = (
-            self.chunk([], usage=_usage(choices, self._body), timings=choices[0].timings())
-            if asked
-            else b""
-        )
-        return usage + b"data: [DONE]\n\n"
+        data = b""
+        if self._body.stream_options.include_usage:
+            data = self.chunk([], usage=_usage(choices, self._body), timings=choices[0].timings())
+        return data + b"data: [DONE]\n\n"
 
     def chunk(self, parts: list[Part], **extra: Any) -> bytes:
         return self._head + orjson.dumps({"choices": parts, **extra})[1:] + b"\n\n"
 
     def _verbose(self, choice: Choice) -> dict[str, Any]:
-        """The first choice, as /completion would tell of it."""
+        """Return `__verbose`, which is the first choice as /completion would write it."""
         if self._verbose_prompt is None or choice.index:
             return {}
         summary = summary_json(choice, self._body, self._served, self._verbose_prompt)
         return {"__verbose": {"index": 0, "content": choice.text, "tokens": [], **summary}}
 
-    def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
-        """What stands before and after the text in a chunk that has only text, as nearly all do."""
+    def _make_frame(self, choice: Choice) -> tuple[bytes, bytes]:
+        """Work out and cache the bytes before and after the text, in a chunk of only text."""
         [part] = self.parts(choice, Delta([Text("\0")], JobOutput(choice.job)))
         before, _, after = self.chunk([part]).rpartition(orjson.dumps("\0"))
         return self._frames.setdefault(choice.index, (before, after))
@@ -134,7 +152,7 @@ def _usage(choices: Sequence[Choice], body: OpenAiBody) -> dict[str, Any]:
         "prompt_tokens_details": {"cached_tokens": usage.cached},
     }
     if body.prediction:
-        n_accepted, n_rejected = prediction_use(choices)
+        n_accepted, n_rejected = count_predicted(choices)
         fields["completion_tokens_details"] = {
             "accepted_prediction_tokens": n_accepted,
             "rejected_prediction_tokens": n_rejected,

@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""/v1/completions: OpenAI's text completions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +11,10 @@ from pydantic import Field
 from gateway.generation.catalog import ServedModel
 from gateway.generation.choices import Choice, Delta, text_of
 from gateway.generation.generate import Generation
-from gateway.generation.guides import guided
+from gateway.generation.guides import add_guide
 from gateway.generation.params import ParamFields, read_params
 from gateway.generation.prompts import Prompt, as_text, read_prompts, tokenize
-from gateway.generation.scores import Kept, logprob, opened, scores_json
+from gateway.generation.scores import StoredScore, load_scores, logprob, scores_json
 from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
@@ -22,8 +22,8 @@ from gateway.http.exchange import Route
 from gateway.http.fragments import written
 from gateway.routes.call import Call
 from gateway.routes.openai.chunks import ChunkRenderer, OpenAiBody, Part
-from gateway.routes.openai.suffix import around_gap
-from gateway.routes.rendering import generate
+from gateway.routes.openai.suffix import fill_in_prompts
+from gateway.routes.respond import respond
 from protocol.model import Purpose
 from protocol.params import MAX_PROBS
 from protocol.results import Score
@@ -31,6 +31,8 @@ from protocol.tokens import count
 
 
 class TextBody(OpenAiBody):
+    """The body of /v1/completions."""
+
     prompt: Any
     echo: bool = False
     logprobs: bool | int = Field(False, description="how many alternatives to score")
@@ -40,6 +42,8 @@ class TextBody(OpenAiBody):
 
 
 class TextRenderer(ChunkRenderer):
+    """Writes the choices of a text completion. `echoes` has each prompt's text to put first."""
+
     def __init__(self, body: TextBody, served: ServedModel, echoes: Sequence[str]) -> None:
         super().__init__(body, served, "cmpl", "text_completion", "text_completion")
         self._echoes = [echo for echo in echoes for _ in range(body.n)]
@@ -57,7 +61,8 @@ class TextRenderer(ChunkRenderer):
         )
 
     def parts(self, choice: Choice, delta: Delta) -> list[Part]:
-        output, text = delta.output, text_of(delta.events)
+        output = delta.output
+        text = text_of(delta.events)
         something = text or output.scores or output.prompt_scores
         return [self._part(choice, text, output.prompt_scores, output.scores)] if something else []
 
@@ -65,30 +70,33 @@ class TextRenderer(ChunkRenderer):
         return self._part(choice, "", (), ())
 
     def _part(
-        self, choice: Choice, text: str, of_prompt: Sequence[Kept], of_output: Sequence[Kept]
+        self,
+        choice: Choice,
+        text: str,
+        of_prompt: Sequence[StoredScore],
+        of_output: Sequence[StoredScore],
     ) -> Part:
         logprobs = self._logprobs(choice, of_prompt, of_output) if of_prompt or of_output else None
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": None}
 
     def _logprobs(
-        self, choice: Choice, of_prompt: Sequence[Kept], of_output: Sequence[Kept]
+        self, choice: Choice, of_prompt: Sequence[StoredScore], of_output: Sequence[StoredScore]
     ) -> dict[str, Any]:
-        """OpenAI's columns, and beside them llama-server's `content`."""
+        """Return `logprobs` with OpenAI's columns, and beside them llama-server's `content`."""
         tokens: list[str] = []
-        own: list[Any] = []
+        logprobs: list[Any] = []
         tops: list[Any] = []
-        for score in opened([*of_prompt, *of_output]):
+        for score in load_scores([*of_prompt, *of_output]):
             tokens.append(as_text(score.chosen.piece))
-            own.append(logprob(score.chosen))
+            logprobs.append(logprob(score.chosen))
             tops.append(written(_alternatives(score)))
-        *offsets, self._offsets[choice.index] = accumulate(
-            map(len, tokens), initial=self._offsets[choice.index]
-        )
+        *offsets, end = accumulate(map(len, tokens), initial=self._offsets[choice.index])
+        self._offsets[choice.index] = end
         if of_prompt:
-            own[0] = tops[0] = None
+            logprobs[0] = tops[0] = None
         return {
             "tokens": tokens,
-            "token_logprobs": own,
+            "token_logprobs": logprobs,
             "top_logprobs": tops,
             "text_offset": offsets,
             "content": scores_json(of_output, choice.task.params.post_sampling_probs),
@@ -96,7 +104,7 @@ class TextRenderer(ChunkRenderer):
 
 
 def _alternatives(score: Score) -> dict[str, float]:
-    """Pieces of characters read alike, and the likeliest of them must be the one that stays."""
+    """Return the log-probabilities by text. Of tokens that read alike, the likeliest stays."""
     top = {as_text(each.piece): logprob(each) for each in reversed(score.top)}
     return dict(sorted(top.items(), key=lambda entry: -entry[1]))
 
@@ -108,35 +116,37 @@ def _check_echo(generation: Generation, n_choices: int) -> None:
         raise invalid("logprobs", problem)
 
 
-async def _echoes(prompts: Sequence[Prompt], use: ModelUse) -> list[str]:
+async def _echo_texts(prompts: Sequence[Prompt], use: ModelUse) -> list[str]:
     ids = [piece for prompt in prompts for piece in prompt if isinstance(piece, bytes)]
-    spelled = iter(await use.detokenize(ids) if ids else ())
+    texts = iter(await use.detokenize(ids) if ids else ())
     return [
-        "".join(p if isinstance(p, str) else as_text(next(spelled)) for p in prompt)
+        "".join(p if isinstance(p, str) else as_text(next(texts)) for p in prompt)
         for prompt in prompts
     ]
 
 
-async def completions(call: Call) -> web.StreamResponse:
-    """Continue one or more prompts, in OpenAI's dialect."""
-    body = await call.body(TextBody)
-    served = await call.admit(body, Purpose.COMPLETION)
+async def build_text_completion(
+    body: TextBody, fields: dict[str, Any], use: ModelUse
+) -> tuple[Generation, TextRenderer]:
+    """Return what to generate for a text completion, and how to write its reply."""
+    served = use.served
     if body.suffix and body.echo and body.logprobs is not False:
         raise invalid("suffix", "it cannot be combined with echo and logprobs together")
     if body.best_of > body.n:
         raise invalid("best_of", "it is not supported above n; ask for n choices with logprobs")
     if not 0 <= body.logprobs <= MAX_PROBS:
         raise invalid("logprobs", f"it must be between 0 and the limit of {MAX_PROBS}")
-    params, scored = await read_params(call.data, call.use), body.logprobs is not False
-    prompts = await call.digest(lambda: read_prompts(body.prompt, "prompt", call.use))
+    params = await read_params(fields, use)
+    scored = body.logprobs is not False
+    prompts = await use.offload(lambda: read_prompts(body.prompt, "prompt", use))
     if body.suffix:
-        tokens = await around_gap(prompts, body.suffix, body, params.n_predict, call.use)
+        tokens = await fill_in_prompts(prompts, body.suffix, body, params.n_predict, use)
     else:
-        whole = await tokenize(prompts, "prompt", call.use, add_special=body.add_special_tokens)
-        tokens = [body.cut_prompt(own, served.info, params.n_predict) for own in whole]
-        prompts = [  # to echo
-            prompt if kept == own else [kept]
-            for prompt, own, kept in zip(prompts, whole, tokens, strict=True)
+        uncut = await tokenize(prompts, "prompt", use, add_special=body.add_special_tokens)
+        tokens = [body.cut_prompt(whole, served.info, params.n_predict) for whole in uncut]
+        prompts = [  # a prompt that was cut is echoed from its tokens
+            prompt if kept == whole else [kept]
+            for prompt, whole, kept in zip(prompts, uncut, tokens, strict=True)
         ]
     generation = Generation(
         prompts=tokens,
@@ -145,13 +155,21 @@ async def completions(call: Call) -> web.StreamResponse:
         score_output=scored,
         score_prompt=scored and body.echo,
     )
-    wanted = await call.digest(lambda: body.constraint(served))
-    generation = await guided(generation, wanted, call.use)
-    if call.use.media.has_files and body.echo:
+    constraint = await use.offload(lambda: body.constraint(served))
+    generation = await add_guide(generation, constraint, use)
+    if use.media.has_files and body.echo:
         raise invalid("echo", "a prompt with images or audio cannot be echoed")
     _check_echo(generation, body.n)
-    echoes = await _echoes(prompts, call.use) if body.echo else [""] * len(prompts)
-    return await generate(call, body, generation, TextRenderer(body, served, echoes))
+    echoes = await _echo_texts(prompts, use) if body.echo else [""] * len(prompts)
+    return generation, TextRenderer(body, served, echoes)
+
+
+async def completions(call: Call) -> web.StreamResponse:
+    """Continue one or more prompts, in OpenAI's dialect."""
+    body = await call.body(TextBody)
+    await call.admit(body, Purpose.COMPLETION)
+    generation, renderer = await build_text_completion(body, call.data, call.use)
+    return await respond(call, body, generation, renderer)
 
 
 ROUTES = (Route("POST", ("/v1/completions",), completions, (TextBody, ParamFields)),)

@@ -1,4 +1,4 @@
-"""A custom tool takes one text. A model knows only functions, so it is shown as one."""
+"""OpenAI's custom tools, which take one text. The model sees each as a function of `input`."""
 
 import json
 
@@ -11,6 +11,8 @@ from gateway.http.body import Body
 
 
 class InputFormat(Body):
+    """The grammar that a custom tool's text must follow."""
+
     syntax: str = ""
     definition: str = ""
     grammar: "InputFormat | None" = None  # where chat completions put those two
@@ -38,6 +40,7 @@ def as_arguments(custom_input: str) -> str:
 
 
 def as_custom_input(arguments: str) -> str:
+    """Return the text in a call's arguments, even if they were cut short."""
     try:
         members = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
     except ValueError:

@@ -1,15 +1,12 @@
-"""OpenAI's chat request, as a conversation."""
+"""The body of a chat completion, and how it is read into a `Conversation`."""
 
 from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from gateway.chat.conversation import (
-    Conversation,
-    ReasoningFormat,
-)
+from gateway.chat.conversation import Conversation, ReasoningFormat
 from gateway.generation.catalog import ServedModel
-from gateway.generation.conversation import conversation_for
+from gateway.generation.conversation import make_conversation
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.errors import invalid
@@ -20,6 +17,8 @@ from protocol.params import MAX_PROBS
 
 
 class ChatBody(OpenAiBody, ToolFields):
+    """The body of /v1/chat/completions."""
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_PROBS)
@@ -50,7 +49,7 @@ class ChatBody(OpenAiBody, ToolFields):
 
     @property
     def thinks(self) -> bool | None:
-        """None leaves it to the server."""
+        """Whether the request turns reasoning on or off. None leaves that to the server."""
         if self.reasoning_effort == "none":
             return False
         match self.thinking:
@@ -71,9 +70,9 @@ def read_conversation(body: ChatBody, served: ServedModel, media: RequestMedia) 
     if body.documents and "documents" not in served.chat.source:
         raise invalid("documents", "this model's template has no place for them; use a message")
     documents = {"documents": body.documents} if body.documents else {}
-    tools, choice = body.offer()
+    tools, choice = body.read_tools()
     no_effort = body.reasoning_effort == "none"
-    return conversation_for(
+    return make_conversation(
         served,
         messages=read_history(body.messages, media),
         tools=tools,

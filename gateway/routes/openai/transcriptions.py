@@ -1,7 +1,7 @@
 """/v1/audio/transcriptions: a chat of one message, which asks for the words in a sound."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from aiohttp import web
 from pydantic import Field
@@ -9,24 +9,30 @@ from pydantic import Field
 from gateway.chat.conversation import Message
 from gateway.generation.body import GenerationBody
 from gateway.generation.choices import Choice, Delta, Usage, text_of
-from gateway.generation.conversation import chat_generation, conversation_for
+from gateway.generation.conversation import chat_generation, make_conversation
+from gateway.generation.generate import Generation
 from gateway.generation.params import read_params
+from gateway.generation.use import ModelUse
 from gateway.http.body import validate
 from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Route
 from gateway.http.form import read_form
 from gateway.http.sse import event
 from gateway.routes.call import Call
-from gateway.routes.errors import fields_renamed
-from gateway.routes.rendering import Renderer, generate
+from gateway.routes.errors import rename_fields
+from gateway.routes.renderer import Renderer
+from gateway.routes.respond import respond
 from protocol.media import Modality
 from protocol.model import Purpose
 
 _QUESTION = "Transcribe audio to text"
-_LFM2_SIGN, _LFM2_ORDER = "<|tool_list_start|>", "Perform ASR."  # it was trained on just that
+_LFM2_SIGN = "<|tool_list_start|>"  # a template with this is LFM2's
+_LFM2_INSTRUCTION = "Perform ASR."  # the one instruction that LFM2 was trained on
 
 
 class TranscriptionBody(GenerationBody):
+    """The text fields of a transcription's form."""
+
     prompt: str = ""
     language: str = Field("", max_length=64)
     response_format: Literal["json", "text"] = "json"
@@ -34,21 +40,25 @@ class TranscriptionBody(GenerationBody):
 
 
 class TranscriptRenderer(Renderer):
+    """Writes a transcript as JSON, as plain text or as a stream."""
+
+    field_names: ClassVar = {"messages": "file", "n_predict": "max_tokens"}
+
     def __init__(self, as_text: bool) -> None:
         self._as_text = as_text
 
     def whole(self, choices: Sequence[Choice]) -> Any:
-        return web.Response(text=choices[0].text) if self._as_text else _done(choices)
+        return choices[0].text if self._as_text else _transcript_json(choices)
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
         text = text_of(delta.events)
         return event({"type": "transcript.text.delta", "delta": text}) if text else b""
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
-        return event(_done(choices)) + b"data: [DONE]\n\n"
+        return event(_transcript_json(choices)) + b"data: [DONE]\n\n"
 
 
-def _done(choices: Sequence[Choice]) -> dict[str, Any]:
+def _transcript_json(choices: Sequence[Choice]) -> dict[str, Any]:
     used = Usage.of(choices)
     usage = {
         "type": "tokens",
@@ -63,28 +73,37 @@ def _done(choices: Sequence[Choice]) -> dict[str, Any]:
 def _messages(body: TranscriptionBody, template: str, marker: str) -> tuple[Message, ...]:
     language = f" (language: {body.language})" if body.language else ""
     if _LFM2_SIGN in template:
-        return Message("system", _LFM2_ORDER), Message("user", body.prompt + language + marker)
+        return Message("system", _LFM2_INSTRUCTION), Message(
+            "user", body.prompt + language + marker
+        )
     return (Message("user", (body.prompt or _QUESTION) + language + marker),)
+
+
+async def build_transcription(
+    body: TranscriptionBody, fields: dict[str, Any], use: ModelUse, sound: bytes | None
+) -> tuple[Generation, TranscriptRenderer]:
+    """Return what to generate for the form's file, and how to write its transcript."""
+    served = use.served
+    if Modality.AUDIO not in served.info.modalities:
+        problem = "does not read audio; start it with a projector that does (--mmproj)"
+        raise ApiError(501, f"the model {served.name} {problem}")
+    if sound is None:
+        raise invalid("file", "upload the sound under this name, as with curl -F file=@talk.wav")
+    marker = use.media.mark(Modality.AUDIO, "file", sound)
+    messages = _messages(body, served.chat.source, marker)
+    conversation = make_conversation(served, messages=messages, reasoning_format="deepseek")
+    with rename_fields(TranscriptRenderer.field_names):
+        generation = await chat_generation(conversation, await read_params(fields, use), use)
+    return generation, TranscriptRenderer(body.response_format == "text")
 
 
 async def transcriptions(call: Call) -> web.StreamResponse:
     """The words in a sound. The body is a multipart form, with the sound as its `file`."""
     call.data, files = await read_form(call.http, call.settings.client_timeout, call.claim)
     body = validate(TranscriptionBody, call.data)
-    served = await call.admit(body, Purpose.COMPLETION)
-    if Modality.AUDIO not in served.info.modalities:
-        problem = "does not read audio; start it with a projector that does (--mmproj)"
-        raise ApiError(501, f"the model {served.name} {problem}")
-    if "file" not in files:
-        raise invalid("file", "upload the sound under this name, as with curl -F file=@talk.wav")
-    marker = call.use.media.mark(Modality.AUDIO, "file", files["file"])
-    messages = _messages(body, served.chat.source, marker)
-    conversation = conversation_for(served, messages=messages, reasoning_format="deepseek")
-    with fields_renamed({"messages": "file", "n_predict": "max_tokens"}):
-        params = await read_params(call.data, call.use)
-        generation = await chat_generation(conversation, params, call.use)
-        renderer = TranscriptRenderer(body.response_format == "text")
-        return await generate(call, body, generation, renderer)
+    await call.admit(body, Purpose.COMPLETION)
+    generation, renderer = await build_transcription(body, call.data, call.use, files.get("file"))
+    return await respond(call, body, generation, renderer)
 
 
 ROUTES = (Route("POST", ("/v1/audio/transcriptions", "/audio/transcriptions"), transcriptions),)

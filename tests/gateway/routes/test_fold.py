@@ -89,8 +89,8 @@ def play(renderer, parser, chunks, stop_type):
         tokens = pack([ord(character) for character in chunk])
         job.generated += tokens
         scores = [Score(Candidate(ord(c), c.encode(), -1.0), ()) for c in chunk]
-        data += renderer.delta(choice, choice.take(JobOutput(job, tokens, chunk, scores)))
-    data += renderer.delta(choice, choice.take(JobOutput(job, ended=True)))
+        data += renderer.delta(choice, choice.add_output(JobOutput(job, tokens, chunk, scores)))
+    data += renderer.delta(choice, choice.add_output(JobOutput(job, ended=True)))
     return data + renderer.closing([choice]), choice
 
 

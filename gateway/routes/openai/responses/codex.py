@@ -1,27 +1,27 @@
-"""Codex learns of a full context only from a stream that fails with that code.
+"""Replies for Codex, which learns of a full context only from a stream's failure event.
 
-On any other error it gives up a compaction that does not fit, and so the session.
+On any other error it gives up a compaction that does not fit, and with that the session.
 """
 
 from collections.abc import Sequence
 
-from aiohttp import web
-
 from gateway.generation.choices import Choice
-from gateway.generation.errors import overflow
+from gateway.generation.errors import overflow_error
 from gateway.http.errors import ApiError
 from gateway.routes.openai.responses.reply import ResponseRenderer
 
 
 class CodexRenderer(ResponseRenderer):
-    def refusal(self, error: ApiError) -> web.Response:
-        data = self.opening([]) + self.failure(error)
-        return web.Response(body=data, content_type="text/event-stream")
+    """Reports a full context as a failed response with the code context_length_exceeded."""
+
+    def refusal(self, error: ApiError) -> bytes:
+        """Return a whole stream for a prompt that does not fit."""
+        return self.opening([]) + self.failure(error)
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
-        """It would send the very same request again for an incomplete response."""
+        """Fail a reply that filled the context. Codex would repeat an incomplete one's request."""
         [choice] = choices
         if choice.filled_context:
             n_ctx = choice.n_prompt + choice.n_generated
-            return self.failure(overflow("the reply has filled the context", "input", n_ctx))
+            return self.failure(overflow_error("the reply has filled the context", "input", n_ctx))
         return super().closing(choices)

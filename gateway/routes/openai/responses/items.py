@@ -1,4 +1,4 @@
-"""The `input` of a Responses request."""
+"""Reads the items in the `input` of a Responses request."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,15 @@ from typing import Any
 from gateway.chat.conversation import Role, ToolCall
 from gateway.http.errors import invalid
 from gateway.routes.history.attachments import Attachment
-from gateway.routes.history.content import Said, content_of, is_compaction, outline, result_of
+from gateway.routes.history.content import (
+    ContentItem,
+    is_compaction,
+    outline,
+    read_content,
+    read_result,
+)
 from gateway.routes.history.part import HistoryPart
-from gateway.routes.history.sent import SentMessage, past_call, read_message, summary
+from gateway.routes.history.sent import SentMessage, past_call, read_message, summary_message
 from gateway.routes.history.thoughts import thought_of
 from gateway.routes.openai.custom import as_arguments
 from gateway.routes.openai.responses.tools import full_name
@@ -20,7 +26,7 @@ _ROLES: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
 }
-_SILENT_TYPES = (
+_IGNORED_TYPES = (
     "additional_tools",  # the toolbox reads it
     "mcp_list_tools",
     "mcp_approval_request",
@@ -42,7 +48,7 @@ _NO_ARGUMENTS = {"type", "id", "call_id", "status", "execution", "caller", "fing
 def read_item(item: HistoryPart) -> Iterator[SentMessage]:
     match item.type or "message":
         case "message" if item.text("role"):
-            yield from read_message(_role(item), item.parts("content"))
+            yield from read_message(_read_role(item), item.parts("content"))
         case "message" if not item.text("id"):
             raise invalid(f"{item.field}.role", "Field required")
         case "message" | "item_reference":  # a reference may leave out its type
@@ -51,17 +57,19 @@ def read_item(item: HistoryPart) -> Iterator[SentMessage]:
             if thought := thought_of(item):
                 yield SentMessage("assistant", thoughts=[thought])
         case "function_call_output" | "custom_tool_call_output":
-            yield SentMessage("tool", list(result_of(item.parts("output"))), call_id=_id(item))
+            yield SentMessage(
+                "tool", list(read_result(item.parts("output"))), call_id=_call_id(item)
+            )
         case kind if kind in _ANSWERED_TYPES:
-            yield SentMessage("assistant", calls=[_call(item)])
-            yield SentMessage("tool", _result(item), call_id=_id(item))
+            yield SentMessage("assistant", calls=[_read_call(item)])
+            yield SentMessage("tool", _read_output(item), call_id=_call_id(item))
         case kind if kind.endswith("_call") or kind == "program":
-            yield SentMessage("assistant", calls=[_call(item)])
+            yield SentMessage("assistant", calls=[_read_call(item)])
         case kind if kind.endswith("_output"):
-            yield SentMessage("tool", _result(item), call_id=_id(item))
+            yield SentMessage("tool", _read_output(item), call_id=_call_id(item))
         case "agent_message":  # from another of Codex's agents
             parts = (part for part in item.parts("content") if part.type != "encrypted_content")
-            yield SentMessage("user", list(content_of(parts)))
+            yield SentMessage("user", list(read_content(parts)))
         case "current_time_reminder":
             yield SentMessage("system", list(outline(item.data, item.field)))
         case "configuration_update":  # the request reads its effort
@@ -69,28 +77,28 @@ def read_item(item: HistoryPart) -> Iterator[SentMessage]:
                 problem = f"it cannot be changed here; set the request's own {unread}"
                 raise invalid(f"{item.field}.{unread}", problem)
         case _ if is_compaction(item):
-            yield summary(item)
-        case kind if kind not in _SILENT_TYPES:
+            yield summary_message(item)
+        case kind if kind not in _IGNORED_TYPES:
             raise invalid(item.field, f"an item of the type {kind[:40]} is not supported")
 
 
-def _role(item: HistoryPart) -> Role:
+def _read_role(item: HistoryPart) -> Role:
     if (role := item.text("role")) not in _ROLES:
         raise invalid(f"{item.field}.role", f"give one of {', '.join(_ROLES)}, not {role[:40]!r}")
     return _ROLES[role]
 
 
-def _id(item: HistoryPart) -> str:
+def _call_id(item: HistoryPart) -> str:
     return item.text("call_id", "id")
 
 
-def _call(item: HistoryPart) -> ToolCall:
+def _read_call(item: HistoryPart) -> ToolCall:
     if item.type not in ("function_call", "custom_tool_call", "mcp_call"):
-        return past_call(_id(item), item.type.removesuffix("_call"), _built_in_arguments(item))
+        return past_call(_call_id(item), item.type.removesuffix("_call"), _built_in_arguments(item))
     name = full_name(item.text("namespace", "server_label"), item.required("name"))
     if item.type == "custom_tool_call":
-        return ToolCall(_id(item), name, as_arguments(item.text("input")))
-    return past_call(_id(item), name, item.get("arguments"))
+        return ToolCall(_call_id(item), name, as_arguments(item.text("input")))
+    return past_call(_call_id(item), name, item.get("arguments"))
 
 
 def _built_in_arguments(item: HistoryPart) -> Any:
@@ -100,13 +108,13 @@ def _built_in_arguments(item: HistoryPart) -> Any:
     return {key: value for key, value in item.data.items() if value and key not in left_out}
 
 
-def _result(item: HistoryPart) -> list[Said]:
+def _read_output(item: HistoryPart) -> list[ContentItem]:
     if item.type == "image_generation_call" and item.text("result"):
         return [Attachment("image", f"{item.field}.result", item.text("result"))]
-    said: list[Said] = []
+    content: list[ContentItem] = []
     for key in _RESULT_KEYS:
         value = item.data.get(key)
         bare = isinstance(value, str) and key != "error"
-        said += outline(value, f"{item.field}.{key}", "" if bare else key)
-    said += [tool.text("name", "type") for tool in item.parts("tools")]
-    return said or [item.text("status")]
+        content += outline(value, f"{item.field}.{key}", "" if bare else key)
+    content += [tool.text("name", "type") for tool in item.parts("tools")]
+    return content or [item.text("status")]

@@ -1,10 +1,10 @@
-"""A response, and its stream of events."""
+"""Writes a Responses reply, and its stream of events."""
 
 import itertools
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from gateway.chat.events import CallStart, Reasoning, Text
 from gateway.generation.choices import Choice, Delta
@@ -31,14 +31,19 @@ _ECHOED: Json = {
 
 
 class ResponseRenderer(BlockRenderer):
+    """Writes a choice as a response, with an output item for each block."""
+
+    field_names: ClassVar = {"messages": "input", "n_predict": "max_output_tokens"}
+
     def __init__(
         self, request: Json, toolbox: Toolbox, params: Params, model: str, *, timed: bool = False
     ) -> None:
         super().__init__()
-        self._toolbox, self._key = toolbox, secrets.token_hex(12)
+        self._toolbox = toolbox
+        self._key = secrets.token_hex(12)
         self._numbers = itertools.count()
         self._timed = timed
-        self._timings: Json = {}  # for the deltas of the tokens in hand
+        self._timings: Json = {}  # for the events of the delta that is being written
         self._envelope: Json = {
             "id": f"resp_{self._key}",
             "object": "response",
@@ -65,7 +70,7 @@ class ResponseRenderer(BlockRenderer):
             "status": "incomplete" if cut else "completed",
             "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._finished(b, choice, last=b is blocks[-1]) for b in blocks],
+            "output": [self._finished_item(b, choice, last=b is blocks[-1]) for b in blocks],
             "usage": _usage(choice, blocks),
         }
 
@@ -87,35 +92,36 @@ class ResponseRenderer(BlockRenderer):
             return self._event("output_item.added", output_index=block.index, item=item)
         part = item["content"].pop()
         data = self._event("output_item.added", output_index=block.index, item=item)
-        return data + self._within(block, "content_part.added", part=part)
+        return data + self._block_event(block, "content_part.added", part=part)
 
     def block_grew(self, block: Block, text: str) -> bytes:
         match block.start:
             case Text():
-                return self._within(block, "output_text.delta", delta=text, logprobs=[])
+                return self._block_event(block, "output_text.delta", delta=text, logprobs=[])
             case Reasoning():
-                return self._within(block, "reasoning_text.delta", delta=text)
+                return self._block_event(block, "reasoning_text.delta", delta=text)
             case CallStart(name=name) if self._toolbox.find(name)[1].type == "custom":
                 return b""  # its input is inside a JSON string, and comes whole
             case CallStart():
-                return self._within(block, "function_call_arguments.delta", delta=text)
+                return self._block_event(block, "function_call_arguments.delta", delta=text)
 
     def block_closed(self, block: Block, choice: Choice, *, last: bool) -> bytes:
-        item, text = self._finished(block, choice, last=last), block.text
+        item = self._finished_item(block, choice, last=last)
+        text = block.text
         match item["type"]:
             case "message":
-                data = self._within(block, "output_text.done", text=text, logprobs=[])
+                data = self._block_event(block, "output_text.done", text=text, logprobs=[])
             case "reasoning":
-                data = self._within(block, "reasoning_text.done", text=text)
+                data = self._block_event(block, "reasoning_text.done", text=text)
             case "custom_tool_call":
-                data = self._within(block, "custom_tool_call_input.delta", delta=item["input"])
-                data += self._within(block, "custom_tool_call_input.done", input=item["input"])
+                data = self._block_event(block, "custom_tool_call_input.delta", delta=item["input"])
+                data += self._block_event(block, "custom_tool_call_input.done", input=item["input"])
             case _:
-                data = self._within(
+                data = self._block_event(
                     block, "function_call_arguments.done", name=item["name"], arguments=text
                 )
         for part in item.get("content", ()):
-            data += self._within(block, "content_part.done", part=part)
+            data += self._block_event(block, "content_part.done", part=part)
         return data + self._event("output_item.done", output_index=block.index, item=item)
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
@@ -123,13 +129,15 @@ class ResponseRenderer(BlockRenderer):
         return self._event(response["status"], response=response, timings=choices[0].timings())
 
     def keep_alive(self) -> bytes:
-        """Codex counts only events, and gives up after five minutes without one."""
+        """Return a real event: Codex ignores comments, and gives up after five silent minutes."""
         return self._event("in_progress", response=self._envelope)
 
     def failure(self, error: ApiError) -> bytes:
-        """The openai SDK raises only on an `error` member, and Codex reads only response.failed."""
-        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
-        code = "context_length_exceeded" if is_overflow(error) else code
+        """Return two events: the openai SDK reads only `error`, and Codex only response.failed."""
+        if is_overflow(error):
+            code = "context_length_exceeded"
+        else:
+            code = "rate_limit_exceeded" if error.status == 429 else "server_error"
         cause = {"code": code, "message": error.message}
         details = cause | {"param": error.param}
         notice = {"type": "error", "sequence_number": next(self._numbers), **details}
@@ -137,7 +145,7 @@ class ResponseRenderer(BlockRenderer):
         failed = self._envelope | {"status": "failed", "error": cause}
         return data + self._event("failed", response=failed)
 
-    def _finished(self, block: Block, choice: Choice, *, last: bool) -> Json:
+    def _finished_item(self, block: Block, choice: Choice, *, last: bool) -> Json:
         if isinstance(block.start, CallStart):
             cut = block.is_cut_call
         else:
@@ -166,7 +174,7 @@ class ResponseRenderer(BlockRenderer):
         prefix = {Text: "msg", Reasoning: "rs", CallStart: "fc"}[type(block.start)]
         return f"{prefix}_{self._key}{block.index}"
 
-    def _within(self, block: Block, kind: str, **fields: Any) -> bytes:
+    def _block_event(self, block: Block, kind: str, **fields: Any) -> bytes:
         if not isinstance(block.start, CallStart):
             fields["content_index"] = 0
         if kind.endswith(".delta"):
@@ -179,7 +187,7 @@ class ResponseRenderer(BlockRenderer):
 
 
 def _usage(choice: Choice, blocks: Sequence[Block]) -> Json:
-    """Parsers read text, not tokens, so the thought's tokens are its share of the characters."""
+    """Return `usage`. Parsers read text, so reasoning tokens are estimated from characters."""
     share = len(choice.reasoning) / max(sum(len(block.text) for block in blocks), 1)
     return {
         "input_tokens": choice.n_prompt,

@@ -1,4 +1,4 @@
-"""A Responses request, as a conversation."""
+"""The body of a Responses request, and how it is read into a `Conversation`."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from pydantic import Field
 
 from gateway.chat.conversation import Conversation, Message
 from gateway.generation.catalog import ServedModel
-from gateway.generation.conversation import as_turns, conversation_for, one_place_for_thoughts
+from gateway.generation.conversation import block_reasoning_format, make_conversation, merge_turns
 from gateway.generation.formats import ResponseFormat
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
@@ -24,19 +24,27 @@ _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 
 
 class InputItem(Body, extra="allow"):
+    """One item of `input`. `read_item` reads its other members."""
+
     type: str = "message"
     tools: list[ResponseTool] | dict[str, Any] = Field(default_factory=list)
 
 
 class TextConfig(Body):
+    """A request's `text`."""
+
     format: ResponseFormat = ResponseFormat(type="text", schema=None)
 
 
 class ReasoningConfig(Body):
+    """A request's `reasoning`."""
+
     effort: str | None = None
 
 
 class ResponsesBody(OneReplyBody):
+    """The body of /v1/responses."""
+
     input: str | list[InputItem]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
@@ -57,9 +65,13 @@ class ResponsesBody(OneReplyBody):
     background: bool = False
 
     @property
+    def input_items(self) -> list[InputItem]:
+        return [] if isinstance(self.input, str) else self.input
+
+    @property
     def effort(self) -> str | None:
-        """The last one that the history sets, or else the request's."""
-        for item in reversed([] if isinstance(self.input, str) else self.input):
+        """The last reasoning effort that the history sets, or else the request's."""
+        for item in reversed(self.input_items):
             match item.type, item.model_extra:
                 case "configuration_update", {"reasoning": {"effort": str(effort)}}:
                     return effort
@@ -68,7 +80,7 @@ class ResponsesBody(OneReplyBody):
     def toolbox(self) -> Toolbox:
         added = {
             f"input[{index}].tools": item.tools
-            for index, item in enumerate(() if isinstance(self.input, str) else self.input)
+            for index, item in enumerate(self.input_items)
             if item.type in ("additional_tools", "tool_search_output")
             and isinstance(item.tools, list)
         }
@@ -84,17 +96,17 @@ def read_conversation(
     if body.top_logprobs or "message.output_text.logprobs" in body.include:
         field = "top_logprobs" if body.top_logprobs else "include"
         raise invalid(field, "log-probabilities are not supported here; use /v1/chat/completions")
-    tools, choice = toolbox.offer(body.tool_choice)
+    tools, choice = toolbox.read_tools(body.tool_choice)
     no_effort = body.effort == "none"
-    return conversation_for(
+    return make_conversation(
         served,
         messages=read_history(body, media),
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        **body.wanted(served, *body.text.format.wanted("text.format"))._asdict(),
+        **body.resolve_constraint(served, *body.text.format.constraints("text.format"))._asdict(),
         template_kwargs=body.chat_template_kwargs,
-        reasoning_format=one_place_for_thoughts(served),
+        reasoning_format=block_reasoning_format(served),
         thinking=False if no_effort else None,
         reasoning_effort=None if no_effort else body.effort,
         reasoning_budget=body.reasoning_budget,
@@ -102,10 +114,10 @@ def read_conversation(
 
 
 def read_history(body: ResponsesBody, media: RequestMedia | None = None) -> tuple[Message, ...]:
-    return as_turns(as_messages(_sent(body), "\n", media))
+    return merge_turns(as_messages(_sent_messages(body), "\n", media))
 
 
-def _sent(body: ResponsesBody) -> Iterator[SentMessage]:
+def _sent_messages(body: ResponsesBody) -> Iterator[SentMessage]:
     if body.instructions:
         yield SentMessage("system", [body.instructions])
     if isinstance(body.input, str):

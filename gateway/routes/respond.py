@@ -1,7 +1,6 @@
-"""A generation's choices in a dialect, as one reply or as a stream."""
+"""Runs a generation for an HTTP call, and sends its reply whole or as a stream."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -12,74 +11,50 @@ from gateway.generation.choices import Choice, Delta
 from gateway.generation.generate import Generation, start
 from gateway.generation.run import Run
 from gateway.http.body import json_work
-from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
-from gateway.http.sse import KEEP_ALIVE, EventStream, event
+from gateway.http.sse import EventStream
 from gateway.routes.call import Call
+from gateway.routes.errors import rename_fields
 from gateway.routes.progress import ProgressReports
+from gateway.routes.renderer import Renderer
 from protocol.params import MAX_PROBS
 
 _ENTRY_BYTES = 64  # of a score or a bias, as JSON
 
 
-class Renderer(ABC):
-    """A dialect's replies. A stream is its opening, its deltas, and its closing or its failure."""
-
-    @abstractmethod
-    def whole(self, choices: Sequence[Choice]) -> Any: ...
-
-    @abstractmethod
-    def delta(self, choice: Choice, delta: Delta) -> bytes: ...
-
-    async def prepare(self, call: Call, generation: Generation) -> None:  # noqa: B027
-        """Fetch what rendering will need, which cannot wait for anything."""
-
-    def progress(self, choice: Choice, fields: dict[str, Any]) -> bytes:
-        """An event with these fields of llama-server's, if the dialect has a place for them."""
-        return b""
-
-    def opening(self, choices: Sequence[Choice]) -> bytes:
-        return b""
-
-    def closing(self, choices: Sequence[Choice]) -> bytes:
-        return b""
-
-    def keep_alive(self) -> bytes:
-        return KEEP_ALIVE
-
-    def failure(self, error: ApiError) -> bytes:
-        return event(error.as_openai())
-
-
-async def generate(
+async def respond(
     call: Call, body: GenerationBody, generation: Generation, renderer: Renderer
 ) -> web.StreamResponse:
     """Start a run, and answer with it. A client that leaves closes the run, and so cancels it."""
-    await renderer.prepare(call, generation)
-    with closing(await start(call.use, body, generation)) as run:
+    await renderer.prepare(call.use, generation)
+    with rename_fields(renderer.field_names):
+        run = await start(call.use, body, generation)
+    with closing(run):
         if body.stream:
             return await _stream(call, body, run, renderer)
         await run.wait()
-        n_bytes = sum(map(_n_bytes, run.choices))
+        n_bytes = sum(map(_estimate_bytes, run.choices))
         return await sized_reply(call, n_bytes, lambda: renderer.whole(run.choices))
 
 
-async def sized_reply(call: Call, n_bytes: int, content: Callable[[], Any]) -> web.Response:
-    """A reply of about so many bytes. If they are many, a thread writes it."""
+async def sized_reply(call: Call, n_bytes: int, make_content: Callable[[], Any]) -> web.Response:
+    """Write a reply of about `n_bytes`, in a thread if they are many. A string is sent as text."""
 
-    def written() -> web.Response:
-        return own if isinstance(own := content(), web.Response) else reply(own)
+    def write() -> web.Response:
+        content = make_content()
+        return web.Response(text=content) if isinstance(content, str) else reply(content)
 
-    return await json_work(call.caller.name, n_bytes, written)
+    return await json_work(call.caller.name, n_bytes, write)
 
 
-def _n_bytes(choice: Choice) -> int:
-    params, n_scored = choice.task.params, len(choice.scores) + len(choice.prompt_scores)
+def _estimate_bytes(choice: Choice) -> int:
+    params = choice.task.params
+    n_scored = len(choice.scores) + len(choice.prompt_scores)
     return _ENTRY_BYTES * (16 + len(params.logit_bias) + n_scored * (params.n_probs + 1))
 
 
-class _Rendered:
-    """A request's mailbox for a stream that scores its prompt, which is rendered in a thread."""
+class _ThreadedMailbox:
+    """A run's mailbox that renders in a thread, for a stream that has its prompt's scores."""
 
     ending = True  # nothing is written without the reader
     on_news: Callable[[], object] | None = None
@@ -111,7 +86,7 @@ async def _stream(
 ) -> web.StreamResponse:
     choices = run.choices
     n_open = len(choices)
-    prefills = ProgressReports(timed=body.timings_per_token)
+    reports = ProgressReports(timed=body.timings_per_token)
 
     def render(deltas: list[Delta]) -> bytes:
         nonlocal n_open
@@ -120,7 +95,7 @@ async def _stream(
             output = delta.output
             choice = choices[output.job.index]
             if output.progress and body.return_progress:
-                for fields in prefills.of(choice, output.progress):
+                for fields in reports.fields_for(choice, output.progress):
                     data += renderer.progress(choice, fields)
             data += renderer.delta(choice, delta)
             if output.ended:
@@ -128,11 +103,11 @@ async def _stream(
         return data if n_open else data + renderer.closing(choices)
 
     timing = call.ping_interval(body), call.settings.client_timeout, renderer.keep_alive
-    stream: EventStream[Any] = (
-        EventStream(call.http, _Rendered(call, run, render), b"".join, *timing)
-        if choices[0].task.score_prompt
-        else EventStream(call.http, run, render, *timing)
-    )
+    stream: EventStream[Any]
+    if choices[0].task.score_prompt:
+        stream = EventStream(call.http, _ThreadedMailbox(call, run, render), b"".join, *timing)
+    else:
+        stream = EventStream(call.http, run, render, *timing)
     try:
         async with call.interruptible():
             await stream.follow(lambda: renderer.opening(choices))
