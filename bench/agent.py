@@ -1,6 +1,6 @@
-"""A coding agent's sessions, which a small model can play. Each has its own files and tasks.
+"""Scripted sessions of a coding agent, simple enough for a small model.
 
-The model writes the replies. The tools answer from the script, whatever it asked of them.
+The model writes the replies. The tools' answers come from the script, whatever the model asked.
 """
 
 from collections.abc import Iterator
@@ -28,6 +28,8 @@ STOPS = ["\nTool:", "\nUser:", "\nAgent:"]
 
 
 class Edit(NamedTuple):
+    """One task of a session: rename `old` to `new` in a file that holds `text`."""
+
     path: str
     old: str
     new: str
@@ -70,10 +72,10 @@ SESSIONS = (
 
 
 def turns(session: tuple[Edit, ...]) -> Iterator[str]:
-    """What is added to the transcript before each of the agent's replies.
+    """Yield the text to add to the transcript before each of the agent's replies.
 
-    Left alone, a small model skips the edit and the tests. So those two replies are begun for it:
-    up to the first changed word, and up to the tool's name.
+    Left alone, a small model skips the edit and the tests. So the text includes the start of those
+    two replies: up to the first changed word, and up to the tool's name.
     """
     for path, old, new, text in session:
         yield f"\nUser: In {path}, rename {old} to {new}.\nAgent:"

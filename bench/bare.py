@@ -1,4 +1,4 @@
-"""The floor: the engine in a plain loop, with no server and no sampling beyond argmax."""
+"""The baseline: the engine in a plain loop, with no server and no sampling beyond argmax."""
 
 import time
 from collections.abc import Generator, Sequence
@@ -9,18 +9,20 @@ from worker.engine.engine import Engine
 from worker.engine.plan import Chunk, Plan
 
 
-class Ask(NamedTuple):
+class BareRequest(NamedTuple):
+    """A prompt, and how many tokens to generate for it."""
+
     prompt: str
     n_tokens: int
 
 
-def decode(spec: Spec, clients: Sequence[Sequence[Ask]]) -> float:
-    """Seconds to answer all clients, each of which asks again as soon as it has its answer."""
+def decode(spec: Spec, clients: Sequence[Sequence[BareRequest]]) -> float:
+    """Return the seconds taken to answer all clients. Each sends its requests one after another."""
     engine = Engine(spec, spec.path, drafts=True)  # whole rows, in a batch of any shape
     engine.warm_up()
-    # Those that end first get the last sequence ids, so that no batch has a gap in its ids.
-    ordered = sorted(clients, key=lambda asks: -sum(ask.n_tokens for ask in asks))
-    streams = [_chunks(engine, sequence, asks) for sequence, asks in enumerate(ordered)]
+    # Clients that end first get the last sequence ids, so that no batch has a gap in its ids.
+    ordered = sorted(clients, key=lambda requests: -sum(request.n_tokens for request in requests))
+    streams = [_chunks(engine, sequence, requests) for sequence, requests in enumerate(ordered)]
     started = time.perf_counter()
     chunks = [next(stream) for stream in streams]
     while chunks:
@@ -34,12 +36,16 @@ def decode(spec: Spec, clients: Sequence[Sequence[Ask]]) -> float:
     return time.perf_counter() - started
 
 
-def _chunks(engine: Engine, sequence: int, asks: Sequence[Ask]) -> Generator[Chunk, int, None]:
-    """It is sent the token that follows each chunk. Its last chunk is empty."""
-    for prompt, n_tokens in asks:
+def _chunks(
+    engine: Engine, sequence: int, requests: Sequence[BareRequest]
+) -> Generator[Chunk, int, None]:
+    """Yield one client's chunks, and receive the token sampled from each. The last is empty."""
+    for prompt, n_tokens in requests:
         engine.cache.clear(sequence)
-        position, tokens = 0, engine.vocabulary.tokenize(prompt, add_special=True)
+        position = 0
+        tokens = engine.vocabulary.tokenize(prompt, add_special=True)
         for _ in range(n_tokens):
             token = yield Chunk(sequence, position, tokens, 1)
-            position, tokens = position + len(tokens), [token]
+            position += len(tokens)
+            tokens = [token]
     yield Chunk(sequence, 0, [], 0)

@@ -1,6 +1,6 @@
-"""An HTTP client that costs almost nothing, as it shares its cores with the servers.
+"""An HTTP client that uses almost no CPU, because it shares its cores with the servers.
 
-While a reply flows, it only notes what came and when. Parsing waits for the end.
+While a reply streams, it only records the bytes and when they came. It parses them at the end.
 """
 
 import asyncio
@@ -8,13 +8,13 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, cast
 from urllib.parse import urlsplit
 
 import orjson
 
-from bench.processes import Running
+from bench.processes import ServerProcess
 
 CHAT = "/v1/chat/completions"
 COMPLETION = "/completion"
@@ -30,6 +30,8 @@ class BadReply(Exception):
 
 @dataclass(frozen=True)
 class Reply:
+    """A finished reply, with the times at which it was requested and its events arrived."""
+
     sent: float
     events: list[tuple[float, Json]]  # with their times; a reply that is not streamed has one
 
@@ -43,18 +45,20 @@ class Reply:
 
     @property
     def first_token_seconds(self) -> float:
-        return (self.token_times or [self.events[-1][0]])[0] - self.sent
+        times = self.token_times
+        return times[0] - self.sent if times else self.seconds
 
     @property
     def text(self) -> str:
         return "".join(_text_of(event) for _, event in self.events)
 
     def timing(self, name: str) -> int:
+        """Return a count from the reply's `timings`, such as `prompt_n`, or 0 if it is missing."""
         timings = next(e["timings"] for _, e in reversed(self.events) if "timings" in e)
         return int(timings.get(name, 0))
 
 
-def total(replies: Sequence[Reply], timing: str) -> int:
+def sum_timing(replies: Sequence[Reply], timing: str) -> int:
     return sum(reply.timing(timing) for reply in replies)
 
 
@@ -87,17 +91,18 @@ class Call(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
 
-    async def flowing(self, n_events: int) -> None:
-        """Wait until so many events have come."""
+    async def wait_for_events(self, n_events: int) -> None:
+        """Wait until `n_events` events have arrived in all."""
         while self.n_events < n_events:
             if self._closed.is_set():
                 raise BadReply(f"a stream ended too early: {b''.join(self._reads)[-500:]!r}")
             await asyncio.sleep(_POLL_SECONDS)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self._transport.abort()
 
     async def reply(self) -> Reply:
+        """Wait until the connection closes, and parse the reply. Raise `BadReply` on an error."""
         await self._closed.wait()
         raw = b"".join(self._reads)
         head, _, body = raw.partition(b"\r\n\r\n")
@@ -108,7 +113,7 @@ class Call(asyncio.Protocol):
         ends = list(accumulate(map(len, self._reads)))
         events = [
             (self._times[bisect_left(ends, end)], orjson.loads(line.removeprefix(b"data: ")))
-            for end, line in _lines(raw, len(raw) - len(body))
+            for end, line in _split_lines(raw, len(raw) - len(body))
             if line.startswith(b"data: {")
         ]
         if errors := [event["error"] for _, event in events if "error" in event]:
@@ -116,37 +121,54 @@ class Call(asyncio.Protocol):
         return Reply(self._sent, events)
 
 
-def _lines(raw: bytes, at: int) -> Iterator[tuple[int, bytes]]:
-    """The whole lines of a chunked body, each with the offset at which its chunk ends."""
+async def worst_gap(streams: Sequence[Call], since: float) -> float:
+    """End the streams, and return the longest gap between tokens that ended after `since`."""
+    for stream in streams:
+        await stream.wait_for_events(stream.n_events + 2)  # so that the last gap has its end
+        stream.disconnect()
+    gaps = [
+        after - before
+        for stream in streams
+        for before, after in pairwise((await stream.reply()).token_times)
+        if after > since
+    ]
+    return max(gaps)
+
+
+def _split_lines(raw: bytes, offset: int) -> Iterator[tuple[int, bytes]]:
+    """Yield each whole line of a chunked body, with the offset at which its chunk ends."""
     rest = b""
-    while (size_end := raw.find(b"\r\n", at)) > 0:
-        end = min(size_end + 2 + int(raw[at:size_end], 16), len(raw))
+    while (size_end := raw.find(b"\r\n", offset)) > 0:
+        end = min(size_end + 2 + int(raw[offset:size_end], 16), len(raw))
         *lines, rest = (rest + raw[size_end + 2 : end]).split(b"\n")
         yield from ((end, line) for line in lines)
-        at = end + 2
+        offset = end + 2
 
 
 class Client:
-    """Of several servers it asks the one with the fewest open requests, and equals in turn."""
+    """A client of one or more servers."""
 
-    def __init__(self, servers: Sequence[Running]) -> None:
+    def __init__(self, servers: Sequence[ServerProcess]) -> None:
         self.servers = servers
         self._open = dict.fromkeys(servers, 0)
 
     async def start(self, path: str, body: Json, key: str = "") -> Call:
+        """Send a request to the first server, and return without waiting for the reply."""
         return await _connect(self.servers[0], path, body, key)
 
     async def post(self, path: str, body: Json, key: str = "") -> Reply:
+        """Send a request to the server with the fewest open ones, and return the reply."""
         server = min(self._open, key=self._open.__getitem__)
-        self._open[server] = self._open.pop(server) + 1
+        self._open[server] = self._open.pop(server) + 1  # moved to the end, so ties take turns
         try:
             return await (await _connect(server, path, body, key)).reply()
         finally:
             self._open[server] -= 1
 
 
-async def _connect(server: Running, path: str, body: Json, key: str) -> Call:
-    url, data = urlsplit(server.url), orjson.dumps(body)
+async def _connect(server: ServerProcess, path: str, body: Json, key: str) -> Call:
+    url = urlsplit(server.url)
+    data = orjson.dumps(body)
     head = (
         f"POST {path} HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
         f"Authorization: Bearer {key or KEYS[0]}\r\n"

@@ -1,4 +1,8 @@
-"""Heavy requests: those that could harm other callers, and usual ones to make ten times larger."""
+"""The requests of the `guards` row.
+
+`HARMFUL` and `BURSTS` could slow other callers. `USUAL` are ordinary requests, which the row also
+sends at ten times their size.
+"""
 
 import gzip
 from collections.abc import Callable
@@ -15,23 +19,25 @@ _SHORT = {"prompt": "The river", "n_predict": 4}
 
 
 class Heavy(NamedTuple):
+    """One kind of heavy request, and the status that it must get."""
+
     path: str
     size: int
-    body: Callable[[int], Json]  # of any size
+    body: Callable[[int], Json]  # builds a body of the given size
     status: int = 200
     n_leaving: int = 0  # so many are sent at once, and their callers leave
     n_times: int = 1  # one after another
     on_stand_in: bool = False  # a real model's own work would hide the gateway's
 
 
-class Crowd(NamedTuple):
+class Burst(NamedTuple):
     """Many large bodies that are sent at once. Each is refused, or its caller leaves."""
 
     path: str
     n_bodies: int
     body: Callable[[], Json]
     encoding: str = "identity"
-    stay_seconds: float | None = None  # after which its callers leave
+    stay_seconds: float | None = None  # when its callers disconnect; None waits for the reply
 
     def data(self) -> bytes:
         data = orjson.dumps(self.body())
@@ -74,7 +80,7 @@ def _stops(n: int) -> Json:
 
 
 def _wide_chat() -> Json:
-    """For one emoji, Python gives every character of the text four bytes."""
+    """Return a chat whose one emoji makes Python store every character in four bytes."""
     return {"messages": [{"role": "user", "content": "😀" + "a" * 63 * 2**20}]}
 
 
@@ -82,13 +88,13 @@ def _many_prompts() -> Json:
     return {"prompt": ["a" * 3900] * 16_000}
 
 
-CROWDS = {
-    "8 gzip chats": Crowd(CHAT, 8, _wide_chat, "gzip"),
-    "200 gzip chats": Crowd(CHAT, 200, _wide_chat, "gzip", stay_seconds=15),
-    "200 zstd chats": Crowd(CHAT, 200, _wide_chat, "zstd", stay_seconds=15),
-    "8 texts of 60 MiB": Crowd(COMPLETION, 8, lambda: {"prompt": "a" * 60 * 2**20}),
-    "8 lists of token ids": Crowd(COMPLETION, 8, lambda: {"prompt": [40_000] * 4_900_000}),
-    "8 lists of 16,000 prompts": Crowd(COMPLETION, 8, _many_prompts, stay_seconds=10),
+BURSTS = {
+    "8 gzip chats": Burst(CHAT, 8, _wide_chat, "gzip"),
+    "200 gzip chats": Burst(CHAT, 200, _wide_chat, "gzip", stay_seconds=15),
+    "200 zstd chats": Burst(CHAT, 200, _wide_chat, "zstd", stay_seconds=15),
+    "8 texts of 60 MiB": Burst(COMPLETION, 8, lambda: {"prompt": "a" * 60 * 2**20}),
+    "8 lists of token ids": Burst(COMPLETION, 8, lambda: {"prompt": [40_000] * 4_900_000}),
+    "8 lists of 16,000 prompts": Burst(COMPLETION, 8, _many_prompts, stay_seconds=10),
 }
 
 HARMFUL = {

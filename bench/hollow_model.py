@@ -14,6 +14,7 @@ from worker.models.convert.writer import add_metadata
 
 
 def write_hollow_model(path: Path, shape: ModelShape) -> Path:
+    """Write a GGUF header for this shape, leave the tensors as a hole, and return the path."""
     n_bytes = 0
     with closing(GGUFWriter(path, shape.architecture)) as writer:
         add_metadata(writer, made_up_vocabulary(shape.n_vocab) | shape.metadata)

@@ -14,8 +14,9 @@ from worker.probe import host
 
 
 def describe(rig: Rig) -> dict[str, str]:
+    """Return the lines that head a report, by label."""
     names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    cpu = next(iter(names), platform.machine())
+    cpu = names[0] if names else platform.machine()
     parts = [f"{host.available_cpus().quota} cores of {cpu}"]
     parts += [f"{psutil.virtual_memory().total / 2**30:.0f} GiB"]
     parts += [gpu.description for gpu in rig.gpus]

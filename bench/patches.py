@@ -1,4 +1,8 @@
-"""The simulated GPU makes no text, and a CPU has other costs. These lend a worker what it lacks."""
+"""Patches that give a worker a GPU's costs, recorded replies, or no file hashing.
+
+A CPU's costs differ from a GPU's, and the simulated GPU generates no real text. A row starts its
+server with the variables returned here, and `hooks/sitecustomize.py` patches each worker.
+"""
 
 import json
 import os
@@ -19,22 +23,23 @@ _RESHAPE = 1e-3
 
 
 def with_costs(batches: list[tuple[int, float]]) -> dict[str, str]:
-    """The environment of a CPU worker that chooses its drafts as a GPU with these costs would."""
+    """Return the variables that make a CPU worker draft as a GPU with these costs would."""
     return _HOOKED | {_BATCHES: json.dumps(batches)}
 
 
 def with_replies(replies: list[list[int]], file: Path) -> dict[str, str]:
-    """That of a worker which draws as usual, but answers the seed n with the n-th of these."""
+    """Return the variables that make a worker sample as usual, but answer seed n with reply n."""
     file.write_text(json.dumps(replies))
     return _HOOKED | {_REPLIES: str(file)}
 
 
 def without_digests() -> dict[str, str]:
-    """That of a worker which neither hashes its files nor looks their hashes up."""
+    """Return the variables that make a worker neither hash its files nor look up their hashes."""
     return _HOOKED | {_NO_DIGESTS: "1"}
 
 
 def patch_worker() -> None:
+    """Apply the patches that this process's variables ask for."""
     if os.environ.get(_NO_DIGESTS):
         patch("worker.models.digests.digests_of", return_value=Digests("", (), "", 0.0)).start()
     if batches := os.environ.get(_BATCHES):
@@ -42,7 +47,8 @@ def patch_worker() -> None:
         patch("worker.engine.engine.Engine.calibrate", return_value=costs).start()
         patch("worker.engine.capabilities._CPU_ROWS", 1).start()
     if file := os.environ.get(_REPLIES):
-        replies, take = dict(enumerate(json.loads(Path(file).read_text()))), Draws._take
+        replies = dict(enumerate(json.loads(Path(file).read_text())))
+        take = Draws._take
 
         def replaying(draws: Draws, draw: SampleRequest, token: int, scorer: Scorer | None) -> bool:
             reply = replies.get(draw.sampler.task.params.seed)

@@ -12,6 +12,7 @@ _TEXT, _MET, _MISSED = "#768390", "#2da44e", "#e5534b"
 
 
 def draw(caption: str, results: Sequence[Result]) -> str:
+    """Return the SVG, with a bar for each result that has a target."""
     shapes, y = [], _TOP
     for result in results:
         y += _LINE + 7
@@ -40,16 +41,18 @@ def draw(caption: str, results: Sequence[Result]) -> str:
 def _grid(bottom: int) -> list[str]:
     shapes = []
     for step, label in enumerate(("¼", "½", "target", "2×", "4×"), -_MOST_DOUBLINGS):
-        x, opacity = _AXIS + step * _DOUBLING, 0.25 if step else 1
+        x = _AXIS + step * _DOUBLING
+        opacity = 1 if step == 0 else 0.25
         shapes.append(_text(x, _TOP + 6, label, 'text-anchor="middle"'))
         shapes.append(f'<path d="M{x} {_TOP + 14}V{bottom}" stroke="{_TEXT}" opacity="{opacity}"/>')
     return shapes
 
 
 def _bar(verdict: Verdict, margin: float, y: int) -> list[str]:
-    """It runs right from the target by as much as the result is better, and left if it is worse."""
+    """Draw a bar from the target: to the right if the result is better, else to the left."""
     length = max(min(abs(math.log2(margin)), _MOST_DOUBLINGS) * _DOUBLING, 3)
-    x, colour = (_AXIS, _MET) if margin >= 1 else (_AXIS - length, _MISSED)
+    x = _AXIS if margin >= 1 else _AXIS - length
+    colour = _MET if margin >= 1 else _MISSED
     return [
         _text(24, y, verdict.label),
         f'<rect x="{x:.1f}" y="{y - 11}" width="{length:.1f}" height="13" fill="{colour}"/>',
@@ -58,5 +61,5 @@ def _bar(verdict: Verdict, margin: float, y: int) -> list[str]:
     ]
 
 
-def _text(x: int, y: int, words: str, attributes: str = "") -> str:
-    return f'<text x="{x}" y="{y}" {attributes}>{escape(words)}</text>'
+def _text(x: int, y: int, content: str, attributes: str = "") -> str:
+    return f'<text x="{x}" y="{y}" {attributes}>{escape(content)}</text>'

@@ -1,4 +1,4 @@
-"""Prompts and sampling that leave speculation nothing to copy."""
+"""Random prompts and sampling settings, which give speculation nothing to copy."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ from PIL.Image import Image
 
 from bench.report import Metric
 
+RATE = Metric("tokens/s")
 DRAFTS = Metric("drafts accepted")
 
 # Each is one token in the usual vocabularies, so a count of words is about a count of tokens.
@@ -33,15 +34,21 @@ WORDS = _WORDS.split()
 _VARIED = {"temperature": 1.5, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
 
 
-def words(rng: Random, n: int) -> str:
+def random_words(rng: Random, n: int) -> str:
     return " ".join(rng.choices(WORDS, k=n))
 
 
+def random_ids(rng: Random, n: int) -> list[int]:
+    """Return `n` token ids that are ordinary tokens in the usual vocabularies."""
+    return rng.choices(range(300, 30_000), k=n)
+
+
 def data_url(image: Image) -> str:
-    image.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def varied(rng: Random, n_tokens: int) -> dict[str, Any]:
-    """The fields of a request for a stream of exactly so many tokens."""
+def varied_fields(rng: Random, n_tokens: int) -> dict[str, Any]:
+    """Return the request fields for a stream of exactly `n_tokens` tokens that does not repeat."""
     return _VARIED | {"stream": True, "n_predict": n_tokens, "seed": rng.getrandbits(31)}

@@ -15,7 +15,7 @@ _MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", 
 
 
 def made_up_vocabulary(n_vocab: int) -> Metadata:
-    """An end token, the bytes, and numbered words."""
+    """Return the GGUF keys of a vocabulary with an end token, the bytes, and numbered words."""
     tokens = ["<|endoftext|>", *bytes_to_unicode().values(), "Ġt"]
     tokens += [f"Ġw{number}" for number in range(n_vocab - len(tokens))]
     types = [int(TokenType.CONTROL)] + [int(TokenType.NORMAL)] * (n_vocab - 1)

@@ -1,10 +1,9 @@
-"""What all contenders share: one file, the same sizes, and the same cores and devices."""
+"""Build contenders that share one model file, the same sizes, and the same cores and devices."""
 
 import multiprocessing
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
@@ -15,8 +14,8 @@ from typing import NamedTuple, TypeVar
 import uvloop
 
 from bench.client import COMPLETION, Client
-from bench.processes import SLOTPOOL, serving
-from bench.prompts import varied
+from bench.processes import SLOTPOOL, Command, serving_all
+from bench.prompts import varied_fields
 from bench.report import OURS, PEER
 from bench.row import Contender, Sample
 from bench.traces import TracedRequest
@@ -35,12 +34,13 @@ from worker.probe.groups import chosen_gpus
 
 T = TypeVar("T")
 Workload = Callable[[Client, Random], Awaitable[Sample]]
-Command = Sequence[object]
 
-LAYOUTS = {"-kvu": True, "-no-kvu": False}
+LAYOUTS = {"-kvu": True, "-no-kvu": False}  # whether each flag makes the KV cache unified
 
 
-class Shape(NamedTuple):
+class ServerShape(NamedTuple):
+    """The size of a server: its slots, its context and its workers."""
+
     n_slots: int
     n_ctx: int  # of one worker
     n_workers: int = 1
@@ -51,28 +51,33 @@ class Shape(NamedTuple):
 
 
 def model_file(name: str) -> Path:
+    """Return the GGUF file for a path or a hub repository, fetched and converted if need be."""
     on_disk = name.startswith(("/", ".", "~")) or name.endswith(".gguf") or Path(name).exists()
     return resolve(path=name) if on_disk else resolve(repo=name)
 
 
 @dataclass(frozen=True)
 class Rig:
+    """What all rows run with: the model, the llama-server program, the devices and the options."""
+
     model: Path
     embedder: str
     peer: Path
     gpus: Sequence[Gpu]
-    threads: int  # 0 leaves the choice to slotpool
+    threads: int | None  # None leaves the choice to slotpool
     quick: bool
     trace: Sequence[TracedRequest] | None = None  # a sample of the one that the user gave
 
     def size(self, full: T, quick: T) -> T:
+        """Return `quick` under --quick, and otherwise `full`."""
         return quick if self.quick else full
 
     def placements(self, n_workers: int) -> list[Placement]:
-        """Where slotpool puts so many workers of a model that one GPU holds."""
+        """Return where slotpool puts `n_workers` workers of a model that fits one GPU."""
         settings = ModelSettings(threads=self.threads or AUTO)
         usable: list[Group] = [(gpu,) for gpu in chosen_gpus(settings, self.gpus) if not gpu.error]
-        claims = [Claim(settings, own, not own) for own in islice(cycle(usable or [()]), n_workers)]
+        groups = islice(cycle(usable or [()]), n_workers)
+        claims = [Claim(settings, gpus, not gpus) for gpus in groups]
         return [
             replace(isolated(claim.gpus), cores=cores.cpus, threads=cores.threads)
             for claim, cores in zip(claims, allot(claims, host.available_cpus()), strict=True)
@@ -83,7 +88,7 @@ class Rig:
         return *SLOTPOOL, "-m", model, "--workers", n_workers, *threads, *flags
 
     def peer_commands(self, model: Path, n_workers: int, *flags: object) -> list[Command]:
-        """A llama-server in the place of each worker."""
+        """Return a llama-server command for each worker, with that worker's cores and devices."""
         commands: list[Command] = []
         for placed in self.placements(n_workers):
             confined = ["env", *map("=".join, placed.environment)]
@@ -94,65 +99,81 @@ class Rig:
             )
         return commands
 
-    def slotpool(self, shape: Shape, workload: Workload, *flags: str) -> Contender:
+    def slotpool(self, shape: ServerShape, workload: Workload, *flags: str) -> Contender:
+        """Return slotpool as a contender."""
         command = self.slotpool_command(self.model, shape.n_workers, *shape.flags, *flags)
-        return served(OURS, "", [command], warmed(workload, shape))
+        return server_contender(OURS, "", [command], with_warm_up(workload, shape.n_workers))
 
     def peers(
-        self, shape: Shape, workload: Workload, *flags: str, family: str = PEER, variant: str = ""
+        self,
+        shape: ServerShape,
+        workload: Workload,
+        *flags: str,
+        family: str = PEER,
+        variant: str = "",
     ) -> list[Contender]:
-        """llama-server in each of its KV layouts."""
+        """Return llama-server as a contender in each of its KV layouts."""
         return [
-            served(
+            server_contender(
                 family,
                 f"{variant} {layout}".strip(),
                 self.peer_commands(self.model, shape.n_workers, *shape.flags, layout, *flags),
-                warmed(workload, shape),
+                with_warm_up(workload, shape.n_workers),
             )
             for layout in LAYOUTS
         ]
 
-    def spec(self, model: Path, shape: Shape, unified: bool | None = None) -> Spec:
-        """What the launcher would hand a worker."""
+    def spec(self, model: Path, shape: ServerShape, unified: bool | None = None) -> Spec:
+        """Return what the launcher would give a worker of this size."""
         settings = ModelSettings(
             model=str(model), n_slots=shape.n_slots, n_ctx=shape.n_ctx, kv_unified=unified
         )
         choice = uvloop.run(choose([replace(settings, workers=1)]))
-        sizes, [placed] = choice.arrangement.workers[0][0].sizes, self.placements(1)
+        sizes = choice.arrangement.workers[0][0].sizes
+        [placed] = self.placements(1)
         status = Status(settings.name, 0, "", placed.label)
         return Spec(status, GatewayAddress(""), str(model), settings, sizes, placed)
 
 
-def served(family: str, variant: str, commands: Sequence[Command], workload: Workload) -> Contender:
-    """Each run starts the servers anew: it finds no cache, and has the device to itself."""
+def server_contender(
+    family: str, variant: str, commands: Sequence[Command], workload: Workload
+) -> Contender:
+    """Return a contender that starts these servers and runs the workload on them.
+
+    Each run starts them anew, so it finds no cache and has the device to itself.
+    """
 
     def measure(rng: Random) -> Sample:
         async def drive(client: Client) -> Sample:
             return await workload(client, rng)
 
-        with ExitStack() as stack:
-            servers = [stack.enter_context(serving(command)) for command in commands]
+        with serving_all(commands) as servers:
             return uvloop.run(drive(Client(servers)))
 
     return Contender(family, variant, measure)
 
 
-def warmed(workload: Workload, shape: Shape) -> Workload:
+async def warm_up(client: Client, n_workers: int) -> None:
+    """Send a short request for each worker. slotpool and `Client` both use idle ones in turn."""
+    for number in range(n_workers):
+        await client.post(COMPLETION, {"prompt": f"{number}. Hello"} | varied_fields(Random(0), 4))
+
+
+def with_warm_up(workload: Workload, n_workers: int = 1) -> Workload:
     async def run(client: Client, rng: Random) -> Sample:
-        for number in range(shape.n_workers):  # both sides take idle workers in turn
-            await client.post(COMPLETION, {"prompt": f"{number}. Hello"} | varied(Random(0), 4))
+        await warm_up(client, n_workers)
         return await workload(client, rng)
 
     return run
 
 
-def as_worker(spec: Spec, job: Callable[..., T], *arguments: object) -> T:
+def run_as_worker(spec: Spec, job: Callable[..., T], *arguments: object) -> T:
     """Call `job(spec, *arguments)` in a new process, on a worker's cores and devices."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, partial(_confine, spec.placement)) as process:
+    with ProcessPoolExecutor(1, spawn, partial(_apply_placement, spec.placement)) as process:
         return process.submit(job, spec, *arguments).result()
 
 
-def _confine(placed: Placement) -> None:
+def _apply_placement(placed: Placement) -> None:
     os.environ.update(placed.environment)
     os.sched_setaffinity(0, placed.cores)

@@ -14,6 +14,8 @@ _GEMMA4_WINDOW_HEAD, _GEMMA4_WINDOW_KV_HEADS = 256, 8
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A model's architecture and sizes, from which its GGUF metadata and tensors follow."""
+
     architecture: str
     n_layers: int
     width: int
@@ -47,6 +49,7 @@ class ModelShape:
 
     @property
     def tensors(self) -> dict[str, tuple[Dimensions, Type]]:
+        """The dimensions and type of each tensor, by its name in the file."""
         table = self.n_vocab, self.width
         shapes = {"token_embd": table, "output_norm": (self.width,)}
         if not self.architecture.startswith("gemma"):
@@ -55,14 +58,12 @@ class ModelShape:
             shapes["rope_freqs"] = (self.head // 2,)
         for n in range(self.n_layers):
             layer = self._norms() | self._mixer(n) | self._feed_forward(n)
-            shapes |= {f"blk.{n}.{name}": own for name, own in layer.items()}
-        return {
-            name if name.endswith((".bias", ".scale", ".ssm_a")) else f"{name}.weight": (
-                own,
-                self._type(name, own),
-            )
-            for name, own in shapes.items()
-        }
+            shapes |= {f"blk.{n}.{name}": dimensions for name, dimensions in layer.items()}
+        tensors = {}
+        for name, dimensions in shapes.items():
+            suffix = "" if name.endswith((".bias", ".scale", ".ssm_a")) else ".weight"
+            tensors[name + suffix] = dimensions, self._type(name, dimensions)
+        return tensors
 
     def _type(self, name: str, dimensions: Dimensions) -> Type:
         if len(dimensions) == 1 or name.endswith((".bias", "conv1d", "gate_inp")):
@@ -73,8 +74,13 @@ class ModelShape:
         further = {
             "gemma3": ("post_attention_norm", "ffn_norm", "post_ffw_norm"),
             "gemma4": (
-                *("post_attention_norm", "ffn_norm", "post_ffw_norm"),
-                *("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2", "ffn_gate_inp.scale"),
+                "post_attention_norm",
+                "ffn_norm",
+                "post_ffw_norm",
+                "pre_ffw_norm_2",
+                "post_ffw_norm_1",
+                "post_ffw_norm_2",
+                "ffn_gate_inp.scale",
             ),
             "gpt-oss": ("post_attention_norm",),
             "qwen35": ("post_attention_norm",),
@@ -82,6 +88,7 @@ class ModelShape:
         return dict.fromkeys(("attn_norm", *further), (self.width,))
 
     def _mixer(self, layer: int) -> dict[str, Dimensions]:
+        """Return a layer's attention tensors, or its recurrent ones."""
         if self.architecture == "deepseek2":
             return self._latent_attention()
         if self.architecture == "qwen35" and layer % 4 < 3:
@@ -89,10 +96,11 @@ class ModelShape:
         head, n_kv_heads = self.head, self.n_kv_heads
         if self.architecture == "gemma4" and _GEMMA4_SLIDES[layer]:
             head, n_kv_heads = _GEMMA4_WINDOW_HEAD, _GEMMA4_WINDOW_KV_HEADS
-        queries, cached = self.n_heads * head, n_kv_heads * head
-        gated = self.architecture == "qwen35"
+        queries = self.n_heads * head
+        cached = n_kv_heads * head
+        gates = queries if self.architecture == "qwen35" else 0
         shapes: dict[str, Dimensions] = {
-            "attn_q": (queries * (1 + gated), self.width),
+            "attn_q": (queries + gates, self.width),
             "attn_k": (cached, self.width),
             "attn_v": (cached, self.width),
             "attn_output": (self.width, queries),
@@ -147,7 +155,7 @@ class ModelShape:
         if self.architecture == "gemma4":
             return shapes | block("", self.n_ff)
         if self.architecture == "gpt-oss":
-            return shapes | {f"{name}.bias": own[:-1] for name, own in shapes.items()}
+            return shapes | {f"{name}.bias": dimensions[:-1] for name, dimensions in shapes.items()}
         return shapes
 
 
@@ -165,6 +173,7 @@ def _delta_net_keys(n_heads: int) -> Metadata:
 
 
 _LLAMA_8B = ModelShape("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 131_072, Type.Q8_0)
+# The columns: architecture, n_layers, width, n_ff, n_heads, n_kv_heads, head, n_vocab, n_ctx.
 SHAPES = {
     "llama-8b": _LLAMA_8B,
     # The same graph, cache and vocabulary with narrow weights, so that it loads at once.
@@ -173,21 +182,21 @@ SHAPES = {
     "llama2-7b-f16": ModelShape("llama", 32, 4096, 11008, 32, 32, 128, 32_000, 4096, Type.F16),
     "llama-70b": ModelShape("llama", 80, 8192, 28672, 64, 8, 128, 128_256, 131_072),
     "qwen3-30b-a3b": ModelShape(
-        *("qwen3moe", 48, 2048, 6144, 32, 4, 128, 151_936, 262_144),
+        "qwen3moe", 48, 2048, 6144, 32, 4, 128, 151_936, 262_144,
         n_experts=128,
         expert_ff=768,
         more={"expert_used_count": 8},
     ),
     "gemma3-27b": ModelShape(
-        *("gemma3", 62, 5376, 21504, 32, 16, 128, 262_208, 131_072),
+        "gemma3", 62, 5376, 21504, 32, 16, 128, 262_208, 131_072,
         more={"attention.sliding_window": 1024},
     ),
     "gemma3-12b": ModelShape(
-        *("gemma3", 48, 3840, 15360, 16, 8, 256, 262_208, 131_072),
+        "gemma3", 48, 3840, 15360, 16, 8, 256, 262_208, 131_072,
         more={"attention.sliding_window": 1024},
     ),
     "gemma4-26b-a4b": ModelShape(
-        *("gemma4", 30, 2816, 2112, 16, 2, 512, 262_144, 262_144),
+        "gemma4", 30, 2816, 2112, 16, 2, 512, 262_144, 262_144,
         n_experts=128,
         expert_ff=704,
         more={
@@ -203,19 +212,19 @@ SHAPES = {
         },
     ),
     "qwen3.5-9b": ModelShape(
-        *("qwen35", 32, 4096, 12288, 16, 4, 256, 248_320, 262_144), more=_delta_net_keys(32)
+        "qwen35", 32, 4096, 12288, 16, 4, 256, 248_320, 262_144, more=_delta_net_keys(32)
     ),
     "qwen3.5-27b": ModelShape(
-        *("qwen35", 64, 5120, 17408, 24, 4, 256, 248_320, 262_144), more=_delta_net_keys(48)
+        "qwen35", 64, 5120, 17408, 24, 4, 256, 248_320, 262_144, more=_delta_net_keys(48)
     ),
     "gpt-oss-120b": ModelShape(
-        *("gpt-oss", 36, 2880, 2880, 64, 8, 64, 201_088, 131_072, Type.Q8_0),
+        "gpt-oss", 36, 2880, 2880, 64, 8, 64, 201_088, 131_072, Type.Q8_0,
         n_experts=128,
         expert_ff=2880,
         more={"expert_used_count": 4, "attention.sliding_window": 128},
     ),
     "deepseek-v3": ModelShape(
-        *("deepseek2", 61, 7168, 18432, 128, 1, 576, 129_280, 163_840),
+        "deepseek2", 61, 7168, 18432, 128, 1, 576, 129_280, 163_840,
         n_experts=256,
         expert_ff=2048,
         more={
@@ -230,6 +239,6 @@ SHAPES = {
             "attention.value_length_mla": 128,
         },
     ),
-}
+}  # fmt: skip
 # A quarter of its layers, so that random weights for it are soon written.
 SHAPES["qwen3-30b-a3b-quarter"] = replace(SHAPES["qwen3-30b-a3b"], n_layers=12)

@@ -18,7 +18,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError, model_validator
 BLOCK = 512
 SAMPLE_REQUESTS = 190  # about so many make a sample
 
-# Every twentieth of the public hour of chat that Moonshot AI published with its Mooncake paper.
+# Quantiles, in steps of 5%, of the hour of chat that Moonshot AI published with its Mooncake paper.
 _FIRST_PROMPTS = (
     *(891, 897, 905, 943, 1092, 1336, 1756, 2767, 3913, 4587, 5264),
     *(6189, 7419, 8828, 10_774, 13_056, 15_873, 19_451, 25_581, 38_576, 90_000),
@@ -31,6 +31,7 @@ _GROWTH = (
     *(1, 1, 1, 48, 116, 187, 266, 322, 368, 410, 454),
     *(495, 547, 608, 696, 900, 1498, 3000, 4622, 7436, 15_000),
 )
+# How many conversations have each number of turns.
 _TURNS = {1: 5114, 2: 1311, 3: 464, 4: 200, 5: 117, 6: 55, 7: 27, 8: 26, 10: 31, 18: 28}
 _CHANCE_OF_EDIT = 0.13  # that a turn parts from the last one well before its end
 _TURN_SECONDS, _HOUR = 215, 3600
@@ -43,6 +44,8 @@ class TraceError(Exception):
 
 @dataclass(frozen=True)
 class TracedRequest:
+    """One request of a trace: the ids of its prompt's blocks, and its lengths in tokens."""
+
     blocks: tuple[int, ...]
     n_prompt: int
     n_reply: int
@@ -57,7 +60,7 @@ class TracedRequest:
     def n_shared_blocks(self, other: "TracedRequest") -> int:
         pairs = enumerate(zip(self.blocks, other.blocks, strict=False))
         shorter = min(len(self.blocks), len(other.blocks))
-        return next((n for n, (own, others) in pairs if own != others), shorter)
+        return next((n for n, (a, b) in pairs if a != b), shorter)
 
 
 class _Line(BaseModel):
@@ -76,7 +79,7 @@ class _Line(BaseModel):
 
 
 def read_trace(path: Path) -> list[TracedRequest]:
-    """Read all its requests, in the file's order. The second block names a conversation."""
+    """Read a trace's requests in order. A prompt's second block identifies its conversation."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
@@ -101,7 +104,7 @@ def read_trace(path: Path) -> list[TracedRequest]:
 
 
 def sample_of(requests: Sequence[TracedRequest], number: int) -> list[TracedRequest]:
-    """Keep whole conversations: those whose id leaves this remainder."""
+    """Return one sample of whole conversations: those whose id leaves the remainder `number`."""
     n_samples = math.ceil(len(requests) / SAMPLE_REQUESTS)
     sample = [each for each in requests if each.conversation % n_samples == number]
     if not sample:
@@ -111,20 +114,22 @@ def sample_of(requests: Sequence[TracedRequest], number: int) -> list[TracedRequ
 
 def generate_chats(rng: Random) -> list[TracedRequest]:
     """Generate one sample of an hour of chat, in which all share one block of system prompt."""
-    ids, timed = count(1), list[tuple[float, TracedRequest]]()
+    ids = count(1)
+    timed: list[tuple[float, TracedRequest]] = []
     for conversation in count():
         if len(timed) >= SAMPLE_REQUESTS:
             break
-        seconds, n_prompt, kept = rng.uniform(0, _HOUR), _draw(rng, _FIRST_PROMPTS), (0,)
-        blocks: tuple[int, ...] = kept
+        seconds = rng.uniform(0, _HOUR)
+        n_prompt = _draw_length(rng, _FIRST_PROMPTS)
+        blocks: tuple[int, ...] = (0,)
         for _ in range(rng.choices(list(_TURNS), list(_TURNS.values()))[0]):
             blocks += tuple(next(ids) for _ in range(_n_blocks(n_prompt) - len(blocks)))
-            request = TracedRequest(blocks, n_prompt, _draw(rng, _REPLIES), conversation)
+            request = TracedRequest(blocks, n_prompt, _draw_length(rng, _REPLIES), conversation)
             timed.append((seconds, request))
             n_whole = n_prompt // BLOCK  # the last block grows, and so gets another id
             n_kept = rng.randint(1, n_whole) if rng.random() < _CHANCE_OF_EDIT else n_whole
             blocks = blocks[:n_kept]
-            n_prompt = min(n_prompt + _draw(rng, _GROWTH), _LONGEST_PROMPT)
+            n_prompt = min(n_prompt + _draw_length(rng, _GROWTH), _LONGEST_PROMPT)
             seconds += rng.expovariate(1 / _TURN_SECONDS)
     return [request for _, request in sorted(timed, key=lambda pair: pair[0])]
 
@@ -143,33 +148,33 @@ def generate_agents(rng: Random, n_sessions: int, n_context: int) -> list[Traced
         new = tuple(next(ids) for _ in range(_n_blocks(n_prompt) - len(start)))
         return TracedRequest(start + new, n_prompt, rng.randint(40, 200), session)
 
-    def after(last: TracedRequest, share: float = 1.0) -> TracedRequest:
+    def next_turn(last: TracedRequest, share: float = 1.0) -> TracedRequest:
         start = last.blocks[: int(share * last.n_prompt) // BLOCK]
         return turn(start, rng.randint(600, 2000), last.conversation)
 
     rounds = [[turn(system, n_context - len(system) * BLOCK, n) for n in range(n_sessions)]]
     for _ in range(3):
-        rounds.append([after(last) for last in rounds[-1]])
-    rounds.append([after(last, share) for last in rounds[-1] for share in (1, 1, 1, 0.6)])
-    rounds.append([after(last) for last in rounds[-1]])
-    return [request for own in rounds for request in own]
+        rounds.append([next_turn(last) for last in rounds[-1]])
+    rounds.append([next_turn(last, share) for last in rounds[-1] for share in (1, 1, 1, 0.6)])
+    rounds.append([next_turn(last) for last in rounds[-1]])
+    return [request for requests in rounds for request in requests]
 
 
 def earlier_turns(requests: Sequence[TracedRequest]) -> list[int | None]:
-    """Return for each request the one that must end first, by its place in the list.
+    """Return for each request the index of the one that must end before it starts, if any.
 
-    That is the one of its conversation that shares the most with it. Of equals it is the first
-    that it goes on from, so that branches run side by side.
+    That is the earlier request of its conversation that shares the most blocks with it. A tie goes
+    to the first, so that branches run side by side.
     """
     found: list[int | None] = []
-    for place, request in enumerate(requests):
-        own = [n for n in range(place) if requests[n].conversation == request.conversation]
-        found.append(max(own, key=lambda n: request.n_shared_blocks(requests[n]), default=None))
+    for index, request in enumerate(requests):
+        earlier = [n for n in range(index) if requests[n].conversation == request.conversation]
+        found.append(max(earlier, key=lambda n: request.n_shared_blocks(requests[n]), default=None))
     return found
 
 
 def fewest_tokens(requests: Sequence[TracedRequest]) -> int:
-    """Return the prompt tokens that a perfect cache computes. A prompt's last token always is."""
+    """Return how many prompt tokens a perfect cache computes: at least one for each prompt."""
     seen: set[int] = set()
     total = 0
     for request in requests:
@@ -183,5 +188,5 @@ def _n_blocks(n_tokens: int) -> int:
     return math.ceil(n_tokens / BLOCK)
 
 
-def _draw(rng: Random, quantiles: Sequence[int]) -> int:
+def _draw_length(rng: Random, quantiles: Sequence[int]) -> int:
     return round(np.interp(rng.random(), np.linspace(0, 1, len(quantiles)), quantiles))

@@ -1,1 +1,1 @@
-"""The stages of `make gpu-check` that use the card. Each prints its part of the report."""
+"""The stages of `make gpu-check` that use the GPU. Each prints its part of the report."""

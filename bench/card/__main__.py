@@ -1,4 +1,4 @@
-"""One stage of `make gpu-check`, in the environment that it has built."""
+"""Run one stage of `make gpu-check`: python -m bench.card [--simulated] STAGE [ARGUMENTS]."""
 
 import os
 import re
@@ -22,12 +22,15 @@ _MOST_TESTS_AT_ONCE = 4
 
 
 def device_tests() -> list[str]:
-    """pytest's arguments. Other files are not even imported: they need more packages."""
+    """Return pytest's arguments for the tests that run on this machine's GPU.
+
+    The files are listed because importing the others needs more packages.
+    """
     files = [path for path in TESTS.glob("*/test_*.py") if "env=device" in path.read_text()]
     return [*sorted(map(str, files)), "-k", "own and device"]
 
 
-def _devices() -> None:
+def _list_devices() -> None:
     commit = native.output_of("git", "describe", "--always", "--dirty").strip()
     print(f"slotpool {commit or 'outside git'}")
     listed = subprocess.run([*SLOTPOOL, "--list-devices"], stdout=subprocess.PIPE, text=True).stdout
@@ -38,45 +41,46 @@ def _devices() -> None:
         )
 
 
-def _model(path: str, shape: str) -> None:
+def _write_model(path: str, shape: str) -> None:
     size = write_filled_model(Path(path), SHAPES[shape]).stat().st_size
     print(f"{shape} in {SHAPES[shape].matrices.name}, with random weights: {size / 1e9:.2f} GB")
 
 
-def _tests() -> None:
+def _run_tests() -> None:
     n = min(len(os.sched_getaffinity(0)), _MOST_TESTS_AT_ONCE)
     options = ["-q", "--tb=line", f"-n{n}", "--dist=loadfile", "-pno:cacheprovider"]
-    _become(sys.executable, "-m", "pytest", *options, *device_tests())
+    _exec(sys.executable, "-m", "pytest", *options, *device_tests())
 
 
-def _layout(model: str) -> None:
+def _show_layout(model: str) -> None:
     os.dup2(1, 2)
-    _become(*SLOTPOOL, "--check", "-m", model)
+    _exec(*SLOTPOOL, "--check", "-m", model)
 
 
-def _become(*command: str) -> None:
+def _exec(*command: str) -> None:
     os.execv(command[0], command)
 
 
-JOBS: dict[str, Callable[..., None]] = {
-    "devices": _devices,
-    "model": _model,
-    "layout": _layout,
+STAGES: dict[str, Callable[..., None]] = {
+    "devices": _list_devices,
+    "model": _write_model,
+    "layout": _show_layout,
     "steps": lambda model: steps.measure(Path(model)),
     "failover": lambda model: failover.check(Path(model)),
-    "tests": _tests,
-    "bench": lambda *options: _become(sys.executable, "-m", "bench", *options),
+    "tests": _run_tests,
+    "bench": lambda *options: _exec(sys.executable, "-m", "bench", *options),
 }
 
 
 def main() -> None:
-    job, *arguments = (word for word in sys.argv[1:] if word != "--simulated")
-    if "--simulated" in sys.argv and job != "model":  # which may be written before the build
+    stage, *arguments = (word for word in sys.argv[1:] if word != "--simulated")
+    if "--simulated" in sys.argv and stage != "model":  # it may run before the build
         # The tests' models are small enough to compute; an 8B is not.
-        os.environ |= (SimulatedGpus() if job == "tests" else H100).environment
+        gpus = SimulatedGpus() if stage == "tests" else H100
+        os.environ |= gpus.environment
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
     try:
-        JOBS[job](*arguments)
+        STAGES[stage](*arguments)
     except BadReply as error:
         sys.exit(str(error))
 

@@ -9,34 +9,38 @@ from pathlib import Path
 import orjson
 import uvloop
 
-from bench.card.server import get, on_the_card, ready_workers
+from bench.card.server import TIMEOUT_SECONDS, serving_on_gpu, wait_for_workers
 from bench.client import COMPLETION, BadReply, Client, Json, Reply
-from bench.processes import Running
+from bench.processes import ServerProcess
 
 TEXT = ",".join(map(str, range(200)))  # the made-up vocabulary has a token for each character
-_EVENTS_BEFORE = 20
+_EVENTS_BEFORE_KILL = 20
 
 
-async def _stream_through_a_death(server: Running) -> tuple[Reply, Json]:
-    workers = {worker["id"]: worker for worker in ready_workers(server)}
+async def _stream_and_kill(server: ServerProcess) -> tuple[Reply, Json]:
+    """Kill the worker of a running stream. Return the reply, and that worker's description."""
+    workers = {worker["id"]: worker for worker in wait_for_workers(server)}
     body = {"prompt": "Count", "grammar": f'root ::= "{TEXT}"', "speculative.n_max": 0}
     call = await Client([server]).start(COMPLETION, body | {"stream": True})
-    await call.flowing(_EVENTS_BEFORE)
-    slots = orjson.loads(get(server, "/slots"))
-    if not (busy := [slot["worker"] for slot in slots if slot["is_processing"]]):
+    await call.wait_for_events(_EVENTS_BEFORE_KILL)
+    slots = orjson.loads(server.get("/slots", TIMEOUT_SECONDS))
+    busy = [slot["worker"] for slot in slots if slot["is_processing"]]
+    if not busy:
         raise BadReply("the reply ended before its worker could be killed")
     os.kill(workers[busy[0]]["pid"], signal.SIGKILL)
     return await call.reply(), workers[busy[0]]
 
 
 def check(model: Path) -> None:
-    with on_the_card(model, 2, "-np", 2, "-c", 4096) as server:
-        reply, killed = uvloop.run(_stream_through_a_death(server))
+    """Check that a reply survives the loss of its worker, and print how long it paused."""
+    with serving_on_gpu(model, 2, "-np", 2, "-c", 4096) as server:
+        reply, killed = uvloop.run(_stream_and_kill(server))
         if reply.text != TEXT:
             raise BadReply(f"the reply is not the numbers up to 199, but {reply.text!r}")
-        if not re.search(r"^slotpool_failovers_total\S* [1-9]", get(server, "/metrics"), re.M):
+        metrics = server.get("/metrics", TIMEOUT_SECONDS)
+        if not re.search(r"^slotpool_failovers_total\S* [1-9]", metrics, re.M):
             raise BadReply("the reply is whole, but it never moved to the other worker")
-        workers = ready_workers(server)
+        workers = wait_for_workers(server)
     pause = max(later - earlier for earlier, later in pairwise(reply.token_times))
     print(f"Workers on {' and '.join(worker['device'] for worker in workers)}.")
     print(f"Worker {killed['id']} got SIGKILL in mid-stream, and has loaded again.")

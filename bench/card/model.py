@@ -10,19 +10,20 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, quantize
 from bench.hollow_model import write_hollow_model
 from bench.shapes import ModelShape
 
-# Matrices are filled from a ring of so many blocks. It is prime, so no two rows start alike.
+# Matrices are filled from a ring of blocks. Its length is prime, so no two rows start alike.
 _N_BLOCKS = 262_139
 # Layers add little to a token's embedding, or the logits would be much the same after any token.
 _GAINS = {"output": 3.0, "attn_output": 0.125, "ssm_out": 0.125, "ffn_down": 0.125}
 
 
 def write_filled_model(path: Path, shape: ModelShape) -> Path:
+    """Write a GGUF file of this shape with random weights, and return its path."""
     rng = np.random.default_rng(0)
 
     @cache
-    def ring(kind: GGMLQuantizationType, spread: float) -> np.ndarray:
+    def ring(kind: GGMLQuantizationType, deviation: float) -> np.ndarray:
         block, _ = GGML_QUANT_SIZES[kind]
-        return quantize(spread * rng.standard_normal((_N_BLOCKS, block), np.float32), kind)
+        return quantize(deviation * rng.standard_normal((_N_BLOCKS, block), np.float32), kind)
 
     tensors = GGUFReader(write_hollow_model(path, shape)).tensors
     with path.open("r+b") as file:
@@ -35,8 +36,10 @@ def write_filled_model(path: Path, shape: ModelShape) -> Path:
             if tensor.name.endswith("ssm_a"):  # a state decays only if this is negative
                 file.write(np.full(tensor.n_elements, -1, np.float32).data)
                 continue
-            spread = 1 if role == "token_embd" else _GAINS.get(role, 1) / math.sqrt(tensor.shape[0])
-            blocks = np.roll(ring(tensor.tensor_type, spread), rng.integers(_N_BLOCKS), axis=0)
+            deviation = 1.0
+            if role != "token_embd":
+                deviation = _GAINS.get(role, 1) / math.sqrt(tensor.shape[0])
+            blocks = np.roll(ring(tensor.tensor_type, deviation), rng.integers(_N_BLOCKS), axis=0)
             data = blocks.data.cast("B")
             for done in range(0, tensor.n_bytes, len(data)):
                 file.write(data[: tensor.n_bytes - done])

@@ -1,7 +1,6 @@
-"""A slotpool whose workers are all ready, and all on a GPU."""
+"""Start a slotpool server, and check that all its workers are ready and on a GPU."""
 
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,21 +9,16 @@ import orjson
 
 from bench.cards import ALL_LAYERS
 from bench.client import BadReply, Json
-from bench.processes import SLOTPOOL, Running, serving
+from bench.processes import SLOTPOOL, ServerProcess, serving
 
-_PATIENCE = 300
-
-
-def get(server: Running, path: str) -> str:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(server.url + path, timeout=_PATIENCE) as response:
-        return str(response.read(), "utf-8")
+TIMEOUT_SECONDS = 300
 
 
-def ready_workers(server: Running) -> list[Json]:
-    deadline = time.monotonic() + _PATIENCE
+def wait_for_workers(server: ServerProcess) -> list[Json]:
+    """Wait until every worker is ready, and return the list in /workers."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while True:
-        workers: list[Json] = orjson.loads(get(server, "/workers"))
+        workers: list[Json] = orjson.loads(server.get("/workers", TIMEOUT_SECONDS))
         if all(worker["state"] == "ready" for worker in workers):
             return workers
         if time.monotonic() > deadline:
@@ -33,8 +27,9 @@ def ready_workers(server: Running) -> list[Json]:
 
 
 @contextmanager
-def on_the_card(model: Path, n_workers: int, *flags: object) -> Iterator[Running]:
+def serving_on_gpu(model: Path, n_workers: int, *flags: object) -> Iterator[ServerProcess]:
+    """Run slotpool until the block ends. Raise `BadReply` if a worker is on the CPU."""
     with serving((*SLOTPOOL, "-m", model, "--workers", n_workers, *ALL_LAYERS, *flags)) as server:
-        if any(worker["device"] == "CPU" for worker in ready_workers(server)):
+        if any(worker["device"] == "CPU" for worker in wait_for_workers(server)):
             raise BadReply(f"a worker is on the CPU:\n{server.log.read_text()[-2000:]}")
         yield server

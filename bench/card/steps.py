@@ -1,4 +1,4 @@
-"""What a step takes on this card, as a worker measures it when it loads."""
+"""Report what a step costs on this GPU, as a worker measures it when it loads."""
 
 import ast
 import re
@@ -7,9 +7,9 @@ from statistics import linear_regression
 
 import uvloop
 
-from bench.card.server import on_the_card
+from bench.card.server import serving_on_gpu
 from bench.client import COMPLETION, BadReply, Client
-from bench.processes import Running
+from bench.processes import ServerProcess
 from bench.report import spread
 from protocol.costs import Costs
 
@@ -18,6 +18,7 @@ _MOST_STREAMS = 64
 
 
 def logged_costs(log: str) -> Costs:
+    """Parse the `Costs` that a worker logged when it loaded."""
     if not (line := re.search(r"measured (Costs\(.*\))", log)):
         raise BadReply(f"the worker logged no costs:\n{log[-2000:]}")
     call = ast.parse(line[1], mode="eval").body
@@ -26,7 +27,7 @@ def logged_costs(log: str) -> Costs:
 
 
 def figures(costs: Costs) -> dict[str, float]:
-    """The first two are a line through the batches of up to 64 tokens."""
+    """Return the costs by label. The first two fit a line to the batches of up to 64 tokens."""
     sizes, seconds = zip(*(pair for pair in costs.batches if pair[0] <= _MOST_STREAMS), strict=True)
     line = linear_regression(sizes, seconds)
     return {
@@ -40,8 +41,8 @@ def figures(costs: Costs) -> dict[str, float]:
     } | {f"a batch of {n}, ms": seconds * 1e3 for n, seconds in costs.batches}
 
 
-def check_logits(server: Running) -> None:
-    """Times would mean nothing on a card that computes NaN, which JSON spells as null."""
+def check_logits(server: ServerProcess) -> None:
+    """Raise `BadReply` if the GPU computes NaN (null in JSON), which would void its timings."""
     body = {"prompt": list(range(300, 400)), "n_predict": 8, "n_probs": 5, "ignore_eos": True}
     [(_, reply)] = uvloop.run(Client([server]).post(COMPLETION, body)).events
     rows = [
@@ -54,9 +55,10 @@ def check_logits(server: Running) -> None:
 
 
 def measure(model: Path) -> None:
+    """Load the model several times, and print the median of each cost."""
     samples: dict[str, list[float]] = {}
     for _ in range(_LOADS):
-        with on_the_card(model, 1, "-np", _MOST_STREAMS, "-c", 32768, "-v") as server:
+        with serving_on_gpu(model, 1, "-np", _MOST_STREAMS, "-c", 32768, "-v") as server:
             check_logits(server)
             costs = logged_costs(server.log.read_text(errors="replace"))
         for name, value in figures(costs).items():

@@ -1,4 +1,4 @@
-"""Python imports this into each process of a row that has the folder on its path."""
+"""Apply `bench.patches` in workers. Python imports this when its folder is on PYTHONPATH."""
 
 import sys
 

@@ -1,4 +1,8 @@
-"""The rows of the benchmark, by name."""
+"""The rows of the benchmark, by name.
+
+`USUAL_ROWS` run by default, and the others only when --rows names them. A `sim-` row runs on
+simulated GPUs. A `gpu-` row needs a real one, and the model that `make gpu-check` writes.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -81,15 +85,14 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
 }
 
 
-def _on_the_card(row: Callable[[Rig, RealCard], Row], rig: Rig) -> Row:
+def _with_real_card(row: Callable[[Rig, RealCard], Row], rig: Rig) -> Row:
     return row(rig, RealCard(rig))
 
 
-# These run only when named. The `gpu-` rows need a GPU, and the model that `make gpu-check` writes.
 ROWS = USUAL_ROWS | {
     **{f"sim-search-{name}": partial(replay.search, kind) for name, kind in replay.KINDS.items()},
     **{f"gpu-{name}": partial(card.row, load) for name, load in _GPU_LOADS.items()},
-    **{f"gpu-{name}": partial(_on_the_card, row) for name, row in _DEPTH.items()},
+    **{f"gpu-{name}": partial(_with_real_card, row) for name, row in _DEPTH.items()},
     "gpu-replay": partial(replay.on_the_card, replay.KINDS["dense"]),
     "gpu-hybrid": partial(replay.on_the_card, replay.KINDS["hybrid"]),
 }

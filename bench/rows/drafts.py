@@ -1,7 +1,6 @@
 """What speculation gains for an agent, and what it costs where there is nothing to copy."""
 
 import tempfile
-import urllib.request
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
@@ -9,26 +8,30 @@ from pathlib import Path
 from random import Random
 
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
 from bench import agent
-from bench.client import COMPLETION, Client, Json, Reply, total
+from bench.cards import title_prefix
+from bench.client import COMPLETION, Client, Json, Reply, sum_timing
+from bench.metrics import read_metric
 from bench.patches import with_costs, with_replies
-from bench.processes import Running, serving
-from bench.prompts import DRAFTS, varied, words
+from bench.processes import ServerProcess, serving, with_environment
+from bench.prompts import DRAFTS, RATE, random_words, varied_fields
 from bench.report import OURS, PEER, Metric, Target
-from bench.rig import Rig, Shape, Workload, served, warmed
+from bench.rig import Rig, ServerShape, Workload, server_contender, with_warm_up
 from bench.row import Contender, Row, Sample
 from bench.rows import gpu_loads
-from bench.rows.gpu_loads import RATE
 from bench.rows.simulated import contender
 
 TOKENS, STEPS, DRAFTED = Metric("tokens"), Metric("steps"), Metric("drafted")
-_STEP, _TOKEN = 6.7e-3, 45e-6  # seconds: a line through the simulated H100's batches, up to 64
-_BATCHES = [(n, _STEP + n * _TOKEN) for n in (1, 512)]
-_SPECIAL = 300  # ids below this may end a reply of the simulated model
-_PLAIN, _OFF = f"{OURS} without drafts", "--spec-type none"
-_NGRAMS, _TUNED = f"{PEER} n-gram", f"{PEER} tuned"
+# A line through the times of the simulated H100's batches of up to 64 tokens.
+_STEP_SECONDS = 6.7e-3
+_TOKEN_SECONDS = 45e-6
+_BATCHES = [(n, _STEP_SECONDS + n * _TOKEN_SECONDS) for n in (1, 512)]
+_N_SPECIAL = 300  # ids below this may end a reply of the simulated model
+_PLAIN = f"{OURS} without drafts"
+_OFF = "--spec-type none"
+_NGRAMS = f"{PEER} n-gram"
+_TUNED = f"{PEER} tuned"
 _PEER_MODES = {
     _NGRAMS: ["ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"],
     _TUNED: [
@@ -36,8 +39,9 @@ _PEER_MODES = {
         for n, m in ((2, 15), (4, 7))
     ],
 }
-_GAIN, _LITTLE_LOSS = 2.2, 0.98
-_SHAPE = Shape(n_slots=4, n_ctx=8192)
+_GAIN = 2.2
+_LITTLE_LOSS = 0.98
+_SHAPE = ServerShape(n_slots=4, n_ctx=8192)
 _ESSAYS = (
     "Tell a story about a lighthouse keeper.",
     "Explain how rivers shape valleys.",
@@ -48,7 +52,8 @@ Script = Callable[[Client, Random], Coroutine[None, None, list[Reply]]]
 
 
 async def agent_script(rig: Rig, client: Client, _rng: Random) -> list[Reply]:
-    replies, fields = [], {"temperature": 0, "n_predict": 160, "stop": agent.STOPS}
+    replies = []
+    fields = {"temperature": 0, "n_predict": 160, "stop": agent.STOPS}
     for session in rig.size(agent.SESSIONS, (agent.SESSIONS[0][:1],)):
         transcript = agent.SYSTEM
         for turn in agent.turns(session):
@@ -59,7 +64,8 @@ async def agent_script(rig: Rig, client: Client, _rng: Random) -> list[Reply]:
 
 
 async def prose_script(rig: Rig, client: Client, rng: Random) -> list[Reply]:
-    replies, fields = [], {"n_predict": rig.size(128, 8), "stream": True}
+    replies = []
+    fields = {"n_predict": rig.size(128, 8), "stream": True}
     for essay in _ESSAYS:
         chat = {"messages": [{"role": "user", "content": essay}]}
         [(_, templated)] = (await client.post("/apply-template", chat)).events
@@ -69,46 +75,55 @@ async def prose_script(rig: Rig, client: Client, rng: Random) -> list[Reply]:
 
 
 def agent_row(rig: Rig, *, simulated: bool = False) -> Row:
-    """If simulated, the real model runs on the CPU, and each step counts at the device's time."""
-    workload = warmed(partial(_generating, partial(agent_script, rig), simulated), _SHAPE)
+    """Measure drafting on an agent's sessions.
+
+    If `simulated`, the real model runs on the CPU, and each step is counted at an H100's time.
+    """
+    workload = with_warm_up(partial(_measure_generation, partial(agent_script, rig), simulated))
     contenders = _ours(rig, _SHAPE, workload, with_costs(_BATCHES) if simulated else {})
     for family, modes in _PEER_MODES.items():
         for mode in modes:
             flags = *_SHAPE.flags, "--metrics", "--spec-type", *mode.split()
             variant = " ".join(word for word in mode.split() if not word.startswith("--"))
             commands = rig.peer_commands(rig.model, 1, *flags)
-            contenders.append(served(family, f"({variant})", commands, workload))
+            contenders.append(server_contender(family, f"({variant})", commands, workload))
     targets = [Target(RATE, _GAIN, _PLAIN), Target(RATE, 1.3, _NGRAMS), Target(RATE, None, _TUNED)]
-    return Row(f"{'simulated GPU: ' * simulated}an agent's calls and edits", contenders, targets)
+    return Row(f"{title_prefix(simulated)}an agent's calls and edits", contenders, targets)
 
 
 def prose_row(rig: Rig) -> Row:
-    workload = warmed(partial(_generating, partial(prose_script, rig), False), _SHAPE)
+    workload = with_warm_up(partial(_measure_generation, partial(prose_script, rig), False))
     contenders = _ours(rig, _SHAPE, workload, {})
     return Row("fresh prose", contenders, [Target(RATE, _LITTLE_LOSS, _PLAIN)])
 
 
 def replayed_agent_row(rig: Rig) -> Row:
-    return _replayed(rig, partial(agent_script, rig), "an agent's calls and edits", None)
+    return _replay_row(rig, partial(agent_script, rig), "an agent's calls and edits", None)
 
 
 def replayed_prose_row(rig: Rig) -> Row:
-    return _replayed(rig, partial(prose_script, rig), "fresh prose", _LITTLE_LOSS)
+    return _replay_row(rig, partial(prose_script, rig), "fresh prose", _LITTLE_LOSS)
 
 
 def many_row(rig: Rig) -> Row:
     async def workload(client: Client, rng: Random) -> Sample:
-        asks = [[{"prompt": words(rng, 4)} | varied(rng, rig.size(16, 2))] for _ in range(64)]
-        replies, seconds = await gpu_loads.play(client, asks)
-        return {RATE: total(replies, "predicted_n") / seconds, DRAFTED: total(replies, "draft_n")}
+        requests = [
+            [{"prompt": random_words(rng, 4)} | varied_fields(rng, rig.size(16, 2))]
+            for _ in range(64)
+        ]
+        replies, seconds = await gpu_loads.run_clients(client, requests)
+        return {
+            RATE: sum_timing(replies, "predicted_n") / seconds,
+            DRAFTED: sum_timing(replies, "draft_n"),
+        }
 
-    shape = Shape(64, 8192)
-    contenders = _ours(rig, shape, warmed(workload, shape), {})
+    shape = ServerShape(64, 8192)
+    contenders = _ours(rig, shape, with_warm_up(workload), {})
     return Row("64 streams", contenders, [Target(RATE, _LITTLE_LOSS, _PLAIN)])
 
 
 def simulated_many_row(rig: Rig) -> Row:
-    """This one does run on the simulated device, as the host's time is what matters."""
+    """Measure 64 streams on the simulated GPU itself, since the host's time is what matters."""
     load = gpu_loads.many(rig)
     contenders = [
         contender(rig, family, mode, load.n_slots, load.script)
@@ -118,9 +133,9 @@ def simulated_many_row(rig: Rig) -> Row:
 
 
 class _Recorder(Client):
-    """It keeps the tokens of each completion, as ids that are ordinary in the simulated model."""
+    """A client that records the tokens of each completion's prompt and reply."""
 
-    def __init__(self, servers: Sequence[Running]) -> None:
+    def __init__(self, servers: Sequence[ServerProcess]) -> None:
         super().__init__(servers)
         self.prompts: list[list[int]] = []
         self.replies: list[list[int]] = []
@@ -129,27 +144,29 @@ class _Recorder(Client):
         reply = await super().post(path, body, key)
         if path == COMPLETION:
             text = {"content": body["prompt"], "add_special": True}
-            self.prompts.append(_ordinary(await super().post("/tokenize", text)))
-            self.replies.append(_ordinary(reply))
+            self.prompts.append(_shifted_ids(await super().post("/tokenize", text)))
+            self.replies.append(_shifted_ids(reply))
         return reply
 
 
-def _ordinary(reply: Reply) -> list[int]:
-    return [_SPECIAL + token for _, event in reply.events for token in event.get("tokens", ())]
+def _shifted_ids(reply: Reply) -> list[int]:
+    """Return a reply's token ids, shifted past the simulated model's special tokens."""
+    return [_N_SPECIAL + token for _, event in reply.events for token in event.get("tokens", ())]
 
 
-def _replayed(rig: Rig, script: Script, title: str, bound: float | None) -> Row:
-    """The real model's replies, said again on the simulated device, so that host time counts."""
+def _replay_row(rig: Rig, script: Script, title: str, bound: float | None) -> Row:
+    """Record the real model's replies, and replay them on the simulated GPU to count host time."""
     with serving(rig.slotpool_command(rig.model, 1, *_SHAPE.flags, *_OFF.split())) as server:
-        uvloop.run(script(heard := _Recorder([server]), Random(0)))
+        recorder = _Recorder([server])
+        uvloop.run(script(recorder, Random(0)))
     folder = tempfile.TemporaryDirectory()
-    environment = with_replies(heard.replies, Path(folder.name, "replies.json"))
-    asks = [
-        gpu_loads.ask(Random(0), prompt, len(reply)) | {"seed": n}
-        for n, (prompt, reply) in enumerate(zip(heard.prompts, heard.replies, strict=True))
+    environment = with_replies(recorder.replies, Path(folder.name, "replies.json"))
+    requests = [
+        gpu_loads.completion_body(Random(0), prompt, len(reply)) | {"seed": n}
+        for n, (prompt, reply) in enumerate(zip(recorder.prompts, recorder.replies, strict=True))
     ]
     contenders = [
-        contender(rig, family, mode, _SHAPE.n_slots, lambda _: [asks], None, environment)
+        contender(rig, family, mode, _SHAPE.n_slots, lambda _: [requests], None, environment)
         for family, mode in ((OURS, ""), (_PLAIN, _OFF))
     ]
     row = Row(f"simulated GPU: {title}, replayed", contenders, [Target(RATE, bound, _PLAIN)])
@@ -157,34 +174,31 @@ def _replayed(rig: Rig, script: Script, title: str, bound: float | None) -> Row:
     return row
 
 
-def _ours(rig: Rig, shape: Shape, workload: Workload, variables: dict[str, str]) -> list[Contender]:
-    command = (
-        "env",
-        *map("=".join, variables.items()),
-        *rig.slotpool_command(rig.model, 1, *shape.flags),
-    )
+def _ours(
+    rig: Rig, shape: ServerShape, workload: Workload, variables: dict[str, str]
+) -> list[Contender]:
+    command = with_environment(variables, rig.slotpool_command(rig.model, 1, *shape.flags))
     return [
-        served(OURS, "", [command], workload),
-        served(_PLAIN, "", [(*command, *_OFF.split())], workload),
+        server_contender(OURS, "", [command], workload),
+        server_contender(_PLAIN, "", [(*command, *_OFF.split())], workload),
     ]
 
 
-async def _generating(script: Script, simulated: bool, client: Client, rng: Random) -> Sample:
-    """A reply's first token comes with its prompt, and neither is counted."""
+async def _measure_generation(
+    script: Script, simulated: bool, client: Client, rng: Random
+) -> Sample:
+    """Run a script and measure its generation, leaving out each prompt and its first token."""
     n_before = _n_decodes(client)
     replies = await script(client, rng)
     n_steps = _n_decodes(client) - n_before - len(replies)
-    n_tokens, n_drafted = total(replies, "predicted_n") - len(replies), total(replies, "draft_n")
+    n_tokens = sum_timing(replies, "predicted_n") - len(replies)
+    n_drafted = sum_timing(replies, "draft_n")
     seconds = sum(reply.seconds - reply.first_token_seconds for reply in replies)
     if simulated:
-        seconds = n_steps * _STEP + (n_steps + n_drafted) * _TOKEN
+        seconds = n_steps * _STEP_SECONDS + (n_steps + n_drafted) * _TOKEN_SECONDS
     counts = {TOKENS: n_tokens, STEPS: n_steps, DRAFTED: n_drafted}
-    return {RATE: n_tokens / seconds, **counts, DRAFTS: total(replies, "draft_n_accepted")}
+    return {RATE: n_tokens / seconds, **counts, DRAFTS: sum_timing(replies, "draft_n_accepted")}
 
 
 def _n_decodes(client: Client) -> int:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{client.servers[0].url}/metrics") as page:
-        families = text_string_to_metric_families(page.read().decode())
-    samples = (sample for family in families for sample in family.samples)
-    return int(next(each.value for each in samples if each.name == "llamacpp:n_decode_total"))
+    return int(read_metric(client.servers[0], "llamacpp:n_decode_total")[0])

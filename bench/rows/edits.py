@@ -1,21 +1,20 @@
-"""Return a given text with one thing renamed: the row where speculation has much to copy."""
+"""The model repeats a given text with one word changed, so speculation has much to copy."""
 
 from difflib import SequenceMatcher
 from random import Random
 
 from bench.client import COMPLETION, BadReply, Client
-from bench.prompts import DRAFTS
+from bench.prompts import DRAFTS, RATE
 from bench.report import PEER, Metric, Target
-from bench.rig import Rig, Shape
+from bench.rig import Rig, ServerShape
 from bench.row import Row, Sample
 
-RATE = Metric("tokens/s")
 TOKENS = Metric("tokens")
 EDITS = Metric("edits made")
 LIKENESS = Metric("match with the wanted text")
 _SPECULATING = f"{PEER} n-gram"
 _SPEC_TYPES = ("ngram-simple", "ngram-mod")
-_SHAPE = Shape(n_slots=4, n_ctx=4096)
+_SHAPE = ServerShape(n_slots=4, n_ctx=4096)
 _LEAST_LIKENESS = 0.9
 _OLD, _NEW = "trawler", "yacht"
 _SENTENCES = (

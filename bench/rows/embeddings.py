@@ -3,9 +3,9 @@
 from random import Random
 
 from bench.client import BadReply, Client
-from bench.prompts import words
+from bench.prompts import random_words
 from bench.report import OURS, PEER, Metric, Target
-from bench.rig import Rig, model_file, served
+from bench.rig import Rig, model_file, server_contender
 from bench.row import Row, Sample
 
 RATE = Metric("texts/s")
@@ -13,23 +13,29 @@ _SWEEP = ((8, 128), (16, 256), (32, 512), (128, 2048))  # slots, and tokens in a
 
 
 def row(rig: Rig) -> Row:
-    model, n_texts = model_file(rig.embedder), rig.size(512, 32)
+    model = model_file(rig.embedder)
+    n_texts = rig.size(512, 32)
 
     async def workload(client: Client, rng: Random) -> Sample:
         await _embed(client, rng, 16)
         return {RATE: n_texts / await _embed(client, rng, n_texts)}
 
-    contenders = [served(OURS, "", [rig.slotpool_command(model, 1, "--embeddings")], workload)]
+    contenders = [
+        server_contender(OURS, "", [rig.slotpool_command(model, 1, "--embeddings")], workload)
+    ]
     for n_slots, n_batch in _SWEEP:
         swept = f"-np {n_slots} -b {n_batch} -ub {n_batch}"
         # An encoder has no KV cache, so there is no layout to choose and no prompt to keep.
         flags = "--embeddings", "-kvu", "-cram", 0, "-c", 512 * n_slots, *swept.split()
-        contenders.append(served(PEER, swept, rig.peer_commands(model, 1, *flags), workload))
+        contenders.append(
+            server_contender(PEER, swept, rig.peer_commands(model, 1, *flags), workload)
+        )
     return Row(f"{n_texts} short texts embedded", contenders, [Target(RATE, 1, PEER)])
 
 
 async def _embed(client: Client, rng: Random, n_texts: int) -> float:
-    texts = [words(rng, rng.randint(4, 20)) for _ in range(n_texts)]
+    """Embed random texts in one request, and return its seconds."""
+    texts = [random_words(rng, rng.randint(4, 20)) for _ in range(n_texts)]
     reply = await client.post("/v1/embeddings", {"input": texts, "encoding_format": "base64"})
     [(_, body)] = reply.events
     if len(body["data"]) != n_texts:

@@ -6,9 +6,10 @@ from random import Random
 from statistics import median
 
 from bench.client import CHAT, Client, Json
-from bench.prompts import words
+from bench.processes import Command
+from bench.prompts import random_words
 from bench.report import OURS, Metric, Target
-from bench.rig import Command, Rig, served
+from bench.rig import Rig, server_contender
 from bench.row import Contender, Row, Sample
 
 EVENTS = Metric("events/CPU s")
@@ -24,7 +25,7 @@ _SLOTS = 25  # of each worker that streams
 _CHUNK_FRAMING = 6  # bytes around an event
 
 
-def _gateway(n_workers: int, n_slots: int, pace: float) -> Command:
+def _gateway_command(n_workers: int, n_slots: int, pace: float) -> Command:
     return sys.executable, "-m", "bench.scripted.gateway", n_workers, n_slots, pace
 
 
@@ -34,16 +35,21 @@ def _chat(n_tokens: int, question: str, system: str = "Be brief.") -> Json:
 
 
 def streams(rig: Rig) -> Row:
-    """Few streams run faster than many, so that only the number of open streams differs."""
+    """Measure the cost of an event, with many open streams and with few.
+
+    Both get the same events a second in all, so that only the number of open streams differs.
+    """
     many, few, events_a_second, seconds = rig.size((1000, 100, 5000, 4.0), (100, 25, 2000, 0.5))
     with_few = f"{OURS} at {few} streams"
-    sizes: list[float] = []  # of the gateway's events; it is the first to run
+    sizes: list[float] = []  # bytes an event: the gateway runs first, and the writer copies it
 
-    async def hold(client: Client, rng: Random, n_streams: int) -> Sample:
+    async def measure_streams(client: Client, rng: Random, n_streams: int) -> Sample:
         [server] = client.servers
-        calls = [await client.start(CHAT, _chat(-1, words(rng, 16))) for _ in range(n_streams)]
+        calls = [
+            await client.start(CHAT, _chat(-1, random_words(rng, 16))) for _ in range(n_streams)
+        ]
         for call in calls:
-            await call.flowing(4)
+            await call.wait_for_events(4)
 
         def counters() -> tuple[float, float, float]:
             return server.cpu_seconds, sum(c.n_events for c in calls), sum(c.n_bytes for c in calls)
@@ -58,29 +64,34 @@ def streams(rig: Rig) -> Row:
             RSS: server.megabytes,
         }
         for call in calls:
-            call.hang_up()
+            call.disconnect()
         return sample
 
-    async def crowded(client: Client, rng: Random) -> Sample:
+    async def measure_many(client: Client, rng: Random) -> Sample:
         idle = await _idle_first_token(client, rng)
-        sample = await hold(client, rng, many)
+        sample = await measure_streams(client, rng, many)
         sizes.append(sample[EVENT_BYTES])
         return sample | {IDLE: idle * 1000}
 
     def writer(rng: Random) -> Sample:
-        size, pace = round(sizes[-1]) - _CHUNK_FRAMING, many / events_a_second
+        size = round(sizes[-1]) - _CHUNK_FRAMING
+        pace = many / events_a_second
         command = sys.executable, "-m", "bench.scripted.writer", many, many // _SLOTS, size, pace
-        return served(_WRITER, "", [command], lambda c, rng: hold(c, rng, many)).measure(rng)
+        return server_contender(
+            _WRITER, "", [command], lambda c, rng: measure_streams(c, rng, many)
+        ).measure(rng)
 
     def gateway(n_streams: int) -> list[Command]:
-        return [_gateway(n_streams // _SLOTS, _SLOTS, n_streams / events_a_second)]
+        return [_gateway_command(n_streams // _SLOTS, _SLOTS, n_streams / events_a_second)]
 
     return Row(
         f"the gateway alone, with {many:,} open streams",
         [
-            served(OURS, "", gateway(many), crowded),
+            server_contender(OURS, "", gateway(many), measure_many),
             Contender(_WRITER, "", writer),
-            served(with_few, "", gateway(few), lambda client, rng: hold(client, rng, few)),
+            server_contender(
+                with_few, "", gateway(few), lambda client, rng: measure_streams(client, rng, few)
+            ),
         ],
         [
             Target(EVENTS, 0.7, _WRITER),
@@ -95,32 +106,34 @@ async def _idle_first_token(client: Client, rng: Random) -> float:
     times = []
     for _ in range(50):
         await asyncio.sleep(0.005)
-        times.append((await client.post(CHAT, _chat(1, words(rng, 16)))).first_token_seconds)
+        times.append((await client.post(CHAT, _chat(1, random_words(rng, 16)))).first_token_seconds)
     return median(times)
 
 
 def routing(rig: Rig) -> Row:
-    n_clients, n_each = 8, rig.size(128, 16)
+    """Measure the CPU time of a request, with 2 workers and with 64."""
+    n_clients = 8
+    n_each = rig.size(128, 16)
 
     async def workload(client: Client, rng: Random) -> Sample:
-        systems = [words(rng, 400) for _ in range(64)]
+        systems = [random_words(rng, 400) for _ in range(64)]
 
-        async def ask(n: int) -> None:
+        async def send(n: int) -> None:
             for _ in range(n):
-                await client.post(CHAT, _chat(1, words(rng, 48), rng.choice(systems)))
+                await client.post(CHAT, _chat(1, random_words(rng, 48), rng.choice(systems)))
 
         [server] = client.servers
-        await asyncio.gather(*(ask(n_each // 2) for _ in range(n_clients)))  # fills the index
+        await asyncio.gather(*(send(n_each // 2) for _ in range(n_clients)))  # fills the index
         before = server.cpu_seconds
-        await asyncio.gather(*(ask(n_each) for _ in range(n_clients)))
+        await asyncio.gather(*(send(n_each) for _ in range(n_clients)))
         return {COST: (server.cpu_seconds - before) / (n_clients * n_each) * 1e6}
 
     few, many = "2 workers", "64 workers"
     return Row(
         "the gateway's cost to route a request",
         [
-            served(few, "", [_gateway(2, 4, 1.0)], workload),
-            served(many, "", [_gateway(64, 4, 1.0)], workload),
+            server_contender(few, "", [_gateway_command(2, 4, 1.0)], workload),
+            server_contender(many, "", [_gateway_command(64, 4, 1.0)], workload),
         ],
         [Target(COST, _FLAT, few, subject=many)],
     )

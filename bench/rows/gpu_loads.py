@@ -4,14 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from random import Random
 
-from bench.client import COMPLETION, BadReply, Client, Json, Reply, total
-from bench.report import Metric
+from bench.client import COMPLETION, BadReply, Client, Json, Reply, sum_timing
 from bench.rig import Rig
 from bench.shapes import SHAPES
 
-RATE = Metric("tokens/s")
 PEER_MODES = ("-kvu -bs", "-kvu", "-no-kvu -bs", "-no-kvu")
 SCHEMA = {
     "type": "object",
@@ -23,12 +22,14 @@ SCHEMA = {
     "additionalProperties": False,
 }
 
-Asks = list[list[Json]]  # what each client asks, in order
-Script = Callable[[Random], Asks]
+Requests = list[list[Json]]  # what each client asks, in order
+Script = Callable[[Random], Requests]
 
 
 @dataclass(frozen=True)
 class Load:
+    """A workload, with the server size that it needs and its target."""
+
     title: str
     n_slots: int
     slot_cells: int  # enough for its longest request
@@ -57,11 +58,11 @@ def schema(rig: Rig) -> Load:
 def turnover(rig: Rig) -> Load:
     n_clients, n_asks = rig.size((32, 3), (4, 2))
 
-    def script(rng: Random) -> Asks:
+    def script(rng: Random) -> Requests:
         shared = random_tokens(rng, 1000)
         return [
             [
-                ask(rng, shared + random_tokens(rng, 500), rng.randint(50, 250))
+                completion_body(rng, shared + random_tokens(rng, 500), rng.randint(50, 250))
                 for _ in range(n_asks)
             ]
             for _ in range(n_clients)
@@ -71,13 +72,14 @@ def turnover(rig: Rig) -> Load:
 
 
 def streams(n_streams: int, n_tokens: int, **fields: object) -> Script:
+    """Return a script in which each client asks for one stream with a short prompt."""
     return lambda rng: [
-        [ask(rng, random_tokens(rng, 8), n_tokens) | fields] for _ in range(n_streams)
+        [completion_body(rng, random_tokens(rng, 8), n_tokens) | fields] for _ in range(n_streams)
     ]
 
 
-def ask(rng: Random, prompt: list[int], n_tokens: int) -> Json:
-    """With the default samplers."""
+def completion_body(rng: Random, prompt: list[int], n_tokens: int) -> Json:
+    """Return a request for a stream of exactly `n_tokens` tokens, with the default samplers."""
     fields = {"stream": True, "ignore_eos": True, "seed": rng.getrandbits(31)}
     return fields | {"prompt": prompt, "n_predict": n_tokens}
 
@@ -86,21 +88,21 @@ def random_tokens(rng: Random, n: int) -> list[int]:
     return [rng.randrange(300, SHAPES["llama-8b"].n_vocab) for _ in range(n)]
 
 
-async def prime(client: Client, asks: Asks) -> None:
-    """Whatever is built at a first schema is not timed."""
-    if "json_schema" in asks[0][0]:
-        await client.post(COMPLETION, asks[0][0] | {"json_schema": {"type": "boolean"}})
+async def warm_up_schema(client: Client, requests: Requests) -> None:
+    """Send an untimed request with a schema if the script has one: a first schema costs more."""
+    if "json_schema" in requests[0][0]:
+        await client.post(COMPLETION, requests[0][0] | {"json_schema": {"type": "boolean"}})
 
 
-async def play(client: Client, asks: Asks) -> tuple[list[Reply], float]:
-    """The replies, and the seconds that they all took."""
+async def run_clients(client: Client, requests: Requests) -> tuple[list[Reply], float]:
+    """Run all clients at once. Return the replies, and the seconds until the last one ended."""
 
-    async def in_turn(own: list[Json]) -> list[Reply]:
-        return [await client.post(COMPLETION, body) for body in own]
+    async def run_client(bodies: list[Json]) -> list[Reply]:
+        return [await client.post(COMPLETION, body) for body in bodies]
 
     started = time.perf_counter()
-    replies = [reply for own in await asyncio.gather(*map(in_turn, asks)) for reply in own]
-    n = total(replies, "predicted_n")
-    if n < sum(body["n_predict"] for own in asks for body in own if body["ignore_eos"]):
+    replies = list(chain.from_iterable(await asyncio.gather(*map(run_client, requests))))
+    n = sum_timing(replies, "predicted_n")
+    if n < sum(body["n_predict"] for bodies in requests for body in bodies if body["ignore_eos"]):
         raise BadReply(f"only {n} tokens came")
     return replies, max(reply.sent + reply.seconds for reply in replies) - started

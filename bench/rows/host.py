@@ -9,10 +9,10 @@ from random import Random
 
 import zmq
 
-from bench.prompts import words
+from bench.prompts import random_words
 from bench.random_model import write_random_model
 from bench.report import Metric, Target
-from bench.rig import Rig, Shape, as_worker
+from bench.rig import Rig, ServerShape, run_as_worker
 from bench.row import Contender, Row, Sample
 from protocol.codec import decode_to_gateway, encode
 from protocol.launch.spec import GatewayAddress, Spec
@@ -29,12 +29,14 @@ from worker.models.header import read_header
 from worker.slots.assembly import slot_loop
 
 HOST = Metric("µs a slot", lower_is_better=True)
-_SHAPE = Shape(n_slots=32, n_ctx=8192)
+_SHAPE = ServerShape(n_slots=32, n_ctx=8192)
 _SMALL, _LARGE = 49_152, 151_936
 _LIMIT = 150
 
 
 class TimedEngine(Engine):
+    """An engine that adds up its own time, and counts the chunks that it decodes."""
+
     seconds = 0.0
     n_chunks = 0
 
@@ -52,10 +54,11 @@ class TimedEngine(Engine):
 
 
 def row(rig: Rig) -> Row:
-    n_steps, n_vocab = rig.size(20, 3), read_header(rig.model).n_vocab
+    n_steps = rig.size(20, 3)
+    n_vocab = read_header(rig.model).n_vocab
 
     def measure(model: Path, rng: Random) -> Sample:
-        return {HOST: as_worker(rig.spec(model, _SHAPE), _host_seconds, rng, n_steps) * 1e6}
+        return {HOST: run_as_worker(rig.spec(model, _SHAPE), _host_seconds, rng, n_steps) * 1e6}
 
     def random_weights(size: int) -> Contender:
         def with_file(rng: Random) -> Sample:
@@ -74,7 +77,7 @@ def row(rig: Rig) -> Row:
 
 
 def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
-    """For one slot in one step, once every prompt is done."""
+    """Return the host's seconds for one slot in one step, once every prompt is done."""
     engine = TimedEngine(spec, spec.path)
     info = engine.info("")
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +94,7 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
             Completion(
                 id=slot + 1,
                 slot=slot,
-                tokens=pack(engine.vocabulary.tokenize(words(rng, 4), add_special=True)),
+                tokens=pack(engine.vocabulary.tokenize(random_words(rng, 4), add_special=True)),
                 params=replace(info.defaults, seed=rng.getrandbits(31)),
             )
             for slot in range(info.n_slots)
@@ -100,15 +103,17 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
         prefilling = {task.id for task in tasks}
         while prefilling:
             loop.step()
-            prefilling -= _answered(gateway)
-        engine.seconds, engine.n_chunks, started = 0.0, 0, time.perf_counter()
+            prefilling -= _read_prefilled_ids(gateway)
+        engine.seconds = 0.0
+        engine.n_chunks = 0
+        started = time.perf_counter()
         for _ in range(n_steps):
             loop.step()
         return (time.perf_counter() - started - engine.seconds) / engine.n_chunks
 
 
-def _answered(gateway: zmq.Socket[bytes]) -> set[int]:
-    """The tasks that have got past their prompts, in the frames that are there."""
+def _read_prefilled_ids(gateway: zmq.Socket[bytes]) -> set[int]:
+    """Read the waiting frames, and return the ids of the tasks that are past their prompts."""
     frames = []
     while gateway.poll(0):
         frames.append(decode_to_gateway(gateway.recv_multipart()[1]))

@@ -1,18 +1,17 @@
 """A long prompt arrives while others stream."""
 
-from itertools import pairwise
 from random import Random
 
-from bench.client import COMPLETION, Client
-from bench.prompts import varied, words
+from bench.client import COMPLETION, Client, worst_gap
+from bench.prompts import random_words, varied_fields
 from bench.report import PEER, Metric, Target
-from bench.rig import Rig, Shape
+from bench.rig import Rig, ServerShape
 from bench.row import Row, Sample
 
 GAP = Metric("worst gap (s)", lower_is_better=True)
 PREFILL = Metric("long prompt (s)", lower_is_better=True)
 _SMALL_BATCH = f"{PEER} -b 64"
-_SHAPE = Shape(n_slots=4, n_ctx=8192)
+_SHAPE = ServerShape(n_slots=4, n_ctx=8192)
 _N_STREAMS = 3
 _ENDLESS = 1900  # tokens; the client hangs up long before
 
@@ -22,22 +21,18 @@ def row(rig: Rig) -> Row:
 
     async def workload(client: Client, rng: Random) -> Sample:
         streams = [
-            await client.start(COMPLETION, {"prompt": words(rng, 8)} | varied(rng, _ENDLESS))
+            await client.start(
+                COMPLETION, {"prompt": random_words(rng, 8)} | varied_fields(rng, _ENDLESS)
+            )
             for _ in range(_N_STREAMS)
         ]
         for stream in streams:
-            await stream.flowing(12)
-        long = await client.post(COMPLETION, {"prompt": words(rng, n_long)} | varied(rng, 1))
-        for stream in streams:
-            await stream.flowing(stream.n_events + 2)  # so that the last gap has its end
-            stream.hang_up()
-        gaps = [
-            after - before
-            for stream in streams
-            for before, after in pairwise((await stream.reply()).token_times)
-            if after > long.sent
-        ]
-        return {GAP: max(gaps), PREFILL: long.first_token_seconds}
+            await stream.wait_for_events(12)
+        long = await client.post(
+            COMPLETION, {"prompt": random_words(rng, n_long)} | varied_fields(rng, 1)
+        )
+        gap = await worst_gap(streams, since=long.sent)
+        return {GAP: gap, PREFILL: long.first_token_seconds}
 
     return Row(
         f"a prompt of {n_long:,} tokens arrives among {_N_STREAMS} streams",

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from bench.cards import hollow_model
 from bench.report import Metric, Target
-from bench.rig import Rig, as_worker
+from bench.rig import Rig, run_as_worker
 from bench.row import Contender, Row, Sample
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress, Offload, Placement, Sizes, Spec
@@ -28,10 +28,12 @@ ERROR = Metric("error", lower_is_better=True)
 
 _CARDS = {"3090": RTX_3090, "4090": RTX_4090, "A100": A100, "H100": H100_PCIE}
 _PASS, _BATCH = 512, 2048  # llama-bench's sizes
-_STEPS, _PASSES = 24, 3  # that are timed
+_STEPS, _PASSES = 24, 3  # how many are timed: steps of generation, and passes of a prompt
 
 
 class Run(NamedTuple):
+    """One published run of llama-bench, and its result."""
+
     card: str
     n_cards: int
     shape: str
@@ -73,7 +75,7 @@ def row(rig: Rig) -> Row:
     rates: dict[Run, float] = {}
 
     def measure(run: Run, _rng: Random) -> Sample:
-        """Runs that differ only in their width share one context, which takes long to compute."""
+        """Simulate a run with all that differ only in width, as their context is slow to fill."""
         if run not in rates:
             alike = [each for each in runs if each[:3] == run[:3] and each.depth == run.depth]
             rates.update(zip(alike, _simulate(alike), strict=True))
@@ -103,10 +105,10 @@ def _simulate(runs: list[Run]) -> list[float]:
     path = str(hollow_model(shape))
     spec = Spec(Status("", 0, "", ""), GatewayAddress(""), path, ModelSettings(), sizes, placement)
     with patch.dict(os.environ, gpus.environment):
-        return as_worker(spec, _time, depth, [run.width for run in runs])
+        return run_as_worker(spec, _measure_rates, depth, [run.width for run in runs])
 
 
-def _time(spec: Spec, depth: int, widths: list[int]) -> list[float]:
+def _measure_rates(spec: Spec, depth: int, widths: list[int]) -> list[float]:
     """Return the tokens a second for each width, timed as llama-bench does."""
     engine = Engine(spec, spec.path, drafts=True)  # whole rows
 
@@ -122,8 +124,9 @@ def _time(spec: Spec, depth: int, widths: list[int]) -> list[float]:
     rates = []
     for width in widths:
         times = []
-        for _ in range(_PASSES if width == _PASS else 1):
-            n_steps = 1 if width == _PASS else _STEPS
+        n_repeats = _PASSES if width == _PASS else 1
+        n_steps = 1 if width == _PASS else _STEPS
+        for _ in range(n_repeats):
             times += [decode(depth + step * width, width) for step in range(n_steps)]
             engine.cache.rewind(0, depth, context)
         rates.append(width / sorted(times)[len(times) // 2])

@@ -11,12 +11,13 @@ import uvloop
 
 from bench.client import COMPLETION, Client
 from bench.hollow_model import write_hollow_model
-from bench.processes import SLOTPOOL, serving
+from bench.processes import SLOTPOOL, Command, serving, with_environment
+from bench.prompts import RATE, random_ids
 from bench.report import OURS, PEER, Metric, Target
-from bench.rig import Command, Rig
+from bench.rig import Rig
 from bench.row import Contender, Row, Sample
 from bench.rows.chats import COMPUTED
-from bench.rows.gpu_loads import RATE, ask
+from bench.rows.gpu_loads import completion_body
 from bench.shapes import SHAPES
 from tests.simgpu.cards import Card
 from tests.simgpu.device import SimulatedGpus
@@ -34,22 +35,23 @@ _SLOTS = 4
 
 
 def swap(rig: Rig) -> Row:
+    """Measure swaps between two models when only one can be loaded."""
     n_tokens, n_swaps = rig.size((4000, 4), (600, 2))
 
-    async def talk(client: Client, rng: Random) -> Sample:
+    async def workload(client: Client, rng: Random) -> Sample:
         async def turn(name: str, prompt: list[int]) -> tuple[float, int]:
             await asyncio.sleep(_PAUSE_SECONDS)
-            reply = await client.post(COMPLETION, ask(rng, prompt, 4) | {"model": name})
+            reply = await client.post(COMPLETION, completion_body(rng, prompt, 4) | {"model": name})
             return reply.first_token_seconds, reply.timing("prompt_n")
 
-        session = _tokens(rng, n_tokens)
+        session = random_ids(rng, n_tokens)
         await turn("a", session)
-        first_load, _ = await turn("b", _tokens(rng, 8))
-        returning, n_computed = await turn("a", session + _tokens(rng, 32))
-        colds = [(await turn("ba"[n % 2], _tokens(rng, 8)))[0] for n in range(n_swaps)]
+        first_load, _ = await turn("b", random_ids(rng, 8))
+        returning, n_computed = await turn("a", session + random_ids(rng, 32))
+        cold_swaps = [(await turn("ba"[n % 2], random_ids(rng, 8)))[0] for n in range(n_swaps)]
         return {
             RETURNING: returning,
-            COLD: median(colds),
+            COLD: median(cold_swaps),
             FIRST_LOAD: first_load,
             COMPUTED: n_computed,
         }
@@ -62,7 +64,7 @@ def swap(rig: Rig) -> Row:
                 flags = "--models-dir", folder, "--models-max", 1, "-np", 1, "-c", 8192
                 command = "env", f"LLAMA_CACHE={folder}", *program, *flags, "-t", threads
                 with serving(command) as server:
-                    return uvloop.run(talk(Client([server]), rng))
+                    return uvloop.run(workload(Client([server]), rng))
 
         return Contender(family, "", measure)
 
@@ -75,13 +77,14 @@ def swap(rig: Rig) -> Row:
 
 
 def replicas(rig: Rig) -> Row:
+    """Measure replicas that follow a moving load, against two fixed cards for each model."""
     seconds = rig.size(36, 2)
 
-    async def load(client: Client, rng: Random) -> Sample:
+    async def workload(client: Client, rng: Random) -> Sample:
         async def keep_asking(name: str, until: float) -> int:
             n = 0
             while time.perf_counter() < until:
-                body = ask(rng, _tokens(rng, 8), 32) | {"model": name}
+                body = completion_body(rng, random_ids(rng, 8), 32) | {"model": name}
                 n += sum(at < until for at in (await client.post(COMPLETION, body)).token_times)
             return n
 
@@ -91,22 +94,25 @@ def replicas(rig: Rig) -> Row:
             return sum(await asyncio.gather(*(keep_asking(name, until) for _ in range(6 * _SLOTS))))
 
         for name in _NAMES:
-            await client.post(COMPLETION, ask(rng, _tokens(rng, 8), 4) | {"model": name})
+            await client.post(
+                COMPLETION, completion_body(rng, random_ids(rng, 8), 4) | {"model": name}
+            )
         return {RATE: sum(await asyncio.gather(phase("a", 0), phase("b", seconds))) / (2 * seconds)}
 
-    def contender(family: str, top: str, own: tuple[str, str]) -> Contender:
+    def contender(family: str, top_options: str, model_options: tuple[str, str]) -> Contender:
         def measure(rng: Random) -> Sample:
             with tempfile.TemporaryDirectory() as folder:
                 write_hollow_model(Path(folder, "m.gguf"), SHAPES["thin-8b"])
                 tables = (
                     f'[[models]]\nmodel = "m.gguf"\nalias = "{name}"\n{more}\n'
-                    for name, more in zip(_NAMES, own, strict=True)
+                    for name, more in zip(_NAMES, model_options, strict=True)
                 )
-                (config := Path(folder, "pool.toml")).write_text("\n".join([top, *tables]))
+                config = Path(folder, "pool.toml")
+                config.write_text("\n".join([top_options, *tables]))
                 variables = _CARDS.environment | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
                 flags = "--config", config, "-np", _SLOTS, "-c", 4096, "-t", 1
-                with serving(("env", *map("=".join, variables.items()), *SLOTPOOL, *flags)) as one:
-                    return uvloop.run(load(Client([one]), rng))
+                with serving(with_environment(variables, (*SLOTPOOL, *flags))) as server:
+                    return uvloop.run(workload(Client([server]), rng))
 
         return Contender(family, "", measure)
 
@@ -118,7 +124,3 @@ def replicas(rig: Rig) -> Row:
         ],
         [Target(RATE, 1.5, _FIXED)],
     )
-
-
-def _tokens(rng: Random, n: int) -> list[int]:
-    return rng.choices(range(300, 30_000), k=n)

@@ -6,16 +6,15 @@ from statistics import mean
 
 import orjson
 
-from bench.client import CHAT, BadReply, Client, Json, Reply, total
-from bench.prompts import DRAFTS, words
+from bench.client import CHAT, BadReply, Client, Json, Reply, sum_timing
+from bench.prompts import DRAFTS, RATE, random_words
 from bench.report import PEER, Metric, Target
-from bench.rig import Rig, Shape
+from bench.rig import Rig, ServerShape
 from bench.row import Row, Sample
 
 SECONDS = Metric("seconds a request", lower_is_better=True)
 TOKENS = Metric("tokens a request")
-RATE = Metric("tokens/s")
-_SHAPE = Shape(n_slots=4, n_ctx=4096)
+_SHAPE = ServerShape(n_slots=4, n_ctx=4096)
 _NO_EARLIER_REPLIES = "--spec-type", "ngram-simple"  # the second would be drafted from the first
 _FLAG: Json = {"type": "boolean"}
 _NUMBER: Json = {"type": "integer", "minimum": 0, "maximum": 99}
@@ -35,15 +34,15 @@ def row(rig: Rig) -> Row:
     n_requests = rig.size(2, 1)
 
     async def workload(client: Client, rng: Random) -> Sample:
-        await _fill(client, rng, {"ready": _FLAG})  # whatever is built at a first schema
-        replies = [await _fill(client, rng, _FIELDS) for _ in range(n_requests)]
+        await _request_object(client, rng, {"ready": _FLAG})  # untimed: a first schema costs more
+        replies = [await _request_object(client, rng, _FIELDS) for _ in range(n_requests)]
         seconds = mean(reply.seconds for reply in replies)
-        n_tokens = total(replies, "predicted_n") / n_requests
+        n_tokens = sum_timing(replies, "predicted_n") / n_requests
         return {
             SECONDS: seconds,
             TOKENS: n_tokens,
             RATE: n_tokens / seconds,
-            DRAFTS: total(replies, "draft_n_accepted"),
+            DRAFTS: sum_timing(replies, "draft_n_accepted"),
         }
 
     return Row(
@@ -53,7 +52,8 @@ def row(rig: Rig) -> Row:
     )
 
 
-async def _fill(client: Client, rng: Random, fields: Mapping[str, Json]) -> Reply:
+async def _request_object(client: Client, rng: Random, fields: Mapping[str, Json]) -> Reply:
+    """Ask for a JSON object with these fields, and check that the reply has them."""
     schema = {
         "type": "object",
         "properties": fields,
@@ -61,7 +61,7 @@ async def _fill(client: Client, rng: Random, fields: Mapping[str, Json]) -> Repl
         "additionalProperties": False,
     }
     body = {
-        "messages": [{"role": "user", "content": f"Describe this in JSON: {words(rng, 8)}"}],
+        "messages": [{"role": "user", "content": f"Describe this in JSON: {random_words(rng, 8)}"}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
         "stream": True,
         "max_tokens": 900,

@@ -9,7 +9,7 @@ from random import Random
 
 from bench.hollow_model import write_hollow_model
 from bench.patches import with_costs, without_digests
-from bench.processes import serving
+from bench.processes import serving, with_environment
 from bench.report import OURS, Metric, Target
 from bench.rig import Rig
 from bench.row import Contender, Row, Sample
@@ -18,7 +18,7 @@ from bench.shapes import SHAPES
 FIRST = Metric("first start (s)", lower_is_better=True)
 SECOND = Metric("second start (s)", lower_is_better=True)
 _UNHASHED = f"{OURS} with no hashing"
-_COSTS = with_costs([(1, 0.05), (512, 5.0)])  # timing its steps would hide all else
+_COSTS = with_costs([(1, 0.05), (512, 5.0)])  # given, since measuring them would dominate the start
 _BLOCK_BYTES = 2**24
 
 
@@ -29,10 +29,10 @@ def row(rig: Rig) -> Row:
         def measure(_: Random) -> Sample:
             with tempfile.TemporaryDirectory() as folder:
                 model = write_hollow_model(Path(folder, "hollow.gguf"), shape)
-                model = _without_holes(model, Path(folder, "model.gguf"))
+                model = _copy_without_holes(model, Path(folder, "model.gguf"))
                 variables = environment | {"SLOTPOOL_CACHE": folder}
                 command = rig.slotpool_command(model, 1, "-c", 512, "-np", 1)
-                command = "env", *map("=".join, variables.items()), *command
+                command = with_environment(variables, command)
                 sample = {}
                 for metric in (FIRST, SECOND):
                     started = time.perf_counter()
@@ -49,7 +49,7 @@ def row(rig: Rig) -> Row:
     )
 
 
-def _without_holes(sparse: Path, copy: Path) -> Path:
+def _copy_without_holes(sparse: Path, copy: Path) -> Path:
     """Write out every byte of a sparse file, since its holes would not be read."""
     with sparse.open("rb") as source, copy.open("wb") as target:
         while block := source.read(_BLOCK_BYTES):

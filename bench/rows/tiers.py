@@ -3,9 +3,7 @@
 import asyncio
 import signal
 import tempfile
-import urllib.request
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,32 +11,34 @@ from random import Random
 from typing import TypeVar
 
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
-from bench.cards import SimulatedCards
-from bench.client import COMPLETION, Client, Reply, total
-from bench.processes import Running, serving
+from bench.cards import SimulatedCards, title_prefix
+from bench.client import COMPLETION, Client, Reply, sum_timing
+from bench.metrics import read_metric
+from bench.processes import Command, ServerProcess, serving_all
+from bench.prompts import RATE, random_ids
 from bench.report import OURS, PEER, Metric, Target
-from bench.rig import Command, Rig, Shape, warmed
+from bench.rig import Rig, ServerShape, warm_up
 from bench.row import Contender, Row, Sample
 from bench.rows.chats import COMPUTED
-from bench.rows.gpu_loads import RATE, ask, play
+from bench.rows.gpu_loads import completion_body, run_clients
 
 T = TypeVar("T")
 
 FIRST_TOKEN = Metric("first token (s)", lower_is_better=True)
 EXCESS = Metric("times the fewest possible", lower_is_better=True)
-_BY_HAND, _OFF = f"{PEER}, saved and restored by the client", f"{OURS} with no tiers"
+_BY_HAND = f"{PEER}, saved and restored by the client"
+_OFF = f"{OURS} with no tiers"
 # With -1, its "no limit", the peer keeps only as many tokens as its context has.
 _PEER_CACHES = ("--cache-ram", 8192, "--cache-reuse", 256)
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One run's commands, on the machine's own devices or on simulated ones."""
+class RunSetup:
+    """The setup of one run, which builds its commands for real devices or simulated ones."""
 
     rig: Rig
-    shape: Shape
+    shape: ServerShape
     simulated: bool
     folder: Path  # empty at first
 
@@ -54,9 +54,14 @@ class Stage:
             return self._cards.peers("-bs", *flags)
         return self.rig.peer_commands(self.rig.model, self.shape.n_workers, *flags)
 
-    def drive(self, servers: Sequence[Running], work: Callable[[Client], Awaitable[T]]) -> T:
+    def run_warm(
+        self, servers: Sequence[ServerProcess], work: Callable[[Client], Awaitable[T]]
+    ) -> T:
+        """Warm the servers up, and return the result of `work`."""
+
         async def run() -> T:
-            await warmed(_nothing, self.shape)(client := Client(servers), Random(0))
+            client = Client(servers)
+            await warm_up(client, self.shape.n_workers)
             return await work(client)
 
         return uvloop.run(run())
@@ -67,15 +72,19 @@ class Stage:
 
 
 def restart(rig: Rig, *, simulated: bool = False) -> Row:
+    """Measure the first token of a long conversation that goes on after a restart."""
     n_tokens = rig.size(8000, 600)
 
-    def measure(family: str, stage: Stage, rng: Random) -> Sample:
-        session, file = _tokens(rng, n_tokens), {"filename": "session"}
-        commands = stage.peers("--slot-save-path", stage.folder)
-        commands = stage.ours("--cache-dir", stage.folder) if family == OURS else commands
+    def measure(family: str, setup: RunSetup, rng: Random) -> Sample:
+        session = random_ids(rng, n_tokens)
+        file = {"filename": "session"}
+        if family == OURS:
+            commands = setup.ours("--cache-dir", setup.folder)
+        else:
+            commands = setup.peers("--slot-save-path", setup.folder)
 
         async def before(client: Client) -> None:
-            session.extend(await _turn(client, session, 8))
+            session.extend(await _complete(client, session, 8))
             if family == _BY_HAND:
                 await client.post("/slots/0?action=save", file)
 
@@ -83,74 +92,81 @@ def restart(rig: Rig, *, simulated: bool = False) -> Row:
             seconds = 0.0
             if family == _BY_HAND:
                 seconds = (await client.post("/slots/0?action=restore", file)).seconds
-            reply = await client.post(COMPLETION, ask(rng, session + _tokens(rng, 32), 8))
+            body = completion_body(rng, session + random_ids(rng, 32), 8)
+            reply = await client.post(COMPLETION, body)
             seconds += reply.first_token_seconds
             return {FIRST_TOKEN: seconds, COMPUTED: reply.timing("prompt_n")}
 
-        if family == PEER:  # unasked, it writes nothing that could outlive it
-            session += _tokens(rng, 8)
+        if family == PEER:  # it saves nothing by itself, so its first run is skipped
+            session += random_ids(rng, 8)
         else:
-            with _all_serving(commands) as servers:
-                stage.drive(servers, before)
-        with _all_serving(commands) as servers:
-            return stage.drive(servers, after)
+            with serving_all(commands) as servers:
+                setup.run_warm(servers, before)
+        with serving_all(commands) as servers:
+            return setup.run_warm(servers, after)
 
-    staged = partial(_staged, rig, Shape(1, 8192), simulated)
+    contender = partial(_contender, rig, ServerShape(1, 8192), simulated)
     return Row(
         _title(f"a session of {n_tokens} tokens goes on after a restart", simulated),
-        [staged(family, "", partial(measure, family)) for family in (OURS, PEER, _BY_HAND)],
+        [contender(family, "", partial(measure, family)) for family in (OURS, PEER, _BY_HAND)],
         [Target(FIRST_TOKEN, None if simulated else 20, PEER), Target(FIRST_TOKEN, None, _BY_HAND)],
     )
 
 
 def agents(rig: Rig, *, simulated: bool = False) -> Row:
-    shape = Shape(n_slots=2, n_ctx=4096, n_workers=2)
+    """Count the prompt tokens computed for many agents on few slots, across a reload."""
+    shape = ServerShape(n_slots=2, n_ctx=4096, n_workers=2)
     n_sessions, n_turns, n_system, n_first = rig.size((16, 6, 300, 500), (8, 3, 64, 64))
 
-    def measure(layout: str, stage: Stage, rng: Random) -> Sample:
-        """With no layout, ours. A session stays with one peer, which suits its cache best."""
-        system, half = _tokens(rng, n_system), n_turns // 2
+    def measure(layout: str, setup: RunSetup, rng: Random) -> Sample:
+        """Run llama-server in this layout, or slotpool if the layout is empty.
+
+        A session stays with one llama-server, which suits its cache best.
+        """
+        system = random_ids(rng, n_system)
+        half = n_turns // 2
         sessions = [system.copy() for _ in range(n_sessions)]
         sizes = [[n_first, *rng.choices(range(70, 130), k=n_turns - 1)] for _ in sessions]
-        news = [[_tokens(rng, n) for n in own] for own in sizes]
+        additions = [[random_ids(rng, n) for n in turn_sizes] for turn_sizes in sizes]
         # A reply's last token is first computed with the next prompt.
         fewest = n_system + sum(map(sum, sizes)) + n_sessions * (n_turns - 1)
         replies: list[Reply] = []
 
-        async def talk(turns: range, client: Client) -> None:
+        async def run_turns(turns: range, client: Client) -> None:
             async def agent(number: int, session: list[int]) -> None:
-                own = Client([client.servers[number % len(client.servers)]])
+                pinned = Client([client.servers[number % len(client.servers)]])
                 for turn in turns:
-                    session += news[number][turn]
-                    session += await _turn(own, session, 16, replies)
+                    session += additions[number][turn]
+                    session += await _complete(pinned, session, 16, replies)
 
             await asyncio.gather(*map(agent, range(n_sessions), sessions))
 
-        async def talk_through_a_reload(client: Client) -> float:
-            [server], before = client.servers, _n_computed(client.servers[0])
-            await talk(range(half), client)
+        async def run_with_reload(client: Client) -> float:
+            [server] = client.servers
+            before = _n_computed(server)
+            await run_turns(range(half), client)
             server.process.send_signal(signal.SIGHUP)
-            await talk(range(half, n_turns - 1), client)
+            await run_turns(range(half, n_turns - 1), client)
             while "the reload is complete" not in server.log.read_text():  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
-            await talk(range(n_turns - 1, n_turns), client)
-            return _n_computed(server) - before  # with what moved streams computed again
+            await run_turns(range(n_turns - 1, n_turns), client)
+            return _n_computed(server) - before  # includes what moved streams recomputed
 
         if layout:
             for turns in range(half), range(half, n_turns):
-                with _all_serving(stage.peers(layout)) as servers:
-                    stage.drive(servers, partial(talk, turns))
-            n: float = total(replies, "prompt_n")
+                with serving_all(setup.peers(layout)) as servers:
+                    setup.run_warm(servers, partial(run_turns, turns))
+            n: float = sum_timing(replies, "prompt_n")
         else:
-            with _all_serving(stage.ours()) as servers:
-                n = stage.drive(servers, talk_through_a_reload)
+            with serving_all(setup.ours()) as servers:
+                n = setup.run_warm(servers, run_with_reload)
         return {EXCESS: n / fewest, COMPUTED: n}
 
-    staged = partial(_staged, rig, shape, simulated)
+    contender = partial(_contender, rig, shape, simulated)
     return Row(
         _title(f"{n_sessions} agents of {n_turns} turns on 4 slots, with a reload", simulated),
         [
-            staged(PEER if layout else OURS, layout, partial(measure, layout))
+            contender(PEER if layout else OURS, layout, partial(measure, layout))
             for layout in ("", "-kvu", "-no-kvu")
         ],
         [Target(EXCESS, 1.05), Target(COMPUTED, None, PEER)],
@@ -158,78 +174,69 @@ def agents(rig: Rig, *, simulated: bool = False) -> Row:
 
 
 def no_reuse(rig: Rig, *, simulated: bool = False) -> Row:
+    """Measure what the tiers cost when no prompt shares anything with another."""
     n_slots, n_asks, n_prompt, n_reply = (32, 6, 500, 150) if simulated else (4, 4, 300, 32)
     n_slots, n_asks = rig.size((n_slots, n_asks), (2, 2))
 
-    def measure(commands: Callable[[Stage], list[Command]], stage: Stage, rng: Random) -> Sample:
+    def measure(
+        commands: Callable[[RunSetup], list[Command]], setup: RunSetup, rng: Random
+    ) -> Sample:
         lengths = range(n_reply // 2, 3 * n_reply // 2)
-        asks = [
-            [ask(rng, _tokens(rng, n_prompt), rng.choice(lengths)) for _ in range(n_asks)]
+        requests = [
+            [
+                completion_body(rng, random_ids(rng, n_prompt), rng.choice(lengths))
+                for _ in range(n_asks)
+            ]
             for _ in range(n_slots)
         ]
-        with _all_serving(commands(stage)) as servers:
-            replies, seconds = stage.drive(servers, lambda client: play(client, asks))
-        return {RATE: total(replies, "predicted_n") / seconds}
+        with serving_all(commands(setup)) as servers:
+            replies, seconds = setup.run_warm(servers, lambda client: run_clients(client, requests))
+        return {RATE: sum_timing(replies, "predicted_n") / seconds}
 
-    staged = partial(_staged, rig, Shape(n_slots, 1024 * n_slots), simulated)
+    contender = partial(_contender, rig, ServerShape(n_slots, 1024 * n_slots), simulated)
     return Row(
         _title(f"{n_slots * n_asks} prompts of {n_prompt} tokens, none like another", simulated),
         [
-            staged(OURS, "", partial(measure, lambda s: s.ours("--cache-dir", s.folder))),
-            staged(_OFF, "", partial(measure, lambda s: s.ours("--cache-ram", 0))),
-            staged(PEER, "-kvu", partial(measure, lambda s: s.peers("-kvu"))),
-            staged(PEER, "-no-kvu", partial(measure, lambda s: s.peers("-no-kvu"))),
+            contender(OURS, "", partial(measure, lambda s: s.ours("--cache-dir", s.folder))),
+            contender(_OFF, "", partial(measure, lambda s: s.ours("--cache-ram", 0))),
+            contender(PEER, "-kvu", partial(measure, lambda s: s.peers("-kvu"))),
+            contender(PEER, "-no-kvu", partial(measure, lambda s: s.peers("-no-kvu"))),
         ],
         [Target(RATE, 0.97, _OFF), Target(RATE, None, PEER)],
     )
 
 
-def _staged(
+def _contender(
     rig: Rig,
-    shape: Shape,
+    shape: ServerShape,
     simulated: bool,
     family: str,
     variant: str,
-    measure: Callable[[Stage, Random], Sample],
+    measure: Callable[[RunSetup, Random], Sample],
 ) -> Contender:
+    """Return a contender that gets a new setup, with an empty folder, for each run."""
+
     def run(rng: Random) -> Sample:
         with tempfile.TemporaryDirectory() as folder:
-            return measure(Stage(rig, shape, simulated, Path(folder)), rng)
+            return measure(RunSetup(rig, shape, simulated, Path(folder)), rng)
 
     return Contender(family, variant, run)
 
 
-@contextmanager
-def _all_serving(commands: Sequence[Command]) -> Iterator[list[Running]]:
-    with ExitStack() as stack:
-        yield [stack.enter_context(serving(command)) for command in commands]
-
-
-async def _turn(
+async def _complete(
     client: Client, prompt: list[int], n_tokens: int, replies: list[Reply] | None = None
 ) -> list[int]:
-    body = ask(Random(len(prompt)), prompt, n_tokens) | {"stream": False, "return_tokens": True}
-    reply = await client.post(COMPLETION, body)
+    """Return the tokens generated for a prompt. Append the reply to `replies`, if given."""
+    body = completion_body(Random(len(prompt)), prompt, n_tokens)
+    reply = await client.post(COMPLETION, body | {"stream": False, "return_tokens": True})
     if replies is not None:
         replies.append(reply)
     return list(reply.events[-1][1]["tokens"])
 
 
-async def _nothing(_client: Client, _rng: Random) -> Sample:
-    return {}
-
-
-def _n_computed(server: Running) -> float:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{server.url}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    samples = (sample for family in families for sample in family.samples)
-    return sum(each.value for each in samples if each.name == "llamacpp:prompt_tokens_total")
-
-
-def _tokens(rng: Random, n: int) -> list[int]:
-    return rng.choices(range(300, 30_000), k=n)
+def _n_computed(server: ServerProcess) -> float:
+    return sum(read_metric(server, "llamacpp:prompt_tokens_total"))
 
 
 def _title(text: str, simulated: bool) -> str:
-    return "simulated GPU: " * simulated + text
+    return title_prefix(simulated) + text

@@ -1,1 +1,1 @@
-"""Processes for measuring the gateway alone: it, workers with no model, and a bare writer."""
+"""Processes that measure the gateway alone: the gateway, workers with no model, a baseline."""

@@ -1,6 +1,7 @@
-"""writer.py N_STREAMS N_GROUPS EVENT_BYTES PACE --port PORT: aiohttp, writing one ready-made event.
+"""writer.py N_STREAMS N_GROUPS EVENT_BYTES PACE --port PORT: the baseline for the gateway.
 
-Once all are open, the streams wake in groups, as the streams of one worker do in the gateway.
+It is plain aiohttp, which writes one ready-made event again and again. Once all streams are open,
+they wake in groups, as the streams of one worker do in the gateway.
 """
 
 import asyncio
@@ -18,10 +19,12 @@ from bench.client import CHAT
 async def serve(n_streams: int, n_groups: int, size: int, pace: float, port: int) -> None:
     event = b"data: ".ljust(size - 2, b"x") + b"\n\n"
     steps = [asyncio.Event() for _ in range(n_groups)]
-    groups, all_open = cycle(steps), asyncio.Barrier(n_streams + 1)
+    groups = cycle(steps)
+    all_open = asyncio.Barrier(n_streams + 1)
 
     async def stream(request: web.Request) -> web.StreamResponse:
-        step, response = next(groups), web.StreamResponse()
+        step = next(groups)
+        response = web.StreamResponse()
         response.content_type = "text/event-stream"
         await response.prepare(request)
         await all_open.wait()

@@ -20,42 +20,49 @@ from statistics import median
 
 import aiohttp
 
-from bench.processes import SLOTPOOL, Running, serving
+from bench.processes import SLOTPOOL, ServerProcess, serving
 from bench.soak import pool
-from bench.soak.watch import Holdings, Watch
+from bench.soak.monitor import Monitor, ResourceUse
 from bench.soak.work import KINDS, Client
 
 _ALLOWED_MIB = 8
-_ALLOWED_CHILDREN = 4  # a swap's, a roll's and the spare ones come and go
+_ALLOWED_CHILDREN = 4  # spare processes, and those of swaps and reloads, come and go
 _REQUEST_SECONDS = 600
 _KILLS_A_RELOAD = 3
 
 
 class Soak:
+    """One run of the soak test: the clients' requests, the kills, the reloads and the samples."""
+
     def __init__(
-        self, watch: Watch, clients: Sequence[Client], config: Path, options: argparse.Namespace
+        self, monitor: Monitor, clients: Sequence[Client], config: Path, options: argparse.Namespace
     ) -> None:
-        self._watch, self._clients, self._config, self._options = watch, clients, config, options
+        self._monitor = monitor
+        self._clients = clients
+        self._config = config
+        self._options = options
         self._end = time.monotonic() + options.seconds
         self.done: Counter[str] = Counter()
         self.faults: list[str] = []
         self.kills = self.reloads = 0
-        self.samples: list[Holdings] = []
+        self.samples: list[ResourceUse] = []
 
     async def run(self) -> None:
-        upkeep = [
-            asyncio.create_task(job) for job in (self._kill(), self._reload(), self._sample())
+        background = [
+            asyncio.create_task(job)
+            for job in (self._kill_children(), self._reload_config(), self._sample_resources())
         ]
-        await asyncio.gather(*map(self._work, self._clients))
-        for task in upkeep:
+        await asyncio.gather(*map(self._send_requests, self._clients))
+        for task in background:
             task.cancel()
             with suppress(asyncio.CancelledError):
                 await task
 
-    async def _work(self, client: Client) -> None:
-        while (
-            pause := client.random.uniform(0, 2 * self._options.pause)
-        ) < self._end - time.monotonic():
+    async def _send_requests(self, client: Client) -> None:
+        while True:
+            pause = client.random.uniform(0, 2 * self._options.pause)
+            if pause >= self._end - time.monotonic():
+                return
             await asyncio.sleep(pause)
             [kind] = client.random.choices(list(KINDS), list(KINDS.values()))
             try:
@@ -65,36 +72,36 @@ class Soak:
                 self.faults.append(f"{kind.__name__}: {error!r}")
                 print(time.strftime("%X"), self.faults[-1], flush=True)
 
-    async def _kill(self) -> None:
-        """Mostly a worker that is generating; otherwise any child, whatever it is doing."""
+    async def _kill_children(self) -> None:
+        """Keep killing children: mostly a worker that is generating, otherwise any child."""
         random = Random(self._options.seed)
         while True:
             await asyncio.sleep(self._options.kill_every * random.uniform(0.5, 1.5))
-            pids = [child.pid for child in self._watch.gateway.children()]
+            pids = [child.pid for child in self._monitor.gateway.children()]
             if random.random() < 0.7:
-                while not (pids := await self._watch.generating_pids()):  # noqa: ASYNC110
+                while not (pids := await self._monitor.generating_pids()):  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
             with suppress(ProcessLookupError):
                 os.kill(random.choice(pids), signal.SIGKILL)
                 self.kills += 1
 
-    async def _reload(self) -> None:
-        """In turn with an edit, and with none, which replaces every worker."""
+    async def _reload_config(self) -> None:
+        """Keep reloading, in turn with no edit (which replaces every worker) and with one."""
         random = Random(f"{self._options.seed} edits")
         while True:
             await asyncio.sleep(_KILLS_A_RELOAD * self._options.kill_every)
             if self.reloads % 2:
                 self._config.write_text(pool.config(random))
-            self._watch.gateway.send_signal(signal.SIGHUP)
+            self._monitor.gateway.send_signal(signal.SIGHUP)
             self.reloads += 1
 
-    async def _sample(self) -> None:
+    async def _sample_resources(self) -> None:
         while True:
             await asyncio.sleep(self._options.seconds / 200)
-            self.samples.append(self._watch.holdings())
+            self.samples.append(self._monitor.resource_use())
 
 
-async def _soak(server: Running, config: Path, options: argparse.Namespace) -> list[str]:
+async def _soak(server: ServerProcess, config: Path, options: argparse.Namespace) -> list[str]:
     timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(server.url, timeout=timeout, connector=connector) as session:
@@ -104,23 +111,26 @@ async def _soak(server: Running, config: Path, options: argparse.Namespace) -> l
         ]
         for kind in KINDS:  # so that each model is downloaded before the clock starts
             await kind(clients[0])
-        soak = Soak(watch := Watch(server, session), clients, config, options)
+        monitor = Monitor(server, session)
+        soak = Soak(monitor, clients, config, options)
         await soak.run()
-        return await _report(soak, watch, server.log, options)
+        return await _report(soak, monitor, server.log, options)
 
 
-async def _report(soak: Soak, watch: Watch, log: Path, options: argparse.Namespace) -> list[str]:
-    """Prints the figures, and returns the problems."""
+async def _report(
+    soak: Soak, monitor: Monitor, log: Path, options: argparse.Namespace
+) -> list[str]:
+    """Print the run's figures, and return its problems."""
     for _ in range(100):  # the last disconnects take a step to free their slots
-        if not (n_busy := await watch.total("vllm:num_requests_running")):
+        if not (n_busy := await monitor.total("vllm:num_requests_running")):
             break
         await asyncio.sleep(0.1)
-    failovers = await watch.total("slotpool_failovers_total")
-    loads = await watch.total("slotpool_model_loads_total")
-    hits = [await watch.total("slotpool_cache_tier_hits_total", tier=t) for t in ("host", "disk")]
+    failovers = await monitor.total("slotpool_failovers_total")
+    loads = await monitor.total("slotpool_model_loads_total")
+    hits = [await monitor.total("slotpool_cache_tier_hits_total", tier=t) for t in ("host", "disk")]
     quarter = len(soak.samples) // 4
     warm, last = (
-        Holdings(*map(median, zip(*part, strict=True)))
+        ResourceUse(*map(median, zip(*part, strict=True)))
         for part in (soak.samples[quarter : 2 * quarter], soak.samples[-quarter:])
     )
     print(f"{soak.done.total()} right replies in {options.seconds:g} s: {dict(soak.done)}")
@@ -136,7 +146,7 @@ async def _report(soak: Soak, watch: Watch, log: Path, options: argparse.Namespa
         "a reply failed or was corrupted": soak.faults,
         "no task was failed over, so the run shows nothing": not failovers,
         "a slot was left busy": n_busy,
-        "a reload was refused": await watch.total("slotpool_reload_failed"),
+        "a reload was refused": await monitor.total("slotpool_reload_failed"),
         "the gateway's memory grew": last.memory - warm.memory > _ALLOWED_MIB,
         "the gateway's open files grew": last.files - warm.files > options.clients,
         "the gateway's children grew": last.children - warm.children > _ALLOWED_CHILDREN,
@@ -155,7 +165,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "pool.toml")).write_text(pool.config(Random(options.seed)))
+        config = Path(folder, "pool.toml")
+        config.write_text(pool.config(Random(options.seed)))
         with serving([*SLOTPOOL, "--config", config]) as server:
             if problems := asyncio.run(_soak(server, config, options)):
                 lines = server.log.read_text().splitlines()

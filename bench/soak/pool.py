@@ -1,4 +1,4 @@
-"""The server of a soak. Three of its models share two places, so they swap all the time."""
+"""The soak test's config file. Three of its models share two places, so they swap all the time."""
 
 from random import Random
 
@@ -7,7 +7,7 @@ KEYS = ("soak-light", "soak-heavy", "soak-private")
 
 
 def config(random: Random) -> str:
-    """Most draws change a key, a default, or a flag for which a model must load anew."""
+    """Return a random config. Two of them usually differ in a key, a default or a load flag."""
     return f"""
 threads = 1
 models-max = 3

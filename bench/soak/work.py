@@ -12,7 +12,7 @@ import aiohttp
 import numpy as np
 from PIL import Image
 
-from bench.prompts import data_url, words
+from bench.prompts import data_url, random_words
 
 _WORDS = (
     "river",
@@ -35,15 +35,17 @@ _N_SHADES = 8
 
 
 class Corrupted(Exception):
-    pass
+    """A reply differs from the only right one."""
 
 
 @dataclass
 class Client:
+    """One caller, with its key, its random numbers and the results that it has seen."""
+
     session: aiohttp.ClientSession
     random: Random
     key: str
-    vectors: dict[str, Any] = field(default_factory=dict)  # the first that each word was given
+    vectors: dict[str, Any] = field(default_factory=dict)  # each word's first embedding
     scores: dict[str, float] = field(default_factory=dict)
 
     def phrase(self) -> str:
@@ -57,7 +59,7 @@ class Client:
         return {"messages": messages, "stream": self.random.random() < 0.7, **fields}
 
     async def post(self, path: str, body: dict[str, Any]) -> list[Any]:
-        """A stream's events, or the one reply."""
+        """Send a request, and return its stream's events or a list of the one reply."""
         headers = {"Authorization": f"Bearer {self.key}"}
         body = {"model": "chat"} | body
         async with self.session.post(path, json=body, headers=headers) as response:
@@ -93,21 +95,21 @@ def _content(events: list[Any], index: int = 0) -> str:
 
 
 async def forced_chat(client: Client) -> None:
-    text, n = client.phrase(), client.random.choice((1, 1, 2))
+    text = client.phrase()
+    n = client.random.choice((1, 1, 2))
     events = await client.post("/v1/chat/completions", client.chat(grammar=_literal(text), n=n))
     _expect([_content(events, index) for index in range(n)], [text] * n)
 
 
 async def stopped_completion(client: Client) -> None:
-    """The text comes close to the stop string once, and then spells it."""
+    """Force a text that nearly matches the stop string once, and then contains it."""
     text = f"{client.phrase()} end of tale {client.phrase()} "
     body = {"prompt": client.phrase(), "grammar": _literal(f"{text}end of text, and more")}
     *partials, final = await client.post(
         "/completion", body | {"stop": ["end of text"], "stream": True}
     )
-    _expect(
-        ("".join(partial["content"] for partial in partials), final["stop_type"]), (text, "word")
-    )
+    _expect("".join(partial["content"] for partial in partials), text)
+    _expect(final["stop_type"], "word")
     _expect(sum(len(partial["tokens"]) for partial in partials), final["tokens_predicted"])
 
 
@@ -128,19 +130,20 @@ async def tool_call(client: Client) -> None:
 
 
 async def recall(client: Client) -> None:
-    """Nothing forces this reply: only the right cache holds the code, which stands far back."""
+    """Ask for a code from far back in the prompt. Only the right cache gives the right reply."""
     random = Random(client.random.randrange(_N_LOGS))
     code = f" {random.randrange(1000, 10_000)}"
     lead = "The secret code of the harbour is"
-    prompt = f"{lead}{code}. Remember it.\n\n{words(random, _LOG_WORDS)}\n\n{lead}"
+    prompt = f"{lead}{code}. Remember it.\n\n{random_words(random, _LOG_WORDS)}\n\n{lead}"
     body = {"prompt": prompt, "temperature": 0, "grammar": 'root ::= " " [0-9]{4}'}
     [reply] = await client.post("/completion", body)
     _expect(reply["content"], code)
 
 
 async def picture(client: Client) -> None:
-    """The model picks the colour, so another image's cache gives another reply."""
-    name, shade = client.random.choice(list(_COLOURS)), client.random.randrange(_N_SHADES)
+    """Ask for an image's colour. The cache of another image would give another reply."""
+    name = client.random.choice(list(_COLOURS))
+    shade = client.random.randrange(_N_SHADES)
     red, green, blue = (value + shade for value in _COLOURS[name])
     url = data_url(Image.new("RGB", (64, 64), (red, green, blue)))
     parts = [
@@ -172,13 +175,13 @@ async def rerank(client: Client) -> None:
 
 
 async def disconnect(client: Client) -> None:
-    """Leaves in the queue, in the prefill or in the stream, as chance has it."""
+    """Disconnect at a random time: in the queue, in the prefill or in the stream."""
     with suppress(TimeoutError):
         async with asyncio.timeout(client.random.expovariate(2)):
             await client.post("/v1/chat/completions", client.chat(ignore_eos=True, max_tokens=300))
 
 
-# With how often each is sent.
+# Each kind of request, with its relative frequency.
 KINDS: dict[Callable[[Client], Awaitable[None]], int] = {
     forced_chat: 4,
     stopped_completion: 4,
