@@ -14,7 +14,7 @@ from gateway.config.logs import LogSettings
 from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
 from gateway.config.settings import Presentation, ServerSettings
 from gateway.control.launcher.listed import ListedModel
-from gateway.control.launcher.resources import disk_sizes
+from gateway.control.launcher.tiers import disk_sizes
 from gateway.control.loads import Loads, separate_loads, shared_loads
 from gateway.generation.catalog import ModelConfig
 from gateway.http.caller import Caller

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from gateway.config.router import RouterSettings
 from gateway.control.launcher import discovery, planning
 from gateway.control.launcher.cores import Claim, allot
+from gateway.control.launcher.ledger import NO_LIMIT, Assignment, MemoryLedger
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.planning import Fetched
-from gateway.control.launcher.processes import Assignment
 from gateway.control.launcher.table import table
+from gateway.control.launcher.tiers import check_cache_flags
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
@@ -23,7 +24,6 @@ from worker.probe.groups import wants_gpus
 
 log = logging.getLogger("slotpool")
 
-NO_LIMIT = 2**62
 _HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
 
 
@@ -69,6 +69,10 @@ class Allocation(NamedTuple):
             for own, (demand, layouts) in zip(ids, models, strict=True)
         ]
 
+    def log_warnings(self) -> None:
+        for warning in self.arrangement.warnings:
+            log.warning("%s", warning)
+
     def __str__(self) -> str:
         names = [demand.settings.name for demand in self.demands]
         return table(names, self.arrangement, self.host_tier_bytes)
@@ -98,7 +102,7 @@ async def choose(models: Sequence[ModelSettings]) -> Allocation:
     async def fetch_all() -> list[Fetched]:
         return [await planning.fetch(settings) for settings in models]
 
-    check_flags(models)
+    check_cache_flags(models)
     fetching = asyncio.create_task(fetch_all())
     try:
         gpus: list[Gpu] = await discovery.discover() if any(map(looks_for_gpus, models)) else []
@@ -106,16 +110,20 @@ async def choose(models: Sequence[ModelSettings]) -> Allocation:
     finally:
         fetching.cancel()
         await asyncio.gather(fetching, return_exceptions=True)
-    allocation = await allocate(models, fetched, Machine(tuple(gpus), host.available_memory()))
-    for warning in allocation.arrangement.warnings:
-        log.warning("%s", warning)
+    ledger = MemoryLedger(host.available_memory(), gpus)
+    allocation = await allocate(models, fetched, ledger.left_by({}))
+    allocation.log_warnings()
     return allocation
 
 
 async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None:
     """Print where each model's workers may go, or why it has no place."""
     on_gpus = any(looks_for_gpus(model.settings) for model in models)
-    machine = Machine(tuple(await discovery.discover() if on_gpus else ()), host.available_memory())
+    gpus = await discovery.discover() if on_gpus else []
+    ledger = MemoryLedger(host.available_memory(), gpus, router.margin * MIB)
+    if models:
+        ledger.reserve_host_tier([model.settings for model in models])
+    machine = ledger.left_by({})
     share = share_of_one(router, len(models), len(machine.gpus))
     for model in models:
         try:
@@ -127,8 +135,3 @@ async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None
 
 def share_of_one(router: RouterSettings, n_listed: int, n_gpus: int) -> float:
     return 1 / math.ceil(min(router.most or n_listed, n_listed) / max(n_gpus, 1) or 1)
-
-
-def check_flags(models: Sequence[ModelSettings]) -> None:
-    if any(settings.cache_disk and not settings.cache_dir for settings in models):
-        raise LaunchError("--cache-disk needs --cache-dir, the folder that it limits")

@@ -10,17 +10,20 @@ from itertools import count
 from typing import Any
 
 from gateway.config.router import RouterSettings
-from gateway.control.launcher.allocation import check_flags
 from gateway.control.launcher.deployment import Deployment
+from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.preparation import Preparation
 from gateway.control.launcher.processes import HostContext, ModelProcesses
 from gateway.control.launcher.reconcile import Actions, Policy, ReplicaState, reconcile
 from gateway.control.launcher.resources import Resources
 from gateway.control.launcher.supervisor import Watcher
+from gateway.control.launcher.tiers import check_cache_flags
 from protocol.launch.facts import LaunchError
+from protocol.launch.layout import MIB
 from protocol.launch.spec import GatewayAddress
 from protocol.presence import GpuUse, ModelStatus
+from worker.probe import host
 
 log = logging.getLogger("slotpool")
 
@@ -39,7 +42,9 @@ class Launcher:
     ) -> None:
         """With no router, every model is loaded at the start, and has its memory for good."""
         self._watcher, self._ids = watcher, count()
-        self._resources = Resources(HostContext(route, watcher, verbose, bool(router)), router)
+        ledger = MemoryLedger(host.available_memory(), (), router.margin * MIB if router else 0)
+        self._context = HostContext(route, watcher, verbose, ledger, bool(router))
+        self._resources = Resources(self._context, router)
         self._deployments = {each.settings.name: self._deployment(each) for each in models}
         self._told: dict[str, tuple[ModelStatus, str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -58,7 +63,7 @@ class Launcher:
         Raises LaunchError if a server that is no router is left with none.
         """
         deployments = list(self._deployments.values())
-        check_flags(models := [each.listed.settings for each in deployments])
+        check_cache_flags(models := [each.listed.settings for each in deployments])
         if self._resources.router:
             await self._resources.prepare(models)
         elif deployments:
@@ -93,16 +98,12 @@ class Launcher:
         self._news.set()
 
     def gpu_use(self) -> list[GpuUse]:
-        placed = {n: each.processes for n, each in self._deployments.items() if each.processes}
-        return [
-            GpuUse(
-                gpu.name,
-                gpu.description,
-                gpu.free,
-                {name: n for name, each in placed.items() if (n := each.bytes_on(gpu.name))},
-            )
-            for gpu in self._resources.context.gpus
-        ]
+        running = {
+            name: each.processes.running_places
+            for name, each in self._deployments.items()
+            if each.processes
+        }
+        return self._resources.ledger.gpu_use(running)
 
     def context_of(self, name: str) -> int | None:
         deployment = self._deployments.get(name)
@@ -123,6 +124,7 @@ class Launcher:
     def apply(self, models: Sequence[ListedModel], router: RouterSettings | None) -> None:
         """Serve these from now on. `roll` sees to the changed ones that are running."""
         listed, self._resources.router = {each.settings.name: each for each in models}, router
+        self._resources.ledger.gpu_margin = router.margin * MIB if router else 0
         for name, deployment in self._deployments.items():
             if name not in listed:
                 deployment.removed = deployment.stale = True
@@ -164,9 +166,9 @@ class Launcher:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         try:
             await asyncio.gather(*(each.stop() for each in self._processes))
-            await self._resources.context.spares.close()
+            await self._context.spares.close()
         finally:
-            self._resources.close()
+            self._context.tiers.close()
 
     @property
     def _processes(self) -> list[ModelProcesses]:
@@ -188,7 +190,7 @@ class Launcher:
         router = self._resources.router or RouterSettings(most=0)
         policy = Policy(router.most, router.wait, router.autoload)
         models = [each.state(now) for each in _placeable(deployments, now - router.wait / 3)]
-        self._carry_out(reconcile(models, self._resources.free_bytes, policy, now))
+        self._carry_out(reconcile(models, self._resources.ledger.capacity, policy, now))
         self._tell()
         self._keep_spares(now)
 
@@ -220,6 +222,7 @@ class Launcher:
         deployment.leaves_by, deployment.draining = None, False
         if deployment.stale or deployment.takes_new_files:
             deployment.forget()
+            self._resources.ledger.release(deployment.name)
             self._watcher.forget(deployment.name)
         if deployment.removed:
             del self._deployments[deployment.name]
@@ -264,7 +267,7 @@ class Launcher:
 
     def _keep_spares(self, now: float) -> None:
         """An import would slow the first tokens of the model that took the last spare."""
-        spares, deployments = self._resources.context.spares, self._deployments.values()
+        spares, deployments = self._context.spares, self._deployments.values()
         if not spares.lacks_any or (self._refill and not self._refill.done()):
             return
         busy = any(each.traffic.n_requests or each.is_wanted for each in deployments)

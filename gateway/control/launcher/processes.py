@@ -3,24 +3,24 @@
 import asyncio
 import logging
 import socket
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gateway.control.launcher import discovery, planning
-from gateway.control.launcher.cores import Allotment
+from gateway.control.launcher import planning
+from gateway.control.launcher.ledger import Assignment, MemoryLedger, probe_free_memory
 from gateway.control.launcher.spares import Spares
 from gateway.control.launcher.supervisor import Supervisor, Watcher
+from gateway.control.launcher.tiers import CacheTiers
 from protocol.costs import Costs
-from protocol.launch.facts import Gpu, LaunchError, ModelFiles
-from protocol.launch.layout import HOST, MIB, Demand, Layout, Machine, label
-from protocol.launch.spec import DiskTier, GatewayAddress, HeldFile, HostTier, Spec
+from protocol.launch.facts import LaunchError, ModelFiles
+from protocol.launch.layout import HOST, MIB, Demand, Layout, label
+from protocol.launch.spec import GatewayAddress, HeldFile, Spec
 from protocol.launch.visibility import isolated
 from protocol.messages import TOKENIZER, Status
 from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
-from worker.probe import host
 
 log = logging.getLogger("slotpool")
 
@@ -34,25 +34,13 @@ class HostContext:
     route: GatewayAddress
     watcher: Watcher
     verbose: bool
+    ledger: MemoryLedger
     on_demand: bool = False
-    gpus: Sequence[Gpu] = ()
-    host_tier: HostTier | None = None
-    disk_tiers: dict[str, DiskTier] = field(default_factory=dict)  # by --cache-dir
+    tiers: CacheTiers = field(default_factory=CacheTiers)
     spares: Spares = field(default_factory=Spares)
     turns: defaultdict[str, asyncio.Lock] = field(  # to load, by device
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
-
-
-@dataclass(eq=False)
-class Assignment:
-    """A worker's place, which outlives its processes."""
-
-    id: int
-    cores: Allotment
-    layout: Layout
-    host_bytes: int
-    n_cuts: int = 0
 
 
 class ModelProcesses:
@@ -98,21 +86,11 @@ class ModelProcesses:
         return any(supervisor.has_lost_a_file for supervisor in self._supervisors)
 
     @property
-    def tokenizer_bytes(self) -> Counter[str]:
-        return Counter({HOST: self._demand.files.tokenizer_bytes})
+    def running_places(self) -> list[int]:
+        return list(self._workers)
 
     def label(self, places: Sequence[int]) -> str:
         return " and ".join(label(self._assignments[place].layout.gpus) or HOST for place in places)
-
-    def bytes_at(self, place: int) -> Counter[str]:
-        taken = self._taken([assignment := self._assignments[place]])
-        taken[HOST] += assignment.layout.usage[HOST].mapped
-        return taken
-
-    def bytes_on(self, gpu: str) -> int:
-        """Of the workers that it has now, without their margins."""
-        usages = (self._assignments[place].layout.usage for place in self._workers)
-        return sum(usage[gpu].own for usage in usages if gpu in usage)
 
     def want_spares(self) -> None:
         for assignment in (None, *self._assignments):
@@ -188,10 +166,8 @@ class ModelProcesses:
             raise LaunchError(f"{new.path} has another vocabulary or context: it needs a restart")
         layouts: Sequence[Layout] = [assignment.layout for assignment in self._assignments]
         if _bytes_of(new) != _bytes_of(old):
-            free, own = await self._free(self._assignments), self._taken(self._assignments)
-            at_start = {gpu.name: gpu.free for gpu in self._context.gpus}
-            free_bytes = {name: free[name] + own[name] for name in own}
-            free_bytes = {name: min(n, at_start.get(name, n)) for name, n in free_bytes.items()}
+            ledger = self._context.ledger
+            free_bytes = await ledger.probe_replacement_room(demand.settings, layouts)
             layouts = await self._fitted(
                 replace(demand, n_ctx=n_ctx), held, self._assignments, free_bytes
             )
@@ -209,8 +185,10 @@ class ModelProcesses:
         tokenizer, *workers = self._supervisors
         await tokenizer.replace(self._spec(None, demand, held), side_by_side=True, drains=not lone)
         for supervisor, assignment, layout in zip(workers, self._assignments, layouts, strict=True):
-            wanted, free = replace(assignment, layout=layout), await self._free([assignment])
-            roomy = all(n <= free[name] for name, n in self._taken([wanted]).items())
+            wanted = replace(assignment, layout=layout)
+            free = await probe_free_memory([assignment.layout])
+            needed = self._context.ledger.worker_bytes(demand.settings, [layout])
+            roomy = all(n <= free[name] for name, n in needed.items())
             await supervisor.replace(
                 self._spec(wanted, demand, held), side_by_side=roomy, drains=not (roomy and lone)
             )
@@ -290,8 +268,8 @@ class ModelProcesses:
             host_bytes=assignment.host_bytes if assignment else 0,
             verbose=self._context.verbose,
             held=held,
-            host_tier=self._context.host_tier if caches else None,
-            disk_tier=self._context.disk_tiers.get(settings.cache_dir) if caches else None,
+            host_tier=self._context.tiers.host if caches else None,
+            disk_tier=self._context.tiers.disks.get(settings.cache_dir) if caches else None,
             long_rope=files.header.long_rope,
             projector_path=files.projector_path,
             draft_files=files.for_drafts,
@@ -306,9 +284,11 @@ class ModelProcesses:
 
     async def _shrink(self, assignments: Sequence[Assignment], failure: str, n_ctx: int) -> bool:
         """One whose fellows serve stays off the CPU: what took its memory may give it back."""
-        if (n_cuts := assignments[0].n_cuts) == len(_CUTS):
+        if (n_cuts := assignments[0].n_shrinks) == len(_CUTS):
             return False
-        free, kept = await self._free(assignments), self._taken(assignments, 1 - _CUTS[n_cuts])
+        before = [assignment.layout for assignment in assignments]
+        free = await probe_free_memory(before)
+        kept = self._context.ledger.worker_bytes(self._demand.settings, before, 1 - _CUTS[n_cuts])
         free_bytes = {name: min(free[name], n) for name, n in kept.items()}
         if assignments[0].layout.gpus:
             free_bytes[HOST] = free[HOST]
@@ -324,7 +304,7 @@ class ModelProcesses:
         if n_ctx and new.offload.spills > old.offload.spills:
             return False
         for assignment, layout in zip(assignments, layouts, strict=True):
-            assignment.layout, assignment.n_cuts = layout, n_cuts + 1
+            assignment.layout, assignment.n_shrinks = layout, n_cuts + 1
         log.warning(
             "%s ran out of memory as it loaded (%s); trying again smaller, with %d slots,"
             " %d tokens in all and %d MiB of weights on the CPU. --fit-target leaves more room",
@@ -344,23 +324,8 @@ class ModelProcesses:
         groups = tuple(
             tuple(gpu.name for gpu in assignment.layout.gpus) for assignment in assignments
         )
-        gpus = tuple(replace(gpu, free=free_bytes.get(gpu.name, 0)) for gpu in self._context.gpus)
-        machine = Machine(gpus, free_bytes[HOST])
+        machine = self._context.ledger.machine_with(free_bytes)
         return (await planning.arranged([replace(demand, groups=groups)], machine, held)).workers[0]
-
-    async def _free(self, assignments: Sequence[Assignment]) -> dict[str, int]:
-        gpus = {gpu.name: gpu for assignment in assignments for gpu in assignment.layout.all_gpus}
-        now = await asyncio.gather(*map(discovery.measure, gpus.values()))
-        return Machine(tuple(now), host.available_memory()).free
-
-    def _taken(self, assignments: Sequence[Assignment], share: float = 1) -> Counter[str]:
-        """Their bytes on each device, or a share of those, and their margins."""
-        taken, names = Counter[str](), [gpu.name for gpu in self._context.gpus]
-        for assignment in assignments:
-            for name, used in assignment.layout.usage.items():
-                margin = 0 if name == HOST else self._demand.settings.margin(names.index(name))
-                taken[name] += int(share * used.own) + margin
-        return taken
 
     def _release(self, keep: set[HeldFile]) -> None:
         for file in self._open - keep:

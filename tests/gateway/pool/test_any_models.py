@@ -17,10 +17,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gateway.config.router import RouterSettings
 from gateway.control.launcher import deployment, launcher
+from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
-from protocol.launch.facts import LaunchError
+from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.model import ModelSettings
 from protocol.messages import State, Status
 from protocol.params import Params
@@ -93,11 +94,9 @@ class ScriptedProcesses:
 
 
 class ScriptedResources:
-    free_bytes = ROOMS
-
     def __init__(self, world, router):
         self.world, self.router = world, router
-        self.context = SimpleNamespace(spares=SimpleNamespace(lacks_any=False))
+        self.ledger = MemoryLedger(0, [Gpu(name, free=n) for name, n in ROOMS.items()])
 
     async def prepare(self, models):
         pass
