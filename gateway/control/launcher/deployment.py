@@ -1,45 +1,58 @@
-"""One listed model over time: its files, its replicas, its failures, and what it was told."""
+"""One listed model over time: its state, its replicas and its failures."""
 
 import asyncio
 import logging
 import math
 import time
-from collections import deque
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gateway.control.launcher.backoff import Backoff
 from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.load_window import LoadWindow
 from gateway.control.launcher.processes import ModelProcesses
 from gateway.control.launcher.reconcile import ModelState, Replica, ReplicaState
+from gateway.control.launcher.states import DeploymentState, Event, next_state
 from protocol.launch.facts import LaunchError
 from protocol.presence import ModelStatus, Traffic
 
 log = logging.getLogger("slotpool")
 
-_FIRST_DELAY, _LONGEST_DELAY = 1.0, 30.0
-_STEADY_SECONDS, _PEAK_SECONDS = 2.0, 5.0
+_FIRST_RETRY_SECONDS = 1.0
+_ASLEEP = (DeploymentState.SLEEPING, DeploymentState.OUTDATED_ASLEEP)
+_OUTDATED = (DeploymentState.OUTDATED, DeploymentState.OUTDATED_ASLEEP, DeploymentState.REMOVED)
 
 
 class Deployment:
-    def __init__(self, listed: ListedModel, ids: Iterator[int], *, fixed: bool) -> None:
-        """A fixed model has its memory for good, and starts with the server."""
-        self.listed, self.name, self.fixed = listed, listed.settings.name, fixed
-        self.processes: ModelProcesses | None = None  # once it is measured
+    """One model on this host. It starts and stops the replicas that `reconcile` chooses.
+
+    A replica is a worker at one of the model's places.
+    """
+
+    def __init__(self, listed: ListedModel, worker_ids: Iterator[int], *, fixed: bool) -> None:
+        self.name = listed.settings.name
+        self.listed = listed
+        self.fixed = fixed
+        self.state = DeploymentState.ACTIVE
+        self.failure = ""  # why the last measuring or load failed
+        self.load_ordered_at: float | None = None  # by other means than a request
+        self.unload_deadline: float | None = None  # for its requests, once it is told to unload
+        self.operation: asyncio.Task[None] | None = None  # measuring, or a rolling reload
+
+        # Measuring sets these three.
+        self.processes: ModelProcesses | None = None
         self.measured = listed  # as it was listed then
-        self.places: Sequence[dict[str, int]] = ()
-        self.replicas: dict[int, Replica] = {}
+        self.places: Sequence[dict[str, int]] = ()  # the bytes of each, by device
+
+        self.replicas: dict[int, Replica] = {}  # by place
         self.traffic = Traffic()
-        self.operation: asyncio.Task[None] | None = None  # measuring or rolling
-        self.failure = ""
-        self.ordered_at: float | None = None  # to load, by other means than a request
-        self.leaves_by: float | None = None
-        self.stale = self.removed = self.draining = self.asleep = self.late = False
-        self.has_loaded = False
-        self._retry_at, self._delay = 0.0, _FIRST_DELAY
-        self._fresh_ids, self._ids = ids, list[int]()
-        self._loads: dict[int, asyncio.Task[None]] = {}  # by place
-        self._samples: deque[tuple[float, int]] = deque()
+        self._load_tasks: dict[int, asyncio.Task[None]] = {}  # by place
+        self._load_window = LoadWindow()
+        self._backoff = Backoff(_FIRST_RETRY_SECONDS)
+        self._startup_status = ModelStatus.STARTING if fixed else None  # None once it has loaded
+        self._unused_ids = worker_ids
+        self._ids: list[int] = []
         if self.stays or listed.residency.at_start:
             self.order_load()
 
@@ -49,65 +62,98 @@ class Deployment:
 
     @property
     def is_elastic(self) -> bool:
-        """Whether it runs on any one of its places, and not only on all."""
+        """Whether it can run on any one of its places, and not only on all."""
         return not self.fixed and self.measured.settings.workers <= 1
 
     @property
+    def is_serving(self) -> bool:
+        return any(each.state is ReplicaState.SERVING for each in self.replicas.values())
+
+    @property
+    def is_starting(self) -> bool:
+        return any(each.state is ReplicaState.STARTING for each in self.replicas.values())
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether it takes no new requests."""
+        return self.state is DeploymentState.EVICTING or self.unload_deadline is not None
+
+    @property
     def is_wanted(self) -> bool:
-        return self.ordered_at is not None or self.traffic.waiting_since is not None
+        """Whether an order or a request waits for it to load."""
+        return self.load_ordered_at is not None or self.traffic.waiting_since is not None
 
     @property
-    def backs_off(self) -> bool:
-        return time.monotonic() < self._retry_at
+    def is_outdated(self) -> bool:
+        """Whether its measurements are dropped once its processes have ended."""
+        return self.state in _OUTDATED
 
     @property
-    def takes_new_files(self) -> bool:
-        """A fixed model keeps those that were accepted, and so does one with paused replies.
+    def is_removed(self) -> bool:
+        return self.state is DeploymentState.REMOVED
 
-        It cannot keep one that was overwritten.
+    @property
+    def is_backing_off(self) -> bool:
+        return self._backoff.is_waiting(time.monotonic())
+
+    @property
+    def delays_startup(self) -> bool:
+        """Whether the server's start still waits for it."""
+        is_late = self._startup_status is ModelStatus.LATE
+        return self.is_wanted and not self.failure and not is_late
+
+    @property
+    def needs_new_files(self) -> bool:
+        """Whether it must fetch its files again before it loads.
+
+        A model with paused replies keeps the files that were accepted, and so does one that takes
+        new files by a rolling reload. None can keep a file that was overwritten.
         """
         if not (self.is_wanted and self.processes):
             return False
-        keeps = (self.fixed or self.traffic.n_requests) and not self.failure
-        return self.processes.has_overwritten_files if keeps else self.processes.has_other_files
+        if (self.fixed or self.traffic.n_requests) and not self.failure:
+            return self.processes.has_overwritten_files
+        return self.processes.has_other_files
 
     @property
-    def presence(self) -> ModelStatus:
-        if self.places_in(ReplicaState.SERVING) and not self.draining:
+    def status(self) -> ModelStatus:
+        """What its queue is told, and clients see."""
+        is_ordered = self.load_ordered_at is not None
+        if self.is_serving and not self.is_draining:
             return ModelStatus.LOADED
-        if self.asleep:
+        if self.state in _ASLEEP:
             return ModelStatus.SLEEPING
-        if self.replicas and not self.places_in(ReplicaState.STARTING) and self.ordered_at is None:
+        if self.replicas and not self.is_starting and not is_ordered:
             return ModelStatus.DRAINING
-        if self.failure and self.backs_off:
+        if self.failure and self.is_backing_off:
             return ModelStatus.FAILED
-        if self.fixed and not self.has_loaded:
-            return ModelStatus.LATE if self.late or self.failure else ModelStatus.STARTING
-        loads = self.replicas or self.ordered_at is not None or (self.operation and self.is_wanted)
-        return ModelStatus.LOADING if loads else ModelStatus.UNLOADED
+        if self._startup_status is not None:
+            return ModelStatus.LATE if self.failure else self._startup_status
+        if self.replicas or is_ordered or (self.operation and self.is_wanted):
+            return ModelStatus.LOADING
+        return ModelStatus.UNLOADED
 
-    def places_in(self, state: ReplicaState) -> list[int]:
-        return [place for place, replica in self.replicas.items() if replica.state is state]
-
-    def ids(self) -> Iterator[int]:
-        """The same at each measuring, so that its workers keep their counters."""
+    def worker_ids(self) -> Iterator[int]:
+        """Yield the same ids at each measuring, so that its workers keep their counters."""
         yield from list(self._ids)
-        for id in self._fresh_ids:
+        for id in self._unused_ids:
             self._ids.append(id)
             yield id
 
-    def observe(self, traffic: Traffic, now: float) -> None:
-        self.traffic, samples = traffic, self._samples
-        samples.append((now, traffic.n_tasks))
-        while samples[0][0] < now - _PEAK_SECONDS:
-            samples.popleft()
+    def record_traffic(self, traffic: Traffic, now: float) -> None:
+        self.traffic = traffic
+        self._load_window.add_sample(traffic.n_tasks, now)
 
-    def state(self, now: float) -> ModelState:
+    def snapshot(self) -> ModelState:
+        """Return what `reconcile` is to know. While it backs off, it asks for no workers."""
         assert self.processes
-        residency, traffic = self.listed.residency, self.traffic
-        times = [] if self.backs_off else [self.ordered_at, traffic.waiting_since]
-        since = min((each for each in times if each is not None), default=None)
-        recent = [n for at, n in self._samples if at >= now - _STEADY_SECONDS]
+        residency = self.listed.residency
+        waiting_since = None
+        n_steady = 0
+        if not self.is_backing_off:
+            times = (self.load_ordered_at, self.traffic.waiting_since)
+            waiting_since = min((each for each in times if each is not None), default=None)
+            n_steady = self._load_window.steady
         return ModelState(
             self.name,
             self.places,
@@ -117,113 +163,135 @@ class Deployment:
             pinned=residency.pinned,
             idle_seconds=residency.idle_seconds if residency.idle_seconds > 0 else math.inf,
             replicas=dict(self.replicas),
-            traffic=replace(traffic, waiting_since=since),
-            n_steady=0 if self.backs_off else min(recent),
-            n_peak=max(n for _, n in self._samples),
-            draining=self.draining,
-            leaves_by=self.leaves_by,
+            traffic=replace(self.traffic, waiting_since=waiting_since),
+            n_steady=n_steady,
+            n_peak=self._load_window.peak,
+            draining=self.is_draining,
+            unload_deadline=self.unload_deadline,
         )
 
-    def relist(self, listed: ListedModel) -> None:
-        before, self.listed, came_back, self.removed = self.listed, listed, self.removed, False
-        self.reset_back_off()
-        if not self.processes and not listed.runs_like(before):
-            self.stale, self.failure = True, ""  # what is being measured is out of date
-        if self.stays and (came_back or listed.residency.pinned):
-            self.order_load()
+    def handle(self, event: Event) -> None:
+        """Change its state as the table in `states.py` says."""
+        self.state = next_state(self.state, event)
 
     def order_load(self) -> None:
-        self.asleep = False
-        self.reset_back_off()
-        if self.ordered_at is None and (self.draining or not self.places_in(ReplicaState.SERVING)):
-            self.ordered_at = time.monotonic()
+        """Have it load without a request, and without waiting out a back-off."""
+        self.handle(Event.WAKE)
+        self._backoff.reset()
+        if self.load_ordered_at is None and (self.is_draining or not self.is_serving):
+            self.load_ordered_at = time.monotonic()
 
-    def order_unload(self, seconds: float) -> None:
-        """Its requests have so long to end."""
-        self.ordered_at, self.asleep, self.draining = None, False, True
-        self.leaves_by = self.leaves_by or time.monotonic() + seconds
+    def order_unload(self, cause: Event, drain_seconds: float) -> None:
+        """Have it unload once its requests have ended, or have had `drain_seconds`."""
+        self.handle(cause)
+        self.load_ordered_at = None
+        if self.unload_deadline is None:
+            self.unload_deadline = time.monotonic() + drain_seconds
 
-    def reset_back_off(self) -> None:
-        self._retry_at, self._delay = 0.0, _FIRST_DELAY
+    def relist(self, listed: ListedModel) -> None:
+        """Take its entry from a new configuration. Running workers stay as they are."""
+        previous = self.listed
+        was_removed = self.is_removed
+        self.listed = listed
+        self.handle(Event.RELIST)
+        self._backoff.reset()
+        if not self.processes and not listed.runs_like(previous):
+            self.handle(Event.OUTDATE)  # a measuring of the old settings may be under way
+            self.failure = ""
+        if self.stays and (was_removed or listed.residency.pinned):
+            self.order_load()
+
+    def mark_late(self) -> None:
+        """Let the server be ready without it."""
+        if self._startup_status is not None:
+            self._startup_status = ModelStatus.LATE
 
     def fail(self, cause: str) -> None:
-        self.failure, self.asleep = cause, False
-        self.ordered_at = time.monotonic() if self.stays and self.leaves_by is None else None
-        self._back_off()
+        """Record a failure, and back off. A pinned model then tries again by itself."""
+        now = time.monotonic()
+        self.failure = cause
+        self.handle(Event.WAKE)
+        self.load_ordered_at = now if self.stays and self.unload_deadline is None else None
+        self._backoff.record_failure(now)
 
-    def forget(self) -> None:
-        """Its files and measurements."""
+    def drop_measurements(self) -> None:
+        """Close its files, and forget its places."""
         if self.processes:
             self.processes.release()
-        self.processes, self.places, self.stale = None, (), False
+        self.processes = None
+        self.places = ()
 
-    def start(self, places: Sequence[int]) -> set[asyncio.Task[None]]:
-        """Its first workers load as one, and later ones each by itself."""
+    def start_replicas(self, places: Sequence[int]) -> set[asyncio.Task[None]]:
+        """Begin to load, and return the tasks. The first replicas share one, and fail together."""
         if self.replicas:
-            self._loads |= {place: asyncio.create_task(self._grow(place)) for place in places}
+            tasks = {place: asyncio.create_task(self._load_another(place)) for place in places}
         else:
-            self._loads |= dict.fromkeys(places, asyncio.create_task(self._load(places)))
-        self._set(places, ReplicaState.STARTING)
-        self.asleep = False
-        return {self._loads[place] for place in places}
+            tasks = dict.fromkeys(places, asyncio.create_task(self._load_first(places)))
+        self._load_tasks |= tasks
+        self._set_replicas(places, ReplicaState.STARTING)
+        self.handle(Event.WAKE)
+        return set(tasks.values())
 
-    def stop(self, places: Sequence[int]) -> Coroutine[Any, Any, None]:
-        """A load is cancelled here and now, as one that ended next would mark them as serving."""
-        self._set(places, ReplicaState.STOPPING)
-        loads = {self._loads.pop(place) for place in places}
-        for load in loads:
-            load.cancel()
-        return self._unload(places, loads)
+    def stop_replicas(self, places: Sequence[int]) -> Coroutine[Any, Any, None]:
+        """Mark the replicas as stopping, and return the coroutine that ends them.
 
-    async def _load(self, places: Sequence[int]) -> None:
+        Their loads are cancelled at once, as one that ended next would mark them as serving.
+        """
+        self._set_replicas(places, ReplicaState.STOPPING)
+        load_tasks = {self._load_tasks.pop(place) for place in places}
+        for task in load_tasks:
+            task.cancel()
+        return self._unload(places, load_tasks)
+
+    async def _load_first(self, places: Sequence[int]) -> None:
         assert self.processes
         started = time.monotonic()
         try:
             await self.processes.start(places)
         except LaunchError as error:
-            await self._vacate(places)
+            await self._end_processes(places)
             self.fail(str(error))
             return
-        self._set(places, ReplicaState.SERVING)
-        self.failure, self.ordered_at, self.has_loaded, self.late = "", None, True, False
-        self.reset_back_off()
+        self._set_replicas(places, ReplicaState.SERVING)
+        self.failure = ""
+        self.load_ordered_at = None
+        self._startup_status = None
+        self._backoff.reset()
         if not self.fixed:
             where = self.processes.label(places)
             log.info("loaded %s on %s in %.1f s", self.name, where, time.monotonic() - started)
 
-    async def _grow(self, place: int) -> None:
+    async def _load_another(self, place: int) -> None:
         assert self.processes
         where = self.processes.label([place])
         if failure := await self.processes.add(place):
             log.warning("%s cannot spread to %s: %s", self.name, where, failure)
-            self._back_off()
-            await self._vacate([place])
+            self._backoff.record_failure(time.monotonic())
+            await self._end_processes([place])
         else:
             log.info("%s has spread to %s", self.name, where)
-            self._set([place], ReplicaState.SERVING)
+            self._set_replicas([place], ReplicaState.SERVING)
 
-    async def _unload(self, places: Sequence[int], loads: set[asyncio.Task[None]]) -> None:
+    async def _unload(self, places: Sequence[int], load_tasks: set[asyncio.Task[None]]) -> None:
         assert self.processes
         where = self.processes.label(places)
-        await asyncio.wait(loads)
-        await self._vacate(places)
+        await asyncio.wait(load_tasks)
+        await self._end_processes(places)
         log.info("%s has left %s", self.name, where)
 
-    async def _vacate(self, places: Sequence[int]) -> None:
+    async def _end_processes(self, places: Sequence[int]) -> None:
+        """End these replicas' workers, and the tokenizer if no other is left."""
         assert self.processes
         await self.processes.retire(places)
-        if self.replicas.keys() <= {*places}:
-            await self.processes.stop()  # the tokenizer
+        if self.replicas.keys() <= set(places):
+            await self.processes.stop()
         for place in places:
             self.replicas.pop(place, None)
 
-    def _set(self, places: Sequence[int], state: ReplicaState) -> None:
+    def _set_replicas(self, places: Sequence[int], state: ReplicaState) -> None:
         now = time.monotonic()
         for place in places:
-            has_loaded = state is ReplicaState.SERVING
-            load_seconds = now - self.replicas[place].since if has_loaded else 0.0
-            self.replicas[place] = Replica(state, now, load_seconds)
-
-    def _back_off(self) -> None:
-        self._retry_at = time.monotonic() + self._delay
-        self._delay = min(2 * self._delay, _LONGEST_DELAY)
+            if state is ReplicaState.SERVING:
+                self.replicas[place] = Replica(state, now, now - self.replicas[place].since)
+            else:
+                self.replicas[place] = Replica(state, now)

@@ -15,8 +15,9 @@ from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.preparation import Preparation
 from gateway.control.launcher.processes import HostContext, ModelProcesses
-from gateway.control.launcher.reconcile import Actions, Policy, ReplicaState, reconcile
+from gateway.control.launcher.reconcile import Actions, Policy, reconcile
 from gateway.control.launcher.resources import Resources
+from gateway.control.launcher.states import Event
 from gateway.control.launcher.supervisor import Watcher
 from gateway.control.launcher.tiers import check_cache_flags
 from protocol.launch.facts import LaunchError
@@ -68,11 +69,12 @@ class Launcher:
             await self._resources.prepare(models)
         elif deployments:
             for late, fetch in (await self._preparation.together()).items():
-                late.late, late.operation = True, self._begin(self._preparation.alone(late, fetch))
+                late.mark_late()
+                late.operation = self._begin(self._preparation.alone(late, fetch))
         self._is_running = True
         self.wake()
-        first = [each for each in deployments if each.ordered_at is not None]
-        while any(map(_holds_up_the_start, first)):  # noqa: ASYNC110
+        first = [each for each in deployments if each.load_ordered_at is not None]
+        while first := [each for each in first if each.delays_startup]:  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS / 10)
         if deployments and all(each.fixed and each.failure for each in deployments):
             raise LaunchError(deployments[0].failure)
@@ -107,7 +109,7 @@ class Launcher:
 
     def context_of(self, name: str) -> int | None:
         deployment = self._deployments.get(name)
-        if deployment and deployment.processes and not deployment.stale:
+        if deployment and deployment.processes and not deployment.is_outdated:
             return deployment.processes.n_ctx
         return None
 
@@ -117,7 +119,7 @@ class Launcher:
         self.wake()
 
     def unload(self, name: str) -> None:
-        self._deployments[name].order_unload(self._watcher.drain_timeout)
+        self._deployments[name].order_unload(Event.UNLOAD, self._watcher.drain_timeout)
         self._tell()
         self.wake()
 
@@ -127,12 +129,11 @@ class Launcher:
         self._resources.ledger.gpu_margin = router.margin * MIB if router else 0
         for name, deployment in self._deployments.items():
             if name not in listed:
-                deployment.removed = deployment.stale = True
-                self.unload(name)
+                deployment.order_unload(Event.REMOVE, self._watcher.drain_timeout)
         for name, model in listed.items():
             if name not in self._deployments:
                 self._deployments[name] = self._deployment(model)
-                self._deployments[name].late = True
+                self._deployments[name].mark_late()
             self._deployments[name].relist(model)
         self._tell()
         self.wake()
@@ -180,7 +181,7 @@ class Launcher:
     def _step(self, now: float) -> None:
         self._tell()  # a model that has just loaded lets its requests in, or it would look idle
         for deployment in list(self._deployments.values()):
-            deployment.observe(self._watcher.traffic(deployment.name), now)
+            deployment.record_traffic(self._watcher.traffic(deployment.name), now)
             self._reload_if_overwritten(deployment)
             self._clean_up(deployment)
         deployments = list(self._deployments.values())
@@ -189,7 +190,7 @@ class Launcher:
                 deployment.operation = self._begin(self._preparation.alone(deployment))
         router = self._resources.router or RouterSettings(most=0)
         policy = Policy(router.most, router.wait, router.autoload)
-        models = [each.state(now) for each in _placeable(deployments, now - router.wait / 3)]
+        models = [each.snapshot() for each in _placeable(deployments, now - router.wait / 3)]
         self._carry_out(reconcile(models, self._resources.ledger.capacity, policy, now))
         self._tell()
         self._keep_spares(now)
@@ -199,17 +200,16 @@ class Launcher:
         processes = deployment.processes
         if not (processes and processes.has_lost_a_file):
             return
-        if deployment.stale or deployment.operation or deployment.leaves_by is not None:
+        if deployment.is_outdated or deployment.operation or deployment.unload_deadline is not None:
             return
-        if deployment.places_in(ReplicaState.SERVING):
+        if deployment.is_serving:
             log.warning("a file of %s was overwritten in place; loading it anew", deployment.name)
-            deployment.order_unload(0)
-            deployment.stale = True
+            deployment.order_unload(Event.OUTDATE, drain_seconds=0)
             deployment.order_load()
 
     def _clean_up(self, deployment: Deployment) -> None:
         """Once its processes are gone."""
-        is_leaving = deployment.stale or deployment.leaves_by is not None
+        is_leaving = deployment.is_outdated or deployment.unload_deadline is not None
         if deployment.operation and is_leaving and not deployment.processes:
             deployment.operation.cancel()
         if deployment.operation and deployment.operation.done():
@@ -217,14 +217,15 @@ class Launcher:
         if deployment.replicas or deployment.operation:
             return
         paused = deployment.traffic.n_requests
-        if deployment.leaves_by is not None and not deployment.stale and paused:
+        if deployment.unload_deadline is not None and not deployment.is_outdated and paused:
             self._watcher.abandon(deployment.name)
-        deployment.leaves_by, deployment.draining = None, False
-        if deployment.stale or deployment.takes_new_files:
-            deployment.forget()
+        deployment.unload_deadline = None
+        if deployment.is_outdated or deployment.needs_new_files:
+            deployment.drop_measurements()
             self._resources.ledger.release(deployment.name)
             self._watcher.forget(deployment.name)
-        if deployment.removed:
+        deployment.handle(Event.STOPPED)
+        if deployment.is_removed:
             del self._deployments[deployment.name]
             self._told.pop(deployment.name, None)
             self._watcher.remove(deployment.name)
@@ -232,33 +233,35 @@ class Launcher:
     def _may_measure(self, deployment: Deployment) -> bool:
         """Files on this host are measured one at a time, before anyone asks for them."""
         deployments = self._deployments.values()
-        frees_room = self._reloading.locked() or any(each.stale for each in deployments)
-        if deployment.backs_off or (deployment.fixed and frees_room):
+        frees_room = self._reloading.locked() or any(each.is_outdated for each in deployments)
+        if deployment.is_backing_off or (deployment.fixed and frees_room):
             return False
         if deployment.is_wanted:
             return True
-        if any(each.operation or each.places_in(ReplicaState.STARTING) for each in deployments):
+        if any(each.operation or each.is_starting for each in deployments):
             return False
         return deployment.listed.is_on_disk
 
     def _carry_out(self, actions: Actions) -> None:
         for name, deployment in self._deployments.items():
-            deployment.draining = name in actions.drain or deployment.leaves_by is not None
-            deployment.asleep |= name in actions.sleep
+            deployment.handle(Event.EVICT if name in actions.drain else Event.KEEP)
+            if name in actions.sleep:
+                deployment.handle(Event.SLEEP)
             if places := actions.stop.get(name):
-                self._begin(deployment.stop(places))
+                self._begin(deployment.stop_replicas(places))
             if places := actions.start.get(name):
-                self._watch(deployment.start(places))
+                self._watch(deployment.start_replicas(places))
                 self._started_at = time.monotonic()
-            if deployment.presence is ModelStatus.LOADED:  # an eviction may have been called off
-                deployment.ordered_at = None
+            if deployment.status is ModelStatus.LOADED:  # an eviction may have been called off
+                deployment.load_ordered_at = None
             if name in actions.unplaceable:
                 deployment.fail("the pinned models leave it no room, in memory or in --models-max")
-                deployment.stale = not deployment.replicas
+                if not deployment.replicas:
+                    deployment.handle(Event.OUTDATE)
 
     def _tell(self) -> None:
         for name, deployment in self._deployments.items():
-            state, before = (deployment.presence, deployment.failure), self._told.get(name)
+            state, before = (deployment.status, deployment.failure), self._told.get(name)
             if state != before:
                 if self.started.is_set() and deployment.failure not in ("", before and before[1]):
                     log.error("%s failed, and will be tried again: %s", name, deployment.failure)
@@ -276,8 +279,8 @@ class Launcher:
 
     async def _renew(self, deployment: Deployment, everything: bool) -> None:
         """Raises LaunchError, and then the model serves on as it was."""
-        processes, serves = deployment.processes, deployment.places_in(ReplicaState.SERVING)
-        if deployment.removed or deployment.stale or not processes:
+        processes, serves = deployment.processes, deployment.is_serving
+        if deployment.is_removed or deployment.is_outdated or not processes:
             return
         edited = not deployment.listed.runs_like(deployment.measured)
         if not (edited or processes.has_other_files or (everything and serves)):
@@ -287,12 +290,10 @@ class Launcher:
             deployment.operation = self._begin(_settled(rolling))
             await rolling
             return
-        if wanted := bool(serves or deployment.ordered_at):
+        if wanted := bool(serves or deployment.load_ordered_at):
             await self._preparation.check(deployment)
-        asleep = deployment.asleep
-        deployment.order_unload(self._watcher.drain_timeout)
-        deployment.stale, deployment.asleep = True, asleep
-        if wanted and not deployment.removed:
+        deployment.order_unload(Event.OUTDATE, self._watcher.drain_timeout)
+        if wanted and not deployment.is_removed:
             deployment.order_load()
         self._tell()
 
@@ -317,15 +318,9 @@ def _placeable(deployments: Sequence[Deployment], horizon: float) -> Iterator[De
             yield each
 
 
-def _holds_up_the_start(deployment: Deployment) -> bool:
-    return deployment.is_wanted and not (
-        deployment.has_loaded or deployment.failure or deployment.late
-    )
-
-
 def _is_changing(deployment: Deployment) -> bool:
-    arriving = deployment.ordered_at is not None and not deployment.failure
-    return arriving or (deployment.stale and not deployment.removed)
+    arriving = deployment.load_ordered_at is not None and not deployment.failure
+    return arriving or (deployment.is_outdated and not deployment.is_removed)
 
 
 async def _settled(task: asyncio.Future[None]) -> None:

@@ -50,7 +50,7 @@ class ModelState:
     n_steady: int = 0  # tasks that it has had throughout the last seconds,
     n_peak: int = 0  # and at most
     draining: bool = False
-    leaves_by: float | None = None  # if it was told to
+    unload_deadline: float | None = None  # if it was told to
     spreads: bool = True  # whether its load may get it more replicas
 
 
@@ -80,7 +80,7 @@ def reconcile(
     reconciler = _Reconciler(models, free_bytes, policy, now)
     for model in models:
         reconciler.retire(model)
-    absent = (t for t in models if not reconciler.spots_of(t) and t.leaves_by is None)
+    absent = (t for t in models if not reconciler.spots_of(t) and t.unload_deadline is None)
     waiting = sorted((t for t in absent if t.traffic.waiting_since is not None), key=_since)
     for n, model in enumerate(waiting):
         reconciler.place(model, [_since(each) for each in waiting[n:]])
@@ -115,9 +115,9 @@ class _Reconciler:
     def retire(self, model: ModelState) -> None:
         """If it was told to leave, or has been idle for long enough."""
         spots, busy = self.spots_of(model), model.traffic.n_requests
-        if model.leaves_by is not None:
+        if model.unload_deadline is not None:
             self.actions.drain.add(model.name)
-            if not busy or self._now >= model.leaves_by:
+            if not busy or self._now >= model.unload_deadline:
                 self._stop(spots)
         elif _serving(spots) and not model.pinned and self._idle(model) >= model.idle_seconds:
             self.actions.sleep.add(model.name)

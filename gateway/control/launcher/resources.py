@@ -57,7 +57,7 @@ class Resources:
         """Allocate the newcomers, enter them in the ledger, and give each its processes."""
         listed = {each: each.listed for each in newcomers}  # a reload may change it meanwhile
         allocation = await self.allocate(newcomers, everyone)
-        all_assignments = allocation.assignments([each.ids() for each in newcomers])
+        all_assignments = allocation.assignments([each.worker_ids() for each in newcomers])
         tiers = self._context.tiers
         if not tiers.host_is_sized and any(each.settings.generates for each in allocation.demands):
             tiers.open_host(allocation.host_tier_bytes)
