@@ -106,7 +106,9 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
                 )
             except ValueError as error:
                 raise StartError(f"--listen-workers {endpoint}: {error}") from None
-        launcher = Launcher(loads.models, route, pool, first.logs.shows_everything, router)
+        launcher = Launcher(
+            loads.models, route, pool, first.logs.shows_everything, first.host_policy
+        )
         control = Control(arguments, first, service, launcher)
         pool.on_change, service.router = launcher.wake, control if router else None
         opened.push_async_callback(launcher.stop)
@@ -127,7 +129,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
 async def _check(configuration: Configuration) -> None:
     if configuration.router:
         configuration.log_passed_over()
-        await preview(configuration.loads().models, configuration.router)
+        await preview(configuration.loads().models, configuration.host_policy)
     else:
         print(await choose([model.settings for model in configuration.models]))
 

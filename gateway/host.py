@@ -16,6 +16,8 @@ from gateway.config.command import Command, answer_help, read_command
 from gateway.config.flags import SettingsError, build
 from gateway.config.link_keys import make_keys, read_route
 from gateway.config.logs import LogSettings, start_logging
+from gateway.config.policy import HostPolicy, ModelPolicy
+from gateway.config.router import Residency
 from gateway.control.launcher.allocation import choose
 from gateway.control.launcher.drain import drain
 from gateway.control.launcher.launcher import Launcher
@@ -102,8 +104,10 @@ def parse(arguments: Sequence[str]) -> Command:
 async def _work(command: Command, settings: HostSettings) -> None:
     route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
     host = _Host(route)
-    models = [ListedModel.of(given) for given in command.models]
-    launcher = Launcher(models, route, host, build(LogSettings, command.shared).shows_everything)
+    models = [ListedModel.of(given, ModelPolicy.resident(Residency())) for given in command.models]
+    launcher = Launcher(
+        models, route, host, build(LogSettings, command.shared).shows_everything, HostPolicy()
+    )
     command.log_ignored()
     try:
         await run_until_signal(launcher, host.drained, host.end_on_refusal)

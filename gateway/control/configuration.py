@@ -11,6 +11,7 @@ from gateway.config.config_file import tables_of
 from gateway.config.flags import Given, SettingsError, build, values_for
 from gateway.config.listing import is_router, listed_models
 from gateway.config.logs import LogSettings
+from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
 from gateway.config.settings import Presentation, ServerSettings
 from gateway.control.launcher.listed import ListedModel
@@ -55,8 +56,9 @@ class Configuration:
         """Raises SettingsError."""
         settings, router = build(ServerSettings, command.shared), router_of(command)
         givens, passed_over = listed_models(command) if router else (command.models, [])
-        models = [ListedModel.of(given) for given in givens]
-        if not router and any(model.residency.at_start is False for model in models):
+        choose_policy = ModelPolicy.on_demand if router else ModelPolicy.resident
+        models = [ListedModel.of(each, choose_policy(build(Residency, each))) for each in givens]
+        if not router and any(build(Residency, given).at_start is False for given in givens):
             raise SettingsError("load-on-startup is false, and that needs models-max")
         offers = {m.settings.name: _offer(g, m) for g, m in zip(givens, models, strict=True)}
         shared = build(ModelSettings, command.shared)
@@ -66,6 +68,10 @@ class Configuration:
         return cls(
             settings, logs, router, models, offers, fallback, keys, shared.hf_token, passed_over
         )
+
+    @property
+    def host_policy(self) -> HostPolicy:
+        return HostPolicy.from_router(self.router) if self.router else HostPolicy()
 
     def loads(self, loaded: Collection[str] = ()) -> Loads:
         """Return what the launcher is to load. `loaded` has the names that loads have so far."""
@@ -141,7 +147,7 @@ def _offer(given: Given, model: ListedModel | None) -> ModelConfig:
         offer,
         aliases=model.settings.aliases,
         purpose=model.settings.purpose,
-        pinned=model.residency.pinned,
+        pinned=build(Residency, given).pinned,
         source=found.source,
         hidden=found.hidden,
         is_removable=found.is_removable and found.source is ListedBy.CACHE,

@@ -122,7 +122,7 @@ class Control:
     def _apply(self, configuration: Configuration) -> bool:
         self._loads = configuration.loads(set(self._loads.names.values()))
         new_keys = self._present(configuration)
-        self._launcher.apply(self._loads.models, configuration.router)
+        self._launcher.apply(self._loads.models, configuration.host_policy)
         return new_keys
 
     def _present(self, configuration: Configuration) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gateway.config.router import Residency
+from gateway.config.policy import ModelPolicy
 from gateway.control.launcher.listed import ListedModel
 
 
@@ -26,17 +26,16 @@ def shared_loads(models: Sequence[ListedModel], loaded: Collection[str] = ()) ->
     loads = Loads([], {})
     for group in groups.values():
         first = next((model for model in group if model.settings.name in loaded), group[0])
-        loads.models.append(replace(first, residency=_longest([m.residency for m in group])))
+        loads.models.append(replace(first, policy=_merge_policies([m.policy for m in group])))
         loads.names.update((model.settings.name, first.settings.name) for model in group)
     return loads
 
 
-def _longest(residencies: Sequence[Residency]) -> Residency:
+def _merge_policies(policies: Sequence[ModelPolicy]) -> ModelPolicy:
     """Keep the load for as long as any of its models asks."""
-    idle_seconds = [each.idle_seconds for each in residencies]
     return replace(
-        residencies[0],
-        idle_seconds=-1 if -1 in idle_seconds else max(idle_seconds),
-        pinned=any(each.pinned for each in residencies),
-        at_start=any(each.at_start for each in residencies),
+        policies[0],
+        load_at_start=any(each.load_at_start for each in policies),
+        pinned=any(each.pinned for each in policies),
+        idle_seconds=max(each.idle_seconds for each in policies),
     )

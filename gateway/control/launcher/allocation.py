@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gateway.config.router import RouterSettings
+from gateway.config.policy import HostPolicy
 from gateway.control.launcher import discovery, planning
 from gateway.control.launcher.cores import Claim, allot
 from gateway.control.launcher.ledger import NO_LIMIT, Assignment, MemoryLedger
@@ -116,15 +116,15 @@ async def choose(models: Sequence[ModelSettings]) -> Allocation:
     return allocation
 
 
-async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None:
+async def preview(models: Sequence[ListedModel], policy: HostPolicy) -> None:
     """Print where each model's workers may go, or why it has no place."""
     on_gpus = any(looks_for_gpus(model.settings) for model in models)
     gpus = await discovery.discover() if on_gpus else []
-    ledger = MemoryLedger(host.available_memory(), gpus, router.margin * MIB)
+    ledger = MemoryLedger(host.available_memory(), gpus, policy.gpu_margin)
     if models:
         ledger.reserve_host_tier([model.settings for model in models])
     machine = ledger.left_by({})
-    share = share_of_one(router, len(models), len(machine.gpus))
+    share = share_of_one(policy, len(models), len(machine.gpus))
     for model in models:
         try:
             found = await allocate([model.settings], [await model.fetch()], machine, share)
@@ -133,5 +133,5 @@ async def preview(models: Sequence[ListedModel], router: RouterSettings) -> None
             print(f"{model.settings.name}: {error}")
 
 
-def share_of_one(router: RouterSettings, n_listed: int, n_gpus: int) -> float:
-    return 1 / math.ceil(min(router.most or n_listed, n_listed) / max(n_gpus, 1) or 1)
+def share_of_one(policy: HostPolicy, n_listed: int, n_gpus: int) -> float:
+    return 1 / math.ceil(min(policy.max_models or n_listed, n_listed) / max(n_gpus, 1) or 1)

@@ -8,6 +8,7 @@ from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gateway.config.policy import ModelPolicy
 from gateway.control.launcher.backoff import Backoff
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.load_window import LoadWindow
@@ -30,10 +31,9 @@ class Deployment:
     A replica is a worker at one of the model's places.
     """
 
-    def __init__(self, listed: ListedModel, worker_ids: Iterator[int], *, fixed: bool) -> None:
+    def __init__(self, listed: ListedModel, worker_ids: Iterator[int]) -> None:
         self.name = listed.settings.name
         self.listed = listed
-        self.fixed = fixed
         self.state = DeploymentState.ACTIVE
         self.failure = ""  # why the last measuring or load failed
         self.load_ordered_at: float | None = None  # by other means than a request
@@ -50,20 +50,21 @@ class Deployment:
         self._load_tasks: dict[int, asyncio.Task[None]] = {}  # by place
         self._load_window = LoadWindow()
         self._backoff = Backoff(_FIRST_RETRY_SECONDS)
-        self._startup_status = ModelStatus.STARTING if fixed else None  # None once it has loaded
+        # What a model that starts with the server shows, until it has first loaded.
+        self._startup_status = ModelStatus.STARTING if self.policy.starts_with_server else None
         self._unused_ids = worker_ids
         self._ids: list[int] = []
-        if self.stays or listed.residency.at_start:
+        if self.policy.load_at_start:
             self.order_load()
 
     @property
-    def stays(self) -> bool:
-        return self.fixed or self.listed.residency.pinned
+    def policy(self) -> ModelPolicy:
+        return self.listed.policy
 
     @property
     def is_elastic(self) -> bool:
         """Whether it can run on any one of its places, and not only on all."""
-        return not self.fixed and self.measured.settings.workers <= 1
+        return not self.policy.starts_all_replicas and self.measured.settings.workers <= 1
 
     @property
     def is_serving(self) -> bool:
@@ -111,7 +112,7 @@ class Deployment:
         """
         if not (self.is_wanted and self.processes):
             return False
-        if (self.fixed or self.traffic.n_requests) and not self.failure:
+        if (self.policy.rolling_reload or self.traffic.n_requests) and not self.failure:
             return self.processes.has_overwritten_files
         return self.processes.has_other_files
 
@@ -147,7 +148,6 @@ class Deployment:
     def snapshot(self) -> ModelState:
         """Return what `reconcile` is to know. While it backs off, it asks for no workers."""
         assert self.processes
-        residency = self.listed.residency
         waiting_since = None
         n_steady = 0
         if not self.is_backing_off:
@@ -160,8 +160,8 @@ class Deployment:
             self.processes.n_slots,
             elastic=self.is_elastic,
             spreads=not self.measured.settings.workers,
-            pinned=residency.pinned,
-            idle_seconds=residency.idle_seconds if residency.idle_seconds > 0 else math.inf,
+            pinned=self.policy.pinned,
+            idle_seconds=self.policy.idle_seconds,
             replicas=dict(self.replicas),
             traffic=replace(self.traffic, waiting_since=waiting_since),
             n_steady=n_steady,
@@ -198,7 +198,8 @@ class Deployment:
         if not self.processes and not listed.runs_like(previous):
             self.handle(Event.OUTDATE)  # a measuring of the old settings may be under way
             self.failure = ""
-        if self.stays and (was_removed or listed.residency.pinned):
+        never_sleeps = self.policy.idle_seconds == math.inf
+        if self.policy.pinned and (was_removed or never_sleeps):
             self.order_load()
 
     def mark_late(self) -> None:
@@ -211,7 +212,8 @@ class Deployment:
         now = time.monotonic()
         self.failure = cause
         self.handle(Event.WAKE)
-        self.load_ordered_at = now if self.stays and self.unload_deadline is None else None
+        tries_again = self.policy.pinned and self.unload_deadline is None
+        self.load_ordered_at = now if tries_again else None
         self._backoff.record_failure(now)
 
     def drop_measurements(self) -> None:
@@ -257,7 +259,7 @@ class Deployment:
         self.load_ordered_at = None
         self._startup_status = None
         self._backoff.reset()
-        if not self.fixed:
+        if self.policy.fast_loads:
             where = self.processes.label(places)
             log.info("loaded %s on %s in %.1f s", self.name, where, time.monotonic() - started)
 

@@ -9,19 +9,18 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from gateway.config.router import RouterSettings
+from gateway.config.policy import HostPolicy
 from gateway.control.launcher.deployment import Deployment
 from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.preparation import Preparation
 from gateway.control.launcher.processes import HostContext, ModelProcesses
-from gateway.control.launcher.reconcile import Actions, Policy, reconcile
+from gateway.control.launcher.reconcile import Actions, reconcile
 from gateway.control.launcher.resources import Resources
 from gateway.control.launcher.states import Event
 from gateway.control.launcher.supervisor import Watcher
 from gateway.control.launcher.tiers import check_cache_flags
 from protocol.launch.facts import LaunchError
-from protocol.launch.layout import MIB
 from protocol.launch.spec import GatewayAddress
 from protocol.presence import GpuUse, ModelStatus
 from worker.probe import host
@@ -39,14 +38,13 @@ class Launcher:
         route: GatewayAddress,
         watcher: Watcher,
         verbose: bool,
-        router: RouterSettings | None = None,
+        policy: HostPolicy,
     ) -> None:
-        """With no router, every model is loaded at the start, and has its memory for good."""
         self._watcher, self._ids = watcher, count()
-        ledger = MemoryLedger(host.available_memory(), (), router.margin * MIB if router else 0)
-        self._context = HostContext(route, watcher, verbose, ledger, bool(router))
-        self._resources = Resources(self._context, router)
-        self._deployments = {each.settings.name: self._deployment(each) for each in models}
+        ledger = MemoryLedger(host.available_memory(), (), policy.gpu_margin)
+        self._context = HostContext(route, watcher, verbose, ledger)
+        self._resources = Resources(self._context, policy)
+        self._deployments = {each.settings.name: Deployment(each, self._ids) for each in models}
         self._told: dict[str, tuple[ModelStatus, str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
@@ -64,19 +62,18 @@ class Launcher:
         Raises LaunchError if a server that is no router is left with none.
         """
         deployments = list(self._deployments.values())
-        check_cache_flags(models := [each.listed.settings for each in deployments])
-        if self._resources.router:
-            await self._resources.prepare(models)
-        elif deployments:
-            for late, fetch in (await self._preparation.together()).items():
-                late.mark_late()
-                late.operation = self._begin(self._preparation.alone(late, fetch))
+        check_cache_flags([each.listed.settings for each in deployments])
+        for late, fetch in (await self._preparation.together()).items():
+            late.mark_late()
+            late.operation = self._begin(self._preparation.alone(late, fetch))
         self._is_running = True
         self.wake()
         first = [each for each in deployments if each.load_ordered_at is not None]
         while first := [each for each in first if each.delays_startup]:  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS / 10)
-        if deployments and all(each.fixed and each.failure for each in deployments):
+        if deployments and all(
+            each.policy.starts_with_server and each.failure for each in deployments
+        ):
             raise LaunchError(deployments[0].failure)
         self.started.set()
         self._told.clear()  # failures are logged only now that they do not end the command
@@ -123,16 +120,16 @@ class Launcher:
         self._tell()
         self.wake()
 
-    def apply(self, models: Sequence[ListedModel], router: RouterSettings | None) -> None:
+    def apply(self, models: Sequence[ListedModel], policy: HostPolicy) -> None:
         """Serve these from now on. `roll` sees to the changed ones that are running."""
-        listed, self._resources.router = {each.settings.name: each for each in models}, router
-        self._resources.ledger.gpu_margin = router.margin * MIB if router else 0
+        listed = {each.settings.name: each for each in models}
+        self._resources.set_policy(policy)
         for name, deployment in self._deployments.items():
             if name not in listed:
                 deployment.order_unload(Event.REMOVE, self._watcher.drain_timeout)
         for name, model in listed.items():
             if name not in self._deployments:
-                self._deployments[name] = self._deployment(model)
+                self._deployments[name] = Deployment(model, self._ids)
                 self._deployments[name].mark_late()
             self._deployments[name].relist(model)
         self._tell()
@@ -175,9 +172,6 @@ class Launcher:
     def _processes(self) -> list[ModelProcesses]:
         return [each.processes for each in self._deployments.values() if each.processes]
 
-    def _deployment(self, model: ListedModel) -> Deployment:
-        return Deployment(model, self._ids, fixed=not self._resources.router)
-
     def _step(self, now: float) -> None:
         self._tell()  # a model that has just loaded lets its requests in, or it would look idle
         for deployment in list(self._deployments.values()):
@@ -185,12 +179,11 @@ class Launcher:
             self._reload_if_overwritten(deployment)
             self._clean_up(deployment)
         deployments = list(self._deployments.values())
-        for deployment in sorted(deployments, key=lambda each: not each.stays):
+        for deployment in sorted(deployments, key=lambda each: not each.policy.pinned):
             if not (deployment.processes or deployment.operation) and self._may_measure(deployment):
                 deployment.operation = self._begin(self._preparation.alone(deployment))
-        router = self._resources.router or RouterSettings(most=0)
-        policy = Policy(router.most, router.wait, router.autoload)
-        models = [each.snapshot() for each in _placeable(deployments, now - router.wait / 3)]
+        policy = self._resources.policy
+        models = [each.snapshot() for each in _placeable(deployments, now - policy.max_wait / 3)]
         self._carry_out(reconcile(models, self._resources.ledger.capacity, policy, now))
         self._tell()
         self._keep_spares(now)
@@ -234,7 +227,7 @@ class Launcher:
         """Files on this host are measured one at a time, before anyone asks for them."""
         deployments = self._deployments.values()
         frees_room = self._reloading.locked() or any(each.is_outdated for each in deployments)
-        if deployment.is_backing_off or (deployment.fixed and frees_room):
+        if deployment.is_backing_off or (deployment.policy.fills_memory and frees_room):
             return False
         if deployment.is_wanted:
             return True
@@ -285,7 +278,7 @@ class Launcher:
         edited = not deployment.listed.runs_like(deployment.measured)
         if not (edited or processes.has_other_files or (everything and serves)):
             return
-        if deployment.fixed and serves and not edited:
+        if deployment.policy.rolling_reload and serves and not edited:
             rolling = asyncio.ensure_future(processes.roll())
             deployment.operation = self._begin(_settled(rolling))
             await rolling

@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass, field, replace
 
 from gateway.config.flags import Given, build
-from gateway.config.router import Provenance, Residency
+from gateway.config.policy import ModelPolicy
+from gateway.config.router import Provenance
 from gateway.control.launcher import planning
 from gateway.control.launcher.planning import Fetched
 from protocol.launch.facts import LaunchError
@@ -14,13 +15,13 @@ from protocol.launch.model import ModelSettings
 @dataclass(frozen=True, slots=True)
 class ListedModel:
     settings: ModelSettings
-    residency: Residency = field(default_factory=Residency)
+    policy: ModelPolicy = field(default_factory=ModelPolicy)
     fault: str = ""  # why it cannot be loaded
 
     @classmethod
-    def of(cls, given: Given) -> "ListedModel":
+    def of(cls, given: Given, policy: ModelPolicy) -> "ListedModel":
         fault = build(Provenance, given).fault
-        return cls(build(ModelSettings, given), build(Residency, given), fault)
+        return cls(build(ModelSettings, given), policy, fault)
 
     @property
     def is_on_disk(self) -> bool:

@@ -26,9 +26,15 @@ class Preparation:
     async def together(self) -> dict[Deployment, Fetching]:
         """Returns those whose files are late. If not all fit, the smallest are placed first."""
         deployments = list(self._deployments)
-        fetches = {each: asyncio.create_task(_fetch(each)) for each in deployments}
+        fetches = {
+            each: asyncio.create_task(_fetch(each))
+            for each in deployments
+            if each.policy.starts_with_server
+        }
         try:
-            await self._resources.prepare([each.listed.settings for each in deployments])
+            await self._resources.prepare([each.listed for each in deployments])
+            if not fetches:
+                return {}
             for fetch in asyncio.as_completed(fetches.values()):
                 if await fetch:
                     break
@@ -39,7 +45,7 @@ class Preparation:
         except BaseException:
             for fetching in fetches.values():
                 fetching.cancel()
-            await asyncio.wait(fetches.values())
+            await asyncio.gather(*fetches.values(), return_exceptions=True)
             raise
         return {each: fetch for each, fetch in fetches.items() if each not in done}
 
@@ -51,7 +57,7 @@ class Preparation:
         """Raises LaunchError if it could not load as it is now listed. Nothing changes."""
         fetched = await deployment.listed.fetch()
         try:
-            await self._resources.prepare([deployment.listed.settings])
+            await self._resources.prepare([deployment.listed])
             async with self._measuring:
                 await self._resources.allocate({deployment: fetched}, self._deployments)
         finally:
@@ -70,18 +76,19 @@ class Preparation:
 
     async def _place(self, deployment: Deployment, fetched: Fetched) -> None:
         try:
-            await self._resources.prepare([deployment.listed.settings])
+            await self._resources.prepare([deployment.listed])
             async with self._measuring:
                 allocation = await self._resources.measure({deployment: fetched}, self._deployments)
         except LaunchError as error:
             deployment.fail(str(error))
         else:
             assert deployment.processes
-            if deployment.fixed:
+            if deployment.policy.fast_loads:
+                deployment.processes.want_spares()
+            if deployment.policy.starts_with_server:
                 print(allocation, flush=True)
             else:
                 deployment.failure = ""
-                deployment.processes.want_spares()
         finally:
             for file in () if deployment.processes else fetched[1]:
                 release(file)

@@ -35,7 +35,6 @@ class HostContext:
     watcher: Watcher
     verbose: bool
     ledger: MemoryLedger
-    on_demand: bool = False
     tiers: CacheTiers = field(default_factory=CacheTiers)
     spares: Spares = field(default_factory=Spares)
     turns: defaultdict[str, asyncio.Lock] = field(  # to load, by device
@@ -50,7 +49,10 @@ class ModelProcesses:
         held: tuple[HeldFile, ...],
         assignments: list[Assignment],
         context: HostContext,
+        *,
+        fast_loads: bool,
     ) -> None:
+        self._fast_loads = fast_loads
         self._demand, self._held, self._assignments, self._context = (
             demand,
             held,
@@ -273,7 +275,7 @@ class ModelProcesses:
             long_rope=files.header.long_rope,
             projector_path=files.projector_path,
             draft_files=files.for_drafts,
-            on_demand=self._context.on_demand,
+            on_demand=self._fast_loads,
         )
 
     async def _smaller(self, assignment: Assignment, spec: Spec, failure: str) -> Spec:

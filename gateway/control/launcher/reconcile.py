@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gateway.config.policy import HostPolicy
 from protocol.launch.layout import HOST
 from protocol.presence import Traffic
 
@@ -54,12 +55,6 @@ class ModelState:
     spreads: bool = True  # whether its load may get it more replicas
 
 
-class Policy(NamedTuple):
-    most: int  # models at once; 0 for any number
-    wait: float
-    autoload: bool = True
-
-
 @dataclass
 class Actions:
     """By the models' names. The numbers are those of their places."""
@@ -75,7 +70,7 @@ _Spot = tuple[ModelState, int]
 
 
 def reconcile(
-    models: Sequence[ModelState], free_bytes: Mapping[str, int], policy: Policy, now: float
+    models: Sequence[ModelState], free_bytes: Mapping[str, int], policy: HostPolicy, now: float
 ) -> Actions:
     reconciler = _Reconciler(models, free_bytes, policy, now)
     for model in models:
@@ -98,7 +93,7 @@ class _Reconciler:
         self,
         models: Sequence[ModelState],
         free_bytes: Mapping[str, int],
-        policy: Policy,
+        policy: HostPolicy,
         now: float,
     ) -> None:
         self._rooms, self._policy, self._now = free_bytes, policy, now
@@ -119,7 +114,7 @@ class _Reconciler:
             self.actions.drain.add(model.name)
             if not busy or self._now >= model.unload_deadline:
                 self._stop(spots)
-        elif _serving(spots) and not model.pinned and self._idle(model) >= model.idle_seconds:
+        elif _serving(spots) and self._idle(model) >= model.idle_seconds:
             self.actions.sleep.add(model.name)
             self._stop(spots)
 
@@ -228,7 +223,7 @@ class _Reconciler:
         """
         if not _serving(self.spots_of(owner)):
             return 0.0
-        traffic, wait, loaded_at = owner.traffic, self._policy.wait, _loaded_at(owner)
+        traffic, wait, loaded_at = owner.traffic, self._policy.max_wait, _loaded_at(owner)
         paused = traffic.used_at > queue[0] and self._idle(owner) < _LINGER and not owner.draining
         if not (traffic.n_requests or paused):
             return 1.0
@@ -258,7 +253,7 @@ class _Reconciler:
         return {device for device, n in taken.items() if n > self._rooms[device]}
 
     def _too_many(self, spots: Iterable[_Spot]) -> bool:
-        return 0 < self._policy.most < len({model for model, _ in spots})
+        return 0 < self._policy.max_models < len({model for model, _ in spots})
 
     def _has_room(self, wanted: Sequence[_Spot]) -> bool:
         """Now, while those that are leaving still hold their memory."""

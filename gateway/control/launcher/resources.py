@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from gateway.config.router import RouterSettings
+from gateway.config.policy import HostPolicy
 from gateway.control.launcher import discovery
 from gateway.control.launcher.allocation import Allocation, allocate, looks_for_gpus, share_of_one
 from gateway.control.launcher.deployment import Deployment
 from gateway.control.launcher.ledger import MemoryLedger, PlacesByModel
+from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.planning import Fetched
 from gateway.control.launcher.processes import HostContext, ModelProcesses
 from gateway.control.launcher.tiers import make_slot_folders
@@ -19,8 +20,8 @@ from worker.probe.groups import wants_gpus
 class Resources:
     """Finds room for models in the ledger, and gives each its processes."""
 
-    def __init__(self, context: HostContext, router: RouterSettings | None) -> None:
-        self.router = router
+    def __init__(self, context: HostContext, policy: HostPolicy) -> None:
+        self.policy = policy
         self._context = context
         self._has_looked_for_gpus = False
         self._preparing = asyncio.Lock()
@@ -29,8 +30,13 @@ class Resources:
     def ledger(self) -> MemoryLedger:
         return self._context.ledger
 
-    async def prepare(self, models: Sequence[ModelSettings]) -> None:
+    def set_policy(self, policy: HostPolicy) -> None:
+        self.policy = policy
+        self.ledger.gpu_margin = policy.gpu_margin
+
+    async def prepare(self, listed: Sequence[ListedModel]) -> None:
         """Open the folders and tiers that the models name, and find the GPUs if one needs them."""
+        models = [each.settings for each in listed]
         tiers = self._context.tiers
         make_slot_folders(models)
         async with self._preparing:
@@ -38,7 +44,7 @@ class Resources:
             if not self._has_looked_for_gpus and any(map(looks_for_gpus, models)):
                 self.ledger.gpus = await discovery.discover()
                 self._has_looked_for_gpus = True
-        if self.router and models and not tiers.host_is_sized:
+        if not tiers.host_is_sized and not all(each.policy.fills_memory for each in listed):
             tiers.open_host(self.ledger.reserve_host_tier(models))
 
     async def allocate(
@@ -64,9 +70,10 @@ class Resources:
         for deployment, demand, held, assignments in zip(
             newcomers, allocation.demands, allocation.held, all_assignments, strict=True
         ):
-            places = self.ledger.reserve(demand, assignments, _pinned_places(everyone))
-            deployment.places = [{}] * len(places) if deployment.fixed else places
-            deployment.processes = ModelProcesses(demand, held, assignments, self._context)
+            deployment.places = self.ledger.reserve(demand, assignments, _pinned_places(everyone))
+            deployment.processes = ModelProcesses(
+                demand, held, assignments, self._context, fast_loads=deployment.policy.fast_loads
+            )
             deployment.measured = listed[deployment]
         allocation.log_warnings()
         return allocation
@@ -74,7 +81,7 @@ class Resources:
     def _settings_to_measure(self, deployment: Deployment) -> ModelSettings:
         """Have a lone worker that may move measured on all GPUs, so that it can take any."""
         settings = deployment.listed.settings
-        may_move = self.router and settings.workers == 1
+        may_move = settings.workers == 1 and not deployment.policy.starts_all_replicas
         if may_move and self.ledger.gpus and wants_gpus(settings):
             return replace(settings, workers=0)
         return settings
@@ -83,17 +90,17 @@ class Resources:
         self, newcomers: Collection[Deployment], others: Sequence[Deployment]
     ) -> float:
         """Return the newcomers' share of each device, which leaves room for models yet to come."""
-        if not self.router:
+        if all(each.policy.fills_memory for each in newcomers):
             n_unmeasured = sum(not other.processes for other in others)
             return len(newcomers) / (len(newcomers) + n_unmeasured)
-        return share_of_one(self.router, len(newcomers) + len(others), len(self.ledger.gpus))
+        return share_of_one(self.policy, len(newcomers) + len(others), len(self.ledger.gpus))
 
 
 def _pinned_places(deployments: Collection[Deployment]) -> PlacesByModel:
     """Return the places that are kept for good. An elastic model keeps only one."""
     pinned: dict[str, Collection[int]] = {}
     for each in deployments:
-        if not (each.processes and each.stays):
+        if not (each.processes and each.policy.pinned):
             continue
         if each.is_elastic:
             pinned[each.name] = [next(iter(each.replicas), 0)]

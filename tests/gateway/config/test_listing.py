@@ -1,5 +1,7 @@
 """Which models a router lists, and with which settings."""
 
+import math
+
 import pytest
 
 from gateway.config.flags import SettingsError
@@ -103,7 +105,7 @@ def test_a_preset_takes_variables_as_keys_and_may_turn_off_what_is_lacking(home)
         "__PRESET_LOAD_ON_STARTUP = true\nagent = false\n[a]\nLLAMA_ARG_MODEL = x\n"
     )
     model = read(home, preset=preset)[0]["a"]
-    assert (model.settings.model, model.settings.n_ctx, model.residency.at_start) == (
+    assert (model.settings.model, model.settings.n_ctx, model.policy.load_at_start) == (
         "x",
         512,
         True,
@@ -167,7 +169,9 @@ def test_flags_beat_a_section_which_beats_the_star(home):
     own = model.settings
     assert (own.model, own.n_ctx, own.n_slots, own.n_batch, own.mmap) == ("a.gguf", 1, 5, 7, False)
     assert own.aliases == ("a", "x", "y")
-    assert (model.residency.idle_seconds, model.residency.pinned) == (9, True)
+    assert (model.policy.idle_seconds, model.policy.pinned) == (math.inf, True)
+    [unpinned] = read(home, preset=preset.replace("pin = 1", ""))[0].values()
+    assert (unpinned.policy.idle_seconds, unpinned.policy.pinned) == (9, False)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.config.policy import HostPolicy, ModelPolicy
+from gateway.config.router import Residency
 from gateway.control.launcher.reconcile import (
     Actions,
     ModelState,
-    Policy,
     Replica,
     ReplicaState,
     reconcile,
@@ -32,7 +33,7 @@ def model(name, size=8, on="", tasks=0, used=900.0, waited=None, cards=CARDS, **
 
 
 def actions(*models, most=0, autoload=True):
-    return reconcile(models, dict.fromkeys(CARDS, 10), Policy(most, 30, autoload), NOW)
+    return reconcile(models, dict.fromkeys(CARDS, 10), HostPolicy(most, 30, autoload), NOW)
 
 
 def test_small_models_share_a_card_and_a_big_one_takes_several():
@@ -85,9 +86,18 @@ def test_memory_is_free_only_once_its_worker_has_ended():
 
 
 def test_a_pinned_model_neither_gives_way_nor_sleeps():
-    pinned = model("pinned", on="A", pinned=True, idle_seconds=1)
+    policy = ModelPolicy.on_demand(Residency(idle_seconds=1, pinned=True))
+    pinned = model("pinned", on="A", pinned=policy.pinned, idle_seconds=policy.idle_seconds)
     assert actions(pinned, model("new", waited=99), most=1) == Actions(unplaceable={"new"})
-    assert actions(replace(pinned, pinned=False)) == Actions(stop={"pinned": [0]}, sleep={"pinned"})
+    unpinned = replace(pinned, pinned=False, idle_seconds=1)
+    assert actions(unpinned) == Actions(stop={"pinned": [0]}, sleep={"pinned"})
+
+
+def test_a_model_given_with_m_never_gives_way_but_may_sleep():
+    policy = ModelPolicy.resident(Residency(idle_seconds=200))
+    own = model("m", on="A", pinned=policy.pinned, idle_seconds=policy.idle_seconds)
+    assert actions(own, model("new", waited=99, cards="A")) == Actions(unplaceable={"new"})
+    assert actions(replace(own, traffic=Traffic())) == Actions(stop={"m": [0]}, sleep={"m"})
 
 
 def test_a_busy_model_spreads_as_far_as_its_load_goes():

@@ -15,7 +15,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from gateway.config.router import RouterSettings
+from gateway.config.policy import HostPolicy
 from gateway.control.launcher import deployment, launcher
 from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
@@ -94,9 +94,12 @@ class ScriptedProcesses:
 
 
 class ScriptedResources:
-    def __init__(self, world, router):
-        self.world, self.router = world, router
+    def __init__(self, world, policy):
+        self.world, self.policy = world, policy
         self.ledger = MemoryLedger(0, [Gpu(name, free=n) for name, n in ROOMS.items()])
+
+    def set_policy(self, policy):
+        self.policy = policy
 
     async def prepare(self, models):
         pass
@@ -132,17 +135,17 @@ class AnyModels(RuleBasedStateMachine):
         self.now, self.alarms, self.loop = 1.0, [], asyncio.new_event_loop()
         self.held, self.broken, self.workers, self.clients = set(), set(), [], []
         self.loads = []
-        self.router, self.versions = RouterSettings(most=most, wait=WAIT), dict.fromkeys(PLACES, 1)
+        self.policy, self.versions = HostPolicy(most, WAIT), dict.fromkeys(PLACES, 1)
         self.patches, clock = ExitStack(), SimpleNamespace(monotonic=lambda: self.now)
         for owner, name, value in [
             (launcher, "time", clock),
             (deployment, "time", clock),
-            (launcher, "Resources", lambda _, router: ScriptedResources(self, router)),
+            (launcher, "Resources", lambda _, policy: ScriptedResources(self, policy)),
         ]:
             self.patches.enter_context(patch.object(owner, name, value))
         self.admission = Admission(100, queue_timeout)
         self.pool = Pool(PLACES, self.admission, DRAIN, clock=clock.monotonic)
-        self.launcher = launcher.Launcher(self.listed(), None, self.pool, False, self.router)
+        self.launcher = launcher.Launcher(self.listed(), None, self.pool, False, self.policy)
         self.tasks = [self.loop.create_task(f()) for f in (self.launcher.run, self.launcher.start)]
         self.spin()
 
@@ -189,7 +192,7 @@ class AnyModels(RuleBasedStateMachine):
         self.versions[name] = version
         models = self.listed()
         self.pool.configure([model.settings.name for model in models], self.admission, DRAIN)
-        self.launcher.apply(models, self.router)
+        self.launcher.apply(models, self.policy)
         self.tasks.append(self.loop.create_task(self.launcher.roll(everything=False)))
         self.spin()
 
@@ -249,7 +252,7 @@ class AnyModels(RuleBasedStateMachine):
     def no_device_is_overcommitted(self):
         taken = sum((Counter(PLACES[name][place]) for name, place in self.held), Counter())
         assert all(n <= ROOMS[device] for device, n in taken.items())
-        assert len({name for name, _ in self.held}) <= (self.router.most or len(PLACES))
+        assert len({name for name, _ in self.held}) <= (self.policy.max_models or len(PLACES))
 
     def teardown(self):
         if not hasattr(self, "loop"):
