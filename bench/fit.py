@@ -16,7 +16,7 @@ from unittest.mock import patch
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
 from gateway.control.launcher.discovery import discover
-from gateway.control.launcher.planning import arranged
+from gateway.control.launcher.probes import arrange_models
 from protocol.launch.facts import ModelFiles
 from protocol.launch.layout import MIB, Demand, Layout, Machine
 from protocol.launch.model import ModelSettings
@@ -29,7 +29,7 @@ _RAM = 2**40  # so that every model may spill: llama-server's fit does not look 
 
 async def _ours(model: Path) -> Sequence[Layout]:
     demand = Demand(ModelSettings(model=str(model)), ModelFiles(str(model), read_header(model)))
-    return (await arranged([demand], Machine(tuple(await discover()), _RAM), ())).workers[0]
+    return (await arrange_models([demand], Machine(tuple(await discover()), _RAM), ())).workers[0]
 
 
 _MODELS = """

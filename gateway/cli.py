@@ -21,9 +21,9 @@ from gateway.config.config_file import tables_of
 from gateway.config.flags import SettingsError, build
 from gateway.config.logs import LogSettings, start_logging
 from gateway.config.settings import ServerSettings
-from gateway.control.configuration import OWNERS, Configuration, router_of
+from gateway.control.configuration import FLAG_CLASSES, Configuration, router_settings
 from gateway.control.control import Control
-from gateway.control.launcher.allocation import choose, preview
+from gateway.control.launcher.allocation import choose, print_places
 from gateway.control.launcher.discovery import list_devices
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.signals import run_until_signal
@@ -45,11 +45,12 @@ _SOCKET_FOLDER_BYTES = 80  # the whole path of a socket has room for 107
 
 
 def parse(arguments: Sequence[str]) -> Command:
-    command = read_command(arguments, *OWNERS)
+    """Read the arguments, and refuse a start with no model, or one that is open by mistake."""
+    command = read_command(arguments, *FLAG_CLASSES)
     settings = build(ServerSettings, command.shared)
     if settings.make_key is not None:
         return command
-    if not (command.models or settings.listen_workers or router_of(command)):
+    if not (command.models or settings.listen_workers or router_settings(command)):
         raise SettingsError(
             "name a model with -m FILE or -hf OWNER/NAME, or in a [[models]] table of --config;"
             " --models-dir serves a folder of them, and --help lists the flags"
@@ -57,11 +58,14 @@ def parse(arguments: Sequence[str]) -> Command:
     # A file that was emptied revokes its keys at SIGHUP. It must not open the next start.
     if command.shared.get((ServerSettings, "file_keys")) == ():
         raise SettingsError("--api-key-file: it holds no key")
-    configuration, file = Configuration.of(command), command.config
-    is_routers = configuration.router and file and file.document  # an emptied one opens nothing
+    configuration = Configuration.from_command(command)
     has_keys = configuration.keys or settings.api_keys or settings.file_keys
-    if file and not (has_keys or tables_of(file, "models") or is_routers):
-        raise file.error("it has no [[models]] table and no [[keys]] table")
+    file = command.config
+    if file and not (has_keys or tables_of(file, "models")):
+        # A router's file needs no tables, but one that was emptied must not open it either.
+        sets_up_router = configuration.router and file.document
+        if not sets_up_router:
+            raise file.error("it has no [[models]] table and no [[keys]] table")
     if settings.wide_hosts and not (has_keys or settings.allows_unauthenticated):
         raise SettingsError(
             f"--host {settings.wide_hosts[0]} has no key, so anyone who reaches it could use the"
@@ -72,7 +76,7 @@ def parse(arguments: Sequence[str]) -> Command:
 
 
 def _print_key(name: str) -> None:
-    """Only the table is on standard output, so that it can be appended to a config file."""
+    """Make a key. Only its table goes to standard output, to be appended to a config file."""
     try:
         key, table = make_key(name)
     except BadKey as error:
@@ -81,36 +85,55 @@ def _print_key(name: str) -> None:
     print(table)
 
 
-async def _serve(command: Command, arguments: Sequence[str]) -> None:
-    first = Configuration.of(command)
-    settings, router = first.settings, first.router
+def _build_service(configuration: Configuration) -> Service:
+    settings = configuration.settings
+    is_router = configuration.router is not None
+    load_names = configuration.loads().names
     # A worker of another host outlives this gateway, and must never see a task id twice.
     first_id = time.time_ns() // 1000 if settings.listen_workers else 1
     admission = Admission(settings.max_queue, settings.queue_timeout)
-    loads = first.loads()
-    pool = Pool(loads.names.values(), admission, settings.drain_timeout, first_id)
-    pool.is_open &= not router
-    catalog = Catalog(pool, first.offers, first.fallback, loads.names, on_demand=bool(router))
-    server = Server(service := Service(settings, pool, catalog))
+    pool = Pool(load_names.values(), admission, settings.drain_timeout, first_id)
+    if is_router:
+        pool.is_open = False
+    catalog = Catalog(
+        pool, configuration.model_configs, configuration.fallback, load_names, on_demand=is_router
+    )
+    return Service(settings, pool, catalog)
+
+
+def _listen_for_workers(
+    settings: ServerSettings, pool: Pool, opened: AsyncExitStack
+) -> GatewayAddress:
+    """Open the sockets for this host's workers and for others', and return the local address."""
+    too_deep = len(tempfile.gettempdir().encode()) > _SOCKET_FOLDER_BYTES
+    folder = opened.enter_context(
+        tempfile.TemporaryDirectory(prefix="slotpool-", dir="/tmp" if too_deep else None)
+    )
+    route = GatewayAddress(f"ipc://{folder}/pool")
+    opened.callback(Link(route.endpoint, pool.receive).close)
+    if endpoint := settings.listen_workers:
+        try:
+            listener = RemoteListener(endpoint, settings.key_file, settings.allowed_keys, pool)
+        except ValueError as error:
+            raise StartError(f"--listen-workers {endpoint}: {error}") from None
+        opened.callback(listener.close)
+    return route
+
+
+async def _serve(command: Command, arguments: Sequence[str]) -> None:
+    """Wire the parts together, and run them until a signal ends the command."""
+    first = Configuration.from_command(command)
+    service = _build_service(first)
+    pool = service.pool
+    server = Server(service)
     async with AsyncExitStack() as opened:
-        too_deep = len(tempfile.gettempdir().encode()) > _SOCKET_FOLDER_BYTES
-        folder = opened.enter_context(
-            tempfile.TemporaryDirectory(prefix="slotpool-", dir="/tmp" if too_deep else None)
-        )
-        route = GatewayAddress(f"ipc://{folder}/pool")
-        opened.callback(Link(route.endpoint, pool.receive).close)
-        if endpoint := settings.listen_workers:
-            try:
-                opened.callback(
-                    RemoteListener(endpoint, settings.key_file, settings.allowed_keys, pool).close
-                )
-            except ValueError as error:
-                raise StartError(f"--listen-workers {endpoint}: {error}") from None
-        launcher = Launcher(
-            loads.models, route, pool, first.logs.shows_everything, first.host_policy
-        )
+        route = _listen_for_workers(first.settings, pool, opened)
+        verbose = first.logs.shows_everything
+        launcher = Launcher(first.loads().models, route, pool, verbose, first.host_policy)
         control = Control(arguments, first, service, launcher)
-        pool.on_change, service.router = launcher.wake, control if router else None
+        pool.on_change = launcher.wake
+        if first.router:
+            service.router = control
         opened.push_async_callback(launcher.stop)
         opened.push_async_callback(control.close)
         opened.push_async_callback(server.close)
@@ -122,21 +145,22 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         sys.setswitchinterval(0.0005)  # for which a thread may keep the interpreter from the loop
         announce = partial(server.announce, launcher.started)
         await run_until_signal(
-            launcher, server.drain, pool.keep_time, announce, on_hangup=control.hang_up
+            launcher, server.drain, pool.keep_time, announce, on_hangup=control.handle_sighup
         )
 
 
 async def _check(configuration: Configuration) -> None:
+    """Print where the models would go, for --check."""
     if configuration.router:
         configuration.log_passed_over()
-        await preview(configuration.loads().models, configuration.host_policy)
+        await print_places(configuration.loads().models, configuration.host_policy)
     else:
         print(await choose([model.settings for model in configuration.models]))
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    answer_help(arguments, __doc__, *OWNERS)
+    answer_help(arguments, __doc__, *FLAG_CLASSES)
     try:
         raise_file_limit()
         if "--list-devices" in arguments:
@@ -152,7 +176,7 @@ def main() -> None:
             raise StartError(f"--media-path {settings.media_path} is not a folder")
         if settings.check:
             command.log_ignored()
-            asyncio.run(_check(Configuration.of(command)))
+            asyncio.run(_check(Configuration.from_command(command)))
             return
         uvloop.run(_serve(command, arguments))
     except (SettingsError, LaunchError, StartError) as error:

@@ -19,9 +19,9 @@ from gateway.config.logs import LogSettings, start_logging
 from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import Residency
 from gateway.control.launcher.allocation import choose
-from gateway.control.launcher.drain import drain
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.remote_drain import drain_worker
 from gateway.control.launcher.signals import run_until_signal
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
@@ -37,6 +37,8 @@ log = logging.getLogger("slotpool")
 
 @dataclass(frozen=True, slots=True)
 class HostSettings:
+    """The flags that only slotpool-worker has."""
+
     connect: Annotated[str, Option("the gateway, as tcp://HOST:PORT", "--connect")] = ""
     key_file: Annotated[str, Option("this host's secret key", "--key", is_path=True)] = ""
     gateway_key_file: Annotated[
@@ -49,8 +51,11 @@ class HostSettings:
     check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
 
 
-class _Host:
-    """Its models stay loaded, as only the gateway knows their traffic."""
+class _RemoteGateway:
+    """The `Watcher` of a host whose gateway is elsewhere.
+
+    It reports no traffic, which only the gateway knows, so the models stay loaded.
+    """
 
     drain_timeout = 0.0
 
@@ -82,35 +87,40 @@ class _Host:
     def remove(self, model: str) -> None:
         return
 
-    async def drained(self, status: Status | None = None) -> None:
-        """A host that ends waits for nothing: the gateway moves its tasks elsewhere."""
-        if status and status.pid and status.worker != TOKENIZER:
-            await drain(self._route, status.pid)
+    async def drained(self, status: Status) -> None:
+        if status.pid and status.worker != TOKENIZER:
+            await drain_worker(self._route, status.pid)
 
     async def joined(self, status: Status) -> None:
         return
 
     async def end_on_refusal(self) -> None:
+        """Raise LaunchError once the gateway has refused a process."""
         raise LaunchError(await self._refusals.get())
 
 
 def parse(arguments: Sequence[str]) -> Command:
+    """Read the arguments, and refuse a command with nothing to do."""
     command = read_command(arguments, HostSettings)
     if not command.models and not build(HostSettings, command.shared).make_keys:
         raise SettingsError("name a model with -m FILE or -hf OWNER/NAME; --help lists the flags")
     return command
 
 
-async def _work(command: Command, settings: HostSettings) -> None:
+async def _skip_drain() -> None:
+    """Wait for nothing at the end, as the gateway moves this host's tasks elsewhere."""
+
+
+async def _run_workers(command: Command, settings: HostSettings) -> None:
     route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
-    host = _Host(route)
-    models = [ListedModel.of(given, ModelPolicy.resident(Residency())) for given in command.models]
-    launcher = Launcher(
-        models, route, host, build(LogSettings, command.shared).shows_everything, HostPolicy()
-    )
+    gateway = _RemoteGateway(route)
+    policy = ModelPolicy.resident(Residency())
+    models = [ListedModel.from_flags(given, policy) for given in command.models]
+    verbose = build(LogSettings, command.shared).shows_everything
+    launcher = Launcher(models, route, gateway, verbose, HostPolicy())
     command.log_ignored()
     try:
-        await run_until_signal(launcher, host.drained, host.end_on_refusal)
+        await run_until_signal(launcher, _skip_drain, gateway.end_on_refusal)
     finally:
         await launcher.stop()
 
@@ -130,7 +140,7 @@ def main() -> None:
             command.log_ignored()
             print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
             return
-        asyncio.run(_work(command, settings))
+        asyncio.run(_run_workers(command, settings))
     except (SettingsError, LaunchError) as error:
         sys.exit(f"slotpool-worker: {error}")
 

@@ -17,9 +17,15 @@ from protocol.launch.model import ModelSettings
 
 log = logging.getLogger("slotpool")
 
+_MODEL = (ModelSettings, "model")
+_REPO = (ModelSettings, "hf_repo")
+_SOURCES = (_MODEL, _REPO, (ModelSettings, "hf_file"))
+
 
 @dataclass(frozen=True)
 class Command:
+    """The values that slotpool or slotpool-worker was given, for all models and for each."""
+
     shared: Given
     models: list[Given]  # each on top of the shared values
     config: TomlFile | None
@@ -29,55 +35,52 @@ class Command:
 
     @property
     def ignored(self) -> list[str]:
+        """The flags and variables that were accepted, and change nothing."""
         return self.flags.ignored
 
     def log_ignored(self) -> None:
         if self.ignored:
-            log.info(
-                "accepted, and changing nothing here: %s", " ".join(dict.fromkeys(self.ignored))
-            )
+            names = " ".join(dict.fromkeys(self.ignored))
+            log.info("accepted, and changing nothing here: %s", names)
 
 
 def read_command(
     arguments: Sequence[str],
-    own: type,
+    command_settings: type,
     *per_model: type,
     environment: Mapping[str, str] = os.environ,
 ) -> Command:
-    """`own` declares the command's flags, --config among them. The others may differ by model."""
-    flags = Flags(ModelSettings, own, LogSettings, *per_model)
+    """Read the arguments, the environment and the config file. Raises SettingsError.
+
+    `command_settings` declares the command's own flags, --config among them. The flags of the other
+    classes may differ by model.
+    """
+    flags = Flags(ModelSettings, command_settings, LogSettings, *per_model)
     typed = flags.from_arguments(arguments)
     inherited = flags.from_environment(environment)
-    if names_a_model(typed):  # -m must not be read as a file of a repository in the environment
-        inherited = {key: value for key, value in inherited.items() if key not in SOURCES}
-    path = typed.get((own, "config"))
+    path = typed.get((command_settings, "config"))
     file = TomlFile.read(path) if path else None
-    shared_only = own, LogSettings, RouterSettings
+    shared_only = (command_settings, LogSettings, RouterSettings)
     top, tables = read_config(file, flags, shared_only) if file else ({}, [])
-    if tables or names_a_model(top):
-        inherited = {key: value for key, value in inherited.items() if key not in SOURCES}
+    if names_a_model(typed) or names_a_model(top) or tables:
+        # -m must not be read as a file of a repository that the environment names.
+        inherited = without_model(inherited)
     shared = inherited | top | typed
-    rest = file, typed, flags, shared_only
-    if not (file and tables):
-        return Command(shared, [shared] if names_a_model(shared) else [], *rest)
-    if names_a_model(shared):
-        raise SettingsError(f"with --config, name each model in a [[models]] table of {path}")
-    models, taken = [shared | table for table in tables], set[str]()
-    for index, model in enumerate(models):
-        if not names_a_model(model):
-            raise file.error(f"models[{index}] needs the key model or hf-repo", "models", index)
-        settings = build(ModelSettings, model)
-        if twice := taken & (names := {settings.name, *settings.aliases}):
-            problem = f"alias: two models are called {min(twice)!r}; give each its own"
-            raise file.error(problem, "models", index, "alias")
-        taken |= names
-    return Command(shared, models, *rest)
+
+    if file and tables:
+        if names_a_model(shared):
+            raise SettingsError(f"with --config, name each model in a [[models]] table of {path}")
+        models = [shared | table for table in tables]
+        _check_tables(models, file)
+    else:
+        models = [shared] if names_a_model(shared) else []
+    return Command(shared, models, file, typed, flags, shared_only)
 
 
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
-    """For --help and --version: print, and exit."""
+    """Print the help or the version and exit, if the arguments ask for either."""
     if {"-h", "--help", "--usage"} & set(arguments):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it is often piped into head
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the help is often piped into head
         print(f"{usage.rstrip()}\n{Flags(ModelSettings, *owners, LogSettings).help()}")
         sys.exit(0)
     if "--version" in arguments:
@@ -85,8 +88,25 @@ def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
         sys.exit(0)
 
 
-SOURCES = [(ModelSettings, name) for name in ("model", "hf_repo", "hf_file")]
-
-
 def names_a_model(given: Given) -> bool:
-    return any(given.get(key) for key in SOURCES[:2])
+    """Return whether the values include -m or -hf."""
+    return bool(given.get(_MODEL) or given.get(_REPO))
+
+
+def without_model(given: Given) -> Given:
+    """Return the values without -m, -hf and -hff."""
+    return {key: value for key, value in given.items() if key not in _SOURCES}
+
+
+def _check_tables(models: Sequence[Given], file: TomlFile) -> None:
+    """Refuse a [[models]] table that has no model, or that has a name of another."""
+    taken: set[str] = set()
+    for index, model in enumerate(models):
+        if not names_a_model(model):
+            raise file.error(f"models[{index}] needs the key model or hf-repo", "models", index)
+        settings = build(ModelSettings, model)
+        names = {settings.name, *settings.aliases}
+        if repeated := taken & names:
+            problem = f"alias: two models are called {min(repeated)!r}; give each its own"
+            raise file.error(problem, "models", index, "alias")
+        taken |= names

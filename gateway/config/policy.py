@@ -69,13 +69,13 @@ class HostPolicy:
     """The limits on a host's models together. The defaults are those of a host with no router."""
 
     max_models: int = 0  # loaded at once; 0 for as many as fit
-    max_wait: float = RouterSettings().wait  # seconds, of a request for a busy model's room
+    max_wait: float = RouterSettings().max_wait  # seconds, of a request for a busy model's room
     autoload: bool = True  # whether a request loads its model
     gpu_margin: int = 0  # bytes that the models leave free on each GPU
 
     @classmethod
     def from_router(cls, router: RouterSettings) -> "HostPolicy":
-        return cls(router.most, router.wait, router.autoload, router.margin * MIB)
+        return cls(router.max_models, router.max_wait, router.autoload, router.margin_mib * MIB)
 
 
 def _idle_seconds(residency: Residency) -> float:

@@ -7,14 +7,17 @@ from typing import Annotated
 from protocol.options import Option
 
 
-def _idle_seconds(text: str) -> float:
-    if not ((seconds := float(text)) > 0 or seconds == -1):
+def _parse_idle_seconds(text: str) -> float:
+    seconds = float(text)
+    if not (seconds > 0 or seconds == -1):
         raise ValueError("write a time above 0, or -1 for never")
     return seconds
 
 
 @dataclass(frozen=True, slots=True)
 class RouterSettings:
+    """The flags that make the server a router, which loads its models on demand."""
+
     folder: Annotated[
         str,
         Option(
@@ -33,7 +36,7 @@ class RouterSettings:
             is_path=True,
         ),
     ] = ""
-    most: Annotated[
+    max_models: Annotated[
         int,
         Option(
             "models loaded at once; 0 for as many as fit",
@@ -51,11 +54,11 @@ class RouterSettings:
             env="LLAMA_ARG_MODELS_AUTOLOAD",
         ),
     ] = True
-    wait: Annotated[
+    max_wait: Annotated[
         float,
         Option("seconds that a request waits for a busy model's room", "--models-wait", low=1),
     ] = 30.0
-    margin: Annotated[
+    margin_mib: Annotated[
         int,
         Option(
             "MiB that the models together leave free on each GPU",
@@ -68,12 +71,14 @@ class RouterSettings:
 
 @dataclass(frozen=True, slots=True)
 class Residency:
+    """One model's flags for when it is loaded. Its `ModelPolicy` is made from them."""
+
     idle_seconds: Annotated[
         float,
         Option(
             "idle time after which a model gives up its memory; -1 for never",
             "--sleep-idle-seconds",
-            parse=_idle_seconds,
+            parse=_parse_idle_seconds,
         ),
     ] = -1
     pinned: Annotated[bool, Option("load a model at the start, and keep it", "--pin")] = False
@@ -96,6 +101,8 @@ class Residency:
 
 
 class ListedBy(StrEnum):
+    """Where a router has found a model."""
+
     CONFIG = "config"
     CACHE = "cache"
     FOLDER = "models_dir"

@@ -9,7 +9,7 @@ from gateway.chat.template import Template
 from gateway.config.command import Command, read_command
 from gateway.config.config_file import tables_of
 from gateway.config.flags import Given, SettingsError, build, values_for
-from gateway.config.listing import is_router, listed_models
+from gateway.config.listing import Listing, is_router, list_models
 from gateway.config.logs import LogSettings
 from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
@@ -28,20 +28,30 @@ from worker.probe.sizes import declared_context
 
 log = logging.getLogger("slotpool")
 
-OWNERS = (ServerSettings, RouterSettings, Residency, Presentation, Params)
-_READ_ONCE = (
-    *("hosts", "port", "reuse_port", "api_prefix", "ssl_cert_file", "ssl_key_file"),
-    *("client_timeout", "listen_workers", "key_file", "allowed_keys"),
+FLAG_CLASSES = (ServerSettings, RouterSettings, Residency, Presentation, Params)
+_READ_ONCE = (  # the fields of ServerSettings that only a restart changes
+    "hosts",
+    "port",
+    "reuse_port",
+    "api_prefix",
+    "ssl_cert_file",
+    "ssl_key_file",
+    "client_timeout",
+    "listen_workers",
+    "key_file",
+    "allowed_keys",
 )
 
 
 @dataclass(frozen=True)
 class Configuration:
+    """The settings, models and keys of the slotpool command."""
+
     settings: ServerSettings
     logs: LogSettings
     router: RouterSettings | None
-    models: list[ListedModel]
-    offers: dict[str, ModelConfig]  # by name
+    models: list[ListedModel]  # as the launcher takes them
+    model_configs: dict[str, ModelConfig]  # as requests see them, by name
     fallback: ModelConfig  # for the models that other hosts bring
     keys: list[Caller]
     hub_token: str = field(repr=False)
@@ -49,24 +59,31 @@ class Configuration:
 
     @classmethod
     def read(cls, arguments: Sequence[str]) -> "Configuration":
-        return cls.of(read_command(arguments, *OWNERS))
+        """Read the arguments, and the files that they name. Raises SettingsError."""
+        return cls.from_command(read_command(arguments, *FLAG_CLASSES))
 
     @classmethod
-    def of(cls, command: Command) -> "Configuration":
-        """Raises SettingsError."""
-        settings, router = build(ServerSettings, command.shared), router_of(command)
-        givens, passed_over = listed_models(command) if router else (command.models, [])
-        choose_policy = ModelPolicy.on_demand if router else ModelPolicy.resident
-        models = [ListedModel.of(each, choose_policy(build(Residency, each))) for each in givens]
-        if not router and any(build(Residency, given).at_start is False for given in givens):
-            raise SettingsError("load-on-startup is false, and that needs models-max")
-        offers = {m.settings.name: _offer(g, m) for g, m in zip(givens, models, strict=True)}
+    def from_command(cls, command: Command) -> "Configuration":
+        """List the command's models, and give each its policy. Raises SettingsError."""
+        router = router_settings(command)
+        listing = list_models(command) if router else Listing(command.models, [])
+        models = [_listed_model(given, router) for given in listing.models]
+        model_configs = {
+            model.settings.name: _model_config(given, model.settings)
+            for given, model in zip(listing.models, models, strict=True)
+        }
         shared = build(ModelSettings, command.shared)
-        patterns = tuple(alias for alias in shared.aliases if "*" in alias and not models)
-        fallback = replace(_offer(command.shared, None), aliases=patterns)
-        logs, keys = build(LogSettings, command.shared), _named_keys(command, models)
+        patterns = () if models else tuple(alias for alias in shared.aliases if "*" in alias)
         return cls(
-            settings, logs, router, models, offers, fallback, keys, shared.hf_token, passed_over
+            settings=build(ServerSettings, command.shared),
+            logs=build(LogSettings, command.shared),
+            router=router,
+            models=models,
+            model_configs=model_configs,
+            fallback=replace(_request_defaults(command.shared), aliases=patterns),
+            keys=_named_keys(command, models),
+            hub_token=shared.hf_token,
+            passed_over=listing.passed_over,
         )
 
     @property
@@ -77,52 +94,87 @@ class Configuration:
         """Return what the launcher is to load. `loaded` has the names that loads have so far."""
         return shared_loads(self.models, loaded) if self.router else separate_loads(self.models)
 
-    def log_passed_over(self, earlier: Collection[str] = ()) -> None:
+    def log_passed_over(self, already_logged: Collection[str] = ()) -> None:
         for line in self.passed_over:
-            if line not in earlier:
+            if line not in already_logged:
                 log.info("%s", line)
 
-    def needing_restart(self, edited: "Configuration") -> list[str]:
-        """The flags whose new values cannot apply to a running server."""
+    def flags_needing_restart(self, edited: "Configuration") -> list[str]:
+        """Return the flags whose edited values cannot apply to a running server."""
         flags = [
-            *_differing(ServerSettings, self.settings, edited.settings, _READ_ONCE),
-            *_differing(LogSettings, self.logs, edited.logs),
+            *_changed_flags(ServerSettings, self.settings, edited.settings, only=_READ_ONCE),
+            *_changed_flags(LogSettings, self.logs, edited.logs),
         ]
-        old, new = ([model.settings for model in each.models] for each in (self, edited))
+        old = [model.settings for model in self.models]
+        new = [model.settings for model in edited.models]
         if old and not {each.cache_ram for each in new} <= {each.cache_ram for each in old}:
             flags.append("--cache-ram")
-        before, after = disk_sizes(old), disk_sizes(new)
-        if any(before.get(folder, size) != size for folder, size in after.items()):
+        old_sizes = disk_sizes(old)
+        if any(old_sizes.get(folder, size) != size for folder, size in disk_sizes(new).items()):
             flags.append("--cache-disk")
         return flags
 
-    def taking(self, edited: "Configuration") -> "Configuration":
-        """The edited one, as far as it can apply. Raises SettingsError."""
+    def with_edits(self, edited: "Configuration") -> "Configuration":
+        """Return the edited one, as far as a running server can take it. Raises SettingsError."""
         if bool(self.router) != bool(edited.router):
             raise SettingsError("adding or removing --models-max needs a restart")
-        if self.models and not (edited.models or self.router):
+        if not self.router and self.models and not edited.models:
             raise SettingsError("no model is left")
-        if edited.models and not (self.models or self.router):
+        if not self.router and edited.models and not self.models:
             raise SettingsError("a gateway's first model of its own needs a restart")
         kept = {name: getattr(self.settings, name) for name in _READ_ONCE}
         return replace(edited, settings=replace(edited.settings, **kept), logs=self.logs)
 
+    def with_downloads_of(self, found: "Configuration") -> "Configuration":
+        """Return this one with the downloaded models and sidecars that a new reading has found."""
+        configs = {
+            name: config
+            for name, config in self.model_configs.items()
+            if config.source != ListedBy.CACHE
+        }
+        models = [model for model in self.models if model.settings.name in configs]
+        for model in found.models:
+            name = model.settings.name
+            config = found.model_configs[name]
+            if name in configs:
+                configs[name] = replace(configs[name], sidecars=config.sidecars)
+            elif config.source == ListedBy.CACHE:
+                configs[name] = config
+                models.append(model)
+        return replace(self, models=models, model_configs=configs)
 
-def router_of(command: Command) -> RouterSettings | None:
+
+def router_settings(command: Command) -> RouterSettings | None:
+    """Return the router's settings, or None if the command is no router."""
     takes_workers = bool(build(ServerSettings, command.shared).listen_workers)
-    routes = is_router(command, takes_workers=takes_workers)
-    return build(RouterSettings, command.shared) if routes else None
+    if is_router(command, takes_workers=takes_workers):
+        return build(RouterSettings, command.shared)
+    return None
 
 
-def _differing(owner: type, old: object, new: object, names: Sequence[str] = ()) -> Iterator[str]:
+def _listed_model(given: Given, router: RouterSettings | None) -> ListedModel:
+    residency = build(Residency, given)
+    if router:
+        return ListedModel.from_flags(given, ModelPolicy.on_demand(residency))
+    if residency.at_start is False:
+        raise SettingsError("load-on-startup is false, and that needs models-max")
+    return ListedModel.from_flags(given, ModelPolicy.resident(residency))
+
+
+def _changed_flags(
+    owner: type, old: object, new: object, only: Sequence[str] | None = None
+) -> Iterator[str]:
+    """Yield the long flag of each field in which two settings differ."""
     for each in declared(owner):
-        counts = each.name in names or not names
+        counts = only is None or each.name in only
         if counts and getattr(old, each.name) != getattr(new, each.name):
             yield next(flag for flag in each.option.spellings if flag.startswith("--"))
 
 
 def _named_keys(command: Command, models: Sequence[ListedModel]) -> list[Caller]:
-    if not (file := command.config):
+    """Return the callers of the config file's [[keys]] tables."""
+    file = command.config
+    if not file:
         return []
     served = [model.settings for model in models]
     names = dict.fromkeys(name for model in served for name in (model.name, *model.aliases))
@@ -132,26 +184,28 @@ def _named_keys(command: Command, models: Sequence[ListedModel]) -> list[Caller]
         raise file.error(str(error), "keys", *error.path) from None
 
 
-def _offer(given: Given, model: ListedModel | None) -> ModelConfig:
+def _request_defaults(given: Given) -> ModelConfig:
+    """Return a config with only the template and the defaults for requests."""
     presentation = build(Presentation, given)
     try:
         if presentation.template:
             Template(presentation.template)
     except ChatError as error:
         raise SettingsError(f"--chat-template: {error}") from None
-    offer = ModelConfig(presentation, values_for(Params, given))
-    if not model:
-        return offer
-    found = build(Provenance, given)
+    return ModelConfig(presentation, values_for(Params, given))
+
+
+def _model_config(given: Given, settings: ModelSettings) -> ModelConfig:
+    provenance = build(Provenance, given)
     return replace(
-        offer,
-        aliases=model.settings.aliases,
-        purpose=model.settings.purpose,
+        _request_defaults(given),
+        aliases=settings.aliases,
+        purpose=settings.purpose,
         pinned=build(Residency, given).pinned,
-        source=found.source,
-        hidden=found.hidden,
-        is_removable=found.is_removable and found.source is ListedBy.CACHE,
-        n_ctx=declared_context(model.settings),
-        sidecars=found.sidecars,
-        modalities=declared_modalities(model.settings),
+        source=provenance.source,
+        hidden=provenance.hidden,
+        is_removable=provenance.is_removable and provenance.source is ListedBy.CACHE,
+        n_ctx=declared_context(settings),
+        sidecars=provenance.sidecars,
+        modalities=declared_modalities(settings),
     )

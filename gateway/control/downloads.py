@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from gateway.config.router import ListedBy
-from gateway.control.launcher.downloading import download
+from gateway.control.launcher.probes import download_model
 from gateway.generation.catalog import ServedModel
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
@@ -20,37 +20,44 @@ log = logging.getLogger("slotpool")
 
 
 class Downloads:
+    """Runs each download in a probe, and sends its progress to /models/sse."""
+
     def __init__(self, service: Service, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a model has been added to their folder, or taken from it."""
-        self._service, self._on_change = service, on_change
+        self._service = service
+        self._on_change = on_change
         self._running: dict[str, asyncio.Task[None]] = {}
 
     async def start(self, order: DownloadOrder) -> None:
-        """Returns once the files are chosen."""
+        """Begin a download, and return once its files are chosen. Raises ApiError."""
         _check_folder_is_given()
         if unknown := [kind for kind in order.sidecars if kind not in downloads.SIDECARS]:
             kinds = ", ".join(downloads.SIDECARS)
             raise invalid("sidecars", f"{unknown[0][:50]!r} is no kind; choose from {kinds}")
         self._check_downloadable(order.repo)
-        news = download(order)
+        progress = download_model(order)
         try:
-            self._check_downloadable(name := (await anext(news)).name)
+            name = (await anext(progress)).name
+            self._check_downloadable(name)
         except LaunchError as error:
             problem = f"{order.repo[:200]!r} resolves no file to download: {error}"
             raise invalid("model", problem) from None
         except ApiError:
-            await news.aclose()
+            await progress.aclose()
             raise
         self._service.downloads[name] = "downloading"
-        self._running[name] = asyncio.create_task(self._follow(name, news))
+        self._running[name] = asyncio.create_task(self._report_progress(name, progress))
 
     def stop(self, name: str) -> bool:
-        """Returns whether it was running."""
+        """Cancel a download, and return whether it was running."""
         return name in self._running and self._running[name].cancel()
 
     async def delete(self, name: str, sidecar: str) -> None:
+        """Delete a download, or only one kind of its sidecars. Raises ApiError."""
         _check_folder_is_given()
-        if (model := self._listed(name)) and (source := model.offer.source) != ListedBy.CACHE:
+        model = self._find_listed(name)
+        if model and model.offer.source != ListedBy.CACHE:
+            source = model.offer.source
             raise invalid("model", f"{name} comes from {source}; only downloads are deleted")
         if sidecar and sidecar not in downloads.SIDECARS:
             raise invalid("sidecar", f"choose from {', '.join(downloads.SIDECARS)}")
@@ -70,43 +77,49 @@ class Downloads:
             task.cancel()
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
-    def _listed(self, name: str) -> ServedModel | None:
+    def _find_listed(self, name: str) -> ServedModel | None:
         return next((model for model in self._service.catalog.models if model.name == name), None)
 
     def _check_downloadable(self, name: str) -> None:
         if name in self._running:
             raise invalid("model", f"{name} is already downloading")
-        if model := self._listed(name):
-            if (source := model.offer.source) != ListedBy.CACHE:
+        if model := self._find_listed(name):
+            source = model.offer.source
+            if source != ListedBy.CACHE:
                 raise invalid("model", f"{name} comes from {source}, and is no download")
             if model.status in ("loading", "loaded"):
                 raise invalid("model", f"{name} is running, unload it first")
 
-    async def _follow(self, name: str, news: AsyncGenerator[DownloadNews, None]) -> None:
+    async def _report_progress(
+        self, name: str, progress: AsyncGenerator[DownloadNews, None]
+    ) -> None:
         service = self._service
         files: dict[str, dict[str, int]] = {}
         try:
-            async with aclosing(news):
-                async for each in news:
+            async with aclosing(progress):
+                async for each in progress:
+                    # A new dictionary, as a listener may not have sent the last one yet.
                     files = files | {each.file: {"done": each.done, "total": each.total}}
                     service.notify(name, "download_progress", {"progress": files})
         except LaunchError as error:
             log.error("the download of %s failed: %s", name, error)
-            self._give_up(name, {"error": str(error)})
+            self._mark_incomplete(name, {"error": str(error)})
         except asyncio.CancelledError:
-            self._give_up(name, {"stopped": True})
+            self._mark_incomplete(name, {"stopped": True})
             raise
         else:
-            del self._running[name], service.downloads[name]
+            del self._running[name]
+            del service.downloads[name]
             self._on_change()
             service.notify(name, "download_finished")
 
-    def _give_up(self, name: str, why: dict[str, Any]) -> None:
+    def _mark_incomplete(self, name: str, details: dict[str, Any]) -> None:
         del self._running[name]
-        self._service.downloads[name], repo = "incomplete", name.partition(":")[0]
+        self._service.downloads[name] = "incomplete"
+        repo = name.partition(":")[0]
         with suppress(ModelError):
             hub_cache.delete_abandoned(downloads.folder_of(repo))
-        self._service.notify(name, "download_failed", why)
+        self._service.notify(name, "download_failed", details)
 
 
 def _check_folder_is_given() -> None:

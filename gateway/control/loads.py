@@ -9,16 +9,22 @@ from gateway.control.launcher.listed import ListedModel
 
 
 class Loads(NamedTuple):
+    """What the launcher loads. One load, which is one set of workers, may serve several models."""
+
     models: list[ListedModel]  # one for each load, which goes by that model's name
-    names: dict[str, str]  # of each listed model's load
+    names: dict[str, str]  # from each listed model's name to its load's
 
 
 def separate_loads(models: Sequence[ListedModel]) -> Loads:
+    """Give each model a load of its own."""
     return Loads(list(models), {model.settings.name: model.settings.name for model in models})
 
 
 def shared_loads(models: Sequence[ListedModel], loaded: Collection[str] = ()) -> Loads:
-    """A load takes the name of its first model, unless it already has one of the `loaded` names."""
+    """Give one load to the models whose workers would be the same.
+
+    A load takes the name of its first model, unless it already has one of the `loaded` names.
+    """
     groups: dict[object, list[ListedModel]] = {}
     for model in models:
         groups.setdefault(model.load_settings, []).append(model)

@@ -1,4 +1,4 @@
-"""Where some models' workers go: from their files and the machine to an assignment for each."""
+"""Choose where some models' workers go, for a start or for --check."""
 
 import asyncio
 import logging
@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.config.policy import HostPolicy
-from gateway.control.launcher import discovery, planning
+from gateway.control.launcher import discovery, probes
 from gateway.control.launcher.cores import Claim, allot
-from gateway.control.launcher.ledger import NO_LIMIT, Assignment, MemoryLedger
+from gateway.control.launcher.ledger import NO_LIMIT, Assignment, MemoryLedger, cache_ram_bytes
 from gateway.control.launcher.listed import ListedModel
-from gateway.control.launcher.planning import Fetched
-from gateway.control.launcher.table import table
+from gateway.control.launcher.probes import FetchedFiles
+from gateway.control.launcher.table import format_table
 from gateway.control.launcher.tiers import check_cache_flags
 from protocol.launch.facts import Gpu, LaunchError
-from protocol.launch.layout import HOST, MIB, Arrangement, Demand, Machine
+from protocol.launch.layout import HOST, Arrangement, Demand, Layout, Machine
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import HeldFile
 from worker.probe import host
@@ -28,46 +28,38 @@ _HOST_TIER_SHARE = 0.5  # of the RAM that the workers leave
 
 
 class Allocation(NamedTuple):
+    """The layouts that were chosen for some models together. Its string is their table."""
+
     demands: list[Demand]
     held: list[tuple[HeldFile, ...]]  # of each model
-    machine: Machine
     arrangement: Arrangement
-
-    def host_bytes(self, settings: ModelSettings) -> int:
-        """--cache-ram is for the host. This is what one of the model's workers adds to its tier.
-
-        With 0 it keeps no conversation there, but still needs the default room for checkpoints.
-        """
-        if not settings.cache_ram:
-            total = int(max(dict(self.arrangement.left)[HOST], 0) * _HOST_TIER_SHARE)
-        else:
-            total = settings.cache_ram * MIB if settings.cache_ram >= 0 else NO_LIMIT
-        pairs = zip(self.demands, self.arrangement.workers, strict=True)
-        n_workers = sum(len(own) for demand, own in pairs if demand.settings.generates)
-        return total // n_workers if settings.generates else 0
 
     @property
     def host_tier_bytes(self) -> int:
-        pairs = zip(self.demands, self.arrangement.workers, strict=True)
-        parts = (
-            self.host_bytes(demand.settings) * len(own)
-            for demand, own in pairs
+        """The size of a host tier that is made after these models were placed."""
+        total = sum(
+            self._host_bytes(demand.settings)
+            for demand, _ in self._workers
             if demand.settings.cache_ram != 0
         )
-        return min(sum(parts), NO_LIMIT)
+        return min(total, NO_LIMIT)
 
-    def assignments(self, ids: Sequence[Iterator[int]]) -> list[list[Assignment]]:
-        """Of each model, whose workers take their ids from its entry."""
-        models = list(zip(self.demands, self.arrangement.workers, strict=True))
-        claims = [Claim(d.settings, x.gpus, uses_cpu(d, x)) for d, own in models for x in own]
-        cores = iter(allot(claims, host.available_cpus()))
-        return [
-            [
-                Assignment(next(own), next(cores), x, self.host_bytes(demand.settings))
-                for x in layouts
-            ]
-            for own, (demand, layouts) in zip(ids, models, strict=True)
+    def assign_workers(self, worker_ids: Sequence[Iterator[int]]) -> list[list[Assignment]]:
+        """Return each model's assignments, with ids from that model's iterator."""
+        claims = [
+            Claim(demand.settings, layout.gpus, uses_cpu(demand, layout))
+            for demand, layout in self._workers
         ]
+        cores = iter(allot(claims, host.available_cpus()))
+        assignments = []
+        for demand, layouts, ids in zip(
+            self.demands, self.arrangement.workers, worker_ids, strict=True
+        ):
+            host_bytes = self._host_bytes(demand.settings)
+            assignments.append(
+                [Assignment(next(ids), next(cores), layout, host_bytes) for layout in layouts]
+            )
+        return assignments
 
     def log_warnings(self) -> None:
         for warning in self.arrangement.warnings:
@@ -75,37 +67,67 @@ class Allocation(NamedTuple):
 
     def __str__(self) -> str:
         names = [demand.settings.name for demand in self.demands]
-        return table(names, self.arrangement, self.host_tier_bytes)
+        return format_table(names, self.arrangement, self.host_tier_bytes)
+
+    @property
+    def _workers(self) -> list[tuple[Demand, Layout]]:
+        models = zip(self.demands, self.arrangement.workers, strict=True)
+        return [(demand, layout) for demand, layouts in models for layout in layouts]
+
+    def _host_bytes(self, settings: ModelSettings) -> int:
+        """Return one worker's part of --cache-ram, which is for the whole host.
+
+        With 0 a worker keeps no conversation there, but needs the default room for checkpoints.
+        """
+        if not settings.generates:
+            return 0
+        default = int(max(dict(self.arrangement.left)[HOST], 0) * _HOST_TIER_SHARE)
+        total = cache_ram_bytes(settings, default) or default
+        n_workers = sum(demand.settings.generates for demand, _ in self._workers)
+        return total // n_workers
 
 
-def looks_for_gpus(settings: ModelSettings) -> bool:
+def needs_gpu_list(settings: ModelSettings) -> bool:
+    """Return whether the GPUs must be discovered before this model is placed."""
     return bool(wants_gpus(settings) or settings.draft_devices or settings.projector_device)
 
 
+def on_demand_share(policy: HostPolicy, n_listed: int, n_gpus: int) -> float:
+    """Return one model's share of a device, if the most models that may load are spread evenly."""
+    n_at_once = min(policy.max_models or n_listed, n_listed)
+    n_sharing = math.ceil(n_at_once / max(n_gpus, 1))
+    return 1 / max(n_sharing, 1)
+
+
 async def allocate(
-    models: Sequence[ModelSettings], fetched: Sequence[Fetched], machine: Machine, share: float = 1
+    models: Sequence[ModelSettings],
+    fetched: Sequence[FetchedFiles],
+    machine: Machine,
+    share: float = 1,
 ) -> Allocation:
-    """Together, the models grow into no more than a share of each device."""
-    each = share / len(models) if share < 1 else 1
-    pairs = zip(models, fetched, strict=True)
-    demands = [Demand(settings, files, share=each) for settings, (files, _) in pairs]
-    held = [own for _, own in fetched]
-    for_tokenizers = sum(files.tokenizer_bytes for files, _ in fetched)
-    machine = Machine(machine.gpus, max(machine.free_ram - for_tokenizers, 0))
-    arrangement = await planning.arranged(demands, machine, [file for own in held for file in own])
-    return Allocation(demands, held, machine, arrangement)
+    """Place the models. Together they grow into no more than a `share` of each device."""
+    share_of_each = share / len(models) if share < 1 else 1
+    demands = [
+        Demand(settings, each.files, share=share_of_each)
+        for settings, each in zip(models, fetched, strict=True)
+    ]
+    tokenizer_bytes = sum(each.files.tokenizer_bytes for each in fetched)
+    machine = Machine(machine.gpus, max(machine.free_ram - tokenizer_bytes, 0))
+    all_held = [file for each in fetched for file in each.held]
+    arrangement = await probes.arrange_models(demands, machine, all_held)
+    return Allocation(demands, [each.held for each in fetched], arrangement)
 
 
 async def choose(models: Sequence[ModelSettings]) -> Allocation:
-    """Fetch the files, find the GPUs and place the workers. No weights are loaded."""
+    """Return where models that start with the server would go. No weights are loaded."""
 
-    async def fetch_all() -> list[Fetched]:
-        return [await planning.fetch(settings) for settings in models]
+    async def fetch_all() -> list[FetchedFiles]:
+        return [await probes.fetch_files(settings) for settings in models]
 
     check_cache_flags(models)
     fetching = asyncio.create_task(fetch_all())
     try:
-        gpus: list[Gpu] = await discovery.discover() if any(map(looks_for_gpus, models)) else []
+        gpus = await _discover_if_needed(models)
         fetched = await fetching
     finally:
         fetching.cancel()
@@ -116,22 +138,23 @@ async def choose(models: Sequence[ModelSettings]) -> Allocation:
     return allocation
 
 
-async def preview(models: Sequence[ListedModel], policy: HostPolicy) -> None:
-    """Print where each model's workers may go, or why it has no place."""
-    on_gpus = any(looks_for_gpus(model.settings) for model in models)
-    gpus = await discovery.discover() if on_gpus else []
+async def print_places(models: Sequence[ListedModel], policy: HostPolicy) -> None:
+    """Print where the workers of each of a router's models may go, or why it has no place."""
+    if not models:
+        return
+    all_settings = [model.settings for model in models]
+    gpus = await _discover_if_needed(all_settings)
     ledger = MemoryLedger(host.available_memory(), gpus, policy.gpu_margin)
-    if models:
-        ledger.reserve_host_tier([model.settings for model in models])
-    machine = ledger.left_by({})
-    share = share_of_one(policy, len(models), len(machine.gpus))
+    ledger.reserve_host_tier(all_settings)
+    share = on_demand_share(policy, len(models), len(gpus))
     for model in models:
         try:
-            found = await allocate([model.settings], [await model.fetch()], machine, share)
-            print(table([model.settings.name], found.arrangement, 0))
+            fetched = await model.fetch_files()
+            allocation = await allocate([model.settings], [fetched], ledger.left_by({}), share)
+            print(format_table([model.settings.name], allocation.arrangement, host_tier_bytes=0))
         except LaunchError as error:
             print(f"{model.settings.name}: {error}")
 
 
-def share_of_one(policy: HostPolicy, n_listed: int, n_gpus: int) -> float:
-    return 1 / math.ceil(min(policy.max_models or n_listed, n_listed) / max(n_gpus, 1) or 1)
+async def _discover_if_needed(models: Sequence[ModelSettings]) -> list[Gpu]:
+    return await discovery.discover() if any(map(needs_gpu_list, models)) else []

@@ -1,4 +1,7 @@
-"""A child process, from the launcher's side: its signals, its log and its end."""
+"""A child process, from the launcher's side: its messages, its log and its end.
+
+`worker/parent.py` is the other side.
+"""
 
 import asyncio
 import errno
@@ -10,49 +13,46 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TypeVar
+from typing import NamedTuple
 
-from protocol.codec import decode, encode
+from protocol.codec import encode
 from protocol.launch.facts import LaunchError
-from protocol.launch.spec import HeldFile
 from worker.parent import PARENT_VARIABLE, Signal
 
 log = logging.getLogger("slotpool")
 
-T = TypeVar("T")
-
 _LINE_BYTES = 2**20
 _DESCRIPTORS_TO_START = 16
-_PROBE_TRIES = 2
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|(unable|failed) to allocate|OutOfDeviceMemory|bad_alloc"
 )
+_LOG_LINE = re.compile(r"(?:<(\d\d)>)?(.*)")  # a native library writes no level
 _SIGNAL_NAMES = {int(each): each.name for each in signal.Signals}
 
 
-class Child:
-    def __init__(self, process: Process, label: str) -> None:
-        self._process = process
-        self._failure = self._hung = self._last_line = ""
-        self.label = label
-        self._relay = asyncio.create_task(self._relay_log())
-        self.pid = process.pid
-        self.lacked_memory = False
+class Message(NamedTuple):
+    """One line of a child's standard output."""
 
-    @classmethod
-    async def start(
-        cls,
-        command: str,
-        label: str,
-        request: object,
-        environment: Mapping[str, str],
-        descriptors: Sequence[int] = (),
-        *,
-        relayed: bool = True,
-    ) -> "Child":
-        child = await cls.spawn(command, label, environment, descriptors, relayed=relayed)
-        child.write(encode(request).hex())
-        return child
+    signal: Signal
+    text: str
+
+    @property
+    def frame(self) -> bytes:
+        return bytes.fromhex(self.text)
+
+
+class Child:
+    """A running Python module of ours. It collects what may explain its death."""
+
+    def __init__(self, process: Process, label: str) -> None:
+        self.pid = process.pid
+        self.label = label  # before each line of its log
+        self.ran_out_of_memory = False
+        self._process = process
+        self._stated_reason = ""  # for which it failed, in its own words
+        self._hang_reason = ""
+        self._last_native_line = ""
+        self._relaying = asyncio.create_task(self._relay_log())
 
     @classmethod
     async def spawn(
@@ -62,27 +62,31 @@ class Child:
         environment: Mapping[str, str],
         descriptors: Sequence[int] = (),
         *,
-        relayed: bool = True,
+        relays_log: bool = True,
     ) -> "Child":
-        """The child has a session of its own, so that Ctrl-C reaches only the launcher."""
+        """Start a module, which then waits for `send_request`. Raises LaunchError.
+
+        The child has a session of its own, so that Ctrl-C reaches only the launcher.
+        """
+        # -P keeps a worker.py in the user's folder from shadowing ours.
+        arguments = [sys.executable, "-P", "-m", *command.split()]
         try:
-            # uvloop loses the cause when it runs out of descriptors halfway.
-            with ExitStack() as spare:
+            # uvloop loses the cause when it runs out of descriptors halfway, so try them first.
+            with ExitStack() as trial:
                 for _ in range(_DESCRIPTORS_TO_START):
-                    spare.callback(os.close, os.dup(2))
+                    trial.callback(os.close, os.dup(2))
             process = await asyncio.create_subprocess_exec(
-                # -P keeps a worker.py in the user's folder from shadowing ours.
-                *(sys.executable, "-P", "-m", *command.split()),
+                *arguments,
                 stdin=PIPE,
                 stdout=PIPE,
-                stderr=PIPE if relayed else None,
+                stderr=PIPE if relays_log else None,
                 env={**os.environ, **environment, PARENT_VARIABLE: str(os.getpid())},
                 start_new_session=True,
                 pass_fds=descriptors,
                 limit=_LINE_BYTES,
             )
         except OSError as error:
-            advice = "; raise ulimit -n, or LimitNOFILE" * (error.errno == errno.EMFILE)
+            advice = "; raise ulimit -n, or LimitNOFILE" if error.errno == errno.EMFILE else ""
             raise LaunchError(f"cannot start a process: {error.strerror}{advice}") from None
         return cls(process, label)
 
@@ -91,63 +95,77 @@ class Child:
         return self._process.returncode is None
 
     @property
-    def died_of(self) -> int:
-        """The signal that ended it, or 0."""
-        return max(-(self._process.returncode or 0), 0)
+    def fatal_signal(self) -> int | None:
+        """The signal that ended it."""
+        status = self._process.returncode
+        return -status if status is not None and status < 0 else None
 
     @property
-    def was_killed(self) -> bool:
-        """From outside, as by the kernel when memory is short, and not for a fault of its own."""
-        return self.died_of == signal.SIGKILL and not (self._failure or self._hung)
+    def was_killed_from_outside(self) -> bool:
+        """Whether it was killed for no fault of its own, as by the kernel when memory is short."""
+        had_fault = self._stated_reason or self._hang_reason
+        return self.fatal_signal == signal.SIGKILL and not had_fault
 
     @property
     def gave_reason(self) -> bool:
-        return bool(self._failure)
+        return bool(self._stated_reason)
 
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             self._process.send_signal(number)
 
-    def write(self, line: str = "") -> None:
-        if self._process.stdin and not self._process.stdin.is_closing():
-            self._process.stdin.write(f"{line}\n".encode())
+    def send_request(self, request: object) -> None:
+        """Tell it what to do."""
+        self._write_line(encode(request).hex())
 
-    async def listen(self, timeout: float | None) -> tuple[Signal, str] | None:  # noqa: ASYNC109
-        """Its next signal. None when it has ended, or has been silent for too long."""
+    def proceed(self) -> None:
+        """Let it go on, where it waits for the launcher's consent."""
+        self._write_line("")
+
+    async def read_message(self, timeout: float) -> Message | None:  # noqa: ASYNC109
+        """Return its next message, or None when it has ended or has been silent for too long."""
         assert self._process.stdout
         # Two halves, so that a pause of this process alone does not condemn the child.
         for _half in range(2):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout and timeout / 2):
+            try:
+                async with asyncio.timeout(timeout / 2):
                     line = await self._process.stdout.readline()
-                if not line:
-                    with suppress(TimeoutError):  # let it finish dying, to learn of what
-                        async with asyncio.timeout(timeout):
-                            await self._process.wait()
-                    return None
-                word, _, detail = line.decode(errors="replace").strip().partition(" ")
-                if word == Signal.FAILED:
-                    self._failure = detail
-                    self.lacked_memory |= bool(_OUT_OF_MEMORY.search(detail))
-                return Signal(word), detail
-        self._hung = f"it hung: no sign of life for {timeout:g} s"
+            except TimeoutError:
+                continue
+            if line:
+                return self._parse_message(line)
+            with suppress(TimeoutError):  # let it finish dying, to learn of what
+                async with asyncio.timeout(timeout):
+                    await self._process.wait()
+            return None
+        self._hang_reason = f"it hung: no sign of life for {timeout:g} s"
         return None
 
-    async def end(self) -> str:
-        """Kill it if it still lives. Returns what ended it."""
+    async def kill(self) -> str:
+        """Kill it if it still lives, and return what ended it."""
         with suppress(ProcessLookupError):
             self._process.kill()
         status = await self._process.wait()
-        await self._relay
-        how = (
-            f"it was killed by {_SIGNAL_NAMES.get(-status, -status)}"
-            if status < 0
-            else f"it exited with status {status}"
-        )
-        last_words = (
-            f" ({self._last_line})" if self._last_line and status != -signal.SIGKILL else ""
-        )
-        return self._failure or self._hung or how + last_words
+        await self._relaying
+        if status < 0:
+            ending = f"it was killed by {_SIGNAL_NAMES.get(-status, -status)}"
+        else:
+            ending = f"it exited with status {status}"
+        if self._last_native_line and status != -signal.SIGKILL:
+            ending += f" ({self._last_native_line})"
+        return self._stated_reason or self._hang_reason or ending
+
+    def _write_line(self, line: str) -> None:
+        if self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(f"{line}\n".encode())
+
+    def _parse_message(self, line: bytes) -> Message:
+        word, _, text = line.decode(errors="replace").strip().partition(" ")
+        if word == Signal.FAILED:
+            self._stated_reason = text
+            if _OUT_OF_MEMORY.search(text):
+                self.ran_out_of_memory = True
+        return Message(Signal(word), text)
 
     async def _relay_log(self) -> None:
         while self._process.stderr:
@@ -157,33 +175,10 @@ class Child:
                 continue
             if not line:
                 return
-            level, text = re.findall(r"(?:<(\d\d)>)?(.*)", line.decode(errors="replace"))[0]
-            self.lacked_memory |= bool(_OUT_OF_MEMORY.search(text))
+            level, text = _LOG_LINE.findall(line.decode(errors="replace"))[0]
+            if _OUT_OF_MEMORY.search(text):
+                self.ran_out_of_memory = True
             if text.strip():
                 log.log(int(level or logging.WARNING), "[%s] %s", self.label, text)
-                self._last_line = self._last_line if level else text.strip()[:300]
-
-
-async def ask(
-    kind: type[T],
-    topic: str,
-    request: object,
-    environment: Mapping[str, str],
-    patience: float,
-    held: Sequence[HeldFile] = (),
-) -> T:
-    """Run a probe and return its answer. Progress bars of a model's download go to the user."""
-    command, descriptors = f"worker.probe {topic}", [n for file in held for n in file.descriptors]
-    for _ in range(_PROBE_TRIES):
-        child = await Child.start(
-            command, "probe", request, environment, descriptors, relayed=topic != "model"
-        )
-        try:
-            while heard := await child.listen(patience):
-                if heard[0] is Signal.ANSWER:
-                    return decode(kind, bytes.fromhex(heard[1]))
-        finally:
-            reason = await child.end()
-        if not child.was_killed:
-            break
-    raise LaunchError(reason if child.gave_reason else f"looking for the {topic} failed: {reason}")
+                if not level:
+                    self._last_native_line = text.strip()[:300]

@@ -1,4 +1,4 @@
-"""Which cores each worker gets."""
+"""Divide the host's CPU cores among its workers."""
 
 import logging
 from collections.abc import Sequence
@@ -14,57 +14,63 @@ log = logging.getLogger("slotpool")
 
 
 class Claim(NamedTuple):
+    """A worker that needs cores."""
+
     settings: ModelSettings
     gpus: Group
     computes: bool  # on the CPU, wholly or in part
 
 
 class Allotment(NamedTuple):
+    """The CPUs and threads that a worker gets."""
+
     cpus: tuple[int, ...]  # empty for all that the launcher may use
     threads: int  # for what it computes on the CPU
 
 
 def allot(claims: Sequence[Claim], cpus: Cpus) -> list[Allotment]:
-    """Workers that compute divide the physical cores. The others stay near their GPUs."""
-    allowed = [_allowed(claim.settings, cpus) for claim in claims]
-    n_computing = sum(claim.computes for claim in claims)
-    if n_computing > len(cpus.cores):
-        log.warning("%d CPU workers must share %d cores", n_computing, len(cpus.cores))
+    """Return each worker's CPUs and threads.
+
+    The workers that compute divide the physical cores. The others stay near their GPUs.
+    """
+    allowed = [_allowed_cores(claim.settings, cpus) for claim in claims]
+    computing = [n for n, claim in enumerate(claims) if claim.computes]
+    if len(computing) > len(cpus.cores):
+        log.warning("%d CPU workers must share %d cores", len(computing), len(cpus.cores))
     allotments = []
-    for n, (claim, cores) in enumerate(zip(claims, allowed, strict=True)):
-        given = claim.settings.threads
+    for n, claim in enumerate(claims):
         if claim.computes:
-            rivals = [
-                at for at, rival in enumerate(claims) if rival.computes and allowed[at] == cores
-            ]
-            own = _part(cores, rivals.index(n), len(rivals))
-            threads = min(len(own), cpus.quota // n_computing)
+            sharing = [other for other in computing if allowed[other] == allowed[n]]
+            cores = _nth_part(allowed[n], sharing.index(n), len(sharing))
+            threads = min(len(cores), cpus.quota // len(computing))
         else:
             near = set(chain.from_iterable(gpu.cores for gpu in claim.gpus))
-            own = [core for core in cores if core[0] in near] or cores
-            threads = min(len(own), cpus.quota) // len(claims)
+            cores = [core for core in allowed[n] if core[0] in near] or allowed[n]
+            threads = min(len(cores), cpus.quota) // len(claims)
+        given = claim.settings.threads
         # Threads that spin for each other must not share a CPU, and --numa spreads them itself.
-        if given > len(_logical(own)) or claim.settings.numa is not Numa.DISABLED:
-            own = cores
-        allotments.append(Allotment(_logical(own), given if given > 0 else max(threads, 1)))
+        if given > len(_logical_cpus(cores)) or claim.settings.numa is not Numa.DISABLED:
+            cores = allowed[n]
+        allotments.append(Allotment(_logical_cpus(cores), given if given > 0 else max(threads, 1)))
     return allotments
 
 
-def _allowed(settings: ModelSettings, cpus: Cpus) -> Sequence[Core]:
-    if not (mask := {*settings.cpu_mask, *settings.cpu_range}):
+def _allowed_cores(settings: ModelSettings, cpus: Cpus) -> Sequence[Core]:
+    mask = {*settings.cpu_mask, *settings.cpu_range}
+    if not mask:
         return cpus.cores
-    cores = [own for core in cpus.cores if (own := tuple(cpu for cpu in core if cpu in mask))]
-    if not cores:
-        offered = ",".join(map(str, _logical(cpus.cores)))
+    masked = [tuple(cpu for cpu in core if cpu in mask) for core in cpus.cores]
+    if not any(masked):
+        offered = ",".join(map(str, _logical_cpus(cpus.cores)))
         raise LaunchError(f"--cpu-mask and --cpu-range name none of this process's CPUs: {offered}")
-    return cores
+    return [core for core in masked if core]
 
 
-def _part(cores: Sequence[Core], index: int, n: int) -> Sequence[Core]:
-    if n > len(cores):
+def _nth_part(cores: Sequence[Core], index: int, n_parts: int) -> Sequence[Core]:
+    if n_parts > len(cores):
         return [cores[index % len(cores)]]
-    return cores[len(cores) * index // n : len(cores) * (index + 1) // n]
+    return cores[len(cores) * index // n_parts : len(cores) * (index + 1) // n_parts]
 
 
-def _logical(cores: Sequence[Core]) -> tuple[int, ...]:
+def _logical_cpus(cores: Sequence[Core]) -> tuple[int, ...]:
     return tuple(sorted(chain.from_iterable(cores)))

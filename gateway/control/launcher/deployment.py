@@ -13,7 +13,7 @@ from gateway.control.launcher.backoff import Backoff
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.load_window import LoadWindow
 from gateway.control.launcher.processes import ModelProcesses
-from gateway.control.launcher.reconcile import ModelState, Replica, ReplicaState
+from gateway.control.launcher.reconcile import ModelSnapshot, Replica, ReplicaState
 from gateway.control.launcher.states import DeploymentState, Event, next_state
 from protocol.launch.facts import LaunchError
 from protocol.presence import ModelStatus, Traffic
@@ -145,7 +145,7 @@ class Deployment:
         self.traffic = traffic
         self._load_window.add_sample(traffic.n_tasks, now)
 
-    def snapshot(self) -> ModelState:
+    def snapshot(self) -> ModelSnapshot:
         """Return what `reconcile` is to know. While it backs off, it asks for no workers."""
         assert self.processes
         waiting_since = None
@@ -154,7 +154,7 @@ class Deployment:
             times = (self.load_ordered_at, self.traffic.waiting_since)
             waiting_since = min((each for each in times if each is not None), default=None)
             n_steady = self._load_window.steady
-        return ModelState(
+        return ModelSnapshot(
             self.name,
             self.places,
             self.processes.n_slots,
@@ -219,7 +219,7 @@ class Deployment:
     def drop_measurements(self) -> None:
         """Close its files, and forget its places."""
         if self.processes:
-            self.processes.release()
+            self.processes.close_files()
         self.processes = None
         self.places = ()
 
@@ -266,8 +266,10 @@ class Deployment:
     async def _load_another(self, place: int) -> None:
         assert self.processes
         where = self.processes.label([place])
-        if failure := await self.processes.add(place):
-            log.warning("%s cannot spread to %s: %s", self.name, where, failure)
+        try:
+            await self.processes.add_worker(place)
+        except LaunchError as error:
+            log.warning("%s cannot spread to %s: %s", self.name, where, error)
             self._backoff.record_failure(time.monotonic())
             await self._end_processes([place])
         else:
@@ -284,7 +286,7 @@ class Deployment:
     async def _end_processes(self, places: Sequence[int]) -> None:
         """End these replicas' workers, and the tokenizer if no other is left."""
         assert self.processes
-        await self.processes.retire(places)
+        await self.processes.retire_workers(places)
         if self.replicas.keys() <= set(places):
             await self.processes.stop()
         for place in places:

@@ -1,4 +1,4 @@
-"""Which GPUs there are. NVIDIA's are probed each by its own child, so a bad one fails alone."""
+"""Find this host's GPUs. Each NVIDIA GPU has a probe of its own, so that a bad one fails alone."""
 
 import asyncio
 import logging
@@ -10,26 +10,46 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from gateway.control.launcher.child import ask
+from gateway.control.launcher.probes import probe_devices
 from protocol.launch.backends import NO_GPUS, VARIABLES
 from protocol.launch.facts import DeviceList, Gpu, LaunchError
+from protocol.launch.layout import MIB
 from protocol.launch.visibility import inherited, name_among, showing
 from worker.probe.host import gpu_makers
 
 log = logging.getLogger("slotpool")
 
-Look = Callable[[Mapping[str, str]], Awaitable[DeviceList]]  # what a child sees in this environment
-_PATIENCE = 120
+Probe = Callable[[Mapping[str, str]], Awaitable[DeviceList]]  # what a child sees in an environment
+
 _OTHER_VULKAN_DEVICES = 4  # software ones, and second drivers: they count, but are not offered
-_BACKENDS = {  # that drive a maker's GPUs, and what building the first of them takes
-    "NVIDIA": (("CUDA", "Vulkan"), "the CUDA toolkit", "-DGGML_CUDA=ON"),
-    "AMD": (("ROCm", "Vulkan"), "ROCm", "-DGGML_HIP=ON"),
-    "Intel": (("Vulkan", "SYCL"), "glslc and Vulkan's headers", "-DGGML_VULKAN=ON"),
+_BACKENDS = {  # that drive a maker's GPUs
+    "NVIDIA": ("CUDA", "Vulkan"),
+    "AMD": ("ROCm", "Vulkan"),
+    "Intel": ("Vulkan", "SYCL"),
+}
+_BUILD_NEEDS = {  # the toolkit and the CMake flag of a maker's first back end
+    "NVIDIA": ("the CUDA toolkit", "-DGGML_CUDA=ON"),
+    "AMD": ("ROCm", "-DGGML_HIP=ON"),
+    "Intel": ("glslc and Vulkan's headers", "-DGGML_VULKAN=ON"),
 }
 
 
-async def look(environment: Mapping[str, str]) -> DeviceList:
-    return await ask(DeviceList, "devices", None, environment, _PATIENCE)
+async def discover() -> list[Gpu]:
+    """Return the GPUs that this process may use."""
+    nvidia = await asyncio.to_thread(nvidia_devices)
+    makers = gpu_makers()
+    if nvidia:
+        makers = makers | {"NVIDIA"}
+    return await find_gpus(nvidia, makers)
+
+
+async def list_devices() -> str:
+    """Return the output of --list-devices."""
+    lines = []
+    for gpu in await discover():
+        summary = gpu.error or f"{gpu.description} ({gpu.free // MIB} MiB free)"
+        lines.append(f"  {gpu.name}: {summary}")
+    return "\n".join(["Available devices:", *(lines or ["  (none)"])])
 
 
 def nvidia_devices() -> list[str]:
@@ -41,15 +61,22 @@ def nvidia_devices() -> list[str]:
         ).stdout
     cards = re.findall(r"^GPU \d+.*(?:\n[ \t].*)*", listed, re.MULTILINE)
     if "(UUID: MIG-" not in listed:
-        return [str(n) for n in range(len(cards or [*Path("/dev").glob("nvidia[0-9]*")]))]
+        n_cards = len(cards) or len(list(Path("/dev").glob("nvidia[0-9]*")))
+        return [str(n) for n in range(n_cards)]
     # CUDA's numbers count slices and cards differently from the driver's, so all go by UUID.
-    uuids = (re.findall(r"\(UUID: ([^)]+)\)", card) for card in cards)
-    return [uuid for own in uuids for uuid in own[1:] or own]
+    entries = []
+    for card in cards:
+        uuids = re.findall(r"\(UUID: ([^)]+)\)", card)  # the card's, and then its slices'
+        entries += uuids[1:] or uuids
+    return entries
 
 
-def selectors(listed: str | None, installed: Sequence[str]) -> list[str]:
-    """An entry for each visible GPU. As in CUDA, the first entry that names none ends the list."""
-    if listed is None:
+def visible_selectors(variable: str | None, installed: Sequence[str]) -> list[str]:
+    """Return an entry for each GPU that this value of CUDA_VISIBLE_DEVICES shows.
+
+    As in CUDA, the first entry that names no GPU ends the list.
+    """
+    if variable is None:
         return list(installed)
 
     def names_a_gpu(entry: str) -> bool:
@@ -57,90 +84,99 @@ def selectors(listed: str | None, installed: Sequence[str]) -> list[str]:
             return int(entry) < len(installed)
         return entry.startswith(("GPU-", "MIG-"))
 
-    entries = (entry.strip() for entry in listed.split(","))
+    entries = (entry.strip() for entry in variable.split(","))
     return list(dict.fromkeys(takewhile(names_a_gpu, entries)))
 
 
-async def discover() -> list[Gpu]:
-    nvidia = await asyncio.to_thread(nvidia_devices)
-    return await find_gpus(nvidia, gpu_makers() | {"NVIDIA"} if nvidia else gpu_makers())
+async def find_gpus(
+    nvidia: Sequence[str], makers: set[str], probe: Probe = probe_devices
+) -> list[Gpu]:
+    """Return the GPUs of all back ends, and warn of each of the `makers` that is left with none.
 
-
-async def find_gpus(nvidia: Sequence[str], makers: set[str], look: Look = look) -> list[Gpu]:
-    """A card that two back ends offer belongs to the first. Warns of makers left with none."""
-    general = await look(NO_GPUS)
-    gpus = list(general.gpus)
-    for backend in filter(general.backends.__contains__, VARIABLES):
+    A card that two back ends offer belongs to the first.
+    """
+    unhideable = await probe(NO_GPUS)
+    gpus = list(unhideable.gpus)
+    for backend in VARIABLES:
+        if backend not in unhideable.backends:
+            continue
         if backend == "CUDA" and nvidia:
-            entries = enumerate(selectors(inherited(backend), nvidia))
-            unseen = [Gpu(f"CUDA{n}", selector=entry) for n, entry in entries]
-            found = await asyncio.gather(*(measure(gpu, look) for gpu in unseen))
+            selectors = visible_selectors(inherited(backend), nvidia)
+            unprobed = [Gpu(f"CUDA{n}", selector=each) for n, each in enumerate(selectors)]
+            found = await asyncio.gather(*(measure_gpu(gpu, probe) for gpu in unprobed))
         else:
-            found = await _of_backend(backend, look)
-        gpus += [gpu for gpu in found if not any(_same_card(gpu, known) for known in gpus)]
-    discrete = any(not gpu.integrated for gpu in gpus)
-    for maker in sorted(makers) if not discrete else ():
-        if not any(gpu.backend in _BACKENDS[maker][0] for gpu in gpus):
-            log.warning("%s", _why_unused(maker, general.backends))
+            found = await _find_backend_gpus(backend, probe)
+        gpus += [gpu for gpu in found if not any(_is_same_card(gpu, known) for known in gpus)]
+    if all(gpu.integrated for gpu in gpus):
+        for maker in sorted(makers):
+            if not any(gpu.backend in _BACKENDS[maker] for gpu in gpus):
+                log.warning("%s", _explain_unused(maker, unhideable.backends))
     return gpus
 
 
-async def measure(gpu: Gpu, look: Look = look) -> Gpu:
-    """The GPU as it is now."""
+async def measure_gpu(gpu: Gpu, probe: Probe = probe_devices) -> Gpu:
+    """Return the GPU with the memory that is free now, or with its error."""
     try:
-        sighting = await look(showing([gpu]))
+        devices = await probe(showing([gpu]))
     except LaunchError as error:
         return replace(gpu, free=0, error=str(error))
-    for found in sighting.gpus:
+    for found in devices.gpus:
         if found.name == name_among(gpu, [gpu]):
             return replace(found, name=gpu.name, selector=gpu.selector)
     return replace(gpu, free=0, error="the driver does not offer it")
 
 
-async def _of_backend(backend: str, look: Look) -> list[Gpu]:
-    async def seen(selector: str) -> list[Gpu]:
-        sighting = await look(showing([Gpu("", selector=selector, backend=backend)]))
-        return [gpu for gpu in sighting.gpus if gpu.backend == backend]
+async def _find_backend_gpus(backend: str, probe: Probe) -> list[Gpu]:
+    """Return a back end's GPUs, each with its entry in that back end's variable."""
+    gpus = await _probe_selected(backend, "", probe)
+    variable = inherited(backend)
+    if backend == "Vulkan" and variable is None:
+        return await _number_vulkan_gpus(gpus, probe)
+    selectors = re.findall(r"[^, ]+", variable or "") or [str(n) for n in range(len(gpus))]
+    return [replace(gpu, selector=each) for gpu, each in zip(gpus, selectors, strict=False)]
 
-    gpus = await seen("")
-    if backend == "Vulkan" and inherited(backend) is None:
-        # Its variable counts the driver's devices, and ggml's names count only those it accepts.
-        numbers: dict[tuple[str, str], str] = {}
-        cards = [(gpu.pci_id, gpu.description) for gpu in gpus]
-        for number in map(str, range(len(gpus) + _OTHER_VULKAN_DEVICES) if cards[1:] else ()):
-            for gpu in await seen(number):
-                numbers.setdefault((gpu.pci_id, gpu.description), number)
-            if len(numbers.keys() & cards) == len(cards):
-                return [replace(gpu, selector=numbers[gpu.pci_id, gpu.description]) for gpu in gpus]
+
+async def _number_vulkan_gpus(gpus: list[Gpu], probe: Probe) -> list[Gpu]:
+    """Find each GPU's selector by trial. If one is not found, none gets a selector.
+
+    Vulkan's variable counts the driver's devices, and ggml's names count only those it accepts.
+    """
+    if len(gpus) < 2:
         return gpus
-    entries = re.findall(r"[^, ]+", inherited(backend) or "") or map(str, range(len(gpus)))
-    return [replace(gpu, selector=entry) for gpu, entry in zip(gpus, entries, strict=False)]
+    cards = [(gpu.pci_id, gpu.description) for gpu in gpus]
+    selectors: dict[tuple[str, str], str] = {}
+    for number in range(len(gpus) + _OTHER_VULKAN_DEVICES):
+        for gpu in await _probe_selected("Vulkan", str(number), probe):
+            selectors.setdefault((gpu.pci_id, gpu.description), str(number))
+        if len(selectors.keys() & cards) == len(cards):
+            return [replace(gpu, selector=selectors[gpu.pci_id, gpu.description]) for gpu in gpus]
+    return gpus
 
 
-def _same_card(one: Gpu, other: Gpu) -> bool:
+async def _probe_selected(backend: str, selector: str, probe: Probe) -> list[Gpu]:
+    """Return the GPUs that a selector shows. An empty one shows all that this process may use."""
+    devices = await probe(showing([Gpu("", selector=selector, backend=backend)]))
+    return [gpu for gpu in devices.gpus if gpu.backend == backend]
+
+
+def _is_same_card(one: Gpu, other: Gpu) -> bool:
     return bool(one.pci_id) and one.pci_id.lower() == other.pci_id.lower()
 
 
-def _why_unused(maker: str, built: Sequence[str]) -> str:
-    backends, toolkit, flag = _BACKENDS[maker]
+def _explain_unused(maker: str, built: Sequence[str]) -> str:
+    backends = _BACKENDS[maker]
     unused = f"This machine has an {maker} GPU, which stays unused:"
-    if not (backend := next(filter(built.__contains__, backends), "")):
+    backend = next((each for each in backends if each in built), None)
+    if backend is None:
+        toolkit, flag = _BUILD_NEEDS[maker]
         return (
             f"{unused} llama-cpp-python was built without {' or '.join(backends)}, or cannot start"
             f" it. Install {toolkit}, remove .venv and run make again; with pip, reinstall it with"
             f" CMAKE_ARGS={flag} and --no-cache-dir. -ngl 0 chooses the CPU."
         )
-    if backend in VARIABLES and (listed := inherited(backend)) is not None:
-        return f"{unused} {VARIABLES[backend]}={listed} names no GPU of this machine."
+    if backend in VARIABLES and inherited(backend) is not None:
+        return f"{unused} {VARIABLES[backend]}={inherited(backend)} names no GPU of this machine."
     return (
         f"{unused} {backend} finds no device. Check the driver, that this user may open the GPU's"
         " files in /dev, and that a container was given them."
     )
-
-
-async def list_devices() -> str:
-    lines = [
-        f"  {gpu.name}: {gpu.error or f'{gpu.description} ({gpu.free >> 20} MiB free)'}"
-        for gpu in await discover()
-    ]
-    return "\n".join(["Available devices:", *(lines or ["  (none)"])])

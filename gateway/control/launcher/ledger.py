@@ -149,7 +149,7 @@ class MemoryLedger:
 async def probe_free_memory(layouts: Iterable[Layout]) -> dict[str, int]:
     """Ask these workers' devices what is free now, which counts other programs too."""
     gpus = {gpu.name: gpu for layout in layouts for gpu in layout.all_gpus}
-    measured = await asyncio.gather(*map(discovery.measure, gpus.values()))
+    measured = await asyncio.gather(*map(discovery.measure_gpu, gpus.values()))
     return Machine(tuple(measured), host.available_memory()).free
 
 

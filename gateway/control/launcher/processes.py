@@ -1,15 +1,15 @@
-"""One model's processes on this host: start them, fit them again, and replace them."""
+"""One model's processes on this host: start them, shrink them, and replace them in turn."""
 
 import asyncio
 import logging
 import socket
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Hashable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gateway.control.launcher import planning
+from gateway.control.launcher import probes
 from gateway.control.launcher.ledger import Assignment, MemoryLedger, probe_free_memory
 from gateway.control.launcher.spares import Spares
 from gateway.control.launcher.supervisor import Supervisor, Watcher
@@ -24,12 +24,12 @@ from worker.models.held import have_same_bytes, is_outdated, is_overwritten, rel
 
 log = logging.getLogger("slotpool")
 
-_CUTS = (0.05, 0.1, 0.2, 0.4)  # of a worker's bytes, after each load that ran out of memory
+_SHRINK_STEPS = (0.05, 0.1, 0.2, 0.4)  # of a worker's bytes, after each load that ran out of memory
 
 
 @dataclass
 class HostContext:
-    """What all models of a host share."""
+    """What the processes of all models on a host share."""
 
     route: GatewayAddress
     watcher: Watcher
@@ -37,12 +37,14 @@ class HostContext:
     ledger: MemoryLedger
     tiers: CacheTiers = field(default_factory=CacheTiers)
     spares: Spares = field(default_factory=Spares)
-    turns: defaultdict[str, asyncio.Lock] = field(  # to load, by device
+    load_locks: defaultdict[str, asyncio.Lock] = field(  # by device
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
 
 
 class ModelProcesses:
+    """The tokenizer and the workers of one measured model, and the files that they load."""
+
     def __init__(
         self,
         demand: Demand,
@@ -52,30 +54,34 @@ class ModelProcesses:
         *,
         fast_loads: bool,
     ) -> None:
+        self._demand = demand
+        self._held = held
+        self._assignments = assignments
+        self._context = context
         self._fast_loads = fast_loads
-        self._demand, self._held, self._assignments, self._context = (
-            demand,
-            held,
-            assignments,
-            context,
-        )
-        self._open = set(held)
+        self._open_files = set(held)  # in a reload, both the old and the new
         self._tokenizer: Supervisor | None = None
-        self._workers: dict[int, Supervisor] = {}  # by place, which is an index of the assignments
-        self._costs: dict[object, Costs | None] = {}
+        self._workers: dict[int, Supervisor] = {}  # by place
+        self._costs: dict[Hashable, Costs | None] = {}  # by `_cost_key`
 
     @property
     def n_slots(self) -> int:
+        """The slots of its smallest worker."""
         return min(assignment.layout.sizes.n_slots for assignment in self._assignments)
 
     @property
     def n_ctx(self) -> int:
-        """Of a slot. An input to embed must also fit one physical batch."""
+        """The context of a slot. An input to embed must also fit one physical batch."""
         sizes = self._assignments[0].layout.sizes
         return sizes.n_ctx if self._demand.settings.generates else min(sizes.n_ctx, sizes.n_ubatch)
 
     @property
+    def running_places(self) -> list[int]:
+        return list(self._workers)
+
+    @property
     def has_other_files(self) -> bool:
+        """Whether one of its files was replaced, deleted or overwritten."""
         return any(map(is_outdated, self._held))
 
     @property
@@ -87,264 +93,312 @@ class ModelProcesses:
         """Whether a process is down for good, as a file that it needs was overwritten."""
         return any(supervisor.has_lost_a_file for supervisor in self._supervisors)
 
-    @property
-    def running_places(self) -> list[int]:
-        return list(self._workers)
-
     def label(self, places: Sequence[int]) -> str:
+        """Return the devices of these places, for the log."""
         return " and ".join(label(self._assignments[place].layout.gpus) or HOST for place in places)
 
-    def want_spares(self) -> None:
-        for assignment in (None, *self._assignments):
-            placement = self._spec(assignment, self._demand, self._held).placement
-            self._context.spares.want(placement, tokenizer=not assignment)
+    def request_spares(self) -> None:
+        """Have a spare process kept for the tokenizer, and for each place."""
+        for assignment in [None, *self._assignments]:
+            self._context.spares.request(self._build_spec(assignment, self._demand, self._held))
 
     async def start(self, places: Sequence[int]) -> None:
-        """Returns when a worker has loaded, or raises LaunchError."""
+        """Start the tokenizer and workers. Return when a worker serves, or raise LaunchError."""
         assignments = [self._assignments[place] for place in places]
-        async with self._turn(assignments):
+        async with self._lock_devices(assignments):
             self._tokenizer = self._supervise(None)
-            while True:
-                workers = [self._start_worker(place) for place in places]
-                failure, *failures = await asyncio.gather(*map(_first_load, self._supervisors))
-                if not (failure or all(failures)):
-                    break
-                starved = all(failures) and all(worker.lacks_memory for worker in workers)
-                if not (starved and await self._shrink(assignments, failures[0], n_ctx=0)):
-                    raise LaunchError(failures[0] if all(failures) else failure)
-                await asyncio.gather(*(worker.stop() for worker in workers))
-                self._workers.clear()
-        for assignment in self._assignments:  # after a cut
-            n_ctx = min(assignment.layout.sizes.n_ctx, assignments[0].layout.sizes.n_ctx)
-            assignment.layout = replace(
-                assignment.layout, sizes=replace(assignment.layout.sizes, n_ctx=n_ctx)
-            )
+            loaded = await self._load_first_workers(places)
+        # After a shrink, the places that are not running must not offer a longer context.
+        n_ctx = assignments[0].layout.sizes.n_ctx
+        for assignment in self._assignments:
+            sizes = assignment.layout.sizes
+            if sizes.n_ctx > n_ctx:
+                assignment.layout = replace(assignment.layout, sizes=replace(sizes, n_ctx=n_ctx))
         for supervisor in self._supervisors:
             supervisor.may_retry.set()
-        await workers[failures.index("")].joined()
+        await loaded.wait_until_joined()
 
-    async def add(self, place: int) -> str:
-        """Another worker beside those that serve. Returns why it did not load, if so."""
-        async with self._turn([self._assignments[place]]):
-            failure = await _first_load(worker := self._start_worker(place))
-        if not failure:
-            worker.may_retry.set()
-            await worker.joined()
-        return failure
+    async def add_worker(self, place: int) -> None:
+        """Start a worker beside those that serve. Raises LaunchError."""
+        async with self._lock_devices([self._assignments[place]]):
+            worker = self._start_worker(place)
+            failure = await worker.wait_for_first_load()
+        if failure:
+            raise LaunchError(failure)
+        worker.may_retry.set()
+        await worker.wait_until_joined()
 
-    async def retire(self, places: Sequence[int]) -> None:
-        """Their streams go on elsewhere, or when the model is back."""
+    async def retire_workers(self, places: Sequence[int]) -> None:
+        """End these workers. Their streams go on elsewhere, or when the model is back."""
         leaving = {place: self._workers[place] for place in places if place in self._workers}
         await asyncio.gather(*(worker.retire() for worker in leaving.values()))
         for place in leaving:
             del self._workers[place]
 
-    async def save(self) -> None:
-        """Before `stop`, have the workers write what the disk tier lacks."""
-        savers = [s for s in self._supervisors if s.spec.disk_tier and s.spec.disk_tier.writable]
-        await asyncio.gather(*(supervisor.hand_over() for supervisor in savers))
+    async def save_caches(self) -> None:
+        """Have the workers write what the disk tier lacks, and end. `stop` must follow."""
+        await asyncio.gather(
+            *(
+                worker.hand_over_caches()
+                for worker in self._workers.values()
+                if worker.spec.disk_tier and worker.spec.disk_tier.writable
+            )
+        )
 
     async def stop(self) -> None:
+        """Kill all its processes."""
         await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
         if self._tokenizer:
             await self._tokenizer.retire()
-        self._tokenizer, self._workers = None, {}
+        self._tokenizer = None
+        self._workers = {}
 
-    def release(self) -> None:
-        self._release(keep=set())
+    def close_files(self) -> None:
+        self._close_files_except(set())
 
-    async def roll(self) -> None:
-        """Replace the processes one at a time, with the model's files as they are now."""
-        files, held = await planning.fetch(self._demand.settings)
-        self._open.update(held)
+    async def replace_in_turn(self) -> None:
+        """Replace the processes one at a time, with the model's files as they are now.
+
+        Raises LaunchError, and then the processes that were not replaced serve on.
+        """
+        files, held = await probes.fetch_files(self._demand.settings)
+        self._open_files.update(held)
         try:
-            await self._roll(replace(self._demand, files=files), held)
+            demand = replace(self._demand, files=files)
+            layouts = await self._fit_new_files(demand, held)
+            await self._replace_processes(demand, held, layouts)
+            self._demand = demand
+            self._held = held
+            self._costs = {}
         finally:
-            self._release(keep={*self._held, *(f for s in self._supervisors for f in s.spec.held)})
+            in_use = {file for supervisor in self._supervisors for file in supervisor.spec.held}
+            self._close_files_except(in_use.union(self._held))
 
-    async def _roll(self, demand: Demand, held: tuple[HeldFile, ...]) -> None:
-        old, new, n_ctx = self._demand.files, demand.files, self._assignments[0].layout.sizes.n_ctx
-        if len({(f.header.vocabulary, min(f.header.n_ctx_train, n_ctx)) for f in (old, new)}) > 1:
-            raise LaunchError(f"{new.path} has another vocabulary or context: it needs a restart")
-        layouts: Sequence[Layout] = [assignment.layout for assignment in self._assignments]
-        if _bytes_of(new) != _bytes_of(old):
-            ledger = self._context.ledger
-            free_bytes = await ledger.probe_replacement_room(demand.settings, layouts)
-            layouts = await self._fitted(
-                replace(demand, n_ctx=n_ctx), held, self._assignments, free_bytes
+    @property
+    def _supervisors(self) -> list[Supervisor]:
+        workers = list(self._workers.values())
+        return [self._tokenizer, *workers] if self._tokenizer else workers
+
+    async def _load_first_workers(self, places: Sequence[int]) -> Supervisor:
+        """Return a worker that has loaded. If all run out of memory, try again smaller."""
+        assignments = [self._assignments[place] for place in places]
+        while True:
+            workers = [self._start_worker(place) for place in places]
+            tokenizer_failure, *failures = await asyncio.gather(
+                *(supervisor.wait_for_first_load() for supervisor in self._supervisors)
             )
-            pairs = zip(layouts, self._assignments, strict=True)
-            if any(
-                layout.offload.spills > assignment.layout.offload.spills
-                for layout, assignment in pairs
-            ):
-                raise LaunchError(
-                    f"{new.path} does not fit the GPUs beside a context of {n_ctx}:"
-                    " it needs a restart"
-                )
+            if None in failures:
+                if tokenizer_failure:
+                    raise LaunchError(tokenizer_failure)
+                return workers[failures.index(None)]
+            failure = str(failures[0])
+            out_of_memory = all(worker.ran_out_of_memory for worker in workers)
+            if not (out_of_memory and await self._shrink(assignments, failure)):
+                raise LaunchError(failure)
+            await asyncio.gather(*(worker.stop() for worker in workers))
+            self._workers.clear()
+
+    async def _fit_new_files(self, demand: Demand, held: Sequence[HeldFile]) -> Sequence[Layout]:
+        """Return the workers' layouts with new files, on the same GPUs and at the same context."""
+        old = self._demand.files
+        new = demand.files
+        layouts = [assignment.layout for assignment in self._assignments]
+        n_ctx = layouts[0].sizes.n_ctx
+        same_context = min(old.header.n_ctx_train, n_ctx) == min(new.header.n_ctx_train, n_ctx)
+        if old.header.vocabulary != new.header.vocabulary or not same_context:
+            raise LaunchError(f"{new.path} has another vocabulary or context: it needs a restart")
+        if _weight_sizes(new) == _weight_sizes(old):
+            return layouts
+        free = await self._context.ledger.probe_replacement_room(demand.settings, layouts)
+        fitted = await self._refit(replace(demand, n_ctx=n_ctx), held, layouts, free)
+        if any(map(_begins_to_spill, layouts, fitted)):
+            raise LaunchError(
+                f"{new.path} does not fit the GPUs beside a context of {n_ctx}: it needs a restart"
+            )
+        return fitted
+
+    async def _replace_processes(
+        self, demand: Demand, held: tuple[HeldFile, ...], layouts: Sequence[Layout]
+    ) -> None:
         # While a lone worker drains, nothing new can start. Its streams can move instead.
-        lone = len(layouts) == 1 and await asyncio.to_thread(self._has_same_weights, new, held)
+        streams_can_move = False
+        if len(layouts) == 1:
+            streams_can_move = await asyncio.to_thread(self._has_same_weights, demand.files, held)
         tokenizer, *workers = self._supervisors
-        await tokenizer.replace(self._spec(None, demand, held), side_by_side=True, drains=not lone)
-        for supervisor, assignment, layout in zip(workers, self._assignments, layouts, strict=True):
-            wanted = replace(assignment, layout=layout)
+        spec = self._build_spec(None, demand, held)
+        await tokenizer.replace(spec, side_by_side=True, drains=not streams_can_move)
+        for worker, assignment, layout in zip(workers, self._assignments, layouts, strict=True):
             free = await probe_free_memory([assignment.layout])
             needed = self._context.ledger.worker_bytes(demand.settings, [layout])
-            roomy = all(n <= free[name] for name, n in needed.items())
-            await supervisor.replace(
-                self._spec(wanted, demand, held), side_by_side=roomy, drains=not (roomy and lone)
-            )
+            both_fit = all(n <= free[device] for device, n in needed.items())
+            drains = not (both_fit and streams_can_move)
+            spec = self._build_spec(replace(assignment, layout=layout), demand, held)
+            await worker.replace(spec, side_by_side=both_fit, drains=drains)
             assignment.layout = layout
-        self._demand, self._held, self._costs = demand, held, {}
 
     def _has_same_weights(self, files: ModelFiles, held: Sequence[HeldFile]) -> bool:
-        """Whether a stream could go on with these files. A draft model makes no difference."""
+        """Return whether a stream could go on with these files. A draft model does not matter."""
         old = [file for file in self._held if file.path != self._demand.files.draft_path]
         new = [file for file in held if file.path != files.draft_path]
         return len(old) == len(new) and all(map(have_same_bytes, old, new))
 
-    @property
-    def _supervisors(self) -> list[Supervisor]:
-        return [*filter(None, [self._tokenizer]), *self._workers.values()]
-
     @asynccontextmanager
-    async def _turn(self, assignments: Sequence[Assignment]) -> AsyncIterator[None]:
-        """Models that share a device load in turn, as each times itself there."""
-        devices = {gpu.name for assignment in assignments for gpu in assignment.layout.gpus} or {
-            HOST
-        }
-        async with AsyncExitStack() as turns:
-            for device in sorted(devices):
-                await turns.enter_async_context(self._context.turns[device])
+    async def _lock_devices(self, assignments: Sequence[Assignment]) -> AsyncIterator[None]:
+        """Have the models that share a device load in turn, as each times itself there."""
+        gpus = {gpu.name for assignment in assignments for gpu in assignment.layout.gpus}
+        async with AsyncExitStack() as locks:
+            for device in sorted(gpus) or [HOST]:
+                await locks.enter_async_context(self._context.load_locks[device])
             yield
 
     def _start_worker(self, place: int) -> Supervisor:
-        """It takes the lowest id that is free, so that a lone worker's slots count from 0."""
-        free = (
-            assignment for n, assignment in enumerate(self._assignments) if n not in self._workers
-        )
-        assignment, lowest = (
-            self._assignments[place],
-            min(free, key=lambda assignment: assignment.id),
-        )
+        """Start a worker under the lowest free id, so that a lone worker's slots count from 0."""
+        assignment = self._assignments[place]
+        unused = [each for n, each in enumerate(self._assignments) if n not in self._workers]
+        lowest = min(unused, key=lambda each: each.id)
         assignment.id, lowest.id = lowest.id, assignment.id
-        self._workers[place] = worker = self._supervise(assignment)
-        kind = _kind_of(assignment)
-        worker.first_load.add_done_callback(lambda _: self._costs.update({kind: worker.costs}))
+        worker = self._workers[place] = self._supervise(assignment)
+        key = _cost_key(assignment)
+        worker.first_load.add_done_callback(lambda _: self._costs.update({key: worker.costs}))
         return worker
 
     def _supervise(self, assignment: Assignment | None) -> Supervisor:
-        spec, context = self._spec(assignment, self._demand, self._held), self._context
-        spec = replace(spec, costs=self._costs.get(_kind_of(assignment)) if assignment else None)
-        shrink = partial(self._smaller, assignment) if assignment else None
-        supervisor = Supervisor(spec, context.watcher, context.spares, shrink)
-        context.watcher.report(spec.status)
+        """Start a worker, or with no assignment the tokenizer."""
+        spec = self._build_spec(assignment, self._demand, self._held)
+        shrink = None
+        if assignment:
+            spec = replace(spec, costs=self._costs.get(_cost_key(assignment)))
+            shrink = partial(self._shrink_spec, assignment)
+        supervisor = Supervisor(spec, self._context.watcher, self._context.spares, shrink)
+        self._context.watcher.report(spec.status)
         supervisor.start()
         return supervisor
 
-    def _spec(
+    def _build_spec(
         self, assignment: Assignment | None, demand: Demand, held: tuple[HeldFile, ...]
     ) -> Spec:
-        """A worker's, or with no assignment the tokenizer's."""
-        settings, files = demand.settings, demand.files
+        """Return what a worker is started with, or with no assignment the tokenizer."""
+        settings = demand.settings
+        files = demand.files
         placement = isolated(())
-        if assignment:
-            offload, (cpus, threads) = assignment.layout.offload, assignment.cores
-            placement = isolated(
-                assignment.layout.gpus,
-                assignment.layout.draft_gpus,
-                (),
-                assignment.layout.projector_gpus,
-            )
-            placement = replace(placement, offload=offload, cores=cpus, threads=threads)
-        id = assignment.id if assignment else TOKENIZER
-        caches = assignment and settings.generates
-        return Spec(
-            status=Status(settings.name, id, socket.gethostname(), placement.label),
+        spec = Spec(
+            status=Status(settings.name, TOKENIZER, socket.gethostname(), placement.label),
             route=self._context.route,
             path=files.path,
             settings=settings,
-            sizes=(assignment or self._assignments[0]).layout.sizes,
+            sizes=self._assignments[0].layout.sizes,
             placement=placement,
             draft_path=files.draft_path,
-            host_bytes=assignment.host_bytes if assignment else 0,
             verbose=self._context.verbose,
             held=held,
-            host_tier=self._context.tiers.host if caches else None,
-            disk_tier=self._context.tiers.disks.get(settings.cache_dir) if caches else None,
             long_rope=files.header.long_rope,
             projector_path=files.projector_path,
             draft_files=files.for_drafts,
             on_demand=self._fast_loads,
         )
+        if not assignment:
+            return spec
 
-    async def _smaller(self, assignment: Assignment, spec: Spec, failure: str) -> Spec:
-        """For a worker whose fellows serve, so that its slots must keep their context."""
+        layout = assignment.layout
+        placement = replace(
+            isolated(layout.gpus, layout.draft_gpus, projector_gpus=layout.projector_gpus),
+            offload=layout.offload,
+            cores=assignment.cores.cpus,
+            threads=assignment.cores.threads,
+        )
+        tiers = self._context.tiers
+        return replace(
+            spec,
+            status=Status(settings.name, assignment.id, socket.gethostname(), placement.label),
+            sizes=layout.sizes,
+            placement=placement,
+            host_bytes=assignment.host_bytes,
+            host_tier=tiers.host if settings.generates else None,
+            disk_tier=tiers.disks.get(settings.cache_dir) if settings.generates else None,
+        )
+
+    async def _shrink_spec(self, assignment: Assignment, spec: Spec, failure: str) -> Spec:
+        """Return a smaller spec for a worker that restarts while others serve, or else the same."""
         if spec.held == self._held and await self._shrink([assignment], failure, spec.sizes.n_ctx):
-            return replace(self._spec(assignment, self._demand, self._held), settings=spec.settings)
+            smaller = self._build_spec(assignment, self._demand, self._held)
+            return replace(smaller, settings=spec.settings)
         return spec
 
-    async def _shrink(self, assignments: Sequence[Assignment], failure: str, n_ctx: int) -> bool:
-        """One whose fellows serve stays off the CPU: what took its memory may give it back."""
-        if (n_cuts := assignments[0].n_shrinks) == len(_CUTS):
+    async def _shrink(
+        self, assignments: Sequence[Assignment], failure: str, n_ctx: int | None = None
+    ) -> bool:
+        """Give workers that ran out of memory smaller layouts, and return whether that worked.
+
+        While other workers serve, `n_ctx` is the context that each slot must keep. No weights then
+        move to the CPU, as what took the memory may give it back.
+        """
+        n_shrinks = assignments[0].n_shrinks
+        if n_shrinks == len(_SHRINK_STEPS):
             return False
-        before = [assignment.layout for assignment in assignments]
-        free = await probe_free_memory(before)
-        kept = self._context.ledger.worker_bytes(self._demand.settings, before, 1 - _CUTS[n_cuts])
-        free_bytes = {name: min(free[name], n) for name, n in kept.items()}
-        if assignments[0].layout.gpus:
-            free_bytes[HOST] = free[HOST]
+        layouts = [assignment.layout for assignment in assignments]
+        free = await probe_free_memory(layouts)
+        share = 1 - _SHRINK_STEPS[n_shrinks]
+        kept = self._context.ledger.worker_bytes(self._demand.settings, layouts, share)
+        room = {device: min(free[device], n) for device, n in kept.items()}
+        if layouts[0].gpus:
+            room[HOST] = free[HOST]
+        demand = replace(self._demand, n_ctx=n_ctx or 0)
         try:
-            layouts = await self._fitted(
-                replace(self._demand, n_ctx=n_ctx), self._held, assignments, free_bytes
-            )
+            fitted = await self._refit(demand, self._held, layouts, room)
         except LaunchError:
             return False
-        old, new = assignments[0].layout, layouts[0]
+
+        old = layouts[0]
+        new = fitted[0]
         if (old.sizes, old.offload) == (new.sizes, new.offload):
             return False
-        if n_ctx and new.offload.spills > old.offload.spills:
+        if n_ctx is not None and _begins_to_spill(old, new):
             return False
-        for assignment, layout in zip(assignments, layouts, strict=True):
-            assignment.layout, assignment.n_shrinks = layout, n_cuts + 1
+        for assignment, layout in zip(assignments, fitted, strict=True):
+            assignment.layout = layout
+            assignment.n_shrinks = n_shrinks + 1
         log.warning(
             "%s ran out of memory as it loaded (%s); trying again smaller, with %d slots,"
             " %d tokens in all and %d MiB of weights on the CPU. --fit-target leaves more room",
-            *(self._demand.settings.name, failure, new.sizes.n_slots, new.sizes.n_ctx_total),
+            demand.settings.name,
+            failure,
+            new.sizes.n_slots,
+            new.sizes.n_ctx_total,
             new.usage[HOST].weights // MIB,
         )
         return True
 
-    async def _fitted(
+    async def _refit(
         self,
         demand: Demand,
         held: Sequence[HeldFile],
-        assignments: Sequence[Assignment],
-        free_bytes: Mapping[str, int],
+        layouts: Sequence[Layout],
+        free: Mapping[str, int],
     ) -> Sequence[Layout]:
-        """For these workers on the GPUs that they have."""
-        groups = tuple(
-            tuple(gpu.name for gpu in assignment.layout.gpus) for assignment in assignments
-        )
-        machine = self._context.ledger.machine_with(free_bytes)
-        return (await planning.arranged([replace(demand, groups=groups)], machine, held)).workers[0]
+        """Return new layouts for workers on the GPUs that they have, within the `free` bytes."""
+        groups = tuple(tuple(gpu.name for gpu in layout.gpus) for layout in layouts)
+        machine = self._context.ledger.machine_with(free)
+        arrangement = await probes.arrange_models([replace(demand, groups=groups)], machine, held)
+        return arrangement.workers[0]
 
-    def _release(self, keep: set[HeldFile]) -> None:
-        for file in self._open - keep:
+    def _close_files_except(self, kept: set[HeldFile]) -> None:
+        for file in self._open_files - kept:
             release(file)
-        self._open &= keep
+        self._open_files &= kept
 
 
-async def _first_load(supervisor: Supervisor) -> str:
-    return await asyncio.shield(supervisor.first_load)
-
-
-def _kind_of(assignment: Assignment) -> object:
-    """Workers of one kind have the same costs."""
+def _cost_key(assignment: Assignment) -> Hashable:
+    """Return a key that is equal for workers with the same costs."""
     layout = assignment.layout
-    return *(gpu.description for gpu in layout.gpus), layout.sizes, layout.offload, assignment.cores
+    cards = tuple(gpu.description for gpu in layout.gpus)
+    return cards, layout.sizes, layout.offload, assignment.cores
 
 
-def _bytes_of(files: ModelFiles) -> list[int]:
+def _begins_to_spill(old: Layout, new: Layout) -> bool:
+    """Return whether the new layout moves weights to the CPU, and the old one did not."""
+    return new.offload.spills and not old.offload.spills
+
+
+def _weight_sizes(files: ModelFiles) -> list[int]:
     headers = (files.header, files.draft_header, files.projector_header, *files.adapters)
     return [header.weights_bytes for header in headers if header]

@@ -1,63 +1,72 @@
-"""Which workers start and stop now, from each model's traffic and its measured bytes.
+"""Decide which workers start and stop now, from each model's traffic and its measured bytes.
 
-It remembers nothing: a request that leaves takes its claim with it.
+The decision is a pure function, and remembers nothing: once a request has left, no memory is held
+for it. docs/router.md gives the rules as users see them.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
+from functools import partial
 from typing import NamedTuple
 
 from gateway.config.policy import HostPolicy
 from protocol.launch.layout import HOST
 from protocol.presence import Traffic
 
-_LINGER = 1.0  # seconds for a client to send its next request, before its model counts as idle
-_OPEN_PART = 2 / 3  # of a model's last turn; for the rest it only finishes what it has
-_SHORTEST_TURN = 0.1  # of the wait
-_LOADS_A_TURN = 4  # a turn is at least so many times as long as the load before it,
-_LONGEST_EARNED = 60.0  # up to these seconds, so that the others do not wait out the queue's limit
-_CROWDED = 0.5  # of its slots in use, a model spreads to GPUs that nobody uses
-_ADVANTAGE = 1.25  # by which a model must be shorter of slots, to take another's GPU
-_SETTLED, _LONG_IDLE = 5.0, 10.0  # seconds: a replica's least life; an idle model's
+# A model's turn is the time for which it may serve on while another waits for its memory.
+_OPEN_PART_OF_TURN = 2 / 3  # for the rest it only finishes the requests that it has
+_SHORTEST_TURN = 0.1  # of --models-wait
+_TURN_TO_LOAD_RATIO = 4  # a turn is at least so many times as long as the load before it
+_LONGEST_TURN_FOR_LOAD = 60.0  # seconds, so that the others do not wait out --queue-timeout
+_NEXT_REQUEST_SECONDS = 1.0  # for a client to send its next request, before its model is idle
+
+_SPREAD_PRESSURE = 0.5  # above it, a model spreads to GPUs that nobody uses
+_PRESSURE_RATIO = 1.25  # by which a model's pressure must be higher, to take another's GPU
+_SHORTEST_REPLICA_SECONDS = 5.0  # before a model that spreads may take a replica's GPU
+_LONG_IDLE_SECONDS = 10.0  # after which a model that spreads may take a model's last GPU
 
 
 class ReplicaState(Enum):
+    """The stage of one worker's life. It holds its memory in all three."""
+
     STARTING = auto()
     SERVING = auto()
     STOPPING = auto()
 
 
 class Replica(NamedTuple):
+    """A worker at one of a model's places."""
+
     state: ReplicaState
     since: float
     load_seconds: float = 0.0  # that it took to begin serving
 
 
 @dataclass(frozen=True, eq=False)
-class ModelState:
-    """A model that has been measured."""
+class ModelSnapshot:
+    """All that `reconcile` knows of one measured model."""
 
     name: str
     places: Sequence[Mapping[str, int]]  # where a worker may run, as its bytes on each device
     n_slots: int = 1  # of a worker
     elastic: bool = True  # if not, it takes all its places or none
-    pinned: bool = False
-    idle_seconds: float = math.inf
+    spreads: bool = True  # whether its load may get it more replicas
+    pinned: bool = False  # whether its last replica never gives way
+    idle_seconds: float = math.inf  # after which it sleeps
     replicas: Mapping[int, Replica] = field(default_factory=dict)  # by place
     traffic: Traffic = field(default_factory=Traffic)
-    n_steady: int = 0  # tasks that it has had throughout the last seconds,
-    n_peak: int = 0  # and at most
+    n_steady: int = 0  # the fewest tasks of the last seconds
+    n_peak: int = 0  # the most tasks of the last seconds
     draining: bool = False
-    unload_deadline: float | None = None  # if it was told to
-    spreads: bool = True  # whether its load may get it more replicas
+    unload_deadline: float | None = None  # if it was told to unload
 
 
 @dataclass
 class Actions:
-    """By the models' names. The numbers are those of their places."""
+    """What the launcher is to do, by the models' names. The numbers are places."""
 
     start: dict[str, list[int]] = field(default_factory=dict)
     stop: dict[str, list[int]] = field(default_factory=dict)
@@ -66,244 +75,327 @@ class Actions:
     unplaceable: set[str] = field(default_factory=set)  # pinned models leave them no room
 
 
-_Spot = tuple[ModelState, int]
-
-
 def reconcile(
-    models: Sequence[ModelState], free_bytes: Mapping[str, int], policy: HostPolicy, now: float
+    models: Sequence[ModelSnapshot], capacity: Mapping[str, int], policy: HostPolicy, now: float
 ) -> Actions:
-    reconciler = _Reconciler(models, free_bytes, policy, now)
+    """Unload the models that are due, then load those that wait, or else add replicas."""
+    plan = _Plan(models, capacity, policy, now)
     for model in models:
-        reconciler.retire(model)
-    absent = (t for t in models if not reconciler.spots_of(t) and t.unload_deadline is None)
-    waiting = sorted((t for t in absent if t.traffic.waiting_since is not None), key=_since)
+        plan.unload_if_due(model)
+
+    waiting_since = {
+        model: model.traffic.waiting_since
+        for model in models
+        if model.traffic.waiting_since is not None
+        and model.unload_deadline is None
+        and not plan.workers_of(model)
+    }
+    waiting = sorted(waiting_since, key=waiting_since.__getitem__)
     for n, model in enumerate(waiting):
-        reconciler.place(model, [_since(each) for each in waiting[n:]])
+        plan.load(model, [waiting_since[each] for each in waiting[n:]])
+
     if not waiting:
-        for model in sorted(models, key=reconciler.pressure, reverse=True):
-            while reconciler.spread(model):
+        for model in sorted(models, key=plan.pressure, reverse=True):
+            while plan.add_replica(model):
                 pass
-    return reconciler.actions
+    return plan.actions
 
 
-class _Reconciler:
-    """`_held` is what has memory now, and `_kept` what will have it once all actions are made."""
+class _Worker(NamedTuple):
+    """A replica that exists, or that is planned."""
+
+    model: ModelSnapshot
+    place: int
+
+    @property
+    def state(self) -> ReplicaState | None:
+        """None for one that is only planned."""
+        replica = self.model.replicas.get(self.place)
+        return replica.state if replica else None
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in (ReplicaState.STARTING, ReplicaState.SERVING)
+
+
+class _Option(NamedTuple):
+    """Workers to start, and those that must stop for them."""
+
+    wanted: list[_Worker]
+    victims: list[_Worker]
+
+
+class _Loss(IntEnum):
+    """What an eviction takes away. The lowest goes first."""
+
+    SPARE_REPLICA = auto()
+    IDLE_MODEL = auto()
+    BUSY_MODEL = auto()
+    LOADING_MODEL = auto()
+
+
+# Whether some workers of one model may be evicted, given all the workers that would stay otherwise.
+_MayEvict = Callable[[list[_Worker], list[_Worker]], bool]
+
+
+class _Plan:
+    """The actions so far, and the workers that they lead to."""
 
     def __init__(
         self,
-        models: Sequence[ModelState],
-        free_bytes: Mapping[str, int],
+        models: Sequence[ModelSnapshot],
+        capacity: Mapping[str, int],
         policy: HostPolicy,
         now: float,
     ) -> None:
-        self._rooms, self._policy, self._now = free_bytes, policy, now
-        self._held = [(model, place) for model in models for place in model.replicas]
-        self._kept = [spot for spot in self._held if _state(spot) is not ReplicaState.STOPPING]
+        self._capacity = capacity
+        self._policy = policy
+        self._now = now
+        # The workers that hold memory now, and those that will once all actions are done.
+        self._current = [_Worker(model, place) for model in models for place in model.replicas]
+        self._planned = [worker for worker in self._current if worker.is_running]
         self.actions = Actions()
 
-    def spots_of(self, model: ModelState) -> list[_Spot]:
-        return _of(model, self._kept)
+    def workers_of(self, model: ModelSnapshot) -> list[_Worker]:
+        return _of_model(model, self._planned)
 
-    def pressure(self, model: ModelState) -> float:
-        return model.n_steady / max(len(self.spots_of(model)) * model.n_slots, 1)
+    def pressure(self, model: ModelSnapshot) -> float:
+        """Return its steady tasks for each of its slots."""
+        return model.n_steady / max(len(self.workers_of(model)) * model.n_slots, 1)
 
-    def retire(self, model: ModelState) -> None:
-        """If it was told to leave, or has been idle for long enough."""
-        spots, busy = self.spots_of(model), model.traffic.n_requests
+    def unload_if_due(self, model: ModelSnapshot) -> None:
+        """Stop a model that was told to unload, or that has been idle for long enough."""
+        workers = self.workers_of(model)
         if model.unload_deadline is not None:
             self.actions.drain.add(model.name)
-            if not busy or self._now >= model.unload_deadline:
-                self._stop(spots)
-        elif _serving(spots) and self._idle(model) >= model.idle_seconds:
+            if not model.traffic.n_requests or self._now >= model.unload_deadline:
+                self._stop(workers)
+        elif _serving(workers) and self._idle_time(model) >= model.idle_seconds:
             self.actions.sleep.add(model.name)
-            self._stop(spots)
+            self._stop(workers)
 
-    def place(self, model: ModelState, queue: Sequence[float]) -> None:
-        """`queue` says since when it has waited, and then each model behind it."""
-        spots = [(model, place) for place in range(len(model.places))]
-        options = [[spot] for spot in spots] if model.elastic else [spots]
-        found = [
-            (wanted, victims)
-            for wanted in options
-            if (victims := self._victims(wanted, self._may_evict)) is not None
-        ]
-        if not found:
-            if all(map(_runs, self._kept)):  # so it is not that another has claimed the room
+    def load(self, model: ModelSnapshot, queue: Sequence[float]) -> None:
+        """Find room for a model with no worker, and evict others once their turns are over.
+
+        `queue` says since when it has waited, and then each model behind it.
+        """
+        workers = [_Worker(model, place) for place in range(len(model.places))]
+        choices = [[worker] for worker in workers] if model.elastic else [workers]
+        option = self._best_option(choices, _may_evict_for_load)
+        if option is None:
+            # A worker that is only planned holds room that may yet become free.
+            if all(worker.is_running for worker in self._planned):
                 self.actions.unplaceable.add(model.name)
             return
-        wanted, victims = min(found, key=lambda option: self._harm(*option))
-        leavers = {owner for owner, _ in victims if len(_of(owner, victims)) == self._n(owner)}
-        turns = {owner: self._turn_used(owner, queue) for owner in leavers}
-        if min(turns.values(), default=1) >= _OPEN_PART:
-            self.actions.drain.update(owner.name for owner in leavers)
-        if min(turns.values(), default=1) >= 1:
-            self._stop(victims)
-        self._claim(wanted, victims)
-
-    def spread(self, model: ModelState) -> bool:
-        """Give it one more replica, on GPUs that are idle or that another model needs less."""
-        own, pressure = self.spots_of(model), self.pressure(model)
-        may_grow = model.spreads and _serving(own) and model.name not in self.actions.drain
-        if pressure <= _CROWDED or not may_grow:
-            return False
-
-        def yields(spots: Sequence[_Spot], kept: Sequence[_Spot]) -> bool:
-            owner = spots[0][0]
-            if owner is model or _serving(spots) != spots or not self._may_evict(spots, kept):
-                return False
-            if not (n_left := len(_of(owner, kept)) - len(spots)):
-                return pressure > 1 and self._policy.autoload and self._idle(owner) >= _LONG_IDLE
-            settled = self._now - owner.replicas[spots[0][1]].since >= _SETTLED
-            theirs = owner.n_peak / (n_left * owner.n_slots)
-            return settled and (not theirs or pressure > max(1, theirs * _ADVANTAGE))
-
-        free = [(model, n) for n in range(len(model.places)) if (model, n) not in own]
-        found = [
-            ([spot], victims)
-            for spot in free
-            if (victims := self._victims([spot], yields, alone=True)) is not None
+        evicted = [
+            owner
+            for owner in _models_of(option.victims)
+            if len(_of_model(owner, option.victims)) == len(self.workers_of(owner))
         ]
-        if found:
-            wanted, victims = min(found, key=lambda option: self._harm(*option))
-            self._stop(victims)
-            self._claim(wanted, victims)
-        return bool(found)
+        turn_used = min((self._turn_used(owner, queue) for owner in evicted), default=1)
+        if turn_used >= _OPEN_PART_OF_TURN:
+            self.actions.drain.update(owner.name for owner in evicted)
+        if turn_used >= 1:
+            self._stop(option.victims)
+        self._start_when_free(option)
 
-    def _victims(
-        self,
-        wanted: Sequence[_Spot],
-        may_take: Callable[[Sequence[_Spot], Sequence[_Spot]], bool],
-        *,
-        alone: bool = False,
-    ) -> list[_Spot] | None:
-        """The cheapest that make room. If `alone`, no busy model may stay on the same GPUs."""
-        kept = list(self._kept)
+    def add_replica(self, model: ModelSnapshot) -> bool:
+        """Give a busy model a replica on GPUs that others need less. Return whether it got one."""
+        workers = self.workers_of(model)
+        may_spread = model.spreads and _serving(workers) and model.name not in self.actions.drain
+        if not may_spread or self.pressure(model) <= _SPREAD_PRESSURE:
+            return False
+        possible = [_Worker(model, place) for place in range(len(model.places))]
+        choices = [[worker] for worker in possible if worker not in workers]
+        may_evict = partial(self._may_evict_for_replica, model)
+        option = self._best_option(choices, may_evict, exclusive=True)
+        if option is None:
+            return False
+        self._stop(option.victims)
+        self._start_when_free(option)
+        return True
+
+    def _may_evict_for_replica(
+        self, model: ModelSnapshot, victims: list[_Worker], staying: list[_Worker]
+    ) -> bool:
+        owner, place = victims[0]
+        if owner is model or _serving(victims) != victims:
+            return False
+        if not _may_evict_for_load(victims, staying):
+            return False
+        pressure = self.pressure(model)
+        n_left = len(_of_model(owner, staying)) - len(victims)
+        if n_left == 0:
+            is_long_idle = self._idle_time(owner) >= _LONG_IDLE_SECONDS
+            return pressure > 1 and is_long_idle and self._policy.autoload
+        if self._now - owner.replicas[place].since < _SHORTEST_REPLICA_SECONDS:
+            return False
+        owner_pressure = owner.n_peak / (n_left * owner.n_slots)
+        return owner_pressure == 0 or pressure > max(1, owner_pressure * _PRESSURE_RATIO)
+
+    def _best_option(
+        self, choices: Iterable[list[_Worker]], may_evict: _MayEvict, *, exclusive: bool = False
+    ) -> _Option | None:
+        """Return the choice of workers that harms others least, or None if none finds room."""
+        options = []
+        for wanted in choices:
+            victims = self._find_victims(wanted, may_evict, exclusive)
+            if victims is not None:
+                options.append(_Option(wanted, victims))
+        return min(options, key=self._harm, default=None)
+
+    def _find_victims(
+        self, wanted: list[_Worker], may_evict: _MayEvict, exclusive: bool
+    ) -> list[_Worker] | None:
+        """Return the cheapest workers whose eviction makes room, or None if none would.
+
+        If `exclusive`, no busy model may stay on the same GPUs.
+        """
+        staying = list(self._planned)
         while True:
-            short, crowd = self._short([*kept, *wanted]), self._too_many([*kept, *wanted])
-            blockers = [s for s in kept if crowd or short & _devices(wanted) & _devices([s])]
-            blockers = blockers or (self._rivals(wanted, kept) if alone else [])
-            if not (blockers or short & _devices(wanted)):
-                return [spot for spot in self._kept if spot not in kept]
-            units = [
-                [spot] if _is_spare(spot, kept) and not crowd else _of(spot[0], kept)
-                for spot in blockers
-            ]
-            if not (units := [unit for unit in units if may_take(unit, kept)]):
+            too_many = self._has_too_many_models(staying + wanted)
+            full = self._overfull_devices(staying + wanted) & _devices(wanted)
+            blockers = [worker for worker in staying if too_many or full & _devices([worker])]
+            if exclusive and not blockers:
+                blockers = _busy_neighbours(wanted, staying)
+            if not (blockers or full):
+                return [worker for worker in self._planned if worker not in staying]
+
+            candidates = []
+            for worker in blockers:
+                goes_alone = _is_spare(worker, staying) and not too_many
+                victims = [worker] if goes_alone else _of_model(worker.model, staying)
+                if may_evict(victims, staying):
+                    candidates.append(victims)
+            if not candidates:
                 return None
-            cheapest = min(units, key=lambda unit: self._cost(unit, kept))
-            kept = [spot for spot in kept if spot not in cheapest]
+            cheapest = min(candidates, key=partial(_eviction_cost, among=staying))
+            staying = [worker for worker in staying if worker not in cheapest]
 
-    def _may_evict(self, spots: Sequence[_Spot], kept: Sequence[_Spot]) -> bool:
-        """What was claimed a moment ago, for a model that has waited longer, stays."""
-        owner = spots[0][0]
-        return all(map(_runs, spots)) and not (owner.pinned and _of(owner, kept) == spots)
+    def _harm(self, option: _Option) -> tuple[object, ...]:
+        """Return a key that ranks options: first by the models that they unload."""
+        wanted, victims = option
+        costs = [
+            _eviction_cost(_of_model(owner, victims), among=self._planned)
+            for owner in _models_of(victims)
+        ]
+        unloads = [cost for cost in costs if cost[0] is not _Loss.SPARE_REPLICA]
+        staying = [worker for worker in self._planned if worker not in victims]
+        n_neighbours = len(_busy_neighbours(wanted, staying))
+        must_wait = not self._can_start_now(wanted)
+        return sorted(unloads, reverse=True), n_neighbours, costs, must_wait
 
-    def _cost(self, spots: Sequence[_Spot], kept: Sequence[_Spot]) -> tuple[int, float]:
-        """A spare replica; then the model that is idle, or has had its turn, for longest."""
-        owner = spots[0][0]
-        if len(spots) < len(_of(owner, kept)):
-            return 0, owner.n_peak / owner.n_slots
-        if not _serving(spots):
-            return 3, 0.0
-        if owner.draining or not owner.traffic.n_requests:
-            return 1, owner.traffic.used_at
-        return 2, _loaded_at(owner)
-
-    def _harm(self, wanted: Sequence[_Spot], victims: Sequence[_Spot]) -> tuple[object, ...]:
-        owners = dict.fromkeys(owner for owner, _ in victims)
-        costs = [self._cost(_of(owner, victims), self._kept) for owner in owners]
-        staying = [spot for spot in self._kept if spot not in victims]
-        evictions = sorted((cost for cost in costs if cost[0]), reverse=True)
-        return evictions, len(self._rivals(wanted, staying)), costs, not self._has_room(wanted)
-
-    def _turn_used(self, owner: ModelState, queue: Sequence[float]) -> float:
-        """How much of its last turn is over. It is counted from when the model was ready.
+    def _turn_used(self, model: ModelSnapshot, queue: Sequence[float]) -> float:
+        """Return the part of a model's turn that is over. A turn begins once the model is ready.
 
         A turn is so short that nobody waits too long, unless the time would then go to loading.
         """
-        if not _serving(self.spots_of(owner)):
+        if not _serving(self.workers_of(model)):
             return 0.0
-        traffic, wait, loaded_at = owner.traffic, self._policy.max_wait, _loaded_at(owner)
-        paused = traffic.used_at > queue[0] and self._idle(owner) < _LINGER and not owner.draining
-        if not (traffic.n_requests or paused):
+        between_requests = (
+            model.traffic.used_at > queue[0]
+            and self._idle_time(model) < _NEXT_REQUEST_SECONDS
+            and not model.draining
+        )
+        if not (model.traffic.n_requests or between_requests):
             return 1.0
+        max_wait = self._policy.max_wait
+        loaded_at = _loaded_at(model)
         start = max(loaded_at, queue[0])
-        length = min((since + wait - start) / n for n, since in enumerate(queue, 1))
-        load_seconds = max(replica.load_seconds for replica in owner.replicas.values())
-        earned = min(_LOADS_A_TURN * load_seconds, _LONGEST_EARNED) - (start - loaded_at)
-        return (self._now - start) / max(length, earned, wait * _SHORTEST_TURN)
+        fair = min((since + max_wait - start) / n for n, since in enumerate(queue, 1))
+        load_seconds = max(replica.load_seconds for replica in model.replicas.values())
+        for_load = min(_TURN_TO_LOAD_RATIO * load_seconds, _LONGEST_TURN_FOR_LOAD)
+        length = max(fair, for_load - (start - loaded_at), max_wait * _SHORTEST_TURN)
+        return (self._now - start) / length
 
-    def _idle(self, model: ModelState) -> float:
+    def _idle_time(self, model: ModelSnapshot) -> float:
         traffic = model.traffic
         if traffic.n_requests or traffic.waiting_since is not None:
             return 0.0
         return self._now - max(traffic.used_at, _loaded_at(model))
 
-    def _rivals(self, wanted: Sequence[_Spot], kept: Sequence[_Spot]) -> list[_Spot]:
-        gpus = _devices(wanted) - {HOST}
-        return [spot for spot in kept if spot[0].n_peak and gpus & _devices([spot])]
-
-    def _n(self, model: ModelState) -> int:
-        return len(self.spots_of(model))
-
-    def _short(self, spots: Iterable[_Spot]) -> set[str]:
+    def _overfull_devices(self, workers: Iterable[_Worker]) -> set[str]:
         taken = Counter[str]()
-        for model, place in spots:
+        for model, place in workers:
             taken.update(model.places[place])
-        return {device for device, n in taken.items() if n > self._rooms[device]}
+        return {device for device, n in taken.items() if n > self._capacity[device]}
 
-    def _too_many(self, spots: Iterable[_Spot]) -> bool:
-        return 0 < self._policy.max_models < len({model for model, _ in spots})
+    def _has_too_many_models(self, workers: Iterable[_Worker]) -> bool:
+        return 0 < self._policy.max_models < len(_models_of(workers))
 
-    def _has_room(self, wanted: Sequence[_Spot]) -> bool:
-        """Now, while those that are leaving still hold their memory."""
-        together, own = [*self._held, *wanted], _of(wanted[0][0], self._held)
-        if own and (wanted[0] in own or not _serving(own)):
+    def _can_start_now(self, wanted: list[_Worker]) -> bool:
+        """Return whether they fit while the workers that are stopping still hold their memory."""
+        siblings = _of_model(wanted[0].model, self._current)
+        if siblings and (wanted[0] in siblings or not _serving(siblings)):
             return False
-        return not (self._short(together) & _devices(wanted) or self._too_many(together))
+        together = self._current + wanted
+        if self._overfull_devices(together) & _devices(wanted):
+            return False
+        return not self._has_too_many_models(together)
 
-    def _stop(self, spots: Sequence[_Spot]) -> None:
-        for spot in spots:
-            self.actions.stop.setdefault(spot[0].name, []).append(spot[1])
-            self._kept.remove(spot)
+    def _stop(self, workers: Sequence[_Worker]) -> None:
+        for worker in workers:
+            self.actions.stop.setdefault(worker.model.name, []).append(worker.place)
+            self._planned.remove(worker)
 
-    def _claim(self, wanted: Sequence[_Spot], victims: Sequence[_Spot]) -> None:
-        self._kept = [*(spot for spot in self._kept if spot not in victims), *wanted]
-        if self._has_room(wanted):
-            self._held += wanted
-            self.actions.start.setdefault(wanted[0][0].name, []).extend(n for _, n in wanted)
-
-
-def _since(model: ModelState) -> float:
-    return model.traffic.waiting_since or 0.0
-
-
-def _state(spot: _Spot) -> ReplicaState | None:
-    """None for one that is only claimed."""
-    replica = spot[0].replicas.get(spot[1])
-    return replica.state if replica else None
+    def _start_when_free(self, option: _Option) -> None:
+        """Keep the room from the models behind, and start the workers if it is free already."""
+        wanted, victims = option
+        self._planned = [worker for worker in self._planned if worker not in victims] + wanted
+        if self._can_start_now(wanted):
+            self._current += wanted
+            for model, place in wanted:
+                self.actions.start.setdefault(model.name, []).append(place)
 
 
-def _runs(spot: _Spot) -> bool:
-    return _state(spot) in (ReplicaState.STARTING, ReplicaState.SERVING)
+def _may_evict_for_load(victims: list[_Worker], staying: list[_Worker]) -> bool:
+    """Spare a pinned model's last workers, and those planned for a model that has waited longer."""
+    owner = victims[0].model
+    if owner.pinned and _of_model(owner, staying) == victims:
+        return False
+    return all(worker.is_running for worker in victims)
 
 
-def _of(model: ModelState, spots: Iterable[_Spot]) -> list[_Spot]:
-    return [spot for spot in spots if spot[0] is model]
+def _eviction_cost(victims: list[_Worker], among: list[_Worker]) -> tuple[_Loss, float]:
+    """Return a key that ranks evictions. Of one kind, the least used or the oldest goes first."""
+    owner = victims[0].model
+    if len(victims) < len(_of_model(owner, among)):
+        return _Loss.SPARE_REPLICA, owner.n_peak / owner.n_slots
+    if not _serving(victims):
+        return _Loss.LOADING_MODEL, 0.0
+    if owner.draining or not owner.traffic.n_requests:
+        return _Loss.IDLE_MODEL, owner.traffic.used_at
+    return _Loss.BUSY_MODEL, _loaded_at(owner)
 
 
-def _serving(spots: Iterable[_Spot]) -> list[_Spot]:
-    return [spot for spot in spots if _state(spot) is ReplicaState.SERVING]
+def _busy_neighbours(wanted: list[_Worker], staying: list[_Worker]) -> list[_Worker]:
+    """Return the workers on the wanted GPUs whose models have had tasks in the last seconds."""
+    gpus = _devices(wanted) - {HOST}
+    return [worker for worker in staying if worker.model.n_peak and gpus & _devices([worker])]
 
 
-def _is_spare(spot: _Spot, kept: Sequence[_Spot]) -> bool:
-    return spot[0].elastic and any(other != spot for other in _serving(_of(spot[0], kept)))
+def _is_spare(worker: _Worker, staying: list[_Worker]) -> bool:
+    """Return whether its model would serve on without it."""
+    serving = _serving(_of_model(worker.model, staying))
+    return worker.model.elastic and any(other != worker for other in serving)
 
 
-def _devices(spots: Iterable[_Spot]) -> set[str]:
-    return {device for model, place in spots for device in model.places[place]}
+def _of_model(model: ModelSnapshot, workers: Iterable[_Worker]) -> list[_Worker]:
+    return [worker for worker in workers if worker.model is model]
 
 
-def _loaded_at(model: ModelState) -> float:
+def _models_of(workers: Iterable[_Worker]) -> list[ModelSnapshot]:
+    return list(dict.fromkeys(worker.model for worker in workers))
+
+
+def _serving(workers: Iterable[_Worker]) -> list[_Worker]:
+    return [worker for worker in workers if worker.state is ReplicaState.SERVING]
+
+
+def _devices(workers: Iterable[_Worker]) -> set[str]:
+    return {device for model, place in workers for device in model.places[place]}
+
+
+def _loaded_at(model: ModelSnapshot) -> float:
     times = (each.since for each in model.replicas.values() if each.state is ReplicaState.SERVING)
     return min(times, default=math.inf)

@@ -6,11 +6,16 @@ from dataclasses import replace
 
 from gateway.config.policy import HostPolicy
 from gateway.control.launcher import discovery
-from gateway.control.launcher.allocation import Allocation, allocate, looks_for_gpus, share_of_one
+from gateway.control.launcher.allocation import (
+    Allocation,
+    allocate,
+    needs_gpu_list,
+    on_demand_share,
+)
 from gateway.control.launcher.deployment import Deployment
 from gateway.control.launcher.ledger import MemoryLedger, PlacesByModel
 from gateway.control.launcher.listed import ListedModel
-from gateway.control.launcher.planning import Fetched
+from gateway.control.launcher.probes import FetchedFiles
 from gateway.control.launcher.processes import HostContext, ModelProcesses
 from gateway.control.launcher.tiers import make_slot_folders
 from protocol.launch.model import ModelSettings
@@ -41,14 +46,14 @@ class Resources:
         make_slot_folders(models)
         async with self._preparing:
             await tiers.open_disks(models)
-            if not self._has_looked_for_gpus and any(map(looks_for_gpus, models)):
+            if not self._has_looked_for_gpus and any(map(needs_gpu_list, models)):
                 self.ledger.gpus = await discovery.discover()
                 self._has_looked_for_gpus = True
         if not tiers.host_is_sized and not all(each.policy.fills_memory for each in listed):
             tiers.open_host(self.ledger.reserve_host_tier(models))
 
     async def allocate(
-        self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
+        self, newcomers: Mapping[Deployment, FetchedFiles], everyone: Collection[Deployment]
     ) -> Allocation:
         """Return where the newcomers would go, in the memory that the pinned models leave."""
         others = [each for each in everyone if each not in newcomers]
@@ -58,12 +63,12 @@ class Resources:
         return await allocate(models, list(newcomers.values()), machine, share)
 
     async def measure(
-        self, newcomers: Mapping[Deployment, Fetched], everyone: Collection[Deployment]
+        self, newcomers: Mapping[Deployment, FetchedFiles], everyone: Collection[Deployment]
     ) -> Allocation:
         """Allocate the newcomers, enter them in the ledger, and give each its processes."""
         listed = {each: each.listed for each in newcomers}  # a reload may change it meanwhile
         allocation = await self.allocate(newcomers, everyone)
-        all_assignments = allocation.assignments([each.worker_ids() for each in newcomers])
+        all_assignments = allocation.assign_workers([each.worker_ids() for each in newcomers])
         tiers = self._context.tiers
         if not tiers.host_is_sized and any(each.settings.generates for each in allocation.demands):
             tiers.open_host(allocation.host_tier_bytes)
@@ -93,7 +98,7 @@ class Resources:
         if all(each.policy.fills_memory for each in newcomers):
             n_unmeasured = sum(not other.processes for other in others)
             return len(newcomers) / (len(newcomers) + n_unmeasured)
-        return share_of_one(self.policy, len(newcomers) + len(others), len(self.ledger.gpus))
+        return on_demand_share(self.policy, len(newcomers) + len(others), len(self.ledger.gpus))
 
 
 def _pinned_places(deployments: Collection[Deployment]) -> PlacesByModel:

@@ -1,4 +1,4 @@
-"""Run a launcher until the command is told to end."""
+"""Run a launcher until a signal ends the command."""
 
 import asyncio
 import logging
@@ -16,38 +16,39 @@ async def run_until_signal(
     *others: Callable[[], Awaitable[None]],
     on_hangup: Callable[[], bool] = lambda: True,
 ) -> None:
-    """SIGHUP reloads. SIGTERM or SIGINT drains, and a second one cuts the drain short.
+    """Run the launcher and the `others`, and raise the first error of any.
 
-    `on_hangup` is called first at every SIGHUP, and says whether to replace all processes.
-    Raises the first error of the launch or of the `others`. The caller stops the launcher.
+    SIGHUP calls `on_hangup`, which says whether to replace all processes. SIGTERM or SIGINT
+    drains, and a second one cuts the drain short. The caller stops the launcher.
     """
-    heard: asyncio.Queue[int] = asyncio.Queue()
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, heard.put_nowait, number)
-    launch = asyncio.ensure_future(launcher.start())
-    tasks: set[asyncio.Future[None]] = {
-        launch,
-        *(asyncio.ensure_future(other()) for other in (launcher.run, *others)),
-    }
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    starting = asyncio.create_task(launcher.start())
+    tasks: set[asyncio.Future[None]] = {starting, asyncio.create_task(launcher.run())}
+    tasks.update(asyncio.ensure_future(other()) for other in others)
 
     async def drain_and_save() -> None:
         await drain()
         await launcher.save()
 
-    async def obey() -> None:
-        while await heard.get() == signal.SIGHUP:
-            if on_hangup() and launch.done():
+    async def handle_signals() -> None:
+        while await signals.get() == signal.SIGHUP:
+            replaces_all = on_hangup()
+            if replaces_all and starting.done():
                 log.info("reloading, one process at a time")
-                tasks.add(asyncio.create_task(launcher.roll()))
-        draining = asyncio.ensure_future(drain_and_save())
-        draining.add_done_callback(lambda _: heard.put_nowait(signal.SIGTERM))
+                tasks.add(asyncio.create_task(launcher.reload()))
+        draining = asyncio.create_task(drain_and_save())
+        # The end of the drain counts as the second signal.
+        draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGTERM))
         tasks.add(draining)
-        while await heard.get() == signal.SIGHUP:
+        while await signals.get() == signal.SIGHUP:
             on_hangup()
 
-    tasks.add(obeying := asyncio.create_task(obey()))
+    handling = asyncio.create_task(handle_signals())
+    tasks.add(handling)
     try:
-        while not obeying.done():
+        while not handling.done():
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             tasks -= done
             for task in done:

@@ -40,7 +40,7 @@ def read(home, *flags, preset=None):
         (home / "p.ini").write_bytes(preset.encode())
         flags = (*flags, "--models-preset", "p.ini")
     found = Configuration.read(flags)
-    return {model.settings.name: model for model in found.models}, found.offers
+    return {model.settings.name: model for model in found.models}, found.model_configs
 
 
 def test_a_folders_files_and_subfolders_are_models(home):
@@ -156,7 +156,7 @@ def test_what_needs_a_restart_is_named(home, edit, flags):
     (file := home / "c.toml").write_text(text := 'cache-dir = "kv"\n[[models]]\nmodel = "a"\n')
     before = Configuration.read(["--config", "c.toml"])
     file.write_text(f"{edit}\n{text}")
-    assert before.needing_restart(Configuration.read(["--config", "c.toml"])) == flags
+    assert before.flags_needing_restart(Configuration.read(["--config", "c.toml"])) == flags
 
 
 def test_flags_beat_a_section_which_beats_the_star(home):
@@ -218,7 +218,7 @@ def test_a_config_is_a_router_only_with_a_routers_key(home):
     (file := home / "c.toml").write_text(tables := '[[models]]\nmodel = "a"\npin = true\n')
     assert not Configuration.read(["--config", "c.toml"]).router
     file.write_text(f"models-max = 2\n{tables}")
-    assert Configuration.read(["--config", "c.toml"]).router.most == 2
+    assert Configuration.read(["--config", "c.toml"]).router.max_models == 2
     assert not Configuration.read(["-m", "a", "--models-max", "2"]).router
 
 

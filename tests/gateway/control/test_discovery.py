@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from gateway.control.launcher.discovery import find_gpus, nvidia_devices, selectors
+from gateway.control.launcher.discovery import find_gpus, nvidia_devices, visible_selectors
 from protocol.launch.facts import DeviceList, Gpu, LaunchError
 from worker.probe.host import available_cpus, available_memory, cpu_quota, gpu_makers
 
@@ -20,7 +20,7 @@ from worker.probe.host import available_cpus, available_memory, cpu_quota, gpu_m
     ],
 )
 def test_an_inherited_list_is_read_as_cuda_reads_it(inherited, visible):
-    assert selectors(inherited, "0123") == visible
+    assert visible_selectors(inherited, "0123") == visible
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import Residency
 from gateway.control.launcher.reconcile import (
     Actions,
-    ModelState,
+    ModelSnapshot,
     Replica,
     ReplicaState,
     reconcile,
@@ -20,7 +20,7 @@ NOW, CARDS = 1000.0, "ABCD"
 
 def model(name, size=8, on="", tasks=0, used=900.0, waited=None, cards=CARDS, **more):
     since = None if waited is None else NOW - waited
-    return ModelState(
+    return ModelSnapshot(
         name,
         [{card: size} for card in cards],
         4,

@@ -19,6 +19,7 @@ from gateway.config.policy import HostPolicy
 from gateway.control.launcher import deployment, launcher
 from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.probes import FetchedFiles
 from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from protocol.launch.facts import Gpu, LaunchError
@@ -41,8 +42,8 @@ WAIT, DRAIN, LOAD, TICK = 12, 10**6, 1, 0.5
 
 
 class ScriptedListing(ListedModel):
-    async def fetch(self):
-        return None, ()
+    async def fetch_files(self):
+        return FetchedFiles(None, ())
 
 
 class ScriptedProcesses:
@@ -56,23 +57,21 @@ class ScriptedProcesses:
         self.workers = {}
 
     async def start(self, places):
-        if failure := await self.add(*places):
-            raise LaunchError(failure)
+        await self.add_worker(*places)
 
-    async def add(self, place):
+    async def add_worker(self, place):
         world, pool = self.world, self.world.pool.models[self.name]
         assert (self.name, place) not in world.held
         world.held.add((self.name, place))
         world.loads.append(self.name)
         await world.after(LOAD)
         if self.name in world.broken:
-            return "broken"
+            raise LaunchError("broken")
         worker = self.workers[place] = ScriptedWorker(pool)
         worker.join()
         world.workers.append(worker)
-        return ""
 
-    async def retire(self, places):
+    async def retire_workers(self, places):
         for worker in filter(None, (self.workers.pop(place, None) for place in places)):
             self.world.workers.remove(worker)
             worker.pool.update(worker.member, Status("m", 0, "", "", State.STOPPED))
@@ -86,10 +85,10 @@ class ScriptedProcesses:
     def label(self, places):
         return str(places)
 
-    def want_spares(self):
+    def request_spares(self):
         pass
 
-    def release(self):
+    def close_files(self):
         assert not self.workers
 
 
@@ -192,8 +191,8 @@ class AnyModels(RuleBasedStateMachine):
         self.versions[name] = version
         models = self.listed()
         self.pool.configure([model.settings.name for model in models], self.admission, DRAIN)
-        self.launcher.apply(models, self.policy)
-        self.tasks.append(self.loop.create_task(self.launcher.roll(everything=False)))
+        self.launcher.configure(models, self.policy)
+        self.tasks.append(self.loop.create_task(self.launcher.reload(everything=False)))
         self.spin()
 
     @rule(name=NAME)

@@ -8,7 +8,7 @@ import pytest
 
 from bench.hollow_model import write_hollow_model
 from bench.shapes import SHAPES
-from gateway.control.launcher.planning import arranged
+from gateway.control.launcher.probes import arrange_models
 from protocol.launch.facts import Gpu, LaunchError, ModelFiles
 from protocol.launch.layout import HOST, MIB, Demand, Machine
 from protocol.launch.model import LoadMode, ModelSettings, SplitMode
@@ -45,7 +45,7 @@ async def workers_of(files, mib, **flags):
     gpus = [Gpu(f"CUDA{n}", free=own * MIB, selector=str(n)) for n, own in enumerate(mib)]
     demand = Demand(ModelSettings(model=files.path, **flags), files)
     with patch.dict(os.environ, SimulatedGpus(mib, computes=False).environment):
-        [layouts] = (await arranged([demand], Machine(tuple(gpus), RAM), ())).workers
+        [layouts] = (await arrange_models([demand], Machine(tuple(gpus), RAM), ())).workers
     for layout in layouts:
         assert sum(used.weights for used in layout.measured) >= files.header.weights_bytes
         assert all(layout.usage[gpu.name].own <= gpu.free - 1024 * MIB for gpu in layout.gpus)

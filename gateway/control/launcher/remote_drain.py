@@ -13,8 +13,8 @@ _POLL_SECONDS = 0.1
 _SILENCE_SECONDS = 5  # then the gateway is down, or has moved the worker's tasks elsewhere
 
 
-async def drain(route: GatewayAddress, pid: int) -> None:
-    """Returns when the worker has no tasks, or has had the gateway's --drain-timeout."""
+async def drain_worker(route: GatewayAddress, pid: int) -> None:
+    """Return when the worker has no tasks, or has had the gateway's --drain-timeout."""
     with zmq.asyncio.Context.instance().socket(zmq.DEALER) as gateway:
         set_options(gateway, route)
         gateway.connect(route.endpoint)
@@ -22,10 +22,10 @@ async def drain(route: GatewayAddress, pid: int) -> None:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _is_busy(gateway: zmq.asyncio.Socket, question: Drain) -> bool:
+async def _is_busy(gateway: zmq.asyncio.Socket, request: Drain) -> bool:
     try:
         async with asyncio.timeout(_SILENCE_SECONDS):
-            await gateway.send(encode(question))
+            await gateway.send(encode(request))
             return decode_to_worker(await gateway.recv()) == Draining(done=False)
     except (TimeoutError, BadFrame):
         return False
