@@ -26,7 +26,7 @@ from gateway.control.control import Control
 from gateway.control.launcher.allocation import choose, print_places
 from gateway.control.launcher.discovery import list_devices
 from gateway.control.launcher.launcher import Launcher
-from gateway.control.launcher.signals import run_until_signal
+from gateway.control.launcher.signals import catch_signals, run_until_signal
 from gateway.generation.catalog import Catalog
 from gateway.http.keys import BadKey, make_key
 from gateway.pool.link import Link
@@ -137,6 +137,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         opened.push_async_callback(launcher.stop)
         opened.push_async_callback(control.close)
         opened.push_async_callback(server.close)
+        signals = catch_signals()  # before the open port tells anyone that the server is up
         await server.open()
         command.log_ignored()
         first.log_passed_over()
@@ -145,7 +146,12 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         sys.setswitchinterval(0.0005)  # for which a thread may keep the interpreter from the loop
         announce = partial(server.announce, launcher.started)
         await run_until_signal(
-            launcher, server.drain, pool.keep_time, announce, on_hangup=control.handle_sighup
+            signals,
+            launcher,
+            server.drain,
+            pool.keep_time,
+            announce,
+            on_hangup=control.handle_sighup,
         )
 
 

@@ -22,7 +22,7 @@ from gateway.control.launcher.allocation import choose
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.remote_drain import drain_worker
-from gateway.control.launcher.signals import run_until_signal
+from gateway.control.launcher.signals import catch_signals, run_until_signal
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress
@@ -120,7 +120,7 @@ async def _run_workers(command: Command, settings: HostSettings) -> None:
     launcher = Launcher(models, route, gateway, verbose, HostPolicy())
     command.log_ignored()
     try:
-        await run_until_signal(launcher, _skip_drain, gateway.end_on_refusal)
+        await run_until_signal(catch_signals(), launcher, _skip_drain, gateway.end_on_refusal)
     finally:
         await launcher.stop()
 

@@ -18,6 +18,11 @@ def test_a_killed_probe_is_run_again(tiny_path):
         assert (server.complete().ok["tokens_predicted"], server.armed) == (16, set())
 
 
+def test_a_sighup_just_after_the_port_opens_does_not_end_the_command(tiny_path):
+    with FaultyServer("-m", tiny_path, "-c", 256, faults={"hang-up-listening": ""}) as server:
+        assert (server.complete().ok["tokens_predicted"], server.armed) == (16, set())
+
+
 def test_one_bad_worker_backs_off_in_plain_sight_and_stops_no_other(tiny_path):
     with FaultyServer(
         "-m", tiny_path, "-c", 256, "--workers", 2, faults={"broken-0": ""}, wait=False

@@ -10,7 +10,16 @@ from gateway.control.launcher.launcher import Launcher
 log = logging.getLogger("slotpool")
 
 
+def catch_signals() -> asyncio.Queue[int]:
+    """Queue the signals for `run_until_signal`. Until this call, each of them ends the process."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
 async def run_until_signal(
+    signals: asyncio.Queue[int],
     launcher: Launcher,
     drain: Callable[[], Awaitable[None]],
     *others: Callable[[], Awaitable[None]],
@@ -21,9 +30,6 @@ async def run_until_signal(
     SIGHUP calls `on_hangup`, which says whether to replace all processes. SIGTERM or SIGINT
     drains, and a second one cuts the drain short. The caller stops the launcher.
     """
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     starting = asyncio.create_task(launcher.start())
     tasks: set[asyncio.Future[None]] = {starting, asyncio.create_task(launcher.run())}
     tasks.update(asyncio.ensure_future(other()) for other in others)

@@ -99,7 +99,21 @@ def _install():
             _die(signal.SIGSEGV)
 
 
+def _hang_up_once_listening():
+    from gateway.server import Server
+
+    original = Server.open
+
+    async def hooked(server):
+        await original(server)
+        os.kill(os.getpid(), signal.SIGHUP)
+
+    Server.open = hooked
+
+
 if "worker.main" in sys.orig_argv:
     _install()
 elif "worker.probe" in sys.orig_argv and _take(f"kill-probe-{sys.orig_argv[-1]}"):
     _die()
+elif "--port" in sys.orig_argv and _take("hang-up-listening"):
+    _hang_up_once_listening()
