@@ -239,6 +239,10 @@ class Deployment:
 
         Their loads are cancelled at once, as one that ended next would mark them as serving.
         """
+        assert self.processes
+        # An active model gives way with no drain, if it is idle or the replica is a spare.
+        reason = DeploymentState.EVICTING if self.state is DeploymentState.ACTIVE else self.state
+        log.info("unloading %s from %s: %s", self.name, self.processes.label(places), reason.value)
         self._set_replicas(places, ReplicaState.STOPPING)
         load_tasks = {self._load_tasks.pop(place) for place in places}
         for task in load_tasks:

@@ -1,7 +1,7 @@
 """The states of a deployment, and the table of its transitions.
 
-Each state but ACTIVE is a reason for which a model is unloaded. `reconcile.py` decides on sleep and
-eviction, and `launcher.py` passes on a client's order or a reload.
+Each state but ACTIVE is a reason for which a model is unloaded, and the log gives its value.
+`reconcile.py` decides on sleep and eviction, and `launcher.py` passes on orders and reloads.
 """
 
 from enum import Enum, auto

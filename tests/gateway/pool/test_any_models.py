@@ -315,3 +315,16 @@ def test_an_unload_that_meets_the_end_of_the_load_leaves_nothing_running(world):
         world.loop.call_soon(world.loop.call_soon, alarm.set)
     world.wait(8)
     assert (world.loads, world.held) == (["small"], set())
+
+
+def test_the_log_says_why_a_model_is_unloaded(world, caplog):
+    caplog.set_level("INFO", "slotpool")
+    world.begin(most=1)
+    for name in ("small", "other"):
+        world.order(name, loads=True)
+        world.wait(12)
+    world.order("other", loads=False)
+    assert [line for line in caplog.messages if line.startswith("unloading")] == [
+        "unloading small from [0]: another model needs its room",
+        "unloading other from [0]: a client has asked for that",
+    ]
