@@ -1,13 +1,21 @@
 """The account of a host's memory. Sizes are in MiB: two cards hold 100, and the RAM 1,000."""
 
+import asyncio
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
+from gateway.config.policy import HostPolicy
+from gateway.control.launcher import discovery, probes
+from gateway.control.launcher.allocation import print_places
 from gateway.control.launcher.ledger import NO_LIMIT, Assignment, MemoryLedger
-from protocol.launch.facts import Gpu
+from gateway.control.launcher.listed import ListedModel
+from gateway.control.launcher.probes import FetchedFiles
+from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import HOST, MIB, Demand, Footprint, Layout
 from protocol.launch.model import ModelSettings
+from worker.probe import host
 
 GPUS = [Gpu("A", free=100 * MIB), Gpu("B", free=100 * MIB)]
 
@@ -53,3 +61,14 @@ def test_the_use_of_a_gpu_counts_only_running_workers_and_no_margins():
     ledger = MemoryLedger(1000 * MIB, GPUS)
     reserve(ledger, "m", 30, {})
     assert [in_mib(gpu.models) for gpu in ledger.gpu_use({"m": [1]})] == [{}, {"m": 30}]
+
+
+def test_a_routers_check_places_a_model_in_the_room_that_its_start_would_have(monkeypatch):
+    files = FetchedFiles(SimpleNamespace(tokenizer_bytes=0), ())
+    arrange = AsyncMock(side_effect=LaunchError("no room"))
+    monkeypatch.setattr(host, "available_memory", lambda: 1000 * MIB)
+    monkeypatch.setattr(discovery, "discover", AsyncMock(return_value=GPUS))
+    monkeypatch.setattr(probes, "fetch_files", AsyncMock(return_value=files))
+    monkeypatch.setattr(probes, "arrange_models", arrange)
+    asyncio.run(print_places([ListedModel(ModelSettings())], HostPolicy(gpu_margin=MIB)))
+    assert in_mib(arrange.call_args.args[1].free) == {"A": 99, "B": 99, HOST: 750}
