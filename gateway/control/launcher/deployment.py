@@ -48,6 +48,7 @@ class Deployment:
         self.replicas: dict[int, Replica] = {}  # by place
         self.traffic = Traffic()
         self._load_tasks: dict[int, asyncio.Task[None]] = {}  # by place
+        self._last_stop_at = -math.inf  # of a replica
         self._load_window = LoadWindow()
         self._backoff = Backoff(_FIRST_RETRY_SECONDS)
         # What a model that starts with the server shows, until it has first loaded.
@@ -134,6 +135,16 @@ class Deployment:
             return ModelStatus.LOADING
         return ModelStatus.UNLOADED
 
+    def must_finish_replies(self, now: float) -> bool:
+        """Return whether it is leaving, but has replies that may still end in their time.
+
+        If another model takes its room meanwhile, it loads again for them.
+        """
+        if self.state not in (DeploymentState.UNLOADING, DeploymentState.REMOVED):
+            return False
+        has_time = self.unload_deadline is not None and now < self.unload_deadline
+        return has_time and self.traffic.n_requests > 0 and not self.failure
+
     def worker_ids(self) -> Iterator[int]:
         """Yield the same ids at each measuring, so that its workers keep their counters."""
         yield from list(self._ids)
@@ -154,6 +165,9 @@ class Deployment:
             times = (self.load_ordered_at, self.traffic.waiting_since)
             waiting_since = min((each for each in times if each is not None), default=None)
             n_steady = self._load_window.steady
+        if waiting_since is not None and self.unload_deadline is not None:
+            # A load would serve only its paused replies, so older requests give it no lead.
+            waiting_since = max(waiting_since, self._last_stop_at)
         return ModelSnapshot(
             self.name,
             self.places,
@@ -260,7 +274,8 @@ class Deployment:
             return
         self._set_replicas(places, ReplicaState.SERVING)
         self.failure = ""
-        self.load_ordered_at = None
+        if self.unload_deadline is None:  # or else the order is for after the unloading
+            self.load_ordered_at = None
         self._startup_status = None
         self._backoff.reset()
         if self.policy.fast_loads:
@@ -295,6 +310,7 @@ class Deployment:
             await self.processes.stop()
         for place in places:
             self.replicas.pop(place, None)
+        self._last_stop_at = time.monotonic()
 
     def _set_replicas(self, places: Sequence[int], state: ReplicaState) -> None:
         now = time.monotonic()

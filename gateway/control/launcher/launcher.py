@@ -195,7 +195,7 @@ class Launcher:
         for deployment in list(self._deployments.values()):
             deployment.record_traffic(self._watcher.traffic(deployment.name), now)
             _reload_if_overwritten(deployment)
-            self._clean_up(deployment)
+            self._clean_up(deployment, now)
 
         deployments = list(self._deployments.values())
         for deployment in sorted(deployments, key=lambda each: not each.policy.pinned):
@@ -208,16 +208,17 @@ class Launcher:
         self._publish_statuses()
         self._refill_spares(now)
 
-    def _clean_up(self, deployment: Deployment) -> None:
+    def _clean_up(self, deployment: Deployment, now: float) -> None:
         """Finish a model's unloading, once its processes and its operation have ended."""
+        if deployment.operation and deployment.operation.done():
+            deployment.operation = None
+        if deployment.must_finish_replies(now):
+            return
         name = deployment.name
         was_told_to_unload = deployment.unload_deadline is not None
-        if deployment.operation:
-            is_measuring = not deployment.processes
-            if is_measuring and (deployment.is_outdated or was_told_to_unload):
-                deployment.operation.cancel()
-            if deployment.operation.done():
-                deployment.operation = None
+        is_leaving = deployment.is_outdated or was_told_to_unload
+        if is_leaving and deployment.operation and not deployment.processes:
+            deployment.operation.cancel()  # its measuring
         if deployment.replicas or deployment.operation:
             return
 

@@ -86,9 +86,7 @@ def reconcile(
     waiting_since = {
         model: model.traffic.waiting_since
         for model in models
-        if model.traffic.waiting_since is not None
-        and model.unload_deadline is None
-        and not plan.workers_of(model)
+        if model.traffic.waiting_since is not None and plan.may_load(model)
     }
     waiting = sorted(waiting_since, key=waiting_since.__getitem__)
     for n, model in enumerate(waiting):
@@ -173,6 +171,12 @@ class _Plan:
         elif _serving(workers) and self._idle_time(model) >= model.idle_seconds:
             self.actions.sleep.add(model.name)
             self._stop(workers)
+
+    def may_load(self, model: ModelSnapshot) -> bool:
+        """Return whether it has no worker. One that is leaving loads only for paused replies."""
+        if model.unload_deadline is not None:
+            return not model.replicas and model.traffic.n_requests > 0
+        return not self.workers_of(model)
 
     def load(self, model: ModelSnapshot, queue: Sequence[float]) -> None:
         """Find room for a model with no worker, and evict others once their turns are over.

@@ -328,3 +328,31 @@ def test_the_log_says_why_a_model_is_unloaded(world, caplog):
         "unloading small from [0]: another model needs its room",
         "unloading other from [0]: a client has asked for that",
     ]
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_reply_has_its_drain_time_even_if_its_model_is_evicted(world, is_removed, is_paused):
+    world.begin(most=1)
+    world.ask("small", n_predict=60, n=1)
+    world.wait(4)
+    world.ask("other", n_predict=5, n=1)
+    world.wait(2 * WAIT + 4 if is_paused else 1)
+    if is_removed:
+        world.edit("small", version=0)
+    else:
+        world.order("small", loads=False)
+    world.wait(200)
+    assert (world.clients, world.loads, world.held) == ([], ["small", "other", "small"], set())
+
+
+def test_a_model_that_loads_only_to_finish_its_replies_keeps_no_other_waiting(world):
+    world.begin(most=1)
+    world.ask("big", n_predict=60, n=4)
+    world.wait(8)
+    world.order("big", loads=False)
+    for name in ("big", "other"):
+        world.ask(name, n_predict=1, n=1)
+        world.wait(1)
+    world.wait(2 * WAIT + 8)
+    assert world.loads[:2] == ["big", "other"]
