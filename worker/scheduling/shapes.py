@@ -1,6 +1,8 @@
 """Estimate a batch's time from the widths of its chunks and the lengths of their contexts.
 
 A chunk's *width* is its number of tokens. A *check* is one token's attention to one cell.
+In a unified cache, chunks of unequal width check each token against all their cells, which can
+take six times as long as two batches. So they share a batch only while their contexts are short.
 """
 
 import math
