@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from worker.engine.engine import Engine
 from worker.engine.plan import Chunk, Plan
 
@@ -16,7 +16,7 @@ class BareRequest(NamedTuple):
     n_tokens: int
 
 
-def decode(spec: Spec, clients: Sequence[Sequence[BareRequest]]) -> float:
+def decode(spec: WorkerSpec, clients: Sequence[Sequence[BareRequest]]) -> float:
     """Return the seconds taken to answer all clients. Each sends its requests one after another."""
     engine = Engine(spec, spec.path, drafts=True)  # whole rows, in a batch of any shape
     engine.warm_up()

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from protocol.costs import Costs
 from worker.models.digests import Digests
-from worker.sampling.draws import Draws, SampleRequest
+from worker.sampling.draws import SampleBatch, SampleRequest
 from worker.sampling.sampler import Scorer
 
 _BATCHES, _REPLIES = "BENCH_BATCHES", "BENCH_REPLIES"
@@ -48,10 +48,12 @@ def patch_worker() -> None:
         patch("worker.engine.capabilities._CPU_ROWS", 1).start()
     if file := os.environ.get(_REPLIES):
         replies = dict(enumerate(json.loads(Path(file).read_text())))
-        take = Draws._take
+        take = SampleBatch._take
 
-        def replaying(draws: Draws, draw: SampleRequest, token: int, scorer: Scorer | None) -> bool:
+        def replaying(
+            draws: SampleBatch, draw: SampleRequest, token: int, scorer: Scorer | None
+        ) -> bool:
             reply = replies.get(draw.sampler.task.params.seed)
             return take(draws, draw, reply[draw.sampler._place] if reply else token, scorer)
 
-        patch.object(Draws, "_take", replaying).start()
+        patch.object(SampleBatch, "_take", replaying).start()

@@ -24,9 +24,9 @@ from gateway.control.launcher.cores import Claim, allot
 from protocol.launch.facts import Gpu
 from protocol.launch.layout import Group
 from protocol.launch.model import ModelSettings
-from protocol.launch.spec import GatewayAddress, Placement, Spec
+from protocol.launch.spec import GatewayAddress, Placement, WorkerSpec
 from protocol.launch.values import AUTO
-from protocol.launch.visibility import isolated
+from protocol.launch.visibility import make_placement
 from protocol.messages import Status
 from worker.models.resolve import resolve
 from worker.probe import host
@@ -79,7 +79,7 @@ class Rig:
         groups = islice(cycle(usable or [()]), n_workers)
         claims = [Claim(settings, gpus, not gpus) for gpus in groups]
         return [
-            replace(isolated(claim.gpus), cores=cores.cpus, threads=cores.threads)
+            replace(make_placement(claim.gpus), cores=cores.cpus, threads=cores.threads)
             for claim, cores in zip(claims, allot(claims, host.available_cpus()), strict=True)
         ]
 
@@ -123,7 +123,7 @@ class Rig:
             for layout in LAYOUTS
         ]
 
-    def spec(self, model: Path, shape: ServerShape, unified: bool | None = None) -> Spec:
+    def spec(self, model: Path, shape: ServerShape, unified: bool | None = None) -> WorkerSpec:
         """Return what the launcher would give a worker of this size."""
         settings = ModelSettings(
             model=str(model), n_slots=shape.n_slots, n_ctx=shape.n_ctx, kv_unified=unified
@@ -132,7 +132,7 @@ class Rig:
         sizes = choice.arrangement.workers[0][0].sizes
         [placed] = self.placements(1)
         status = Status(settings.name, 0, "", placed.label)
-        return Spec(status, GatewayAddress(""), str(model), settings, sizes, placed)
+        return WorkerSpec(status, GatewayAddress(""), str(model), settings, sizes, placed)
 
 
 def server_contender(
@@ -167,7 +167,7 @@ def with_warm_up(workload: Workload, n_workers: int = 1) -> Workload:
     return run
 
 
-def run_as_worker(spec: Spec, job: Callable[..., T], *arguments: object) -> T:
+def run_as_worker(spec: WorkerSpec, job: Callable[..., T], *arguments: object) -> T:
     """Call `job(spec, *arguments)` in a new process, on a worker's cores and devices."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, partial(_apply_placement, spec.placement)) as process:

@@ -29,8 +29,8 @@ from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.signals import catch_signals, run_until_signal
 from gateway.generation.catalog import Catalog
 from gateway.http.keys import BadKey, make_key
+from gateway.pool.admission import QueueLimits
 from gateway.pool.link import Link
-from gateway.pool.model import Admission
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteListener
 from gateway.routes.call import Service
@@ -91,7 +91,7 @@ def _build_service(configuration: Configuration) -> Service:
     load_names = configuration.loads().names
     # A worker of another host outlives this gateway, and must never see a task id twice.
     first_id = time.time_ns() // 1000 if settings.listen_workers else 1
-    admission = Admission(settings.max_queue, settings.queue_timeout)
+    admission = QueueLimits(settings.max_queue, settings.queue_timeout)
     pool = Pool(load_names.values(), admission, settings.drain_timeout, first_id)
     if is_router:
         pool.is_open = False
@@ -149,7 +149,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
             signals,
             launcher,
             server.drain,
-            pool.keep_time,
+            pool.run_timer,
             announce,
             on_hangup=control.handle_sighup,
         )

@@ -14,7 +14,7 @@ from typing import Annotated
 
 from gateway.config.command import Command, answer_help, read_command
 from gateway.config.flags import SettingsError, build
-from gateway.config.link_keys import make_keys, read_route
+from gateway.config.link_keys import make_keys, read_gateway_address
 from gateway.config.logs import LogSettings, start_logging
 from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import Residency
@@ -27,8 +27,8 @@ from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress
 from protocol.messages import TOKENIZER, State, Status
+from protocol.model_status import ModelStatus, Traffic
 from protocol.options import Option
-from protocol.presence import ModelStatus, Traffic
 from worker.link import REFUSED
 from worker.probe.host import raise_file_limit
 
@@ -112,7 +112,7 @@ async def _skip_drain() -> None:
 
 
 async def _run_workers(command: Command, settings: HostSettings) -> None:
-    route = read_route(settings.connect, settings.key_file, settings.gateway_key_file)
+    route = read_gateway_address(settings.connect, settings.key_file, settings.gateway_key_file)
     gateway = _RemoteGateway(route)
     policy = ModelPolicy.resident(Residency())
     models = [ListedModel.from_flags(given, policy) for given in command.models]

@@ -59,10 +59,10 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     messages.Drain: 32,
     messages.Draining: 33,
     tasks.CacheErase: 34,
-    tasks.Inspect: 35,
-    results.Inspected: 36,
-    tasks.Learn: 37,
-    tasks.Forget: 38,
+    tasks.InspectMedia: 35,
+    results.MediaInspected: 36,
+    tasks.LearnReplies: 37,
+    tasks.ForgetReplies: 38,
 }
 
 T = TypeVar("T")

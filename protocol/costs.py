@@ -35,14 +35,16 @@ class Costs:
             seconds = low + (high - low) * (n_tokens - n_low) / (n_high - n_low)
         return HOST_SECONDS + seconds + max(n_checks * self.cell, n_read * self.cell_read)
 
-    def computing(self, start: int, end: int) -> float:
+    def prefill_seconds(self, start: int, end: int) -> float:
         """Estimate the seconds to prefill a prompt from position `start` to `end`."""
         return (end - start) * (self.prompt_token + self.cell * (start + end) / 2)
 
-    def copying(self, n_bytes: int, n_copies: int = 1) -> float:
+    def copy_seconds(self, n_bytes: int, n_copies: int = 1) -> float:
         """Estimate the seconds to copy states between the device and the host."""
         return n_copies * self.copy + n_bytes * self.copy_byte
 
     def worth_copying(self, n_bytes: int, n_copies: int, start: int, end: int) -> bool:
         """Return whether a copy beats prefilling `start` to `end`, which takes at least a step."""
-        return self.copying(n_bytes, n_copies) < HOST_SECONDS + self.computing(start, end)
+        return self.copy_seconds(n_bytes, n_copies) < HOST_SECONDS + self.prefill_seconds(
+            start, end
+        )

@@ -7,7 +7,7 @@ guide, and so never enforces the grammar from its start by mistake.
 _HEADER = "%begun "
 
 
-def begun_guide(begun: str, grammar: str) -> str:
+def make_guide(begun: str, grammar: str) -> str:
     """Build the guide for a grammar whose first characters, `begun`, end the prompt."""
     return f"{_HEADER}{len(begun)}\n{begun}{grammar}" if begun else grammar
 

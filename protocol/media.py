@@ -74,7 +74,7 @@ def spans_in(tokens: bytes) -> Iterator[tuple[int, int]]:
         yield int(boundaries[index]), int(boundaries[index + 1])
 
 
-def whole_spans(tokens: Sequence[int], n: int) -> int:
+def prefix_of_whole_spans(tokens: Sequence[int], n: int) -> int:
     """Return the length of the longest prefix, up to n tokens, that does not end inside a span."""
     while n and tokens[n - 1] < _LAST_CELLS:
         n -= 1

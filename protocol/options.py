@@ -48,7 +48,7 @@ class Option:
 
 
 @dataclass(frozen=True, slots=True)
-class Declared:
+class OptionField:
     """A dataclass field that carries an `Option`."""
 
     owner: type  # the dataclass
@@ -70,11 +70,11 @@ class Declared:
 
 
 @cache
-def declared(owner: Any) -> tuple[Declared, ...]:
+def declared(owner: Any) -> tuple[OptionField, ...]:
     """Return the fields of a dataclass that carry an `Option`."""
     hints = get_type_hints(owner, include_extras=True)
     return tuple(
-        Declared(owner, field.name, hints[field.name].__origin__, field.default, option)
+        OptionField(owner, field.name, hints[field.name].__origin__, field.default, option)
         for field in fields(owner)
         for option in getattr(hints[field.name], "__metadata__", ())
     )

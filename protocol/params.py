@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from protocol.options import INT32_MAX, Option, unescape
-from protocol.stages import DEFAULT_STAGES, Stage, stages_in
+from protocol.stages import DEFAULT_STAGES, Stage, parse_stages
 
 RANDOM_SEED = 0xFFFFFFFF
 UNLIMITED = -1
@@ -59,7 +59,7 @@ class Params:
     ] = RANDOM_SEED
     samplers: Annotated[
         tuple[Stage, ...],
-        Option("sampler order", "--samplers --sampler-seq --sampling-seq", parse=stages_in),
+        Option("sampler order", "--samplers --sampler-seq --sampling-seq", parse=parse_stages),
     ] = DEFAULT_STAGES
     temperature: Annotated[
         float,

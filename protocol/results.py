@@ -188,7 +188,7 @@ class GrammarChecked:
 
 
 @dataclass(frozen=True, slots=True)
-class Inspected:
+class MediaInspected:
     """Tokenizer to gateway: the tokens and spans that stand for a media file in a prompt."""
 
     id: int
@@ -212,5 +212,5 @@ Result = (
     | Tokenized
     | Detokenized
     | GrammarChecked
-    | Inspected
+    | MediaInspected
 )

@@ -50,7 +50,7 @@ def stages_named(names: Iterable[str]) -> tuple[Stage, ...]:
     return tuple(stages)
 
 
-def stages_in(text: str) -> tuple[Stage, ...]:
+def parse_stages(text: str) -> tuple[Stage, ...]:
     """Parse a list of samplers such as `top_k;temperature`, or its short form `kt`."""
     if set(text) <= _LETTERS.keys() and text not in _NAMES:
         return stages_named(_LETTERS[letter] for letter in text)

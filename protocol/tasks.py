@@ -167,7 +167,7 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
-class Learn:
+class LearnReplies:
     """Gateway to worker: add the pool's finished replies to the draft index. It has no result."""
 
     replies: tuple[PastReply, ...]
@@ -175,7 +175,7 @@ class Learn:
 
 
 @dataclass(frozen=True, slots=True)
-class Forget:
+class ForgetReplies:
     """Gateway to worker: drop all past replies from the draft index. It has no result."""
 
     id: int = 0
@@ -199,7 +199,7 @@ class Tokenize:
     id: int = 0
     prompts: tuple[tuple[Piece, ...], ...]
     add_special: bool = False  # to a prompt that begins with text
-    spelling: SpecialTokenMode = SpecialTokenMode.PARSED
+    special_tokens: SpecialTokenMode = SpecialTokenMode.PARSED
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -223,7 +223,7 @@ class CheckGrammar:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Inspect:
+class InspectMedia:
     """Gateway to tokenizer: decode an image or audio file, and count the cells of its spans.
 
     The model must have a projector.
@@ -234,13 +234,13 @@ class Inspect:
 
 
 SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase | CacheErase
-VocabularyTask = Tokenize | Detokenize | CheckGrammar | Inspect
-Task = SlotTask | VocabularyTask | Cancel | Learn | Forget
+VocabularyTask = Tokenize | Detokenize | CheckGrammar | InspectMedia
+Task = SlotTask | VocabularyTask | Cancel | LearnReplies | ForgetReplies
 
 SHORT_WORK = 2**14  # a tokenizer does up to so much work in its loop, and more in a fork
 
 
-def work_in(task: Tokenize | Detokenize) -> int:
+def estimate_work(task: Tokenize | Detokenize) -> int:
     """Estimate a task's cost, as the number of characters that take as long to tokenize."""
     if isinstance(task, Detokenize):
         return sum(len(tokens) // 4 + 16 for tokens in task.sequences)

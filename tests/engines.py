@@ -13,7 +13,7 @@ from unittest.mock import patch
 from protocol.costs import Costs
 from protocol.launch.facts import ModelFiles
 from protocol.launch.model import CacheType, ModelSettings, Switch
-from protocol.launch.spec import GatewayAddress, Placement, Sizes, Spec
+from protocol.launch.spec import GatewayAddress, Placement, Sizes, WorkerSpec
 from protocol.messages import Status
 from tests.simgpu.cards import FREE_CARD
 from tests.simgpu.device import SimulatedGpus
@@ -25,7 +25,7 @@ from worker.kv.host import host_tier
 from worker.models.digests import digests_of
 from worker.models.header import read_header
 from worker.models.held import fingerprint_of
-from worker.slots.assembly import identified, slot_loop
+from worker.slots.assembly import add_model_hashes, build_slot_loop
 
 EXACT = {
     "cache_type_k": CacheType.F32,
@@ -56,7 +56,7 @@ def spec_of(
     settings = ModelSettings(**EXACT | settings)
     draft, header = settings.draft_model, read_header(Path(path))
     files = ModelFiles(str(path), header, draft, read_header(Path(draft)) if draft else None)
-    return Spec(
+    return WorkerSpec(
         *(Status("", 0, "", ""), GatewayAddress(""), str(path), settings, sizes, placement),
         *(draft, 2**24),
         draft_files=files.for_drafts,
@@ -89,9 +89,9 @@ class Bench:
             weakref.finalize(self, (opened := ExitStack()).close)
             spec = replace(spec, host_tier=opened.enter_context(host_tier(spec.host_bytes)))
         digests = digests_of(spec)
-        info = identified(engine.info(fingerprint_of(spec, spec.path)), spec, digests)
+        info = add_model_hashes(engine.info(fingerprint_of(spec, spec.path)), spec, digests)
         info = replace(info, projector=projector and projector.info)
-        self.loop, self.kv = slot_loop(
+        self.loop, self.kv = build_slot_loop(
             self, engine, info, spec, costs, digests, lambda: None, projector
         )
 

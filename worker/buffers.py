@@ -18,7 +18,7 @@ _MAX_IDLE_BUFFERS = 8
 _idle: deque[NDArray[np.uint8]] = deque(maxlen=_MAX_IDLE_BUFFERS)
 
 
-def recycled(n_bytes: int) -> memoryview:
+def take_buffer(n_bytes: int) -> memoryview:
     """Return a buffer that is not zeroed.
 
     Once nothing refers to it, its pages serve a later call of much the same size, from any thread.
@@ -36,7 +36,7 @@ def recycled(n_bytes: int) -> memoryview:
 def prepare(n_bytes: int) -> None:
     """Fill the pool with touched buffers of this size, so that no step has to fault pages in."""
     n_states = min(_MAX_IDLE_BYTES // max(n_bytes, 1), _MAX_IDLE_BUFFERS)
-    for state in [recycled(n_bytes) for _ in range(n_states)]:
+    for state in [take_buffer(n_bytes) for _ in range(n_states)]:
         np.frombuffer(state, np.uint8)[:: mmap.PAGESIZE] = 0
 
 

@@ -90,7 +90,7 @@ class GatewayLink:
             pass
         self._on_alive()
 
-    def receive(self, seconds: float = IDLE_SECONDS, bell: int | None = None) -> list[Task]:
+    def receive(self, seconds: float = IDLE_SECONDS, wakeup_fd: int | None = None) -> list[Task]:
         """Return new tasks, waiting up to `seconds` or until the given descriptor is readable."""
         self._on_alive()
         now = time.monotonic()
@@ -100,7 +100,9 @@ class GatewayLink:
             if self._connected:
                 self.send(self._make_heartbeat())
         if seconds:
-            sources = [(source, _READABLE) for source in (self._socket, bell) if source is not None]
+            sources = [
+                (source, _READABLE) for source in (self._socket, wakeup_fd) if source is not None
+            ]
             zmq.zmq_poll(sources, math.ceil(1000 * min(seconds, IDLE_SECONDS)))
         tasks: list[Task] = []
         while int(self._socket.getsockopt(_EVENTS)) & _READABLE:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from protocol.codec import encode
 from protocol.launch.model import Numa
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.messages import TOKENIZER, Feature, Heartbeat, Hello, State
 from worker.engine import devices, native
 from worker.engine.engine import Engine
@@ -30,8 +30,8 @@ from worker.models.errors import ModelError
 from worker.models.held import check_unchanged, fingerprint_of
 from worker.models.overwriting import FileWatch
 from worker.parent import HURRY, LEAVE, Parent, Signal
-from worker.slots.assembly import identified, slot_loop
-from worker.slots.encoder import EncoderLoop
+from worker.slots.assembly import add_model_hashes, build_slot_loop
+from worker.slots.embedding import EmbeddingLoop
 from worker.slots.loop import SlotLoop
 from worker.slots.media import MediaEncoder
 from worker.tokenizer.loop import TokenizerLoop
@@ -57,7 +57,7 @@ class _Loaded(NamedTuple):
     projector: Projector | None = None
 
 
-def _load(spec: Spec, link: GatewayLink, mapped_files: FileWatch) -> _Loaded:
+def _load(spec: WorkerSpec, link: GatewayLink, mapped_files: FileWatch) -> _Loaded:
     """Load the model, and build the loop of a tokenizer, an encoder or a generating worker."""
     status = replace(spec.status, state=State.READY, pid=os.getpid())
     check_unchanged(spec)
@@ -75,7 +75,7 @@ def _load(spec: Spec, link: GatewayLink, mapped_files: FileWatch) -> _Loaded:
     mapped_files.digest = digests.weights
     engine.warm_up()
     projector = _load_projector(spec, engine.weights, encodes=True)
-    info = identified(engine.info(fingerprint), spec, digests)
+    info = add_model_hashes(engine.info(fingerprint), spec, digests)
     info = replace(info, projector=projector.info if projector else None)
     if not spec.settings.generates:
         n_tokens = engine.n_ubatch
@@ -83,16 +83,18 @@ def _load(spec: Spec, link: GatewayLink, mapped_files: FileWatch) -> _Loaded:
             n_tokens = min(n_tokens, _CPU_BATCH_TOKENS)
         timeout = spec.settings.worker_timeout
         media = MediaEncoder(projector, RecentEncodings(), timeout) if projector else None
-        encoder = EncoderLoop(link, engine, info, n_tokens, media)
+        encoder = EmbeddingLoop(link, engine, info, n_tokens, media)
         return _Loaded(encoder, Hello(status, fingerprint, info), projector=projector)
 
     costs = spec.costs or engine.calibrate()
     log.debug("measured %s", costs)
-    loop, kv = slot_loop(link, engine, info, spec, costs, digests, mapped_files.check, projector)
+    loop, kv = build_slot_loop(
+        link, engine, info, spec, costs, digests, mapped_files.check, projector
+    )
     return _Loaded(loop, Hello(status, fingerprint, info, tuple(Feature), costs), kv, projector)
 
 
-def _load_tokenizer_weights(spec: Spec) -> Weights:
+def _load_tokenizer_weights(spec: WorkerSpec) -> Weights:
     """Load the vocabulary, and for a projector the model's sizes too, but never the tensors."""
     source = spec.path, spec.parts(spec.path), spec.settings.metadata_overrides
     if not spec.projector_path:
@@ -101,13 +103,13 @@ def _load_tokenizer_weights(spec: Spec) -> Weights:
     return Weights(*source, replace(spec, settings=settings), no_alloc=True)
 
 
-def _load_projector(spec: Spec, weights: Weights, *, encodes: bool) -> Projector | None:
+def _load_projector(spec: WorkerSpec, weights: Weights, *, encodes: bool) -> Projector | None:
     if not spec.projector_path:
         return None
     return Projector(spec, weights, fingerprint_of(spec, spec.projector_path), encodes=encodes)
 
 
-def _set_cpu_policy(spec: Spec) -> None:
+def _set_cpu_policy(spec: WorkerSpec) -> None:
     """Set affinity, NUMA and priority. Threads inherit them, so do this before any computes."""
     settings = spec.settings
     if spec.placement.cores:
@@ -144,9 +146,9 @@ def _heartbeat_source(
 
 def main() -> None:
     parent = Parent()
-    spec = parent.read(Spec)
+    spec = parent.read(WorkerSpec)
     if "spare" in sys.argv:  # started ahead of its model, so without the descriptors of its files
-        spec = spec.renumbered(parent.reopen)
+        spec = spec.with_descriptors(parent.reopen)
     if spec.verbose:
         logging.getLogger().setLevel(logging.DEBUG)
     leaving = False
@@ -162,7 +164,7 @@ def main() -> None:
         all_files = FileWatch(spec.held)
         mapped_files = FileWatch([] if is_tokenizer else spec.mapped_files)
         link = GatewayLink(spec.route, parent.report_alive, mapped_files.check)
-        with parent.beating():
+        with parent.reporting_alive():
             loop, hello, kv, projector = _load(spec, link, mapped_files)
             all_files.check()
             signal.signal(HURRY, lambda *_: kv.hurry() if kv else None)
@@ -177,7 +179,7 @@ def main() -> None:
             loop.hand_over(parent.report_alive)
         os._exit(0)  # threads may be in the middle of a long grammar
     except (EngineError, ModelError, Refused, MemoryError) as error:
-        parent.tell(Signal.FAILED, str(error) or "out of memory")
+        parent.send_line(Signal.FAILED, str(error) or "out of memory")
         sys.exit(1)
 
 

@@ -76,10 +76,10 @@ class Parent:
 
     def wait_for_start(self, detail: str = "") -> None:
         """Report the load, and wait to be started. The worker that this replaces may yet serve."""
-        self.tell(Signal.LOADED, detail)
+        self.send_line(Signal.LOADED, detail)
         sys.stdin.readline()
 
-    def tell(self, word: Signal, detail: str = "") -> None:
+    def send_line(self, word: Signal, detail: str = "") -> None:
         """Write one line to the launcher."""
         line = f"{word} {' '.join(detail.split())}\n".encode(errors="replace")
         while line:
@@ -90,10 +90,10 @@ class Parent:
         now = time.monotonic()
         if now - self._last_alive >= _ALIVE_SECONDS:
             self._last_alive = now
-            self.tell(Signal.ALIVE)
+            self.send_line(Signal.ALIVE)
 
     @contextmanager
-    def beating(self) -> Iterator[None]:
+    def reporting_alive(self) -> Iterator[None]:
         """Report being alive from a thread, for work such as loading that may take any time.
 
         A stopped process still falls silent.

@@ -15,7 +15,7 @@ from bench.report import Metric, Target
 from bench.rig import Rig, ServerShape, run_as_worker
 from bench.row import Contender, Row, Sample
 from protocol.codec import decode_to_gateway, encode
-from protocol.launch.spec import GatewayAddress, Spec
+from protocol.launch.spec import GatewayAddress, WorkerSpec
 from protocol.messages import Hello, Step, TaskList
 from protocol.results import Progress
 from protocol.tasks import Completion
@@ -26,7 +26,7 @@ from worker.engine.plan import Plan
 from worker.link import GatewayLink
 from worker.models.digests import digests_of
 from worker.models.header import read_header
-from worker.slots.assembly import slot_loop
+from worker.slots.assembly import build_slot_loop
 
 HOST = Metric("µs a slot", lower_is_better=True)
 _SHAPE = ServerShape(n_slots=32, n_ctx=8192)
@@ -76,7 +76,7 @@ def row(rig: Rig) -> Row:
     return Row(f"host time between decodes, {_SHAPE.n_slots} slots", contenders, targets)
 
 
-def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
+def _host_seconds(spec: WorkerSpec, rng: Random, n_steps: int) -> float:
     """Return the host's seconds for one slot in one step, once every prompt is done."""
     engine = TimedEngine(spec, spec.path)
     info = engine.info("")
@@ -88,7 +88,7 @@ def _host_seconds(spec: Spec, rng: Random, n_steps: int) -> float:
         link.introduce(Hello(spec.status, "", info))
         identity, _ = gateway.recv_multipart()
         costs = engine.calibrate()
-        loop, _ = slot_loop(link, engine, info, spec, costs, digests_of(spec), lambda: None)
+        loop, _ = build_slot_loop(link, engine, info, spec, costs, digests_of(spec), lambda: None)
         gc.freeze()
         tasks = tuple(
             Completion(

@@ -16,7 +16,7 @@ from bench.report import Metric, Target
 from bench.rig import Rig, run_as_worker
 from bench.row import Contender, Row, Sample
 from protocol.launch.model import ModelSettings
-from protocol.launch.spec import GatewayAddress, Offload, Placement, Sizes, Spec
+from protocol.launch.spec import GatewayAddress, Offload, Placement, Sizes, WorkerSpec
 from protocol.messages import Status
 from tests.simgpu.cards import A100, H100_PCIE, RTX_3090, RTX_4090
 from tests.simgpu.device import SimulatedGpus
@@ -103,12 +103,14 @@ def _simulate(runs: list[Run]) -> list[float]:
     )
     sizes = Sizes(1, n_ctx, n_ctx, unified=False, n_batch=_BATCH, n_ubatch=_PASS)
     path = str(hollow_model(shape))
-    spec = Spec(Status("", 0, "", ""), GatewayAddress(""), path, ModelSettings(), sizes, placement)
+    spec = WorkerSpec(
+        Status("", 0, "", ""), GatewayAddress(""), path, ModelSettings(), sizes, placement
+    )
     with patch.dict(os.environ, gpus.environment):
         return run_as_worker(spec, _measure_rates, depth, [run.width for run in runs])
 
 
-def _measure_rates(spec: Spec, depth: int, widths: list[int]) -> list[float]:
+def _measure_rates(spec: WorkerSpec, depth: int, widths: list[int]) -> list[float]:
     """Return the tokens a second for each width, timed as llama-bench does."""
     engine = Engine(spec, spec.path, drafts=True)  # whole rows
 

@@ -22,7 +22,9 @@ def constraint_of(conversation: Conversation) -> Constraint | None:
     schema = conversation.schema
     if schema is None or isinstance(schema, Expression):
         return schema
-    return enforced(schema, conversation.schema_field, conversation.strict, conversation.skipped)
+    return enforceable_schema(
+        schema, conversation.schema_field, conversation.strict, conversation.skipped
+    )
 
 
 def answer_instruction(conversation: Conversation) -> str:
@@ -43,7 +45,7 @@ def answer_instruction(conversation: Conversation) -> str:
     return f"When you need no further tool, write your final answer only as {form}"
 
 
-def enforced(
+def enforceable_schema(
     schema: Node, field: str, strict: bool = False, skipped: Collection[str] = ()
 ) -> Schema:
     """Return the part of an answer's schema that a grammar can enforce.

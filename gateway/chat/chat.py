@@ -40,7 +40,7 @@ class Turn:
     keep_tokens: tuple[int, ...]  # control tokens that the parser must see as text
     stops: tuple[str, ...]
     parser: Callable[[], Parser]
-    begun: str  # the prefilled answer that the prompt ends with; the grammar covers it too
+    answer_prefix: str  # the prefilled answer that the prompt ends with; the grammar covers it too
     thought: ReasoningMarkers | None
     schemas: ReplySchemas | None  # to check the finished reply against
 
@@ -128,7 +128,7 @@ class _TurnBuilder:
             keep_tokens=self._control_tokens(markers),
             stops=() if reply.schema or reply.must_call else self._stops,
             parser=parser if markers.strip() else Parser,
-            begun=answer,
+            answer_prefix=answer,
             thought=_reasoning_markers(format, reply, prompt),
             schemas=schemas,
         )

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from gateway.http.lanes import stop_if_abandoned
+from gateway.http.fair_limiter import stop_if_abandoned
 from protocol.model import SpecialToken
 
 # Some vocabularies have user-defined tokens for runs of whitespace, words and HTML tags.

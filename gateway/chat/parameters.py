@@ -10,7 +10,7 @@ from gateway.chat.conversation import Tool
 from gateway.chat.errors import ChatError
 from gateway.chat.inputs.grammar import InputGrammar
 from gateway.chat.relaxing.normalize import listed_values, type_names, type_of
-from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
+from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, quote_for_message
 from gateway.chat.schema import Node, close_objects
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Parameters:
 
     def relax(self, what: str) -> None:
         """Warn that the grammar leaves `what` out. For a strict tool, raise ChatError."""
-        name = shown(self._tool.name)
+        name = quote_for_message(self._tool.name)
         if self._tool.strict:
             problem = f"the tool {name} is strict, but the grammar cannot enforce {what}"
             raise ChatError(f"{problem}; take that out, or leave out strict", "tools")

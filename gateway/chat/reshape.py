@@ -124,7 +124,7 @@ def inline_calls(messages: Iterable[Message], write: Callable[[Message], str]) -
     ]
 
 
-def joined(messages: Iterable[Message]) -> Iterator[Message]:
+def merge_same_role(messages: Iterable[Message]) -> Iterator[Message]:
     """Merge neighbouring messages of one role. Tool results stay apart."""
     for role, group in groupby(messages, key=lambda message: message.role):
         parts = list(group)
@@ -142,7 +142,7 @@ def joined(messages: Iterable[Message]) -> Iterator[Message]:
 def alternate_roles(messages: Iterable[Message]) -> Iterator[Message]:
     """Insert filler turns, so that the user begins and gets text back before speaking again."""
     users_turn = True
-    for message in joined(messages):
+    for message in merge_same_role(messages):
         if message.role == "user" and not users_turn:
             yield _ASSISTANT_FILLER
         elif message.role in ("assistant", "tool") and users_turn:

@@ -10,7 +10,7 @@ from gateway.chat.conversation import Conversation, Expression
 from gateway.chat.events import CallArguments, CallStart, Text
 from gateway.chat.parameters import relaxed_parameters
 from gateway.chat.parser import Parser
-from gateway.chat.relaxing.relax import Relaxed, shown
+from gateway.chat.relaxing.relax import Relaxed, quote_for_message
 from gateway.chat.relaxing.whole import WholeSchema
 from gateway.chat.schema import Node
 
@@ -32,7 +32,7 @@ class ReplySchemas:
     parser: Callable[[], Parser] = Parser  # one that keeps a thought out of the text
     prefill: str = ""  # the start of the answer, which is in the prompt
 
-    def unchecked(self, generated: str) -> list[SchemaCheck]:
+    def find_checks(self, generated: str) -> list[SchemaCheck]:
         """Parse a finished reply, and return the checks that its answer or its calls still need."""
         parser = self.parser()
         events = parser.feed(generated) + parser.finish()
@@ -62,7 +62,9 @@ class ReplySchemas:
             if tool.name != name or tool.parameters is None or tool.has_namesake:
                 continue
             if whole := _schema_to_check(tool.parameters, relaxed_parameters(tool)):
-                yield SchemaCheck("tools", f"the call of {shown(name)}", whole, arguments)
+                yield SchemaCheck(
+                    "tools", f"the call of {quote_for_message(name)}", whole, arguments
+                )
 
 
 def _schema_to_check(schema: Node, relaxed: Relaxed) -> str | None:

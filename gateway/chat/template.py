@@ -17,7 +17,7 @@ from jinja2.visitor import NodeTransformer
 from gateway.chat import leniency
 from gateway.chat.errors import ChatError, TemplateRefusal
 from gateway.config.builtin_templates import LAYOUTS
-from gateway.http.lanes import stop_if_abandoned
+from gateway.http.fair_limiter import stop_if_abandoned
 
 MAX_PROMPT_CHARACTERS = 32 * 2**20
 MAX_STEPS = 4_000_000  # loop turns and calls; some real templates are quadratic in the messages

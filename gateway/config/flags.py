@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from gateway.config.flag_presets import PRESETS
 from gateway.config.help import help_text
 from gateway.config.inert import FLAGS_BY_VARIABLE, INERT_FLAGS, LACKING_SWITCHES, REFUSAL_ADVICE
-from protocol.options import Declared, declared
+from protocol.options import OptionField, declared
 
 T = TypeVar("T")
 Given = dict[tuple[type, str], Any]  # the values that a user has set, by class and field
@@ -178,7 +178,7 @@ class Flags:
             raise SettingsError(f"{flag} needs a value")
         return stack.pop()
 
-    def _field(self, flag: str) -> Declared:
+    def _field(self, flag: str) -> OptionField:
         if flag in self._by_flag:
             return self._by_flag[flag]
         if not flag.startswith("-"):
@@ -212,7 +212,7 @@ def _read_pipe(path: Path) -> str:
     return path.read_text("utf-8-sig")
 
 
-def _clean_variable(field: Declared, text: str) -> str:
+def _clean_variable(field: OptionField, text: str) -> str:
     """Remove the quotes and comments that a shell would, but Compose and --env-file pass on."""
     value = _unquote(text)
     if field.plain_type in (int, float, bool):
@@ -245,7 +245,7 @@ def _resolve_path(value: Any, folder: str) -> Any:
     return os.path.join(folder, os.path.expanduser(value))  # noqa: PTH111, PTH118
 
 
-def _set_value(given: Given, field: Declared, source: str, text: str, folder: str = "") -> None:
+def _set_value(given: Given, field: OptionField, source: str, text: str, folder: str = "") -> None:
     """Parse, check and store a field's value. Errors name `source`, the flag or variable."""
     try:
         text.encode()  # bytes that are not UTF-8 could not be handed to a worker
@@ -261,7 +261,7 @@ def _set_value(given: Given, field: Declared, source: str, text: str, folder: st
     given[key] = given.get(key, ()) + value if field.option.repeats else value
 
 
-def _parse_value(field: Declared, text: str) -> Any:
+def _parse_value(field: OptionField, text: str) -> Any:
     if field.option.parse:
         return field.option.parse(text)
     kind = field.plain_type

@@ -6,7 +6,7 @@ from enum import Enum
 
 from gateway.config.flag_presets import PRESETS
 from gateway.config.inert import INERT_FLAGS
-from protocol.options import Declared
+from protocol.options import OptionField
 from protocol.params import RANDOM_SEED
 
 _WIDTH = 100
@@ -30,7 +30,7 @@ _HEADINGS = {  # by the flag that opens each section
 }
 
 
-def help_text(fields: Iterable[Declared]) -> str:
+def help_text(fields: Iterable[OptionField]) -> str:
     lines = [line for field in fields if field.option.spellings for line in _describe_field(field)]
     inert = ", ".join(flag for flag in INERT_FLAGS if flag.startswith("--"))
     lines += ["", "Models for editor plug-ins, on port 8012:", _wrap(", ".join(PRESETS), 2)]
@@ -38,7 +38,7 @@ def help_text(fields: Iterable[Declared]) -> str:
     return "\n".join([*lines, "", "-h, --help and --version print and exit."])
 
 
-def _describe_field(field: Declared) -> Iterator[str]:
+def _describe_field(field: OptionField) -> Iterator[str]:
     option = field.option
     if heading := _HEADINGS.get(option.spellings[0]):
         yield f"\n{heading}:"
@@ -52,7 +52,7 @@ def _describe_field(field: Declared) -> Iterator[str]:
     yield _wrap(f"{option.help} ({notes})" if notes else option.help, 8)
 
 
-def _placeholder(field: Declared) -> str:
+def _placeholder(field: OptionField) -> str:
     kind = field.plain_type
     if field.is_switch:
         return ""
@@ -63,7 +63,7 @@ def _placeholder(field: Declared) -> str:
     return " N" if kind in (int, float) else " VALUE"
 
 
-def _describe_default(field: Declared) -> str:
+def _describe_default(field: OptionField) -> str:
     if field.option.parse or field.default in (None, "", 0, -1, RANDOM_SEED):
         return ""
     return "on by default" if field.default is True else f"default {field.default}"

@@ -34,7 +34,7 @@ def make_keys(folder: Path) -> str:
     )
 
 
-def read_route(endpoint: str, key_file: str, gateway_key_file: str) -> GatewayAddress:
+def read_gateway_address(endpoint: str, key_file: str, gateway_key_file: str) -> GatewayAddress:
     """Build the gateway's address from --connect, --key and --gateway-key."""
     if not (endpoint and key_file and gateway_key_file):
         raise SettingsError(

@@ -45,7 +45,9 @@ def list_models(command: Command) -> Listing:
     A later source replaces an earlier one's model of the same name, but a preset adds to it.
     """
     settings = build(RouterSettings, command.shared)
-    cached = downloads.listed() if downloads.is_given() or not command.models else []
+    cached = (
+        downloads.list_downloads() if downloads.is_folder_configured() or not command.models else []
+    )
     scan = _scan_models_dir(settings.folder)
     presets = Presets({}, [])
     if settings.preset:
@@ -177,8 +179,8 @@ def _link_downloads(models: dict[str, Given], cached: Sequence[Download]) -> Non
     """Give each model with -hf its download's sidecars, and apply its --dedup-cache-models."""
     for given in models.values():
         settings = build(ModelSettings, given)
-        main = downloads.meant_by(settings.hf_repo, settings.hf_file, cached)
-        draft = downloads.meant_by(settings.draft_hf_repo, "", cached)
+        main = downloads.find_download(settings.hf_repo, settings.hf_file, cached)
+        draft = downloads.find_download(settings.draft_hf_repo, "", cached)
         if main:
             given[Provenance, "sidecars"] = main.sidecars
         if not build(Residency, given).hides_cached:

@@ -328,7 +328,7 @@ class ServerSettings:
 
 
 @dataclass(frozen=True, slots=True)
-class Presentation:
+class ChatSettings:
     """One model's flags that only the gateway reads: its chat template, reasoning and replies."""
 
     tags: Annotated[

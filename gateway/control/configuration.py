@@ -13,7 +13,7 @@ from gateway.config.listing import Listing, is_router, list_models
 from gateway.config.logs import LogSettings
 from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
-from gateway.config.settings import Presentation, ServerSettings
+from gateway.config.settings import ChatSettings, ServerSettings
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.tiers import disk_sizes
 from gateway.control.loads import Loads, separate_loads, shared_loads
@@ -28,7 +28,7 @@ from worker.probe.sizes import declared_context
 
 log = logging.getLogger("slotpool")
 
-FLAG_CLASSES = (ServerSettings, RouterSettings, Residency, Presentation, Params)
+FLAG_CLASSES = (ServerSettings, RouterSettings, Residency, ChatSettings, Params)
 _READ_ONCE = (  # the fields of ServerSettings that only a restart changes
     "hosts",
     "port",
@@ -186,13 +186,13 @@ def _named_keys(command: Command, models: Sequence[ListedModel]) -> list[Caller]
 
 def _request_defaults(given: Given) -> ModelConfig:
     """Return a config with only the template and the defaults for requests."""
-    presentation = build(Presentation, given)
+    chat_settings = build(ChatSettings, given)
     try:
-        if presentation.template:
-            Template(presentation.template)
+        if chat_settings.template:
+            Template(chat_settings.template)
     except ChatError as error:
         raise SettingsError(f"--chat-template: {error}") from None
-    return ModelConfig(presentation, values_for(Params, given))
+    return ModelConfig(chat_settings, values_for(Params, given))
 
 
 def _model_config(given: Given, settings: ModelSettings) -> ModelConfig:

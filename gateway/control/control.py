@@ -10,9 +10,9 @@ from gateway.control.configuration import Configuration
 from gateway.control.downloads import Downloads
 from gateway.control.launcher.launcher import Launcher
 from gateway.http.errors import ApiError
-from gateway.pool.model import Admission
+from gateway.pool.admission import QueueLimits
 from gateway.routes.call import Service
-from protocol.launch.probes import DownloadOrder
+from protocol.launch.probes import DownloadRequest
 
 log = logging.getLogger("slotpool")
 
@@ -76,7 +76,7 @@ class Control:
             self._launcher.unload(name)
 
     async def download(self, repo: str, sidecars: Sequence[str]) -> None:
-        await self._downloads.start(DownloadOrder(repo, tuple(sidecars), self._current.hub_token))
+        await self._downloads.start(DownloadRequest(repo, tuple(sidecars), self._current.hub_token))
 
     async def delete(self, name: str, sidecar: str) -> None:
         await self._downloads.delete(name, sidecar)
@@ -135,9 +135,9 @@ class Control:
         service.settings = settings
         service.body_memory.settings = settings
         service.autoloads = current.host_policy.autoload
-        admission = Admission(settings.max_queue, settings.queue_timeout)
+        admission = QueueLimits(settings.max_queue, settings.queue_timeout)
         service.pool.configure(self._loads.names.values(), admission, settings.drain_timeout)
-        service.catalog.present(current.model_configs, current.fallback, self._loads.names)
+        service.catalog.configure(current.model_configs, current.fallback, self._loads.names)
         return service.set_keys(settings, current.keys)
 
     def _reload_changed_models(self, *, quietly: bool) -> None:

@@ -12,7 +12,7 @@ from gateway.generation.catalog import ServedModel
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.call import Service
 from protocol.launch.facts import LaunchError
-from protocol.launch.probes import DownloadNews, DownloadOrder
+from protocol.launch.probes import DownloadProgress, DownloadRequest
 from worker.models import downloads, hub_cache
 from worker.models.errors import ModelError
 
@@ -28,7 +28,7 @@ class Downloads:
         self._on_change = on_change
         self._running: dict[str, asyncio.Task[None]] = {}
 
-    async def start(self, order: DownloadOrder) -> None:
+    async def start(self, order: DownloadRequest) -> None:
         """Begin a download, and return once its files are chosen. Raises ApiError."""
         _check_folder_is_given()
         if unknown := [kind for kind in order.sidecars if kind not in downloads.SIDECARS]:
@@ -56,8 +56,8 @@ class Downloads:
         """Delete a download, or only one kind of its sidecars. Raises ApiError."""
         _check_folder_is_given()
         model = self._find_listed(name)
-        if model and model.offer.source != ListedBy.CACHE:
-            source = model.offer.source
+        if model and model.config.source != ListedBy.CACHE:
+            source = model.config.source
             raise invalid("model", f"{name} comes from {source}; only downloads are deleted")
         if sidecar and sidecar not in downloads.SIDECARS:
             raise invalid("sidecar", f"choose from {', '.join(downloads.SIDECARS)}")
@@ -66,7 +66,7 @@ class Downloads:
         self._service.downloads.pop(name, None)
         try:
             await asyncio.to_thread(downloads.delete, name, sidecar)
-        except downloads.NotOurs as error:
+        except downloads.ForeignDownloadError as error:
             raise ApiError(403, str(error), "model") from None
         except ModelError as error:
             raise ApiError(500, str(error)) from None
@@ -84,14 +84,14 @@ class Downloads:
         if name in self._running:
             raise invalid("model", f"{name} is already downloading")
         if model := self._find_listed(name):
-            source = model.offer.source
+            source = model.config.source
             if source != ListedBy.CACHE:
                 raise invalid("model", f"{name} comes from {source}, and is no download")
             if model.status in ("loading", "loaded"):
                 raise invalid("model", f"{name} is running, unload it first")
 
     async def _report_progress(
-        self, name: str, progress: AsyncGenerator[DownloadNews, None]
+        self, name: str, progress: AsyncGenerator[DownloadProgress, None]
     ) -> None:
         service = self._service
         files: dict[str, dict[str, int]] = {}
@@ -118,10 +118,10 @@ class Downloads:
         self._service.downloads[name] = "incomplete"
         repo = name.partition(":")[0]
         with suppress(ModelError):
-            hub_cache.delete_abandoned(downloads.folder_of(repo))
+            hub_cache.delete_abandoned(downloads.repo_cache_folder(repo))
         self._service.notify(name, "download_failed", details)
 
 
 def _check_folder_is_given() -> None:
-    if not downloads.is_given():
+    if not downloads.is_folder_configured():
         raise ApiError(400, "set LLAMA_CACHE to the folder in which models may be added or deleted")

@@ -35,7 +35,7 @@ class GenerationBody(VllmFields):
 
     def default_schema(self, served: ServedModel) -> dict[str, Any] | None:
         """Return the schema of --json-schema, unless the request has a grammar of its own."""
-        return None if self.grammar else served.offer.presentation.json_schema
+        return None if self.grammar else served.config.chat_settings.json_schema
 
     @field_validator("image_data", "multimodal_data")
     @classmethod

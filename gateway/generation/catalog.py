@@ -6,16 +6,16 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gateway.chat.chat import Chat
-from gateway.config.settings import Presentation
+from gateway.config.settings import ChatSettings
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
 from gateway.pool.load_queue import load_error
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
 from protocol.model import ModelInfo, Purpose
+from protocol.model_status import ModelStatus
 from protocol.params import Params
-from protocol.presence import ModelStatus
-from protocol.results import Inspected
+from protocol.results import MediaInspected
 from protocol.tasks import Scales
 
 _NAME_CHARACTERS = 1024
@@ -40,7 +40,7 @@ _WORK = {
 class ModelConfig:
     """The operator's settings for one model, as far as the gateway needs them."""
 
-    presentation: Presentation = field(default_factory=Presentation)
+    chat_settings: ChatSettings = field(default_factory=ChatSettings)
     params: Mapping[str, Any] = field(default_factory=dict)  # the sampling defaults that flags set
     aliases: tuple[str, ...] = ()
     purpose: Purpose | None = None  # None for a model that another host brings
@@ -59,15 +59,17 @@ class ServedModel:
     def __init__(self, name: str, pool: ModelPool, config: ModelConfig) -> None:
         self.name = name
         self.pool = pool
-        self.offer = config
+        self.config = config
         self.chosen_scales: Scales | None = None  # through /lora-adapters
-        self.inspections: dict[tuple[str, bytes], Inspected] = {}  # by salt and file, oldest first
+        self.inspections: dict[
+            tuple[str, bytes], MediaInspected
+        ] = {}  # by salt and file, oldest first
         self._derived_from: ModelInfo | None = None
         self._chat: Chat | None = None
 
     @property
     def purpose(self) -> Purpose | None:
-        return self.pool.info.purpose if self.pool.info else self.offer.purpose
+        return self.pool.info.purpose if self.pool.info else self.config.purpose
 
     @property
     def info(self) -> ModelInfo:
@@ -81,7 +83,7 @@ class ServedModel:
                 self.chosen_scales = None
             self._derived_from = info
             self._chat = None
-            self._defaults = replace(info.defaults, **self.offer.params)
+            self._defaults = replace(info.defaults, **self.config.params)
         return info
 
     @property
@@ -93,7 +95,7 @@ class ServedModel:
     def chat(self) -> Chat:
         info = self.info
         if self._chat is None:
-            override = self.offer.presentation.template
+            override = self.config.chat_settings.template
             tool_template = "" if override else info.tool_template
             self._chat = Chat(override or info.chat_template, info.vocabulary, tool_template)
         return self._chat
@@ -119,15 +121,15 @@ class ServedModel:
         return self.pool.load_queue.status is ModelStatus.DRAINING
 
     def set_config(self, config: ModelConfig) -> None:
-        if config != self.offer:
-            self.offer = config
+        if config != self.config:
+            self.config = config
             self._derived_from = None
 
     def is_missing(self) -> bool:
         """Return whether the server goes on without it: it has failed, is late, or has left."""
         queue = self.pool.load_queue
         # A model that only other hosts brought may be gone for good.
-        has_left = self.offer.purpose is None and not self.pool.ready
+        has_left = self.config.purpose is None and not self.pool.ready
         return has_left or bool(queue.failure) or queue.status is ModelStatus.LATE
 
     @property
@@ -153,9 +155,9 @@ class Catalog:
         # A server that has only ever had one model answers to any name.
         self._serves_any_name = not on_demand and len(configs) == 1
         self._configs = configs
-        self.present(configs, fallback, pool_names)
+        self.configure(configs, fallback, pool_names)
 
-    def present(
+    def configure(
         self,
         configs: Mapping[str, ModelConfig],
         fallback: ModelConfig,
@@ -192,7 +194,7 @@ class Catalog:
         return self._served.values()
 
     def allowed(self, caller: Caller) -> list[ServedModel]:
-        return [model for model in self.models if caller.may_use(model.name, *model.offer.aliases)]
+        return [model for model in self.models if caller.may_use(model.name, *model.config.aliases)]
 
     def pools_of(self, models: Iterable[ServedModel]) -> list[ModelPool]:
         return list(dict.fromkeys(model.pool for model in models))
@@ -230,8 +232,10 @@ def _match_name(name: str, models: list[ServedModel]) -> list[ServedModel]:
 
     A pattern is an alias like claude-*. The longest comes first.
     """
-    if exact := [m for m in models if name == m.name or name in m.offer.aliases]:
+    if exact := [m for m in models if name == m.name or name in m.config.aliases]:
         return exact
-    patterns = [(alias, model) for model in models for alias in model.offer.aliases if "*" in alias]
+    patterns = [
+        (alias, model) for model in models for alias in model.config.aliases if "*" in alias
+    ]
     patterns.sort(key=lambda pair: -len(pair[0]))
     return [model for alias, model in patterns if fnmatchcase(name[:_NAME_CHARACTERS], alias)]

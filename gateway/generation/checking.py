@@ -7,7 +7,7 @@ import orjson
 
 from gateway.chat.schemas_to_check import ReplySchemas
 from gateway.generation.use import ModelUse
-from gateway.http.body import json_work
+from gateway.http.body import run_json_work
 from gateway.http.errors import ApiError
 from gateway.pool.errors import BadTask
 from gateway.pool.request import Job, JobOutput
@@ -43,7 +43,9 @@ class SchemaChecker:
             return None  # a reply that a limit has cut says so itself
         caller = self._use.caller.name
         tokenizer = self._use.served.pool.tokenizer
-        values = await json_work(caller, len(generated), lambda: self._schemas.unchecked(generated))
+        values = await run_json_work(
+            caller, len(generated), lambda: self._schemas.find_checks(generated)
+        )
         for each in values:
             if final.stop_type is StopType.WORD and not _is_json(each.value):
                 continue  # the request's own stop string has cut it short

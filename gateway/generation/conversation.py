@@ -10,8 +10,8 @@ import orjson
 
 from gateway.chat.chat import Turn
 from gateway.chat.conversation import Conversation, Expression, Message, ReasoningFormat
-from gateway.chat.reshape import joined
-from gateway.chat.tools import distinct, is_callable
+from gateway.chat.reshape import merge_same_role
+from gateway.chat.tools import deduplicate_tools, is_callable
 from gateway.config.settings import Thinking
 from gateway.generation.catalog import ServedModel
 from gateway.generation.generate import Generation
@@ -19,23 +19,23 @@ from gateway.generation.guides import guide_field, relax_until_compiles
 from gateway.generation.prompts import Prompt, check_characters, tokenize
 from gateway.generation.use import ModelUse
 from gateway.http.errors import invalid
-from gateway.http.lanes import Threads
+from gateway.http.fair_limiter import FairThreadPool
 from gateway.pool.errors import BadTask
-from protocol.guides import begun_guide
+from protocol.guides import make_guide
 from protocol.params import Params
 from protocol.tasks import SpecialTokenMode
 from protocol.tokens import pack
 
 _MESSAGE_SIZE = 1000  # a message costs a template as much as so many characters do
 _SHORT_SIZE = 20_000  # a conversation of this size renders sooner than a thread starts
-_THREADS = Threads(2**17, 2**20)
+_THREADS = FairThreadPool(2**17, 2**20)
 # A request's field overrides the operator's template variable of the same meaning.
 _VARIABLES = {"thinking": "enable_thinking", "reasoning_effort": "reasoning_effort"}
 
 
 def make_conversation(served: ServedModel, **given: Any) -> Conversation:
     """Return a conversation of the given fields. One that is None gets the operator's default."""
-    flags = served.offer.presentation
+    flags = served.config.chat_settings
     defaults: dict[str, Any] = {
         "prefill": flags.prefill,
         "reasoning_format": flags.reasoning_format.value,
@@ -54,17 +54,17 @@ def make_conversation(served: ServedModel, **given: Any) -> Conversation:
 
 def block_reasoning_format(served: ServedModel) -> ReasoningFormat:
     """Return the reasoning format for a dialect of blocks, which cannot stream two at once."""
-    return "none" if served.offer.presentation.reasoning_format.value == "none" else "deepseek"
+    return "none" if served.config.chat_settings.reasoning_format.value == "none" else "deepseek"
 
 
 def merge_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
     """Merge neighbouring messages of one role, for dialects that send a turn in parts."""
-    return tuple(joined(messages))
+    return tuple(merge_same_role(messages))
 
 
 async def render_turn(conversation: Conversation, use: ModelUse) -> Turn:
     """Apply the model's template to a conversation, in a thread unless that is quick."""
-    if usable := [tool for tool in distinct(conversation.tools) if is_callable(tool.name)]:
+    if usable := [tool for tool in deduplicate_tools(conversation.tools) if is_callable(tool.name)]:
         conversation = replace(conversation, tools=tuple(usable))
     messages = conversation.messages
     chat = use.served.chat
@@ -88,7 +88,7 @@ async def tokenize_turn(turn: Turn, use: ModelUse) -> bytes:
     pieces = (vocabulary.bos, *turn.pieces) if lacks_bos else turn.pieces
     prompt: Prompt = [piece if isinstance(piece, str) else pack([piece]) for piece in pieces]
     [tokens] = await tokenize(
-        [prompt], "messages", use, add_special=False, spelling=SpecialTokenMode.ALL_AS_TEXT
+        [prompt], "messages", use, add_special=False, special_tokens=SpecialTokenMode.ALL_AS_TEXT
     )
     return tokens
 
@@ -127,7 +127,7 @@ async def _render_compilable_turn(conversation: Conversation, use: ModelUse) -> 
     async def sample_guide(trial: Conversation) -> str:
         return (await render_turn(replace(trial, messages=(Message("user", "Hi"),)), use)).grammar
 
-    conversation = replace(conversation, tools=distinct(conversation.tools))
+    conversation = replace(conversation, tools=deduplicate_tools(conversation.tools))
     return await relax_until_compiles(
         conversation, use, partial(render_turn, use=use), sample_guide, attrgetter("grammar")
     )
@@ -138,7 +138,7 @@ async def _continuation_guide(conversation: Conversation, turn: Turn, use: Model
     if conversation.schema is None:
         return turn.grammar
     is_json = not isinstance(conversation.schema, Expression)
-    guide = begun_guide(turn.begun.lstrip() if is_json else turn.begun, turn.grammar)
+    guide = make_guide(turn.answer_prefix.lstrip() if is_json else turn.answer_prefix, turn.grammar)
     try:
         await use.check_grammar("", guide)
     except BadTask as error:

@@ -7,9 +7,9 @@ from typing import Any
 from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import GrammarParser, resolve
 
-from gateway.chat.answer import enforced
+from gateway.chat.answer import enforceable_schema
 from gateway.chat.conversation import Expression
-from gateway.chat.relaxing.patterns import NotRegular, translated
+from gateway.chat.relaxing.patterns import NotRegular, translate_pattern
 from gateway.http import limits
 
 MAX_GRAMMAR = 2**16  # characters
@@ -20,7 +20,7 @@ _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 def from_regex(pattern: str) -> Expression:
     _check_length(pattern)
     try:
-        regex = regex_to_lark(translated(pattern), "dw")
+        regex = regex_to_lark(translate_pattern(pattern), "dw")
     except NotRegular as error:
         raise ValueError(f"{error}, which no grammar can check") from None
     return Expression(f"/{regex}/", f"text that matches this regular expression:\n{pattern}")
@@ -58,7 +58,7 @@ def _struct_tag(structure: Any, triggers: list[Any], field: str) -> StructTag:
             matching = [each for each in triggers if each and begin.startswith(str(each))]
             if not matching:
                 raise ValueError("the begin of each structure must start with one of the triggers")
-            schema = enforced(declared, field, strict=True)
+            schema = enforceable_schema(declared, field, strict=True)
             grammar = schema.document(schema.root)
             return StructTag(trigger=str(matching[0]), begin=begin, grammar=grammar, end=end)
     raise ValueError("each structure needs a begin, a schema and an end")

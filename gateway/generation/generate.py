@@ -64,7 +64,7 @@ async def start(use: ModelUse, body: GenerationBody, generation: Generation) -> 
     tasks = _make_tasks(body, generation, use, prediction, rules)
     pin = _pinned_slot(body.id_slot, generation, served)
     checker = None
-    if generation.schemas and served.offer.presentation.checks_schemas:
+    if generation.schemas and served.config.chat_settings.checks_schemas:
         checker = SchemaChecker(generation.schemas, use)
     with use.hand_over() as resources:
         submitted = use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint)

@@ -15,12 +15,12 @@ from gateway.generation.formats import AnswerConstraint
 from gateway.generation.generate import Generation
 from gateway.generation.trials import SchemaRelaxer
 from gateway.generation.use import ModelUse
-from gateway.http.body import json_work
+from gateway.http.body import run_json_work
 from gateway.pool.errors import BadTask
 
 T = TypeVar("T")
 
-_COSTLY = 2**16  # `json_work` sends work of this size to a thread
+_COSTLY = 2**16  # `run_json_work` sends work of this size to a thread
 
 
 async def add_guide(
@@ -95,4 +95,4 @@ def _answer_grammar(conversation: Conversation) -> str:
 
 
 async def _run_sized(use: ModelUse, size: int, work: Callable[[], T]) -> T:
-    return await json_work(use.caller.name, size, work)
+    return await run_json_work(use.caller.name, size, work)

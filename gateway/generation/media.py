@@ -16,7 +16,7 @@ from typing import NamedTuple
 from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import ServedModel
 from gateway.http import limits
-from gateway.http.body import json_work
+from gateway.http.body import run_json_work
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError, invalid
@@ -24,7 +24,7 @@ from gateway.media.sources import read_source
 from gateway.pool.errors import BadTask
 from gateway.pool.stats import Rejection
 from protocol.media import Media, MediaSpan, span_ids, spans_in
-from protocol.results import Inspected
+from protocol.results import MediaInspected
 from protocol.tasks import Completion, Embedding, Piece, Rerank, SlotTask
 from protocol.tokens import TOKEN_BYTES
 
@@ -158,7 +158,7 @@ class RequestMedia:
                 self._n_bytes += len(data)
                 if self._n_bytes > limits.MEDIA_BYTES:
                     raise ValueError(f"a request's files may hold {limits.MEDIA_BYTES >> 20} MiB")
-                digest = await json_work(self._caller.name, len(data), lambda: _digest(data))
+                digest = await run_json_work(self._caller.name, len(data), lambda: _digest(data))
                 file = Media(data, digest)
                 inspected = await self._inspect(file)
         except (ValueError, BadTask) as error:
@@ -186,7 +186,7 @@ class RequestMedia:
         self._claim.shrink(max(n_claimed - len(data), 0))
         return data
 
-    async def _inspect(self, file: Media) -> Inspected:
+    async def _inspect(self, file: Media) -> MediaInspected:
         """Have the tokenizer inspect a file, or recall the result. Each salt has its own cache."""
         known = self._served.inspections
         key = self._caller.salt(""), file.digest

@@ -33,10 +33,10 @@ async def tokenize_pairs(
     """Return the tokens of each pair, in the model's rerank template if it has one."""
     info = use.served.info
     template = info.rerank_template
-    spelling = SpecialTokenMode.ALL_AS_TEXT if template else SpecialTokenMode.CONTROL_AS_TEXT
+    special_tokens = SpecialTokenMode.ALL_AS_TEXT if template else SpecialTokenMode.CONTROL_AS_TEXT
 
     async def tokens_of(prompts: Sequence[Prompt]) -> list[bytes]:
-        return await tokenize(prompts, field, use, add_special=False, spelling=spelling)
+        return await tokenize(prompts, field, use, add_special=False, special_tokens=special_tokens)
 
     [whole_query] = await tokens_of([[query]])
     cut_query = cut(whole_query, limits.query or count(whole_query), limits.side)

@@ -13,11 +13,11 @@ from gateway.generation.vllm_fields import refuse_unsupported
 from gateway.http import limits
 from gateway.http.body import Body, validate
 from gateway.http.errors import invalid
-from gateway.http.fragments import written
+from gateway.http.fragments import serialize_fragment
 from gateway.http.json_limits import check_json
-from protocol.options import Declared, declared
+from protocol.options import OptionField, declared
 from protocol.params import UNLIMITED, Params
-from protocol.stages import stages_in, stages_named
+from protocol.stages import parse_stages, stages_named
 from protocol.tasks import SpecialTokenMode
 from protocol.tokens import count, unpack
 
@@ -41,7 +41,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _stage_names(value: Any) -> Any:
-    return stages_in(value) if isinstance(value, str) and "[" not in value else _as_list(value)
+    return parse_stages(value) if isinstance(value, str) and "[" not in value else _as_list(value)
 
 
 def _text_list_validator(most: int) -> Callable[[list[str | None]], tuple[str, ...]]:
@@ -106,7 +106,7 @@ _SPECIAL_TYPES: dict[str, Any] = {
 }
 
 
-def _pydantic_field(field: Declared) -> tuple[Any, Any]:
+def _pydantic_field(field: OptionField) -> tuple[Any, Any]:
     kind = (
         _SPECIAL_TYPES.get(field.name)
         or Annotated[field.type, AfterValidator(field.option.bounded)]
@@ -151,7 +151,7 @@ async def _tokenize_biases(
         raise invalid(
             "logit_bias", f"its texts are over the limit of {limits.BIASES * 16} characters"
         )
-    text_tokens = await use.tokenize(texts, spelling=SpecialTokenMode.CONTROL_AS_TEXT)
+    text_tokens = await use.tokenize(texts, special_tokens=SpecialTokenMode.CONTROL_AS_TEXT)
     if (n := len(pairs) - len(texts) + sum(map(count, text_tokens))) > limits.BIASES:
         raise invalid("logit_bias", f"it comes to {n} tokens, over the limit of {limits.BIASES}")
     tokenized = iter(text_tokens)
@@ -178,4 +178,7 @@ def params_json(params: Params, endings: Sequence[int] = ()) -> dict[str, Any]:
         for token, bias in params.logit_bias
     ]
     biases += [{"token": token, "bias": None} for token in endings]
-    return shown | {"max_tokens": params.n_predict, "logit_bias": written(biases) if biases else []}
+    return shown | {
+        "max_tokens": params.n_predict,
+        "logit_bias": serialize_fragment(biases) if biases else [],
+    }

@@ -46,5 +46,5 @@ async def tokenize_prediction(
         return b""
     most = info.n_ctx if n_predict < 0 else min(2 * n_predict + _SPARE_TOKENS, info.n_ctx)
     text = "".join(part.text for part in prediction.content)[: most * _TOKEN_CHARACTERS]
-    [tokens] = await use.tokenize([[text]], spelling=SpecialTokenMode.PARSED)
+    [tokens] = await use.tokenize([[text]], special_tokens=SpecialTokenMode.PARSED)
     return tokens[: most * TOKEN_BYTES]

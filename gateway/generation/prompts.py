@@ -105,7 +105,7 @@ async def tokenize(
     use: ModelUse,
     *,
     add_special: bool,
-    spelling: SpecialTokenMode = SpecialTokenMode.PARSED,
+    special_tokens: SpecialTokenMode = SpecialTokenMode.PARSED,
 ) -> list[bytes]:
     """Tokenize prompts, with their media. `field` is the one to blame for too long a text."""
     if use.media.has_files:
@@ -125,7 +125,9 @@ async def tokenize(
     return [
         tokens
         for call in calls
-        for tokens in await use.tokenize(call, add_special=add_special, spelling=spelling)
+        for tokens in await use.tokenize(
+            call, add_special=add_special, special_tokens=special_tokens
+        )
     ]
 
 

@@ -35,16 +35,16 @@ class Run:
         return self._request.finished and self._violation is None
 
     @property
-    def ending(self) -> bool:
-        return self._request.ending
+    def is_ending(self) -> bool:
+        return self._request.is_ending
 
     @property
-    def on_news(self) -> Callable[[], object] | None:
-        return self._request.on_news
+    def on_output(self) -> Callable[[], object] | None:
+        return self._request.on_output
 
-    @on_news.setter
-    def on_news(self, callback: Callable[[], object] | None) -> None:
-        self._request.on_news = callback
+    @on_output.setter
+    def on_output(self, callback: Callable[[], object] | None) -> None:
+        self._request.on_output = callback
 
     async def read(self) -> list[Delta]:
         """Wait for output, and return it. A reply that breaks its schema raises after its text."""
@@ -60,7 +60,7 @@ class Run:
         return self._apply(outputs)
 
     def take(self) -> list[Delta]:
-        """Return the unread output without waiting. Call this only while `ending` is false."""
+        """Return the unread output without waiting. Call this only while `is_ending` is false."""
         outputs = self._request.take()
         if self._checker:
             self._checker.record(outputs)

@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 
 from gateway.generation.prompts import as_text
-from gateway.http.fragments import written
-from gateway.http.lanes import stop_if_abandoned
+from gateway.http.fair_limiter import stop_if_abandoned
+from gateway.http.fragments import serialize_fragment
 from protocol.codec import decode, encode
 from protocol.results import Candidate, Score
 
@@ -50,6 +50,6 @@ def scores_json(
 
     top = "top_probs" if as_probabilities else "top_logprobs"
     return [
-        written(entry(score.chosen) | {top: list(map(entry, score.top))})
+        serialize_fragment(entry(score.chosen) | {top: list(map(entry, score.top))})
         for score in load_scores(scores)
     ]

@@ -17,7 +17,7 @@ import orjson
 
 from gateway.chat.conversation import Conversation, Expression, Tool
 from gateway.chat.parameters import relaxed_parameters
-from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, shown
+from gateway.chat.relaxing.relax import WHOLE, Omission, Relaxed, quote_for_message
 from gateway.chat.tools import NAME_RULE, is_callable
 
 log = logging.getLogger(__name__)
@@ -150,9 +150,11 @@ def _cache_omissions(key: bytes, skipped: tuple[str, ...]) -> bool:
 
 def _log_tool(tool: Tool) -> None:
     if is_callable(tool.name):
-        _log_omissions(f"the tool {shown(tool.name)}", relaxed_parameters(tool).omissions)
+        _log_omissions(
+            f"the tool {quote_for_message(tool.name)}", relaxed_parameters(tool).omissions
+        )
     else:
-        log.warning("the tool %s is passed over: %s", shown(tool.name), NAME_RULE)
+        log.warning("the tool %s is passed over: %s", quote_for_message(tool.name), NAME_RULE)
 
 
 def _log_omissions(owner: str, omissions: list[Omission]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, field_validator
 
 from gateway.http.body import ModelBody
-from protocol.media import whole_spans
+from protocol.media import prefix_of_whole_spans
 from protocol.model import ModelInfo, VocabularyInfo
 from protocol.tokens import count, pack, unpack
 
@@ -77,8 +77,8 @@ def cut(tokens: bytes, limit: int, side: Side) -> bytes:
         return tokens
     ids = unpack(tokens)
     if side == "right":
-        return pack(ids[: whole_spans(ids, len(ids) - excess)])
-    while excess < len(ids) and whole_spans(ids[excess - 1 : excess], 1) == 0:
+        return pack(ids[: prefix_of_whole_spans(ids, len(ids) - excess)])
+    while excess < len(ids) and prefix_of_whole_spans(ids[excess - 1 : excess], 1) == 0:
         excess += 1  # a span of media goes whole
     return pack(ids[excess:])
 

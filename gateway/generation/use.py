@@ -50,7 +50,7 @@ class ModelUse:
 
     def lease_model(self) -> ModelLease:
         """Keep the model loaded, or ask for it, until `close`."""
-        return self._resources.enter_context(self.served.pool.visit())
+        return self._resources.enter_context(self.served.pool.lease())
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
@@ -71,13 +71,13 @@ class ModelUse:
         prompts: Sequence[Sequence[Piece]],
         *,
         add_special: bool = False,
-        spelling: SpecialTokenMode,
+        special_tokens: SpecialTokenMode,
     ) -> list[bytes]:
         if self._ticket:  # it may have lost its place while it was templated
             self.served.pool.admission.check_ticket(self._ticket)
         tokenizer = self.served.pool.tokenizer
         return await tokenizer.tokenize(
-            prompts, add_special=add_special, spelling=spelling, caller=self.caller.name
+            prompts, add_special=add_special, special_tokens=special_tokens, caller=self.caller.name
         )
 
     async def detokenize(

@@ -74,7 +74,7 @@ async def token_rules(body: VllmFields, n_predict: int, use: ModelUse) -> TokenR
 
     words = [word.lstrip() for word in body.bad_words if word.strip()]
     variants = [[space + word] for word in words for space in ("", " ")]
-    banned = await use.tokenize(variants, spelling=SpecialTokenMode.PARSED) if words else []
+    banned = await use.tokenize(variants, special_tokens=SpecialTokenMode.PARSED) if words else []
     rules = TokenRules(
         stop_tokens=pack(body.stop_token_ids),
         allowed=pack(body.allowed_token_ids or []),

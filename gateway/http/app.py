@@ -159,7 +159,7 @@ async def _respond(state: AppState[E], exchange: E, route: Route[E]) -> web.Stre
     except Exception as cause:
         if exchange.error:  # its stream could not even send the event for an earlier error
             raise ConnectionResetError from cause
-        error = exchange.explain(cause).with_traceback(None)  # a cycle would keep the body
+        error = exchange.error_for_client(cause).with_traceback(None)  # a cycle would keep the body
     exchange.error = error if EARLY_STREAM in exchange.http else None
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):

@@ -16,14 +16,14 @@ from gateway.http import limits
 from gateway.http.body_memory import Claim
 from gateway.http.compression import decompressed_blocks, is_compressed
 from gateway.http.errors import ApiError, invalid
+from gateway.http.fair_limiter import FairThreadPool
 from gateway.http.json_limits import JsonLimits
-from gateway.http.lanes import Threads
 
 _SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
 _HUGE_BYTES = 2**24  # work on so much holds the GIL for tenths of a second
 _DECOMPRESSOR_BYTES = 2**22
 _PAUSE_SECONDS = 0.25
-_THREADS = Threads(2**20)
+_THREADS = FairThreadPool(2**20)
 
 # JavaScript clients cut strings inside an emoji. Group 1 matches only a lone surrogate's escape.
 _LONE_SURROGATE = re.compile(
@@ -73,7 +73,7 @@ B = TypeVar("B", bound=BaseModel)
 T = TypeVar("T")
 
 
-async def json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
+async def run_json_work(caller: str, n_bytes: int, work: Callable[[], T]) -> T:
     """Run `work`, which handles about `n_bytes` of JSON: at once if small, or else in a thread."""
     if n_bytes <= _SMALL_BYTES:
         return work()

@@ -13,7 +13,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from gateway.config.settings import ServerSettings
-from gateway.http.body import B, T, json_work, parse_json, read_body, validate
+from gateway.http.body import B, T, parse_json, read_body, run_json_work, validate
 from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
@@ -86,20 +86,20 @@ class Exchange:
         if self.data is None:
             raw = await read_body(self.http, self.settings.client_timeout, self.claim)
             self._n_bytes = len(raw)
-            self.data = await self.digest(lambda: parse_json(raw))
+            self.data = await self.run_body_work(lambda: parse_json(raw))
             self.claim.shrink(len(raw))
         return self.data
 
     async def body(self, model: type[B]) -> B:
         """Return the body, validated against a pydantic model."""
         data = await self.json()
-        return await self.digest(lambda: validate(model, data))
+        return await self.run_body_work(lambda: validate(model, data))
 
-    async def digest(self, work: Callable[[], T]) -> T:
+    async def run_body_work(self, work: Callable[[], T]) -> T:
         """Run work whose cost grows with the body: in a thread, if the body is large."""
-        return await json_work(self.caller.name, self._n_bytes, work)
+        return await run_json_work(self.caller.name, self._n_bytes, work)
 
-    def explain(self, cause: Exception) -> ApiError:
+    def error_for_client(self, cause: Exception) -> ApiError:
         """Return the error that the client gets for an exception, with the request's id."""
         error = self.as_api_error(cause)
         error.request_id = self.id

@@ -44,13 +44,13 @@ async def keep_alive_until(done: asyncio.Event, http: web.Request, interval: flo
 class Mailbox(Protocol[T]):
     """The source of an `EventStream`. It collects output until the stream takes it."""
 
-    on_news: Callable[[], object] | None  # called in place of waking the reader
+    on_output: Callable[[], object] | None  # called in place of waking the reader
 
     @property
     def finished(self) -> bool: ...
 
     @property
-    def ending(self) -> bool:
+    def is_ending(self) -> bool:
         """Whether what comes next must go through `read`, since it may end the stream."""
 
     async def read(self) -> list[T]:
@@ -113,7 +113,7 @@ class EventStream(Generic[T]):
             self.has_begun = True
             await self.response.prepare(self._http)
             if self._http.version == HttpVersion11:  # so aiohttp has announced chunks
-                self._mailbox.on_news = partial(self._loop.call_soon, self._write_directly)
+                self._mailbox.on_output = partial(self._loop.call_soon, self._write_directly)
         if data or self._ping_is_due():
             self._written_at = time.monotonic()
             await self.response.write(data or self._keep_alive())
@@ -121,13 +121,13 @@ class EventStream(Generic[T]):
 
     def close(self) -> None:
         self._timer.cancel()
-        self._mailbox.on_news = None
+        self._mailbox.on_output = None
 
     def _write_directly(self) -> None:
         """Write new output to the socket as one HTTP chunk, or else wake the handler to do it."""
         mailbox = self._mailbox
         transport = self._protocol.transport
-        if mailbox.ending or self._protocol.writing_paused or not transport:
+        if mailbox.is_ending or self._protocol.writing_paused or not transport:
             mailbox.wake()
             return
         try:

@@ -8,7 +8,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from gateway.config.settings import ServerSettings
 from gateway.http import limits
-from gateway.http.body import json_work
+from gateway.http.body import run_json_work
 from gateway.media.addresses import is_public
 from gateway.media.fetch import fetch
 
@@ -31,7 +31,7 @@ async def read_source(source: str, settings: ServerSettings, caller: str) -> byt
         return await asyncio.to_thread(read_local, source.strip(), settings.media_path)
     if scheme:
         raise ValueError(f"a {scheme}: address cannot be read here; give {_FORMS}")
-    return await json_work(caller, len(source), lambda: read_inline(source))
+    return await run_json_work(caller, len(source), lambda: read_inline(source))
 
 
 def read_inline(source: str) -> bytes:

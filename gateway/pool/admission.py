@@ -15,7 +15,7 @@ from gateway.pool.worker_set import WorkerSet
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class QueueLimits:
     """The values of --max-queue and --queue-timeout."""
 
     max_queue: int
@@ -27,7 +27,7 @@ class AdmissionControl:
 
     def __init__(
         self,
-        limits: Admission,
+        limits: QueueLimits,
         queue: FairQueue,
         workers: WorkerSet,
         jobs: JobTracker,

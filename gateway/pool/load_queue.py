@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from gateway.pool.errors import Overloaded, PoolError, Unavailable
 from gateway.pool.stats import Durations
-from protocol.presence import ModelStatus, Traffic
+from protocol.model_status import ModelStatus, Traffic
 
 # A request that comes before the server's first load does not wait. As in llama-server, it is
 # told at once that the model is loading.
@@ -22,7 +22,7 @@ class ModelLease:
     """One request's claim on a model. The launcher counts these, to decide what stays loaded."""
 
     since: float
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # set when granted or refused
+    answered: asyncio.Event = field(default_factory=asyncio.Event)  # set when granted or refused
     error: PoolError | None = None  # why it was refused
 
 
@@ -103,7 +103,7 @@ class LoadQueue:
         for lease in refused:
             del self._waiting[lease]
             lease.error = error
-            lease.settled.set()
+            lease.answered.set()
         return len(refused)
 
     def expire(self, timeout: float) -> int:
@@ -117,7 +117,7 @@ class LoadQueue:
         elif self.is_open:
             for lease in self._waiting:
                 self._granted.add(lease)
-                lease.settled.set()
+                lease.answered.set()
             self._waiting.clear()
 
 

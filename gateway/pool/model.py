@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from gateway.pool.admission import Admission as Admission
-from gateway.pool.admission import AdmissionControl
+from gateway.pool.admission import AdmissionControl, QueueLimits
 from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import PoolError, Unavailable
@@ -17,14 +16,13 @@ from gateway.pool.request import Request
 from gateway.pool.shares import Tenant
 from gateway.pool.stats import ModelStats
 from gateway.pool.tokenizer import Tokenizer
-from gateway.pool.tracker import MAX_CRASHES as MAX_CRASHES
 from gateway.pool.tracker import JobTracker
 from gateway.pool.worker import Peer, Worker
 from gateway.pool.worker_set import WorkerSet
 from protocol.costs import Costs
 from protocol.messages import State, Status, Step
 from protocol.model import ModelInfo
-from protocol.presence import Traffic
+from protocol.model_status import Traffic
 from protocol.tasks import CacheErase, Completion, SlotTask
 
 _RENUMBERED = "the slots have other ids now, as a worker has joined with another number of them"
@@ -33,14 +31,14 @@ _RENUMBERED = "the slots have other ids now, as a worker has joined with another
 class ModelPool:
     """The workers of one model, and the requests for them.
 
-    A request calls `visit`, `admit` and `submit`, in that order. `Pool` calls `join`, `receive`
+    A request calls `lease`, `admit` and `submit`, in that order. `Pool` calls `join`, `receive`
     and `lose` as workers come, answer and go.
     """
 
     def __init__(
         self,
         name: str,
-        limits: Admission,
+        limits: QueueLimits,
         task_ids: Iterator[int],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -90,11 +88,11 @@ class ModelPool:
         n_slots = sum(len(worker.slots) for worker in self.workers.connected)
         return self.load_queue.traffic(n_slots + self.n_waiting)
 
-    def set_limits(self, limits: Admission) -> None:
+    def set_limits(self, limits: QueueLimits) -> None:
         self.admission.limits = limits
         self._affinity.set_limits(limits.max_queue, limits.queue_timeout)
 
-    def visit(self) -> AbstractContextManager[ModelLease]:
+    def lease(self) -> AbstractContextManager[ModelLease]:
         """Ask for the model to be loaded, and to stay loaded until the block ends."""
         return self.load_queue.lease(self.admission.limits.max_queue)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 from gateway.pool import remote_hello
-from gateway.pool.admission import Admission
+from gateway.pool.admission import QueueLimits
 from gateway.pool.errors import Unavailable, WorkerRefused
 from gateway.pool.identity import check_compatible
 from gateway.pool.model import ModelPool
@@ -28,7 +28,7 @@ from protocol.messages import (
     ToGateway,
     UnknownWorker,
 )
-from protocol.presence import ModelStatus, Traffic
+from protocol.model_status import ModelStatus, Traffic
 
 log = logging.getLogger("slotpool")
 
@@ -42,7 +42,7 @@ class Pool:
     def __init__(
         self,
         names: Iterable[str],
-        limits: Admission,
+        limits: QueueLimits,
         drain_timeout: float,
         first_id: int = 1,
         clock: Callable[[], float] = time.monotonic,
@@ -58,7 +58,7 @@ class Pool:
         # A pool with no models of its own serves whatever the workers of other hosts bring.
         self.is_open = not self.models
 
-    def configure(self, names: Iterable[str], limits: Admission, drain_timeout: float) -> None:
+    def configure(self, names: Iterable[str], limits: QueueLimits, drain_timeout: float) -> None:
         """Add models, and set the limits. A model that is not named stays until it is removed."""
         self._limits = limits
         self.drain_timeout = drain_timeout
@@ -140,7 +140,7 @@ class Pool:
                 worker.tiers = message.tiers
                 worker.stats.record_heartbeat(message)
 
-    async def keep_time(self) -> None:
+    async def run_timer(self) -> None:
         """Check the remote links, expire requests and set the stream interval, for ever."""
         pressure = Pressure(time.monotonic(), time.thread_time())
         while True:

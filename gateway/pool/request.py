@@ -104,7 +104,7 @@ class Request:
         self.has_started = False
         self.closed = False
         self.error: PoolError | None = None
-        self.on_news: Callable[[], object] | None = None  # called in place of waking the reader
+        self.on_output: Callable[[], object] | None = None  # called in place of waking the reader
         self._unread: dict[Job, JobOutput] = {}
         self._reader: asyncio.Future[None] | None = None
 
@@ -114,7 +114,7 @@ class Request:
         return self.n_finished == len(self.jobs) and not self._unread
 
     @property
-    def ending(self) -> bool:
+    def is_ending(self) -> bool:
         """Whether a job has finished, or the request has failed."""
         return bool(self.n_finished or self.closed)
 
@@ -170,8 +170,8 @@ class Request:
 
     def _post(self, output: JobOutput) -> None:
         if not self._unread:
-            if self.on_news:
-                self.on_news()
+            if self.on_output:
+                self.on_output()
             else:
                 self.wake()
         self._unread[output.job] = output

@@ -10,22 +10,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from gateway.http.lanes import FairLimiter
+from gateway.http.fair_limiter import FairLimiter
 from gateway.pool.errors import BadTask, PoolError, Unavailable
 from gateway.pool.worker import Peer
 from protocol.messages import TaskList
-from protocol.results import Detokenized, Failure, Inspected, Result, Tokenized
+from protocol.results import Detokenized, Failure, MediaInspected, Result, Tokenized
 from protocol.tasks import (
     SHORT_WORK,
     Cancel,
     CheckGrammar,
     Detokenize,
-    Inspect,
+    InspectMedia,
     Piece,
     SpecialTokenMode,
     Tokenize,
     VocabularyTask,
-    work_in,
+    estimate_work,
 )
 
 _MAX_CRASHES = 3
@@ -68,7 +68,7 @@ class Tokenizer:
         prompts: Sequence[Sequence[Piece]],
         *,
         add_special: bool = False,
-        spelling: SpecialTokenMode = SpecialTokenMode.PARSED,
+        special_tokens: SpecialTokenMode = SpecialTokenMode.PARSED,
         caller: str = "",
     ) -> list[bytes]:
         """Return each prompt's packed tokens. Prompts that hold only tokens are joined here."""
@@ -78,7 +78,9 @@ class Tokenizer:
                 for prompt in prompts
             ]
         task = Tokenize(
-            prompts=tuple(map(tuple, prompts)), add_special=add_special, spelling=spelling
+            prompts=tuple(map(tuple, prompts)),
+            add_special=add_special,
+            special_tokens=special_tokens,
         )
         result = await self._run_task(task, caller)
         assert isinstance(result, Tokenized)
@@ -103,10 +105,10 @@ class Tokenizer:
         """Raise BadTask if a JSON text does not match a JSON schema."""
         await self._run_task(CheckGrammar(schema=schema, value=value), caller)
 
-    async def inspect(self, data: bytes, caller: str = "") -> Inspected:
+    async def inspect(self, data: bytes, caller: str = "") -> MediaInspected:
         """Return the tokens and spans that an image or a sound takes in a prompt."""
-        result = await self._run_task(Inspect(data=data), caller)
-        assert isinstance(result, Inspected)
+        result = await self._run_task(InspectMedia(data=data), caller)
+        assert isinstance(result, MediaInspected)
         return result
 
     def join(self, peer: Peer) -> None:
@@ -164,9 +166,9 @@ class Tokenizer:
     def _limiter_for(self, task: VocabularyTask) -> FairLimiter:
         if isinstance(task, CheckGrammar):
             return self._grammars
-        if isinstance(task, Inspect):
+        if isinstance(task, InspectMedia):
             return self._media
-        work = work_in(task)
+        work = estimate_work(task)
         if work <= SHORT_WORK:
             return self._short
         return self._long if work <= _HUGE_WORK else self._huge

@@ -11,7 +11,7 @@ from gateway.pool.worker import Peer, Slot, Worker
 from protocol.costs import Costs
 from protocol.messages import SetStreamInterval, State, Status, TaskList
 from protocol.model import ModelInfo
-from protocol.tasks import Forget, Learn, Task
+from protocol.tasks import ForgetReplies, LearnReplies, Task
 
 
 class WorkerSet:
@@ -125,13 +125,13 @@ class WorkerSet:
         """Enqueue the finished replies that a worker has not been sent, for it to draft from."""
         if replies := self.replies.since(worker.n_replies_sent):
             worker.n_replies_sent = self.replies.n_added
-            self.enqueue(worker, Learn(replies))
+            self.enqueue(worker, LearnReplies(replies))
 
     def forget_replies(self) -> None:
         """Have all workers forget all replies, as any may know those of an erased conversation."""
         self.replies.clear()
         for worker in self.connected:
-            self.enqueue(worker, Forget())
+            self.enqueue(worker, ForgetReplies())
 
     def set_stream_interval(self, seconds: float) -> None:
         for worker in self._workers:

@@ -90,7 +90,7 @@ def blocks_of(events: Sequence[ChatEvent]) -> list[Block]:
     return blocks
 
 
-def finished_members(arguments: str) -> str | None:
+def close_partial_json(arguments: str) -> str | None:
     """Close JSON text that a limit may have cut short, after its last whole value.
 
     The anthropic SDK makes the same of such a stream. Return None if the text is not JSON.

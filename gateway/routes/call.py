@@ -26,13 +26,13 @@ from gateway.routes.clients import is_codex
 from gateway.telemetry.log_fields import log_fields
 from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
-from protocol.presence import GpuUse, ModelStatus
+from protocol.model_status import GpuUse, ModelStatus
 from protocol.tokens import count
 
 _USER_CHARACTERS = 256
 
 
-class RouterOrders(Protocol):
+class RouterCommands(Protocol):
     """The commands that a router takes. Each may raise ApiError."""
 
     @property
@@ -80,7 +80,7 @@ class Service(AppState["Call"]):
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
         self.usage = UsageTable()
-        self.router: RouterOrders | None = None
+        self.router: RouterCommands | None = None
         self.host: Host | None = None
         self.autoloads = True
         self.reloaded_at: float | None = None  # a Unix time
@@ -106,7 +106,9 @@ class Service(AppState["Call"]):
 
     def set_keys(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
         changed = super().set_keys(settings, named)
-        self.usage.keep({each.name for each in (ANONYMOUS, *self.keyring.callers.values())})
+        self.usage.forget_removed_keys(
+            {each.name for each in (ANONYMOUS, *self.keyring.callers.values())}
+        )
         return changed
 
 
@@ -132,7 +134,7 @@ class Call(Exchange):
         self.close()
         record_usage = partial(self.service.usage.add_jobs, self.caller.name, served.name)
         self._use = ModelUse(
-            served, self.caller, self.settings, self.claim, self.digest, record_usage
+            served, self.caller, self.settings, self.claim, self.run_body_work, record_usage
         )
         return served
 
@@ -150,9 +152,9 @@ class Call(Exchange):
         if not may_load and status in (ModelStatus.UNLOADED, ModelStatus.DRAINING):
             raise ApiError(400, "model is not loaded", "model")
         lease = self.use.lease_model()
-        if not lease.settled.is_set() and ping_interval > 0:
-            await keep_alive_until(lease.settled, self.http, ping_interval)
-        await lease.settled.wait()
+        if not lease.answered.is_set() and ping_interval > 0:
+            await keep_alive_until(lease.answered, self.http, ping_interval)
+        await lease.answered.wait()
         if lease.error:
             raise lease.error
         if purpose and served.purpose is not purpose:  # a reload has changed it, so this raises

@@ -14,7 +14,7 @@ from gateway.generation.prompts import check_lengths, read_prompts, tokenize
 from gateway.generation.truncation import EncoderBody, cut_keeping_special
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
-from gateway.http.fragments import written
+from gateway.http.fragments import serialize_fragment
 from gateway.routes.call import Call
 from gateway.routes.respond import sized_reply
 from protocol.model import Pooling, Purpose
@@ -57,7 +57,7 @@ async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[
     if body.dimensions and body.dimensions > info.n_embd:
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
     field = "content" if call.data.get("input") is None else "input"
-    prompts = await call.digest(lambda: read_prompts(body.input, field, call.use))
+    prompts = await call.run_body_work(lambda: read_prompts(body.input, field, call.use))
     inputs = await tokenize(prompts, field, call.use, add_special=True)
     if limit := body.input_limit(info.n_ctx):
         inputs = [cut_keeping_special(each, limit, body.side, info.vocabulary) for each in inputs]
@@ -70,7 +70,7 @@ async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[
     values = [result.values for result in results if isinstance(result, Embedded)]
     norm = body.embd_normalize
     if norm is None:
-        norm = served.offer.presentation.embd_normalize
+        norm = served.config.chat_settings.embd_normalize
     rows = np.frombuffer(b"".join(values), np.float32).reshape(-1, info.n_embd)
     rows = rows[:, : body.dimensions]
     rows = _normalize(rows, -1 if info.pooling is Pooling.NONE else norm)
@@ -88,7 +88,9 @@ async def native_embeddings(call: Call) -> web.Response:
     served = await call.admit(body, Purpose.EMBEDDING)
     embedded, _ = await _embed(call, body, served)
     entries = ({"index": index, "embedding": vectors} for index, vectors in enumerate(embedded))
-    return await sized_reply(call, _n_bytes(embedded), lambda: list(map(written, entries)))
+    return await sized_reply(
+        call, _n_bytes(embedded), lambda: list(map(serialize_fragment, entries))
+    )
 
 
 async def openai_embeddings(call: Call) -> web.Response:
@@ -115,7 +117,7 @@ async def openai_embeddings(call: Call) -> web.Response:
     return await sized_reply(
         call,
         _n_bytes(embedded),
-        lambda: head | {"data": list(map(written, entries)), "usage": usage},
+        lambda: head | {"data": list(map(serialize_fragment, entries)), "usage": usage},
     )
 
 

@@ -11,7 +11,7 @@ from gateway.generation.catalog import ServedModel
 from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.worker import Slot
-from gateway.routes.call import Call, RouterOrders, Service
+from gateway.routes.call import Call, RouterCommands, Service
 from gateway.routes.llamacpp.slots import slot_json
 from protocol.media import Modality
 from protocol.model import Purpose
@@ -25,7 +25,7 @@ async def models(call: Call) -> web.Response:
     if service.router and call.http.query.get("reload"):
         check_access(call.http, Access.ADMIN, call.settings, service.keyring)
         service.router.reload()
-    served = [model for model in service.catalog.allowed(call.caller) if not model.offer.hidden]
+    served = [model for model in service.catalog.allowed(call.caller) if not model.config.hidden]
     entries = {model.name: model_json(model, service) for model in served}
     for name, status in service.downloads.items():
         if call.caller.may_use(name) and (status == "downloading" or name not in entries):
@@ -90,7 +90,7 @@ async def props(call: Call) -> web.Response:
     )
 
 
-def _router_props(call: Call, router: RouterOrders) -> dict[str, Any]:
+def _router_props(call: Call, router: RouterCommands) -> dict[str, Any]:
     return {
         "role": "router",
         "max_instances": router.max_models,
@@ -139,7 +139,7 @@ def _template(served: ServedModel) -> tuple[str, dict[str, bool]]:
 
 
 def _modalities(model: ServedModel) -> tuple[str, ...]:
-    return model.pool.info.modalities if model.pool.info else model.offer.modalities
+    return model.pool.info.modalities if model.pool.info else model.config.modalities
 
 
 def _capabilities(model: ServedModel) -> list[str | None]:
@@ -151,13 +151,13 @@ def _context_of(model: ServedModel, service: Service) -> int | None:
     if model.pool.info:
         return model.pool.info.n_ctx
     measured = service.host.context_of(model.pool.name) if service.host else None
-    return measured or model.offer.n_ctx
+    return measured or model.config.n_ctx
 
 
 def model_json(model: ServedModel, service: Service) -> dict[str, Any]:
     entry = _common_json(model.name, service.started) | {
-        "aliases": model.offer.aliases or [model.name],
-        "tags": model.offer.presentation.tags,
+        "aliases": model.config.aliases or [model.name],
+        "tags": model.config.chat_settings.tags,
         "state": model.state,
         "purpose": model.purpose,
         "architecture": {
@@ -166,12 +166,12 @@ def model_json(model: ServedModel, service: Service) -> dict[str, Any]:
         },
         "meta": None,
         "status": {"value": model.status} | failure_json(model),
-        "source": model.offer.source,
-        "can_remove": model.offer.is_removable,
-        "pinned": model.offer.pinned,
+        "source": model.config.source,
+        "can_remove": model.config.is_removable,
+        "pinned": model.config.pinned,
     }
-    if model.offer.sidecars is not None:
-        entry["sidecars"] = model.offer.sidecars
+    if model.config.sidecars is not None:
+        entry["sidecars"] = model.config.sidecars
     if n_ctx := _context_of(model, service):
         entry |= {"max_model_len": n_ctx, "context_length": n_ctx, "max_input_tokens": n_ctx}
         entry["meta"] = {"n_ctx": n_ctx}

@@ -10,7 +10,7 @@ from gateway.generation.body import GenerationBody
 from gateway.generation.choices import Choice, Delta
 from gateway.generation.generate import Generation, start
 from gateway.generation.run import Run
-from gateway.http.body import json_work
+from gateway.http.body import run_json_work
 from gateway.http.exchange import reply
 from gateway.http.sse import EventStream
 from gateway.routes.call import Call
@@ -44,7 +44,7 @@ async def sized_reply(call: Call, n_bytes: int, make_content: Callable[[], Any])
         content = make_content()
         return web.Response(text=content) if isinstance(content, str) else reply(content)
 
-    return await json_work(call.caller.name, n_bytes, write)
+    return await run_json_work(call.caller.name, n_bytes, write)
 
 
 def _estimate_bytes(choice: Choice) -> int:
@@ -56,8 +56,8 @@ def _estimate_bytes(choice: Choice) -> int:
 class _ThreadedMailbox:
     """A run's mailbox that renders in a thread, for a stream that has its prompt's scores."""
 
-    ending = True  # nothing is written without the reader
-    on_news: Callable[[], object] | None = None
+    is_ending = True  # nothing is written without the reader
+    on_output: Callable[[], object] | None = None
 
     def __init__(self, call: Call, run: Run, render: Callable[[list[Delta]], bytes]) -> None:
         self._caller = call.caller.name
@@ -72,7 +72,7 @@ class _ThreadedMailbox:
         deltas = await self._run.read()
         n_scores = sum(len(delta.output.prompt_scores) for delta in deltas)
         n_bytes = MAX_PROBS * _ENTRY_BYTES * n_scores
-        return [await json_work(self._caller, n_bytes, lambda: self._render(deltas))]
+        return [await run_json_work(self._caller, n_bytes, lambda: self._render(deltas))]
 
     def take(self) -> list[bytes]:
         return [self._render(self._run.take())]
@@ -116,7 +116,7 @@ async def _stream(
     except Exception as cause:
         if not stream.has_begun:
             raise
-        call.error = call.explain(cause)
+        call.error = call.error_for_client(cause)
         await stream.write(renderer.failure(call.error))
     finally:
         stream.close()

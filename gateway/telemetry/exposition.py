@@ -16,7 +16,7 @@ from gateway.telemetry import series
 from gateway.telemetry.series import Series, SlotView, TierView, WorkerView
 from gateway.telemetry.usage import UsageRows
 from protocol.drafts import DraftSource
-from protocol.presence import GpuUse
+from protocol.model_status import GpuUse
 from protocol.results import Tier
 
 T = TypeVar("T")

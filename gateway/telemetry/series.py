@@ -11,7 +11,7 @@ from gateway.pool.worker import Slot, Worker
 from gateway.telemetry.usage import Totals
 from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
-from protocol.presence import GpuUse
+from protocol.model_status import GpuUse
 from protocol.results import Tier
 
 T = TypeVar("T")

@@ -68,7 +68,7 @@ class UsageTable:
             for model, totals in models.items()
         ]
 
-    def keep(self, names: Collection[str]) -> None:
+    def forget_removed_keys(self, names: Collection[str]) -> None:
         """Forget keys that are not in `names`, but for those that were removed last.
 
         Otherwise editing the keys would add metric labels without end.

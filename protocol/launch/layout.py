@@ -91,6 +91,6 @@ def label(gpus: Group | list[Gpu]) -> str:
     return ",".join(gpu.name for gpu in gpus)
 
 
-def in_words(n_bytes: int) -> str:
+def format_mib(n_bytes: int) -> str:
     """Format bytes as MiB for a message."""
     return f"{round(n_bytes / MIB):,} MiB"

@@ -22,7 +22,7 @@ class PlacementRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class DownloadOrder:
+class DownloadRequest:
     """Gateway to probe: download a model from the hub."""
 
     repo: str  # as for -hf
@@ -31,7 +31,7 @@ class DownloadOrder:
 
 
 @dataclass(frozen=True, slots=True)
-class DownloadNews:
+class DownloadProgress:
     """Probe to gateway: how many bytes of one file are downloaded. The first names no file."""
 
     name: str  # under which the model will be listed

@@ -1,4 +1,4 @@
-"""The `Spec` that a launcher gives each worker: the settings, with every choice made."""
+"""The `WorkerSpec` that a launcher gives each worker: the settings, with every choice made."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -94,7 +94,7 @@ class GatewayAddress:
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class WorkerSpec:
     """Launcher to worker or tokenizer, when it starts: all that it needs to load and connect."""
 
     status: Status
@@ -120,7 +120,7 @@ class Spec:
         return choose_sources(self.settings, self.draft_files).sources
 
     @property
-    def runs_ahead(self) -> bool:
+    def drafts_with_model(self) -> bool:
         """Whether a draft model or an MTP head is to draft."""
         return bool(self.draft_sources & {DraftSource.MODEL, DraftSource.MTP})
 
@@ -144,7 +144,7 @@ class Spec:
         shared = [self.host_tier.descriptor] if self.host_tier else []
         return shared + [descriptor for file in self.held for descriptor in file.descriptors]
 
-    def renumbered(self, new: Callable[[int], int]) -> Self:
+    def with_descriptors(self, new: Callable[[int], int]) -> Self:
         """Return a copy in which each file descriptor is mapped through `new`."""
         held = (replace(file, descriptors=tuple(map(new, file.descriptors))) for file in self.held)
         tier = self.host_tier
@@ -157,7 +157,7 @@ class Spec:
         descriptors = next((file.descriptors for file in self.held if file.path == path), ())
         return [f"/dev/fd/{descriptor}" for descriptor in descriptors] or [path]
 
-    def of_draft(self) -> Self:
+    def draft_spec(self) -> Self:
         """Return the draft model's spec: the same sizes, and none of the settings for weights."""
         plain = replace(
             self.settings,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.pool.model import MAX_CRASHES
+from gateway.pool.tracker import MAX_CRASHES
 from tests.dying.faults import FaultyServer, assert_whole
 from tests.server import eventually
 

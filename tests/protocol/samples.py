@@ -37,7 +37,7 @@ from protocol.results import (
     Failure,
     Final,
     GrammarChecked,
-    Inspected,
+    MediaInspected,
     Partial,
     Preempted,
     Progress,
@@ -60,9 +60,9 @@ from protocol.tasks import (
     Completion,
     Detokenize,
     Embedding,
-    Forget,
-    Inspect,
-    Learn,
+    ForgetReplies,
+    InspectMedia,
+    LearnReplies,
     ReasoningMarkers,
     Rerank,
     Resume,
@@ -114,7 +114,7 @@ TASKS = (
     SlotRestore(id=5, slot=1, filename="b"),
     SlotErase(id=6, slot=1),
     Tokenize(
-        id=7, prompts=(("a", TOKEN),), add_special=True, spelling=SpecialTokenMode.ALL_AS_TEXT
+        id=7, prompts=(("a", TOKEN),), add_special=True, special_tokens=SpecialTokenMode.ALL_AS_TEXT
     ),
     Detokenize(id=8, sequences=(TOKEN,), as_pieces=True),
     CheckGrammar(id=9, grammar="a", guide="b"),
@@ -132,7 +132,7 @@ FULL_RESULTS = (
     Progress(1, 2, 3, 0.5, Tier.DISK, 4),
     PromptScores(1, (SCORE,), (b"frame",)),
     Final(1, StopType.EOS, "", False, 0.5, 4, 3, 2, (DraftCount("mtp", 4, 3),)),
-    Inspected(2, "def", (TOKEN, 64)),
+    MediaInspected(2, "def", (TOKEN, 64)),
 )
 FULL_TASKS = (
     Completion(
@@ -144,10 +144,10 @@ FULL_TASKS = (
         prediction=TOKEN,
     ),
     Embedding(tokens=TOKEN, media=MEDIA),
-    Inspect(id=2, data=b"file"),
+    InspectMedia(id=2, data=b"file"),
     CacheErase(id=1, slot=2),
-    Forget(),
-    Learn((PastReply("ann", "s", TOKEN),)),
+    ForgetReplies(),
+    LearnReplies((PastReply("ann", "s", TOKEN),)),
 )
 LAST_RELEASE = {
     "hello": Hello(STATUS, "abc", FULL_INFO, ("gather",), Costs(((1, 0.5),), 1, 2, 3, 4, 5), "id"),

@@ -1,7 +1,7 @@
 """Spans of media among a prompt's tokens."""
 
 from gateway.generation.truncation import cut
-from protocol.media import span_ids, spans_in, whole_spans
+from protocol.media import prefix_of_whole_spans, span_ids, spans_in
 from protocol.tokens import count, pack, unpack
 
 TILE, OTHER = span_ids("p", b"file", 0, 4), span_ids("p", b"file", 1, 1)
@@ -20,7 +20,7 @@ def test_spans_are_found_even_side_by_side():
 
 def test_no_prefix_and_no_cut_ends_inside_a_span():
     limits, whole = range(count(PROMPT) + 1), [0, 1, 1, 1, 1, 5, 6, 6, 6, 6, 10, 11, 12]
-    assert [whole_spans(unpack(PROMPT), n) for n in limits] == whole
+    assert [prefix_of_whole_spans(unpack(PROMPT), n) for n in limits] == whole
     assert [count(cut(PROMPT, n, "right")) for n in limits] == whole
     assert [count(cut(PROMPT, n, "left")) for n in limits] == [
         0,

@@ -9,7 +9,7 @@ from gateway.generation.catalog import Catalog, ModelConfig
 from gateway.http import limits
 from gateway.http.app import make_app
 from gateway.http.exchange import Route
-from gateway.pool.model import Admission
+from gateway.pool.admission import QueueLimits
 from gateway.pool.pool import Pool
 from gateway.routes.call import Service
 from tests.server import literal, user
@@ -208,7 +208,7 @@ async def test_an_unexpected_exception_is_a_json_500_and_a_logged_traceback(aioh
     async def broken(_):
         raise KeyError("oops")
 
-    pool = Pool([], Admission(1, 1), 1)
+    pool = Pool([], QueueLimits(1, 1), 1)
     service = Service(ServerSettings(), pool, Catalog(pool, {}, ModelConfig(), {}))
     client = await aiohttp_client(make_app(service, [Route("GET", ("/broken",), broken)]))
     response = await client.get("/broken")

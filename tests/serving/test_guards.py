@@ -13,7 +13,7 @@ from gateway.generation.params import ParamFields
 from gateway.http import limits
 from gateway.http.app import make_app
 from gateway.http.exchange import Route
-from gateway.pool.model import Admission
+from gateway.pool.admission import QueueLimits
 from gateway.pool.pool import Pool
 from gateway.routes.call import Service
 from tests.server import BIN, Command, Server, eventually, free_port, user
@@ -103,7 +103,7 @@ async def test_a_refused_body_is_freed_without_the_garbage_collector(aiohttp_cli
         calls.append(weakref.ref(call))
         await call.body(ParamFields)
 
-    pool = Pool([], Admission(1, 1), 1)
+    pool = Pool([], QueueLimits(1, 1), 1)
     service = Service(ServerSettings(), pool, Catalog(pool, {}, ModelConfig(), {}))
     client = await aiohttp_client(make_app(service, [Route("POST", ("/read",), read)]))
     gc.disable()

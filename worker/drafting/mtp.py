@@ -161,6 +161,6 @@ class MtpHead(AutoregressiveProposer):
         """Wait for the pass. Return the logits of each chunk's last token, and keep its state."""
         outputs = self._head.collect()
         ends = np.cumsum(list(widths.values()))
-        last_states = self._head.own_states(ends[-1])[ends - 1]
+        last_states = self._head.head_states(ends[-1])[ends - 1]
         self._draft_states = dict(zip(widths, last_states, strict=True))
         return [(run, outputs.row(row)) for row, run in enumerate(widths)]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from protocol.drafts import DraftSource
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.launch.speculation import choose_sources
 from worker.drafting.draft_model import DraftModel
 from worker.drafting.drafter import Drafter
@@ -13,26 +13,26 @@ from worker.drafting.mtp import MtpHead
 from worker.drafting.proposer import Proposer
 from worker.engine.calibration import calibrate
 from worker.engine.engine import Engine
-from worker.engine.head import HeadEngine
+from worker.engine.mtp_head import HeadEngine
 from worker.engine.native import EngineError
 from worker.engine.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 
-def _load_draft_model(spec: Spec, target: Engine) -> Proposer:
-    engine = Engine(spec.of_draft(), spec.draft_path, drafts=True)
+def _load_draft_model(spec: WorkerSpec, target: Engine) -> Proposer:
+    engine = Engine(spec.draft_spec(), spec.draft_path, drafts=True)
     _check_vocabulary(spec, target.vocabulary, engine.vocabulary)
     return DraftModel(engine, engine.calibrate(), engine.vocabulary.size)
 
 
-def _load_mtp_head(spec: Spec, target: Engine) -> Proposer:
+def _load_mtp_head(spec: WorkerSpec, target: Engine) -> Proposer:
     head = HeadEngine(spec, target)
     _check_vocabulary(spec, target.vocabulary, head.vocabulary)
     return MtpHead(head, calibrate(head, head.vocabulary.size, 0.0))
 
 
-SOURCES: dict[DraftSource, Callable[[Spec, Engine], Proposer]] = {  # in order of preference
+SOURCES: dict[DraftSource, Callable[[WorkerSpec, Engine], Proposer]] = {  # in order of preference
     DraftSource.PREDICTION: lambda *_: PredictionLookup(),
     DraftSource.CONTEXT: lambda *_: ContextLookup(),
     DraftSource.REPLIES: lambda _, target: ReplyLookup(target.vocabulary.size),
@@ -41,18 +41,18 @@ SOURCES: dict[DraftSource, Callable[[Spec, Engine], Proposer]] = {  # in order o
 }
 
 
-def load_drafter(spec: Spec, target: Engine) -> Drafter:
+def load_drafter(spec: WorkerSpec, target: Engine) -> Drafter:
     """Load the sources that the spec names, or log why the model cannot verify drafts."""
     for warning in choose_sources(spec.settings, spec.draft_files).warnings:
         log.warning("%s", warning)
     if spec.draft_sources and not target.capabilities.speculates:
-        level = logging.WARNING if spec.runs_ahead else logging.INFO
+        level = logging.WARNING if spec.drafts_with_model else logging.INFO
         log.log(level, "nothing is drafted for %s: %s", spec.path, _why_no_drafts(spec, target))
         return Drafter([])
     return Drafter([load(spec, target) for s, load in SOURCES.items() if s in spec.draft_sources])
 
 
-def _why_no_drafts(spec: Spec, target: Engine) -> str:
+def _why_no_drafts(spec: WorkerSpec, target: Engine) -> str:
     if spec.settings.n_rollback == 0:
         return "--spec-rollback 0 leaves its recurrent state no way back"
     if target.wanted_rollback:
@@ -63,7 +63,7 @@ def _why_no_drafts(spec: Spec, target: Engine) -> str:
     )
 
 
-def _check_vocabulary(spec: Spec, target: Vocabulary, draft: Vocabulary) -> None:
+def _check_vocabulary(spec: WorkerSpec, target: Vocabulary, draft: Vocabulary) -> None:
     """Raise EngineError if the draft's vocabulary is larger, or a sample of its tokens differs."""
     sample = range(0, min(target.size, draft.size), 97)
     if draft.size > target.size or any(target.piece(t) != draft.piece(t) for t in sample):

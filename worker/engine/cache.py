@@ -7,7 +7,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from worker.buffers import recycled
+from worker.buffers import take_buffer
 from worker.engine import native
 from worker.engine.interface import Capabilities, SavedState
 from worker.engine.native import Pointer
@@ -50,14 +50,14 @@ class KvCache:
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
         if oldest > max(0, n - max(self._capabilities.window, 1)):
             return False
-        return self.take_back(sequence, n)
+        return self.roll_back(sequence, n)
 
-    def take_back(self, sequence: int, n: int) -> bool:
+    def roll_back(self, sequence: int, n: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, n, -1))
 
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
         loaded = self.load(sequence, partial_state, partial=True)
-        return loaded and self.take_back(sequence, n)
+        return loaded and self.roll_back(sequence, n)
 
     def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
@@ -71,7 +71,7 @@ class KvCache:
         if self._far_window is None:
             return self.load(sequence, self._empty_state, partial=True)
         loaded = self.load(sequence, self._far_window, partial=True)
-        return loaded and self.take_back(sequence, self._capabilities.n_ctx)
+        return loaded and self.roll_back(sequence, self._capabilities.n_ctx)
 
     def cut(self, sequence: int, start: int, n: int) -> bool:
         if not (self._capabilities.rewinds and llama_cpp.llama_memory_can_shift(self._memory)):
@@ -87,7 +87,7 @@ class KvCache:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, int(partial)))
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState:
-        state = recycled(self.size(sequence, partial=partial))
+        state = take_buffer(self.size(sequence, partial=partial))
         self.save_into(sequence, state, partial=partial)
         return state
 

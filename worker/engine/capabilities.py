@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from protocol.launch.model import MAX_SLOTS, SplitMode, Switch
-from protocol.launch.spec import ALWAYS_SEPARATE, Spec
+from protocol.launch.spec import ALWAYS_SEPARATE, WorkerSpec
 from worker.engine.interface import Capabilities
 from worker.engine.weights import Weights
 
@@ -30,13 +30,13 @@ _ONE_TOKEN_INPUT = """
 _INDEXED = ("qwen4exp", "kimi-k31", "glm5-next")
 
 
-def uses_device_top_k(spec: Spec) -> bool:
+def uses_device_top_k(spec: WorkerSpec) -> bool:
     on_device = spec.placement.devices and spec.placement.offload.n_layers
     allowed = spec.settings.backend_sampling and spec.settings.split_mode is not SplitMode.TENSOR
     return bool(on_device) and allowed
 
 
-def can_decode_ahead(spec: Spec, weights: Weights) -> bool:
+def can_decode_ahead(spec: WorkerSpec, weights: Weights) -> bool:
     """Return whether llama.cpp can prepare a step while the last runs, as on one NVIDIA GPU.
 
     Several GPUs wait for each other before a decode, and other makers' split their buffers.
@@ -46,7 +46,7 @@ def can_decode_ahead(spec: Spec, weights: Weights) -> bool:
     return one_nvidia and weights.architecture in _ONE_TOKEN_INPUT.split()
 
 
-def capabilities_of(spec: Spec, weights: Weights, *, serves: bool) -> Capabilities:
+def capabilities_of(spec: WorkerSpec, weights: Weights, *, serves: bool) -> Capabilities:
     """Return what these weights can do as the spec places them.
 
     A model that `serves` generates for clients, unlike a draft model or an encoder. Only it may
@@ -102,7 +102,7 @@ def capabilities_of(spec: Spec, weights: Weights, *, serves: bool) -> Capabiliti
         pipelined=len(placement.devices) > 1,
         uploads_weights=has_gpu and weights_on_cpu and settings.op_offload,
         tile=1 if has_gpu else _CPU_TILE,
-        untiled=_CPU_UNTILED if reads_own_cells and not has_gpu else 1.0,
+        untiled_slowdown=_CPU_UNTILED if reads_own_cells and not has_gpu else 1.0,
         row_group=1 if has_gpu else _CPU_ROWS,
         n_rollback=max(min(_wanted_rollback(spec, weights), n_ubatch - 2), 0) if serves else 0,
     )
@@ -113,7 +113,7 @@ def head_capabilities(model: Capabilities) -> Capabilities:
     return replace(model, unified=True, recurrent=False, n_rollback=0, n_spare=0, n_snapshots=0)
 
 
-def _uses_cell_lists(spec: Spec) -> bool:
+def _uses_cell_lists(spec: WorkerSpec) -> bool:
     """Return whether attention in a unified cache is to read each sequence's cells through a list.
 
     With lists, a GPU converts a quantized cache whole in every step. One slot has no need of them.
@@ -123,13 +123,13 @@ def _uses_cell_lists(spec: Spec) -> bool:
     return spec.placement.kv_rows and spec.settings.flash_attention is not Switch.OFF
 
 
-def _converts_cache(spec: Spec) -> bool:
+def _converts_cache(spec: WorkerSpec) -> bool:
     settings = spec.settings
     on_gpu = bool(spec.placement.devices) and settings.kv_offload
     return on_gpu and settings.quantizes_cache and settings.flash_attention is not Switch.OFF
 
 
-def _wanted_rollback(spec: Spec, weights: Weights) -> int:
+def _wanted_rollback(spec: WorkerSpec, weights: Weights) -> int:
     """Return how many tokens of a rejected draft a recurrent state should be able to undo."""
     if not (weights.recurrent and spec.draft_sources):
         return 0
@@ -139,4 +139,4 @@ def _wanted_rollback(spec: Spec, weights: Weights) -> int:
         return spec.settings.n_rollback
     n_bytes = max(weights.n_bytes * _ROLLBACK_SHARE, _MIN_ROLLBACK_BYTES)
     n = min(int(n_bytes / (spec.sizes.n_slots * weights.state_bytes)), _MAX_ROLLBACK)
-    return max(n, _MIN_ROLLBACK_WITH_DRAFT_MODEL) if spec.runs_ahead else n
+    return max(n, _MIN_ROLLBACK_WITH_DRAFT_MODEL) if spec.drafts_with_model else n

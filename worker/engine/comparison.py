@@ -61,7 +61,7 @@ class Comparison:
         try:
             engine.launch(_one_token_plan(0, first))
             if ahead:
-                engine.launch_behind(_one_token_plan(1, 0), record)
+                engine.launch_ahead(_one_token_plan(1, 0), record)
             else:
                 record(engine.collect())
                 engine.launch(_one_token_plan(1, second))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import llama_cpp
 
 from protocol.launch.model import CacheType, PoolingName, RopeScaling, Switch
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.model import Purpose
 from worker.engine import native
 from worker.engine.interface import Capabilities
@@ -42,7 +42,7 @@ _SAME_NAME = (  # settings that llama.cpp has under the same name
 
 
 def create_context(
-    weights: Weights, spec: Spec, capabilities: Capabilities, head_of: Pointer = None
+    weights: Weights, spec: WorkerSpec, capabilities: Capabilities, head_of: Pointer = None
 ) -> Pointer:
     """Create a model's context, or that of the MTP head of the context `head_of`."""
     settings, sizes = spec.settings, spec.sizes

@@ -10,7 +10,7 @@ import numpy as np
 
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.model import Adapter, ModelInfo, Pooling
 from protocol.tasks import Scales
 from worker.engine import native
@@ -38,7 +38,7 @@ class Engine:
     One that `drafts` for another model gives whole rows, and keeps no cache beyond its slots.
     """
 
-    def __init__(self, spec: Spec, path: str, *, drafts: bool = False) -> None:
+    def __init__(self, spec: WorkerSpec, path: str, *, drafts: bool = False) -> None:
         self._spec = spec
         self.weights = Weights(path, spec.parts(path), spec.settings.metadata_overrides, spec)
         self.vocabulary = Vocabulary(self.weights)
@@ -88,7 +88,7 @@ class Engine:
     def decodes_ahead(self) -> bool:
         return self._top_k is not None and self._decodes_ahead
 
-    def launch_prompt_behind(self, plan: Plan, read: Callable[[Outputs], object]) -> None:
+    def launch_prompt_ahead(self, plan: Plan, read: Callable[[Outputs], object]) -> None:
         assert self._top_k
 
         def pick(outputs: Outputs) -> list[int]:
@@ -101,7 +101,7 @@ class Engine:
         batch = self._fill_batch(plan._replace(chunks=[chunk._replace(n_outputs=1)]))
         self._top_k.decode_ahead(partial(self._decode, batch), n_rows, 1, pick)
 
-    def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
+    def launch_ahead(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
         n_rows = self._batch.n_outputs  # of the running plan, until the batch is filled again
         batch = self._fill_batch(plan)
         if self._top_k and self._decodes_ahead:

@@ -41,7 +41,7 @@ class Capabilities:
     pipelined: bool = False  # whether a launch may return while earlier ones run, on other GPUs
     uploads_weights: bool = False  # whether a pass of many tokens copies weights to the GPU
     tile: int = 1  # attention is quickest on a multiple of so many tokens
-    untiled: float = 1.0  # how many times as long attention takes on less than one tile
+    untiled_slowdown: float = 1.0  # how many times as long attention takes on less than one tile
     row_group: int = 1  # matrix products are quickest on a multiple of so many tokens
     n_rollback: int = 0  # tokens that a recurrent state can undo, just after their step
 
@@ -54,20 +54,20 @@ class Capabilities:
         return range(self.n_slots + self.n_spare, self.n_sequences)
 
     @property
-    def widest_guess(self) -> int:
+    def max_draft_width(self) -> int:
         """The most tokens in a chunk that ends in a draft or in padding."""
         return self.n_rollback + 1 if self.recurrent else self.n_ubatch
 
     @property
     def speculates(self) -> bool:
-        return self.widest_guess > 1
+        return self.max_draft_width > 1
 
     @property
     def rewinds(self) -> bool:
         """Whether any suffix of a sequence can be dropped."""
         return not (self.recurrent or self.window)
 
-    def goes_back(self, n_held: int, n: int) -> bool:
+    def can_truncate(self, n_held: int, n: int) -> bool:
         """Return whether `n_held` tokens can be truncated to `n` without a checkpoint."""
         return self.rewinds or n == n_held or (not self.recurrent and n_held < self.window)
 
@@ -127,7 +127,7 @@ class Memory(Protocol):
     def truncate(self, sequence: int, n: int) -> bool:
         """Keep the first n tokens. Return False, with no change, if what they need is gone."""
 
-    def take_back(self, sequence: int, n: int) -> bool:
+    def roll_back(self, sequence: int, n: int) -> bool:
         """Drop the end of the last chunk, keeping n tokens in all.
 
         The chunk's first token must stay, and nothing may have run since the chunk did.
@@ -182,13 +182,13 @@ class Decoder(Runner, Protocol):
     def decodes_ahead(self) -> bool:
         """Whether llama.cpp can prepare a step while the last one runs and is yet to be read."""
 
-    def launch_prompt_behind(self, plan: Plan, read: Callable[[Outputs], object]) -> None:
+    def launch_prompt_ahead(self, plan: Plan, read: Callable[[Outputs], object]) -> None:
         """Launch one pass of one prompt, with no outputs, if the engine decodes ahead.
 
         `read` gets the running plan's outputs, just before they are overwritten.
         """
 
-    def launch_behind(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
+    def launch_ahead(self, plan: Plan, pick: Callable[[Outputs], list[int]]) -> None:
         """Launch a plan whose tokens `pick` chooses from the running plan's outputs.
 
         It must have one token and one output a sequence, and the running plan's adapters.
@@ -204,5 +204,5 @@ class Head(Runner, Protocol):
     def model_states(self, n_tokens: int) -> States:
         """Return the hidden states of the model's last plan."""
 
-    def own_states(self, n_tokens: int) -> States:
+    def head_states(self, n_tokens: int) -> States:
         """Return the hidden states of the head's last plan."""

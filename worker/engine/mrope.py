@@ -8,7 +8,7 @@ import struct
 from collections import defaultdict
 from typing import NamedTuple
 
-from worker.buffers import recycled
+from worker.buffers import take_buffer
 from worker.engine.cache import KvCache
 from worker.engine.interface import SavedState
 from worker.engine.plan import Chunk, Plan
@@ -73,9 +73,9 @@ class MropeCache:
             self._drop_spans_from(sequence, n)
         return done
 
-    def take_back(self, sequence: int, n: int) -> bool:
+    def roll_back(self, sequence: int, n: int) -> bool:
         # A draft is text, so every span stays.
-        return self._cache.take_back(sequence, self.position_of(sequence, n))
+        return self._cache.roll_back(sequence, self.position_of(sequence, n))
 
     def rewind(self, sequence: int, n: int, partial_state: SavedState) -> bool:
         done = self._cache.rewind(sequence, self.position_of(sequence, n), partial_state)
@@ -111,7 +111,7 @@ class MropeCache:
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState:
         trailer = b"" if partial else self._trailer(sequence)
-        state = recycled(self.size(sequence, partial=partial))
+        state = take_buffer(self.size(sequence, partial=partial))
         n = len(state) - len(trailer)
         self._cache.save_into(sequence, state[:n], partial=partial)
         state[n:] = trailer

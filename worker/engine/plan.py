@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
         return len(self.tokens) + self.n_padding
 
 
-class Encoded(NamedTuple):
+class SpanEmbeddings(NamedTuple):
     """The embeddings that a projector made of one span of an image or of audio."""
 
     rows: NDArray[np.float32]  # one for each cell
@@ -37,7 +37,7 @@ class EncodedSpan(NamedTuple):
 
     sequence: int
     offset: int
-    encoded: Encoded
+    encoded: SpanEmbeddings
 
     @property
     def end(self) -> int:

@@ -16,11 +16,11 @@ import numpy as np
 from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.media import Modality, ProjectorInfo
 from protocol.tokens import pack
 from worker.engine import native
-from worker.engine.plan import Encoded
+from worker.engine.plan import SpanEmbeddings
 from worker.engine.projector_usage import measure_projector, projector_params
 from worker.engine.turns import CoreTurns
 from worker.engine.weights import Weights
@@ -62,7 +62,9 @@ class Projector:
     Only one that `encodes` takes threads, a device and buffers. Any can count cells.
     """
 
-    def __init__(self, spec: Spec, weights: Weights, fingerprint: str, *, encodes: bool) -> None:
+    def __init__(
+        self, spec: WorkerSpec, weights: Weights, fingerprint: str, *, encodes: bool
+    ) -> None:
         path = spec.projector_path
         source = spec.parts(path)[0]
         self._n_ubatch = min(spec.sizes.n_ubatch, spec.sizes.n_ctx)
@@ -95,13 +97,13 @@ class Projector:
             tuple(kind.value for kind, has in supports.items() if has(self._pointer)),
         )
 
-    def preprocess(self, content: Pixels | Sound, *, hollow: bool = False) -> Preprocessed:
+    def preprocess(self, content: Pixels | Sound, *, count_only: bool = False) -> Preprocessed:
         """Cut a file into chunks, or raise ValueError if the model cannot take it.
 
         An image whose pixels are left out is quick to cut, but its chunks can only be counted.
         """
         if isinstance(content, Pixels):
-            rgb = None if hollow else ctypes.cast(content.rgb, POINTER(c_uint8))  # type: ignore[arg-type]
+            rgb = None if count_only else ctypes.cast(content.rgb, POINTER(c_uint8))  # type: ignore[arg-type]
             bitmap = mtmd.mtmd_bitmap_init(content.width, content.height, rgb)
         else:
             samples = np.concatenate([*self._resample(content)])
@@ -122,7 +124,7 @@ class Projector:
                 )
         return result
 
-    def encode(self, file: Preprocessed, parts: Sequence[int]) -> list[Encoded]:
+    def encode(self, file: Preprocessed, parts: Sequence[int]) -> list[SpanEmbeddings]:
         """Encode the first of these parts, and as many of the next as fit in its batch."""
         batch = mtmd.mtmd_batch_init(self._pointer)
         chunks = []
@@ -155,7 +157,7 @@ class Projector:
         self._reported = n_encoded, seconds
         return n_encoded - n_before, seconds - seconds_before
 
-    def _read_encoded(self, batch: native.Pointer, chunk: native.Pointer) -> Encoded:
+    def _read_encoded(self, batch: native.Pointer, chunk: native.Pointer) -> SpanEmbeddings:
         n = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         rows = np.ctypeslib.as_array(
             mtmd.mtmd_batch_get_output_embd(batch, chunk), (n, self._n_embd)
@@ -167,7 +169,7 @@ class Projector:
         else:
             positions = np.arange(n, dtype=np.int32).repeat(4).reshape(n, 4)
             moving = np.ones_like(positions)
-        return Encoded(
+        return SpanEmbeddings(
             rows=rows.copy(),
             positions=positions,
             moving=moving,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llama_cpp import mtmd_cpp as mtmd
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from worker.engine import devices, native
 from worker.engine.context import FLASH_ATTENTION
 from worker.engine.native import Pointer
@@ -32,7 +32,7 @@ class _Entry(ctypes.Structure):
     _fields_ = (("device", c_void_p), ("n_bytes", c_size_t))
 
 
-def projector_params(spec: Spec, *, encodes: bool = True) -> Pointer:
+def projector_params(spec: WorkerSpec, *, encodes: bool = True) -> Pointer:
     settings = spec.settings
     device = spec.placement.projector_device
     native.start()

@@ -8,11 +8,11 @@ from typing import Any
 import llama_cpp
 
 from protocol.launch.model import LoadMode, SplitMode
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.launch.values import MetadataValue
 from protocol.options import declared
 from protocol.params import Params
-from protocol.stages import stages_in
+from protocol.stages import parse_stages
 from worker.engine import devices, native
 from worker.engine.native import Pointer, as_void_pointer, c_array
 from worker.engine.tensor_overrides import tensor_overrides
@@ -46,7 +46,7 @@ class Weights:
         path: str,
         parts: Sequence[str],
         overrides: MetadataOverrides,
-        spec: Spec | None = None,
+        spec: WorkerSpec | None = None,
         *,
         no_alloc: bool = False,
     ) -> None:
@@ -177,7 +177,9 @@ class Weights:
             if text := self.metadata(f"general.sampling.{key}"):
                 field = fields[name]
                 try:
-                    value: Any = stages_in(text) if name == "samplers" else field.type(float(text))
+                    value: Any = (
+                        parse_stages(text) if name == "samplers" else field.type(float(text))
+                    )
                     params = replace(params, **{name: field.option.bounded(value)})
                 except (ValueError, OverflowError) as error:
                     native.log.warning("ignoring the model's general.sampling.%s: %s", key, error)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from protocol.costs import Costs
-from protocol.media import whole_spans
+from protocol.media import prefix_of_whole_spans
 from worker.engine.interface import Capabilities, Memory, SavedState
 from worker.kv.names import TEMPLATE_TAIL
 from worker.scheduling.sequence import Phase, Sequence
@@ -46,7 +46,7 @@ def plan_checkpoints(sequence: Sequence, capabilities: Capabilities) -> set[int]
     positions = {sequence.fork, end, *range(start, end - spacing // 4, spacing)}
     if not capabilities.uploads_weights:  # with uploads, one more pass takes seconds
         positions.add(end - _QUESTION_TOKENS)
-    return {whole_spans(sequence.tokens, each) for each in positions if each > start}
+    return {prefix_of_whole_spans(sequence.tokens, each) for each in positions if each > start}
 
 
 class Checkpoints:
@@ -178,7 +178,7 @@ class Checkpoints:
                 near_the_end = each.position >= sequence.n_prompt - TEMPLATE_TAIL - _QUESTION_TOKENS
                 chance = 1.0 if near_the_end or each.position == sequence.fork else _CHANCE_MIDWAY
                 age = self._n_ended - each.used_at if sequence.phase is Phase.CACHED else 0
-                saved = self._costs.computing(previous, each.position)
+                saved = self._costs.prefill_seconds(previous, each.position)
                 worths[each] += saved * chance * 0.5 ** (age / self._capabilities.n_slots)
                 previous = each.position
         return min(worths, key=worths.__getitem__)

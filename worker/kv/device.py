@@ -78,9 +78,9 @@ class DeviceTier:
             self.cells.truncate(id, n)
         return done
 
-    def take_back(self, id: int, n: int) -> bool:
+    def roll_back(self, id: int, n: int) -> bool:
         """Truncate within the chunk that has just run, which a recurrent state can do too."""
-        done = n >= self.cells.lengths[id] or self.memory.take_back(id, n)
+        done = n >= self.cells.lengths[id] or self.memory.roll_back(id, n)
         if done:
             self.cells.truncate(id, n)
         return done

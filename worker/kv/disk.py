@@ -14,7 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 from protocol.launch.spec import DiskTier
-from worker.buffers import recycled
+from worker.buffers import take_buffer
 from worker.kv.store import FAULTS, Store, lock_folder
 from worker.kv.store_index import is_busy
 
@@ -36,7 +36,7 @@ class Files:
 
     def read(self, place: int, n_bytes: int) -> memoryview:
         with self.path(place).open("rb") as file:
-            state = recycled(n_bytes)
+            state = take_buffer(n_bytes)
             if file.readinto(state) < n_bytes:
                 raise OSError(f"{file.name} is cut short")
         return state

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from worker.engine.plan import Encoded
+from worker.engine.plan import SpanEmbeddings
 from worker.kv.names import OLD_SPAN_TOKENS, Entry, name_of, root_of
 from worker.kv.shared import SharedTiers, Write
 
@@ -34,9 +34,9 @@ class SpanKey(NamedTuple):
 class Encodings(Protocol):
     """A cache of encoded spans. Any thread may use it."""
 
-    def get(self, key: SpanKey) -> Encoded | None: ...
+    def get(self, key: SpanKey) -> SpanEmbeddings | None: ...
 
-    def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
+    def put(self, key: SpanKey, encoded: SpanEmbeddings, seconds: float) -> None:
         """Keep a span whose encoding took `seconds`. `get` finds it at once, if there was room."""
 
 
@@ -47,7 +47,7 @@ class SharedEncodings:
         self._tiers = tiers
         self._projector = projector  # its header's fingerprint
 
-    def get(self, key: SpanKey) -> Encoded | None:
+    def get(self, key: SpanKey) -> SpanEmbeddings | None:
         entries = [self._entry(key)]
         if self._tiers.has_adopted:
             entries.append(self._old_entry(key))
@@ -59,10 +59,10 @@ class SharedEncodings:
             return None
         self._tiers.renew(stored.entry)
         # A prompt keeps it for long. Without a copy, the tier could not free its pages meanwhile.
-        return unpacked(memoryview(bytes(data)))
+        return unpack_span(memoryview(bytes(data)))
 
-    def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
-        self._tiers.write(Write(self._entry(key), memoryview(packed(encoded)), seconds))
+    def put(self, key: SpanKey, encoded: SpanEmbeddings, seconds: float) -> None:
+        self._tiers.write(Write(self._entry(key), memoryview(pack_span(encoded)), seconds))
         self._tiers.when_published().result()
 
     def _entry(self, key: SpanKey) -> Entry:
@@ -84,16 +84,16 @@ class RecentEncodings:
     """The latest encoded spans, in the RAM of a worker that embeds and so has no tiers."""
 
     def __init__(self) -> None:
-        self._kept = OrderedDict[SpanKey, Encoded]()  # least recently used first
+        self._kept = OrderedDict[SpanKey, SpanEmbeddings]()  # least recently used first
         self._lock = threading.Lock()
 
-    def get(self, key: SpanKey) -> Encoded | None:
+    def get(self, key: SpanKey) -> SpanEmbeddings | None:
         with self._lock:
             if key in self._kept:
                 self._kept.move_to_end(key)
             return self._kept.get(key)
 
-    def put(self, key: SpanKey, encoded: Encoded, seconds: float) -> None:
+    def put(self, key: SpanKey, encoded: SpanEmbeddings, seconds: float) -> None:
         with self._lock:
             self._kept[key] = encoded
             n_bytes = sum(each.rows.nbytes for each in self._kept.values())
@@ -102,15 +102,15 @@ class RecentEncodings:
                 n_bytes -= oldest.rows.nbytes
 
 
-def packed(encoded: Encoded) -> bytes:
+def pack_span(encoded: SpanEmbeddings) -> bytes:
     """Return a span in its stored format."""
     head = _HEAD.pack(*encoded.rows.shape, encoded.n_positions, encoded.causal)
     return b"".join([head, encoded.rows.data, encoded.positions.data, encoded.moving.data])
 
 
-def unpacked(data: memoryview) -> Encoded:
+def unpack_span(data: memoryview) -> SpanEmbeddings:
     """Parse a stored span. The arrays are views of `data`."""
     n, width, n_positions, causal = _HEAD.unpack_from(data)
     rows = np.frombuffer(data, "<f4", n * width, _HEAD.size).reshape(n, width)
     positions, moving = np.frombuffer(data, "<i4", -1, _HEAD.size + rows.nbytes).reshape(2, n, 4)
-    return Encoded(rows, positions, moving, n_positions, bool(causal))
+    return SpanEmbeddings(rows, positions, moving, n_positions, bool(causal))

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from protocol.costs import Costs
-from protocol.media import whole_spans
+from protocol.media import prefix_of_whole_spans
 from protocol.messages import TierUse
 from protocol.results import Tier
 from protocol.tasks import CachedConversation
@@ -111,7 +111,7 @@ class KvManager:
         return self._placer.is_busy or self._offloader.is_busy
 
     @property
-    def has_news(self) -> bool:
+    def has_published(self) -> bool:
         """Whether a sequence has been published since the last `take_changes`."""
         return bool(self._published)
 
@@ -136,7 +136,7 @@ class KvManager:
         if found.leader and (self._capabilities.rewinds or self._checkpoints.are_enabled):
             n_shared, leader = found.leader
             if self._checkpoints.are_enabled:
-                leader.marks.add(n_shared)
+                leader.checkpoints_due.add(n_shared)
             return Outcome.LATER
         if sequence.reuses and self._offloader.is_writing(sequence, found.usable + MIN_TOKENS):
             return Outcome.LATER
@@ -187,9 +187,11 @@ class KvManager:
         self._offloader.begin_step()
         self._device.cells.grow(chunk.sequence, len(chunk.tokens) + chunk.n_padding)
         sequence.n_computed = min(chunk.position + len(chunk.tokens), len(sequence.tokens))
-        sequence.has_guessed = chunk.position < sequence.n_computed < chunk.position + chunk.width
-        if sequence.n_computed in sequence.marks:
-            sequence.marks.remove(sequence.n_computed)
+        sequence.has_draft_cells = (
+            chunk.position < sequence.n_computed < chunk.position + chunk.width
+        )
+        if sequence.n_computed in sequence.checkpoints_due:
+            sequence.checkpoints_due.remove(sequence.n_computed)
             self._checkpoints.take(sequence)
             if self._stored.in_blocks:
                 sequence.write_at = 0  # the checkpoint makes the blocks before it usable
@@ -198,11 +200,11 @@ class KvManager:
 
     def trim(self, sequence: Sequence) -> None:
         """Free the cells of padding, and of a draft's rejected part."""
-        if sequence.has_guessed:
-            done = self._device.take_back(sequence.id, sequence.n_computed)
+        if sequence.has_draft_cells:
+            done = self._device.roll_back(sequence.id, sequence.n_computed)
         else:
             done = self._device.truncate(sequence.id, sequence.n_computed)
-        sequence.has_guessed = False
+        sequence.has_draft_cells = False
         if not done:  # only a failed task leaves a token too many in a cache that cannot rewind
             self._device.clear(sequence.id)
             self._checkpoints.set(sequence, [])
@@ -216,10 +218,10 @@ class KvManager:
             return
         self._placer.cancel(sequence)
         if self._capabilities.rewinds:
-            sequence.n_computed = whole_spans(sequence.tokens, sequence.n_computed)
+            sequence.n_computed = prefix_of_whole_spans(sequence.tokens, sequence.n_computed)
         self.trim(sequence)
         del sequence.tokens[sequence.n_computed :]
-        sequence.marks = set()
+        sequence.checkpoints_due = set()
         sequence.draft = None
         sequence.spans = {}
         self._device.index.put(sequence)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from protocol.costs import Costs
-from protocol.media import whole_spans
+from protocol.media import prefix_of_whole_spans
 from protocol.tokens import common_prefix, count
 from worker.engine.interface import Capabilities
 from worker.kv.checkpoints import Checkpoint, Checkpoints
@@ -71,7 +71,7 @@ class Matcher:
 
     def match(self, sequence: Sequence) -> Matches:
         # The last prompt token is always decoded again: its logits are not kept in the cache.
-        n_wanted = whole_spans(sequence.tokens, len(sequence.tokens) - 1)
+        n_wanted = prefix_of_whole_spans(sequence.tokens, len(sequence.tokens) - 1)
         prompt = sequence.tokens[:n_wanted].tobytes() if sequence.reuses else b""
 
         in_slot = Match()
@@ -109,8 +109,8 @@ class Matcher:
         return best, candidates
 
     def _match_with(self, source: Sequence, n_shared: int) -> Match:
-        shared = whole_spans(source.tokens, min(n_shared, source.n_reusable))
-        if self._capabilities.goes_back(source.n_computed, shared):
+        shared = prefix_of_whole_spans(source.tokens, min(n_shared, source.n_reusable))
+        if self._capabilities.can_truncate(source.n_computed, shared):
             return Match(source, shared, shared)
         reached = [each for each in self._checkpoints.of(source) if each.position <= shared]
         checkpoint = max(reached, key=lambda each: each.position, default=None)
@@ -137,7 +137,7 @@ class Matcher:
         sizes = [each.row.n_bytes for each in prefix.to_read]
         if not self._costs.worth_copying(sum(sizes), len(sizes), held.usable, prefix.usable):
             return False
-        seconds = self._costs.computing(held.usable, prefix.usable)
+        seconds = self._costs.prefill_seconds(held.usable, prefix.usable)
         return self._stored.tiers.reads_within(prefix.to_read, seconds)
 
     def _find_leader(self, candidates: list[_Candidate], n_cached: int) -> _Candidate | None:
@@ -145,6 +145,6 @@ class Matcher:
         for n_shared, other in candidates:
             is_in_prompt = other.phase in (Phase.LOADING, Phase.PREFILL)
             if is_in_prompt and n_shared > other.n_computed and n_shared >= n_cached + MIN_TOKENS:
-                pays = self._costs.computing(n_cached, n_shared) > self._costs.step(1)
+                pays = self._costs.prefill_seconds(n_cached, n_shared) > self._costs.step(1)
                 return (n_shared, other) if pays else None
         return None

@@ -144,7 +144,7 @@ class Offloader:
         while sequence in self._due:
             if self._tiers.is_overloaded:
                 return False
-            if self._costs.copying(self._step_bytes) > self._max_pause / 2:
+            if self._costs.copy_seconds(self._step_bytes) > self._max_pause / 2:
                 return False
             cost = self._write_next(sequence)
             self._step_bytes += cost.n_bytes
@@ -197,7 +197,7 @@ class Offloader:
         return sequence.wanted and self._tiers_are_large
 
     def _copy_seconds(self, sequence: Sequence) -> float:
-        return self._costs.copying(self._device.memory.size(sequence.id))
+        return self._costs.copy_seconds(self._device.memory.size(sequence.id))
 
     def _charge(self, cost: WriteCost) -> None:
         """Pay for an eviction's copy from the savings, or else from the budget."""
@@ -226,7 +226,9 @@ class Offloader:
         """Whether its copy is charged to neither the savings nor the budget."""
         if self.is_draining or self._is_wanted(sequence):
             return True
-        return self._copy_seconds(sequence) < _SHARE * self._costs.computing(0, sequence.n_computed)
+        return self._copy_seconds(sequence) < _SHARE * self._costs.prefill_seconds(
+            0, sequence.n_computed
+        )
 
     def _is_worth_writing_out(self, sequence: Sequence) -> bool:
         is_whole = not self._in_blocks

@@ -41,6 +41,6 @@ class Packer:
             return
         self._lost_seconds += self._costs.step(1) / 2  # at least every other step is one too many
         n_bytes = sum(map(device.memory.size, pair))
-        if self._lost_seconds >= 2 * self._costs.copying(n_bytes, len(pair)):
+        if self._lost_seconds >= 2 * self._costs.copy_seconds(n_bytes, len(pair)):
             device.swap_ids(*pair)
             self._lost_seconds = 0.0

@@ -3,7 +3,7 @@
 import time
 
 from protocol.costs import Costs
-from protocol.media import whole_spans
+from protocol.media import prefix_of_whole_spans
 from protocol.results import Tier
 from worker.engine.interface import Capabilities
 from worker.kv.checkpoints import Checkpoints, plan_checkpoints
@@ -153,20 +153,20 @@ class Placer:
         """Hand the scheduler a sequence that has all that it will get from caches."""
         n = sequence.n_computed
         n_again = 0 if sequence.spans else self._n_to_fill_a_tile(len(sequence.tokens), n)
-        n_kept = whole_spans(sequence.tokens, n - n_again)
+        n_kept = prefix_of_whole_spans(sequence.tokens, n - n_again)
         if n_kept < n:
             n = self._device.go_back(sequence.id, n_kept, None)
         self._checkpoints.keep_until(sequence, n)
         sequence.n_computed = sequence.n_cached = n
         sequence.phase = Phase.PREFILL
         if self._checkpoints.are_enabled and sequence.reuses:
-            sequence.marks |= plan_checkpoints(sequence, self._capabilities)
+            sequence.checkpoints_due |= plan_checkpoints(sequence, self._capabilities)
             if n and n == sequence.fork:  # its window still had the cells to go back to the fork
                 self._checkpoints.take(sequence)
-        sequence.marks = {mark for mark in sequence.marks if mark > n}
+        sequence.checkpoints_due = {mark for mark in sequence.checkpoints_due if mark > n}
         sequence.write_at = n + BLOCK
         if n >= MIN_TOKENS:
-            self._offloader.add_savings(self._costs.computing(0, n), sequence.tier)
+            self._offloader.add_savings(self._costs.prefill_seconds(0, n), sequence.tier)
 
     def _n_to_fill_a_tile(self, n_tokens: int, n_cached: int) -> int:
         """Return how many cached tokens to compute again, so that the prompt fills its one tile."""

@@ -18,10 +18,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.messages import TierUse
 from protocol.results import Tier
-from worker.buffers import recycled
+from worker.buffers import take_buffer
 from worker.engine.interface import SavedState
 from worker.kv.disk import disk_store, warning_for_write_error
 from worker.kv.erasing import Branches, rows_of_branches, rows_of_model, rows_of_old_spans
@@ -99,7 +99,7 @@ class Write(NamedTuple):
 class SharedTiers:
     """The host and disk tiers as one. It is false if the worker has neither."""
 
-    def __init__(self, spec: Spec, labels: Labels, check_weights: Callable[[], None]) -> None:
+    def __init__(self, spec: WorkerSpec, labels: Labels, check_weights: Callable[[], None]) -> None:
         """`check_weights` raises if a state that has been computed may be of other weights."""
         self.labels = labels
         self.has_adopted = False  # whether the disk has entries of release 0.1 for this worker
@@ -347,6 +347,6 @@ class SharedTiers:
 
 
 def _copy_of(state: SavedState) -> SavedState:
-    copy = recycled(len(state))
+    copy = take_buffer(len(state))
     np.copyto(np.frombuffer(copy, np.uint8), np.frombuffer(state, np.uint8))  # without the GIL
     return copy

@@ -150,7 +150,7 @@ class StoredSequences:
             return StoredPrefix()
         length = stored.entry.end
         prefix = StoredPrefix((stored,), shared, shared, diverges=shared < length, in_blocks=False)
-        if self._capabilities.goes_back(length, shared):
+        if self._capabilities.can_truncate(length, shared):
             return prefix
         reached = [each for each in self.tiers.checkpoints(stored) if each.entry.start <= shared]
         if not reached:

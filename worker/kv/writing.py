@@ -73,12 +73,12 @@ class Writer:
         state = self._save_entry(sequence, entry)
         if state is None:
             return WriteCost()
-        copy_seconds = max(time.thread_time() - started, self._costs.copying(len(state)))
+        copy_seconds = max(time.thread_time() - started, self._costs.copy_seconds(len(state)))
         if entry.is_checkpoint:  # blocks are of no use without it, so its bytes are worth as much
             n_tokens = len(state) / max(self._costs.token_bytes, 1)
-            seconds_saved = n_tokens * self._costs.computing(entry.start, entry.start + 1)
+            seconds_saved = n_tokens * self._costs.prefill_seconds(entry.start, entry.start + 1)
         else:
-            seconds_saved = self._costs.computing(entry.start, entry.end)
+            seconds_saved = self._costs.prefill_seconds(entry.start, entry.end)
         writes = [Write(entry, state, seconds_saved)]
         if not self._stored.in_blocks:  # a whole state takes its checkpoints along
             for each in self._checkpoints_to_store(sequence):

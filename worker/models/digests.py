@@ -14,7 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from worker.models.cache import models_folder
 from worker.models.errors import reading
 
@@ -38,7 +38,7 @@ class Digests(NamedTuple):
         return _sha256(" ".join([self.weights, *self.adapters, self.projector]).encode())
 
 
-def digests_of(spec: Spec) -> Digests:
+def digests_of(spec: WorkerSpec) -> Digests:
     """Return the digests of a worker's weights, LoRA adapters and projector."""
     weights = spec.parts(spec.path)
     adapters = [spec.parts(adapter.path) for adapter in spec.settings.all_adapters]

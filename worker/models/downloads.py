@@ -55,7 +55,7 @@ class Download:
         return hub_cache.is_ours(self.snapshot.parent.parent, self.snapshot.name, file)
 
 
-class NotOurs(ModelError):
+class ForeignDownloadError(ModelError):
     """A model is not deleted, because another program downloaded it."""
 
 
@@ -66,11 +66,11 @@ def downloads_folder() -> Path:
     return expand_path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE)
 
 
-def folder_of(repo: str) -> Path:
+def repo_cache_folder(repo: str) -> Path:
     return downloads_folder() / f"models--{repo.replace('/', '--')}"
 
 
-def is_given() -> bool:
+def is_folder_configured() -> bool:
     """Whether the operator has named the folder. The default one belongs to other programs too."""
     return any(map(os.environ.get, _FOLDER_VARIABLES))
 
@@ -93,7 +93,7 @@ def files_to_fetch(
     return part_names(model), _choose_sidecars(companions, model, kinds)
 
 
-def listed(folder: Path | None = None) -> list[Download]:
+def list_downloads(folder: Path | None = None) -> list[Download]:
     """List the GGUF models that have all their parts, each from the latest snapshot that does."""
     latest: dict[str, Download] = {}
     for download in _list_all(folder or downloads_folder()):
@@ -102,7 +102,7 @@ def listed(folder: Path | None = None) -> list[Download]:
     return sorted(latest.values(), key=lambda download: download.name)
 
 
-def meant_by(repo: str, file: str, cached: Sequence[Download]) -> Download | None:
+def find_download(repo: str, file: str, cached: Sequence[Download]) -> Download | None:
     """Find the download that these values of -hf and --hf-file resolve to."""
     try:
         spec = parse_spec(repo, file)
@@ -124,9 +124,11 @@ def delete(name: str, sidecar: str = "") -> None:
     }
     ours = {each: list(filter(each.is_ours, files)) for each, files in unwanted.items()}
     if any(unwanted.values()) and not any(ours.values()):
-        raise NotOurs(f"this server did not download {name}; `hf cache rm` deletes such files")
+        raise ForeignDownloadError(
+            f"this server did not download {name}; `hf cache rm` deletes such files"
+        )
     for download, files in ours.items():
-        hub_cache.delete_files(folder_of(download.repo), download.snapshot.name, files)
+        hub_cache.delete_files(repo_cache_folder(download.repo), download.snapshot.name, files)
 
 
 def _files_to_delete(download: Download, sidecar: str, downloads: Sequence[Download]) -> set[str]:

@@ -39,7 +39,7 @@ def scan_folder(root: Path) -> Scan:
     """Find the models under `root`. Raise OSError if `root` itself cannot be read."""
     scanner = _Scanner(root)
     scanner.scan(root, ())
-    for download in downloads.listed(root):
+    for download in downloads.list_downloads(root):
         model = FoundModel(download.path, download.sidecar("mmproj"), download.sidecar("mtp"))
         scanner.add(download.name, model)
     return scanner.finish()

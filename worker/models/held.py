@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from protocol.launch.spec import HeldFile, Spec
+from protocol.launch.spec import HeldFile, WorkerSpec
 from protocol.messages import TOKENIZER
 from worker.models.digests import digest_of
 from worker.models.errors import ModelError, reading
@@ -55,7 +55,7 @@ def release(file: HeldFile) -> None:
         os.close(descriptor)
 
 
-def check_unchanged(spec: Spec) -> None:
+def check_unchanged(spec: WorkerSpec) -> None:
     """Raise ModelError if a held file was written to. A rename or a deletion does no harm."""
     # Headers are slow to read. If a spec has costs, an earlier worker has checked these files.
     skips_headers = spec.on_demand and (spec.costs or spec.status.worker == TOKENIZER)
@@ -64,7 +64,7 @@ def check_unchanged(spec: Spec) -> None:
             raise overwritten_error(file.path)
 
 
-def _matches_fingerprint(spec: Spec, file: HeldFile) -> bool:
+def _matches_fingerprint(spec: WorkerSpec, file: HeldFile) -> bool:
     try:
         parts = [read_part(Path(part)) for part in spec.parts(file.path)]
         return fingerprint(parts) == file.fingerprint
@@ -72,6 +72,6 @@ def _matches_fingerprint(spec: Spec, file: HeldFile) -> bool:
         return False
 
 
-def fingerprint_of(spec: Spec, path: str) -> str:
+def fingerprint_of(spec: WorkerSpec, path: str) -> str:
     held = next((file for file in spec.held if file.path == path), None)
     return held.fingerprint if held else read_header(Path(path)).fingerprint

@@ -15,7 +15,7 @@ from huggingface_hub.file_download import repo_folder_name
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from worker.models import hub_cache
-from worker.models.downloads import downloads_folder, folder_of
+from worker.models.downloads import downloads_folder, repo_cache_folder
 from worker.models.errors import ModelError, reading, summarize_error
 from worker.models.names import RepoSpec
 from worker.models.progress import progress_bar
@@ -47,7 +47,7 @@ class Repository:
         if file.startswith("/") or ".." in f"{self.revision}/{file}".split("/"):
             raise ModelError(f"{self.name} lists {file!r}, which would lie outside its folder")
         bar = bar or partial(progress_bar, disable=not file.endswith((".gguf", ".safetensors")))
-        folder = folder_of(self.name)
+        folder = repo_cache_folder(self.name)
         with _translate_errors(self.name):
             is_new = not (folder / "snapshots" / self.revision / file).exists()
             if is_new:
@@ -67,7 +67,7 @@ class Repository:
 
     def write_ref(self) -> None:
         """Point the cached ref at this commit. Call it last, or others may find files missing."""
-        folder = folder_of(self.name)
+        folder = repo_cache_folder(self.name)
         if (folder / "snapshots" / self.revision).is_dir():
             hub_cache.write_ref(folder, self.ref, self.revision)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from protocol.launch.facts import Gpu
-from protocol.launch.layout import HOST, Demand, Layout, Machine, in_words, label
+from protocol.launch.layout import HOST, Demand, Layout, Machine, format_mib, label
 from protocol.launch.model import CacheType, ModelSettings
 from protocol.launch.values import AUTO
 from worker.probe.groups import chosen_gpus, wants_gpus
@@ -18,7 +18,7 @@ TrySettings = Callable[[ModelSettings], Layout | None]
 
 def gpu_shortage(layout: Layout, free: Mapping[str, int]) -> str:
     needs = ", ".join(
-        f"{in_words(layout.usage[name].own)} on {name}, which has {in_words(max(n, 0))} free"
+        f"{format_mib(layout.usage[name].own)} on {name}, which has {format_mib(max(n, 0))} free"
         for name, n in free.items()
     )
     return f"{_GPU_SHORTAGE}: with {_describe_cache(layout)}, a worker needs {needs}"
@@ -26,11 +26,11 @@ def gpu_shortage(layout: Layout, free: Mapping[str, int]) -> str:
 
 def host_shortage(layouts: Sequence[Layout], needed: int, machine: Machine) -> str:
     on_gpus = sum(used.own for layout in layouts for used in layout.measured[:-1])
-    beside = f" beside {in_words(on_gpus)} on the GPUs" if on_gpus else ""
+    beside = f" beside {format_mib(on_gpus)} on the GPUs" if on_gpus else ""
     cache = _describe_cache(layouts[0])
     return (
-        f"too little memory: with {cache}, it needs {in_words(needed)} of RAM{beside},"
-        f" and {in_words(max(machine.free_ram, 0))} are free"
+        f"too little memory: with {cache}, it needs {format_mib(needed)} of RAM{beside},"
+        f" and {format_mib(max(machine.free_ram, 0))} are free"
     )
 
 
@@ -95,7 +95,7 @@ def list_warnings(
         yield f"no further worker fits on {label(idle)}; --gpus-per-worker sets a group's size"
     for gpu in gpus:
         if gpu in used and beyond_margins[gpu.name] < 0:
-            yield f"the flags leave {in_words(left[gpu.name])} on {gpu.name}: it may run out"
+            yield f"the flags leave {format_mib(left[gpu.name])} on {gpu.name}: it may run out"
     if left[HOST] < 0:
         yield "memory is tight: the weights may be read from disk again and again"
 

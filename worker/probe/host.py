@@ -72,7 +72,7 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-def gpu_makers(root: Path = Path("/")) -> set[str]:
+def gpu_vendors(root: Path = Path("/")) -> set[str]:
     """Return the vendors of the GPUs on the PCI bus, whether or not they have a driver."""
     cards = root.glob("sys/bus/pci/devices/*")
     vendors = {_read(c / "vendor") for c in cards if _read(c / "class").startswith(_GPU_CLASSES)}

@@ -17,7 +17,7 @@ from protocol.launch.facts import DeviceList, Gpu, LaunchError, ModelFiles
 from protocol.launch.header import Header
 from protocol.launch.layout import Arrangement
 from protocol.launch.model import ModelSettings
-from protocol.launch.probes import DownloadNews, DownloadOrder, PlacementRequest
+from protocol.launch.probes import DownloadProgress, DownloadRequest, PlacementRequest
 from protocol.model import Pooling, Purpose
 from worker.models.errors import ModelError
 from worker.models.header import read_header
@@ -70,7 +70,7 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
         raise ModelError(f"{path} is an encoder, and cannot generate: add {flag}")
 
 
-def _download(order: DownloadOrder, parent: Parent) -> None:
+def _download(order: DownloadRequest, parent: Parent) -> None:
     """Download a model and its sidecars, and report the progress to the launcher."""
     from worker.models.downloads import download_name, files_to_fetch
     from worker.models.hub import open_repository
@@ -78,7 +78,7 @@ def _download(order: DownloadOrder, parent: Parent) -> None:
     from worker.models.progress import reporting_bar
 
     def report(file: str = "", done: int = 0, total: int = 0) -> None:
-        parent.tell(Signal.PROGRESS, encode(DownloadNews(name, file, done, total)).hex())
+        parent.send_line(Signal.PROGRESS, encode(DownloadProgress(name, file, done, total)).hex())
 
     spec = parse_spec(order.repo)
     repository = open_repository(spec, order.token, retries=True)
@@ -118,15 +118,15 @@ def main() -> None:
     parent = Parent(relayed=topic != "model")
     probes: dict[str, Callable[[], object]] = {
         "model": lambda: _fetch_model(parent.read(ModelSettings)),
-        "download": lambda: _download(parent.read(DownloadOrder), parent),
+        "download": lambda: _download(parent.read(DownloadRequest), parent),
         "devices": _list_devices,
         "layout": lambda: _place_models(parent.read(PlacementRequest)),
     }
     try:
         # Listing devices sends no heartbeat, as only a hung driver makes it slow.
-        with nullcontext() if topic == "devices" else parent.beating():
+        with nullcontext() if topic == "devices" else parent.reporting_alive():
             answer = probes[topic]()
     except (ModelError, LaunchError) as error:
-        parent.tell(Signal.FAILED, str(error))
+        parent.send_line(Signal.FAILED, str(error))
         sys.exit(1)
-    parent.tell(Signal.ANSWER, encode(answer).hex())
+    parent.send_line(Signal.ANSWER, encode(answer).hex())

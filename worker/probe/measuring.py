@@ -7,10 +7,10 @@ from dataclasses import replace
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import Demand, Footprint, Layout
 from protocol.launch.model import LoadMode, SplitMode, Switch
-from protocol.launch.spec import GatewayAddress, HeldFile, Spec
-from protocol.launch.visibility import isolated, name_among
+from protocol.launch.spec import GatewayAddress, HeldFile, WorkerSpec
+from protocol.launch.visibility import device_name_in_child, make_placement
 from protocol.messages import Status
-from worker.engine.memory import Buffer, Meter
+from worker.engine.memory_usage import Buffer, MemoryMeter
 from worker.engine.native import EngineError
 
 # llama.cpp keeps a record of each cell even when it allocates no cache. So a longer cache is
@@ -24,7 +24,7 @@ class Measurer:
     def __init__(self, visible_gpus: Sequence[Gpu], held: tuple[HeldFile, ...] = ()) -> None:
         self._visible_gpus = visible_gpus
         self._held = held
-        self._meter = Meter()
+        self._meter = MemoryMeter()
         self._results: dict[object, tuple[Footprint, ...]] = {}
 
     def __call__(self, demand: Demand, layout: Layout) -> tuple[Footprint, ...]:
@@ -46,10 +46,10 @@ class Measurer:
             raise LaunchError("--split-mode tensor needs flash attention; leave out -fa off")
         scale = math.ceil(sizes.n_ctx_total / _MAX_CELLS)
         sizes = replace(sizes, n_ctx_total=sizes.n_ctx_total // scale)
-        placement = isolated(
+        placement = make_placement(
             layout.gpus, layout.draft_gpus, self._visible_gpus, layout.projector_gpus
         )
-        spec = Spec(
+        spec = WorkerSpec(
             Status("", 0, "", ""),
             GatewayAddress(""),
             files.path,
@@ -69,7 +69,7 @@ class Measurer:
         except EngineError as error:
             raise LaunchError(str(error)) from None
         uses_mmap = settings.loading in (LoadMode.AUTO, LoadMode.MMAP) and not layout.offload.pinned
-        gpu_names = [name_among(gpu, self._visible_gpus) for gpu in layout.all_gpus]
+        gpu_names = [device_name_in_child(gpu, self._visible_gpus) for gpu in layout.all_gpus]
         usage = [
             _sum_buffers([buffer for buffer in buffers if buffer.device == name], scale, uses_mmap)
             for name in (*gpu_names, "")  # The host's buffers have an empty name.

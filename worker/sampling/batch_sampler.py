@@ -3,7 +3,7 @@
 import numpy as np
 
 from worker.engine.interface import N_CANDIDATES, Ids, Logits, Outputs
-from worker.sampling.batched import BANNED, Rules, draw_one_row, rank_candidates
+from worker.sampling.batched import BANNED, BatchedStages, draw_one_row, rank_candidates
 from worker.sampling.penalties import BatchPenalties
 from worker.sampling.sampler import Sampler, Scorer
 
@@ -20,7 +20,7 @@ class BatchSampler:
         self._rows = rows
         self._params = [sampler.row_params for sampler in samplers if sampler.row_params]
         self._uniforms = [sampler.random_values().draw for sampler in samplers]
-        self._stages = Rules(self._params, self._uniforms) if len(samplers) > 1 else None
+        self._stages = BatchedStages(self._params, self._uniforms) if len(samplers) > 1 else None
         self._penalties = BatchPenalties([sampler.penalties for sampler in samplers])
         self._masks = [(i, s.guide.token_mask()) for i, s in enumerate(samplers) if s.guide]
         self._raising = [i for i, s in enumerate(samplers) if not s.penalties.only_lowers]
@@ -40,7 +40,7 @@ class BatchSampler:
             return None
         return self._samplers[index].scorer(token, self._scored_rows[index])
 
-    def _sample_many(self, stages: Rules, outputs: Outputs) -> list[int]:
+    def _sample_many(self, stages: BatchedStages, outputs: Outputs) -> list[int]:
         if outputs.best:
             ids, raw = outputs.best
             if len(ids) > len(self._rows):

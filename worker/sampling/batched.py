@@ -59,7 +59,7 @@ def rank_candidates(logits: Logits, ids: Ids) -> Ranking:
     return ranking
 
 
-class Rules:
+class BatchedStages:
     """The stages for a batch: each row's parameters, and the uniform number for its draw."""
 
     def __init__(self, rows: Sequence[RowParams], uniforms: Sequence[float]) -> None:

@@ -23,7 +23,7 @@ def _buffer_of_thread(_thread: int, n_vocab: int) -> Candidates:
     return Candidates(n_vocab)
 
 
-class AnyChain:
+class SamplerChain:
     """One task's chain of stages, which runs on one whole row at a time."""
 
     def __init__(

@@ -21,7 +21,7 @@ class SampleRequest:
     error: ValueError | None = None
 
 
-class Draws:
+class SampleBatch:
     """Several sample requests, prepared before their logits exist.
 
     They touch nothing but their samplers, so any thread may carry them out.
@@ -63,7 +63,7 @@ class Draws:
             except ValueError as error:
                 request.error = error
         if continuing:
-            Draws(continuing, self._end_tokens).finish(outputs)
+            SampleBatch(continuing, self._end_tokens).finish(outputs)
 
     def _take(self, request: SampleRequest, token: int, scorer: Scorer | None) -> bool:
         """Add a sampled token, and those that a schema forces after it.

@@ -58,7 +58,7 @@ class GbnfHelper:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def judge(self, text: str) -> GbnfProcess:
+    def gbnf_checker(self, text: str) -> GbnfProcess:
         """Fork a process for this grammar. Raise ValueError if the grammar is not valid."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:

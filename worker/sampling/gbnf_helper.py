@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from worker.engine.constraints import Gbnf
+from worker.engine.grammars import Gbnf
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 from worker.sampling.gbnf import ACCEPT, TOKEN_SECONDS

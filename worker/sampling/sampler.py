@@ -13,13 +13,13 @@ from protocol.params import Params
 from protocol.results import Score
 from protocol.stages import Stage
 from protocol.tasks import Completion
-from worker.engine.constraints import GrammarMatcher
+from worker.engine.grammars import GrammarMatcher
 from worker.engine.interface import N_CANDIDATES, Ids, Logits
 from worker.engine.stages import stages_in_use
 from worker.engine.vocabulary import Vocabulary
 from worker.sampling.bans import Bans
 from worker.sampling.batched import RowParams, draw_one_row
-from worker.sampling.chain import AnyChain
+from worker.sampling.chain import SamplerChain
 from worker.sampling.penalties import BatchPenalties, Penalties
 from worker.sampling.random_stages import RandomValues, hash_random_values
 from worker.sampling.scores import score
@@ -58,21 +58,23 @@ class Sampler:
         vocabulary: Vocabulary,
         n_ctx: int,
         guide: GrammarMatcher | None = None,
-        judge: GbnfChecker | None = None,
+        gbnf_checker: GbnfChecker | None = None,
     ) -> None:
         self.task = task
         self.guide = guide
-        self.judge = judge
+        self.gbnf_checker = gbnf_checker
         self._vocabulary = vocabulary
         self._params = params = _clamp_params(task.params, n_ctx)
         stages = stages_in_use(params)
         self.row_params = _fast_path_params(params, stages)
         fast = self.row_params is not None
-        self._chain = None if fast else AnyChain(params, stages, vocabulary, task.resume.mu)
+        self._chain = None if fast else SamplerChain(params, stages, vocabulary, task.resume.mu)
         penalizes = fast and Stage.PENALTIES in stages  # a chain has its own penalties
         self.penalties = Penalties(params, vocabulary, penalizes=penalizes)
         self._bans = Bans(task.rules, vocabulary) if task.rules and task.rules.bans else None
-        self.batches = fast and not (judge or self._bans)  # whether a `BatchSampler` can sample it
+        self.batches = fast and not (
+            gbnf_checker or self._bans
+        )  # whether a `BatchSampler` can sample it
         self._place = 0  # of the next token in the output
         self._history = self._chain or self.penalties  # the one that remembers earlier tokens
         if penalizes or self._chain:
@@ -100,7 +102,7 @@ class Sampler:
         raw = row.copy() if self.task.score_output else row
         logits = self._constrain(row)
         token = self._draw(logits, attempt=0)
-        allowed = self.judge.mask_if_refused(token) if self.judge else None
+        allowed = self.gbnf_checker.mask_if_refused(token) if self.gbnf_checker else None
         if allowed is not None:
             token = self._draw(np.where(allowed, logits, np.float32(-np.inf)), attempt=1)
         if self._chain:
@@ -128,7 +130,7 @@ class Sampler:
         if self._bans:
             self._bans.accept(token)
         self._history.accept(token)
-        grammar = self.guide or self.judge
+        grammar = self.guide or self.gbnf_checker
         if grammar and token not in self._vocabulary.ending:
             grammar.accept(token)
 

@@ -15,7 +15,7 @@ def max_chunk_tokens(sequence: Sequence, capabilities: Capabilities) -> int:
 
     A chunk stops at the prompt's end, at its next checkpoint, and at the edge of a media span.
     """
-    ends = [len(sequence.tokens), *sequence.marks]
+    ends = [len(sequence.tokens), *sequence.checkpoints_due]
     if span := next(iter(sequence.spans), None):
         ends.append(span.end if sequence.current_span else span.offset)
     limit = capabilities.n_batch

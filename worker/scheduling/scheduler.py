@@ -162,7 +162,7 @@ def _prefill_budget(
     capabilities: Capabilities,
 ) -> int:
     """Return how many prompt tokens this step may take: 0 when it is the streams' turn."""
-    token_seconds = costs.computing(first.n_computed, first.n_computed + 1)
+    token_seconds = costs.prefill_seconds(first.n_computed, first.n_computed + 1)
 
     def tokens_within(seconds: float) -> int:
         return int(seconds / stats.slowdown / token_seconds)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from protocol.drafts import DraftSource
-from protocol.media import MediaSpan, whole_spans
+from protocol.media import MediaSpan, prefix_of_whole_spans
 from protocol.model import NO_TOKEN
 from protocol.results import Tier
 from protocol.tasks import Scales
-from worker.engine.plan import Encoded
+from worker.engine.plan import SpanEmbeddings
 
 
 def token_array(packed: bytes = b"") -> "array[int]":
@@ -71,8 +71,10 @@ class Sequence:
     cut_at: int | None = None  # where a context shift cut; later cells depend on dropped tokens
     draft: Draft | None = None
     may_draft: bool = True  # whether its chunks may end in a draft or in padding
-    has_guessed: bool = False  # whether its last chunk did, and has not been trimmed
-    marks: set[int] = field(default_factory=set)  # positions at which to take a checkpoint
+    has_draft_cells: bool = False  # whether its last chunk did, and has not been trimmed
+    checkpoints_due: set[int] = field(
+        default_factory=set
+    )  # positions at which to take a checkpoint
     fork: int = 0  # where it diverges from other sequences, if they could not rewind to there
     n_prompt: int = 0  # how many tokens its task came with
     n_cached: int = 0  # how many of those were found in a cache
@@ -81,7 +83,7 @@ class Sequence:
     wanted: bool = False  # whether it is likely to be continued, as it continues another
     write_at: int = 0  # the length at which more of it is written to the shared tiers
     # The media spans that are yet to be computed, in order. One that is not yet encoded has None.
-    spans: dict[MediaSpan, Encoded | None] = field(default_factory=dict)
+    spans: dict[MediaSpan, SpanEmbeddings | None] = field(default_factory=dict)
     last_step: int = 0  # the number of the last step that it was in
     last_user: int = 0  # the id of the latest task that started from it
     serial: int = field(default_factory=count().__next__)  # a new gateway may repeat task ids
@@ -98,7 +100,7 @@ class Sequence:
     def n_reusable(self) -> int:
         """The length of the prefix that another task can start from."""
         n = self.n_computed if self.cut_at is None else min(self.cut_at, self.n_computed)
-        return whole_spans(self.tokens, n)
+        return prefix_of_whole_spans(self.tokens, n)
 
     @property
     def current_span(self) -> MediaSpan | None:

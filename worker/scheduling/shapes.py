@@ -59,7 +59,7 @@ class BatchShape(NamedTuple):
         n_checks = self.n_tokens * self.n_cells if all_cells else self.n_own_checks
         n_queries = self.n_tokens if all_cells else self.width
         if n_queries < capabilities.tile:
-            n_checks = max(n_checks, int(self.n_own_checks * capabilities.untiled))
+            n_checks = max(n_checks, int(self.n_own_checks * capabilities.untiled_slowdown))
         n_read = self.n_cells
         if costs.cell_read and not all_cells:
             n_read = max(n_read, self.longest * self.n_chunks // _LONGEST_SHARE)

@@ -112,7 +112,7 @@ def _split_width(sequence: Sequence, width: int, capabilities: Capabilities) -> 
     draft = sequence.draft
     if not draft:
         return n_known, 0
-    n_drafted = min(len(draft.tokens), min(width, capabilities.widest_guess) - n_known)
+    n_drafted = min(len(draft.tokens), min(width, capabilities.max_draft_width) - n_known)
     return n_known, n_drafted if n_drafted >= draft.min_tokens else 0
 
 
@@ -134,7 +134,7 @@ def _best_width(
     best_rate = n / BatchShape().plus(1, n_cached, n, longest).seconds(costs, capabilities)
 
     may_pad = all(s.may_draft for s in streams)
-    max_padded = min(capabilities.n_ctx - longest, capabilities.widest_guess)
+    max_padded = min(capabilities.n_ctx - longest, capabilities.max_draft_width)
     narrow = BatchShape().plus(1, n_cached - sum(s.n_computed for s in wide), n - len(wide))
     # After plain steps, a wide one changes the graph's shape twice: there and back.
     reshape_seconds = costs.reshape if n_last > n else 2 * costs.reshape

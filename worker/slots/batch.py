@@ -4,7 +4,7 @@ import time
 
 from worker.engine.interface import Capabilities, HostRows, Logits, Outputs
 from worker.engine.plan import Chunk, Plan
-from worker.sampling.draws import Draws, SampleRequest
+from worker.sampling.draws import SampleBatch, SampleRequest
 from worker.scheduling.scheduler import SchedulerOutput
 from worker.scheduling.sequence import Phase
 from worker.slots.request_state import RequestState
@@ -62,10 +62,10 @@ class RunningBatch:
         # a millisecond or two, which is better spent beside a next step that need not wait for it.
         slow = [request for request in self.samples if not request.sampler.batches]
         if not (overlaps and len(slow) < len(self.samples)):
-            slow = [request for request in slow if request.sampler.judge]
+            slow = [request for request in slow if request.sampler.gbnf_checker]
         self.slow_samples = {request: self.samples.pop(request) for request in slow}
         self._end_tokens = end_tokens
-        self.draws = Draws(list(self.samples.values()), end_tokens)
+        self.draws = SampleBatch(list(self.samples.values()), end_tokens)
 
     def plan_next_decode(self, capabilities: Capabilities) -> "RunningBatch | None":
         """Return the same streams with one token each, if that can be planned before sampling.
@@ -116,5 +116,5 @@ class RunningBatch:
     def sample_slowly(self, sample: SampleRequest) -> SampleRequest:
         """Fill one of `slow_samples` in from its copied rows, and return it. A thread runs this."""
         sample.row = 0
-        Draws([sample], self._end_tokens).finish(HostRows(self._slow_rows[sample]))
+        SampleBatch([sample], self._end_tokens).finish(HostRows(self._slow_rows[sample]))
         return sample

@@ -9,8 +9,8 @@ from functools import partial
 from protocol.costs import Costs
 from worker.drafting.drafter import Drafter
 from worker.engine.interface import Decoder, HostRows, Outputs
-from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager
+from worker.kv.slot_folder import SlotFolder
 from worker.link import IDLE_SECONDS, GatewayLink
 from worker.sampling.draws import SampleRequest
 from worker.scheduling.prices import Prices
@@ -182,11 +182,11 @@ class SlotLoop:
     def _draft(self, streams: list[RequestState]) -> None:
         """Draft tokens for the streams. One that has sat a step out keeps its draft."""
         capabilities = self._capabilities
-        n_verifiable = min(capabilities.n_outputs_each, capabilities.widest_guess, MAX_WIDTH) - 1
+        n_verifiable = min(capabilities.n_outputs_each, capabilities.max_draft_width, MAX_WIDTH) - 1
         due = []
         for request in streams:
             # GBNF is checked beside later steps, and by then only a plain cache can still rewind.
-            may_draft = capabilities.rewinds or not request.sampler.judge
+            may_draft = capabilities.rewinds or not request.sampler.gbnf_checker
             request.sequence.may_draft = may_draft
             drafts = request.drafts
             if drafts.n_generated != request.n_generated:
@@ -238,7 +238,7 @@ class SlotLoop:
         """
         if self._capabilities.rewinds:
             return False
-        return any(request.sequence.has_guessed for request in batch.requests)
+        return any(request.sequence.has_draft_cells for request in batch.requests)
 
     def _sample_sync(self, batch: RunningBatch, decoded_at: float) -> None:
         batch.prepare_samples(self._end_tokens, overlaps=False)
@@ -281,10 +281,10 @@ class SlotLoop:
             return None
         if next_batch := self._plan_decode_ahead(batch):
             sample = partial(batch.sample_inputs, next_batch)
-            self._engine.launch_behind(next_batch.scheduled.plan, sample)
+            self._engine.launch_ahead(next_batch.scheduled.plan, sample)
         elif next_batch := self._plan_prefill_ahead(batch):
             sample = partial(batch.sample_before, next_batch)
-            self._engine.launch_prompt_behind(next_batch.scheduled.plan, sample)
+            self._engine.launch_prompt_ahead(next_batch.scheduled.plan, sample)
         return next_batch
 
     def _plan_decode_ahead(self, batch: RunningBatch) -> RunningBatch | None:

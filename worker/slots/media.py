@@ -10,7 +10,7 @@ from functools import partial
 
 from protocol.media import Media, MediaSpan
 from worker.engine.native import EngineError
-from worker.engine.plan import Encoded
+from worker.engine.plan import SpanEmbeddings
 from worker.engine.projector import Preprocessed, Projector
 from worker.kv.encodings import Encodings, SpanKey
 from worker.media.files import read_file
@@ -29,7 +29,7 @@ class _FileWork:
     media: Media
     keys: dict[int, SpanKey]  # by part
     stores: bool  # whether its encodings may be cached
-    done: dict[int, Encoded] = field(default_factory=dict)
+    done: dict[int, SpanEmbeddings] = field(default_factory=dict)
     preprocessed: Preprocessed | None = None
 
     @property
@@ -51,7 +51,7 @@ class MediaEncoder:
 
     def next_work(
         self, sequence: Sequence, media: Iterable[Media]
-    ) -> Callable[[], dict[MediaSpan, Encoded]] | None:
+    ) -> Callable[[], dict[MediaSpan, SpanEmbeddings]] | None:
         """Drop a sequence's computed spans. Return a call that encodes the next, if it needs one.
 
         So a prompt holds the rows of about one file at a time.
@@ -80,7 +80,7 @@ class MediaEncoder:
         is_wanted: Callable[[], bool],
         *,
         stores: bool = True,
-    ) -> dict[MediaSpan, Encoded]:
+    ) -> dict[MediaSpan, SpanEmbeddings]:
         """Encode some spans of one file, and wait for them. Stop early unless `is_wanted`."""
         keys = {span.part: SpanKey(salt, media.digest, span.part) for span in spans}
         work = _FileWork(media, keys, stores)

@@ -30,8 +30,8 @@ from worker.engine.interface import Logits
 from worker.engine.vocabulary import Vocabulary
 from worker.sampling.draws import SampleRequest
 from worker.sampling.gbnf import GbnfHelper
-from worker.sampling.guides import Guides
 from worker.sampling.sampler import Sampler, Scorer
+from worker.sampling.schema_cache import SchemaCache
 from worker.sampling.scores import score
 from worker.scheduling.sequence import CacheKey, Phase, Sequence, token_array
 from worker.slots.spans import sorted_spans, strip_spans
@@ -47,7 +47,7 @@ class ModelResources:
     vocabulary: Vocabulary
     info: ModelInfo
     settings: ModelSettings
-    guides: Guides
+    guides: SchemaCache
     gbnf: GbnfHelper
 
 
@@ -74,7 +74,7 @@ class RequestState:
             raise ValueError(f"a prompt must have 1 to {info.n_ctx - 1} tokens")
 
         matcher = resources.guides.start(task.guide) if task.guide else None
-        checker = resources.gbnf.judge(params.grammar) if params.grammar else None
+        checker = resources.gbnf.gbnf_checker(params.grammar) if params.grammar else None
         self.sampler = Sampler(task, text_tokens, vocabulary, info.n_ctx, matcher, checker)
         self.sequence = _create_sequence(task)
         self.drafts = DraftedStream(task, self.sequence)

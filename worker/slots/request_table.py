@@ -11,16 +11,16 @@ from protocol.tasks import (
     CacheErase,
     Cancel,
     Completion,
-    Forget,
-    Learn,
+    ForgetReplies,
+    LearnReplies,
     SlotErase,
     SlotRestore,
     SlotSave,
     Task,
 )
 from worker.drafting.drafter import Drafter
-from worker.kv.files import SlotFolder
 from worker.kv.manager import KvManager, Outcome
+from worker.kv.slot_folder import SlotFolder
 from worker.scheduling.sequence import Phase
 from worker.slots.background import Background
 from worker.slots.media import MediaEncoder
@@ -91,7 +91,7 @@ class RequestTable:
         if self._encoder:
             for request in self.requests.values():
                 self.encode_next_media(request)  # its cache may have been loaded
-        if self._kv.has_news:
+        if self._kv.has_published:
             self._outbox.is_urgent = True
         if self._waiting and not self._kv.is_busy:
             self._place_waiting()
@@ -141,9 +141,9 @@ class RequestTable:
                 if task.id == EVERY_TASK:  # a new gateway, whose keys may have the old one's names
                     self._drafter.clear()
                 reply(Cancelled(task.id))
-            case Learn():
+            case LearnReplies():
                 self._drafter.queue_replies(task.replies)
-            case Forget():
+            case ForgetReplies():
                 self._drafter.clear()
             case SlotSave():
                 in_background(self._folder.save(task), reply)

@@ -4,7 +4,7 @@ import os
 import re
 
 from protocol.tasks import CheckGrammar
-from worker.engine.constraints import Gbnf, GrammarMatcher
+from worker.engine.grammars import Gbnf, GrammarMatcher
 from worker.engine.vocabulary import Vocabulary
 
 

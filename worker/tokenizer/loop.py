@@ -12,7 +12,7 @@ from protocol.results import (
     Detokenized,
     Failure,
     GrammarChecked,
-    Inspected,
+    MediaInspected,
     Result,
     Tokenized,
 )
@@ -21,10 +21,10 @@ from protocol.tasks import (
     Cancel,
     CheckGrammar,
     Detokenize,
-    Inspect,
+    InspectMedia,
     Task,
     Tokenize,
-    work_in,
+    estimate_work,
 )
 from protocol.tokens import pack, unpack
 from worker.engine.projector import Projector
@@ -68,7 +68,7 @@ class TokenizerLoop:
     def step(self) -> None:
         """Wait for new tasks or finished forks, and send their results."""
         # Each task is answered before the next begins: the gateway blames a crash on the oldest.
-        for task in self._link.receive(bell=self._forks.wakeup_fd):
+        for task in self._link.receive(wakeup_fd=self._forks.wakeup_fd):
             if result := self._start_task(task):
                 self._link.send(Step((result,)))
         for task, result in self._forks.take_finished():
@@ -94,9 +94,9 @@ class TokenizerLoop:
                 if task.guide:
                     _ = self._vocabulary.guidance  # built here, so that it outlives the fork
                 self._forks.start(task, partial(self._run_or_fail, task), _GRAMMAR_LIMIT)
-            case Inspect():
+            case InspectMedia():
                 self._forks.start(task, partial(self._run_or_fail, task), _MEDIA_LIMIT)
-            case Tokenize() | Detokenize() if work_in(task) > SHORT_WORK:
+            case Tokenize() | Detokenize() if estimate_work(task) > SHORT_WORK:
                 self._forks.start(task, partial(self._run_or_fail, task), _TEXT_LIMIT)
             case _:
                 return self._run_or_fail(task)
@@ -112,7 +112,8 @@ class TokenizerLoop:
         match task:
             case Tokenize():
                 prompts = (
-                    self._prompts.tokenize(p, task.add_special, task.spelling) for p in task.prompts
+                    self._prompts.tokenize(p, task.add_special, task.special_tokens)
+                    for p in task.prompts
                 )
                 return Tokenized(task.id, tuple(map(pack, prompts)))
             case Detokenize():
@@ -123,12 +124,12 @@ class TokenizerLoop:
             case CheckGrammar():
                 try_grammar(task, self._vocabulary)
                 return GrammarChecked(task.id)
-            case Inspect() if projector := self._projector:
+            case InspectMedia() if projector := self._projector:
                 content = read_file(task.data, projector.info.modalities)
                 # Scaling can fail on an odd shape, and had better do so here than in a worker.
-                hollow = isinstance(content, Pixels) and content.is_ordinary
-                pieces_of_file = projector.preprocess(content, hollow=hollow).pieces
-                return Inspected(task.id, projector.info.fingerprint, pieces_of_file)
+                count_only = isinstance(content, Pixels) and content.is_ordinary
+                pieces_of_file = projector.preprocess(content, count_only=count_only).pieces
+                return MediaInspected(task.id, projector.info.fingerprint, pieces_of_file)
             case _:
                 raise ValueError(f"a tokenizer takes no {type(task).__name__} task")
 

@@ -5,7 +5,7 @@ import re
 from gateway.chat.arguments.rules import branches, conjuncts
 from gateway.chat.lark import LarkBuilder, either, quote
 from gateway.chat.parameters import Parameters
-from gateway.chat.relaxing.relax import shown
+from gateway.chat.relaxing.relax import quote_for_message
 from gateway.chat.schema import Node
 
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
@@ -47,7 +47,7 @@ def raw_string(lark: LarkBuilder, parameters: Parameters, node: Node) -> str | N
             if regex := _as_full_match(pattern):
                 limits.append(regex)
             else:
-                parameters.relax(f"the pattern {shown(pattern)} in this model's syntax")
+                parameters.relax(f"the pattern {quote_for_message(pattern)} in this model's syntax")
     return lark.lexeme(" & ".join(f"/{limit}/" for limit in limits)) if limits else None
 
 

@@ -19,7 +19,7 @@ from gateway.chat.inputs.parsing import (
     parse,
 )
 from gateway.chat.lark import LarkBuilder, either, quote
-from gateway.chat.relaxing.relax import shown
+from gateway.chat.relaxing.relax import quote_for_message
 
 _QUOTE = quote('"')
 
@@ -54,7 +54,9 @@ class InputGrammar:
             writer = _Writer(parse(self._text), lark, (self._text, escapes), escapes=escapes)
             return writer.write(), writer.is_one_lexeme
         except ValueError as error:
-            problem = f"the Lark grammar of the tool {shown(self._tool_name)} cannot be used"
+            problem = (
+                f"the Lark grammar of the tool {quote_for_message(self._tool_name)} cannot be used"
+            )
             raise ChatError(f"{problem}: {error}", "tools") from None
 
 

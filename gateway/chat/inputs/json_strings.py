@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from gateway.http.lanes import stop_if_abandoned
+from gateway.http.fair_limiter import stop_if_abandoned
 
 _ATOM = r"""
     \[\^?\]?(?:\\.|\[:\^?\w+:\]|[^\]\\])*\]

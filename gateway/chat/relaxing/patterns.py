@@ -22,7 +22,7 @@ class NotRegular(Exception):
     """The pattern is valid, but no finite automaton can match it."""
 
 
-def translated(pattern: str) -> str:
+def translate_pattern(pattern: str) -> str:
     """Return `pattern` in Rust's dialect. Raise NotRegular, or ValueError if it is malformed."""
     tokens: list[str] = []
     depth = 0

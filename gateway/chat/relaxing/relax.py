@@ -11,11 +11,11 @@ from typing import Any
 from gateway.chat.errors import ChatError
 from gateway.chat.relaxing.implied import ENCODINGS, arrays_of_unique_items, take_implied_patterns
 from gateway.chat.relaxing.normalize import JSON_TYPES, normalize, type_names
-from gateway.chat.relaxing.patterns import NotRegular, translated
+from gateway.chat.relaxing.patterns import NotRegular, translate_pattern
 from gateway.chat.relaxing.references import References, child_place
 from gateway.chat.relaxing.values import IS_ENFORCEABLE, are_exclusive, find_contradictions
 from gateway.chat.schema import BRANCH_KEYWORDS, Node, check_depth
-from gateway.http.lanes import stop_if_abandoned
+from gateway.http.fair_limiter import stop_if_abandoned
 
 WHOLE = "#"  # the place of a schema's root
 
@@ -46,11 +46,15 @@ class Omission:
 
     def __str__(self) -> str:
         parent, _, keyword = self.place.rpartition("/")
-        what = f"{shown(keyword)} at {shown(parent)}" if parent else "the whole schema"
+        what = (
+            f"{quote_for_message(keyword)} at {quote_for_message(parent)}"
+            if parent
+            else "the whole schema"
+        )
         return f"{what} ({self.reason})"
 
 
-def shown(text: str) -> str:
+def quote_for_message(text: str) -> str:
     """Quote a client's text for a message, short and on one line."""
     return json.dumps(text if len(text) <= 160 else f"{text[:80]}...{text[-80:]}")
 
@@ -148,7 +152,7 @@ class Relaxed:
             case "required", list() if all(isinstance(name, str) for name in value):
                 return {key: list(dict.fromkeys(value))}
             case "pattern", str():
-                pattern = translated(value)
+                pattern = translate_pattern(value)
                 self.narrowing.append(place)
                 return {key: pattern}
             case "contentEncoding", str() if value.lower() in ENCODINGS:
@@ -156,7 +160,7 @@ class Relaxed:
                 return {key: value.lower()}
             case "patternProperties", dict():
                 inner = {
-                    translated(p): self._convert_node(v, child_place(place, p))
+                    translate_pattern(p): self._convert_node(v, child_place(place, p))
                     for p, v in value.items()
                 }
                 self.narrowing.append(place)
@@ -219,7 +223,9 @@ class Relaxed:
         try:
             place, target = self._references.find(reference)
         except LookupError:
-            raise ValueError(f"{shown(str(reference))} is nowhere in this schema") from None
+            raise ValueError(
+                f"{quote_for_message(str(reference))} is nowhere in this schema"
+            ) from None
         if place not in self._names:
             if self._references.leads_nowhere(target):
                 raise ValueError("it leads only to more references")

@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.chat.relaxing.normalize import listed_values, normalize, type_names, type_of
 from gateway.chat.relaxing.references import References
-from gateway.http.lanes import stop_if_abandoned
+from gateway.http.fair_limiter import stop_if_abandoned
 
 _TIME_FORMATS = ("date-time", "date", "time", "duration")
 _FORMATS = (*_TIME_FORMATS, "email", "hostname", "ipv4", "ipv6", "uri", "uuid")

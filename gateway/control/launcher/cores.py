@@ -34,15 +34,15 @@ def allot(claims: Sequence[Claim], cpus: Cpus) -> list[Allotment]:
     The workers that compute divide the physical cores. The others stay near their GPUs.
     """
     allowed = [_allowed_cores(claim.settings, cpus) for claim in claims]
-    computing = [n for n, claim in enumerate(claims) if claim.computes]
-    if len(computing) > len(cpus.cores):
-        log.warning("%d CPU workers must share %d cores", len(computing), len(cpus.cores))
+    prefill_seconds = [n for n, claim in enumerate(claims) if claim.computes]
+    if len(prefill_seconds) > len(cpus.cores):
+        log.warning("%d CPU workers must share %d cores", len(prefill_seconds), len(cpus.cores))
     allotments = []
     for n, claim in enumerate(claims):
         if claim.computes:
-            sharing = [other for other in computing if allowed[other] == allowed[n]]
+            sharing = [other for other in prefill_seconds if allowed[other] == allowed[n]]
             cores = _nth_part(allowed[n], sharing.index(n), len(sharing))
-            threads = min(len(cores), cpus.quota // len(computing))
+            threads = min(len(cores), cpus.quota // len(prefill_seconds))
         else:
             near = set(chain.from_iterable(gpu.cores for gpu in claim.gpus))
             cores = [core for core in allowed[n] if core[0] in near] or allowed[n]

@@ -16,7 +16,7 @@ from gateway.control.launcher.processes import ModelProcesses
 from gateway.control.launcher.reconcile import ModelSnapshot, Replica, ReplicaState
 from gateway.control.launcher.states import DeploymentState, Event, next_state
 from protocol.launch.facts import LaunchError
-from protocol.presence import ModelStatus, Traffic
+from protocol.model_status import ModelStatus, Traffic
 
 log = logging.getLogger("slotpool")
 

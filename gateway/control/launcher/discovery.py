@@ -14,8 +14,12 @@ from gateway.control.launcher.probes import probe_devices
 from protocol.launch.backends import NO_GPUS, VARIABLES
 from protocol.launch.facts import DeviceList, Gpu, LaunchError
 from protocol.launch.layout import MIB
-from protocol.launch.visibility import inherited, name_among, showing
-from worker.probe.host import gpu_makers
+from protocol.launch.visibility import (
+    device_name_in_child,
+    inherited_devices,
+    visibility_environment,
+)
+from worker.probe.host import gpu_vendors
 
 log = logging.getLogger("slotpool")
 
@@ -37,7 +41,7 @@ _BUILD_NEEDS = {  # the toolkit and the CMake flag of a maker's first back end
 async def discover() -> list[Gpu]:
     """Return the GPUs that this process may use."""
     nvidia = await asyncio.to_thread(nvidia_devices)
-    makers = gpu_makers()
+    makers = gpu_vendors()
     if nvidia:
         makers = makers | {"NVIDIA"}
     return await find_gpus(nvidia, makers)
@@ -101,7 +105,7 @@ async def find_gpus(
         if backend not in unhideable.backends:
             continue
         if backend == "CUDA" and nvidia:
-            selectors = visible_selectors(inherited(backend), nvidia)
+            selectors = visible_selectors(inherited_devices(backend), nvidia)
             unprobed = [Gpu(f"CUDA{n}", selector=each) for n, each in enumerate(selectors)]
             found = await asyncio.gather(*(measure_gpu(gpu, probe) for gpu in unprobed))
         else:
@@ -117,11 +121,11 @@ async def find_gpus(
 async def measure_gpu(gpu: Gpu, probe: Probe = probe_devices) -> Gpu:
     """Return the GPU with the memory that is free now, or with its error."""
     try:
-        devices = await probe(showing([gpu]))
+        devices = await probe(visibility_environment([gpu]))
     except LaunchError as error:
         return replace(gpu, free=0, error=str(error))
     for found in devices.gpus:
-        if found.name == name_among(gpu, [gpu]):
+        if found.name == device_name_in_child(gpu, [gpu]):
             return replace(found, name=gpu.name, selector=gpu.selector)
     return replace(gpu, free=0, error="the driver does not offer it")
 
@@ -129,7 +133,7 @@ async def measure_gpu(gpu: Gpu, probe: Probe = probe_devices) -> Gpu:
 async def _find_backend_gpus(backend: str, probe: Probe) -> list[Gpu]:
     """Return a back end's GPUs, each with its entry in that back end's variable."""
     gpus = await _probe_selected(backend, "", probe)
-    variable = inherited(backend)
+    variable = inherited_devices(backend)
     if backend == "Vulkan" and variable is None:
         return await _number_vulkan_gpus(gpus, probe)
     selectors = re.findall(r"[^, ]+", variable or "") or [str(n) for n in range(len(gpus))]
@@ -155,7 +159,7 @@ async def _number_vulkan_gpus(gpus: list[Gpu], probe: Probe) -> list[Gpu]:
 
 async def _probe_selected(backend: str, selector: str, probe: Probe) -> list[Gpu]:
     """Return the GPUs that a selector shows. An empty one shows all that this process may use."""
-    devices = await probe(showing([Gpu("", selector=selector, backend=backend)]))
+    devices = await probe(visibility_environment([Gpu("", selector=selector, backend=backend)]))
     return [gpu for gpu in devices.gpus if gpu.backend == backend]
 
 
@@ -174,8 +178,9 @@ def _explain_unused(maker: str, built: Sequence[str]) -> str:
             f" it. Install {toolkit}, remove .venv and run make again; with pip, reinstall it with"
             f" CMAKE_ARGS={flag} and --no-cache-dir. -ngl 0 chooses the CPU."
         )
-    if backend in VARIABLES and inherited(backend) is not None:
-        return f"{unused} {VARIABLES[backend]}={inherited(backend)} names no GPU of this machine."
+    if backend in VARIABLES and inherited_devices(backend) is not None:
+        setting = f"{VARIABLES[backend]}={inherited_devices(backend)}"
+        return f"{unused} {setting} names no GPU of this machine."
     return (
         f"{unused} {backend} finds no device. Check the driver, that this user may open the GPU's"
         " files in /dev, and that a container was given them."

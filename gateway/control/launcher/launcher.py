@@ -22,7 +22,7 @@ from gateway.control.launcher.supervisor import Watcher
 from gateway.control.launcher.tiers import check_cache_flags
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
-from protocol.presence import GpuUse, ModelStatus
+from protocol.model_status import GpuUse, ModelStatus
 from worker.probe import host
 
 log = logging.getLogger("slotpool")

@@ -11,7 +11,7 @@ from gateway.control.launcher.cores import Allotment
 from protocol.launch.facts import Gpu
 from protocol.launch.layout import HOST, MIB, Demand, Layout, Machine
 from protocol.launch.model import ModelSettings
-from protocol.presence import GpuUse
+from protocol.model_status import GpuUse
 from worker.probe import host
 
 NO_LIMIT = 2**62

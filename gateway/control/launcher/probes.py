@@ -9,9 +9,9 @@ from protocol.launch.backends import NO_GPUS
 from protocol.launch.facts import DeviceList, LaunchError, ModelFiles
 from protocol.launch.layout import Arrangement, Demand, Machine
 from protocol.launch.model import ModelSettings
-from protocol.launch.probes import DownloadNews, DownloadOrder, PlacementRequest
+from protocol.launch.probes import DownloadProgress, DownloadRequest, PlacementRequest
 from protocol.launch.spec import HeldFile
-from protocol.launch.visibility import showing
+from protocol.launch.visibility import visibility_environment
 from worker.models.downloads import downloads_folder
 from worker.models.errors import ModelError
 from worker.models.held import hold, release
@@ -64,10 +64,12 @@ async def arrange_models(
     """Return the GPUs and sizes of each model's workers."""
     request = PlacementRequest(tuple(demands), machine, tuple(held))
     timeout = max(_timeout(demand.settings) for demand in demands)
-    return await _run_probe(Arrangement, "layout", request, showing(request.shown), timeout, held)
+    return await _run_probe(
+        Arrangement, "layout", request, visibility_environment(request.shown), timeout, held
+    )
 
 
-async def download_model(order: DownloadOrder) -> AsyncGenerator[DownloadNews, None]:
+async def download_model(order: DownloadRequest) -> AsyncGenerator[DownloadProgress, None]:
     """Yield a download's progress. The first item names the model, before any file is touched.
 
     Raises LaunchError.
@@ -80,7 +82,7 @@ async def download_model(order: DownloadOrder) -> AsyncGenerator[DownloadNews, N
             if message.signal is Signal.ANSWER:
                 return
             if message.signal is Signal.PROGRESS:
-                progress = decode(DownloadNews, message.frame)
+                progress = decode(DownloadProgress, message.frame)
                 yield progress
                 if not progress.file:
                     child.proceed()

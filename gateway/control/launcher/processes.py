@@ -17,8 +17,8 @@ from gateway.control.launcher.tiers import CacheTiers
 from protocol.costs import Costs
 from protocol.launch.facts import LaunchError, ModelFiles
 from protocol.launch.layout import HOST, MIB, Demand, Layout, label
-from protocol.launch.spec import GatewayAddress, HeldFile, Spec
-from protocol.launch.visibility import isolated
+from protocol.launch.spec import GatewayAddress, HeldFile, WorkerSpec
+from protocol.launch.visibility import make_placement
 from protocol.messages import TOKENIZER, Status
 from worker.models.held import have_same_bytes, is_outdated, is_overwritten, release
 
@@ -276,12 +276,12 @@ class ModelProcesses:
 
     def _build_spec(
         self, assignment: Assignment | None, demand: Demand, held: tuple[HeldFile, ...]
-    ) -> Spec:
+    ) -> WorkerSpec:
         """Return what a worker is started with, or with no assignment the tokenizer."""
         settings = demand.settings
         files = demand.files
-        placement = isolated(())
-        spec = Spec(
+        placement = make_placement(())
+        spec = WorkerSpec(
             status=Status(settings.name, TOKENIZER, socket.gethostname(), placement.label),
             route=self._context.route,
             path=files.path,
@@ -301,7 +301,7 @@ class ModelProcesses:
 
         layout = assignment.layout
         placement = replace(
-            isolated(layout.gpus, layout.draft_gpus, projector_gpus=layout.projector_gpus),
+            make_placement(layout.gpus, layout.draft_gpus, projector_gpus=layout.projector_gpus),
             offload=layout.offload,
             cores=assignment.cores.cpus,
             threads=assignment.cores.threads,
@@ -317,7 +317,9 @@ class ModelProcesses:
             disk_tier=tiers.disks.get(settings.cache_dir) if settings.generates else None,
         )
 
-    async def _shrink_spec(self, assignment: Assignment, spec: Spec, failure: str) -> Spec:
+    async def _shrink_spec(
+        self, assignment: Assignment, spec: WorkerSpec, failure: str
+    ) -> WorkerSpec:
         """Return a smaller spec for a worker that restarts while others serve, or else the same."""
         if spec.held == self._held and await self._shrink([assignment], failure, spec.sizes.n_ctx):
             smaller = self._build_spec(assignment, self._demand, self._held)

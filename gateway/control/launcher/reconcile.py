@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gateway.config.policy import HostPolicy
 from protocol.launch.layout import HOST
-from protocol.presence import Traffic
+from protocol.model_status import Traffic
 
 # A model's turn is the time for which it may serve on while another waits for its memory.
 _OPEN_PART_OF_TURN = 2 / 3  # for the rest it only finishes the requests that it has

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gateway.control.launcher.child import Child
 from protocol.launch.facts import LaunchError
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.messages import TOKENIZER
 
 
@@ -18,7 +18,7 @@ class _Kind(NamedTuple):
     gpu_variables: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, spec: Spec) -> "_Kind":
+    def of(cls, spec: WorkerSpec) -> "_Kind":
         return cls(spec.status.worker == TOKENIZER, spec.placement.environment)
 
     def environment(self, *, fast_loads: bool) -> dict[str, str]:
@@ -41,7 +41,7 @@ class Spares:
     def is_complete(self) -> bool:
         return self._requested <= self._ready.keys()
 
-    def request(self, spec: Spec) -> None:
+    def request(self, spec: WorkerSpec) -> None:
         """Have `refill` keep a process that could run this spec."""
         self._requested.add(_Kind.of(spec))
 
@@ -51,7 +51,7 @@ class Spares:
             with suppress(LaunchError):  # the load that needs a process will say why there is none
                 self._ready[kind] = await Child.spawn("worker.main spare", "spare", environment)
 
-    async def start_child(self, spec: Spec, label: str) -> Child:
+    async def start_child(self, spec: WorkerSpec, label: str) -> Child:
         """Return a process that has begun to load this spec."""
         kind = _Kind.of(spec)
         child = self._ready.pop(kind, None)

@@ -14,9 +14,9 @@ from gateway.control.launcher.spares import Spares
 from protocol.codec import decode
 from protocol.costs import Costs
 from protocol.launch.facts import LaunchError
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.messages import TOKENIZER, State, Status
-from protocol.presence import ModelStatus, Traffic
+from protocol.model_status import ModelStatus, Traffic
 from worker.models.overwriting import OVERWRITTEN
 from worker.parent import HURRY, LEAVE, Signal
 
@@ -33,7 +33,7 @@ _SIGILL_ADVICE = (
 )
 
 # Takes a spec whose load ran out of memory and the error, and returns the spec to try next.
-Shrink = Callable[[Spec, str], Awaitable[Spec]]
+Shrink = Callable[[WorkerSpec, str], Awaitable[WorkerSpec]]
 
 
 class Watcher(Protocol):
@@ -79,7 +79,7 @@ class Supervisor:
     """Keeps one process running from a spec, and reports its status to the gateway."""
 
     def __init__(
-        self, spec: Spec, watcher: Watcher, spares: Spares, shrink: Shrink | None = None
+        self, spec: WorkerSpec, watcher: Watcher, spares: Spares, shrink: Shrink | None = None
     ) -> None:
         self.spec = spec
         self.costs: Costs | None = None  # as its latest process measured them
@@ -133,7 +133,7 @@ class Supervisor:
         await self.stop()
         self._report(state=State.STOPPED, pid=None)
 
-    async def replace(self, spec: Spec, *, side_by_side: bool, drains: bool) -> None:
+    async def replace(self, spec: WorkerSpec, *, side_by_side: bool, drains: bool) -> None:
         """Replace the process. If `side_by_side`, the new one loads before the old one ends.
 
         Raises LaunchError if the new one does not load, and then the old spec stays in force.
@@ -210,7 +210,7 @@ class Supervisor:
             reason = await child.kill()
         return reason
 
-    async def _load(self, spec: Spec, *, announce: bool) -> Child:
+    async def _load(self, spec: WorkerSpec, *, announce: bool) -> Child:
         """Return a new process that has loaded. With `announce`, it is reported as loading."""
         spec = replace(spec, status=self._status)
         try:

@@ -11,7 +11,7 @@ from gateway.generation.choices import Choice
 from gateway.http.errors import ApiError
 from gateway.http.sse import event
 from gateway.routes.anthropic.request import MessagesBody
-from gateway.routes.blocks import Block, BlockRenderer, blocks_of, finished_members
+from gateway.routes.blocks import Block, BlockRenderer, blocks_of, close_partial_json
 from gateway.routes.errors import reword_overflow
 from gateway.routes.history.signature import sign
 from protocol.results import StopType
@@ -105,7 +105,7 @@ class MessageRenderer(BlockRenderer):
                 shown, hidden = ("", text) if self._hides_thoughts else (text, "")
                 return {"type": "thinking", "thinking": shown, "signature": sign(hidden)}
             case CallStart(id=id, name=name):
-                arguments = orjson.Fragment(finished_members(text) or "{}")
+                arguments = orjson.Fragment(close_partial_json(text) or "{}")
                 return {"type": "tool_use", "id": id, "name": name, "input": arguments}
 
     def _stop_fields(self, choice: Choice, blocks: Sequence[Block]) -> dict[str, str | None]:

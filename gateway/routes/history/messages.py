@@ -8,7 +8,7 @@ from gateway.chat.conversation import Message, ToolCall
 from gateway.generation.media import DROP_HINTS, RequestMedia, unreadable_error
 from gateway.http.errors import ApiError, invalid
 from gateway.http.json_limits import check_json
-from gateway.routes.blocks import finished_members
+from gateway.routes.blocks import close_partial_json
 from gateway.routes.history.attachments import Attachment
 from gateway.routes.history.content import ContentItem
 from gateway.routes.history.sent import SentMessage
@@ -113,4 +113,4 @@ def _omission_note(attachment: Attachment, media: RequestMedia | None) -> str:
 
 def _close_arguments(call: ToolCall) -> ToolCall:
     """Close the arguments of a call that a limit cut short, or it would fail every later turn."""
-    return replace(call, arguments=finished_members(call.arguments) or call.arguments)
+    return replace(call, arguments=close_partial_json(call.arguments) or call.arguments)

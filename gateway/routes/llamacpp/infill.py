@@ -94,9 +94,13 @@ async def build_infill(
         ]
     )
     parts = await tokenize(
-        texts, "input_prefix", use, add_special=False, spelling=SpecialTokenMode.CONTROL_AS_TEXT
+        texts,
+        "input_prefix",
+        use,
+        add_special=False,
+        special_tokens=SpecialTokenMode.CONTROL_AS_TEXT,
     )
-    suffix_first = served.offer.presentation.spm_infill
+    suffix_first = served.config.chat_settings.spm_infill
     tokens = _assemble(list(map(unpack, parts)), served.info, marks, params.n_predict, suffix_first)
     generation = Generation(
         prompts=[pack(tokens)],

@@ -20,8 +20,8 @@ _MAX_NOTICES = 4096  # that are kept for a client that does not read
 class _StatusMailbox:
     """A mailbox that polls the models, until the server drains or the caller's key is revoked."""
 
-    ending = True
-    on_news: Callable[[], object] | None = None
+    is_ending = True
+    on_output: Callable[[], object] | None = None
 
     def __init__(self, call: Call) -> None:
         self._service = call.service

@@ -9,7 +9,7 @@ from gateway.http.body import Body
 from gateway.http.errors import ApiError, invalid
 from gateway.http.exchange import Access, Route, reply
 from gateway.http.origins import is_proxied
-from gateway.routes.call import Call, RouterOrders
+from gateway.routes.call import Call, RouterCommands
 
 _DONE = {"success": True}
 
@@ -46,7 +46,7 @@ async def unload(call: Call) -> web.Response:
         if served.status == "unloaded":
             raise ApiError(400, "model is not running", "model")
         for sharer in call.service.catalog.models:
-            if sharer.pool is served.pool and sharer.offer.pinned:
+            if sharer.pool is served.pool and sharer.config.pinned:
                 raise invalid("model", f"{sharer.name} is pinned; remove its pin and reload first")
         name = served.pool.name
     router.unload(name)
@@ -79,7 +79,7 @@ def _check_may_change_files(call: Call) -> None:
         raise ApiError(403, f"beyond loopback, {NEEDS_ADMIN}")
 
 
-def _require_router(call: Call) -> RouterOrders:
+def _require_router(call: Call) -> RouterCommands:
     if not call.service.router:
         raise ApiError(501, "the models are fixed; start with --models-dir or --models-max")
     return call.service.router
@@ -89,7 +89,7 @@ def _find_exact(call: Call, name: str, status: int) -> ServedModel:
     """Return the configured model with this exact name or alias, or raise `status`."""
     allowed = call.service.catalog.allowed(call.caller)
     for served in allowed:
-        if served.offer.purpose and name in (served.name, *served.offer.aliases):
+        if served.config.purpose and name in (served.name, *served.config.aliases):
             return served
     known = ", ".join(served.name for served in allowed) or "none"
     raise ApiError(status, f"model is not found: {name[:200]!r}; there are {known}", "model")

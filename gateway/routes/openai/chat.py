@@ -116,7 +116,7 @@ async def chat_completions(call: Call) -> web.StreamResponse:
 async def _read_chat(call: Call) -> tuple[ChatBody, Conversation]:
     body = await call.body(ChatBody)
     served = await call.load_model(body.model, Purpose.COMPLETION)
-    return body, await call.digest(lambda: read_conversation(body, served, call.use.media))
+    return body, await call.run_body_work(lambda: read_conversation(body, served, call.use.media))
 
 
 async def apply_template(call: Call) -> web.Response:

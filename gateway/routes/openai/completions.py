@@ -19,7 +19,7 @@ from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
-from gateway.http.fragments import written
+from gateway.http.fragments import serialize_fragment
 from gateway.routes.call import Call
 from gateway.routes.openai.chunks import ChunkRenderer, OpenAiBody, Part
 from gateway.routes.openai.suffix import fill_in_prompts
@@ -89,7 +89,7 @@ class TextRenderer(ChunkRenderer):
         for score in load_scores([*of_prompt, *of_output]):
             tokens.append(as_text(score.chosen.piece))
             logprobs.append(logprob(score.chosen))
-            tops.append(written(_alternatives(score)))
+            tops.append(serialize_fragment(_alternatives(score)))
         *offsets, end = accumulate(map(len, tokens), initial=self._offsets[choice.index])
         self._offsets[choice.index] = end
         if of_prompt:

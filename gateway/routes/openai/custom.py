@@ -6,7 +6,7 @@ import pydantic_core
 
 from gateway.chat.conversation import Tool
 from gateway.chat.errors import ChatError
-from gateway.chat.relaxing.relax import shown
+from gateway.chat.relaxing.relax import quote_for_message
 from gateway.http.body import Body
 
 
@@ -28,7 +28,9 @@ def as_function(name: str, description: str, format: InputFormat) -> Tool:
     if grammar.syntax == "regex":
         text["pattern"] = f"^(?:{grammar.definition})$"
     elif grammar.definition and grammar.syntax != "lark":
-        problem = f"the tool {shown(name)} has the syntax {shown(grammar.syntax)}"
+        problem = (
+            f"the tool {quote_for_message(name)} has the syntax {quote_for_message(grammar.syntax)}"
+        )
         raise ChatError(f"{problem}; write lark or regex", "tools")
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     lark = grammar.definition if grammar.syntax == "lark" else ""

@@ -21,8 +21,8 @@ async def fill_in_prompts(
     if (marks := info.vocabulary.fill_in) is None:
         raise invalid("suffix", f"{served.name} has no fill-in tokens; use a model for code")
     as_text = SpecialTokenMode.CONTROL_AS_TEXT
-    prefixes = await tokenize(prompts, "prompt", use, add_special=False, spelling=as_text)
-    [ending] = await tokenize([[suffix]], "suffix", use, add_special=False, spelling=as_text)
+    prefixes = await tokenize(prompts, "prompt", use, add_special=False, special_tokens=as_text)
+    [ending] = await tokenize([[suffix]], "suffix", use, add_special=False, special_tokens=as_text)
     start = pack([info.vocabulary.bos] if info.vocabulary.add_bos else [])
     middle = pack([marks.middle])
     limit = body.prompt_limit(info.n_ctx, n_predict)
@@ -35,7 +35,7 @@ async def fill_in_prompts(
             n_before, n_after = divide_limit(prefix, ending, limit - count(start) - 3)
         before = pack([marks.prefix]) + cut(prefix, n_before, "left")
         after = pack([marks.suffix]) + cut(ending, n_after, "right")
-        suffix_first = served.offer.presentation.spm_infill
+        suffix_first = served.config.chat_settings.spm_infill
         return start + (after + before if suffix_first else before + after) + middle
 
     return list(map(lay_out, prefixes))

@@ -67,7 +67,7 @@ def _install():
         serving.append(True)
 
     @_before(Engine, "launch")
-    @_before(Engine, "launch_behind")
+    @_before(Engine, "launch_ahead")
     def decode(_, plan, *_pick):
         time.sleep(plan.n_tokens * float(_fault("seconds-a-token") or 0))
         if not serving:

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.chat.conversation import Message, NamedTool, Tool
 from gateway.chat.errors import ChatError
-from gateway.routes.blocks import finished_members
+from gateway.routes.blocks import close_partial_json
 from tests.gateway.chat.families import (
     ONE_OF_EACH,
     PLAN,
@@ -114,7 +114,7 @@ def test_a_call_cut_short_can_be_sent_back_with_the_values_that_it_finished(temp
     turn, text = model.turn(tools=TOOLS, thinking=False), ending(model, (PLAN.name, given))
     for cut in range(len(text)):
         for _, arguments in parse(turn, [text[:cut]]).calls:
-            finished = json.loads(finished_members(arguments))
+            finished = json.loads(close_partial_json(arguments))
             assert all(value in (given[key], []) for key, value in finished.items())
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AnyUrl, BaseModel, ConfigDict, Field, create_model
 
-from gateway.chat.answer import enforced, grammar_of
+from gateway.chat.answer import enforceable_schema, grammar_of
 from gateway.chat.conversation import Tool
 from gateway.chat.errors import ChatError
 from gateway.chat.parameters import Parameters
@@ -141,7 +141,10 @@ CASES = {
 def test_what_can_be_enforced_is_and_the_rest_is_named(name):
     schema, good, bad, left_out = CASES[name]
     model = byte_model("chatml")
-    for constraint in (enforced(schema, "json_schema"), Parameters(Tool("f", "", schema)).schema):
+    for constraint in (
+        enforceable_schema(schema, "json_schema"),
+        Parameters(Tool("f", "", schema)).schema,
+    ):
         texts = [json.dumps({"x": value}, ensure_ascii=False) for value in good + bad]
         taken = [text for text in texts if model.accepts(grammar_of(constraint), text)]
         assert taken == texts[: len(good)]
@@ -155,7 +158,7 @@ def test_a_strict_schema_is_refused_with_the_keyword_and_its_place(name):
     schema, _, _, [keyword, *_] = CASES[name]
     where = f'"{keyword}" at "#/properties/x"'
     with pytest.raises(ChatError, match=f"json_schema is strict.*{where}"):
-        enforced(schema, "json_schema", strict=True)
+        enforceable_schema(schema, "json_schema", strict=True)
     with pytest.raises(ChatError, match=f'"paint" is strict.*{where}'):
         Parameters(Tool("paint", "", schema, strict=True))
 

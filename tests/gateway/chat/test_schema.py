@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from gateway.chat.answer import enforced, grammar_of
+from gateway.chat.answer import enforceable_schema, grammar_of
 from gateway.chat.conversation import Message, Tool
 from gateway.chat.errors import ChatError
 from gateway.chat.schema import Node
@@ -14,7 +14,7 @@ from tests.gateway.chat.models import byte_model, parse, parse_in_every_split
 
 
 def schema_grammar(schema: Node, field: str) -> str:
-    return grammar_of(enforced(schema, field))
+    return grammar_of(enforceable_schema(schema, field))
 
 
 def having(**properties: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.config.command import read_command
 from gateway.config.flags import SettingsError, build
-from gateway.config.settings import Presentation, ServerSettings
+from gateway.config.settings import ChatSettings, ServerSettings
 from protocol.launch.model import ModelSettings
 from protocol.model import Adapter
 from protocol.params import Params
@@ -18,7 +18,7 @@ MANUAL = Path(__file__).parents[3] / "docs/configuration.md"
 def load(tmp_path):
     def load(text, *flags, **environment):
         (path := tmp_path / "pool.toml").write_bytes(text.encode())
-        owners = ServerSettings, Presentation, Params
+        owners = ServerSettings, ChatSettings, Params
         return read_command(["--config", str(path), *flags], *owners, environment=environment)
 
     return load
@@ -36,7 +36,7 @@ def test_the_manuals_example_gives_each_model_its_own_flags(load, example):
     assert (chat.name, chat.gpus, chat.n_ctx, chat.generates) == ("chat", (0, 1, 2), 32768, True)
     assert (embedder.gpus, embedder.embeddings, embedder.n_ctx) == ((3,), True, 0)
     assert (reranker.name, reranker.reranking) == ("rerank", True)
-    assert build(Presentation, command.models[0]).template_kwargs == {"enable_thinking": False}
+    assert build(ChatSettings, command.models[0]).template_kwargs == {"enable_thinking": False}
     assert [build(Params, given).temperature for given in command.models] == [0.6, 0.8, 0.8]
 
 
@@ -88,7 +88,7 @@ def test_paths_start_from_the_files_folder_or_from_home(load, tmp_path, monkeypa
         Adapter("/home/me/s.gguf", 0.5),
     )
     assert model.slot_save_path == "typed"
-    assert build(Presentation, command.models[0]).template == "{{ messages }}"
+    assert build(ChatSettings, command.models[0]).template == "{{ messages }}"
     assert build(ServerSettings, command.shared).ssl_key_file == f"{tmp_path}/tls/key.pem"
 
 

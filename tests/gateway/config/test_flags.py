@@ -8,7 +8,7 @@ from gateway.config.command import answer_help, read_command
 from gateway.config.flags import SettingsError, build
 from gateway.config.inert import INERT_FLAGS, REFUSAL_ADVICE
 from gateway.config.logs import LogSettings
-from gateway.config.settings import Presentation, ServerSettings
+from gateway.config.settings import ChatSettings, ServerSettings
 from gateway.host import HostSettings
 from protocol.launch.model import CacheType, ModelSettings, Switch
 from protocol.launch.values import ALL_LAYERS
@@ -17,7 +17,7 @@ from protocol.options import declared
 from protocol.params import Params
 from protocol.stages import Stage
 
-OWNERS = (ServerSettings, Presentation, Params)
+OWNERS = (ServerSettings, ChatSettings, Params)
 FIELDS = [field for owner in (ModelSettings, LogSettings, *OWNERS) for field in declared(owner)]
 
 

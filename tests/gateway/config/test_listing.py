@@ -121,7 +121,7 @@ def test_a_mark_in_a_list_or_in_json_begins_no_comment(home):
     models, offers = read(home, preset=preset)
     assert models["a"].settings.model == "x"
     assert offers["a"].params["samplers"] == ("top_k", "min_p")
-    assert offers["a"].presentation.template_kwargs == {"a": "b ; #c"}
+    assert offers["a"].chat_settings.template_kwargs == {"a": "b ; #c"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.control.launcher.discovery import find_gpus, nvidia_devices, visible_selectors
 from protocol.launch.facts import DeviceList, Gpu, LaunchError
-from worker.probe.host import available_cpus, available_memory, cpu_quota, gpu_makers
+from worker.probe.host import available_cpus, available_memory, cpu_quota, gpu_vendors
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_cards_are_found_on_the_bus_without_a_driver(tmp_path):
         for card, texts in cards.items()
         for name, text in zip(("class", "vendor"), texts, strict=True)
     }
-    assert gpu_makers(lay_out(tmp_path, files)) == {"AMD"}
+    assert gpu_vendors(lay_out(tmp_path, files)) == {"AMD"}
 
 
 def lay_out(root, files):

@@ -13,7 +13,7 @@ from gateway.control.launcher.reconcile import (
     ReplicaState,
     reconcile,
 )
-from protocol.presence import Traffic
+from protocol.model_status import Traffic
 
 NOW, CARDS = 1000.0, "ABCD"
 

@@ -155,6 +155,6 @@ def test_only_the_latest_removed_keys_keep_their_totals():
     usage, names = UsageTable(), [f"job-{n}" for n in range(3 * REMOVED_KEYS)]
     for name in ["ci", *names]:
         usage.of(name, "chat").requests += 1
-        usage.keep({"ci"})
+        usage.forget_removed_keys({"ci"})
     shown = [name for name, _, _ in usage.seen_by(Caller("ops", admin=True))]
     assert shown == ["ci", *names[-REMOVED_KEYS:]]

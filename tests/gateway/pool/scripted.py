@@ -4,13 +4,14 @@ from contextlib import ExitStack
 from dataclasses import MISSING, fields
 from itertools import count
 
-from gateway.pool.model import Admission, ModelPool
+from gateway.pool.admission import QueueLimits
+from gateway.pool.model import ModelPool
 from gateway.pool.shares import Tenant
 from protocol.messages import Feature, State, Status, Step
 from protocol.model import ModelInfo, Purpose
 from protocol.params import Params
 from protocol.results import Cancelled, Final, Partial, StopType
-from protocol.tasks import Cancel, Completion, Learn
+from protocol.tasks import Cancel, Completion, LearnReplies
 from protocol.tokens import TOKEN_BYTES, pack, unpack
 
 NOBODY = Tenant()
@@ -38,7 +39,7 @@ class ScriptedWorker:
             if isinstance(task, Cancel):
                 self.cancelled |= {task.id} & self.tasks.keys()
                 continue
-            if isinstance(task, Learn):
+            if isinstance(task, LearnReplies):
                 self.learnt += task.replies
                 continue
             assert task.slot not in [other.slot for other in self.tasks.values()]
@@ -86,7 +87,7 @@ class ScriptedWorker:
 class ScriptedPool:
     def __init__(self, n_workers, max_queue=100, **info):
         self.now = 1.0
-        self.pool = ModelPool("m", Admission(max_queue, 10), count(1), lambda: self.now)
+        self.pool = ModelPool("m", QueueLimits(max_queue, 10), count(1), lambda: self.now)
         self.workers = [ScriptedWorker(self.pool) for _ in range(n_workers)]
         for worker in self.workers:
             worker.join(**info)

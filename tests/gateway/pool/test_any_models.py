@@ -20,7 +20,7 @@ from gateway.control.launcher import deployment, launcher
 from gateway.control.launcher.ledger import MemoryLedger
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.probes import FetchedFiles
-from gateway.pool.model import Admission
+from gateway.pool.admission import QueueLimits
 from gateway.pool.pool import Pool
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.model import ModelSettings
@@ -123,7 +123,7 @@ class Client:
     n_predict: int
     progressed_at: float
     opened: ExitStack = field(default_factory=ExitStack)
-    visit: object = None
+    lease: object = None
     request: object = None
     tokens: list = field(default_factory=list)
 
@@ -142,7 +142,7 @@ class AnyModels(RuleBasedStateMachine):
             (launcher, "Resources", lambda _, policy: ScriptedResources(self, policy)),
         ]:
             self.patches.enter_context(patch.object(owner, name, value))
-        self.admission = Admission(100, queue_timeout)
+        self.admission = QueueLimits(100, queue_timeout)
         self.pool = Pool(PLACES, self.admission, DRAIN, clock=clock.monotonic)
         self.launcher = launcher.Launcher(self.listed(), None, self.pool, False, self.policy)
         self.tasks = [self.loop.create_task(f()) for f in (self.launcher.run, self.launcher.start)]
@@ -171,7 +171,7 @@ class AnyModels(RuleBasedStateMachine):
     def ask(self, name, n_predict, n):
         for _ in range(n if self.versions[name] else 0):
             self.clients.append(client := Client(name, n_predict, self.now))
-            client.visit = client.opened.enter_context(self.pool.models[name].visit())
+            client.lease = client.opened.enter_context(self.pool.models[name].lease())
         self.spin()
 
     @rule(n=st.integers(0, 20))
@@ -218,8 +218,8 @@ class AnyModels(RuleBasedStateMachine):
             self.none_starves()
 
     def follow(self, client):
-        if client.visit.error:
-            assert any(words in str(client.visit.error) for words in ("broken", "no longer"))
+        if client.lease.error:
+            assert any(words in str(client.lease.error) for words in ("broken", "no longer"))
             self.end(client)
         elif client.request:
             for news in client.request.take():
@@ -227,7 +227,7 @@ class AnyModels(RuleBasedStateMachine):
             if client.request.finished:
                 assert client.tokens == list(range(client.n_predict))
                 self.end(client)
-        elif client.visit.settled.is_set():
+        elif client.lease.answered.is_set():
             pool, params = self.pool.models[client.name], Params(n_predict=client.n_predict)
             ticket = client.opened.enter_context(pool.admit(NOBODY))
             tasks = [Completion(tokens=pack([1]), params=params)]

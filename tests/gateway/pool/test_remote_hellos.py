@@ -1,6 +1,6 @@
 """Which model takes a hello from another host, in orders that real processes cannot be held to."""
 
-from gateway.pool.model import Admission
+from gateway.pool.admission import QueueLimits
 from gateway.pool.pool import Pool
 from protocol.messages import TOKENIZER, Hello, Refusal, State, Status
 from protocol.model import Adapter, Pooling, Purpose
@@ -30,7 +30,7 @@ class Process:
 
 
 def open_pool():
-    return Pool([], Admission(1, 1), 1)
+    return Pool([], QueueLimits(1, 1), 1)
 
 
 def test_a_tokenizer_that_comes_first_goes_to_its_own_workers_model():

@@ -10,7 +10,7 @@ from protocol.drafts import PastReply
 from protocol.launch.values import SpecType
 from protocol.params import Params
 from protocol.results import Final
-from protocol.tasks import Learn
+from protocol.tasks import LearnReplies
 from tests.projectors import KINDS, seeing_model
 from tests.worker.slots.test_media import LARGE, SMALL, WIDE, Rig, reply_in
 from worker.scheduling.sequence import Phase
@@ -53,7 +53,7 @@ def test_a_reply_is_drafted_from_an_earlier_one_that_differs_here_and_there(tmp_
     expected, bench, tasks = undrafted(rig), rig.bench(FLAT), tasks_of(rig)
     edited = [reply[:60] + bytes(4) + reply[64:120] + bytes(4) + reply[124:] for reply in expected]
     past = (PastReply("", "", t.tokens[-128:] + own) for t, own in zip(tasks, edited, strict=True))
-    bench.orders.append(Learn(tuple(past)))
+    bench.orders.append(LearnReplies(tuple(past)))
     n_right, n_wrong = assert_drafted(bench, tasks, expected, "replies")
     assert n_right > 40 and n_wrong
 

@@ -11,7 +11,7 @@ from worker.engine.plan import Chunk, Plan
 def second_row(engine):
     """The logits after two tokens, the second of which is picked only after its launch."""
     engine.launch(Plan([Chunk(0, 0, [1], 1)], ()))
-    engine.launch_behind(Plan([Chunk(0, 1, [0], 1)], ()), lambda _: [7])
+    engine.launch_ahead(Plan([Chunk(0, 1, [0], 1)], ()), lambda _: [7])
     outputs = engine.collect()
     return outputs.best, np.array(outputs.row(0))
 

@@ -87,7 +87,7 @@ def test_tokens_given_at_the_last_moment_count_as_any_others(tmp_path, architect
         engine.launch(Plan([Chunk(id, 0, [id], 1) for id in range(1, 8)], ()))
         for position in range(1, 100):
             if repeats:
-                engine.launch_behind(
+                engine.launch_ahead(
                     Plan([Chunk(id, position, [0], 1) for id in range(1, 8)], ()), pick
                 )
             else:
@@ -102,7 +102,7 @@ def test_an_error_in_picking_is_not_lost_inside_llama_cpp(tiny_path):
     engine = engine_of(spec_of(tiny_path, 1, 256, gpu=True))
     engine.launch(Plan([Chunk(0, 0, [1], 1)], ()))
     with pytest.raises(ZeroDivisionError):
-        engine.launch_behind(Plan([Chunk(0, 1, [0], 1)], ()), lambda _: [1 // 0])
+        engine.launch_ahead(Plan([Chunk(0, 1, [0], 1)], ()), lambda _: [1 // 0])
 
 
 @pytest.mark.parametrize("gpu", [False, True])
@@ -111,5 +111,5 @@ def test_calibration_gives_plausible_costs_and_leaves_the_cache_empty(tiny_path,
     costs = engine.calibrate()
     seconds = [costs.step(n) for n in range(1, 200)]
     assert seconds == sorted(seconds)
-    assert min(costs.cell, costs.prompt_token, costs.copying(10**6)) > 0
+    assert min(costs.cell, costs.prompt_token, costs.copy_seconds(10**6)) > 0
     assert engine.cache.length(0) == 0

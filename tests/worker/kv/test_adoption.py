@@ -13,8 +13,8 @@ from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
 from tests.tiny import tiny_model, with_rows_swapped
 from tests.worker.kv.test_sharing import ask, text
 from worker.kv.disk import disk_tier
-from worker.kv.files import SlotFolder
 from worker.kv.labels import Labels
+from worker.kv.slot_folder import SlotFolder
 from worker.kv.stored import StoredSequences
 
 PROMPT = text(1, 600)

@@ -180,7 +180,7 @@ def test_a_long_cache_leaves_the_device_between_the_steps_of_a_stream(worker):
             bench.step()
             each_step.append(sum(bench.saved))
             bench.saved.clear()
-    assert slow.copying(max(each_step)) < 12 * slow.step(1)
+    assert slow.copy_seconds(max(each_step)) < 12 * slow.step(1)
     assert sum(map(bool, each_step)) > 1
     bench.kv.flush(lambda: None)
     assert ask(worker(), old)[0].n_cached == 3992

@@ -19,7 +19,7 @@ from protocol.tokens import pack, unpack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
 from tests.server import PATIENCE
 from tests.tiny import tiny_lora, tiny_model
-from worker.engine.plan import Encoded
+from worker.engine.plan import SpanEmbeddings
 from worker.kv.disk import Files, disk_tier
 from worker.kv.encodings import SharedEncodings, SpanKey
 from worker.kv.host import Arena, host_tier
@@ -171,7 +171,7 @@ def test_an_encoded_image_that_a_prompt_holds_can_be_evicted(tiny_path, host):
     spec = replace(spec_of(tiny_path, 1, 256), host_tier=host)
     tiers = SharedTiers(spec, Labels("m", "m", digests_of(spec)), lambda: None)
     kept, key, grid = SharedEncodings(tiers, "p"), SpanKey("", b"", 0), np.zeros((2, 4), "<i4")
-    kept.put(key, Encoded(np.ones((2, 8), "<f4"), grid, grid, 2, True), 1.0)
+    kept.put(key, SpanEmbeddings(np.ones((2, 8), "<f4"), grid, grid, 2, True), 1.0)
     held = kept.get(key)
     tiers.erase(None)
     tiers.when_published().result(PATIENCE)

@@ -43,7 +43,7 @@ def test_only_what_this_program_fetched_is_deleted(repo):
     assert resolve(repo="me/gguf:Q8_0") == theirs
     ours = resolve(repo="me/gguf")
     assert (repo / ".slotpool/fetched-1" / ours.parent.name / ours.name).exists()
-    with pytest.raises(downloads.NotOurs, match="did not download me/gguf:Q8_0"):
+    with pytest.raises(downloads.ForeignDownloadError, match="did not download me/gguf:Q8_0"):
         downloads.delete("me/gguf:Q8_0")
     downloads.delete("me/gguf:Q4_K_M")
     assert [*repo.glob("blobs/*")] == [theirs.resolve()]

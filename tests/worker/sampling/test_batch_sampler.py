@@ -12,7 +12,7 @@ from protocol.model import NO_TOKEN
 from protocol.params import Params
 from protocol.tasks import Completion
 from tests.vocabularies import vocabulary_of
-from worker.engine.constraints import GrammarMatcher
+from worker.engine.grammars import GrammarMatcher
 from worker.engine.interface import N_CANDIDATES, HostRows
 from worker.sampling.batch_sampler import BatchSampler
 from worker.sampling.sampler import Sampler

@@ -12,7 +12,7 @@ from protocol.stages import Stage
 from protocol.tasks import Completion, Resume
 from tests.vocabularies import vocabulary_of
 from worker.engine.candidates import Candidates
-from worker.engine.constraints import Gbnf
+from worker.engine.grammars import Gbnf
 from worker.sampling.sampler import Sampler
 from worker.sampling.shortlist import shortlist
 
@@ -33,8 +33,8 @@ def make(tiny_path):
             score_output=True,
             resume=resume or Resume(),
         )
-        judge = Gbnf(params["grammar"], vocabulary) if "grammar" in params else None
-        return Sampler(task, list(prompt), vocabulary, 512, judge=judge)
+        gbnf_checker = Gbnf(params["grammar"], vocabulary) if "grammar" in params else None
+        return Sampler(task, list(prompt), vocabulary, 512, gbnf_checker=gbnf_checker)
 
     return make
 

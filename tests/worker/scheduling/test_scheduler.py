@@ -39,7 +39,7 @@ def steps(sequences, n, costs=GPU_COSTS, capabilities=GPU, longest=10.0, n_free=
         for chunk in decision.plan.chunks:
             own = by_id[chunk.sequence]
             own.n_computed = min(own.n_computed + len(chunk.tokens), len(own.tokens))
-            own.last_step, own.marks = recent.step, own.marks - {own.n_computed}
+            own.last_step, own.checkpoints_due = recent.step, own.checkpoints_due - {own.n_computed}
             if not own.n_pending:
                 own.phase, own.draft = Phase.DECODE, None
                 own.tokens.append(0)
@@ -76,9 +76,9 @@ def test_the_same_draft_is_taken_far_on_a_gpu_and_not_at_all_on_a_full_cpu():
 
 
 def test_a_cpu_drafts_less_where_its_slow_attention_takes_most_of_a_step():
-    def width(n_cached, untiled):
+    def width(n_cached, untiled_slowdown):
         stream = sequence(0, n_cached, draft=draft(15, 0.9))
-        return steps([stream], 1, CPU_COSTS, replace(CPU, untiled=untiled))[0][0]
+        return steps([stream], 1, CPU_COSTS, replace(CPU, untiled_slowdown=untiled_slowdown))[0][0]
 
     assert width(10, 6) == width(10, 1) >= width(2000, 1) > width(2000, 6)
 
@@ -131,7 +131,7 @@ def test_a_stream_that_waits_for_its_draw_is_still_spared_a_long_prefill():
 
 
 def test_a_prompt_stops_at_its_checkpoints():
-    assert steps([prompt(0, 100, marks={30, 92})], 3) == [{0: 30}, {0: 62}, {0: 8}]
+    assert steps([prompt(0, 100, checkpoints_due={30, 92})], 3) == [{0: 30}, {0: 62}, {0: 8}]
 
 
 def test_adapter_sets_take_turns_and_never_share_a_step():
@@ -165,7 +165,9 @@ def test_every_plan_is_one_pass_within_the_limits_and_nobody_starves(work, trait
     ]
     plan = schedule(sequences, StepStats(10, costs.step(1)), costs, capabilities, 10**6).plan
     assert all(
-        c.width <= capabilities.widest_guess for c in plan.chunks if c.n_padding or c.n_outputs > 1
+        c.width <= capabilities.max_draft_width
+        for c in plan.chunks
+        if c.n_padding or c.n_outputs > 1
     )
     assert sum(chunk.n_outputs for chunk in plan.chunks) <= capabilities.n_outputs
     widths = steps(sequences, 300, costs, capabilities)

@@ -12,11 +12,11 @@ from protocol.tasks import Cancel, Completion, SlotSave
 from protocol.tokens import count, pack
 from tests.engines import GPU_COSTS, Bench, engine_of, spec_of
 from tests.tiny import tiny_model
-from worker.engine.constraints import GrammarMatcher
+from worker.engine.grammars import GrammarMatcher
 from worker.engine.top_k import DeviceTopK
 from worker.kv import slotfile
-from worker.sampling.batched import Rules
-from worker.sampling.chain import AnyChain
+from worker.sampling.batched import BatchedStages
+from worker.sampling.chain import SamplerChain
 from worker.slots.text import OutputText
 
 
@@ -52,7 +52,7 @@ def spy(monkeypatch, owner, name, before):
 def test_text_frames_and_masks_are_made_while_the_device_works(engine_and_spec, monkeypatch):
     engine, spec = engine_and_spec
     bench, busy, idle_work = Bench(engine, spec, GPU_COSTS), [False], []
-    for name, value in {"launch": True, "launch_behind": True, "collect": False}.items():
+    for name, value in {"launch": True, "launch_ahead": True, "collect": False}.items():
         spy(monkeypatch, engine, name, lambda *_, value=value: busy.append(value))
     spy(monkeypatch, OutputText, "feed", lambda *_: busy[-1] or idle_work.append("text"))
     spy(monkeypatch, bench, "send", lambda *_: busy[-1] or idle_work.append("frame"))
@@ -96,7 +96,7 @@ def stall(monkeypatch, owner, name):
     [
         (slotfile, "write", SlotSave(id=2, slot=2, filename="a"), SlotSaved),
         (GrammarMatcher, "compiled", task(2, guide="start: /[a-z]+/"), Final),
-        (AnyChain, "draw", task(2, top_k=0), Final),
+        (SamplerChain, "draw", task(2, top_k=0), Final),
     ],
     ids=["a slot file", "a grammar", "a whole row"],
 )
@@ -132,9 +132,15 @@ def test_a_stream_that_is_left_no_token_in_a_repeated_step_fails_alone(
     tmp_path, monkeypatch, architecture
 ):
     spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 4, 256, gpu=True)
-    bench, draw, steps = Bench(engine_of(spec), spec, GPU_COSTS), Rules.draw, iter(range(99))
+    bench, draw, steps = (
+        Bench(engine_of(spec), spec, GPU_COSTS),
+        BatchedStages.draw,
+        iter(range(99)),
+    )
     monkeypatch.setattr(
-        Rules, "draw", lambda *own: [draw(*own)[0], NO_TOKEN] if next(steps) == 5 else draw(*own)
+        BatchedStages,
+        "draw",
+        lambda *own: [draw(*own)[0], NO_TOKEN] if next(steps) == 5 else draw(*own),
     )
     results = bench.run(task(1), task(2), until=Final | Failure)
     assert [(type(r), r.id) for r in results if isinstance(r, Final | Failure)] == [
@@ -166,7 +172,7 @@ def test_streams_of_another_kind_ride_in_repeated_steps_and_are_as_they_are_alon
 ):
     spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 8, 256, gpu=True)
     engine, repeats = engine_of(spec), []
-    spy(monkeypatch, engine, "launch_behind", lambda plan, _: repeats.append(len(plan.chunks)))
+    spy(monkeypatch, engine, "launch_ahead", lambda plan, _: repeats.append(len(plan.chunks)))
     odd = [
         task(1, 40, top_k=0, min_p=0.3),
         task(2, 40, guide='start: ("fixed" /[0-9]{4}/)+', top_k=3),

@@ -23,7 +23,7 @@ from tests.engines import CPU_COSTS, GPU_COSTS, Bench, engine_of, spec_of
 from tests.projectors import KINDS, picture, seeing_model
 from worker.engine.native import EngineError
 from worker.engine.projector import Projector
-from worker.kv.encodings import packed, unpacked
+from worker.kv.encodings import pack_span, unpack_span
 from worker.kv.host import host_tier
 from worker.media.images import read_image
 
@@ -51,7 +51,7 @@ class Rig:
                 tokens += np.array([*part.encode()], "<i4").tobytes()
                 continue
             digest, numbers = hashlib.sha256(part).digest(), count()
-            for piece in self.projector.preprocess(read_image(part), hollow=True).pieces:
+            for piece in self.projector.preprocess(read_image(part), count_only=True).pieces:
                 if isinstance(piece, int):
                     span = MediaSpan(n_tokens(tokens), piece, next(numbers))
                     spans.setdefault((part, digest), []).append(span)
@@ -237,9 +237,9 @@ def test_a_span_of_the_first_stored_format_is_read():
         "01000000 02000000 03000000 00000000 0000803f 000000c0"
         "00000000 01000000 02000000 00000000 01000000 01000000 01000000 00000000"
     )
-    rows, positions, moving, *rest = encoded = unpacked(memoryview(sample))
+    rows, positions, moving, *rest = encoded = unpack_span(memoryview(sample))
     assert (rows.tolist(), positions.tolist()) == ([[1.0, -2.0]], [[0, 1, 2, 0]])
-    assert (moving.tolist(), rest, packed(encoded)) == ([[1, 1, 1, 0]], [3, False], sample)
+    assert (moving.tolist(), rest, pack_span(encoded)) == ([[1, 1, 1, 0]], [3, False], sample)
 
 
 def test_a_prefix_in_the_host_tier_is_loaded_across_an_image_of_several_blocks(tmp_path):

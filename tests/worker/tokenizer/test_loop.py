@@ -20,7 +20,7 @@ class Link:
     def __init__(self, *tasks):
         self.tasks, self.results = list(tasks), []
 
-    def receive(self, bell):
+    def receive(self, wakeup_fd):
         tasks, self.tasks = self.tasks, []
         return tasks
 

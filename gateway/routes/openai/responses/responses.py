@@ -78,7 +78,7 @@ async def input_tokens(call: Call) -> web.Response:
     body = await call.body(ResponsesBody)
     await call.load_model(body.model, Purpose.COMPLETION)
     with rename_fields(ResponseRenderer.field_names):
-        toolbox = await call.digest(body.toolbox)
+        toolbox = await call.run_body_work(body.toolbox)
         conversation = await _read_and_shorten(body, toolbox, call.use)
         fields = _param_fields(body, call.data)
         n_tokens = await count_input_tokens(conversation, body, fields, call.use)

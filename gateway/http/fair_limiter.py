@@ -44,7 +44,7 @@ class FairLimiter:
             del work  # its error refers to this frame, and the cycle would keep the input
 
 
-class Threads:
+class FairThreadPool:
     """A thread pool in which small jobs never wait behind large ones.
 
     It has one `FairLimiter` for the jobs up to each of `sizes`, and one for all larger jobs.

@@ -3,7 +3,7 @@
 import threading
 from functools import lru_cache
 
-from worker.engine.constraints import GrammarMatcher
+from worker.engine.grammars import GrammarMatcher
 from worker.engine.vocabulary import Vocabulary
 
 _CACHE_SIZE = 16  # agents send the same tools each turn
@@ -15,7 +15,7 @@ class _Entry:
         self.result: GrammarMatcher | str | None = None  # a string says why compiling failed
 
 
-class Guides:
+class SchemaCache:
     """The most recent schemas, compiled. A thread waits only for the schema that it asks for."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

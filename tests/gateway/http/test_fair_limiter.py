@@ -5,7 +5,7 @@ import threading
 from functools import partial
 
 from gateway.chat import template
-from gateway.http.lanes import FairLimiter, Threads
+from gateway.http.fair_limiter import FairLimiter, FairThreadPool
 
 
 async def test_a_caller_with_much_work_does_not_put_another_at_the_back():
@@ -20,7 +20,7 @@ async def test_a_caller_with_much_work_does_not_put_another_at_the_back():
 
 
 async def test_small_work_and_another_callers_pass_large_work_and_what_is_left_never_starts():
-    threads, release, started = Threads(10), threading.Event(), []
+    threads, release, started = FairThreadPool(10), threading.Event(), []
 
     def hold():
         started.append(True)
@@ -47,7 +47,7 @@ async def test_a_template_stops_when_its_caller_leaves():
         left.wait()
 
     slow = template.Template("{% for i in range(1000) %}{{ turn() }}{% endfor %}")
-    threads = Threads()
+    threads = FairThreadPool()
     task = asyncio.create_task(threads.run("a", 1, lambda: slow.render({"turn": turn})))
     await asyncio.to_thread(begun.wait)
     task.cancel()

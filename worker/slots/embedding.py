@@ -12,7 +12,7 @@ from protocol.model import ModelInfo
 from protocol.results import Cancelled, Embedded, Failure, Ranked, Result
 from protocol.tasks import Cancel, Embedding, Rerank, Task
 from worker.engine.engine import Engine
-from worker.engine.plan import Encoded, EncodedSpan
+from worker.engine.plan import EncodedSpan, SpanEmbeddings
 from worker.link import IDLE_SECONDS, GatewayLink
 from worker.scheduling.sequence import token_array
 from worker.slots.background import Background
@@ -23,10 +23,10 @@ from worker.slots.spans import strip_spans
 class _Input(NamedTuple):
     task: Embedding | Rerank
     tokens: list[int]
-    spans: dict[MediaSpan, Encoded]
+    spans: dict[MediaSpan, SpanEmbeddings]
 
 
-class EncoderLoop:
+class EmbeddingLoop:
     """Runs embedding and rerank tasks. Each input is decoded whole, beside as many as fit."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from protocol.media import spans_in
 from protocol.model import NO_TOKEN, ModelInfo
 from protocol.results import SlotRestored, SlotSaved
@@ -24,7 +24,7 @@ LOGIT_SETTINGS = (
 """The settings with which the same weights are another model."""
 
 
-def layout_of(spec: Spec, info: ModelInfo) -> str:
+def describe_cache_layout(spec: WorkerSpec, info: ModelInfo) -> str:
     """Describe the build and settings that a worker must have to use this one's saved states."""
     n_streams = 1 if spec.sizes.unified else spec.sizes.n_slots
     settings = [str(getattr(spec.settings, name)) for name in _CACHE_SETTINGS + LOGIT_SETTINGS]
@@ -41,7 +41,7 @@ class SlotFolder:
         self,
         kv: KvManager,
         info: ModelInfo,
-        spec: Spec,
+        spec: WorkerSpec,
         digests: Digests,
         check_weights: Callable[[], None],
     ) -> None:
@@ -51,7 +51,7 @@ class SlotFolder:
         self._check_weights = check_weights
         self._adapters = [adapter.fingerprint for adapter in info.adapters]
         self._folder = Path(spec.settings.slot_save_path).resolve()
-        self._layout = layout_of(spec, info)
+        self._layout = describe_cache_layout(spec, info)
 
     def save(self, task: SlotSave) -> Callable[[], SlotSaved]:
         """Copy a slot's state. Return a call that hashes and writes it, on any thread."""

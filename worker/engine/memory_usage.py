@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import llama_cpp
 
 from protocol.drafts import DraftSource
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from worker.engine.capabilities import capabilities_of, head_capabilities
 from worker.engine.context import create_context, with_granted_rollback
 from worker.engine.devices import gpu_name
@@ -47,7 +47,7 @@ def _buffers_of(context: Pointer) -> list[Buffer]:
     return buffers
 
 
-class Meter:
+class MemoryMeter:
     """Measures specs. It keeps each file's last weights, as other sizes need only a new context."""
 
     def __init__(self) -> None:
@@ -55,18 +55,18 @@ class Meter:
         self._projectors: dict[object, list[Buffer]] = {}
         self._checked: set[str] = set()
 
-    def measure(self, spec: Spec) -> list[Buffer]:
+    def measure(self, spec: WorkerSpec) -> list[Buffer]:
         """Return the buffers of the model, of what drafts for it, and of its projector."""
         buffers = self._measure_model(spec, drafts=False)
         return buffers + self._measure_projector(spec) if spec.projector_path else buffers
 
-    def check_loads(self, spec: Spec) -> None:
+    def check_loads(self, spec: WorkerSpec) -> None:
         """Raise EngineError if llama.cpp refuses the model with this way of splitting it."""
         if spec.path not in self._checked:
             _load_unallocated(spec).close()
             self._checked.add(spec.path)
 
-    def _measure_projector(self, spec: Spec) -> list[Buffer]:
+    def _measure_projector(self, spec: WorkerSpec) -> list[Buffer]:
         """Count the projector's weights as compute buffers, since they cannot move as layers do."""
         key = spec.projector_path, spec.settings, spec.placement.projector_device
         if key not in self._projectors:
@@ -76,7 +76,7 @@ class Meter:
             ]
         return self._projectors[key]
 
-    def _measure_model(self, spec: Spec, *, drafts: bool) -> list[Buffer]:
+    def _measure_model(self, spec: WorkerSpec, *, drafts: bool) -> list[Buffer]:
         weights = self._load_weights(spec, drafts)
         serves = spec.settings.generates and not drafts
         capabilities = capabilities_of(spec, weights, serves=serves)
@@ -85,17 +85,19 @@ class Meter:
             buffers = _buffers_of(context)
             if serves and with_granted_rollback(capabilities, context).speculates:
                 if DraftSource.MODEL in spec.draft_sources:
-                    buffers += self._measure_model(spec.of_draft(), drafts=True)
+                    buffers += self._measure_model(spec.draft_spec(), drafts=True)
                 if DraftSource.MTP in spec.draft_sources:
                     buffers += self._measure_head(spec, context, capabilities)
             return buffers
         finally:
             llama_cpp.llama_free(context)
 
-    def _measure_head(self, spec: Spec, model: Pointer, capabilities: Capabilities) -> list[Buffer]:
+    def _measure_head(
+        self, spec: WorkerSpec, model: Pointer, capabilities: Capabilities
+    ) -> list[Buffer]:
         separate_file = spec.draft_files.draft_has_head
         if separate_file:
-            spec = spec.of_draft()
+            spec = spec.draft_spec()
         weights = self._load_weights(spec, separate_file)
         context = create_context(weights, spec, head_capabilities(capabilities), model)
         try:
@@ -106,7 +108,7 @@ class Meter:
             return buffers
         return [buffer._replace(weights=0) for buffer in buffers]  # counted with the model
 
-    def _load_weights(self, spec: Spec, drafts: bool) -> Weights:
+    def _load_weights(self, spec: WorkerSpec, drafts: bool) -> Weights:
         key = spec.path, drafts
         wanted = spec.settings, spec.placement
         if key in self._loaded:
@@ -120,6 +122,6 @@ class Meter:
         return weights
 
 
-def _load_unallocated(spec: Spec) -> Weights:
+def _load_unallocated(spec: WorkerSpec) -> Weights:
     overrides = spec.settings.metadata_overrides
     return Weights(spec.path, spec.parts(spec.path), overrides, spec, no_alloc=True)

@@ -3,7 +3,7 @@
 import llama_cpp
 import numpy as np
 
-from protocol.launch.spec import Spec
+from protocol.launch.spec import WorkerSpec
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.capabilities import head_capabilities
@@ -19,12 +19,12 @@ from worker.engine.weights import Weights
 class HeadEngine:
     """A `Head` in a second context, on the model's weights or on a file of its own."""
 
-    def __init__(self, spec: Spec, model: Engine) -> None:
+    def __init__(self, spec: WorkerSpec, model: Engine) -> None:
         self._weights = model.weights
         self.vocabulary = model.vocabulary
         self._model_context = model.context
         if spec.draft_files.draft_has_head:
-            spec = spec.of_draft()
+            spec = spec.draft_spec()
             self._weights = Weights(spec.path, spec.parts(spec.path), (), spec)
             self.vocabulary = Vocabulary(self._weights)
         self._width = self._weights.n_embd_out
@@ -42,7 +42,7 @@ class HeadEngine:
     def model_states(self, n_tokens: int) -> States:
         return self._states_of(self._model_context, n_tokens)
 
-    def own_states(self, n_tokens: int) -> States:
+    def head_states(self, n_tokens: int) -> States:
         return self._states_of(self._context, n_tokens)
 
     def set_states(self, states: list[States]) -> None:
