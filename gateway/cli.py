@@ -27,13 +27,11 @@ from gateway.control.launcher.allocation import choose, print_places
 from gateway.control.launcher.discovery import list_devices
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.signals import catch_signals, run_until_signal
-from gateway.generation.catalog import Catalog
 from gateway.http.keys import BadKey, make_key
 from gateway.pool.admission import QueueLimits
 from gateway.pool.link import Link
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteListener
-from gateway.routes.call import Service
 from gateway.server import Server, StartError
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
@@ -85,20 +83,16 @@ def _print_key(name: str) -> None:
     print(table)
 
 
-def _build_service(configuration: Configuration) -> Service:
+def _build_pool(configuration: Configuration) -> Pool:
     settings = configuration.settings
-    is_router = configuration.router is not None
     load_names = configuration.loads().names
     # A worker of another host outlives this gateway, and must never see a task id twice.
     first_id = time.time_ns() // 1000 if settings.listen_workers else 1
-    admission = QueueLimits(settings.max_queue, settings.queue_timeout)
-    pool = Pool(load_names.values(), admission, settings.drain_timeout, first_id)
-    if is_router:
+    limits = QueueLimits(settings.max_queue, settings.queue_timeout)
+    pool = Pool(load_names.values(), limits, settings.drain_timeout, first_id)
+    if configuration.router:
         pool.is_open = False
-    catalog = Catalog(
-        pool, configuration.model_configs, configuration.fallback, load_names, on_demand=is_router
-    )
-    return Service(settings, pool, catalog)
+    return pool
 
 
 def _listen_for_workers(
@@ -123,17 +117,14 @@ def _listen_for_workers(
 async def _serve(command: Command, arguments: Sequence[str]) -> None:
     """Wire the parts together, and run them until a signal ends the command."""
     first = Configuration.from_command(command)
-    service = _build_service(first)
-    pool = service.pool
-    server = Server(service)
+    pool = _build_pool(first)
     async with AsyncExitStack() as opened:
         route = _listen_for_workers(first.settings, pool, opened)
         verbose = first.logs.shows_everything
         launcher = Launcher(first.loads().models, route, pool, verbose, first.host_policy)
-        control = Control(arguments, first, service, launcher)
+        control = Control(arguments, first, pool, launcher)
+        server = Server(control.service)
         pool.on_change = launcher.wake
-        if first.router:
-            service.router = control
         opened.push_async_callback(launcher.stop)
         opened.push_async_callback(control.close)
         opened.push_async_callback(server.close)

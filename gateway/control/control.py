@@ -1,16 +1,17 @@
-"""Changes to a running server: reloads, and the orders that a router's clients give."""
+"""Changes to a running server: reloads, and the commands that a router's clients give."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 
 from gateway.config.flags import SettingsError
 from gateway.control.configuration import Configuration
 from gateway.control.downloads import Downloads
 from gateway.control.launcher.launcher import Launcher
+from gateway.generation.catalog import Catalog
 from gateway.http.errors import ApiError
 from gateway.pool.admission import QueueLimits
+from gateway.pool.pool import Pool
 from gateway.routes.call import Service
 from protocol.launch.probes import DownloadRequest
 
@@ -18,21 +19,24 @@ log = logging.getLogger("slotpool")
 
 
 class Control:
-    """Applies each configuration to the service and the launcher, and passes orders on."""
+    """Builds the `Service`, and applies each configuration to it and to the launcher."""
 
     def __init__(
-        self, arguments: Sequence[str], first: Configuration, service: Service, launcher: Launcher
+        self, arguments: Sequence[str], first: Configuration, pool: Pool, launcher: Launcher
     ) -> None:
         self._arguments = arguments
-        self._service = service
         self._launcher = launcher
         self._first = first
         self._last_read = first  # with the edits that need a restart
         self._current = first  # without them
         self._loads = first.loads()
-        self._downloads = Downloads(service, self._relist_downloads)
+        is_router = first.router is not None
+        catalog = Catalog(
+            pool, first.model_configs, first.fallback, self._loads.names, on_demand=is_router
+        )
+        self.service = Service(first.settings, pool, catalog, launcher, self if is_router else None)
+        self._downloads = Downloads(self.service, self._relist_downloads)
         self._reloads: set[asyncio.Task[None]] = set()
-        service.host = launcher
         self._configure_service()
 
     @property
@@ -48,7 +52,7 @@ class Control:
             log.error("nothing was reloaded, and the old settings and keys still hold: %s", error)
             return False
         if keys_changed:
-            n_keys = len(self._service.keyring.callers)
+            n_keys = len(self.service.keyring.callers)
             log.info("applied %d key(s); to replace the workers too, send SIGHUP again", n_keys)
             if not n_keys:
                 log.warning(
@@ -93,19 +97,18 @@ class Control:
 
         After a SettingsError, nothing has changed.
         """
-        self._service.reloaded_at = time.time()
         try:
             edited = Configuration.read(self._arguments)
             self._current = self._current.with_edits(edited)
         except SettingsError as error:
-            self._service.reload_error = str(error)
+            self.service.record_reload(str(error))
             raise
-        self._service.reload_error = ""
+        self.service.record_reload()
         edited.log_passed_over(already_logged=self._last_read.passed_over)
         self._last_read = edited
         if flags := self._first.flags_needing_restart(edited):
             log.warning("a change to %s needs a restart", ", ".join(flags))
-        self._service.notify("*", "models_reload")
+        self.service.notify("*", "models_reload")
         return self._apply_current()
 
     def _relist_downloads(self) -> None:
@@ -129,16 +132,13 @@ class Control:
 
     def _configure_service(self) -> bool:
         """Give the service its settings, models and keys, and return whether the keys changed."""
-        service = self._service
+        service = self.service
         current = self._current
         settings = current.settings
-        service.settings = settings
-        service.body_memory.settings = settings
-        service.autoloads = current.host_policy.autoload
-        admission = QueueLimits(settings.max_queue, settings.queue_timeout)
-        service.pool.configure(self._loads.names.values(), admission, settings.drain_timeout)
+        limits = QueueLimits(settings.max_queue, settings.queue_timeout)
+        service.pool.configure(self._loads.names.values(), limits, settings.drain_timeout)
         service.catalog.configure(current.model_configs, current.fallback, self._loads.names)
-        return service.set_keys(settings, current.keys)
+        return service.configure(settings, current.keys, autoloads=current.host_policy.autoload)
 
     def _reload_changed_models(self, *, quietly: bool) -> None:
         task = asyncio.create_task(self._launcher.reload(everything=False, quietly=quietly))

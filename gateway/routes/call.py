@@ -73,15 +73,22 @@ class Host(Protocol):
 class Service(AppState["Call"]):
     """The state that all calls share: the pool, the catalog, usage and the router."""
 
-    def __init__(self, settings: ServerSettings, pool: Pool, catalog: Catalog) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        pool: Pool,
+        catalog: Catalog,
+        host: Host | None = None,
+        router: RouterCommands | None = None,
+    ) -> None:
         super().__init__(settings)
         self.pool = pool
         self.catalog = catalog
+        self.host = host
+        self.router = router
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
         self.usage = UsageTable()
-        self.router: RouterCommands | None = None
-        self.host: Host | None = None
         self.autoloads = True
         self.reloaded_at: float | None = None  # a Unix time
         self.reload_error = ""  # of the last reload
@@ -104,12 +111,21 @@ class Service(AppState["Call"]):
     def begin(self, request: web.Request, id: str) -> "Call":
         return Call(request, self, id)
 
-    def set_keys(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
-        changed = super().set_keys(settings, named)
-        self.usage.forget_removed_keys(
-            {each.name for each in (ANONYMOUS, *self.keyring.callers.values())}
-        )
+    def configure(
+        self, settings: ServerSettings, keys: Sequence[Caller], *, autoloads: bool
+    ) -> bool:
+        """Apply new settings and named keys. Return whether the keys have changed."""
+        self.settings = settings
+        self.body_memory.settings = settings
+        self.autoloads = autoloads
+        changed = self.set_keys(settings, keys)
+        callers = (ANONYMOUS, *self.keyring.callers.values())
+        self.usage.forget_removed_keys({caller.name for caller in callers})
         return changed
+
+    def record_reload(self, error: str = "") -> None:
+        self.reloaded_at = time.time()
+        self.reload_error = error
 
 
 class Call(Exchange):
