@@ -45,8 +45,8 @@ To add a shared tier:
 1. Implement `Blobs` of store.py, and build a `Store` on it, as host.py and disk.py do.
 2. Add a member to `Tier` in protocol/results.py. Metrics and the request log take its name.
    The web console has a list of its own, in gateway/console/panels/cache.js.
-3. Describe the tier in `WorkerSpec` (protocol/launch/spec.py), and create it where the launcher
-   calls `host_tier` and `disk_tier`.
+3. Describe the tier in `WorkerSpec` (protocol/launch/spec.py), and create it in `CacheTiers`
+   (gateway/control/launcher/tiers.py).
 4. Open it in `SharedTiers.__init__`, in order of speed. What concerns only one tier is found by
    searching this package for `Tier.HOST` and `Tier.DISK`.
 """
