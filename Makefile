@@ -1,9 +1,10 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+CMAKE := $(if $(shell command -v cmake),,cmake)
 export MODEL
 
-.PHONY: .venv serve test test-fast lint bench soak test-deploy gpu-check gpu-bundle python
+.PHONY: .venv serve test test-fast lint bench soak test-deploy wheel gpu-check gpu-bundle python
 
 # Serve MODEL: a hub repository, a GGUF file or a safetensors folder. ARGS adds flags.
 serve: .venv
@@ -28,6 +29,12 @@ bench: .venv
 soak: .venv
 	$(BIN)/python -m bench.soak $(ARGS)
 
+# Wheels that install with no compiler, in dist. ARGS=--cuda adds the CUDA back end.
+wheel: python
+	@$(PYTHON) -m venv .wheel-tools
+	@.wheel-tools/bin/pip install --quiet --disable-pip-version-check wheel $(CMAKE)
+	@.wheel-tools/bin/python -m scripts.wheels $(ARGS)
+
 # Builds, tests and measures on this machine's GPU, all in .gpu-check. See docs/gpu-check.md.
 gpu-check: python
 	@$(PYTHON) -m scripts.gpu_check $(ARGS)
@@ -46,10 +53,13 @@ python:
 
 .venv: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt scripts/native.py | python
+.venv/installed: pyproject.toml constraints.txt $(wildcard gateway/engines/*.py worker/engine/shim/*) | python
 	$(PYTHON) -m venv .venv
-	@wheel=$$($(BIN)/python scripts/native.py wheel) && echo "Installing the packages: about a minute." && \
-	$(BIN)/pip install --quiet --no-deps --force-reinstall "$$wheel"
+	$(if $(CMAKE),$(BIN)/pip install --quiet cmake)
+	@# pip would build the engine too, but without showing its progress.
+	@$(BIN)/python -m scripts.native engine >/dev/null
+	@bindings=$$($(BIN)/python -m scripts.native bindings) && echo "Installing the packages: about a minute." && \
+	$(BIN)/pip install --quiet --no-deps --force-reinstall "$$bindings"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@# Where Python may not write bytecode, each of a server's processes would compile it anew.
 	@$(BIN)/python -m compileall -q gateway protocol worker

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.config.command import Command, answer_help, read_command
+from gateway.config.command import Command, answer_help, read_command, select_named_engine
 from gateway.config.config_file import tables_of
 from gateway.config.flags import SettingsError, build
 from gateway.config.logs import LogSettings, start_logging
@@ -33,6 +33,7 @@ from gateway.pool.link import Link
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteListener
 from gateway.server import Server, StartError
+from protocol.launch.engine import EngineError, select_engine
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
 from worker.probe.host import raise_file_limit
@@ -157,8 +158,9 @@ async def _check(configuration: Configuration) -> None:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    answer_help(arguments, __doc__, *FLAG_CLASSES)
     try:
+        select_named_engine(arguments)
+        answer_help(arguments, __doc__, *FLAG_CLASSES)
         raise_file_limit()
         if "--list-devices" in arguments:
             print(asyncio.run(list_devices()))
@@ -168,6 +170,7 @@ def main() -> None:
         if settings.make_key is not None:
             _print_key(settings.make_key)
             return
+        select_engine(settings.engine)  # a config file may name it too
         start_logging(build(LogSettings, command.shared))
         if settings.media_path and not Path(settings.media_path).is_dir():
             raise StartError(f"--media-path {settings.media_path} is not a folder")
@@ -176,7 +179,7 @@ def main() -> None:
             asyncio.run(_check(Configuration.from_command(command)))
             return
         uvloop.run(_serve(command, arguments))
-    except (SettingsError, LaunchError, StartError) as error:
+    except (SettingsError, EngineError, LaunchError, StartError) as error:
         sys.exit(f"slotpool: {error}")
 
 

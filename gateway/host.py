@@ -12,17 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from gateway.config.command import Command, answer_help, read_command
+from gateway.config.command import Command, answer_help, read_command, select_named_engine
 from gateway.config.flags import SettingsError, build
 from gateway.config.link_keys import make_keys, read_gateway_address
 from gateway.config.logs import LogSettings, start_logging
 from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import Residency
+from gateway.config.settings import ENGINE_OPTION
 from gateway.control.launcher.allocation import choose
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.remote_drain import drain_worker
 from gateway.control.launcher.signals import catch_signals, run_until_signal
+from protocol.launch.engine import EngineError, select_engine
 from protocol.launch.facts import LaunchError
 from protocol.launch.model import ModelSettings
 from protocol.launch.spec import GatewayAddress
@@ -48,6 +50,7 @@ class HostSettings:
         str, Option("write a set of keys to this folder, and exit", "--make-keys")
     ] = ""
     config: Annotated[str, Option("a TOML file that lists several models", "--config")] = ""
+    engine: Annotated[str, ENGINE_OPTION] = ""
     check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
 
 
@@ -127,21 +130,23 @@ async def _run_workers(command: Command, settings: HostSettings) -> None:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    answer_help(arguments, __doc__, HostSettings)
     try:
+        select_named_engine(arguments)
+        answer_help(arguments, __doc__, HostSettings)
         raise_file_limit()
         command = parse(arguments)
         settings = build(HostSettings, command.shared)
         if settings.make_keys:
             print(make_keys(Path(settings.make_keys).expanduser()))
             return
+        select_engine(settings.engine)  # a config file may name it too
         start_logging(build(LogSettings, command.shared))
         if settings.check:
             command.log_ignored()
             print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
             return
         asyncio.run(_run_workers(command, settings))
-    except (SettingsError, LaunchError) as error:
+    except (SettingsError, EngineError, LaunchError) as error:
         sys.exit(f"slotpool-worker: {error}")
 
 

@@ -107,11 +107,12 @@ class ModelInfo:
     defaults: Params  # with what the model's file recommends
     speculates: bool
     saves_slots: bool
-    build: str
+    build: str  # names its llama.cpp's source; a saved KV state is of use only to the same
     file_type: str = ""  # such as Q8_0
     projector: ProjectorInfo | None = None
     learns_replies: bool = False  # whether it drafts from the replies to earlier requests
     digest: str = ""  # of every byte of its files, and of the flags that change its logits
+    commit: str = ""  # of its llama.cpp
 
     @property
     def modalities(self) -> tuple[str, ...]:

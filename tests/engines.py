@@ -4,7 +4,6 @@ import os
 import time
 import weakref
 from contextlib import ExitStack
-from ctypes import c_char_p, c_void_p
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -42,8 +41,7 @@ def _plug_in_a_gpu():
     native.start()
     variables = SimulatedGpus(card=FREE_CARD).environment
     with patch.dict(os.environ, variables | {"CUDA_VISIBLE_DEVICES": "0"}):
-        load = native.ggml("backend_load", c_void_p, c_char_p)
-        assert load(variables["GGML_BACKEND_PATH"].encode())
+        assert native.load_backend(variables["GGML_BACKEND_PATH"].encode())
 
 
 def spec_of(

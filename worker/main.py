@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from protocol.codec import encode
+from protocol.launch.engine import EngineError
 from protocol.launch.model import Numa
 from protocol.launch.spec import WorkerSpec
 from protocol.messages import TOKENIZER, Feature, Heartbeat, Hello, State
 from worker.engine import devices, native
 from worker.engine.engine import Engine
-from worker.engine.native import EngineError
 from worker.engine.projector import Projector
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights

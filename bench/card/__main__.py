@@ -14,7 +14,7 @@ from bench.cards import H100
 from bench.client import BadReply
 from bench.processes import SLOTPOOL
 from bench.shapes import SHAPES
-from scripts import native
+from gateway.engines.cache import output_of
 from tests.simgpu.device import SimulatedGpus
 
 TESTS = Path(__file__).parents[2] / "tests"
@@ -31,7 +31,7 @@ def device_tests() -> list[str]:
 
 
 def _list_devices() -> None:
-    commit = native.output_of("git", "describe", "--always", "--dirty").strip()
+    commit = output_of("git", "describe", "--always", "--dirty").strip()
     print(f"slotpool {commit or 'outside git'}")
     listed = subprocess.run([*SLOTPOOL, "--list-devices"], stdout=subprocess.PIPE, text=True).stdout
     print(listed, end="")

@@ -1,5 +1,6 @@
 """Everything that a command was told: the environment, then a config file, then its flags."""
 
+import argparse
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ from gateway.config.flags import Flags, Given, SettingsError, build
 from gateway.config.logs import LogSettings
 from gateway.config.router import RouterSettings
 from gateway.config.toml_file import TomlFile
+from protocol.launch.engine import engine_commit, select_engine
 from protocol.launch.model import ModelSettings
 
 log = logging.getLogger("slotpool")
@@ -77,6 +79,13 @@ def read_command(
     return Command(shared, models, file, typed, flags, shared_only)
 
 
+def select_named_engine(arguments: Sequence[str]) -> None:
+    """Apply --engine ahead of the other flags, as --version and --list-devices read no others."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--engine", nargs="?", default="")
+    select_engine(parser.parse_known_args(arguments)[0].engine)
+
+
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
     """Print the help or the version and exit, if the arguments ask for either."""
     if {"-h", "--help", "--usage"} & set(arguments):
@@ -84,7 +93,8 @@ def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:
         print(f"{usage.rstrip()}\n{Flags(ModelSettings, *owners, LogSettings).help()}")
         sys.exit(0)
     if "--version" in arguments:
-        print(f"slotpool {version('slotpool')}, llama-cpp-python {version('llama-cpp-python')}")
+        bindings = f"llama-cpp-python {version('llama-cpp-python')}"
+        print(f"slotpool {version('slotpool')}, {bindings}, llama.cpp {engine_commit()}")
         sys.exit(0)
 
 

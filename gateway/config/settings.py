@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import orjson
 
 from gateway.config.builtin_templates import LAYOUTS
+from protocol.launch.engine import ENGINE_VARIABLE
 from protocol.options import Option, comma_list
 
 _FOR_EVER = 1e9  # seconds
@@ -99,6 +100,14 @@ def _parse_prefix(text: str) -> str:
     return f"/{text.strip('/')}".rstrip("/")
 
 
+ENGINE_OPTION = Option(
+    "the folder of another llama.cpp, as slotpool-engine prints it",
+    "--engine",
+    env=ENGINE_VARIABLE,
+    is_path=True,
+)
+
+
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
     """The flags of the whole server: its addresses, access, limits and routes."""
@@ -107,6 +116,7 @@ class ServerSettings:
         str, Option("a TOML file that lists models or keys", "--config", is_path=True)
     ] = ""
     check: Annotated[bool, Option("print where the workers would go, and exit", "--check")] = False
+    engine: Annotated[str, ENGINE_OPTION] = ""
     make_key: Annotated[
         str | None, Option("print a new key of this name and its table, and exit", "--make-key")
     ] = None

@@ -30,6 +30,7 @@ log = logging.getLogger("slotpool")
 
 FLAG_CLASSES = (ServerSettings, RouterSettings, Residency, ChatSettings, Params)
 _READ_ONCE = (  # the fields of ServerSettings that only a restart changes
+    "engine",
     "hosts",
     "port",
     "reuse_port",

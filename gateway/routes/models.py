@@ -13,6 +13,7 @@ from gateway.http.exchange import Access, Route, reply
 from gateway.pool.worker import Slot
 from gateway.routes.call import Call, RouterCommands, Service
 from gateway.routes.llamacpp.slots import slot_json
+from protocol.launch.engine import engine_commit
 from protocol.media import Modality
 from protocol.model import Purpose
 
@@ -84,7 +85,7 @@ async def props(call: Call) -> web.Response:
             "chat_template_caps": capabilities,
             "bos_token": info.vocabulary.bos_text,
             "eos_token": info.vocabulary.eos_text,
-            "build_info": f"slotpool {VERSION}, {info.build}",
+            "build_info": f"slotpool {VERSION}, llama.cpp {info.commit or 'unknown'}",
             "is_sleeping": served.status == "sleeping",
         }
     )
@@ -99,7 +100,7 @@ def _router_props(call: Call, router: RouterCommands) -> dict[str, Any]:
         "model_path": "none",
         "default_generation_settings": {"params": {}, "n_ctx": 0},
         "ui_settings": {},
-        "build_info": f"slotpool {VERSION}",
+        "build_info": f"slotpool {VERSION}, llama.cpp {engine_commit()}",
         "cors_proxy_enabled": False,
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import accumulate
 from typing import TypeVar
 
@@ -16,10 +17,12 @@ from gateway.telemetry import series
 from gateway.telemetry.series import Series, SlotView, TierView, WorkerView
 from gateway.telemetry.usage import UsageRows
 from protocol.drafts import DraftSource
+from protocol.launch.engine import engine_commit
 from protocol.model_status import GpuUse
 from protocol.results import Tier
 
 T = TypeVar("T")
+_VERSION = version("slotpool")
 Outcomes = Mapping[tuple[str, str, str], int]  # by model, route and outcome
 
 
@@ -86,6 +89,8 @@ class _Families(Collector):
         yield from _families(series.OF_GPUS, ["gpu"], named)
         yield from _families(series.OF_NAMED_GPUS, ["gpu", "name"], named)
         yield from _families(series.OF_RELOADS, [], [([], self._snapshot.reload_failed)])
+        versions = [_VERSION, engine_commit()]
+        yield from _families(series.OF_BUILDS, ["version", "llama_cpp"], [(versions, None)])
         yield from PROCESS_COLLECTOR.collect()
 
     def _gpus(self) -> Iterator[Metric]:

@@ -332,6 +332,10 @@ OF_KEYS: list[Series[Totals]] = [
     ),
 ]
 
+OF_BUILDS: list[Series[None]] = [
+    Series("slotpool_build_info", "1, with the versions as its labels.", lambda _: 1),
+]
+
 OF_RELOADS: list[Series[bool]] = [
     Series("slotpool_reload_failed", "1 if the last reload found an error in the files.", float),
 ]

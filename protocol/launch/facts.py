@@ -58,3 +58,4 @@ class DeviceList:
 
     gpus: tuple[Gpu, ...]
     backends: tuple[str, ...]
+    problems: tuple[str, ...] = ()  # why a back end failed to load or to start

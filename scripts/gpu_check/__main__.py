@@ -9,7 +9,7 @@ import os
 import shlex
 import sys
 
-from scripts import native
+from gateway.engines.toolchain import Host
 from scripts.gpu_check.bundle import ROOT
 from scripts.gpu_check.cublas import borrowed_cublas
 from scripts.gpu_check.plan import plan
@@ -34,7 +34,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.simulated:
         os.environ["CMAKE_ARGS"] = "-DGGML_CUDA=OFF"  # the simulated device plugs into a CPU build
-    elif flags := borrowed_cublas(native.Host(dict(os.environ)), sys.path):
+    elif flags := borrowed_cublas(Host(dict(os.environ)), sys.path):
         os.environ["CMAKE_ARGS"] = f"{shlex.join(flags)} {os.environ.get('CMAKE_ARGS', '')}"
     os.chdir(ROOT)
     folder = ROOT / ".gpu-check"

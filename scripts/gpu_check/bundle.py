@@ -14,9 +14,12 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from gateway.engines.cache import say
+from gateway.engines.sources import BINDINGS, BINDINGS_VERSION
+from gateway.engines.toolchain import backend
 from scripts import native
 
-ROOT = native.CONSTRAINTS.parent
+ROOT = native.ROOT
 BUNDLES = ROOT / ".gpu-bundle"
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 BUILD_TOOLS = ("pip", "cmake", "ninja", "scikit-build-core", "editables", "nvidia-nvml-dev")
@@ -40,8 +43,8 @@ def bundle_for(python: str) -> Path:
 
 
 def source_in(folder: Path) -> Path:
-    """Where native.py looks for it, when SLOTPOOL_CACHE is the folder."""
-    return folder / "build" / f"source-{native.pinned_version()}"
+    """Where `bindings_source` looks for it, when SLOTPOOL_CACHE is the folder."""
+    return folder / "build" / f"source-{BINDINGS_VERSION}"
 
 
 def copy_pruned(source: Path, target: Path, backends: Iterable[str]) -> None:
@@ -59,7 +62,7 @@ def requirements(source: Path) -> list[str]:
     ours, theirs = (tomllib.loads((at / "pyproject.toml").read_text()) for at in (ROOT, source))
     wanted = [*ours["project"]["dependencies"], *theirs["project"]["dependencies"]]
     wanted += [*ours["build-system"]["requires"], *BUILD_TOOLS, *TEST_TOOLS]
-    return [line for line in wanted if not line.startswith(native.PACKAGE)]
+    return [line for line in wanted if not line.startswith(BINDINGS)]
 
 
 def download(folder: Path, python: str) -> None:
@@ -67,9 +70,11 @@ def download(folder: Path, python: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         venv.create(scratch, with_pip=True)
         own = f"{scratch}/bin/python"
-        tree = subprocess.check_output([own, native.__file__, "source"], text=True).strip()
+        tree = subprocess.check_output(
+            [own, "-m", "scripts.native", "source"], text=True, cwd=ROOT
+        ).strip()
         source = Path(tree).parent.parent
-        copy_pruned(source, source_in(folder), {*_BACKENDS, native.backend().name.lower()})
+        copy_pruned(source, source_in(folder), {*_BACKENDS, backend().name.lower()})
         tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in _GLIBC_MINORS)]
         pip = [own, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
         pip += [f"--platform={tag}_{platform.machine()}" for tag in tags]
@@ -111,7 +116,7 @@ def main() -> None:
     )
     python = parser.parse_args().python
     with tempfile.TemporaryDirectory() as folder:
-        native.say(f"Downloading for Python {python}, and compressing: a few minutes.")
+        say(f"Downloading for Python {python}, and compressing: a few minutes.")
         try:
             download(Path(folder), python)
         except subprocess.CalledProcessError:

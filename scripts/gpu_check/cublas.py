@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from scripts import native
+from gateway.engines.cache import output_of
+from gateway.engines.toolchain import Host
 
 
-def borrowed_cublas(host: native.Host, package_folders: Sequence[str]) -> list[str]:
+def borrowed_cublas(host: Host, package_folders: Sequence[str]) -> list[str]:
     """CMake's flags for that package, if the toolkit needs it and is of the same major version."""
-    release = re.search(r"release (\d+)", native.output_of(host.nvcc(), "--version"))
+    release = re.search(r"release (\d+)", output_of(host.nvcc(), "--version"))
     if not release or host.has_cublas():
         return []
     for folder in package_folders:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from scripts import native
+from gateway.engines.build import native_recipe
 from scripts.gpu_check.stages import Stage
 
 _FIRST_ROWS = ("gpu-64", "gpu-one", "gpu-replay", "gpu-q8", "gpu-uneven")
@@ -13,9 +13,10 @@ _HOUR = 3600
 
 
 def plan(folder: Path, shape: str, n_runs: int, simulated: bool) -> list[Stage]:
-    key = native.build_key(native.cmake_flags(), native.backend().toolchain)
+    key = native_recipe().key
     tree, model = folder / f"cmake-{key}", folder / f"{shape}.gguf"
     offline = {"SLOTPOOL_CACHE": str(folder), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    offline["SLOTPOOL_ENGINE"] = str(tree / "engine")
 
     def prepare(job: str, *arguments: object) -> list[str]:
         return [sys.executable, "-m", "scripts.gpu_check.prepare", job, *map(str, arguments)]
@@ -39,7 +40,7 @@ def plan(folder: Path, shape: str, n_runs: int, simulated: bool) -> list[Stage]:
     return [
         Stage("machine", prepare("machine" if simulated else "card", tree)),
         Stage("fetch", prepare("fetch", folder), ("machine",), limit=_HOUR),
-        Stage("install", prepare("install", folder, tree), ("fetch",)),
+        Stage("install", prepare("install", folder), ("fetch",)),
         Stage("compile", prepare("compile", folder, tree), ("install",), limit=6 * _HOUR),
         job("devices", ("compile",), "devices"),
         job("model", ("install",), "model", model, shape),

@@ -10,9 +10,13 @@ import venv
 from collections.abc import Callable
 from pathlib import Path
 
+from gateway.engines.build import JOBS, assemble_engine, compiler_version, native_recipe
+from gateway.engines.cache import output_of
+from gateway.engines.shim import compile_shim
+from gateway.engines.sources import BINDINGS, BINDINGS_VERSION, pinned_source
+from gateway.engines.toolchain import backend
 from scripts import native
 from scripts.gpu_check import bundle
-from scripts.gpu_check.symbols import check_symbols
 
 _SURVEYS = (
     "nvidia-smi --query-gpu=name,memory.total,compute_cap,driver_version --format=csv",
@@ -22,18 +26,18 @@ _SURVEYS = (
 
 
 def machine(tree: Path) -> None:
-    backend = native.backend()
-    print(f"{native.PACKAGE} {native.pinned_version()}")
-    print(f"{platform.platform()}, {native.JOBS} CPUs, Python {platform.python_version()}")
-    print(native.compiler().partition("\n")[0] or sys.exit("There is no C++ compiler."))
-    print(f"Back end {backend.name}, in {tree.name}: {shlex.join(native.cmake_flags())}")
-    surveys = (native.output_of(*survey.split()) for survey in _SURVEYS)
-    print(backend.toolchain, next(filter(None, surveys), ""), *backend.advice, sep="\n")
+    gpu = backend()
+    print(f"{BINDINGS} {BINDINGS_VERSION}")
+    print(f"{platform.platform()}, {JOBS} CPUs, Python {platform.python_version()}")
+    print(compiler_version().partition("\n")[0] or sys.exit("There is no C++ compiler."))
+    print(f"Back end {gpu.name}, in {tree.name}: {shlex.join(native_recipe().flags)}")
+    surveys = (output_of(*survey.split()) for survey in _SURVEYS)
+    print(gpu.toolchain, next(filter(None, surveys), ""), *gpu.advice, sep="\n")
 
 
 def card(tree: Path) -> None:
     machine(tree)
-    if native.backend().name == "CPU":
+    if backend().name == "CPU":
         sys.exit("There is no GPU to build for. To rehearse without one, add --simulated.")
 
 
@@ -52,8 +56,9 @@ def fetch(folder: Path) -> None:
         bundle.download(folder, bundle.THIS_PYTHON)
 
 
-def install(folder: Path, tree: Path) -> None:
-    """The bindings get no libraries of their own, but the very files that llama-server loads."""
+def install(folder: Path) -> None:
+    """Install slotpool without an engine. `compile_all` makes one of llama-server's libraries."""
+    os.environ["SLOTPOOL_BUILD"] = "none"
     venv.create(folder / "venv", clear=True, symlinks=True)  # some Pythons cannot install pip
     source, wheels = bundle.source_in(folder), folder / "wheels"
     pip = [folder / "venv/bin/python", next(wheels.glob("pip-*.whl")) / "pip", "--isolated"]
@@ -61,8 +66,6 @@ def install(folder: Path, tree: Path) -> None:
     _run(*offline, f"--constraint={native.CONSTRAINTS}", *bundle.requirements(source))
     _run(*offline, "--no-build-isolation", "--config-settings=wheel.cmake=false", source)
     _run(*offline, "--no-build-isolation", "--editable", bundle.ROOT)
-    [bindings] = folder.glob("venv/lib/*/site-packages/llama_cpp")
-    (bindings / "lib").symlink_to(tree / "bin")
 
 
 def compile_all(folder: Path, tree: Path) -> None:
@@ -74,10 +77,13 @@ def compile_all(folder: Path, tree: Path) -> None:
         os.environ["NVCC_APPEND_FLAGS"] = f"-Xcompiler=-idirafter,{header.parent}"
     source = bundle.source_in(folder) / "vendor/llama.cpp"
     pruned = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP")]
-    options = [*native.PEER_OPTIONS, *pruned, *native.cmake_flags()]
+    options = [*native.PEER_OPTIONS, *pruned, *native_recipe().flags]
     _run("cmake", "-G", "Ninja", "-S", source, "-B", tree, *options)
-    _run("cmake", "--build", tree, "--target", "llama-server", "-j", native.JOBS)
-    check_symbols(tree / "bin")
+    _run("cmake", "--build", tree, "--target", "llama-server", "-j", JOBS)
+    os.environ["SLOTPOOL_CACHE"] = str(folder)
+    os.environ["SLOTPOOL_ENGINE"] = str(tree / "engine")
+    assemble_engine(pinned_source(), tree / "bin", compile_shim(source, tree), tree / "engine")
+    _run(folder / "venv/bin/python", "-m", "worker.engine")
 
 
 def _run(*command: object) -> None:
@@ -85,7 +91,7 @@ def _run(*command: object) -> None:
         sys.exit(f"{command[0]} ended with status {status}.")
 
 
-JOBS: dict[str, Callable[..., None]] = {
+_STAGES: dict[str, Callable[..., None]] = {
     "machine": machine,
     "card": card,
     "fetch": fetch,
@@ -94,4 +100,4 @@ JOBS: dict[str, Callable[..., None]] = {
 }
 
 if __name__ == "__main__":
-    JOBS[sys.argv[1]](*map(Path, sys.argv[2:]))
+    _STAGES[sys.argv[1]](*map(Path, sys.argv[2:]))

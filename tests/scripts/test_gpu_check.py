@@ -5,18 +5,16 @@ import signal
 import sys
 import zipfile
 from dataclasses import replace
-from importlib.metadata import distribution
 
 import pytest
 
 from bench.rows import ROWS as BENCH_ROWS
-from scripts import native
+from gateway.engines.sources import bindings_source
 from scripts.gpu_check import bundle, prepare
 from scripts.gpu_check.plan import plan
 from scripts.gpu_check.report import render
 from scripts.gpu_check.runner import UNFINISHED
 from scripts.gpu_check.stages import Journal, Stage, State
-from scripts.gpu_check.symbols import check_symbols
 from tests.server import PATIENCE, Command, eventually, is_running
 
 ATTEND = """
@@ -172,7 +170,7 @@ def test_a_bundle_gives_back_its_wheels_and_names_the_python_that_it_lacks(folde
 
 
 def test_the_pruned_source_keeps_what_is_compiled(folder):
-    bundle.copy_pruned(native.source(), folder / "pruned", ["cpu", "cuda"])
+    bundle.copy_pruned(bindings_source(), folder / "pruned", ["cpu", "cuda"])
     tree = folder / "pruned/vendor/llama.cpp"
     kept = (
         "src/models",
@@ -183,10 +181,3 @@ def test_the_pruned_source_keeps_what_is_compiled(folder):
     )
     assert all((tree / path).exists() for path in kept)
     assert not any((tree / path).exists() for path in (".git", "models", "ggml/src/ggml-sycl"))
-
-
-def test_the_installed_libraries_export_every_function_that_we_call(tmp_path, capsys):
-    check_symbols(distribution("llama-cpp-python").locate_file("llama_cpp/lib"))
-    assert "export all" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match=r"lack .*ggml_top_k.*llama_decode.*mtmd_"):
-        check_symbols(tmp_path)

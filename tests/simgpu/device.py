@@ -9,10 +9,12 @@ import os
 import struct
 import subprocess
 from dataclasses import dataclass
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
+from gateway.engines.cache import cached
+from gateway.engines.sources import BINDINGS_VERSION
+from protocol.launch.engine import find_engine
 from scripts import native
 from tests.simgpu.cards import TEST_CARD, Card
 
@@ -86,7 +88,7 @@ def _compiled(*names: str, libraries: tuple[str, ...] = ()) -> Path:
 
     def build(scratch: Path, _log: Path) -> Path:
         ggml = native.llama_cpp_tree() / "ggml"
-        folder = distribution(native.PACKAGE).locate_file("llama_cpp/lib")
+        folder = find_engine().path
         flags = ["-O2", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src", f"-L{folder}"]
         target = scratch / "library.so"
         subprocess.run(["cc", *flags, *sources, *libraries, "-o", target], check=True)
@@ -94,4 +96,4 @@ def _compiled(*names: str, libraries: tuple[str, ...] = ()) -> Path:
 
     text = b"".join(path.read_bytes() for path in [*sources, *sorted(_FOLDER.glob("*.h"))])
     digest = hashlib.sha256(text).hexdigest()[:12]
-    return native.cached(f"{sources[0].stem}-{native.pinned_version()}-{digest}.so", build)
+    return cached(f"sim-{sources[0].stem}-{BINDINGS_VERSION}-{digest}.so", build)

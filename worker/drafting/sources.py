@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from protocol.drafts import DraftSource
+from protocol.launch.engine import EngineError
 from protocol.launch.spec import WorkerSpec
 from protocol.launch.speculation import choose_sources
 from worker.drafting.draft_model import DraftModel
@@ -14,7 +15,6 @@ from worker.drafting.proposer import Proposer
 from worker.engine.calibration import calibrate
 from worker.engine.engine import Engine
 from worker.engine.mtp_head import HeadEngine
-from worker.engine.native import EngineError
 from worker.engine.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -2,4 +2,5 @@
 
 Start with `plan.py`, which is what a step asks for, and `interface.py`, which is what other
 packages may call. `engine.py` implements that, and `capabilities.py` says what a model can do.
+`library.py` loads llama.cpp, and checks it against the bindings with the help of `shim/`.
 """

@@ -3,10 +3,10 @@
 import ctypes
 from collections.abc import Sequence
 
-import llama_cpp
 import numpy as np
 
 from worker.engine.interface import States
+from worker.engine.library import llama_cpp
 from worker.engine.native import Pointer
 from worker.engine.plan import Chunk
 

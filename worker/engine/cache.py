@@ -4,12 +4,12 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-import llama_cpp
 import numpy as np
 
 from worker.buffers import take_buffer
 from worker.engine import native
 from worker.engine.interface import Capabilities, SavedState
+from worker.engine.library import llama_cpp
 from worker.engine.native import Pointer
 
 

@@ -2,11 +2,11 @@
 
 import ctypes
 
-import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from worker.engine.interface import Ids, Logits
+from worker.engine.library import llama_cpp
 from worker.engine.native import Pointer
 
 _ENTRY = np.dtype([("id", "<i4"), ("logit", "<f4"), ("p", "<f4")])

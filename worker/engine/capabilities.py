@@ -12,9 +12,9 @@ _SPARE_SEQUENCES_A_SLOT = 3
 _CPU_TILE = 64  # the tokens that llama.cpp's fast attention takes at once
 _CPU_ROWS = 4  # the rows that its matrix kernels take at once
 _CPU_UNTILED = 6.0  # how much slower its flash attention is for a draft than for a prompt
-# With top-k on the device, every new graph calls into Python once for each output that a slot may
-# have. This bounds those calls, and so a draft's length where there are many slots.
-_MAX_SAMPLER_CALLS = 384
+# With top-k on the device, every new graph gets nodes for each output that a slot may have.
+# This bounds their number, and so a draft's length where there are many slots.
+_MAX_SAMPLED_OUTPUTS = 384
 _MIN_OUTPUTS_EACH = 4
 # Each token that a recurrent state can roll back takes a copy of that state, for every slot.
 _ROLLBACK_SHARE = 1 / 6  # of the weights' size, which those copies may take
@@ -59,7 +59,7 @@ def capabilities_of(spec: WorkerSpec, weights: Weights, *, serves: bool) -> Capa
     n_ubatch = min(sizes.n_ubatch, n_batch)
     n_outputs = n_outputs_each = min(n_slots + _SPARE_OUTPUTS, n_batch)
     if serves and uses_device_top_k(spec):
-        n_outputs_each = min(max(_MAX_SAMPLER_CALLS // n_slots, _MIN_OUTPUTS_EACH), n_outputs)
+        n_outputs_each = min(max(_MAX_SAMPLED_OUTPUTS // n_slots, _MIN_OUTPUTS_EACH), n_outputs)
 
     reads_own_cells = _uses_cell_lists(spec)
     # llama.cpp keeps some kinds of cache separate by sequence, whatever it is asked.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from protocol.launch.engine import EngineError
 from worker.engine.interface import Decoder, Ids, Logits, Outputs
-from worker.engine.native import EngineError
 from worker.engine.plan import Chunk, Plan
 
 _TOLERANCE = 0.02  # of the logits' standard deviation

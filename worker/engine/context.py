@@ -5,29 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import llama_cpp
-
-from protocol.launch.model import CacheType, PoolingName, RopeScaling, Switch
+from protocol.launch.model import PoolingName, Switch
 from protocol.launch.spec import WorkerSpec
 from protocol.model import Purpose
 from worker.engine import native
 from worker.engine.interface import Capabilities
+from worker.engine.library import constant, llama_cpp
 from worker.engine.native import Pointer
 from worker.engine.weights import Weights
 
-_GGML_TYPES = {
-    CacheType.F32: 0,
-    CacheType.F16: 1,
-    CacheType.Q4_0: 2,
-    CacheType.Q4_1: 3,
-    CacheType.Q5_0: 6,
-    CacheType.Q5_1: 7,
-    CacheType.Q8_0: 8,
-    CacheType.IQ4_NL: 20,
-    CacheType.BF16: 30,
-    CacheType.F8_E4M3: 43,
+FLASH_ATTENTION = {
+    Switch.AUTO: constant("LLAMA_FLASH_ATTN_TYPE_AUTO"),
+    Switch.OFF: constant("LLAMA_FLASH_ATTN_TYPE_DISABLED"),
+    Switch.ON: constant("LLAMA_FLASH_ATTN_TYPE_ENABLED"),
 }
-FLASH_ATTENTION = {Switch.AUTO: -1, Switch.OFF: 0, Switch.ON: 1}
 _NO_CELL_LISTS = "LLAMA_KV_ROWS_DISABLE"
 _SAME_NAME = (  # settings that llama.cpp has under the same name
     "swa_full",
@@ -70,8 +61,8 @@ def create_context(
     if settings.threads_batch > 0:
         params.n_threads_batch = settings.threads_batch
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
-    params.type_k = _GGML_TYPES[settings.cache_type_k]
-    params.type_v = _GGML_TYPES[settings.cache_type_v]
+    params.type_k = constant(f"GGML_TYPE_{settings.cache_type_k.name}")
+    params.type_v = constant(f"GGML_TYPE_{settings.cache_type_v.name}")
     params.offload_kqv = settings.kv_offload
     params.no_perf = True
     params.moe_cache_size = 0 if head_of else settings.moe_cache_mib * 2**20
@@ -79,11 +70,11 @@ def create_context(
         1 / settings.rope_scale if settings.rope_scale else settings.rope_freq_scale
     )
     if settings.rope_scaling:
-        params.rope_scaling_type = list(RopeScaling).index(settings.rope_scaling)
+        params.rope_scaling_type = constant(f"LLAMA_ROPE_SCALING_TYPE_{settings.rope_scaling.name}")
     params.embeddings = not settings.generates
     pooling = PoolingName.RANK if settings.purpose is Purpose.RERANK else settings.pooling
     if pooling:
-        params.pooling_type = list(PoolingName).index(pooling)
+        params.pooling_type = constant(f"LLAMA_POOLING_TYPE_{pooling.name}")
     with native.captured_errors() as errors, _cell_lists(wanted=capabilities.reads_own_cells):
         context = llama_cpp.llama_init_from_model(weights.pointer, params)
     if not context:

@@ -5,15 +5,14 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import llama_cpp
 import numpy as np
 
 from protocol.costs import Costs
 from protocol.drafts import DraftSource
+from protocol.launch.engine import EngineError
 from protocol.launch.spec import WorkerSpec
 from protocol.model import Adapter, ModelInfo, Pooling
 from protocol.tasks import Scales
-from worker.engine import native
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
 from worker.engine.calibration import calibrate
@@ -21,11 +20,12 @@ from worker.engine.capabilities import can_decode_ahead, capabilities_of, uses_d
 from worker.engine.comparison import Comparison
 from worker.engine.context import create_context, with_granted_rollback
 from worker.engine.interface import HostRows, Memory, Outputs
+from worker.engine.library import ENGINE, llama_cpp
 from worker.engine.media_batch import MediaBatch
 from worker.engine.mrope import MropeCache
-from worker.engine.native import EngineError, Pointer, c_array
+from worker.engine.native import Pointer, c_array
 from worker.engine.plan import Chunk, EncodedSpan, Plan
-from worker.engine.top_k import DeviceTopK
+from worker.engine.top_k import DeviceTopK, has_sampler_hooks
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 
@@ -195,13 +195,17 @@ class Engine:
             defaults=weights.recommended_params(),
             speculates=bool(sources),
             saves_slots=bool(settings.slot_save_path),
-            build=native.build(),
+            build=ENGINE.source,
+            commit=ENGINE.commit,
             file_type=weights.file_type,
             learns_replies=DraftSource.REPLIES in sources,
         )
 
     def _enable_fast_paths(self) -> None:
         """Turn on top-k on the device and the launch ahead, if they agree with plain decoding."""
+        if not has_sampler_hooks():
+            log.warning("this engine was built without top-k on the device, so it is turned off")
+            return
         capabilities = self.capabilities
         n_vocab = self.vocabulary.size
         comparison = Comparison(self, n_vocab)

@@ -7,7 +7,6 @@ meaning. Schemas and tool calls run on llguidance, whose mask is a thousand time
 import re
 import weakref
 
-import llama_cpp
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from protocol.guides import split_guide
 from worker.engine import native
 from worker.engine.candidates import Candidates
 from worker.engine.interface import Ids
+from worker.engine.library import llama_cpp
 from worker.engine.vocabulary import Vocabulary
 
 _MAX_FEW_ALLOWED = 2048  # gathering up to so many logits is quicker than masking the others

@@ -2,9 +2,9 @@
 
 import ctypes
 
-import llama_cpp
 import numpy as np
 
+from worker.engine.library import llama_cpp
 from worker.engine.mrope import MropeCache
 from worker.engine.native import Pointer
 from worker.engine.plan import Chunk, Plan

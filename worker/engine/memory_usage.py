@@ -4,20 +4,21 @@ import ctypes
 from ctypes import c_bool, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-import llama_cpp
-
 from protocol.drafts import DraftSource
 from protocol.launch.spec import WorkerSpec
 from worker.engine.capabilities import capabilities_of, head_capabilities
 from worker.engine.context import create_context, with_granted_rollback
 from worker.engine.devices import gpu_name
 from worker.engine.interface import Capabilities
-from worker.engine.native import Pointer, ggml
+from worker.engine.library import declare, llama_cpp
+from worker.engine.native import Pointer
 from worker.engine.projector_usage import measure_projector, projector_params
-from worker.engine.std_map import StdMap
 from worker.engine.weights import Weights
 
-_BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"  # C++ only: it returns a std::map
+_OnBuffer = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, c_size_t)
+_report_memory = declare("slotpool_context_memory", None, c_void_p, _OnBuffer)
+_is_host = declare("ggml_backend_buft_is_host", c_bool, c_void_p)
+_device_of = declare("ggml_backend_buft_get_device", c_void_p, c_void_p)
 
 
 class Buffer(NamedTuple):
@@ -30,20 +31,14 @@ class Buffer(NamedTuple):
     compute: int
 
 
-class _Entry(ctypes.Structure):
-    _fields_ = (("buffer_type", c_void_p), ("sizes", c_size_t * 3))
-
-
 def _buffers_of(context: Pointer) -> list[Buffer]:
-    """Return a context's buffers. Each call leaks a little, so only short-lived probes call it."""
-    breakdown = llama_cpp.llama_cpp._lib[_BREAKDOWN]
-    breakdown.restype = StdMap
-    breakdown.argtypes = (c_void_p,)
+    reported: list[tuple[Pointer, int, int, int]] = []
+    _report_memory(context, _OnBuffer(lambda *entry: reported.append(entry)))
     buffers = []
-    for entry in breakdown(context).entries(_Entry):
-        plain = ggml("backend_buft_is_host", c_bool, c_void_p)(entry.buffer_type)
-        device = ggml("backend_buft_get_device", c_void_p, c_void_p)(entry.buffer_type)
-        buffers.append(Buffer("" if plain else gpu_name(device), plain, *entry.sizes))
+    for buffer_type, weights, cache, compute in reported:
+        plain = _is_host(buffer_type)
+        device = "" if plain else gpu_name(_device_of(buffer_type))
+        buffers.append(Buffer(device, plain, weights, cache, compute))
     return buffers
 
 

@@ -1,8 +1,8 @@
 """A model's multi-token prediction (MTP) head, which drafts from the model's hidden states."""
 
-import llama_cpp
 import numpy as np
 
+from protocol.launch.engine import EngineError
 from protocol.launch.spec import WorkerSpec
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
@@ -10,7 +10,8 @@ from worker.engine.capabilities import head_capabilities
 from worker.engine.context import create_context
 from worker.engine.engine import Engine
 from worker.engine.interface import HostRows, Outputs, States
-from worker.engine.native import EngineError, Pointer
+from worker.engine.library import llama_cpp
+from worker.engine.native import Pointer
 from worker.engine.plan import Plan
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights

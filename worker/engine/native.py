@@ -1,4 +1,4 @@
-"""Start llama.cpp, take over its log, and reach the parts of ggml that the bindings leave out."""
+"""Starts llama.cpp with its back ends, and takes over its log."""
 
 import ctypes
 import logging
@@ -9,13 +9,17 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import llama_cpp
+from protocol.launch.engine import EngineError
+from worker.engine.library import ENGINE, constant, declare, llama_cpp
 
 log = logging.getLogger("llama.cpp")
 
 Pointer = Any
 
-_WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
+_WARNING = constant("GGML_LOG_LEVEL_WARN")
+_ERROR = constant("GGML_LOG_LEVEL_ERROR")
+_CONTINUED = constant("GGML_LOG_LEVEL_CONT")
+_PLUG_IN = "GGML_BACKEND_PATH"
 _HARMLESS = re.compile(
     "not in special_eog_ids"  # said of every encoder
     "|no (CUDA|ROCm)-capable device"  # in a process that is meant to see none
@@ -24,8 +28,10 @@ _HARMLESS = re.compile(
 )
 
 
-class EngineError(Exception):
-    """A failure of llama.cpp, with a cause that the operator can mend."""
+n_backends = declare("ggml_backend_reg_count", ctypes.c_size_t)
+load_backend = declare("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)
+_load_backends_in = declare("ggml_backend_load_all_from_path", None, ctypes.c_char_p)
+_device_of_type = declare("ggml_backend_dev_by_type", ctypes.c_void_p, ctypes.c_int)
 
 
 class _NativeLog:
@@ -57,18 +63,40 @@ log_callback = llama_cpp.llama_log_callback(_native_log.write)
 
 
 @cache
-def start() -> None:
-    """Initialize the library, once in a process."""
+def start() -> list[str]:
+    """Initialize the library, once in a process. Return why any back end failed to start."""
     llama_cpp.llama_log_set(log_callback, None)
+    with captured_errors() as errors:
+        if not n_backends():
+            errors += _load_packaged_backends()
+    if not _device_of_type(constant("GGML_BACKEND_DEVICE_TYPE_CPU")):
+        raise explain_failure(f"the engine {ENGINE.path} has no back end for this CPU", errors)
     llama_cpp.llama_backend_init()
-    # llama.cpp itself reads this variable only in a build that has no back end linked in.
-    if path := os.environ.get("GGML_BACKEND_PATH"):
-        with captured_errors() as errors:
-            loaded = ggml("backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path))
+    if path := os.environ.get(_PLUG_IN):
+        with captured_errors() as causes:
+            loaded = load_backend(os.fsencode(path))
         if not loaded:
-            raise explain_failure(
-                f"GGML_BACKEND_PATH names {path}, which is no ggml back end", errors
-            )
+            raise explain_failure(f"{_PLUG_IN} names {path}, which is no ggml back end", causes)
+    return [error.partition(": ")[2] or error for error in errors if not _HARMLESS.search(error)]
+
+
+def _load_packaged_backends() -> list[str]:
+    """Load a portable engine's GPU back ends and its best CPU one. Return why any did not load.
+
+    Left to itself, llama.cpp would load libraries from the working directory.
+    """
+    plug_in = os.environ.pop(_PLUG_IN, None)  # or ggml would load it too, and in silence
+    _load_backends_in(os.fsencode(ENGINE.path))
+    if plug_in:
+        os.environ[_PLUG_IN] = plug_in
+    errors = []
+    for library in ENGINE.path.glob("libggml-*.so"):
+        if not library.name.startswith("libggml-cpu"):
+            try:
+                ctypes.CDLL(str(library))
+            except OSError as error:
+                errors.append(f"ggml: {library.name} needs {error}")
+    return errors
 
 
 @contextmanager
@@ -88,16 +116,6 @@ def explain_failure(failure: str, errors: list[str]) -> EngineError:
     return EngineError(f"{failure}: {cause}" if cause else failure)
 
 
-def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Return a function of the ggml that libllama uses.
-
-    The wheel has that library under several names. Another copy would have its own list of devices.
-    """
-    function = getattr(llama_cpp.llama_cpp._lib, f"ggml_{name}")
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
 def c_array(kind: Any, values: list[Any]) -> Any:
     return (kind * len(values))(*values)
 
@@ -109,7 +127,3 @@ def as_void_pointer(array: Any) -> ctypes.c_void_p:
 def use_numa(strategy: int) -> None:
     start()
     llama_cpp.llama_numa_init(strategy)
-
-
-def build() -> str:
-    return f"llama-cpp-python {llama_cpp.__version__}"

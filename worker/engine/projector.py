@@ -11,15 +11,14 @@ from ctypes import POINTER, c_float, c_uint8
 from functools import cached_property
 from itertools import count
 
-import llama_cpp
 import numpy as np
-from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from protocol.launch.spec import WorkerSpec
 from protocol.media import Modality, ProjectorInfo
 from protocol.tokens import pack
 from worker.engine import native
+from worker.engine.library import llama_cpp, mtmd
 from worker.engine.plan import SpanEmbeddings
 from worker.engine.projector_usage import measure_projector, projector_params
 from worker.engine.turns import CoreTurns

@@ -1,19 +1,25 @@
 """Turn a projector's settings into libmtmd's parameters, and measure it without loading it."""
 
 import ctypes
-from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import NamedTuple
-
-from llama_cpp import mtmd_cpp as mtmd
 
 from protocol.launch.spec import WorkerSpec
 from worker.engine import devices, native
 from worker.engine.context import FLASH_ATTENTION
+from worker.engine.library import declare, mtmd
 from worker.engine.native import Pointer
-from worker.engine.std_map import StdMap
 
-_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # C++ only
+_OnDevice = ctypes.CFUNCTYPE(None, c_void_p, c_size_t)
+_report_memory = declare(
+    "slotpool_projector_memory",
+    None,
+    c_char_p,
+    mtmd.mtmd_context_params,
+    _OnDevice,
+    c_void_p,
+    c_void_p,
+)
 
 
 class ProjectorUsage(NamedTuple):
@@ -22,14 +28,6 @@ class ProjectorUsage(NamedTuple):
     n_bytes: dict[str, int]  # weights and buffers, by device; the host has no name
     most_cells: int  # that an image takes, where that depends on its size
     non_causal: bool
-
-
-class _Usage(ctypes.Structure):
-    _fields_ = (("by_device", StdMap), ("most_cells", c_int), ("non_causal", c_bool))
-
-
-class _Entry(ctypes.Structure):
-    _fields_ = (("device", c_void_p), ("n_bytes", c_size_t))
 
 
 def projector_params(spec: WorkerSpec, *, encodes: bool = True) -> Pointer:
@@ -52,11 +50,14 @@ def projector_params(spec: WorkerSpec, *, encodes: bool = True) -> Pointer:
 
 
 def measure_projector(source: str, params: Pointer) -> ProjectorUsage:
-    """Measure a projector. One that cannot be loaded has no bytes. Each call leaks a little."""
-    measure = mtmd._libmtmd[_USAGE]
-    measure.restype = _Usage
-    measure.argtypes = (c_char_p, mtmd.mtmd_context_params)
-    found = measure(source.encode(), params)
-    entries: Iterator[_Entry] = found.by_device.entries(_Entry)
-    n_bytes = {devices.gpu_name(entry.device): entry.n_bytes for entry in entries}
-    return ProjectorUsage(n_bytes, found.most_cells, found.non_causal)
+    """Measure a projector. One that cannot be loaded has no bytes."""
+    n_bytes = {}
+    most_cells = c_int()
+    non_causal = c_bool()
+
+    def record(device: Pointer, size: int) -> None:
+        n_bytes[devices.gpu_name(device)] = size
+
+    results = ctypes.byref(most_cells), ctypes.byref(non_causal)
+    _report_memory(source.encode(), params, _OnDevice(record), *results)
+    return ProjectorUsage(n_bytes, most_cells.value, non_causal.value)

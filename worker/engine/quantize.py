@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import llama_cpp
+from worker.engine import native
+from worker.engine.library import constant, llama_cpp
 
 BUFFER_BYTES = 256 << 20
 # The C API has no progress callback, but logs "[  12/ 272] name" for each tensor.
@@ -19,8 +20,9 @@ class QuantizeError(Exception):
 
 def quantize(source: Path, target: Path, quant: str, progress: Callable[[int, int], None]) -> None:
     """Rewrite `source` as `quant`, such as "Q4_K_M", reporting tensors reached and their total."""
+    native.start()
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    params.ftype = constant(f"LLAMA_FTYPE_MOSTLY_{quant}")
     params.max_buf_size = BUFFER_BYTES
     last_line = ""
 

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-import llama_cpp
-
 from protocol.params import Params
 from protocol.stages import Stage
+from worker.engine.library import llama_cpp
 from worker.engine.native import Pointer, c_array
 from worker.engine.vocabulary import Vocabulary
 

@@ -2,73 +2,45 @@
 
 llama.cpp's own device samplers build a chain of kernels, and make two downloads, for each row. We
 use their hook to add one top-k to the graph and to turn all downloads off, and read the tensors
-ourselves. They live until the next decode.
+ourselves. They live until the next decode. The hooks are in shim/sampler_hooks.cpp.
 """
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
 
-import llama_cpp
 import numpy as np
 
+from protocol.launch.engine import EngineError
 from worker.engine.interface import N_CANDIDATES, Ids, Logits, Outputs
-from worker.engine.native import EngineError, Pointer, ggml
+from worker.engine.library import declare, declare_optional, llama_cpp
+from worker.engine.native import Pointer
 
-_top_k = ggml("top_k", c_void_p, c_void_p, c_void_p, c_int)
-_get_rows = ggml("get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
-_reshape = ggml("reshape_3d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
-_set_output = ggml("set_output", None, c_void_p)
-_add_to_graph = ggml("build_forward_expand", None, c_void_p, c_void_p)
-_download = ggml("backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_upload = ggml("backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_find_tensor = ggml("graph_get_tensor", c_void_p, c_void_p, c_char_p)
-_buffer_size = ggml("backend_buffer_get_size", c_size_t, c_void_p)
+_top_k = declare("ggml_top_k", c_void_p, c_void_p, c_void_p, c_int)
+_get_rows = declare("ggml_get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
+_reshape = declare("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
+_n_rows = declare("ggml_nrows", c_int64, c_void_p)
+_n_elements = declare("ggml_nelements", c_int64, c_void_p)
+_set_output = declare("ggml_set_output", None, c_void_p)
+_add_to_graph = declare("ggml_build_forward_expand", None, c_void_p, c_void_p)
+_download = declare("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_upload = declare("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_find_tensor = declare("ggml_graph_get_tensor", c_void_p, c_void_p, c_char_p)
+_buffer_size = declare("ggml_backend_buffer_get_size", c_size_t, c_void_p)
 
-_Init = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
-_Apply = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)
-_Hook = ctypes.CFUNCTYPE(None, c_void_p)
-_pointer_at = c_void_p.from_address
-
-
-class GgmlTensor(ctypes.Structure):
-    """The layout of ggml's `struct ggml_tensor`."""
-
-    _fields_ = (
-        ("type", c_int),
-        ("buffer", c_void_p),
-        ("ne", c_int64 * 4),
-        ("nb", c_size_t * 4),
-        ("op", c_int),
-        ("op_params", c_int32 * 16),
-        ("flags", c_int32),
-        ("src", c_void_p * 10),
-        ("view_src", c_void_p),
-        ("view_offs", c_size_t),
-        ("data", c_void_p),
-        ("name", c_char * 64),
-        ("extra", c_void_p),
-        ("padding", c_char * 8),
-    )
+_OnGraph = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
+_Callback = ctypes.CFUNCTYPE(None)
+_attach = declare_optional("slotpool_hooks_attach", c_void_p, c_void_p, c_int, _Callback, _OnGraph)
+_detach = declare_optional("slotpool_hooks_detach", None, c_void_p, c_int)
+_on_inputs = declare_optional("slotpool_hooks_on_inputs", None, c_void_p, c_int, _Callback)
+_keep = declare_optional("slotpool_hooks_keep", c_void_p, c_void_p, c_int, c_void_p)
+_buffer_of = declare_optional("slotpool_tensor_buffer", c_void_p, c_void_p)
 
 
-class _SamplerCalls(ctypes.Structure):
-    """The layout of llama.cpp's `struct llama_sampler_i`."""
-
-    _fields_ = (
-        ("on_the_host", c_void_p * 6),
-        ("backend_init", _Init),
-        ("backend_accept", c_void_p),
-        ("backend_apply", _Apply),
-        ("backend_set_input", _Hook),
-        ("backend_reset", _Hook),
-        ("copy_state", c_void_p),
-    )
-
-
-def _download_nothing(_sampler: int, _context: int, _graph: int, data: int) -> None:
-    _pointer_at(data).value = None  # llama_sampler_data's first field is the row of logits
+def has_sampler_hooks() -> bool:
+    """Return whether this engine's shim has what `DeviceTopK` needs."""
+    return all((_attach, _detach, _on_inputs, _keep, _buffer_of))
 
 
 class _Tensors(NamedTuple):
@@ -94,38 +66,19 @@ class DeviceTopK:
         self._ids_address = self._ids.ctypes.data
         self._values_address = self._values.ctypes.data
         self.best: tuple[Ids, Logits] | None = None
-        ready = _Init(lambda *_: True)
-        # The sampler of sequence 0 adds the top-k. The others only turn their downloads off.
-        self._calls = (
-            _SamplerCalls(
-                backend_init=ready,
-                backend_apply=_Apply(self._add_top_k_once),
-                backend_reset=_Hook(self._forget_graph),
-            ),
-            _SamplerCalls(backend_init=ready, backend_apply=_Apply(_download_nothing)),
-        )
-        make = llama_cpp.llama_cpp._lib["llama_sampler_init"]
-        make.restype = llama_cpp.llama_sampler_p_ctypes
-        make.argtypes = (c_void_p, c_void_p)
-        self._chains = []
-        for sequence in range(n_sequences):
-            chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_params(True))
-            calls = self._calls[min(sequence, 1)]
-            llama_cpp.llama_sampler_chain_add(chain, make(ctypes.addressof(calls), None))
-            self._chains.append(chain)
-        # An output of a sequence with no sampler would bring all rows down.
-        for sequence, chain in enumerate(self._chains):
-            if not llama_cpp.llama_set_sampler(context, sequence, chain):
-                raise EngineError("llama.cpp cannot sample on this device")
+        self._n_sequences = n_sequences
+        self._callbacks = _Callback(self._forget_graph), _OnGraph(self._add_top_k)
+        self._hooks = _attach(context, n_sequences, *self._callbacks)
+        if not self._hooks:
+            raise EngineError("llama.cpp cannot sample on this device")
 
     def detach(self) -> None:
         """Take the top-k out of the graph, so that whole rows come down again."""
-        for sequence in range(len(self._chains)):
-            llama_cpp.llama_set_sampler(self._context, sequence, None)
+        _detach(self._context, self._n_sequences)
 
     def collect(self, n_rows: int) -> None:
         """Wait for the step, and download each row's candidates into `best`."""
-        if GgmlTensor.from_address(self._latest.logits).ne[1] != n_rows:
+        if not self._latest.logits or _n_rows(self._latest.logits) != n_rows:
             raise EngineError("llama.cpp spread a step's outputs over several passes")
         self._download_best(self._latest, n_rows)
 
@@ -147,20 +100,16 @@ class DeviceTopK:
         sampler for inputs. On the last such call we wait for the device, pick, and write them in.
         """
         # A new graph overwrites the old one's descriptions, but not yet their data.
-        kept = [GgmlTensor.from_buffer_copy(GgmlTensor.from_address(at)) for at in self._latest[:3]]
-        for tensor in kept:
-            tensor.view_src = None
-        running = _Tensors(*map(ctypes.addressof, kept))
+        kept = (_keep(self._hooks, place, tensor) for place, tensor in enumerate(self._latest[:3]))
+        running = _Tensors(*kept)
         storage = _storage(self._latest.ids)
         tokens = (c_int32 * n_tokens)()
-        n_calls_left = n_tokens
+        was_asked = False
         error: BaseException | None = None
 
-        def on_input(_sampler: int) -> None:
-            nonlocal n_calls_left, error
-            n_calls_left -= 1
-            if n_calls_left != 0:
-                return
+        def on_last_input() -> None:
+            nonlocal was_asked, error
+            was_asked = True
             try:
                 if _storage(self._latest.ids) != storage:
                     raise EngineError("llama.cpp moved a step's outputs before they were read")
@@ -171,19 +120,16 @@ class DeviceTopK:
             except BaseException as caught:  # it could not cross llama.cpp's frames
                 error = caught
 
-        self._set_input_hook(_Hook(on_input))
+        callback = _Callback(on_last_input)
+        _on_inputs(self._hooks, n_tokens, callback)
         try:
             decode()
         finally:
-            self._set_input_hook(_Hook())
+            _on_inputs(self._hooks, 0, _Callback())
         if error is not None:
             raise error
-        if n_calls_left > 0:
+        if not was_asked:
             raise EngineError("llama.cpp did not ask for the tokens")
-
-    def _set_input_hook(self, hook: Pointer) -> None:
-        for calls in self._calls:
-            calls.backend_set_input = hook
 
     def _download_best(self, tensors: _Tensors, n_rows: int) -> None:
         self._collected = tensors
@@ -193,28 +139,22 @@ class DeviceTopK:
             _download(tensors.ids, self._ids_address, 0, 4 * n_rows * self._k)
             _download(tensors.values, self._values_address, 0, 4 * n_rows * self._k)
 
-    def _forget_graph(self, _sampler: int) -> None:
+    def _forget_graph(self) -> None:
         self._latest = _Tensors()
 
-    def _add_top_k_once(self, sampler: int, context: int, graph: int, data: int) -> None:
-        """Add the top-k of all rows to a new graph, when llama.cpp first asks to sample a row.
-
-        That row is a view of a padded copy of the logits. In a trial graph it is a bare tensor.
-        """
-        padded = GgmlTensor.from_address(_pointer_at(data).value or 0).view_src
-        if padded and not self._latest.logits:
-            logits = GgmlTensor.from_address(padded).src[0]
-            n_vocab, n_rows = GgmlTensor.from_address(logits).ne[:2]
-            ids = _top_k(context, logits, self._k)
-            values = _get_rows(context, _reshape(context, logits, 1, n_vocab, n_rows), ids)
-            for tensor in (logits, ids, values):
-                _set_output(tensor)
-            _add_to_graph(graph, values)
-            self._latest = _Tensors(logits, ids, values, _find_tensor(graph, b"inp_tokens"))
-        _download_nothing(sampler, context, graph, data)
+    def _add_top_k(self, context: Pointer, graph: Pointer, logits: Pointer) -> None:
+        """Add the top-k of all rows to a new graph."""
+        n_rows = _n_rows(logits)
+        n_vocab = _n_elements(logits) // n_rows if n_rows else self._n_vocab
+        ids = _top_k(context, logits, self._k)
+        values = _get_rows(context, _reshape(context, logits, 1, n_vocab, n_rows), ids)
+        for tensor in (logits, ids, values):
+            _set_output(tensor)
+        _add_to_graph(graph, values)
+        self._latest = _Tensors(logits, ids, values, _find_tensor(graph, b"inp_tokens"))
 
 
 def _storage(tensor: int) -> tuple[int, int]:
     """Return the address and the size of a tensor's buffer."""
-    buffer = GgmlTensor.from_address(tensor).buffer
+    buffer = _buffer_of(tensor)
     return buffer, _buffer_size(buffer)

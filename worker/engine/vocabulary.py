@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
-import llama_cpp
 import numpy as np
 from llguidance import LLTokenizer
-from llguidance.llamacpp import lltokenizer_from_vocab
 
 from protocol.model import NO_TOKEN, FillInTokens, SpecialToken, VocabularyInfo
+from worker.engine.library import llama_cpp
 from worker.engine.native import Pointer
 from worker.engine.weights import Weights
 
@@ -130,16 +129,19 @@ class Vocabulary:
     @cached_property
     def guidance(self) -> LLTokenizer:
         """llguidance's view of the vocabulary. It takes about half a second to build."""
+        from llguidance.llamacpp import lltokenizer_from_vocab  # it imports llama_cpp by itself
+
         eos = llama_cpp.llama_vocab_eos(self.pointer)
         ending = sorted(self.ending, key=lambda token: token != eos)
         return lltokenizer_from_vocab(self.pointer, eos_token=ending)
 
     def info(self) -> VocabularyInfo:
-        def token(name: str) -> int:
-            return int(getattr(llama_cpp, f"llama_vocab_{name}")(self.pointer))
-
         fill_in = FillInTokens(
-            *(token(f"fim_{part}") for part in ("pre", "suf", "mid", "rep", "sep"))
+            llama_cpp.llama_vocab_fim_pre(self.pointer),
+            llama_cpp.llama_vocab_fim_suf(self.pointer),
+            llama_cpp.llama_vocab_fim_mid(self.pointer),
+            llama_cpp.llama_vocab_fim_rep(self.pointer),
+            llama_cpp.llama_vocab_fim_sep(self.pointer),
         )
         has_fill_in = NO_TOKEN not in (fill_in.prefix, fill_in.suffix, fill_in.middle)
         return VocabularyInfo(
@@ -149,14 +151,14 @@ class Vocabulary:
                 SpecialToken(id, self._text_of(id), id in self.hidden, id in self.ending)
                 for id in sorted(self.hidden | self.markers.keys())
             ),
-            bos=token("bos"),
-            eos=token("eos"),
-            sep=token("sep"),
-            bos_text=self._text_of(token("bos")),
-            eos_text=self._text_of(token("eos")),
-            add_bos=bool(token("get_add_bos")),
-            add_eos=bool(token("get_add_eos")),
-            add_sep=bool(token("get_add_sep")),
+            bos=llama_cpp.llama_vocab_bos(self.pointer),
+            eos=llama_cpp.llama_vocab_eos(self.pointer),
+            sep=llama_cpp.llama_vocab_sep(self.pointer),
+            bos_text=self._text_of(llama_cpp.llama_vocab_bos(self.pointer)),
+            eos_text=self._text_of(llama_cpp.llama_vocab_eos(self.pointer)),
+            add_bos=bool(llama_cpp.llama_vocab_get_add_bos(self.pointer)),
+            add_eos=bool(llama_cpp.llama_vocab_get_add_eos(self.pointer)),
+            add_sep=bool(llama_cpp.llama_vocab_get_add_sep(self.pointer)),
             fill_in=fill_in if has_fill_in else None,
         )
 

@@ -1,24 +1,26 @@
 """A loaded model: its weights, metadata and LoRA adapters."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import llama_cpp
-
-from protocol.launch.model import LoadMode, SplitMode
+from protocol.launch.engine import EngineError
+from protocol.launch.model import LoadMode
 from protocol.launch.spec import WorkerSpec
 from protocol.launch.values import MetadataValue
 from protocol.options import declared
 from protocol.params import Params
 from protocol.stages import parse_stages
 from worker.engine import devices, native
+from worker.engine.library import ENGINE, constant, llama_cpp
 from worker.engine.native import Pointer, as_void_pointer, c_array
-from worker.engine.tensor_overrides import tensor_overrides
+from worker.engine.tensor_overrides import TensorOverrides
 
 MetadataOverrides = tuple[tuple[str, MetadataValue], ...]
 
+_LOAD_MODES = {LoadMode.DIRECT: "DIRECT_IO"}  # those that llama.cpp names otherwise
 _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
     "sequence": "samplers",
     "temp": "temperature",
@@ -61,18 +63,18 @@ class Weights:
         if spec:
             settings = spec.settings
             offload = spec.placement.offload
-            self._tensors = tensor_overrides(settings, spec.placement)
+            self._tensors = TensorOverrides(settings, spec.placement)
             self._shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*offload.shares)
-            params.tensor_buft_overrides = as_void_pointer(self._tensors)
+            params.tensor_buft_overrides = self._tensors.pointer
             params.tensor_split = self._shares
             params.n_gpu_layers = offload.n_layers if names else 0
             if names:
-                params.split_mode = list(SplitMode).index(settings.split_mode)
+                params.split_mode = constant(f"LLAMA_SPLIT_MODE_{settings.split_mode.name}")
                 params.main_gpu = (settings.main_gpu or 0) if len(names) > 1 else 0
             params.no_alloc = no_alloc
             params.load_mtp = spec.loads_head
             mode = LoadMode.NONE if no_alloc or offload.pinned else settings.loading
-            params.load_mode = -1 if mode is LoadMode.AUTO else list(LoadMode).index(mode)
+            params.load_mode = constant(f"LLAMA_LOAD_MODE_{_LOAD_MODES.get(mode, mode.name)}")
             params.use_extra_bufts = settings.repack
             params.no_host = settings.no_host
             params.check_tensors = settings.check_tensors and not no_alloc
@@ -84,7 +86,7 @@ class Weights:
                 else llama_cpp.llama_model_load_from_file(files[0], params)
             )
         if not self.pointer:
-            raise native.explain_failure(f"llama.cpp cannot load {path}", errors)
+            raise _load_error(path, errors)
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
@@ -193,8 +195,21 @@ class Weights:
         return adapter
 
 
+def _load_error(path: str, errors: list[str]) -> EngineError:
+    unknown = re.search(
+        r"unknown (model architecture|pre-tokenizer type): '[^']*'", " ".join(errors)
+    )
+    if unknown is None:
+        return native.explain_failure(f"llama.cpp cannot load {path}", errors)
+    return EngineError(
+        f"llama.cpp cannot load {path}: {unknown[0]}. The model may be newer than this engine's"
+        f" llama.cpp, {ENGINE.commit}. Build a later one with `slotpool-engine master`, and give"
+        " its folder as --engine"
+    )
+
+
 def _metadata_overrides(overrides: MetadataOverrides) -> Any:
-    members: dict[type[MetadataValue], str] = {  # in the order of their tags
+    members: dict[type[MetadataValue], str] = {
         int: "val_i64",
         float: "val_f64",
         bool: "val_bool",
@@ -203,7 +218,7 @@ def _metadata_overrides(overrides: MetadataOverrides) -> Any:
     entries = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()
     for entry, (key, value) in zip(entries, overrides, strict=False):
         entry.key = key.encode()
-        entry.tag = list(members).index(type(value))
+        entry.tag = constant(f"LLAMA_KV_OVERRIDE_TYPE_{type(value).__name__.upper()}")
         c_value = value.encode() if isinstance(value, str) else value
         setattr(entry.value, members[type(value)], c_value)
     return entries

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from protocol.codec import encode
+from protocol.launch.engine import EngineError
 from protocol.launch.facts import DeviceList, Gpu, LaunchError, ModelFiles
 from protocol.launch.header import Header
 from protocol.launch.layout import Arrangement
@@ -94,15 +95,11 @@ def _download(order: DownloadRequest, parent: Parent) -> None:
 
 
 def _list_devices() -> DeviceList:
-    from worker.engine import devices
-    from worker.engine.native import EngineError
+    from worker.engine import devices, native
 
-    try:
-        found = devices.list_gpus()
-    except EngineError as error:
-        raise LaunchError(str(error)) from None
+    found = devices.list_gpus()
     gpus = (Gpu(**device._asdict(), cores=cores_near(device.pci_id)) for device in found)
-    return DeviceList(tuple(gpus), tuple(devices.backends()))
+    return DeviceList(tuple(gpus), tuple(devices.backends()), tuple(native.start()))
 
 
 def _place_models(request: PlacementRequest) -> Arrangement:
@@ -126,7 +123,7 @@ def main() -> None:
         # Listing devices sends no heartbeat, as only a hung driver makes it slow.
         with nullcontext() if topic == "devices" else parent.reporting_alive():
             answer = probes[topic]()
-    except (ModelError, LaunchError) as error:
+    except (EngineError, ModelError, LaunchError) as error:
         parent.send_line(Signal.FAILED, str(error))
         sys.exit(1)
     parent.send_line(Signal.ANSWER, encode(answer).hex())

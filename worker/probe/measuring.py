@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from protocol.launch.engine import EngineError
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.layout import Demand, Footprint, Layout
 from protocol.launch.model import LoadMode, SplitMode, Switch
@@ -11,7 +12,6 @@ from protocol.launch.spec import GatewayAddress, HeldFile, WorkerSpec
 from protocol.launch.visibility import device_name_in_child, make_placement
 from protocol.messages import Status
 from worker.engine.memory_usage import Buffer, MemoryMeter
-from worker.engine.native import EngineError
 
 # llama.cpp keeps a record of each cell even when it allocates no cache. So a longer cache is
 # measured at a fraction of its length, and the result is scaled up.

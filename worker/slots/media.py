@@ -8,8 +8,8 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
 
+from protocol.launch.engine import EngineError
 from protocol.media import Media, MediaSpan
-from worker.engine.native import EngineError
 from worker.engine.plan import SpanEmbeddings
 from worker.engine.projector import Preprocessed, Projector
 from worker.kv.encodings import Encodings, SpanKey

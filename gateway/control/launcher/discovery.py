@@ -31,10 +31,10 @@ _BACKENDS = {  # that drive a maker's GPUs
     "AMD": ("ROCm", "Vulkan"),
     "Intel": ("Vulkan", "SYCL"),
 }
-_BUILD_NEEDS = {  # the toolkit and the CMake flag of a maker's first back end
-    "NVIDIA": ("the CUDA toolkit", "-DGGML_CUDA=ON"),
-    "AMD": ("ROCm", "-DGGML_HIP=ON"),
-    "Intel": ("glslc and Vulkan's headers", "-DGGML_VULKAN=ON"),
+_TOOLKITS = {  # that build a maker's first back end
+    "NVIDIA": "the CUDA toolkit",
+    "AMD": "ROCm",
+    "Intel": "glslc and Vulkan's headers",
 }
 
 
@@ -114,7 +114,7 @@ async def find_gpus(
     if all(gpu.integrated for gpu in gpus):
         for maker in sorted(makers):
             if not any(gpu.backend in _BACKENDS[maker] for gpu in gpus):
-                log.warning("%s", _explain_unused(maker, unhideable.backends))
+                log.warning("%s", _explain_unused(maker, unhideable))
     return gpus
 
 
@@ -127,7 +127,9 @@ async def measure_gpu(gpu: Gpu, probe: Probe = probe_devices) -> Gpu:
     for found in devices.gpus:
         if found.name == device_name_in_child(gpu, [gpu]):
             return replace(found, name=gpu.name, selector=gpu.selector)
-    return replace(gpu, free=0, error="the driver does not offer it")
+    return replace(
+        gpu, free=0, error=": ".join(["the driver does not offer it", *devices.problems])
+    )
 
 
 async def _find_backend_gpus(backend: str, probe: Probe) -> list[Gpu]:
@@ -167,16 +169,18 @@ def _is_same_card(one: Gpu, other: Gpu) -> bool:
     return bool(one.pci_id) and one.pci_id.lower() == other.pci_id.lower()
 
 
-def _explain_unused(maker: str, built: Sequence[str]) -> str:
+def _explain_unused(maker: str, seen: DeviceList) -> str:
     backends = _BACKENDS[maker]
     unused = f"This machine has an {maker} GPU, which stays unused:"
-    backend = next((each for each in backends if each in built), None)
+    if seen.problems:
+        return f"{unused} {'; '.join(seen.problems)}. Install or upgrade the GPU's driver."
+    backend = next((each for each in backends if each in seen.backends), None)
     if backend is None:
-        toolkit, flag = _BUILD_NEEDS[maker]
+        wheel = ", or pip install the slotpool_cuda wheel" if maker == "NVIDIA" else ""
         return (
-            f"{unused} llama-cpp-python was built without {' or '.join(backends)}, or cannot start"
-            f" it. Install {toolkit}, remove .venv and run make again; with pip, reinstall it with"
-            f" CMAKE_ARGS={flag} and --no-cache-dir. -ngl 0 chooses the CPU."
+            f"{unused} the engine was built without {' or '.join(backends)}. With"
+            f' {_TOOLKITS[maker]} installed, add --engine "$(slotpool-engine)"{wheel}.'
+            " -ngl 0 chooses the CPU."
         )
     if backend in VARIABLES and inherited_devices(backend) is not None:
         setting = f"{VARIABLES[backend]}={inherited_devices(backend)}"

@@ -9,7 +9,6 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, Literal, cast
 
-import llama_cpp
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
@@ -19,6 +18,7 @@ from gateway.chat.events import CallArguments, CallStart, ChatEvent, Reasoning, 
 from protocol.model import SpecialToken, VocabularyInfo
 from scripts.native import llama_cpp_tree
 from worker.engine import native
+from worker.engine.library import llama_cpp
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 

@@ -3,7 +3,6 @@
 import ctypes
 from dataclasses import replace
 
-import llama_cpp
 import pytest
 
 from gateway.chat.chat import Chat
@@ -12,6 +11,7 @@ from gateway.config.builtin_templates import LAYOUTS
 from protocol.model import SpecialToken
 from tests.gateway.chat.families import TOOLS, USER, asking
 from tests.gateway.chat.models import byte_model
+from worker.engine.library import llama_cpp
 
 SYSTEM, ASKED = Message("system", "Be {brief}."), Message("user", "Grüß {{ dich }}\n")
 ANSWER, AGAIN = Message("assistant", " Hello \n"), Message("user", '\t"More"\\ ')

@@ -64,9 +64,9 @@ async def test_a_bad_gpu_fails_alone(monkeypatch):
 @pytest.mark.parametrize(
     ("maker", "built", "variables", "words"),
     [
-        ("NVIDIA", (), {}, "built without CUDA.*-DGGML_CUDA=ON"),
-        ("AMD", ("CUDA",), {}, "built without ROCm or Vulkan.*-DGGML_HIP=ON"),
-        ("Intel", (), {}, "built without Vulkan.*-DGGML_VULKAN=ON"),
+        ("NVIDIA", (), {}, "built without CUDA.*CUDA toolkit.*slotpool-engine"),
+        ("AMD", ("CUDA",), {}, "built without ROCm or Vulkan.*ROCm.*slotpool-engine"),
+        ("Intel", (), {}, "built without Vulkan.*glslc.*slotpool-engine"),
         ("NVIDIA", ("CUDA",), {}, "CUDA finds no device. Check the driver"),
         ("NVIDIA", ("CUDA",), {"CUDA_VISIBLE_DEVICES": "7"}, "CUDA_VISIBLE_DEVICES=7 names no GPU"),
         ("AMD", ("ROCm",), {"HIP_VISIBLE_DEVICES": "-1"}, "HIP_VISIBLE_DEVICES=-1 names no GPU"),
@@ -81,6 +81,18 @@ async def test_a_gpu_is_never_left_unused_in_silence(
     monkeypatch.setattr(os, "environ", variables)
     assert await find_gpus([], {maker}, look) == []
     assert re.search(f"has an {maker} GPU.*{words}", caplog.text)
+
+
+async def test_a_driver_that_is_too_old_is_named(caplog):
+    problem = "CUDA driver version is insufficient for CUDA runtime version"
+
+    async def look(_):
+        return DeviceList((), ("CUDA", "CPU"), (problem,))
+
+    assert await find_gpus([], {"NVIDIA"}, look) == []
+    assert f"{problem}. Install or upgrade the GPU's driver" in caplog.text
+    [gpu] = await find_gpus(["0"], {"NVIDIA"}, look)
+    assert problem in gpu.error
 
 
 def vulkan_driver(*cards):

@@ -1,18 +1,13 @@
 """The engine on a simulated GPU, and what we assume of llama.cpp's structures there."""
 
-from ctypes import c_int, c_int64, c_size_t, c_void_p, sizeof
-
-import llama_cpp
 import numpy as np
 import pytest
 
 from tests.engines import engine_of, spec_of
 from tests.tiny import tiny_model
-from worker.engine import top_k
-from worker.engine.devices import scratch_context
 from worker.engine.engine import Engine
 from worker.engine.interface import N_CANDIDATES
-from worker.engine.native import ggml
+from worker.engine.library import llama_cpp
 from worker.engine.plan import Chunk, Plan
 
 PLAN = Plan(
@@ -49,27 +44,6 @@ def test_a_download_lands_only_at_a_synchronisation(tiny_path):
     engine.launch(Plan([Chunk(0, 3, [7], 1)], ()))
     assert np.isnan(outputs.row(0)).all()
     assert np.isfinite(engine.collect().row(0)).all()
-
-
-def test_ggmls_tensors_are_laid_out_as_we_read_them():
-    with scratch_context() as context:
-        matrix = ggml("new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)(
-            context, 0, 7, 5
-        )
-        padded = ggml("pad", c_void_p, c_void_p, c_void_p, *[c_int] * 4)(
-            context, matrix, 0, 1, 0, 0
-        )
-        row = ggml("view_1d", c_void_p, c_void_p, c_void_p, c_int64, c_size_t)(
-            context, padded, 7, 0
-        )
-        read = top_k.GgmlTensor.from_address
-        assert read(row).name.endswith(b"(view)")
-        assert sizeof(top_k.GgmlTensor) + 32 == ggml("tensor_overhead", c_size_t)()  # with a header
-        assert (read(row).view_src, read(padded).src[0], read(matrix).ne[:2]) == (
-            padded,
-            matrix,
-            [7, 5],
-        )
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2", "gemma2"])

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 
+from worker.engine import native
+from worker.engine.library import llama_cpp
 from worker.models.convert.weights import Floats
 
 N_CTX = 512
@@ -59,7 +60,7 @@ class Bare:
 
 @contextmanager
 def load(path: Path, *, embeddings: bool = False) -> Iterator[Bare]:
-    llama_cpp.llama_backend_init()
+    native.start()
     model_params = llama_cpp.llama_model_default_params()
     model_params.n_gpu_layers = 0
     model = llama_cpp.llama_model_load_from_file(bytes(path), model_params)

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import llama_cpp
-
 from tests.tiny import tiny_lora, tiny_model
 from tests.worker.models.bare import load
+from worker.engine.library import llama_cpp
 
 
 def test_a_seed_decides_the_file(tmp_path: Path) -> None:

@@ -1,7 +1,6 @@
 import math
 from collections import Counter
 
-import llama_cpp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,6 +12,7 @@ from protocol.tasks import Completion, Resume
 from tests.vocabularies import vocabulary_of
 from worker.engine.candidates import Candidates
 from worker.engine.grammars import Gbnf
+from worker.engine.library import llama_cpp
 from worker.sampling.sampler import Sampler
 from worker.sampling.shortlist import shortlist
 

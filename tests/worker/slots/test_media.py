@@ -8,11 +8,10 @@ from dataclasses import replace
 from itertools import count
 from random import Random
 
-import llama_cpp
 import numpy as np
 import pytest
-from llama_cpp import mtmd_cpp as mtmd
 
+from protocol.launch.engine import EngineError
 from protocol.media import Media, MediaSpan, span_ids
 from protocol.params import Params
 from protocol.results import Failure, Final, Partial, Preempted, Progress
@@ -21,7 +20,7 @@ from protocol.tokens import count as n_tokens
 from protocol.tokens import unpack
 from tests.engines import CPU_COSTS, GPU_COSTS, Bench, engine_of, spec_of
 from tests.projectors import KINDS, picture, seeing_model
-from worker.engine.native import EngineError
+from worker.engine.library import llama_cpp, mtmd
 from worker.engine.projector import Projector
 from worker.kv.encodings import pack_span, unpack_span
 from worker.kv.host import host_tier

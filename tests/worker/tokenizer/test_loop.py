@@ -3,7 +3,6 @@
 import signal
 from random import Random
 
-import llama_cpp
 import psutil
 import pytest
 
@@ -12,6 +11,7 @@ from protocol.tasks import SHORT_WORK, Cancel, Tokenize
 from scripts.native import llama_cpp_tree
 from tests.server import eventually
 from tests.vocabularies import vocabulary_of
+from worker.engine.library import llama_cpp
 from worker.tokenizer.loop import TokenizerLoop
 from worker.tokenizer.prompts import PromptTokenizer
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from scripts import native
+from gateway.engines import toolchain
+from gateway.engines.build import Recipe
 from scripts.gpu_check.cublas import borrowed_cublas
 
 CUDA_12, CUDA_13 = (50, 61, 70, 75, 90), (75, 80, 90, 120)
@@ -46,17 +47,17 @@ class Machine:
     def rocm(self, version="6.4.43482"):
         self.tool("opt/rocm/bin/hipconfig", {"--version": version, "--hipclangpath": "/llvm"})
 
-    def vulkan(self, prefix="usr", headers=native.VULKAN_HEADERS):
+    def vulkan(self, prefix="usr", headers=toolchain.VULKAN_HEADERS):
         self.tool(f"{prefix}/bin/glslc", {"--version": "shaderc 2025"})
         for header in headers:
             self.file(f"{prefix}/include/{header}")
 
     def host(self, **env):
         variables = {name: str(value) for name, value in env.items()}
-        return native.Host({"PATH": str(self.root / "usr/bin"), **variables}, self.root)
+        return toolchain.Host({"PATH": str(self.root / "usr/bin"), **variables}, self.root)
 
     def choice(self, **env):
-        return native.choose_backend(self.host(**env))
+        return toolchain.choose_backend(self.host(**env))
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def machine(tmp_path):
 def test_toolchains_without_a_card_give_a_plain_cpu_build(machine):
     machine.nvcc(), machine.rocm(), machine.vulkan(), machine.amd()
     machine.card("0x1a03")  # a server's management chip
-    assert machine.choice() == native.Backend("CPU", (), "", ())
+    assert machine.choice() == toolchain.Backend("CPU", (), "", ())
 
 
 def test_cuda_is_built_for_each_kind_of_card(machine):
@@ -92,7 +93,7 @@ def test_another_nvcc_gives_another_cache_key(machine):
     def key(version):
         machine.nvcc(version=version)
         choice = machine.choice()
-        return native.build_key(list(choice.flags), choice.toolchain)
+        return Recipe(choice.flags, "", choice.toolchain).key
 
     machine.nvidia("9.0")
     assert key("13.0") == key("13.0") != key("13.1")
@@ -118,7 +119,7 @@ def test_an_nvcc_that_does_not_know_the_card_is_explained(machine, card, knows, 
 )
 def test_a_missing_header_is_named_before_the_build(machine, monkeypatch, n_cards, missing, said):
     machine.nvidia(*["9.0"] * n_cards), machine.nvcc()
-    monkeypatch.setattr(native.Host, "has_cuda_header", lambda _, name: name != missing)
+    monkeypatch.setattr(toolchain.Host, "has_cuda_header", lambda _, name: name != missing)
     choice = machine.choice()
     assert (choice.name, [said in line for line in choice.advice]) == ("CUDA", [True] * bool(said))
 
@@ -140,7 +141,7 @@ def test_a_toolkit_without_cublas_is_explained_and_the_check_borrows_a_package(m
 def test_hip_is_built_for_each_kind_of_card(machine):
     machine.amd(90010, 110000, 110000), machine.rocm(), machine.vulkan()
     flags = ("-DGGML_HIP=ON", "-DCMAKE_HIP_COMPILER=/llvm/clang++", "-DGPU_TARGETS=gfx1100;gfx90a")
-    assert machine.choice() == native.Backend("HIP", flags, "6.4.43482")
+    assert machine.choice() == toolchain.Backend("HIP", flags, "6.4.43482")
 
 
 def test_an_old_rocm_gives_way_to_vulkan(machine):
