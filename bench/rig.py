@@ -19,8 +19,8 @@ from bench.prompts import varied_fields
 from bench.report import OURS, PEER
 from bench.row import Contender, Sample
 from bench.traces import TracedRequest
-from gateway.control.launcher.allocation import choose
-from gateway.control.launcher.cores import Claim, allot
+from gateway.control.launcher.allocation import plan_placement
+from gateway.control.launcher.cores import CoreClaim, allot_cores
 from protocol.launch.facts import Gpu
 from protocol.launch.layout import Group
 from protocol.launch.model import ModelSettings
@@ -77,10 +77,10 @@ class Rig:
         settings = ModelSettings(threads=self.threads or AUTO)
         usable: list[Group] = [(gpu,) for gpu in chosen_gpus(settings, self.gpus) if not gpu.error]
         groups = islice(cycle(usable or [()]), n_workers)
-        claims = [Claim(settings, gpus, not gpus) for gpus in groups]
+        claims = [CoreClaim(settings, gpus, not gpus) for gpus in groups]
         return [
             replace(make_placement(claim.gpus), cores=cores.cpus, threads=cores.threads)
-            for claim, cores in zip(claims, allot(claims, host.available_cpus()), strict=True)
+            for claim, cores in zip(claims, allot_cores(claims, host.available_cpus()), strict=True)
         ]
 
     def slotpool_command(self, model: Path, n_workers: int, *flags: object) -> Command:
@@ -128,7 +128,7 @@ class Rig:
         settings = ModelSettings(
             model=str(model), n_slots=shape.n_slots, n_ctx=shape.n_ctx, kv_unified=unified
         )
-        choice = uvloop.run(choose([replace(settings, workers=1)]))
+        choice = uvloop.run(plan_placement([replace(settings, workers=1)]))
         sizes = choice.arrangement.workers[0][0].sizes
         [placed] = self.placements(1)
         status = Status(settings.name, 0, "", placed.label)

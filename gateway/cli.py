@@ -23,7 +23,7 @@ from gateway.config.logs import LogSettings, start_logging
 from gateway.config.settings import ServerSettings
 from gateway.control.configuration import FLAG_CLASSES, Configuration, router_settings
 from gateway.control.control import Control
-from gateway.control.launcher.allocation import choose, print_places
+from gateway.control.launcher.allocation import plan_placement, print_places
 from gateway.control.launcher.discovery import list_devices
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.signals import catch_signals, run_until_signal
@@ -153,7 +153,7 @@ async def _check(configuration: Configuration) -> None:
         configuration.log_passed_over()
         await print_places(configuration.loads().models, configuration.host_policy)
     else:
-        print(await choose([model.settings for model in configuration.models]))
+        print(await plan_placement([model.settings for model in configuration.models]))
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from gateway.config.logs import LogSettings, start_logging
 from gateway.config.policy import HostPolicy, ModelPolicy
 from gateway.config.router import Residency
 from gateway.config.settings import ENGINE_OPTION
-from gateway.control.launcher.allocation import choose
+from gateway.control.launcher.allocation import plan_placement
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.remote_drain import drain_worker
@@ -75,7 +75,7 @@ class _RemoteGateway:
                 "worker %d of %s has loaded, and dials the gateway", status.worker, status.model
             )
 
-    def tell(self, model: str, presence: ModelStatus, failure: str) -> None:
+    def set_model_status(self, model: str, presence: ModelStatus, failure: str) -> None:
         return
 
     def traffic(self, model: str) -> Traffic:
@@ -90,11 +90,11 @@ class _RemoteGateway:
     def remove(self, model: str) -> None:
         return
 
-    async def drained(self, status: Status) -> None:
+    async def wait_for_drain(self, status: Status) -> None:
         if status.pid and status.worker != TOKENIZER:
             await drain_worker(self._route, status.pid)
 
-    async def joined(self, status: Status) -> None:
+    async def wait_for_join(self, status: Status) -> None:
         return
 
     async def end_on_refusal(self) -> None:
@@ -143,7 +143,11 @@ def main() -> None:
         start_logging(build(LogSettings, command.shared))
         if settings.check:
             command.log_ignored()
-            print(asyncio.run(choose([build(ModelSettings, given) for given in command.models])))
+            print(
+                asyncio.run(
+                    plan_placement([build(ModelSettings, given) for given in command.models])
+                )
+            )
             return
         asyncio.run(_run_workers(command, settings))
     except (SettingsError, EngineError, LaunchError) as error:

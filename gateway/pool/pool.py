@@ -67,7 +67,7 @@ class Pool:
         for model in self.models.values():
             model.set_limits(limits)
 
-    def tell(self, model: str, status: ModelStatus, failure: str) -> None:
+    def set_model_status(self, model: str, status: ModelStatus, failure: str) -> None:
         """Set whether a model is loaded. `failure` says why its last load failed."""
         self.models[model].load_queue.set_status(status, failure)
         self.on_status()
@@ -112,11 +112,11 @@ class Pool:
             if worker.peer and status.state is State.DRAINING:
                 worker.peer.send(TaskList(()))  # wake it, so that it sees its launcher's signal
 
-    async def drained(self, status: Status) -> None:
+    async def wait_for_drain(self, status: Status) -> None:
         """Wait until a local worker has no tasks, or for --drain-timeout."""
         await self._wait_until(status, lambda worker: not worker.running, self.drain_timeout)
 
-    async def joined(self, status: Status) -> None:
+    async def wait_for_join(self, status: Status) -> None:
         """Wait a little for the hello of a local worker that has loaded."""
         await self._wait_until(status, lambda worker: worker.peer is not None, _HELLO_SECONDS)
 

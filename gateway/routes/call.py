@@ -61,8 +61,8 @@ class Listener(Protocol):
 class Host(Protocol):
     """What the routes read from this host's launcher."""
 
-    n_rolls: int  # rolling reloads that are under way
-    roll_failed: bool
+    n_reloads: int  # rolling reloads that are under way
+    last_reload_failed: bool
 
     def gpu_use(self) -> list[GpuUse]: ...
 

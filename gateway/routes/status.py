@@ -86,10 +86,10 @@ def _reload_json(service: Service) -> dict[str, Any] | None:
         return None
     if service.reload_error:
         state = "failed"
-    elif host.n_rolls:
+    elif host.n_reloads:
         state = "running"
     else:
-        state = "failed" if host.roll_failed else "done"
+        state = "failed" if host.last_reload_failed else "done"
     return {"at": service.reloaded_at, "state": state}
 
 

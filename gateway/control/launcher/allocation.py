@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gateway.config.policy import HostPolicy
 from gateway.control.launcher import discovery, probes
-from gateway.control.launcher.cores import Claim, allot
+from gateway.control.launcher.cores import CoreClaim, allot_cores
 from gateway.control.launcher.ledger import NO_LIMIT, Assignment, MemoryLedger, cache_ram_bytes
 from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.probes import FetchedFiles
@@ -47,10 +47,10 @@ class Allocation(NamedTuple):
     def assign_workers(self, worker_ids: Sequence[Iterator[int]]) -> list[list[Assignment]]:
         """Return each model's assignments, with ids from that model's iterator."""
         claims = [
-            Claim(demand.settings, layout.gpus, uses_cpu(demand, layout))
+            CoreClaim(demand.settings, layout.gpus, uses_cpu(demand, layout))
             for demand, layout in self._workers
         ]
-        cores = iter(allot(claims, host.available_cpus()))
+        cores = iter(allot_cores(claims, host.available_cpus()))
         assignments = []
         for demand, layouts, ids in zip(
             self.demands, self.arrangement.workers, worker_ids, strict=True
@@ -118,7 +118,7 @@ async def allocate(
     return Allocation(demands, [each.held for each in fetched], arrangement)
 
 
-async def choose(models: Sequence[ModelSettings]) -> Allocation:
+async def plan_placement(models: Sequence[ModelSettings]) -> Allocation:
     """Return where models that start with the server would go. No weights are loaded."""
 
     async def fetch_all() -> list[FetchedFiles]:

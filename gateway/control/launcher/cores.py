@@ -13,7 +13,7 @@ from worker.probe.host import Core, Cpus
 log = logging.getLogger("slotpool")
 
 
-class Claim(NamedTuple):
+class CoreClaim(NamedTuple):
     """A worker that needs cores."""
 
     settings: ModelSettings
@@ -28,7 +28,7 @@ class Allotment(NamedTuple):
     threads: int  # for what it computes on the CPU
 
 
-def allot(claims: Sequence[Claim], cpus: Cpus) -> list[Allotment]:
+def allot_cores(claims: Sequence[CoreClaim], cpus: Cpus) -> list[Allotment]:
     """Return each worker's CPUs and threads.
 
     The workers that compute divide the physical cores. The others stay near their GPUs.

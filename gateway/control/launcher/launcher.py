@@ -47,8 +47,8 @@ class Launcher:
         policy: HostPolicy,
     ) -> None:
         self.started = asyncio.Event()
-        self.n_rolls = 0  # reloads under way
-        self.roll_failed = False  # of the last reload that ended
+        self.n_reloads = 0  # reloads under way
+        self.last_reload_failed = False  # of the last reload that ended
 
         self._watcher = watcher
         self._worker_ids = itertools.count()
@@ -151,7 +151,7 @@ class Launcher:
 
     async def reload(self, *, everything: bool = True, quietly: bool = False) -> None:
         """Replace the processes of all models, or of those whose settings or files changed."""
-        self.n_rolls += 1
+        self.n_reloads += 1
         failures = []
         async with self._reloading:
             await self.started.wait()
@@ -162,8 +162,8 @@ class Launcher:
                     failures.append(f"{deployment.name}: {error}")
         while any(map(_is_still_reloading, self._deployments.values())):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS)
-        self.n_rolls -= 1
-        self.roll_failed = bool(failures)
+        self.n_reloads -= 1
+        self.last_reload_failed = bool(failures)
         for failure in failures:
             log.error("the reload stopped: %s", failure)
         if not (failures or quietly):
@@ -277,7 +277,7 @@ class Launcher:
                 log.error("%s failed, and will be tried again: %s", name, failure)
             if (status, failure) != (old_status, old_failure):
                 self._published[name] = (status, failure)
-                self._watcher.tell(name, status, failure)
+                self._watcher.set_model_status(name, status, failure)
 
     def _refill_spares(self, now: float) -> None:
         """Start spare processes at a quiet moment, as their imports would slow a first reply."""

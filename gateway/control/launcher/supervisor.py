@@ -44,7 +44,7 @@ class Watcher(Protocol):
     def report(self, status: Status) -> None:
         """Take the new status of a process."""
 
-    def tell(self, model: str, presence: ModelStatus, failure: str) -> None:
+    def set_model_status(self, model: str, presence: ModelStatus, failure: str) -> None:
         """Take the new status of a model, and why its last load failed."""
 
     def traffic(self, model: str) -> Traffic: ...
@@ -58,10 +58,10 @@ class Watcher(Protocol):
     def remove(self, model: str) -> None:
         """Stop serving a model."""
 
-    async def drained(self, status: Status) -> None:
+    async def wait_for_drain(self, status: Status) -> None:
         """Return when the worker has finished its tasks, or has had long enough."""
 
-    async def joined(self, status: Status) -> None:
+    async def wait_for_join(self, status: Status) -> None:
         """Return when the worker takes tasks, or has had long enough."""
 
 
@@ -111,7 +111,7 @@ class Supervisor:
         return await asyncio.shield(self.first_load)
 
     async def wait_until_joined(self) -> None:
-        await self._watcher.joined(self._status)
+        await self._watcher.wait_for_join(self._status)
 
     async def hand_over_caches(self) -> None:
         """Have the process write its caches to the shared tiers, and end. `stop` must follow."""
@@ -146,7 +146,7 @@ class Supervisor:
                 self._report(state=State.DRAINING)
                 if self._serving:
                     self._serving.send_signal(HURRY)
-                await self._watcher.drained(self._status)
+                await self._watcher.wait_for_drain(self._status)
             await self.hand_over_caches()
             await self.stop()
             if child is None:

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.control.launcher.cores import Claim, allot
+from gateway.control.launcher.cores import CoreClaim, allot_cores
 from protocol.launch.facts import Gpu, LaunchError
 from protocol.launch.model import ModelSettings, Numa
 from worker.probe.host import Cpus
@@ -10,19 +10,25 @@ GPUS = [Gpu(f"CUDA{n}", cores=tuple(range(8 * n, 8 * n + 8))) for n in range(2)]
 
 
 def on_cpu(n=1, cpus=TWO_SOCKETS, **flags):
-    return allot([Claim(ModelSettings(**flags), (), True)] * n, cpus)
+    return allot_cores([CoreClaim(ModelSettings(**flags), (), True)] * n, cpus)
 
 
 def test_a_gpu_worker_stays_near_its_device_unless_numa_is_asked_for():
-    first, last = allot([Claim(ModelSettings(), (gpu,), False) for gpu in GPUS], TWO_SOCKETS)
+    first, last = allot_cores(
+        [CoreClaim(ModelSettings(), (gpu,), False) for gpu in GPUS], TWO_SOCKETS
+    )
     assert (first.cpus, last.cpus) == ((*range(8), *range(16, 24)), (*range(8, 16), *range(24, 32)))
-    [spread] = allot([Claim(ModelSettings(numa=Numa.DISTRIBUTE), (GPUS[0],), False)], TWO_SOCKETS)
+    [spread] = allot_cores(
+        [CoreClaim(ModelSettings(numa=Numa.DISTRIBUTE), (GPUS[0],), False)], TWO_SOCKETS
+    )
     assert len(spread.cpus) == 32
 
 
 @pytest.mark.parametrize("gpus", [(), (GPUS[0],)], ids=["no GPU", "spilled"])
 def test_a_worker_that_computes_has_a_thread_for_each_physical_core(gpus):
-    assert allot([Claim(ModelSettings(), gpus, True)], TWO_SOCKETS) == [(tuple(range(32)), 16)]
+    assert allot_cores([CoreClaim(ModelSettings(), gpus, True)], TWO_SOCKETS) == [
+        (tuple(range(32)), 16)
+    ]
 
 
 def test_cpu_workers_get_disjoint_cores_within_the_quota():
