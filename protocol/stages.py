@@ -21,10 +21,33 @@ class Stage(StrEnum):
     ADAPTIVE_P = "adaptive_p"  # last, wherever it is listed
 
 
-DEFAULT_STAGES = tuple(stage for stage in Stage if stage not in (Stage.INFILL, Stage.ADAPTIVE_P))
+# Nearly every task holds these, and an older worker refuses a stage that it does not know.
+DEFAULT_STAGES = (
+    Stage.PENALTIES,
+    Stage.DRY,
+    Stage.TOP_N_SIGMA,
+    Stage.TOP_K,
+    Stage.TYPICAL,
+    Stage.TOP_P,
+    Stage.MIN_P,
+    Stage.XTC,
+    Stage.TEMPERATURE,
+)
 MAX_STAGES = 32
 
-_LETTERS = dict(zip("edskypmxtia", Stage, strict=True))
+_LETTERS = {
+    "e": Stage.PENALTIES,
+    "d": Stage.DRY,
+    "s": Stage.TOP_N_SIGMA,
+    "k": Stage.TOP_K,
+    "y": Stage.TYPICAL,
+    "p": Stage.TOP_P,
+    "m": Stage.MIN_P,
+    "x": Stage.XTC,
+    "t": Stage.TEMPERATURE,
+    "i": Stage.INFILL,
+    "a": Stage.ADAPTIVE_P,
+}
 _NAMES = {stage.value.replace("_", ""): stage for stage in Stage} | {
     "nucleus": Stage.TOP_P,
     "temp": Stage.TEMPERATURE,

@@ -53,7 +53,7 @@ def record_tokens(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now
     if "\n" in partial.text:
         job.has_new_line = True
     resume = job.resume
-    resume.n_characters += len(partial.text)
+    resume.n_delivered += len(partial.text)
     resume.mu = partial.mu
     if resume.n_crashes and count(job.generated) >= resume.n_tokens_at_crash + _PROGRESS_TOKENS:
         resume.n_crashes = 0

@@ -22,7 +22,7 @@ class ResumeState:
     """What a job needs, beside its generated tokens, to go on in another slot."""
 
     fingerprint: str | None = None  # of the weights that generated its tokens
-    n_characters: int = 0  # of text that workers have delivered
+    n_delivered: int = 0  # characters of text that workers have sent
     mu: float | None = None  # the state of Mirostat or adaptive-p
     prompt_scored: bool = False
     resumed_at: int | None = None  # how many tokens it had generated when it last resumed

@@ -59,7 +59,7 @@ class Job:
         """Return the task to send to a worker, with what it needs to resume."""
         task = replace(self.task, id=task_id, slot=slot_number)
         if isinstance(task, Completion) and (self.generated or self.resume.prompt_scored):
-            resume = Resume(bytes(self.generated), self.resume.n_characters, self.resume.mu)
+            resume = Resume(bytes(self.generated), self.resume.n_delivered, self.resume.mu)
             return replace(task, resume=resume, score_prompt=False)
         return task
 

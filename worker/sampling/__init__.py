@@ -13,16 +13,21 @@ Each task has a `Sampler`, which takes a row of logits through three phases:
 
 To add a stage:
 
-1. Add it to `Stage` in `protocol/stages.py`, with a letter, and add its fields to `Params`.
-2. If llama.cpp has it and it is not random, add it to `NATIVE_STAGES` in `worker/engine/stages.py`,
-   and to `STATEFUL_STAGES` if it reads earlier tokens. Otherwise follow XTC: write it in
-   `random_stages.py`, and name it in `chain.py`, `stages_in_use` and `chains_around_xtc`.
+1. Add it to `Stage` and `_LETTERS` in `protocol/stages.py`, and add its fields to `Params`.
+   A worker of the last release would refuse it, so keep it out of `DEFAULT_STAGES`, and add a
+   `Feature` (docs/architecture.md, "The protocol"). If its field alone is to turn it on, have
+   `stages_in_use` in `worker/engine/stages.py` insert it.
+2. If llama.cpp has it and it is not random, add it to `NATIVE_STAGES` in that file, and to
+   `STATEFUL_STAGES` if it reads earlier tokens. Otherwise write it in Python, on `Candidates`.
+   XTC is the only such stage so far: `chains_around_xtc` splits llama.cpp's chain where it stands,
+   and `SamplerChain.draw` runs it between the parts. Both must learn to tell your stage from XTC.
    A resumed task replays its tokens, and brings no other state than `mu` (`adaptive.py`).
-3. That is enough: a task that uses the stage takes the general path. For the fast path, add it to
+3. A task that uses the stage takes the general path. For the fast path, add it to
    `_FAST_ORDER` in `sampler.py`, and to `RowParams` and both draws in `batched.py`. A stage that
    changes each logit independently goes in both classes of `penalties.py` instead.
 4. If it leaves the best token best, add it to `_KEEP_BEST_TOKEN` in `sampler.py`, so that greedy
    tasks stay fast.
 
-`tests/worker/sampling/test_batch_sampler.py` checks that all paths pick the same token.
+In `tests/worker/sampling`, add a row to the table in `test_sampler.py`, which says what each stage
+leaves. `test_batch_sampler.py` checks that all paths pick the same token.
 """

@@ -248,15 +248,17 @@ class Deployment:
         self.handle(Event.WAKE)
         return set(tasks.values())
 
-    def stop_replicas(self, places: Sequence[int]) -> Coroutine[Any, Any, None]:
+    def stop_replicas(
+        self, places: Sequence[int], eviction: str | None
+    ) -> Coroutine[Any, Any, None]:
         """Mark the replicas as stopping, and return the coroutine that ends them.
 
+        `eviction` says which other model they give way to, if they do.
         Their loads are cancelled at once, as one that ended next would mark them as serving.
         """
         assert self.processes
-        # An active model gives way with no drain, if it is idle or the replica is a spare.
-        reason = DeploymentState.EVICTING if self.state is DeploymentState.ACTIVE else self.state
-        log.info("unloading %s from %s: %s", self.name, self.processes.label(places), reason.value)
+        reason = eviction or self.state.value
+        log.info("unloading %s from %s: %s", self.name, self.processes.label(places), reason)
         self._set_replicas(places, ReplicaState.STOPPING)
         load_tasks = {self._load_tasks.pop(place) for place in places}
         for task in load_tasks:

@@ -256,7 +256,9 @@ class Launcher:
             if name in actions.sleep:
                 deployment.handle(Event.SLEEP)
             if name in actions.stop:
-                self._spawn(deployment.stop_replicas(actions.stop[name]))
+                self._spawn(
+                    deployment.stop_replicas(actions.stop[name], actions.evictions.get(name))
+                )
             if name in actions.start:
                 self._track(deployment.start_replicas(actions.start[name]))
                 self._last_spawn_at = time.monotonic()

@@ -73,6 +73,7 @@ class Actions:
     drain: set[str] = field(default_factory=set)  # they take no new requests
     sleep: set[str] = field(default_factory=set)
     unplaceable: set[str] = field(default_factory=set)  # pinned models leave them no room
+    evictions: dict[str, str] = field(default_factory=dict, compare=False)  # each one's reason
 
 
 def reconcile(
@@ -200,7 +201,9 @@ class _Plan:
         if turn_used >= _OPEN_PART_OF_TURN:
             self.actions.drain.update(owner.name for owner in evicted)
         if turn_used >= 1:
-            self._stop(option.victims)
+            is_at_limit = self._has_too_many_models(self._planned + option.wanted)
+            needed = "place within --models-max" if is_at_limit else "memory"
+            self._evict(option.victims, f"{model.name} needs its {needed}")
         self._start_when_free(option)
 
     def add_replica(self, model: ModelSnapshot) -> bool:
@@ -215,7 +218,7 @@ class _Plan:
         option = self._best_option(choices, may_evict, exclusive=True)
         if option is None:
             return False
-        self._stop(option.victims)
+        self._evict(option.victims, f"{model.name} is busier, and needs another replica")
         self._start_when_free(option)
         return True
 
@@ -336,6 +339,11 @@ class _Plan:
         if self._overfull_devices(together) & _devices(wanted):
             return False
         return not self._has_too_many_models(together)
+
+    def _evict(self, workers: Sequence[_Worker], reason: str) -> None:
+        self._stop(workers)
+        for worker in workers:
+            self.actions.evictions.setdefault(worker.model.name, reason)
 
     def _stop(self, workers: Sequence[_Worker]) -> None:
         for worker in workers:

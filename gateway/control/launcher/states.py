@@ -1,6 +1,7 @@
 """The states of a deployment, and the table of its transitions.
 
 Each state but ACTIVE is a reason for which a model is unloaded, and the log gives its value.
+For an eviction, the log names the other model instead. A model whose load fails stays ACTIVE.
 `reconcile.py` decides on sleep and eviction, and `launcher.py` passes on orders and reloads.
 """
 
@@ -14,8 +15,8 @@ class DeploymentState(Enum):
     EVICTING = "another model needs its room"
     SLEEPING = "it has been idle for --sleep-idle-seconds"
     UNLOADING = "a client has asked for that"
-    OUTDATED = "its files or settings must be measured again"
-    OUTDATED_ASLEEP = "it sleeps, and its files or settings must be measured again"
+    OUTDATED = "a reload, or a change to its files, makes it load again"
+    OUTDATED_ASLEEP = "it sleeps, and will be measured again before it loads"
     REMOVED = "it is not listed any more"
 
 

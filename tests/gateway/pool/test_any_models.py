@@ -325,7 +325,7 @@ def test_the_log_says_why_a_model_is_unloaded(world, caplog):
         world.wait(12)
     world.order("other", loads=False)
     assert [line for line in caplog.messages if line.startswith("unloading")] == [
-        "unloading small from [0]: another model needs its room",
+        "unloading small from [0]: other needs its place within --models-max",
         "unloading other from [0]: a client has asked for that",
     ]
 
