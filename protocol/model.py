@@ -80,6 +80,16 @@ class Adapter:
     path: str
     scale: float
     fingerprint: str = ""  # of its file, once a worker has loaded it
+    name: str = ""  # by which a request's `model` selects it; such an adapter's default scale is 0
+
+
+@dataclass(frozen=True, slots=True)
+class ScoringHead:
+    """The last layer of a reranker or a classifier, which has one output for each label."""
+
+    labels: tuple[str, ...]
+    problem_type: str = ""  # as in a transformers config, if the model's file has kept it
+    gives_probabilities: bool = False  # whether llama.cpp applies a softmax to the logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +123,7 @@ class ModelInfo:
     learns_replies: bool = False  # whether it drafts from the replies to earlier requests
     digest: str = ""  # of every byte of its files, and of the flags that change its logits
     commit: str = ""  # of its llama.cpp
+    head: ScoringHead | None = None  # of a model that reranks; the last release's hosts send none
 
     @property
     def modalities(self) -> tuple[str, ...]:

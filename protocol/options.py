@@ -26,6 +26,8 @@ class Option:
     clamp: bool = False  # whether a value out of range is clamped, rather than refused
     parse: Callable[[str], Any] | None = None
     repeats: bool = False  # whether each use of the flag adds to a tuple
+    takes_several: bool = False  # whether several values may follow one flag
+    from_json: Callable[[object], Any] | None = None  # reads one item that is given as JSON
     is_path: bool = False  # if so, ~ is expanded, and a config file's own folder is the base
     is_secret: bool = False  # if so, no error quotes it
 

@@ -131,7 +131,8 @@ class Ranked:
     """Worker to gateway: the answer to a `Rerank`, with the document's relevance."""
 
     id: int
-    score: float
+    score: float  # the head's first output
+    outputs: tuple[float, ...] = ()  # all of them, from a worker whose `ModelInfo` has a `head`
 
 
 @dataclass(frozen=True, slots=True)

@@ -92,12 +92,12 @@ class Embedding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rerank:
-    """Gateway to worker: score one document against a query."""
+    """Gateway to worker: score one document against a query, or classify one text."""
 
     id: int = 0
     slot: int = 0
     index: int = 0
-    tokens: bytes  # the query and one document, joined
+    tokens: bytes  # the query and one document, joined, or the text
     scales: Scales = ()
     media: tuple[Media, ...] = ()
     salt: str = ""

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
@@ -76,6 +76,7 @@ def read_command(
         _check_tables(models, file)
     else:
         models = [shared] if names_a_model(shared) else []
+    check_adapter_names(models)
     return Command(shared, models, file, typed, flags, shared_only)
 
 
@@ -106,6 +107,29 @@ def names_a_model(given: Given) -> bool:
 def without_model(given: Given) -> Given:
     """Return the values without -m, -hf and -hff."""
     return {key: value for key, value in given.items() if key not in _SOURCES}
+
+
+def check_adapter_names(models: Iterable[Given]) -> None:
+    """Refuse an adapter that has the name of a model, or of another adapter."""
+    all_settings = [build(ModelSettings, given) for given in models]
+    model_names = {name for each in all_settings for name in (each.name, *each.aliases)}
+    bases: dict[str, str] = {}  # by the adapter's name
+    for settings in all_settings:
+        for adapter in settings.named_adapters:
+            name = adapter.name
+            if name in model_names:
+                problem = f"a model and an adapter are both called {name!r}; rename one"
+            elif name not in bases:
+                bases[name] = settings.name
+                continue
+            elif bases[name] == settings.name:
+                problem = f"two adapters are called {name!r}; give each its own name"
+            else:
+                problem = (
+                    f"{bases[name]} and {settings.name} both have an adapter called {name!r};"
+                    " give it to one model, in that model's table or preset"
+                )
+            raise SettingsError(f"--lora-modules: {problem}")
 
 
 def _check_tables(models: Sequence[Given], file: TomlFile) -> None:

@@ -47,6 +47,8 @@ def _read_table(
         try:
             if flag == "--config":
                 raise SettingsError("a config file cannot name another")
+            if flags.takes_json_items(flag):
+                value = _tables_as_json(value)
             if isinstance(value, dict) and not flags.takes_object(flag):
                 raise SettingsError("write a string, a number, true, false or a list of them")
             for text in _to_arguments(value, flags.repeats(flag)):
@@ -56,6 +58,12 @@ def _read_table(
         except SettingsError as error:
             raise file.error(f"{where}{key}: {error}", *place, key) from None
     return given
+
+
+def _tables_as_json(value: Any) -> list[Any]:
+    """Return a value as a list, in which each table is written as JSON."""
+    items = value if isinstance(value, list) else [value]
+    return [json.dumps(item, default=str) if isinstance(item, dict) else item for item in items]
 
 
 def _to_arguments(value: Any, repeats: bool) -> list[str]:

@@ -4,6 +4,7 @@ argparse cannot: it takes `-mm x` for `-m m`, and refuses a value that begins wi
 """
 
 import difflib
+import json
 import math
 import os
 import re
@@ -106,6 +107,8 @@ class Flags:
             if text is None:
                 text = self._pop_value(flag, stack)
             self.assign(given, flag, text)
+            while self.takes_several(flag) and stack and not stack[-1].startswith("-"):
+                self.assign(given, flag, stack.pop())
         return given
 
     def assign(self, given: Given, flag: str, text: str, folder: str = "") -> None:
@@ -147,6 +150,12 @@ class Flags:
 
     def repeats(self, flag: str) -> bool:
         return flag in self._by_flag and self._by_flag[flag].option.repeats
+
+    def takes_several(self, flag: str) -> bool:
+        return flag in self._by_flag and self._by_flag[flag].option.takes_several
+
+    def takes_json_items(self, flag: str) -> bool:
+        return flag in self._by_flag and self._by_flag[flag].option.from_json is not None
 
     def takes_object(self, flag: str) -> bool:
         return flag in self._by_flag and self._by_flag[flag].plain_type == dict[str, Any]
@@ -261,7 +270,22 @@ def _set_value(given: Given, field: OptionField, source: str, text: str, folder:
     given[key] = given.get(key, ()) + value if field.option.repeats else value
 
 
+def _parse_json_items(text: str) -> list[object]:
+    """Parse a JSON list, or JSON values with spaces or commas between them."""
+    items: list[object] = []
+    while text := text.lstrip(", \t\r\n"):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not JSON: {error}") from None
+        items += value if isinstance(value, list) else [value]
+        text = text[end:]
+    return items
+
+
 def _parse_value(field: OptionField, text: str) -> Any:
+    if field.option.from_json and text.lstrip().startswith(("{", "[")):
+        return tuple(map(field.option.from_json, _parse_json_items(text)))
     if field.option.parse:
         return field.option.parse(text)
     kind = field.plain_type

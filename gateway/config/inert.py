@@ -1,4 +1,4 @@
-"""llama-server's flags that have no effect here: some are accepted, and some are refused."""
+"""Flags of llama-server and vLLM that have no effect here: some are accepted, some refused."""
 
 _SWITCHES = """
     --metrics --slots --props --jinja --no-jinja -cb --cont-batching
@@ -8,6 +8,7 @@ _SWITCHES = """
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     --no-log-jsonl --cache-idle-slots --no-cache-idle-slots
     --spec-draft-backend-sampling --no-spec-draft-backend-sampling
+    --enable-lora
 """
 _WITH_VALUES = """
     --threads-http --log-colors --cache-reuse -sps --slot-prompt-similarity -dt --defrag-thold
@@ -28,6 +29,7 @@ _WITH_VALUES = """
     --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits
     --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
     --spec-draft-n-ubatch --spec-draft-p-split --draft-p-split --spec-draft-sampling
+    --max-loras --max-cpu-loras --max-lora-rank
 """
 # Switches for what this server lacks. A file may name one, to turn it off.
 _LACKING = """

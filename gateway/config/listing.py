@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.config.command import Command, names_a_model, without_model
+from gateway.config.command import Command, check_adapter_names, names_a_model, without_model
 from gateway.config.flags import Given, SettingsError, build, values_for
 from gateway.config.preset_file import EVERY_MODEL, Presets, Section, canonical_name, read_presets
 from gateway.config.router import ListedBy, Provenance, Residency, RouterSettings
@@ -17,6 +17,7 @@ from worker.models.downloads import Download
 from worker.models.folders import FoundModel, Scan, scan_folder
 
 _ALIASES = (ModelSettings, "aliases")
+_ADAPTERS = (ModelSettings, "named_adapters")
 _DRAFT = (ModelSettings, "draft_model")
 _DRAFT_REPO = (ModelSettings, "draft_hf_repo")
 
@@ -79,6 +80,7 @@ def list_models(command: Command) -> Listing:
     models |= tables
 
     _check_names(models, {name: section.place for name, section in sections.items()})
+    check_adapter_names(models.values())
     _add_free_aliases(models, other_names)
     _link_downloads(models, cached)
     _check_models_at_start(models, settings.max_models)
@@ -125,6 +127,7 @@ def _add_presets(found: dict[str, Given], sections: dict[str, Section]) -> dict[
 def _add_free_aliases(models: dict[str, Given], wanted: dict[str, str]) -> None:
     """Give each model the alias that is wanted for it, unless that name is taken."""
     taken = {alias for name, given in models.items() for alias in (name, *given.get(_ALIASES, ()))}
+    taken |= {adapter.name for given in models.values() for adapter in given.get(_ADAPTERS, ())}
     for name, alias in wanted.items():
         if name in models and alias not in taken:
             models[name][_ALIASES] += (alias,)

@@ -179,6 +179,7 @@ def _named_keys(command: Command, models: Sequence[ListedModel]) -> list[Caller]
         return []
     served = [model.settings for model in models]
     names = dict.fromkeys(name for model in served for name in (model.name, *model.aliases))
+    names |= dict.fromkeys(adapter.name for model in served for adapter in model.named_adapters)
     try:
         return read_keys(tables_of(file, "keys"), build(ServerSettings, command.shared), names)
     except BadKey as error:
@@ -201,6 +202,7 @@ def _model_config(given: Given, settings: ModelSettings) -> ModelConfig:
     return replace(
         _request_defaults(given),
         aliases=settings.aliases,
+        named_adapters=settings.named_adapters,
         purpose=settings.purpose,
         pinned=build(Residency, given).pinned,
         source=provenance.source,

@@ -1,9 +1,10 @@
 """The served models: how each is configured, and which one a request means."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.chat.chat import Chat
 from gateway.config.settings import ChatSettings
@@ -12,11 +13,13 @@ from gateway.http.errors import ApiError
 from gateway.pool.load_queue import load_error
 from gateway.pool.model import ModelPool
 from gateway.pool.pool import Pool
-from protocol.model import ModelInfo, Purpose
+from protocol.model import Adapter, ModelInfo, Purpose
 from protocol.model_status import ModelStatus
 from protocol.params import Params
 from protocol.results import MediaInspected
 from protocol.tasks import Scales
+
+log = logging.getLogger("slotpool")
 
 _NAME_CHARACTERS = 1024
 _STATUSES: dict[str | ModelStatus, str] = {
@@ -29,10 +32,22 @@ _STATUSES: dict[str | ModelStatus, str] = {
     ModelStatus.SLEEPING: "sleeping",
     ModelStatus.FAILED: "unloaded",
 }
+
+
+class Work(NamedTuple):
+    """What a route asks of a model, with the words for the error if the model cannot do it."""
+
+    purposes: tuple[Purpose, ...]  # any of which will do
+    name: str
+    flags: str  # that start such a model
+
+
 _WORK = {
-    Purpose.COMPLETION: ("completions", "without --embeddings and --reranking"),
-    Purpose.EMBEDDING: ("embeddings", "with --embeddings"),
-    Purpose.RERANK: ("reranking", "with --reranking"),
+    Purpose.COMPLETION: Work(
+        (Purpose.COMPLETION,), "completions", "without --embeddings and --reranking"
+    ),
+    Purpose.EMBEDDING: Work((Purpose.EMBEDDING,), "embeddings", "with --embeddings"),
+    Purpose.RERANK: Work((Purpose.RERANK,), "reranking", "with --reranking"),
 }
 
 
@@ -43,6 +58,7 @@ class ModelConfig:
     chat_settings: ChatSettings = field(default_factory=ChatSettings)
     params: Mapping[str, Any] = field(default_factory=dict)  # the sampling defaults that flags set
     aliases: tuple[str, ...] = ()
+    named_adapters: tuple[Adapter, ...] = ()
     purpose: Purpose | None = None  # None for a model that another host brings
     pinned: bool = False
     source: str = "remote"
@@ -60,12 +76,13 @@ class ServedModel:
         self.name = name
         self.pool = pool
         self.config = config
-        self.chosen_scales: Scales | None = None  # through /lora-adapters
+        self.chosen_scales: Scales | None = None  # of unnamed adapters, through /lora-adapters
         self.inspections: dict[
             tuple[str, bytes], MediaInspected
         ] = {}  # by salt and file, oldest first
         self._derived_from: ModelInfo | None = None
         self._chat: Chat | None = None
+        self._adapters: list[ServedAdapter] = []
 
     @property
     def purpose(self) -> Purpose | None:
@@ -79,7 +96,7 @@ class ServedModel:
                 raise load_error(self.name, failure)
             raise ApiError(503, "Loading model")
         if info is not self._derived_from:  # a reload may bring another template
-            if len(self.chosen_scales or ()) != len(info.adapters):
+            if len(self.chosen_scales or ()) != len(unnamed_adapters(info)):
                 self.chosen_scales = None
             self._derived_from = info
             self._chat = None
@@ -124,6 +141,10 @@ class ServedModel:
         if config != self.config:
             self.config = config
             self._derived_from = None
+            self._adapters = []
+
+    def can_do(self, work: Purpose | Work) -> bool:
+        return self.purpose in _as_work(work).purposes
 
     def is_missing(self) -> bool:
         """Return whether the server goes on without it: it has failed, is late, or has left."""
@@ -133,8 +154,72 @@ class ServedModel:
         return has_left or bool(queue.failure) or queue.status is ModelStatus.LATE
 
     @property
+    def adapters(self) -> list["ServedAdapter"]:
+        """Its named adapters: as configured, or as reported if another host brings the model."""
+        named = list(self.config.named_adapters)
+        if self.config.purpose is None and self.pool.info:
+            named = [adapter for adapter in self.pool.info.adapters if adapter.name]
+        if named != [served.adapter for served in self._adapters]:
+            self._adapters = [ServedAdapter(self, adapter) for adapter in named]
+        return self._adapters
+
+    @property
     def scales(self) -> Scales:
-        return self.chosen_scales or tuple(adapter.scale for adapter in self.info.adapters)
+        """Each adapter's scale for a request that gives none. A named adapter's is 0."""
+        adapters = self.info.adapters
+        chosen = self.chosen_scales or ()
+        return chosen + tuple(adapter.scale for adapter in adapters[len(chosen) :])
+
+
+class ServedAdapter(ServedModel):
+    """A named LoRA adapter. It is its base model, on the same workers, with the adapter added."""
+
+    def __init__(self, base: ServedModel, adapter: Adapter) -> None:
+        config = replace(
+            base.config,
+            aliases=(),
+            named_adapters=(),
+            source="adapter",
+            hidden=False,
+            sidecars=None,
+            is_removable=False,
+        )
+        super().__init__(adapter.name, base.pool, config)
+        self.base = base
+        self.adapter = adapter
+        self.inspections = base.inspections
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.base.info
+
+    @property
+    def defaults(self) -> Params:
+        return self.base.defaults
+
+    @property
+    def chat(self) -> Chat:
+        return self.base.chat
+
+    @property
+    def adapters(self) -> list["ServedAdapter"]:
+        return []
+
+    @property
+    def scales(self) -> Scales:
+        """The base's scales, with 1 for this adapter. Raises if the workers have not loaded it."""
+        names = [adapter.name for adapter in self.info.adapters]
+        if self.name not in names:
+            problem = f"the adapter {self.name} is not loaded yet; if that lasts, the log says why"
+            raise ApiError(503, problem)
+        scales = list(self.base.scales)
+        scales[names.index(self.name)] = 1.0
+        return tuple(scales)
+
+
+def unnamed_adapters(info: ModelInfo) -> list[Adapter]:
+    """Return the adapters whose scales clients may set. They have the first ids."""
+    return [adapter for adapter in info.adapters if not adapter.name]
 
 
 class Catalog:
@@ -152,7 +237,8 @@ class Catalog:
         self._pool = pool
         self._on_demand = on_demand
         self._served: dict[str, ServedModel] = {}
-        # A server that has only ever had one model answers to any name.
+        self._logged_collisions: set[tuple[str, str]] = set()
+        # A server that has only ever had one model, and no named adapter, answers to any name.
         self._serves_any_name = not on_demand and len(configs) == 1
         self._configs = configs
         self.configure(configs, fallback, pool_names)
@@ -167,7 +253,8 @@ class Catalog:
 
         `fallback` is the configuration of any model that another host brings.
         """
-        if configs.keys() != self._configs.keys():
+        has_named_adapters = any(config.named_adapters for config in configs.values())
+        if has_named_adapters or configs.keys() != self._configs.keys():
             self._serves_any_name = False
         self._configs = configs
         self._fallback = fallback
@@ -187,11 +274,24 @@ class Catalog:
 
     @property
     def models(self) -> Iterable[ServedModel]:
+        """The models, and after them their named adapters."""
         pools = self._pool.models
         if len(self._served) < len(pools) and self._pool.is_open:
             for name, pool in pools.items():
                 self._served.setdefault(name, ServedModel(name, pool, self._fallback))
-        return self._served.values()
+        models = dict(self._served)
+        for base in self._served.values():
+            for adapter in base.adapters:
+                # Only other hosts can bring a name twice, as the configuration is checked.
+                if models.setdefault(adapter.name, adapter) is not adapter:
+                    self._log_collision(adapter)
+        return models.values()
+
+    def _log_collision(self, adapter: ServedAdapter) -> None:
+        names = adapter.name, adapter.base.name
+        if names not in self._logged_collisions:
+            self._logged_collisions.add(names)
+            log.error("the adapter %r of %r is not served, as its name is taken; rename it", *names)
 
     def allowed(self, caller: Caller) -> list[ServedModel]:
         return [model for model in self.models if caller.may_use(model.name, *model.config.aliases)]
@@ -199,7 +299,7 @@ class Catalog:
     def pools_of(self, models: Iterable[ServedModel]) -> list[ModelPool]:
         return list(dict.fromkeys(model.pool for model in models))
 
-    def find(self, caller: Caller, name: str, purpose: Purpose | None = None) -> ServedModel:
+    def find(self, caller: Caller, name: str, work: Purpose | Work | None = None) -> ServedModel:
         """Return the model that a request names or, with no name, the first that fits."""
         models = list(self.models)
         allowed = self.allowed(caller)
@@ -218,13 +318,17 @@ class Catalog:
         if not models:
             raise ApiError(403, f"model: this key may not use it; choose from {listed}", "model")
         for model in sorted(models, key=ServedModel.is_missing):
-            if purpose is None or model.purpose is purpose:
+            if work is None or model.can_do(work):
                 return model
-        assert purpose
-        work, flags = _WORK[purpose]
-        able = ", ".join(model.name for model in allowed if model.purpose is purpose)
-        advice = f"choose from {able}" if able else f"start it {flags}"
-        raise ApiError(501, f"the model {models[0].name} does not serve {work}; {advice}")
+        assert work
+        work = _as_work(work)
+        able = ", ".join(model.name for model in allowed if model.can_do(work))
+        advice = f"choose from {able}" if able else f"start it {work.flags}"
+        raise ApiError(501, f"the model {models[0].name} does not serve {work.name}; {advice}")
+
+
+def _as_work(work: Purpose | Work) -> Work:
+    return _WORK[work] if isinstance(work, Purpose) else work
 
 
 def _match_name(name: str, models: list[ServedModel]) -> list[ServedModel]:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from pydantic import AliasChoices, Field
+
 from gateway.chat.escaping import Escaper
 from gateway.generation.errors import too_long_error
 from gateway.generation.prompts import Prompt, tokenize
-from gateway.generation.truncation import Side, cut, divide_limit
+from gateway.generation.truncation import EncoderBody, Side, cut, divide_limit
 from gateway.generation.use import ModelUse
 from protocol.model import NO_TOKEN, ModelInfo
 from protocol.tasks import SpecialTokenMode
@@ -25,6 +27,20 @@ class PairLimits:
     document: int
     pair: int
     side: Side
+
+
+class PairBody(EncoderBody):
+    """A body with queries and documents, each of which may have a limit of its own."""
+
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(
+        0, ge=0, validation_alias=AliasChoices("max_tokens_per_doc", "max_doc_length")
+    )
+
+    def pair_limits(self, n_ctx: int, *, always_cuts: bool = False) -> PairLimits:
+        n_pair = self.input_limit(n_ctx, by_default=always_cuts or self.max_tokens_per_doc > 0)
+        n_query = self.max_tokens_per_query
+        return PairLimits(n_query, self.max_tokens_per_doc, n_pair or 0, self.side)
 
 
 async def tokenize_pairs(

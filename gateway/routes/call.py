@@ -11,7 +11,7 @@ from aiohttp import web
 from gateway.chat.errors import ChatError
 from gateway.config.settings import ServerSettings
 from gateway.generation.body import GenerationBody
-from gateway.generation.catalog import Catalog, ServedModel
+from gateway.generation.catalog import Catalog, ServedModel, Work
 from gateway.generation.errors import as_api_error
 from gateway.generation.use import ModelUse
 from gateway.http.app import AppState
@@ -143,10 +143,10 @@ class Call(Exchange):
         assert self._use
         return self._use
 
-    def find_model(self, name: str = "", purpose: Purpose | None = None) -> ServedModel:
+    def find_model(self, name: str = "", work: Purpose | Work | None = None) -> ServedModel:
         """Choose the model that this call uses, without loading it."""
         name = name or self.http.query.get("model", "")
-        served = self.service.catalog.find(self.caller, name, purpose)
+        served = self.service.catalog.find(self.caller, name, work)
         self.close()
         record_usage = partial(self.service.usage.add_jobs, self.caller.name, served.name)
         self._use = ModelUse(
@@ -155,13 +155,13 @@ class Call(Exchange):
         return served
 
     async def load_model(
-        self, name: str = "", purpose: Purpose | None = None, ping_interval: float = 0
+        self, name: str = "", work: Purpose | Work | None = None, ping_interval: float = 0
     ) -> ServedModel:
         """Find a model, wait until it is loaded, and keep it so until this call ends.
 
         With a `ping_interval`, the client gets keep-alives while it waits.
         """
-        served = self.find_model(name, purpose)
+        served = self.find_model(name, work)
         autoload = self.http.query.get("autoload")
         may_load = self.service.autoloads if autoload is None else autoload in ("true", "1")
         status = served.pool.load_queue.status
@@ -173,8 +173,8 @@ class Call(Exchange):
         await lease.answered.wait()
         if lease.error:
             raise lease.error
-        if purpose and served.purpose is not purpose:  # a reload has changed it, so this raises
-            self.service.catalog.find(self.caller, served.name, purpose)
+        if work and not served.can_do(work):  # a reload has changed it, so this raises
+            self.service.catalog.find(self.caller, served.name, work)
         return served
 
     async def inspect_model(self) -> ServedModel:
@@ -182,9 +182,9 @@ class Call(Exchange):
         served = self.find_model()
         return served if served.pool.info else await self.load_model()
 
-    async def admit(self, body: ModelBody, purpose: Purpose) -> ServedModel:
+    async def admit(self, body: ModelBody, work: Purpose | Work) -> ServedModel:
         """Load the body's model, and take a place in its queue, before any work for it is done."""
-        served = await self.load_model(body.model, purpose, self.ping_interval(body))
+        served = await self.load_model(body.model, work, self.ping_interval(body))
         self.use.admit(_find_user(self.data))
         return served
 

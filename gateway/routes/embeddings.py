@@ -8,18 +8,17 @@ from aiohttp import web
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
-from gateway.generation.adapters import AdapterScale, resolve_scales
+from gateway.generation.adapters import AdapterScale
 from gateway.generation.catalog import ServedModel
-from gateway.generation.prompts import check_lengths, read_prompts, tokenize
-from gateway.generation.truncation import EncoderBody, cut_keeping_special
+from gateway.generation.encoders import embed_inputs, tokenize_inputs
+from gateway.generation.prompts import read_prompts
+from gateway.generation.truncation import EncoderBody
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.fragments import serialize_fragment
 from gateway.routes.call import Call
 from gateway.routes.respond import sized_reply
 from protocol.model import Pooling, Purpose
-from protocol.results import Embedded
-from protocol.tasks import Embedding
 from protocol.tokens import count
 
 Vectors = NDArray[np.float32]
@@ -58,16 +57,9 @@ async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
     field = "content" if call.data.get("input") is None else "input"
     prompts = await call.run_body_work(lambda: read_prompts(body.input, field, call.use))
-    inputs = await tokenize(prompts, field, call.use, add_special=True)
-    if limit := body.input_limit(info.n_ctx):
-        inputs = [cut_keeping_special(each, limit, body.side, info.vocabulary) for each in inputs]
-    check_lengths(inputs, field, served, room_after=0)
-    scales = resolve_scales(body.lora, served)
-    salt = call.caller.salt("")
-    tasks = [Embedding(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
-    with call.use.submit(tasks) as request:
-        results = await request.results()
-    values = [result.values for result in results if isinstance(result, Embedded)]
+    limit = body.input_limit(info.n_ctx)
+    inputs = await tokenize_inputs(prompts, field, limit, body.side, call.use)
+    values = await embed_inputs(inputs, body.lora, call.use)
     norm = body.embd_normalize
     if norm is None:
         norm = served.config.chat_settings.embd_normalize

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from gateway.chat.errors import ChatError
-from gateway.generation.catalog import ServedModel
+from gateway.generation.catalog import ServedAdapter, ServedModel
 from gateway.http.access import check_access
 from gateway.http.exchange import Access, Route, reply
 from gateway.pool.worker import Slot
@@ -170,7 +170,11 @@ def model_json(model: ServedModel, service: Service) -> dict[str, Any]:
         "source": model.config.source,
         "can_remove": model.config.is_removable,
         "pinned": model.config.pinned,
+        "parent": None,
+        "root": model.name,
     }
+    if isinstance(model, ServedAdapter):
+        entry |= {"parent": model.base.name, "root": model.adapter.path}
     if model.config.sidecars is not None:
         entry["sidecars"] = model.config.sidecars
     if n_ctx := _context_of(model, service):

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from gateway.generation.adapters import AdapterScale, resolve_scales
-from gateway.generation.pairs import PairLimits, tokenize_pairs
+from gateway.generation.adapters import AdapterScale
+from gateway.generation.encoders import rank_inputs
+from gateway.generation.pairs import PairBody, tokenize_pairs
 from gateway.generation.prompts import check_lengths
-from gateway.generation.truncation import EncoderBody
 from gateway.generation.use import ModelUse
 from gateway.http import limits
 from gateway.http.body import Body
@@ -19,8 +19,6 @@ from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
 from protocol.media import Modality
 from protocol.model import Purpose
-from protocol.results import Ranked
-from protocol.tasks import Rerank
 from protocol.tokens import count
 
 
@@ -31,7 +29,7 @@ class Passage(Body):
     image: str | list[str] = []
 
 
-class RerankBody(EncoderBody):
+class RerankBody(PairBody):
     """The body of all rerank routes."""
 
     query: str | Passage
@@ -39,10 +37,6 @@ class RerankBody(EncoderBody):
     texts: list[str | Passage] | None = Field(None, max_length=limits.INPUTS)
     top_n: int | None = Field(None, ge=1)
     top_k: int = Field(0, description="Voyage's name for top_n")
-    max_tokens_per_query: int = Field(0, ge=0)
-    max_tokens_per_doc: int = Field(
-        0, ge=0, validation_alias=AliasChoices("max_tokens_per_doc", "max_doc_length")
-    )
     return_text: bool = False
     return_documents: bool = False
     lora: list[AdapterScale] | None = None
@@ -87,19 +81,12 @@ async def _rank(call: Call, body: RerankBody, *, always_cuts: bool = False) -> R
     marked = [
         _passage_text(each, f"{field}[{index}]", call.use) for index, each in enumerate(passages)
     ]
-    n_pair = body.input_limit(
-        served.info.n_ctx, by_default=always_cuts or body.max_tokens_per_doc > 0
-    )
-    most = PairLimits(body.max_tokens_per_query, body.max_tokens_per_doc, n_pair or 0, body.side)
+    most = body.pair_limits(served.info.n_ctx, always_cuts=always_cuts)
     inputs = await tokenize_pairs(
         _passage_text(body.query, "query", call.use), marked, field, most, call.use
     )
     check_lengths(inputs, field, served, room_after=0)
-    scales = resolve_scales(body.lora, served)
-    salt = call.caller.salt("")
-    tasks = [Rerank(index=i, tokens=t, scales=scales, salt=salt) for i, t in enumerate(inputs)]
-    with call.use.submit(tasks) as request:
-        scores = [result.score for result in await request.results() if isinstance(result, Ranked)]
+    scores = [result.score for result in await rank_inputs(inputs, body.lora, call.use)]
     n_best = body.top_n or max(body.top_k, 0) or None
     best = sorted(enumerate(scores), key=lambda entry: -entry[1])[:n_best]
     return Ranking(texts, best, sum(map(count, inputs)))

@@ -18,7 +18,7 @@ async def health(call: Call) -> web.Response:
     """Readiness: 200 when every model, or the one in `?model=`, can take work or be loaded."""
     service = call.service
     name = call.http.query.get("model")
-    if name and service.pool.is_open and name not in service.pool.models:
+    if name and service.pool.is_open and all(m.name != name for m in service.catalog.models):
         raise ApiError(503, f"no worker of {name[:200]!r} has joined")
     visible = _visible_models(call)
     models = [_find_named(call, name, visible)] if name else list(service.catalog.models)

@@ -13,6 +13,7 @@ from gateway.routes.llamacpp import (
 )
 from gateway.routes.openai import chat, completions, transcriptions
 from gateway.routes.openai.responses import responses
+from gateway.routes.vllm import classify, score
 
 _API = (
     *chat.ROUTES,
@@ -24,6 +25,8 @@ _API = (
     *infill.ROUTES,
     *embeddings.ROUTES,
     *rerank.ROUTES,
+    *score.ROUTES,
+    *classify.ROUTES,
     *tokens.ROUTES,
     *slots.ROUTES,
     *cache.ROUTES,

@@ -120,7 +120,10 @@ class ModelSettings:
     embeddings: Annotated[
         bool, _arg("serve embeddings", "--embedding --embeddings", "EMBEDDINGS")
     ] = False
-    reranking: Annotated[bool, _arg("serve reranking", "--rerank --reranking", "RERANKING")] = False
+    reranking: Annotated[
+        bool,
+        _arg("rerank, score or classify", "--rerank --reranking", "RERANKING"),
+    ] = False
     pooling: Annotated[
         PoolingName | None, _arg("pooling, if not the model's own", "--pooling", "POOLING")
     ] = None
@@ -431,6 +434,18 @@ class ModelSettings:
             is_path=True,
         ),
     ] = ()
+    named_adapters: Annotated[
+        tuple[Adapter, ...],
+        Option(
+            "LoRA adapters as NAME=PATH ..., which a request selects with its model's name",
+            "--lora-modules",
+            parse=values.parse_named_adapters,
+            repeats=True,
+            takes_several=True,
+            from_json=values.named_adapter_from_json,
+            is_path=True,
+        ),
+    ] = ()
     adapters_off: Annotated[
         bool, Option("load adapters at scale 0", "--lora-init-without-apply")
     ] = False
@@ -572,7 +587,8 @@ class ModelSettings:
 
     @property
     def all_adapters(self) -> tuple[Adapter, ...]:
-        return self.adapters + self.scaled_adapters
+        """The adapters in the order of their ids. The named ones come last."""
+        return self.adapters + self.scaled_adapters + self.named_adapters
 
     @property
     def name(self) -> str:

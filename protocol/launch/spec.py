@@ -163,6 +163,7 @@ class WorkerSpec:
             self.settings,
             adapters=(),
             scaled_adapters=(),
+            named_adapters=(),
             metadata_overrides=(),
             tensor_overrides=(),
             cpu_moe=False,

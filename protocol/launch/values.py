@@ -12,6 +12,8 @@ ALL_LAYERS = -2
 _LAST_CPU = 1023
 _UNITS = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _METADATA_BYTES = 127  # llama.cpp's buffers for an overriding key and string
+_BETWEEN_NAMED_ADAPTERS = re.compile(r"(?<=\.gguf)[\s,]+(?=[^\s,=]+=)")
+_NAMED_ADAPTER_FORMS = 'write NAME=PATH, as in sql=sql.gguf, or {"name": NAME, "path": PATH}'
 
 MetadataValue = int | float | bool | str
 
@@ -113,6 +115,33 @@ def parse_scaled_adapters(text: str) -> tuple[Adapter, ...]:
     if not all(path and re.fullmatch(r"\s*-?(\d+\.?\d*|\.\d+)", scale) for path, _, scale in pairs):
         raise ValueError("write FILE:SCALE, as in style.gguf:0.5")
     return tuple(Adapter(path, float(scale)) for path, _, scale in pairs)
+
+
+def parse_named_adapters(text: str) -> tuple[Adapter, ...]:
+    """Parse NAME=PATH. A preset's line may hold several."""
+    text = text.strip()
+    if not text:
+        return ()
+    pairs = [item.partition("=") for item in _BETWEEN_NAMED_ADAPTERS.split(text)]
+    return tuple(_named_adapter(name, path) for name, _, path in pairs)
+
+
+def named_adapter_from_json(item: object) -> Adapter:
+    """Read vLLM's JSON form of an adapter. Other keys, such as base_model_name, change nothing."""
+    match item:
+        case {"name": str(name), "path": str(path)}:
+            return _named_adapter(name, path)
+    raise ValueError(_NAMED_ADAPTER_FORMS)
+
+
+def _named_adapter(name: str, path: str) -> Adapter:
+    name = name.strip()
+    path = path.strip()
+    if not (name and path and (name + path).isprintable()):
+        raise ValueError(_NAMED_ADAPTER_FORMS)
+    if "*" in name:
+        raise ValueError("an adapter's name is matched exactly, so it cannot hold a *")
+    return Adapter(path, 0.0, name=name)
 
 
 def parse_tensor_overrides(text: str) -> tuple[tuple[str, str], ...]:

@@ -25,6 +25,7 @@ from protocol.model import (
     ModelInfo,
     Pooling,
     Purpose,
+    ScoringHead,
     SpecialToken,
     VocabularyInfo,
 )
@@ -164,6 +165,16 @@ CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt")
 ADDED = {
     "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "hello-with-digest": Hello(STATUS, "abc", replace(INFO, digest="def")),
+    "hello-with-a-head-and-a-named-adapter": Hello(
+        STATUS,
+        "abc",
+        replace(
+            INFO,
+            adapters=(Adapter("a.gguf", 0.0, "def", "sql"),),
+            head=ScoringHead(("yes", "no"), "regression", True),
+        ),
+    ),
+    "step-with-all-outputs": Step((Ranked(6, 0.5, (0.5, 0.25)),)),
     "step-with-a-conversation": Step((SlotErased(9, 1, CONVERSATION),)),
     "orders-with-rules-and-salts": TaskList(
         (

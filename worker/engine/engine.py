@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from protocol.costs import Costs
 from protocol.drafts import DraftSource
 from protocol.launch.engine import EngineError
 from protocol.launch.spec import WorkerSpec
-from protocol.model import Adapter, ModelInfo, Pooling
+from protocol.model import ModelInfo, Pooling
 from protocol.tasks import Scales
 from worker.engine.batch import Batch
 from worker.engine.cache import KvCache
@@ -129,10 +130,10 @@ class Engine:
     def embed(
         self, inputs: Sequence[list[int]], scales: Scales, media: tuple[EncodedSpan, ...] = ()
     ) -> list[bytes]:
-        """Return each input's pooled vector, its score, or without pooling its tokens' vectors."""
+        """Return each input's pooled vector, its scores, or without pooling each token's vector."""
         chunks = [Chunk(id, 0, tokens, len(tokens)) for id, tokens in enumerate(inputs)]
         self.launch(Plan(chunks, scales, media))
-        width = 1 if self._pooling is Pooling.RANK else self.weights.n_embd_out
+        width = self.weights.n_labels if self._pooling is Pooling.RANK else self.weights.n_embd_out
         outputs = []
         first_row = 0
         for sequence, tokens in enumerate(inputs):
@@ -189,7 +190,7 @@ class Engine:
             rerank_template=weights.template("rerank"),
             second_segment_offset=int(weights.metadata("slotpool.second_segment_offset") or 0),
             adapters=tuple(
-                Adapter(adapter.path, 0.0) if settings.adapters_off else adapter
+                replace(adapter, scale=0.0) if settings.adapters_off else adapter
                 for adapter in settings.all_adapters
             ),
             defaults=weights.recommended_params(),
@@ -199,6 +200,7 @@ class Engine:
             commit=ENGINE.commit,
             file_type=weights.file_type,
             learns_replies=DraftSource.REPLIES in sources,
+            head=weights.scoring_head() if self._pooling is Pooling.RANK else None,
         )
 
     def _enable_fast_paths(self) -> None:

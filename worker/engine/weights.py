@@ -10,6 +10,7 @@ from protocol.launch.engine import EngineError
 from protocol.launch.model import LoadMode
 from protocol.launch.spec import WorkerSpec
 from protocol.launch.values import MetadataValue
+from protocol.model import ScoringHead
 from protocol.options import declared
 from protocol.params import Params
 from protocol.stages import parse_stages
@@ -21,6 +22,7 @@ from worker.engine.tensor_overrides import TensorOverrides
 MetadataOverrides = tuple[tuple[str, MetadataValue], ...]
 
 _LOAD_MODES = {LoadMode.DIRECT: "DIRECT_IO"}  # those that llama.cpp names otherwise
+_SOFTMAX_HEADS = ("qwen3", "qwen3vl")  # architectures whose logits llama.cpp does not give
 _RECOMMENDED = {  # general.sampling.* keys, and the parameters that they set
     "sequence": "samplers",
     "temp": "temperature",
@@ -128,6 +130,11 @@ class Weights:
         return int(llama_cpp.llama_model_n_embd_out(self.pointer))
 
     @property
+    def n_labels(self) -> int:
+        """The number of outputs of a scoring head."""
+        return int(llama_cpp.llama_model_n_cls_out(self.pointer))
+
+    @property
     def n_bytes(self) -> int:
         return int(llama_cpp.llama_model_size(self.pointer))
 
@@ -170,6 +177,15 @@ class Weights:
     def template(self, name: str | None = None) -> str:
         text = llama_cpp.llama_model_chat_template(self.pointer, name.encode() if name else None)
         return str((text or b"").decode(errors="replace"))
+
+    def scoring_head(self) -> ScoringHead:
+        """Describe the head. A label that the file does not name is called as in transformers."""
+        labels = []
+        for index in range(self.n_labels):
+            label = llama_cpp.llama_model_cls_label(self.pointer, index)
+            labels.append(label.decode(errors="replace") if label else f"LABEL_{index}")
+        problem_type = self.metadata("slotpool.problem_type")
+        return ScoringHead(tuple(labels), problem_type, self.architecture in _SOFTMAX_HEADS)
 
     def recommended_params(self) -> Params:
         """Return the default parameters, changed as the model's metadata recommends."""

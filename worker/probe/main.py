@@ -20,7 +20,7 @@ from protocol.launch.layout import Arrangement
 from protocol.launch.model import ModelSettings
 from protocol.launch.probes import DownloadProgress, DownloadRequest, PlacementRequest
 from protocol.model import Pooling, Purpose
-from worker.models.errors import ModelError
+from worker.models.errors import ModelError, reading
 from worker.models.header import read_header
 from worker.parent import Parent, Signal
 from worker.probe.arrange import arrange
@@ -33,7 +33,7 @@ def _fetch_model(settings: ModelSettings) -> ModelFiles:
     from worker.models.projectors import resolve_projector
     from worker.models.resolve import resolve
 
-    adapters = tuple(read_header(Path(adapter.path)) for adapter in settings.all_adapters)
+    adapters = tuple(_read_adapter(Path(adapter.path)) for adapter in settings.all_adapters)
     path = resolve(
         path=settings.model,
         repo=settings.hf_repo,
@@ -53,11 +53,28 @@ def _fetch_model(settings: ModelSettings) -> ModelFiles:
     return files
 
 
+def _read_adapter(path: Path) -> Header:
+    """Read a LoRA adapter's header. For an adapter in PEFT's format, say how to convert it."""
+    with reading(path):
+        is_folder = path.is_dir()
+        is_peft_file = path.suffix in (".safetensors", ".bin", ".json") and path.is_file()
+        folder = path if is_folder else path.parent
+        is_peft = (is_folder or is_peft_file) and (folder / "adapter_config.json").is_file()
+    if is_peft:
+        raise ModelError(
+            f"{path} is a PEFT adapter, but llama.cpp loads only GGUF. Convert it with llama.cpp's"
+            f" `convert_lora_to_gguf.py {folder}`, and give the .gguf file that this writes"
+        )
+    if is_folder:
+        raise ModelError(f"{path} is a folder: give the LoRA adapter's .gguf file")
+    return read_header(path)
+
+
 def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
     """Refuse a model that cannot do what the flags ask. llama.cpp would run it and give noise."""
     is_reranker = header.pooling == Pooling.RANK
     if settings.purpose is Purpose.RERANK and not header.classifies:
-        raise ModelError(f"{path} has no head that gives a score, so it cannot rerank")
+        raise ModelError(f"{path} has no head that gives a score, so it cannot rerank or classify")
     if settings.purpose is Purpose.RERANK and header.lacks_pooler:
         raise ModelError(
             f"{path} lacks the tensor cls.weight, which llama.cpp's converter drops, so its scores"
@@ -65,7 +82,7 @@ def _check_purpose(settings: ModelSettings, path: Path, header: Header) -> None:
             " slotpool -hf cross-encoder/ms-marco-MiniLM-L6-v2 --reranking"
         )
     if settings.purpose is Purpose.EMBEDDING and is_reranker and not settings.pooling:
-        raise ModelError(f"{path} is a reranker: use --reranking")
+        raise ModelError(f"{path} is a reranker or a classifier: use --reranking")
     if settings.generates and not header.causal:
         flag = "--reranking" if is_reranker else "--embeddings"
         raise ModelError(f"{path} is an encoder, and cannot generate: add {flag}")

@@ -1,4 +1,4 @@
-"""The main loop of a worker that embeds or reranks."""
+"""The main loop of a worker that embeds, reranks or classifies."""
 
 import struct
 import time
@@ -129,4 +129,5 @@ class EmbeddingLoop:
 def _to_result(task: Embedding | Rerank, output: bytes) -> Result:
     if isinstance(task, Embedding):
         return Embedded(task.id, output)
-    return Ranked(task.id, struct.unpack("<f", output)[0])
+    outputs = struct.unpack(f"<{len(output) // 4}f", output)
+    return Ranked(task.id, outputs[0], outputs)

@@ -178,9 +178,3 @@ def test_a_pipeline_with_a_dense_module_is_refused(embedder: Path) -> None:
         embedder / "modules.json", [*modules, {"type": "sentence_transformers.models.Dense"}]
     )
     assert "models.Dense" in refusal(embedder)
-
-
-def test_a_classifier_with_several_labels_is_refused(embedder: Path) -> None:
-    classifier = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "a", 1: "b"}}
-    edit_json(embedder / "config.json", **classifier)
-    assert "one label" in refusal(embedder)

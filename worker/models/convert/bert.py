@@ -1,4 +1,4 @@
-"""Converts BERT, as a sentence-transformers embedder or as a cross-encoder."""
+"""Converts BERT, as a sentence-transformers embedder, a cross-encoder or a classifier."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,11 +35,10 @@ def describe_bert(source: Source, config: Config) -> Model:
     n_head = config.positive_int("num_attention_heads")
     if n_embd % n_head:
         raise config.error("num_attention_heads", f"a divisor of the hidden size, {n_embd}")
-    is_reranker = config.values["architectures"][0] == "BertForSequenceClassification"
-    if is_reranker and len(config.section("id2label").values) > 1:
-        raise config.error("id2label", "one label, as a reranker has")
+    has_head = config.values["architectures"][0] == "BertForSequenceClassification"
+    labels = _read_labels(source, config) if has_head else []
     # A reranker adds this to the token ids of a pair's second text. See `_with_second_segment`.
-    offset = n_vocab if is_reranker and n_types > 1 else 0
+    offset = n_vocab if has_head and n_types > 1 else 0
     metadata: Metadata = {
         "bert.context_length": n_ctx,
         "bert.block_count": n_layer,
@@ -48,12 +47,16 @@ def describe_bert(source: Source, config: Config) -> Model:
         "bert.attention.head_count": n_head,
         "bert.attention.layer_norm_epsilon": config.positive_float("layer_norm_eps", 1e-12),
         "bert.attention.causal": False,
-        "bert.pooling_type": int(PoolingType.RANK if is_reranker else _read_pooling(source)),
+        "bert.pooling_type": int(PoolingType.RANK if has_head else _read_pooling(source)),
         "tokenizer.ggml.token_type_count": n_types,
         **wordpiece_vocabulary(source, n_vocab, n_spare=offset),
     }
     if offset:
         metadata["slotpool.second_segment_offset"] = offset
+    if len(labels) > 1:  # llama.cpp takes a head with no labels to have one output
+        metadata["bert.classifier.output_labels"] = labels
+        if problem_type := config.get("problem_type", ""):
+            metadata["slotpool.problem_type"] = problem_type
 
     weights = CheckpointWeights(source)
     weights.rename(r"^bert\.", "")
@@ -70,13 +73,35 @@ def describe_bert(source: Source, config: Config) -> Model:
     }
     for layer in range(n_layer):
         tensors |= _layer_tensors(weights, layer, n_embd, n_ff)
-    if is_reranker:
+    if has_head:
         # llama.cpp computes cls.output(tanh(cls(x))), which is BERT's pooler, then its classifier.
         head = weights.take_module("cls", "pooler.dense", n_embd, n_embd)
-        head |= weights.take_module("cls.output", "classifier", 1, n_embd)
+        head |= weights.take_module("cls.output", "classifier", len(labels), n_embd)
         tensors |= {name: replace(tensor, keep_f32=True) for name, tensor in head.items()}
     weights.check_all_taken(unused=r"^(pooler|cls)\.|_ids$")
     return Model("bert", metadata, tensors, weights.lossless_type)
+
+
+def _read_labels(source: Source, config: Config) -> list[str]:
+    """Return the names of the head's outputs, in order."""
+    names = config.section("id2label").values
+    if not names and _has_two_outputs(source):  # transformers leaves its default labels out
+        return ["LABEL_0", "LABEL_1"]
+    if len(names) <= 1:
+        return ["LABEL_0"]
+    labels = [names.get(str(index)) for index in range(len(names))]
+    if not all(isinstance(label, str | int) and label != "" for label in labels):
+        raise config.error("id2label", f"a name for each label from 0 to {len(names) - 1}")
+    return [str(label) for label in labels]
+
+
+def _has_two_outputs(source: Source) -> bool:
+    weights = CheckpointWeights(source)
+    try:
+        weights.take("classifier.bias", 2)
+    except ModelError:
+        return False
+    return True
 
 
 def _read_pooling(source: Source) -> PoolingType:
