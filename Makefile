@@ -4,7 +4,7 @@ BIN := .venv/bin
 CMAKE := $(if $(shell command -v cmake),,cmake)
 export MODEL
 
-.PHONY: .venv serve test test-fast lint bench soak test-deploy wheel gpu-check gpu-bundle python
+.PHONY: .venv serve test test-fast lint bench soak test-deploy test-models wheel gpu-check gpu-bundle python
 
 # Serve MODEL: a hub repository, a GGUF file or a safetensors folder. ARGS adds flags.
 serve: .venv
@@ -21,6 +21,11 @@ test-fast: .venv
 # Needs the programs that .ci/run installs.
 test-deploy: .venv
 	$(BIN)/pytest tests/deploy $(ARGS)
+
+# Converts and serves real checkpoints. It adds the convert extra, with torch, to .venv.
+test-models: .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt 'slotpool[convert]'
+	$(BIN)/pytest tests/models $(ARGS)
 
 # The first run compiles llama-server, the peer.
 bench: .venv

@@ -42,6 +42,8 @@ _CONVERTER = (
     "conversion/**/*.py",
     "gguf-py/gguf/**/*.py",
     "models/templates/*.jinja",
+    "models/ggml-vocab-gpt-neox.gguf",  # for checkpoints that have no tokenizer, such as Mamba
+    "models/ggml-vocab-llama-spm.gguf",
 )
 _LICENSES = ("LICENSE", "licenses/*", "vendor/**/LICENSE*")
 _LICENSED_IN_A_COMMENT = "ggml/src/ggml-cpu/llamafile/sgemm.cpp"

@@ -8,6 +8,10 @@ class ModelError(Exception):
     """A failure that the user can fix. The message is one line, fit to print as it is."""
 
 
+class UnknownPretokenizerError(ModelError):
+    """The built-in converter does not know how a tokenizer splits text. llama.cpp's knows more."""
+
+
 def summarize_error(error: BaseException) -> str:
     """Return the first line of a library's exception, for use inside a message."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -37,7 +37,7 @@ def resolve_projector(settings: ModelSettings, model: Path) -> Path | None:
     if settings.hf_repo:
         found = _resolve_on_hub(parse_spec(settings.hf_repo), model, settings)
     else:
-        found = _resolve_in_folder(settings.model)
+        found = _resolve_in_folder(settings.model, model)
     if found and (problem := _find_problem(found)):
         log.warning("only text is read: %s %s", found, problem)
         return None
@@ -75,28 +75,54 @@ def _resolve_in_source(source: Source, spec: RepoSpec, model: Path) -> Path | No
         return source.fetch(spec.file)
     model_files = [file for file in source.files if model.as_posix().endswith(f"/{file}")]
     if not model_files:  # The model was converted.
-        return _convert_once(source)
+        return _convert_once(source, model)
     file = choose_projector(source.files, max(model_files, key=len))
     return source.fetch(file) if file else None
 
 
-def _resolve_in_folder(text: str) -> Path | None:
+def _resolve_in_folder(text: str, model: Path) -> Path | None:
     """Convert the projector of `-m FOLDER[:QUANT]`. Return None if -m names a GGUF file."""
     without_quant = text.rpartition(":")[0]
     for name in (text, without_quant):
         path = expand_path(name)
         if name and path.exists():
-            return _convert_once(open_folder(path)) if path.is_dir() else None
+            return _convert_once(open_folder(path), model) if path.is_dir() else None
     return None
 
 
-def _convert_once(source: Source) -> Path | None:
-    from worker.models.convert.convert import PROJECTORS, architecture_in, convert_projector
+def _convert_once(source: Source, model: Path) -> Path | None:
+    from worker.models.convert.convert import (
+        PROJECTORS,
+        architecture_in,
+        convert_projector,
+        is_built_in,
+    )
 
+    if not is_built_in(source):
+        return _convert_upstream_once(source, model)
     if architecture_in(read_config(source, "config.json", optional=True)) not in PROJECTORS:
         return None
     name = _file_name(Path(source.name).name, source.revision)
     return build_once(name, lambda target: convert_projector(source, target))
+
+
+def _convert_upstream_once(source: Source, model: Path) -> Path | None:
+    """Convert a projector with llama.cpp's converter, or record that it has none to make."""
+    from worker.models.upstream import convert as upstream
+
+    if not upstream.may_have_projector(source):
+        return None
+    name = _file_name(Path(source.name).name, *upstream.key_inputs(source))
+    no_projector_key = cache_key("no projector", name)
+    if not load_resolved(no_projector_key):
+        try:
+            return build_once(name, lambda target: upstream.convert_projector(source, target))
+        except upstream.UnknownModelError:
+            save_resolved(no_projector_key, model)
+        except ModelError as error:
+            raise ModelError(f"no projector (--no-mmproj serves text alone): {error}") from error
+    log.warning("only text is read: llama.cpp's converter makes no projector for %s", source.name)
+    return None
 
 
 def _resolve_url(url: str, settings: ModelSettings) -> Path:
@@ -121,8 +147,8 @@ def _resolve_url(url: str, settings: ModelSettings) -> Path:
     return build_once(_file_name(Path(url.partition("?")[0]).stem, url), download)
 
 
-def _file_name(stem: str, version: str) -> str:
-    return cache_file_name(f"mmproj-{stem[:100]}", version)
+def _file_name(stem: str, *version: str) -> str:
+    return cache_file_name(f"mmproj-{stem[:100]}", *version)
 
 
 def _check_projector(path: Path) -> Path:

@@ -1,6 +1,6 @@
 """Resolves `-m` or `-hf` to the GGUF file to load.
 
-The hub's client and the converter are imported only when needed, to keep a cached start quick.
+The hub's client and the converters are imported only when needed, to keep a cached start quick.
 """
 
 import logging
@@ -8,11 +8,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from worker.models.cache import build_once, cache_file_name, cache_key, load_resolved, save_resolved
 from worker.models.convert.config import read_config
-from worker.models.errors import ModelError, reading
+from worker.models.errors import ModelError, UnknownPretokenizerError, reading
 from worker.models.gguf_file import read_parts
 from worker.models.names import RepoSpec, choose_gguf, gguf_models, parse_spec, part_names
 from worker.models.source import Source, expand_path, has_safetensors, open_folder
@@ -138,22 +139,27 @@ def _describe_choices(source: Source) -> str:
     return "name the repository alone to convert its safetensors weights"
 
 
-def _default_quant(source: Source) -> str:
-    config = read_config(source, "config.json", optional=True)
-    # In Q8_0, BERT's embeddings of short texts fall below a cosine of 0.999 to the checkpoint's.
-    return "F16" if config.get("model_type", "") == "bert" else "Q8_0"
-
-
 def _convert_once(source: Source, quant: str) -> Path:
-    quant = quant or _default_quant(source)
+    """Convert with the built-in converter if it can, and else with llama.cpp's."""
+    from worker.models.convert import convert as built_in
 
-    def build(target: Path) -> None:
-        from worker.models.convert.convert import convert
+    model_type = read_config(source, "config.json", optional=True).get("model_type", "")
+    if built_in.is_built_in(source):
+        # In Q8_0, BERT's embeddings of short texts fall below a cosine of 0.999 to the original's.
+        chosen = quant or ("F16" if model_type == "bert" else "Q8_0")
+        name = _file_name(source, chosen, source.revision)
+        with suppress(UnknownPretokenizerError):
+            return build_once(name, partial(built_in.convert, source, chosen))
 
-        convert(source, quant, target)
+    from worker.models.upstream import convert as upstream
 
-    label = f"{Path(source.name).name[:100]}-{quant[:16]}"
-    return build_once(cache_file_name(label, source.revision, quant), build)
+    chosen = quant or ("F16" if "bert" in model_type else "Q8_0")  # such as xlm-roberta
+    name = _file_name(source, chosen, *upstream.key_inputs(source))
+    return build_once(name, partial(upstream.convert, source, chosen))
+
+
+def _file_name(source: Source, quant: str, *inputs: str) -> str:
+    return cache_file_name(f"{Path(source.name).name[:100]}-{quant[:16]}", *inputs, quant)
 
 
 def _check_model(path: Path) -> Path:

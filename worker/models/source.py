@@ -41,6 +41,11 @@ class Folder:
     revision: str
     files: Sequence[str]
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is the user's own folder, and not a snapshot of a repository."""
+        return self.name == str(self.path)
+
     def fetch(self, file: str) -> Path:
         return self.path / file
 

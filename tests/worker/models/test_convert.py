@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints import EMBEDDER
 from tests.worker.models.bare import load
-from tests.worker.models.synthetic import BYTE_LEVEL, edit_json, write_checkpoint, write_json
+from tests.worker.models.synthetic import edit_json, write_checkpoint, write_json
 from worker.models.errors import ModelError
 from worker.models.gguf_file import read_parts
 from worker.models.resolve import resolve
@@ -71,7 +71,6 @@ def test_sampling_defaults_and_a_sliding_window_are_carried_over(folder: Path) -
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel architecture"),
         ({"architectures": "Llama"}, 'architectures is "Llama"'),
         ({"hidden_size": "64"}, 'hidden_size is "64", but conversion needs a positive integer'),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
@@ -83,7 +82,6 @@ def test_sampling_defaults_and_a_sliding_window_are_carried_over(folder: Path) -
         ({"vocab_size": 100}, "has token id 261"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type is "dynamic"'),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ({"eos_token_id": 9999}, "eos_token_id is 9999"),
         ({"eos_token_id": [257, 258, 259, 260]}, "at most 3 end tokens"),
     ],
@@ -99,8 +97,6 @@ def test_a_config_that_cannot_be_followed(folder: Path, changes: Any, message: s
         ({"model": {"type": "Unigram"}}, 'type is "Unigram"'),
         ({"model": {"type": "BPE"}}, "malformed"),
         ({"normalizer": {"type": "NFC"}}, "normalizer is"),
-        ({"pre_tokenizer": None}, "pre_tokenizer is null"),
-        ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "pre_tokenizer is"),
         ({"added_tokens": [{"id": 257, "content": "<x>", "rstrip": True}]}, "rstrip is true"),
         ({"added_tokens": [{"id": 257, "content": "ab"}]}, "same spelling"),
     ],

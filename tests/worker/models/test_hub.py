@@ -133,10 +133,10 @@ def test_a_new_commit_is_converted_anew(hub: Hub) -> None:
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub: Hub) -> None:
-    write_checkpoint(hub.root / "me/other", architectures=["MambaForCausalLM"])
-    with pytest.raises(ModelError, match="MambaForCausalLM architecture of me/other"):
+    write_checkpoint(hub.root / "me/other", hidden_act="relu")
+    with pytest.raises(ModelError, match='hidden_act is "relu"'):
         resolve(repo="me/other")
-    assert hub.downloads == ["config.json"]
+    assert "model.safetensors" not in hub.downloads
 
 
 @pytest.mark.usefixtures("hub")

@@ -34,7 +34,7 @@ Json = dict[str, Any]
 
 def assert_same_ids(gguf: Path, tokenizer: Json, texts: list[str]) -> None:
     plain = tokenizer | {"padding": None, "truncation": None}
-    theirs = Tokenizer.from_str(json.dumps(plain)).compile()
+    theirs = Tokenizer.from_str(json.dumps(plain))
     with load(gguf) as model:
         ours = {text: model.tokenize(text) for text in texts}
     assert ours == {text: list(theirs.encode(text).ids) for text in texts}

@@ -1,4 +1,7 @@
-"""The converter's entry points, and the architectures and quants that it supports."""
+"""The built-in converter's entry points, and the architectures and quants that it supports.
+
+It needs no torch. New architectures are left to llama.cpp's converter, in `models.upstream`.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -32,12 +35,31 @@ NATIVE_QUANTS = (
 )  # fmt: skip
 
 
-def convert(source: Source, quant: str, target: Path) -> None:
-    """Convert a checkpoint to the GGUF file `target`. An intermediate file may stay beside it."""
+def is_built_in(source: Source) -> bool:
+    """Whether a checkpoint is for this converter. It also reports a missing config.json."""
+    if "config.json" not in source.files:
+        return True
+    config = read_config(source, "config.json")
+    only_sentencepiece = "tokenizer.model" in source.files and "tokenizer.json" not in source.files
+    if only_sentencepiece or config.values.get("quantization_config"):
+        return False
+    return architecture_in(config) in ARCHITECTURES
+
+
+def check_request(source: Source, quant: str) -> None:
+    """Raise ModelError for an unknown quant, or for a source with no weights to convert."""
     if quant not in FILE_TYPES and quant not in NATIVE_QUANTS:
         choices = ", ".join([*FILE_TYPES, *NATIVE_QUANTS])
         raise ModelError(f"cannot convert {source.name} to {quant}: choose one of {choices}")
-    model = _describe_model(source)
+    if not has_safetensors(source):
+        raise ModelError(f"{source.name} has no GGUF or safetensors weights")
+
+
+def convert(source: Source, quant: str, target: Path) -> None:
+    """Convert a checkpoint to the GGUF file `target`. An intermediate file may stay beside it."""
+    check_request(source, quant)
+    config = read_config(source, "config.json")
+    model = ARCHITECTURES[architecture_in(config)](source, config)
     model.metadata.update(
         {
             "general.type": "model",
@@ -51,7 +73,7 @@ def convert(source: Source, quant: str, target: Path) -> None:
     else:
         unquantized = target.with_name("unquantized.gguf")
         write_gguf(model, model.lossless_type, unquantized)
-        _quantize(unquantized, target, quant)
+        quantize_file(unquantized, target, quant)
 
 
 def convert_projector(source: Source, target: Path) -> None:
@@ -67,22 +89,8 @@ def architecture_in(config: Config) -> str:
     return str(architectures[0]) if architectures else "unnamed"
 
 
-def _describe_model(source: Source) -> Model:
-    if not has_safetensors(source):
-        raise ModelError(f"{source.name} has no GGUF or safetensors weights")
-    config = read_config(source, "config.json")
-    architecture = architecture_in(config)
-    if architecture not in ARCHITECTURES:
-        raise ModelError(
-            f"cannot convert the {architecture} architecture of {source.name}: use a GGUF version "
-            f"of it (those that convert are {', '.join(ARCHITECTURES)})"
-        )
-    if config.values.get("quantization_config"):
-        raise ModelError(f"{source.name} is already quantised: use its original or a GGUF version")
-    return ARCHITECTURES[architecture](source, config)
-
-
-def _quantize(unquantized: Path, target: Path, quant: str) -> None:
+def quantize_file(unquantized: Path, target: Path, quant: str) -> None:
+    """Rewrite a GGUF file in one of NATIVE_QUANTS, with a progress bar."""
     from worker.engine.quantize import QuantizeError, quantize  # Loads the native library.
 
     with progress_bar(desc=f"Quantising to {quant}", unit=" tensors", unit_scale=False) as bar:

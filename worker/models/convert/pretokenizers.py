@@ -9,6 +9,7 @@ from typing import Any
 
 from worker.models.convert.config import Config
 from worker.models.convert.writer import Metadata
+from worker.models.errors import UnknownPretokenizerError
 
 Step = dict[str, Any]
 
@@ -61,7 +62,7 @@ def byte_level_splitting(tokenizer: Config) -> Metadata:
     patterns = tuple(filter(None, map(_pattern, splitters)))
     name = NAMES.get((patterns, tokenizer.section("model").get("ignore_merges", False)))
     if name is None or splitters[-1]["type"] != "ByteLevel":
-        raise tokenizer.error("pre_tokenizer", "that of GPT-2, SmolLM, Llama 3, Qwen 2 or Tekken")
+        raise UnknownPretokenizerError(f"{tokenizer.origin} has an unknown pre_tokenizer")
     return {"tokenizer.ggml.pre": name, "tokenizer.ggml.clean_spaces": False}
 
 

@@ -44,8 +44,8 @@ class CheckpointWeights:
     def __init__(self, source: Source) -> None:
         self._origin = source.name
         self._stored: dict[str, LocalTensor] = {}
-        for shard in _shard_names(source):
-            self._stored |= _read_shard(source.fetch(shard))
+        for shard in shard_names(source):
+            self._stored |= read_shard(source.fetch(shard))
         types = {tensor.dtype for tensor in self._stored.values()} & _DTYPES.keys()
         self.lossless_type = types.pop() if len(types) == 1 else "F32"
 
@@ -86,7 +86,8 @@ class CheckpointWeights:
             )
 
 
-def _shard_names(source: Source) -> list[str]:
+def shard_names(source: Source) -> list[str]:
+    """Return the files that hold a checkpoint's weights. Raise ModelError if one is missing."""
     if SINGLE_FILE in source.files:
         return [SINGLE_FILE]
     if INDEX_FILE not in source.files:
@@ -98,7 +99,8 @@ def _shard_names(source: Source) -> list[str]:
     return shards
 
 
-def _read_shard(path: Path) -> dict[str, LocalTensor]:
+def read_shard(path: Path) -> dict[str, LocalTensor]:
+    """Read a shard's table of tensors. Raise ModelError if the file is damaged."""
     check_downloaded(path)
     try:
         # Opening it checks the table of tensors against the size of the file.
