@@ -115,7 +115,7 @@ def _set_cpu_policy(spec: WorkerSpec) -> None:
     if spec.placement.cores:
         os.sched_setaffinity(0, spec.placement.cores)
     if settings.numa is not Numa.DISABLED:
-        native.use_numa(list(Numa).index(settings.numa))
+        native.use_numa(settings.numa)
     try:
         if settings.priority:
             os.setpriority(os.PRIO_PROCESS, 0, _NICENESS[settings.priority])

@@ -16,7 +16,9 @@ jobs:
     # The wheels need a glibc that is at least as new as this image's, 2.34.
     container: nvidia/cuda:12.8.1-devel-rockylinux9
     steps:
-      - run: dnf install --assumeyes cmake gcc-c++ git make python3.11
+      - run: dnf install --assumeyes cmake gcc-toolset-13 git make python3.11
+      # The system's own assembler is too old for some of the CPUs.
+      - run: echo /opt/rh/gcc-toolset-13/root/usr/bin >> "$GITHUB_PATH"
       - uses: actions/checkout@v4
       - name: Check that the tag is the version
         run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml

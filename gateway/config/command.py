@@ -83,8 +83,11 @@ def read_command(
 def select_named_engine(arguments: Sequence[str]) -> None:
     """Apply --engine ahead of the other flags, as --version and --list-devices read no others."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--engine", nargs="?", default="")
-    select_engine(parser.parse_known_args(arguments)[0].engine)
+    parser.add_argument("--engine", nargs="?", const="")
+    folder = parser.parse_known_args(arguments)[0].engine
+    if folder == "":  # as after --engine "$(slotpool-engine ...)", if that build has failed
+        raise SettingsError("--engine names no folder")
+    select_engine(folder or "")
 
 
 def answer_help(arguments: Sequence[str], usage: str, *owners: type) -> None:

@@ -8,7 +8,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from gateway.engines.cache import BuildError, cached, output_of, run, say
 from gateway.engines.shim import SHIM_SOURCES, compile_shim, compiler, link_shim
 from gateway.engines.sources import Source, digest_files
 from gateway.engines.toolchain import backend
-from protocol.launch.engine import FORMAT, MANIFEST
+from protocol.launch.engine import FORMAT, MANIFEST, EngineError, open_engine
 
 JOBS = str(len(os.sched_getaffinity(0)))
 # Each library has one name, and finds the others beside it whatever LD_LIBRARY_PATH says.
@@ -29,6 +29,8 @@ RELOCATABLE = (
     "-DCMAKE_SHARED_LINKER_FLAGS=-Wl,--disable-new-dtags",
     "-DCMAKE_MODULE_LINKER_FLAGS=-Wl,--disable-new-dtags",
 )
+# A GPU's toolkit may lie in a folder that the loader does not search.
+_FIND_TOOLKIT = "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON"
 _LIBRARIES_ONLY = (
     "-DLLAMA_BUILD_COMMON=OFF",
     "-DLLAMA_BUILD_TOOLS=OFF",
@@ -71,7 +73,7 @@ class Recipe:
 def native_recipe() -> Recipe:
     """Return the recipe for this machine's own CPU, and for its GPU if it can be built for."""
     gpu = backend()
-    flags = ("-DGGML_NATIVE=ON", *_compiler_flags(), *gpu.flags, *_user_flags())
+    flags = ("-DGGML_NATIVE=ON", _FIND_TOOLKIT, *_compiler_flags(), *gpu.flags, *_user_flags())
     duration = "about 5 minutes on 2 cores" if gpu.name == "CPU" else "tens of minutes"
     return Recipe(flags, f"for {gpu.name}: {duration}", _cpu_features() + gpu.toolchain)
 
@@ -87,13 +89,8 @@ def compiler_version() -> str:
     return output_of(*compiler(), "--version")
 
 
-def build_engine(
-    source: Source, recipe: Recipe, check: Callable[[Path], None] | None = None
-) -> Path:
-    """Return the folder of an engine, and build it if the cache lacks it.
-
-    `check` may refuse the new folder by raising an error, and then the cache does not get it.
-    """
+def build_engine(source: Source, recipe: Recipe) -> Path:
+    """Return the folder of an engine. Build it if the cache lacks it, or has it damaged."""
     if not compiler_version():
         raise BuildError("no C++ compiler was found; install one, such as g++")
 
@@ -101,12 +98,17 @@ def build_engine(
         objects = compile_shim(source.tree, scratch)  # first, as most mismatches show at once here
         libraries = build_libraries(source, recipe, ("llama", "mtmd"))
         assemble_engine(source, libraries, objects, scratch / "engine")
-        if check:
-            check(scratch / "engine")
         return scratch / "engine"
 
     ours = digest_files([SHIM_SOURCES, Path(__file__), Path(__file__).with_name("shim.py")])
-    return cached(f"engine-{source.commit}-{_key(source, recipe)}-{ours[:6]}", build)
+    name = f"engine-{source.commit}-{_key(source, recipe)}-{ours[:6]}"
+    folder = cached(name, build)
+    try:
+        open_engine(folder, "")
+    except EngineError:
+        shutil.rmtree(folder)
+        return cached(name, build)
+    return folder
 
 
 def build_libraries(source: Source, recipe: Recipe, targets: Sequence[str]) -> Path:

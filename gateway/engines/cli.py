@@ -43,7 +43,8 @@ def main() -> None:
         else:
             source = pinned_source()
         recipe = portable_recipe() if options.portable else native_recipe()
-        folder = build_engine(source, recipe, check_engine)
+        folder = build_engine(source, recipe)
+        check_engine(folder)
     except (BuildError, OSError) as error:
         sys.exit(f"slotpool-engine: {error}")
     except KeyboardInterrupt:

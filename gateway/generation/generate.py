@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from gateway.chat.parser import Parser
@@ -68,10 +69,11 @@ async def start(use: ModelUse, body: GenerationBody, generation: Generation) -> 
         checker = SchemaChecker(generation.schemas, use)
     with use.hand_over() as resources:
         submitted = use.submit(tasks, pin, pin_is_hint=generation.slot_is_hint)
-        request = resources.enter_context(submitted)
+        submission = resources.enter_context(ExitStack())
+        request = submission.enter_context(submitted)
         coverages = _make_coverages(tasks, generation, served)
         choices = [Choice(job, generation.parser(), coverages[job.index]) for job in request.jobs]
-        return Run(request, choices, checker, resources.pop_all())
+        return Run(request, choices, checker, submission, resources.pop_all())
 
 
 def _make_coverages(

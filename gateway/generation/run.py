@@ -21,11 +21,13 @@ class Run:
         request: Request,
         choices: list[Choice],
         checker: SchemaChecker | None,
+        submission: ExitStack,
         resources: ExitStack,
     ) -> None:
         self.choices = choices
         self._request = request
         self._checker = checker
+        self._submission = submission  # closing it takes the request out of the pool
         self._resources = resources
         self._violation: SchemaViolation | None = None
 
@@ -70,6 +72,7 @@ class Run:
         """Wait until all choices are complete."""
         while not self.finished:
             await self.read()
+        self._submission.close()
 
     def wake(self) -> None:
         self._request.wake()

@@ -14,6 +14,8 @@ def describe_difference(known: ModelInfo, offered: ModelInfo) -> str:
     theirs = offered.adapters
     if [adapter.fingerprint for adapter in ours] != [adapter.fingerprint for adapter in theirs]:
         return "other LoRA adapters"
+    if adapter_names(known) != adapter_names(offered):
+        return "other names for its LoRA adapters"
     if [adapter.scale for adapter in ours] != [adapter.scale for adapter in theirs]:
         return "other LoRA scales"
     if offered.projector != known.projector:
@@ -25,6 +27,11 @@ def describe_difference(known: ModelInfo, offered: ModelInfo) -> str:
     if known.digest and offered.digest and offered.digest != known.digest:  # 0.1's hosts send none
         return "other weights in one of its files, or other RoPE or --override-kv flags"
     return ""
+
+
+def adapter_names(info: ModelInfo) -> list[str]:
+    """Return each adapter's name, by its id. An unnamed adapter's is empty."""
+    return [adapter.name for adapter in info.adapters]
 
 
 def check_compatible(known: ModelInfo, offered: ModelInfo) -> None:

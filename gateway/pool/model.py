@@ -10,6 +10,7 @@ from gateway.pool.admission import AdmissionControl, QueueLimits
 from gateway.pool.affinity import Affinity
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import PoolError, Unavailable
+from gateway.pool.identity import adapter_names
 from gateway.pool.load_queue import LoadQueue, ModelLease
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Request
@@ -72,21 +73,22 @@ class ModelPool:
         return self.info is not None and self.tokenizer.has_served
 
     @property
-    def n_waiting(self) -> int:
+    def n_queued_requests(self) -> int:
+        """Requests with a job that waits for a slot. Others wait for a load, or are tokenized."""
         return len(self._queue)
 
     @property
-    def n_running(self) -> int:
+    def n_running_tasks(self) -> int:
         return sum(len(worker.running) for worker in self.workers)
 
     @property
     def traffic(self) -> Traffic:
         """The demand for this model, from which the launcher decides what to load."""
-        if not self.n_waiting:
-            return self.load_queue.traffic(self.n_running)
+        if not self.n_queued_requests:
+            return self.load_queue.traffic(self.n_running_tasks)
         # Requests wait, so all slots count as busy, even if it is cells that the workers lack.
         n_slots = sum(len(worker.slots) for worker in self.workers.connected)
-        return self.load_queue.traffic(n_slots + self.n_waiting)
+        return self.load_queue.traffic(n_slots + self.n_queued_requests)
 
     def set_limits(self, limits: QueueLimits) -> None:
         self.admission.limits = limits
@@ -164,6 +166,9 @@ class ModelPool:
         if self.info and self.info.vocabulary != info.vocabulary:
             self.fail_all(Unavailable("the model was replaced while this request was waiting"))
             self.workers.replies.clear()
+        elif self.info and adapter_names(self.info) != adapter_names(info):
+            # A task selects its adapter by id, and that id may now be another adapter's.
+            self.fail_all(Unavailable("the adapters changed while this request was waiting"))
         self.workers.connect(worker, peer, info, features, costs)
         if costs:
             self._dispatcher.set_costs(costs)

@@ -3,7 +3,10 @@
 `table.py` lists the routes. Start with `chat_completions` in `openai/chat.py`.
 
 To add a route, write a handler that takes a `Call` (`call.py`), and list its `Route` in the
-module's `ROUTES` and that in `table.py`. The handler's docstring is its summary in /openapi.json.
+module's `ROUTES`. If the module is new, add that to `table.py`. The handler's docstring is its
+summary in /openapi.json. Give a route that only reads `access=Access.READ`, or it counts against
+quotas and is refused in a drain. Show only the models of `catalog.allowed(call.caller)`.
+List the route in docs/api.md.
 
 A generating dialect also needs three things that use no `Call`:
 

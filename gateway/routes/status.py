@@ -97,16 +97,18 @@ async def workers(call: Call) -> web.Response:
     """The inference workers of every model."""
     allowed = call.service.catalog.allowed(call.caller)
     models = [call.find_model()] if call.http.query.get("model") else allowed
-    listed = [
-        {"id": worker.status.worker}
-        | asdict(worker.status)
-        | {"state": worker.state, "last_error_at": worker.last_error_at}
-        for pool in call.service.catalog.pools_of(models)
-        for worker in pool.workers.present
-    ]
-    return reply(
-        [{name: value for name, value in entry.items() if name != "worker"} for entry in listed]
-    )
+    names = {model.name for model in models}
+    listed = []
+    for pool in call.service.catalog.pools_of(models):
+        name = pool.name
+        if name not in names and not call.caller.may_use(name):  # its model shares another's load
+            name = next(model.name for model in models if model.pool is pool)
+        for worker in pool.workers.present:
+            entry = {"id": worker.status.worker} | asdict(worker.status)
+            del entry["worker"]
+            entry |= {"model": name, "state": worker.state, "last_error_at": worker.last_error_at}
+            listed.append(entry)
+    return reply(listed)
 
 
 async def metrics(call: Call) -> web.Response:
@@ -117,7 +119,13 @@ async def metrics(call: Call) -> web.Response:
     is_whole = not call.http.query.get("model")
     if is_whole:
         models = service.catalog.allowed(call.caller)
-        pools = service.catalog.pools_of(models)
+        names = {model.name for model in models}
+        # A shared load's series have its first model's name, and count that model's traffic too.
+        pools = [
+            pool
+            for pool in service.catalog.pools_of(models)
+            if pool.name in names or call.caller.may_use(pool.name)
+        ]
     else:
         served = call.find_model()
         models = [served]

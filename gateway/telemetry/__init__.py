@@ -1,1 +1,6 @@
-"""Prometheus metrics, and each key's usage."""
+"""Prometheus metrics, each key's usage, and the fields of a request's line in the log.
+
+To add a metric, count it in gateway/pool/stats.py, add a `Series` to a list in series.py, and add a
+row to docs/metrics.md. Those counters are kept for each load, which several models may share.
+To count by the model's name as the client gave it, follow `Service.outcomes` and exposition.py.
+"""

@@ -1,4 +1,4 @@
-"""Every metric: its name, its meaning, and where its value is read. docs/metrics.md lists them."""
+"""The metrics: its name, its meaning, and where its value is read. docs/metrics.md lists them."""
 
 import time
 from collections.abc import Callable
@@ -201,7 +201,9 @@ OF_MODELS: list[Series[ModelPool]] = [
         lambda m: m.load_queue.n_waiting,
     ),
     Series(
-        "slotpool_queue_depth", "Requests with a task that waits for a slot.", lambda m: m.n_waiting
+        "slotpool_queue_depth",
+        "Requests with a task that waits for a slot.",
+        lambda m: m.n_queued_requests,
     ),
     Series(
         "slotpool_failovers_total",
@@ -386,8 +388,12 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
         "Tokens a second of one stream, since the start.",
         lambda m: _ratio(_generated_tokens(m), m.stats.between_tokens_time.sum),
     ),
-    Series("llamacpp:requests_processing", "Tasks in a slot.", lambda m: m.n_running),
-    Series("llamacpp:requests_deferred", "Requests that wait for a slot.", lambda m: m.n_waiting),
+    Series("llamacpp:requests_processing", "Tasks in a slot.", lambda m: m.n_running_tasks),
+    Series(
+        "llamacpp:requests_deferred",
+        "Requests that wait for a slot.",
+        lambda m: m.n_queued_requests,
+    ),
     Series(
         "llamacpp:n_tokens_max", "The longest context so far.", lambda m: m.stats.longest_context
     ),
@@ -411,8 +417,10 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
 ]
 
 VLLM: list[Series[ModelPool]] = [
-    Series("vllm:num_requests_waiting", "Requests that wait for a slot.", lambda m: m.n_waiting),
-    Series("vllm:num_requests_running", "Tasks in a slot.", lambda m: m.n_running),
+    Series(
+        "vllm:num_requests_waiting", "Requests that wait for a slot.", lambda m: m.n_queued_requests
+    ),
+    Series("vllm:num_requests_running", "Tasks in a slot.", lambda m: m.n_running_tasks),
     Series(
         "vllm:kv_cache_usage_perc",
         "Share of the KV cache that tasks use, from 0 to 1.",

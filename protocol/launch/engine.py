@@ -29,6 +29,11 @@ class EngineFolder:
     source: str  # differs between any two sources, so that they never share a saved KV state
 
     @property
+    def is_portable(self) -> bool:
+        """Whether it loads its back ends at run time, so that the CUDA wheel can add one."""
+        return any(self.path.glob("libggml-cpu-*.so"))
+
+    @property
     def converter(self) -> Path:
         """llama.cpp's script that turns a checkpoint into a GGUF file."""
         return self.path / "converter" / "convert_hf_to_gguf.py"
@@ -77,7 +82,10 @@ def open_engine(folder: Path, advice: str) -> EngineFolder:
             raise refuse(f"it has format {main['format']}, and this slotpool reads {FORMAT}")
         for name, manifest in manifests.items():
             if manifest["source"] != main["source"]:
-                raise refuse(f"{name} is for {manifest['source']}, not for {main['source']}")
+                raise EngineError(
+                    f"cannot use the engine {folder}: its add-on {name} is for another llama.cpp;"
+                    f" upgrade or uninstall slotpool-{Path(name).stem}"
+                )
             for file, size in manifest["sizes"].items():
                 if not (folder / file).is_file():
                     raise refuse(f"{file} is missing")

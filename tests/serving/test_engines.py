@@ -1,10 +1,12 @@
 """Another engine, and engines that are damaged or do not match."""
 
+import ctypes
 import os
 import re
 import shutil
 import subprocess
 import tomllib
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -17,6 +19,8 @@ from gateway.engines.sources import pinned_source
 from protocol.launch.engine import find_engine
 from tests.server import BIN, Server
 from tests.tiny import tiny_model
+from worker.engine import library
+from worker.engine.abi import Abi
 
 
 def edited_engine(folder, edits):
@@ -87,13 +91,41 @@ def test_a_changed_struct_is_refused_by_name(tmp_path, tiny_path):
         check_engine(engine)
     for flags in ([], ["-ngl", 0], ["--device", "none", "--fit", "off", "-c", 256, "-np", 1]):
         assert problem in refusal("-m", tiny_path, "--engine", engine, *flags)
+    assert problem in refusal("--models-dir", tiny_path.parent, "-ngl", 0, "--engine", engine)
 
 
-def test_a_changed_function_is_refused_by_name(tmp_path):
-    edit = "include/llama.h", r"llama_n_ubatch\s*\(", "llama_n_ubatch(float scale, "
-    problem = r"function llama_n_ubatch is int32\(float32, pointer\), and slotpool calls int32\(p"
-    with pytest.raises(BuildError, match=problem):
-        check_engine(edited_engine(tmp_path, [edit]))
+def test_other_changes_to_the_headers_are_each_named(tmp_path):
+    edits = [
+        ("include/llama.h", r"llama_n_ubatch\s*\(", "llama_n_ubatch(float scale, "),
+        ("include/llama.h", r"int8_t(\s*\*\s*logits)", r"int32_t\1"),
+        ("include/llama.h", r"float( \* llama_get_logits\()", r"double\1"),
+        ("include/llama.h", "LLAMA_CONTEXT_TYPE_MTP", "LLAMA_CONTEXT_TYPE_NEXT"),
+        ("ggml/include/ggml.h", r"(?<=\(\*ggml_log_callback\)\()", "int added, "),
+    ]
+    shim = ctypes.CDLL(edited_engine(tmp_path, edits) / "libslotpool.so")
+    shim.slotpool_abi_table.restype = ctypes.c_char_p
+    differences = "\n".join(library.compare_bindings(Abi(shim.slotpool_abi_table().decode())))
+    assert "llama_n_ubatch is int32(float32,pointer), and slotpool calls int32(p" in differences
+    assert "struct llama_batch, logits is int32*" in differences
+    assert "llama_get_logits is float64*(pointer)" in differences
+    assert "no constant LLAMA_CONTEXT_TYPE_MTP" in differences
+    assert "llama_log_set is void(void(int32,int32,int8*,pointer)*,pointer)" in differences
+
+
+@pytest.mark.parametrize(
+    ("name", "is_used"), [("vocab_fim_rep", True), ("print_system_info", False)]
+)
+def test_a_library_may_lack_only_a_function_that_is_not_used(tmp_path, name, is_used):
+    path = shutil.copytree(find_engine().path, tmp_path / "engine") / "libllama.so"
+    old = f"llama_{name}\0".encode()
+    path.write_bytes(path.read_bytes().replace(old, b"x" + old[1:]))
+    refused = pytest.raises(BuildError, match=f"no function llama_{name}")
+    with refused if is_used else nullcontext():
+        check_engine(path.parent)
+
+
+def test_an_empty_flag_is_refused_as_its_build_has_failed(tiny_path):
+    assert "--engine names no folder" in refusal("-m", tiny_path, "--engine", "")
 
 
 def test_a_source_that_the_shim_does_not_compile_with_is_refused_by_name(tmp_path):

@@ -12,6 +12,7 @@ from backports import zstd
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.http import limits
+from gateway.http.keys import make_key
 from tests.server import Server, user
 from tests.tiny import tiny_lora, tiny_model
 
@@ -53,6 +54,20 @@ def test_presets_that_differ_in_sampling_and_template_share_a_load(router):
     assert [used("warm"), used("cool")] == [(1.5, "<|im_star"), (0.5, "<|start_h")]
     assert router.chat(model="cool").ok["model"] == "cool"
     assert len([worker for worker in router.workers if worker["model"] != "other"]) == 1
+
+
+def test_a_key_does_not_see_the_model_whose_load_it_shares(tiny_path, tmp_path):
+    models = "".join(
+        f'[[models]]\nmodel = "{tiny_path}"\nalias = "{name}"\nctx-size = 256\ntemp = {temp}\n'
+        for name, temp in (("hidden", 1.5), ("shown", 0.5))
+    )
+    key, table = make_key("ann")
+    (tmp_path / "c.toml").write_text(f'models-max = 1\n{models}{table}\nmodels = ["shown"]\n')
+    with Server("--config", tmp_path / "c.toml", headers={"X-Api-Key": key}) as server:
+        assert server.complete(model="shown").ok
+        assert "loaded hidden" in server.log
+        assert [worker["model"] for worker in server.workers] == ["shown"]
+        assert b"hidden" not in server.get("/metrics").raw
 
 
 def test_the_scrapes_of_each_model_add_up_to_the_whole(router):

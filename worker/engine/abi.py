@@ -5,7 +5,8 @@ corrupt memory without an error. The shim holds a table of what the compiler saw
 """
 
 import ctypes
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -17,8 +18,15 @@ def describe_type(kind: Any) -> str:
         return f"{describe_type(kind._type_)}[{kind._length_}]"
     if issubclass(kind, ctypes.Structure | ctypes.Union):
         return f"struct{ctypes.sizeof(kind)}"
-    if not issubclass(kind, ctypes._SimpleCData) or kind in (ctypes.c_void_p, ctypes.c_char_p):
+    if issubclass(kind, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        return f"{_describe_signature(kind._restype_, kind._argtypes_)}*"
+    if issubclass(kind, ctypes._Pointer):
+        target = describe_type(kind._type_)
+        return f"{target}*" if re.fullmatch(r"bool|(int|float)\d+", target) else "pointer"
+    if kind is ctypes.c_void_p:
         return "pointer"
+    if kind is ctypes.c_char_p:
+        return "int8*"
     if kind is ctypes.c_bool:
         return "bool"
     family = "float" if kind in (ctypes.c_float, ctypes.c_double) else "int"
@@ -47,20 +55,21 @@ class Abi:
             else:
                 self.constants[name] = int(number)
 
-    def compare_function(self, name: str, result: Any, arguments: Iterable[Any]) -> Iterator[str]:
+    def compare_function(self, name: str, result: Any, arguments: Sequence[Any]) -> Iterator[str]:
         """Compare a function's signature, and first the structs that it passes or points to."""
-        kinds = [result, *arguments]
-        for kind in kinds:
+        for kind in (result, *arguments):
             yield from self.compare_structs_in(kind)
-        ours = " ".join(map(describe_type, kinds))
-        if name not in self._signatures:
+        ours = _describe_signature(result, arguments)
+        theirs = self._signatures.get(name)
+        if theirs is None:
             yield f"it has no function {name}"
-        elif self._signatures[name] != ours:
-            theirs = _as_c(self._signatures[name])
-            yield f"its function {name} is {theirs}, and slotpool calls {_as_c(ours)}"
+        elif not _types_agree(ours, theirs):
+            yield f"its function {name} is {theirs}, and slotpool calls {ours}"
 
     def compare_constant(self, name: str, value: int) -> Iterator[str]:
-        if self.constants.get(name, value) != value:  # a macro is not in the table
+        if name not in self.constants:
+            yield f"it has no constant {name}"
+        elif self.constants[name] != value:
             yield f"its constant {name} is {self.constants[name]}, and slotpool expects {value}"
 
     def compare_structs_in(self, kind: Any) -> Iterator[str]:
@@ -78,7 +87,7 @@ class Abi:
             theirs = self._fields.get(f"{struct}.{name}")
             if theirs is None:
                 yield f"its struct {struct} has no field {name}"
-            elif theirs != ours:
+            elif theirs[0] != offset or not _types_agree(ours[1], theirs[1]):
                 yield (
                     f"in its struct {struct}, {name} is {theirs[1]} at byte {theirs[0]},"
                     f" and slotpool expects {ours[1]} at byte {ours[0]}"
@@ -98,6 +107,24 @@ def _fields_of(struct: Any) -> Iterator[tuple[str, int, Any]]:
             yield name, offset, kind
 
 
-def _as_c(signature: str) -> str:
-    result, *arguments = signature.split()
-    return f"{result}({', '.join(arguments)})"
+def _describe_signature(result: Any, arguments: Sequence[Any]) -> str:
+    return f"{describe_type(result)}({','.join(map(describe_type, arguments))})"
+
+
+def _types_agree(ours: str, theirs: str) -> bool:
+    """Compare two descriptions. A pointer to void or to a struct agrees with any other pointer."""
+    if ours == theirs:
+        return True
+    if "pointer" in (ours, theirs):
+        return ours.endswith("*") or theirs.endswith("*")
+    if "(" not in ours or "(" not in theirs:
+        return False
+    our_parts = _split_signature(ours)
+    their_parts = _split_signature(theirs)
+    return len(our_parts) == len(their_parts) and all(map(_types_agree, our_parts, their_parts))
+
+
+def _split_signature(signature: str) -> list[str]:
+    """Return a signature's result and its arguments, each of which may be a callback."""
+    result, _, arguments = signature.removesuffix("*").removesuffix(")").partition("(")
+    return [result, *re.findall(r"[^,(]+(?:\([^)]*\)\*)?", arguments)]

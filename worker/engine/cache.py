@@ -9,7 +9,7 @@ import numpy as np
 from worker.buffers import take_buffer
 from worker.engine import native
 from worker.engine.interface import Capabilities, SavedState
-from worker.engine.library import llama_cpp
+from worker.engine.library import constant, llama_cpp
 from worker.engine.native import Pointer
 
 
@@ -84,7 +84,7 @@ class KvCache:
         llama_cpp.llama_synchronize(self._context)
 
     def size(self, sequence: int, *, partial: bool = False) -> int:
-        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, int(partial)))
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _flags(partial)))
 
     def save(self, sequence: int, *, partial: bool = False) -> SavedState:
         state = take_buffer(self.size(sequence, partial=partial))
@@ -93,7 +93,7 @@ class KvCache:
 
     def save_into(self, sequence: int, state: SavedState, *, partial: bool = False) -> None:
         llama_cpp.llama_state_seq_get_data_ext(
-            self._context, _address(state), len(state), sequence, int(partial)
+            self._context, _address(state), len(state), sequence, _flags(partial)
         )
 
     def load(self, sequence: int, state: SavedState, *, partial: bool = False) -> bool:
@@ -101,11 +101,15 @@ class KvCache:
             self.clear(sequence)
         with native.captured_errors():
             read = llama_cpp.llama_state_seq_set_data_ext(
-                self._context, _address(state), len(state), sequence, int(partial)
+                self._context, _address(state), len(state), sequence, _flags(partial)
             )
         if not read:
             self.clear(sequence)
         return bool(read)
+
+
+def _flags(partial: bool) -> int:
+    return constant("LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY") if partial else 0
 
 
 def _address(state: SavedState) -> Any:

@@ -21,16 +21,18 @@ from worker.engine.capabilities import can_decode_ahead, capabilities_of, uses_d
 from worker.engine.comparison import Comparison
 from worker.engine.context import create_context, with_granted_rollback
 from worker.engine.interface import HostRows, Memory, Outputs
-from worker.engine.library import ENGINE, llama_cpp
+from worker.engine.library import ENGINE, constant, llama_cpp
 from worker.engine.media_batch import MediaBatch
 from worker.engine.mrope import MropeCache
 from worker.engine.native import Pointer, c_array
 from worker.engine.plan import Chunk, EncodedSpan, Plan
-from worker.engine.top_k import DeviceTopK, has_sampler_hooks
+from worker.engine.top_k import DeviceTopK, is_top_k_available
 from worker.engine.vocabulary import Vocabulary
 from worker.engine.weights import Weights
 
 log = logging.getLogger(__name__)
+
+_POOLINGS = {constant(f"LLAMA_POOLING_TYPE_{pooling.name}"): pooling for pooling in Pooling}
 
 
 class Engine:
@@ -65,7 +67,7 @@ class Engine:
             for adapter in spec.settings.all_adapters
         ]
         self._scales: Scales = ()
-        self._pooling = Pooling(max(llama_cpp.llama_pooling_type(self.context), 0))
+        self._pooling = _POOLINGS.get(llama_cpp.llama_pooling_type(self.context), Pooling.NONE)
         self._logits_address = 0
         self._rows = HostRows([])
         if capabilities.scratch is not None and not capabilities.rewinds:
@@ -205,7 +207,7 @@ class Engine:
 
     def _enable_fast_paths(self) -> None:
         """Turn on top-k on the device and the launch ahead, if they agree with plain decoding."""
-        if not has_sampler_hooks():
+        if not is_top_k_available():
             log.warning("this engine was built without top-k on the device, so it is turned off")
             return
         capabilities = self.capabilities

@@ -94,18 +94,20 @@ def constant(name: str) -> int:
     return _abi.constants[name]
 
 
-def _compare_bindings() -> Iterator[str]:
+def compare_bindings(abi: Abi) -> Iterator[str]:
     """Compare all that this package's source uses of the bindings with the engine's headers."""
     source = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
     for module, name in sorted(set(re.findall(r"\b(llama_cpp|mtmd)\.(\w+)", source))):
         used: Any = getattr(llama_cpp if module == "llama_cpp" else mtmd, name, None)
         if isinstance(used, type):
-            yield from _abi.compare_structs_in(used)
+            yield from abi.compare_structs_in(used)
         elif isinstance(used, int):
-            yield from _abi.compare_constant(name, used)
+            yield from abi.compare_constant(name, used)
+        elif isinstance(used, SimpleNamespace):
+            yield f"it has no function {name}"
         elif hasattr(used, "argtypes"):
-            yield from _abi.compare_function(name, used.restype, used.argtypes)
+            yield from abi.compare_function(name, used.restype, used.argtypes)
 
 
-for _difference in _compare_bindings():
+for _difference in compare_bindings(_abi):
     _refuse(_difference)

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from protocol.launch.engine import EngineError
+from protocol.launch.model import Numa
 from worker.engine.library import ENGINE, constant, declare, llama_cpp
 
 log = logging.getLogger("llama.cpp")
@@ -124,6 +125,6 @@ def as_void_pointer(array: Any) -> ctypes.c_void_p:
     return ctypes.cast(array, ctypes.c_void_p)
 
 
-def use_numa(strategy: int) -> None:
+def use_numa(strategy: Numa) -> None:
     start()
-    llama_cpp.llama_numa_init(strategy)
+    llama_cpp.llama_numa_init(constant(f"GGML_NUMA_STRATEGY_{strategy.name}"))

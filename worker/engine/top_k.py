@@ -8,39 +8,49 @@ ourselves. They live until the next decode. The hooks are in shim/sampler_hooks.
 import ctypes
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from protocol.launch.engine import EngineError
 from worker.engine.interface import N_CANDIDATES, Ids, Logits, Outputs
-from worker.engine.library import declare, declare_optional, llama_cpp
+from worker.engine.library import declare_optional, llama_cpp
 from worker.engine.native import Pointer
 
-_top_k = declare("ggml_top_k", c_void_p, c_void_p, c_void_p, c_int)
-_get_rows = declare("ggml_get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
-_reshape = declare("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
-_n_rows = declare("ggml_nrows", c_int64, c_void_p)
-_n_elements = declare("ggml_nelements", c_int64, c_void_p)
-_set_output = declare("ggml_set_output", None, c_void_p)
-_add_to_graph = declare("ggml_build_forward_expand", None, c_void_p, c_void_p)
-_download = declare("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_upload = declare("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_find_tensor = declare("ggml_graph_get_tensor", c_void_p, c_void_p, c_char_p)
-_buffer_size = declare("ggml_backend_buffer_get_size", c_size_t, c_void_p)
+_missing: list[str] = []
+
+
+def _declare(name: str, result: Any, *arguments: Any) -> Any:
+    function = declare_optional(name, result, *arguments)
+    if function is None:
+        _missing.append(name)
+    return function
+
+
+_top_k = _declare("ggml_top_k", c_void_p, c_void_p, c_void_p, c_int)
+_get_rows = _declare("ggml_get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
+_reshape = _declare("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
+_n_rows = _declare("ggml_nrows", c_int64, c_void_p)
+_n_elements = _declare("ggml_nelements", c_int64, c_void_p)
+_set_output = _declare("ggml_set_output", None, c_void_p)
+_add_to_graph = _declare("ggml_build_forward_expand", None, c_void_p, c_void_p)
+_download = _declare("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_upload = _declare("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_find_tensor = _declare("ggml_graph_get_tensor", c_void_p, c_void_p, c_char_p)
+_buffer_size = _declare("ggml_backend_buffer_get_size", c_size_t, c_void_p)
 
 _OnGraph = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 _Callback = ctypes.CFUNCTYPE(None)
-_attach = declare_optional("slotpool_hooks_attach", c_void_p, c_void_p, c_int, _Callback, _OnGraph)
-_detach = declare_optional("slotpool_hooks_detach", None, c_void_p, c_int)
-_on_inputs = declare_optional("slotpool_hooks_on_inputs", None, c_void_p, c_int, _Callback)
-_keep = declare_optional("slotpool_hooks_keep", c_void_p, c_void_p, c_int, c_void_p)
-_buffer_of = declare_optional("slotpool_tensor_buffer", c_void_p, c_void_p)
+_attach = _declare("slotpool_hooks_attach", c_void_p, c_void_p, c_int, _Callback, _OnGraph)
+_detach = _declare("slotpool_hooks_detach", None, c_void_p, c_int)
+_on_inputs = _declare("slotpool_hooks_on_inputs", None, c_void_p, c_int, _Callback)
+_keep = _declare("slotpool_hooks_keep", c_void_p, c_void_p, c_int, c_void_p)
+_buffer_of = _declare("slotpool_tensor_buffer", c_void_p, c_void_p)
 
 
-def has_sampler_hooks() -> bool:
-    """Return whether this engine's shim has what `DeviceTopK` needs."""
-    return all((_attach, _detach, _on_inputs, _keep, _buffer_of))
+def is_top_k_available() -> bool:
+    """Return whether this engine has all functions that `DeviceTopK` needs."""
+    return not _missing
 
 
 class _Tensors(NamedTuple):

@@ -146,4 +146,4 @@ def _least_recently_used(
     among: Iterable[Sequence], spared: Sequence | None = None
 ) -> Sequence | None:
     idle = (s for s in among if s.phase is Phase.CACHED and s is not spared)
-    return min(idle, key=lambda s: max(s.task, s.last_user), default=None)
+    return min(idle, key=lambda s: max(s.task, s.last_used_by), default=None)

@@ -44,7 +44,7 @@ class KvBudget(NamedTuple):
 class CacheChanges(NamedTuple):
     """What the next `Step` tells the gateway about caches, by task id."""
 
-    stored: dict[int, int]  # ended tasks, and how many of their tokens stay cached
+    stored: dict[int, int]  # ended tasks, and how many of their tokens stay on the device
     evicted: list[int]  # tasks whose tokens have left the device
     published: list[int]  # ended tasks that any worker of this host can load
 

@@ -126,7 +126,7 @@ class Placer:
         source = match.source
         if not source:
             return 0
-        source.last_user = sequence.task
+        source.last_used_by = sequence.task
         if not self._capabilities.unified:
             # llama.cpp would put its own copy off until the next decode, after saves and loads.
             n_cells = device.cells.lengths[source.id]

@@ -85,7 +85,7 @@ class Sequence:
     # The media spans that are yet to be computed, in order. One that is not yet encoded has None.
     spans: dict[MediaSpan, SpanEmbeddings | None] = field(default_factory=dict)
     last_step: int = 0  # the number of the last step that it was in
-    last_user: int = 0  # the id of the latest task that started from it
+    last_used_by: int = 0  # the id of the latest task that started from it
     serial: int = field(default_factory=count().__next__)  # a new gateway may repeat task ids
 
     @property

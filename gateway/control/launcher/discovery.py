@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gateway.control.launcher.probes import probe_devices
 from protocol.launch.backends import NO_GPUS, VARIABLES
+from protocol.launch.engine import find_engine
 from protocol.launch.facts import DeviceList, Gpu, LaunchError
 from protocol.launch.layout import MIB
 from protocol.launch.visibility import (
@@ -172,11 +173,15 @@ def _is_same_card(one: Gpu, other: Gpu) -> bool:
 def _explain_unused(maker: str, seen: DeviceList) -> str:
     backends = _BACKENDS[maker]
     unused = f"This machine has an {maker} GPU, which stays unused:"
-    if seen.problems:
-        return f"{unused} {'; '.join(seen.problems)}. Install or upgrade the GPU's driver."
+    for problem in seen.problems:
+        if re.search("|".join(backends).replace("ROCm", "ROCm|HIP"), problem, re.IGNORECASE):
+            is_driver = re.search(r"libcuda\.so|driver", problem)
+            remedy = "Install or upgrade the GPU's driver." if is_driver else "Check its runtime."
+            return f"{unused} {problem}. {remedy}"
     backend = next((each for each in backends if each in seen.backends), None)
     if backend is None:
-        wheel = ", or pip install the slotpool_cuda wheel" if maker == "NVIDIA" else ""
+        takes_wheel = maker == "NVIDIA" and find_engine().is_portable
+        wheel = ", or pip install the slotpool_cuda wheel" if takes_wheel else ""
         return (
             f"{unused} the engine was built without {' or '.join(backends)}. With"
             f' {_TOOLKITS[maker]} installed, add --engine "$(slotpool-engine)"{wheel}.'

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from gateway.config.policy import HostPolicy
-from gateway.control.launcher import discovery
+from gateway.control.launcher import discovery, probes
 from gateway.control.launcher.allocation import (
     Allocation,
     allocate,
@@ -18,6 +18,7 @@ from gateway.control.launcher.listed import ListedModel
 from gateway.control.launcher.probes import FetchedFiles
 from gateway.control.launcher.processes import HostContext, ModelProcesses
 from gateway.control.launcher.tiers import make_slot_folders
+from protocol.launch.backends import NO_GPUS
 from protocol.launch.model import ModelSettings
 from worker.probe.groups import wants_gpus
 
@@ -29,6 +30,7 @@ class Resources:
         self.policy = policy
         self._context = context
         self._has_looked_for_gpus = False
+        self._has_loaded_engine = False
         self._preparing = asyncio.Lock()
 
     @property
@@ -43,12 +45,17 @@ class Resources:
         """Open the folders and tiers that the models name, and find the GPUs if one needs them."""
         models = [each.settings for each in listed]
         tiers = self._context.tiers
+        is_on_demand = any(not each.policy.starts_with_server for each in listed)
         make_slot_folders(models)
         async with self._preparing:
             await tiers.open_disks(models)
             if not self._has_looked_for_gpus and any(map(needs_gpu_list, models)):
                 self.ledger.gpus = await discovery.discover()
                 self._has_looked_for_gpus = True
+            elif is_on_demand and not self._has_loaded_engine:
+                # No child would load the engine before the first request, so try it now.
+                await probes.probe_devices(NO_GPUS)
+            self._has_loaded_engine = True
         if not tiers.host_is_sized and not all(each.policy.fills_memory for each in listed):
             tiers.open_host(self.ledger.reserve_host_tier(models))
 

@@ -27,9 +27,9 @@ _STEADY_SECONDS = 10.0  # a process that served this long was not in a crash loo
 _FIRST_LOAD_TRIES = 3  # unexplained deaths before the first load counts as failed
 _HAND_OVER_SECONDS = 30.0
 _SIGILL_ADVICE = (
-    "llama.cpp died of an illegal instruction, as GCC 12's default build does on CPUs with AMX."
-    " Starting again without weight repacking, which is slower. To mend it, reinstall"
-    " llama-cpp-python with CXXFLAGS='-fno-tree-dse -fno-dse', or build it with make."
+    "llama.cpp died of an illegal instruction, as it does if it was built for another CPU, or by"
+    " GCC without -fno-tree-dse for one with AMX. Starting again without weight repacking, which"
+    " is slower. To mend it, build an engine on this machine with slotpool-engine."
 )
 
 # Takes a spec whose load ran out of memory and the error, and returns the spec to try next.

@@ -39,7 +39,7 @@ class AnyOrder(RuleBasedStateMachine):
                 prompt, n_tasks, n_predict, pin and pin % len(self.pool.workers.slots), tenant
             )
         except Overloaded:
-            assert self.pool.n_waiting >= 4
+            assert self.pool.n_queued_requests >= 4
 
     @rule(n=WORKER)
     def step(self, n):
@@ -119,7 +119,11 @@ class AnyOrder(RuleBasedStateMachine):
         for request in [*self.scripted.open] * 2:  # an error comes after the output before it
             if request in self.scripted.open:
                 self.read(request)
-        assert (self.scripted.open, self.pool.n_waiting, self.pool.n_running) == ({}, 0, 0)
+        assert (self.scripted.open, self.pool.n_queued_requests, self.pool.n_running_tasks) == (
+            {},
+            0,
+            0,
+        )
         shares = self.pool._queue.shares
         assert (shares.members, shares.waiting, shares.n_running, shares.n_pending) == (
             {},

@@ -4,7 +4,7 @@ from gateway.pool.admission import QueueLimits
 from gateway.pool.pool import Pool
 from protocol.messages import TOKENIZER, Hello, Refusal, State, Status
 from protocol.model import Adapter, Pooling, Purpose
-from tests.gateway.pool.scripted import model_info
+from tests.gateway.pool.scripted import ScriptedPool, model_info
 
 
 class Process:
@@ -79,3 +79,20 @@ def test_a_host_of_the_last_release_has_no_digest_and_joins_by_its_fingerprint()
     assert not Process(pool, "m", "two").refusal
     assert len({worker.fingerprint for worker in pool.models["m"].workers}) == 1
     assert "other weights" in Process(pool, "m", "three", digest="second").refusal
+
+
+def test_a_host_that_names_an_adapter_otherwise_is_refused():
+    pool = open_pool()
+    Process(pool, "m", "one", adapters=(Adapter("a.gguf", 0.0, "a", "sql"),))
+    unnamed = Process(pool, "m", "two", adapters=(Adapter("a.gguf", 0.0, "a"),))
+    assert "other names for its LoRA adapters" in unnamed.refusal
+
+
+def test_a_waiting_request_does_not_get_the_adapter_that_has_taken_its_id():
+    scripted = ScriptedPool(1, adapters=(Adapter("a.gguf", 0.0, "a", "sql"),))
+    [worker] = scripted.workers
+    worker.die(expected=True)
+    request = scripted.submit(scales=(1.0,))
+    worker.join(adapters=(Adapter("b.gguf", 0.0, "b", "law"),))
+    assert "adapters changed" in str(request.error)
+    assert not worker.tasks

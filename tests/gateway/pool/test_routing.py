@@ -21,7 +21,7 @@ def test_requests_go_to_the_least_loaded_worker_and_the_rest_wait():
     assert (
         sorted(map(worker_of, requests[:3])) == sorted(map(worker_of, requests[3:6])) == [0, 1, 2]
     )
-    assert (worker_of(requests[6]), scripted.pool.n_waiting) == (None, 1)
+    assert (worker_of(requests[6]), scripted.pool.n_queued_requests) == (None, 1)
 
 
 def test_a_prompt_goes_to_the_worker_that_holds_the_most_of_it():

@@ -35,7 +35,7 @@ def test_the_flag_turns_them_off(tiny_path, plain):
 
 
 def test_a_wrong_top_k_is_turned_off_with_a_warning(tiny_path, plain, monkeypatch, caplog):
-    right, negate = top_k._top_k, top_k.declare("ggml_neg", *[top_k.c_void_p] * 3)
+    right, negate = top_k._top_k, top_k.declare_optional("ggml_neg", *[top_k.c_void_p] * 3)
     monkeypatch.setattr(top_k, "_top_k", lambda ctx, rows, k: right(ctx, negate(ctx, rows), k))
     best, row = second_row(engine_of(spec_of(tiny_path, 2, 256, gpu=True)))
     assert best is None
@@ -52,7 +52,7 @@ def test_a_launch_that_misses_its_tokens_is_turned_off(tiny_path, plain, monkeyp
 
 
 def test_an_engine_without_the_hooks_decodes_plainly(tiny_path, plain, monkeypatch, caplog):
-    monkeypatch.setattr(top_k, "_attach", None)
+    monkeypatch.setattr(top_k, "_missing", ["ggml_top_k"])
     best, row = second_row(engine_of(spec_of(tiny_path, 2, 256, gpu=True)))
     assert best is None
     assert row == pytest.approx(plain, abs=1e-4)

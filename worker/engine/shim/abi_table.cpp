@@ -8,12 +8,21 @@
 
 namespace {
 
+template <typename Function> struct signature;
+
 // Name a type by what matters in a call or a layout. `describe_type` in abi.py does the same.
 template <typename T> std::string describe() {
     if constexpr (std::is_void_v<T>) {
         return "void";
     } else if constexpr (std::is_pointer_v<T>) {
-        return "pointer";
+        using Target = std::remove_cv_t<std::remove_pointer_t<T>>;
+        if constexpr (std::is_function_v<Target>) {
+            return signature<Target>::text() + "*";
+        } else if constexpr (std::is_arithmetic_v<Target> || std::is_enum_v<Target>) {
+            return describe<Target>() + "*";
+        } else {
+            return "pointer";
+        }
     } else if constexpr (std::is_array_v<T>) {
         return describe<std::remove_extent_t<T>>() + "[" + std::to_string(std::extent_v<T>) + "]";
     } else if constexpr (std::is_same_v<std::remove_cv_t<T>, bool>) {
@@ -33,7 +42,8 @@ template <typename Function> struct signature {
 
 template <typename Result, typename... Arguments> struct signature<Result(Arguments...)> {
     static std::string text() {
-        return (describe<Result>() + ... + (" " + describe<Arguments>()));
+        const std::string arguments = (std::string() + ... + ("," + describe<Arguments>()));
+        return describe<Result>() + "(" + (arguments.empty() ? "" : arguments.substr(1)) + ")";
     }
 };
 
@@ -51,6 +61,7 @@ struct row {
 
 const row rows[] = {
 #include "abi_table.inc"
+    CONSTANT(LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)  // a macro, which the preprocessor has removed
 };
 
 }  // namespace
