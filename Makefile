@@ -14,9 +14,12 @@ serve: .venv
 test: .venv
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/deploy $(ARGS)
 
+# The tests that start no server and load no model.
 test-fast: .venv
-	$(BIN)/pytest -n 2 tests/protocol tests/docs tests/gateway/config tests/gateway/control \
-		tests/gateway/http tests/gateway/media tests/gateway/pool tests/worker/scheduling $(ARGS)
+	$(BIN)/pytest -n 2 tests/protocol tests/docs tests/bench/test_report.py tests/bench/test_traces.py \
+		$(addprefix tests/gateway/,chat config control generation http media pool routes/test_fold.py) \
+		$(addprefix tests/worker/,media scheduling probe/test_placement.py probe/test_sizes.py slots/test_text.py) \
+		$(addprefix --ignore tests/gateway/chat/,test_calls.py test_families.py test_leniency.py) $(ARGS)
 
 # Needs the programs that .ci/run installs.
 test-deploy: .venv

@@ -24,6 +24,7 @@ from bench.rows import (
     host,
     images,
     long_prompt,
+    portable,
     published,
     replay,
     router,
@@ -90,6 +91,7 @@ def _with_real_card(row: Callable[[Rig, RealCard], Row], rig: Rig) -> Row:
 
 
 ROWS = USUAL_ROWS | {
+    "portable": portable.row,  # it compiles a second engine
     **{f"sim-search-{name}": partial(replay.search, kind) for name, kind in replay.KINDS.items()},
     **{f"gpu-{name}": partial(card.row, load) for name, load in _GPU_LOADS.items()},
     **{f"gpu-{name}": partial(_with_real_card, row) for name, row in _DEPTH.items()},
