@@ -90,7 +90,7 @@ def _with_real_card(row: Callable[[Rig, RealCard], Row], rig: Rig) -> Row:
     return row(rig, RealCard(rig))
 
 
-ROWS = USUAL_ROWS | {
+ROWS: dict[str, Callable[[Rig], Row]] = USUAL_ROWS | {
     "portable": portable.row,  # it compiles a second engine
     **{f"sim-search-{name}": partial(replay.search, kind) for name, kind in replay.KINDS.items()},
     **{f"gpu-{name}": partial(card.row, load) for name, load in _GPU_LOADS.items()},

@@ -21,8 +21,11 @@ def row(rig: Rig) -> Row:
 
     async def workload(client: Client, rng: Random) -> Sample:
         body = {"prompt": random_words(rng, n_words)} | varied_fields(rng, n_tokens)
-        timings = (await client.post(COMPLETION, body)).timings
-        return {RATE: timings["predicted_per_second"], PREFILL: timings["prompt_per_second"]}
+        reply = await client.post(COMPLETION, body)
+        return {
+            RATE: 1000 * reply.timing("predicted_n") / reply.timing("predicted_ms"),
+            PREFILL: 1000 * reply.timing("prompt_n") / reply.timing("prompt_ms"),
+        }
 
     portable, native = (
         rig.slotpool(shape, workload, "--engine", str(build_engine(pinned_source(), recipe)))
