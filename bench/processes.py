@@ -1,5 +1,6 @@
 """Start a server on a free loopback port, wait for it, and end it."""
 
+import os
 import shlex
 import socket
 import subprocess
@@ -60,9 +61,10 @@ def free_port() -> int:
 def serving(command: Command) -> Iterator[ServerProcess]:
     """Run a server until the block ends. It must take --port, and answer /health when ready."""
     port = free_port()
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with tempfile.NamedTemporaryFile(suffix=".log") as log, tempfile.TemporaryDirectory() as state:
+        environment = os.environ | {"XDG_STATE_HOME": state}  # so that it has a store of its own
         process = subprocess.Popen(
-            [*map(str, command), "--port", str(port)], stdout=log, stderr=log
+            [*map(str, command), "--port", str(port)], stdout=log, stderr=log, env=environment
         )
         try:
             running = ServerProcess(

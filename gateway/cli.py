@@ -27,6 +27,7 @@ from gateway.control.launcher.allocation import plan_placement, print_places
 from gateway.control.launcher.discovery import list_devices
 from gateway.control.launcher.launcher import Launcher
 from gateway.control.launcher.signals import catch_signals, run_until_signal
+from gateway.control.stored_work import close_store, running_stored_work
 from gateway.http.keys import BadKey, make_key
 from gateway.pool.admission import QueueLimits
 from gateway.pool.link import Link
@@ -128,7 +129,9 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         pool.on_change = launcher.wake
         opened.push_async_callback(launcher.stop)
         opened.push_async_callback(control.close)
+        opened.push_async_callback(close_store, control.service)
         opened.push_async_callback(server.close)
+        await opened.enter_async_context(running_stored_work(control.service))
         signals = catch_signals()  # before the open port tells anyone that the server is up
         await server.open()
         command.log_ignored()

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.checkpoints import CHAT
+from tests.postgres import Postgres
 from tests.server import Server
 from tests.simgpu.device import SimulatedGpus
 from tests.tiny import tiny_model
@@ -44,3 +45,26 @@ def tiny(tiny_path):
     with Server("-m", tiny_path, "-c", 8192, "-np", 4) as server:
         yield server
         assert [worker["restarts"] for worker in server.workers] == [0], server.log
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _state_folder(tmp_path_factory):
+    """Keep every test away from the store of the user who runs it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A PostgreSQL server of the tests' own. Without its programs, a test is skipped."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store_location(request, tmp_path):
+    """A value for --store: a new file, or a new database."""
+    if request.param == "sqlite":
+        return str(tmp_path / "store.sqlite")
+    return request.getfixturevalue("postgres").new_database()

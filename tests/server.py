@@ -117,6 +117,8 @@ class Command:
     def __init__(self, *command, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
+        self._state = tempfile.TemporaryDirectory()  # so that each has a store of its own
+        inherited["XDG_STATE_HOME"] = self._state.name
         self.process = subprocess.Popen(
             list(map(str, command)),
             stdout=self._log,

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -278,6 +278,19 @@ class ServerSettings:
     body_memory: Annotated[
         int, Option("MiB that the bodies of all requests may take", "--body-memory", low=1)
     ] = 256
+    store: Annotated[
+        str,
+        Option(
+            "where responses, batches and usage are kept: a file, a postgresql:// URL, or off",
+            "--store",
+            env="SLOTPOOL_STORE",
+            is_secret=True,
+        ),
+    ] = field(default="", repr=False)
+    store_days: Annotated[
+        float, Option("days for which the store keeps a response or a file", "--store-days", low=0)
+    ] = 30.0
+    store_mib: Annotated[int, Option("MiB that the store may hold", "--store-size", low=1)] = 4096
     drain_timeout: Annotated[
         float, Option("seconds to finish requests after SIGTERM", "--drain-timeout", low=0)
     ] = 60.0

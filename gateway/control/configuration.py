@@ -31,6 +31,7 @@ log = logging.getLogger("slotpool")
 FLAG_CLASSES = (ServerSettings, RouterSettings, Residency, ChatSettings, Params)
 _READ_ONCE = (  # the fields of ServerSettings that only a restart changes
     "engine",
+    "store",
     "hosts",
     "port",
     "reuse_port",

@@ -128,6 +128,11 @@ class ServedModel:
         return "failed" if pool.load_queue.failure else self.status
 
     @property
+    def is_unloaded(self) -> bool:
+        """Whether a request for it would cause a load that nobody has ordered."""
+        return self.pool.load_queue.status in (ModelStatus.UNLOADED, ModelStatus.DRAINING)
+
+    @property
     def status(self) -> str:
         """The model's status in llama-server's words: loaded, loading, unloaded or sleeping."""
         queue = self.pool.load_queue

@@ -36,7 +36,7 @@ class ModelUse:
         settings: ServerSettings,
         claim: Claim,
         offload: Offload,
-        record_usage: Callable[[Sequence[Job]], None],
+        record_usage: Callable[[str, Sequence[Job]], None],
     ) -> None:
         self.served = served
         self.caller = caller
@@ -54,7 +54,7 @@ class ModelUse:
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
-        self._resources.callback(self._record_usage, self.jobs)
+        self._resources.callback(self._record_usage, user, self.jobs)
         tenant = Tenant(self.caller.name, user, self.caller.weight, self.caller.priority)
         self._ticket = self._resources.enter_context(self.served.pool.admit(tenant))
 

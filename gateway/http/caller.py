@@ -1,5 +1,6 @@
 """The identity of a request's client."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 
@@ -18,6 +19,13 @@ class Caller:
     cache_group: str = ""  # the keys of one group share cached prompts
     cache_owner: str = ""  # whose cache it uses; empty for the one that has no owner
     digest: bytes = field(default=b"", repr=False)  # of its key
+
+    @property
+    def owner(self) -> str:
+        """Whose things it finds in the store. This is the same after a restart, and on any node."""
+        if self.name.startswith("key:"):  # its number may go to another key at the next start
+            return f"key:{hashlib.sha256(self.digest.hex().encode()).hexdigest()}"
+        return self.name
 
     def may_use(self, *names: str) -> bool:
         """Return whether the caller may use the model that has these names."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from gateway.config.settings import ServerSettings
-from gateway.http.caller import Caller
+from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.keys import digest
 
 
@@ -27,6 +27,12 @@ class Keyring:
         """Return the caller of one of these keys, preferring an admin, or None."""
         found = filter(None, (self.callers.get(digest(key)) for key in keys if key))
         return max(found, key=lambda caller: caller.admin, default=None)
+
+    def find_owner(self, owner: str) -> Caller | None:
+        """Return the caller whose stored work this is, or None if this server does not admit it."""
+        if owner == ANONYMOUS.owner and not self.needs_key:
+            return ANONYMOUS
+        return next((caller for caller in self.callers.values() if caller.owner == owner), None)
 
     def replace(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
         """Replace all keys with those of the flags and `named`. Return whether any changed."""

@@ -3,10 +3,21 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
-from gateway.http.exchange import Exchange
+
+
+class Metered(Protocol):
+    """A request that counts against its caller's limits."""
+
+    caller: Caller
+
+    @property
+    def n_computed(self) -> int: ...
+
+    def interrupt(self, error: ApiError) -> None: ...
 
 
 class OverLimit(ApiError):
@@ -24,14 +35,14 @@ class Quota:
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.running: dict[Exchange, int] = {}  # with the tokens charged for each so far
+        self.running: dict[Metered, int] = {}  # with the tokens charged for each so far
         self._level = 0.0  # tokens in the bucket
         self._clock = clock
         self._charged_at = clock()
 
-    def admit(self, exchange: Exchange) -> None:
+    def admit(self, request: Metered) -> None:
         """Count a request as running, or raise OverLimit."""
-        caller = exchange.caller
+        caller = request.caller
         self._charge(caller)
         rate = caller.tokens_per_minute
         if rate and self._level >= rate:
@@ -39,19 +50,19 @@ class Quota:
             raise OverLimit(f"{rate} tokens a minute", seconds)
         if caller.max_requests and len(self.running) >= caller.max_requests:
             raise OverLimit(f"{caller.max_requests} concurrent request(s)", 1)
-        self.running[exchange] = 0
+        self.running[request] = 0
 
-    def release(self, exchange: Exchange) -> None:
-        if exchange in self.running:
-            self._charge(exchange.caller)
-            del self.running[exchange]
+    def release(self, request: Metered) -> None:
+        if request in self.running:
+            self._charge(request.caller)
+            del self.running[request]
 
     def _charge(self, caller: Caller) -> None:
         """Add the tokens computed since the last charge, and subtract those that have leaked."""
         if not caller.tokens_per_minute:
             return
         now = self._clock()
-        totals = {exchange: exchange.n_computed for exchange in self.running}
+        totals = {request: request.n_computed for request in self.running}
         computed = sum(totals.values()) - sum(self.running.values())
         leaked = (now - self._charged_at) * caller.tokens_per_minute / 60
         self._level = max(self._level + computed - leaked, 0)

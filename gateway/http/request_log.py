@@ -15,7 +15,7 @@ CLIENT_LEFT = 499
 def log_request(exchange: Exchange, route: Route[Any], status: int, seconds: float) -> None:
     """Log a finished request: at INFO for a WORK or ADMIN route, and otherwise at DEBUG."""
     name = route.paths[0]
-    outcome = _outcome(status)
+    outcome = outcome_of(status)
     fields = {"id": exchange.id, "route": name, "status": status, "outcome": outcome}
     fields |= {"total_ms": milliseconds(seconds), "caller": exchange.caller.name}
     if route.access.is_work:
@@ -33,7 +33,7 @@ def without_bad_headers(entry: logging.LogRecord) -> bool:
     return True
 
 
-def _outcome(status: int) -> str:
+def outcome_of(status: int) -> str:
     if status == CLIENT_LEFT:
         return "cancelled"
     if status in (429, 503):

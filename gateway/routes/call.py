@@ -23,10 +23,12 @@ from gateway.http.sse import keep_alive_until
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.routes.clients import is_codex
+from gateway.store.store import Store
+from gateway.store.upkeep import NodeLease
 from gateway.telemetry.log_fields import log_fields
 from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
-from protocol.model_status import GpuUse, ModelStatus
+from protocol.model_status import GpuUse
 from protocol.tokens import count
 
 _USER_CHARACTERS = 256
@@ -88,7 +90,9 @@ class Service(AppState["Call"]):
         self.router = router
         self.started = int(time.time())
         self.outcomes: Counter[tuple[str, str, str]] = Counter()  # by model, route and outcome
-        self.usage = UsageTable()
+        self.store = Store(settings.store)
+        self.node_lease = NodeLease(self.store)
+        self.usage = UsageTable(self.store)
         self.autoloads = True
         self.reloaded_at: float | None = None  # a Unix time
         self.reload_error = ""  # of the last reload
@@ -123,6 +127,13 @@ class Service(AppState["Call"]):
         self.usage.forget_removed_keys({caller.name for caller in callers})
         return changed
 
+    def count_request(
+        self, caller: Caller, body: Any, model: str, route: str, outcome: str
+    ) -> None:
+        """Count a request that has ended, in the metrics and in its caller's usage."""
+        self.outcomes[model, route, outcome] += 1
+        self.usage.add_request(caller, find_user(body), model, refused=outcome == "refused")
+
     def record_reload(self, error: str = "") -> None:
         self.reloaded_at = time.time()
         self.reload_error = error
@@ -148,7 +159,7 @@ class Call(Exchange):
         name = name or self.http.query.get("model", "")
         served = self.service.catalog.find(self.caller, name, work)
         self.close()
-        record_usage = partial(self.service.usage.add_jobs, self.caller.name, served.name)
+        record_usage = partial(self.service.usage.add_jobs, self.caller, served.name)
         self._use = ModelUse(
             served, self.caller, self.settings, self.claim, self.run_body_work, record_usage
         )
@@ -164,8 +175,7 @@ class Call(Exchange):
         served = self.find_model(name, work)
         autoload = self.http.query.get("autoload")
         may_load = self.service.autoloads if autoload is None else autoload in ("true", "1")
-        status = served.pool.load_queue.status
-        if not may_load and status in (ModelStatus.UNLOADED, ModelStatus.DRAINING):
+        if not may_load and served.is_unloaded:
             raise ApiError(400, "model is not loaded", "model")
         lease = self.use.lease_model()
         if not lease.answered.is_set() and ping_interval > 0:
@@ -185,7 +195,7 @@ class Call(Exchange):
     async def admit(self, body: ModelBody, work: Purpose | Work) -> ServedModel:
         """Load the body's model, and take a place in its queue, before any work for it is done."""
         served = await self.load_model(body.model, work, self.ping_interval(body))
-        self.use.admit(_find_user(self.data))
+        self.use.admit(find_user(self.data))
         return served
 
     def ping_interval(self, body: ModelBody) -> float:
@@ -208,14 +218,7 @@ class Call(Exchange):
 
     @property
     def n_computed(self) -> int:
-        if self._use is None:
-            return 0
-        # Until a worker reports on a prompt, nobody knows how much of it was cached.
-        return sum(
-            count(job.prompt) - job.cache.n_cached + count(job.generated)
-            for job in self._use.jobs
-            if job.has_started and (self._ended or job.timings.prompt_seconds or job.result)
-        )
+        return count_computed(self._use, ended=self._ended)
 
     def close(self) -> None:
         if self._use:
@@ -223,13 +226,24 @@ class Call(Exchange):
 
     def end(self, route: str, outcome: str) -> dict[str, Any]:
         model = self._use.served.name if self._use else ""
-        self.service.outcomes[model, route, outcome] += 1
-        self.service.usage.of(self.caller.name, model).add_request(refused=outcome == "refused")
+        self.service.count_request(self.caller, self.data, model, route, outcome)
         self._ended = True
         return log_fields(model, self._use.jobs) if self._use else {}
 
 
-def _find_user(body: Any) -> str:
+def count_computed(use: ModelUse | None, *, ended: bool) -> int:
+    """Return the tokens that a request has cost so far, for its caller's quota."""
+    if use is None:
+        return 0
+    # Until a worker reports on a prompt, nobody knows how much of it was cached.
+    return sum(
+        count(job.prompt) - job.cache.n_cached + count(job.generated)
+        for job in use.jobs
+        if job.has_started and (ended or job.timings.prompt_seconds or job.result)
+    )
+
+
+def find_user(body: Any) -> str:
     """Return the end user whom a body names, in the fields of OpenAI or of Anthropic."""
     match body:
         case (

@@ -1,6 +1,7 @@
 """The table of all routes."""
 
 from gateway.routes import cache, console, embeddings, models, openapi, rerank, status, usage
+from gateway.routes.anthropic import batches as message_batches
 from gateway.routes.anthropic import messages
 from gateway.routes.llamacpp import (
     adapters,
@@ -9,16 +10,22 @@ from gateway.routes.llamacpp import (
     model_events,
     router,
     slots,
+    streams,
     tokens,
 )
-from gateway.routes.openai import chat, completions, transcriptions
-from gateway.routes.openai.responses import responses
+from gateway.routes.openai import batches, chat, completions, transcriptions
+from gateway.routes.openai.responses import background, responses, stored
 from gateway.routes.vllm import classify, score
 
 _API = (
     *chat.ROUTES,
     *completions.ROUTES,
     *responses.ROUTES,
+    *stored.ROUTES,
+    *background.ROUTES,
+    *batches.ROUTES,
+    *message_batches.ROUTES,
+    *streams.ROUTES,
     *transcriptions.ROUTES,
     *messages.ROUTES,
     *completion.ROUTES,

@@ -8,7 +8,7 @@ from gateway.generation.catalog import ServedModel
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import Durations, Miss, Rejection
 from gateway.pool.worker import Slot, Worker
-from gateway.telemetry.usage import Totals
+from gateway.store.usage import Totals
 from protocol.drafts import DraftSource
 from protocol.messages import State, TierUse
 from protocol.model_status import GpuUse

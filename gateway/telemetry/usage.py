@@ -1,66 +1,69 @@
-"""Counts what each key has used of each model, since the server started."""
+"""Counts what each key has used of each model: in memory for the metrics, and in the store."""
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
 
 from gateway.http.caller import Caller
 from gateway.pool.request import Job
+from gateway.store import usage
+from gateway.store.errors import StoreError
+from gateway.store.store import Store
+from gateway.store.usage import HOUR, Bucket, Totals
 from protocol.tokens import count
 
 REMOVED_KEYS = 64  # so many removed keys still have their totals shown
-
-
-@dataclass(slots=True)
-class Totals:
-    """What one key has used of one model."""
-
-    requests: int = 0
-    refusals: int = 0
-    prompt_tokens: int = 0  # the cached ones included
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    waiting_seconds: float = 0.0
-
-    def add_request(self, *, refused: bool) -> None:
-        """Count a request that has ended, however it did."""
-        self.requests += 1
-        if refused:
-            self.refusals += 1
-
-    def add_jobs(self, jobs: Sequence[Job]) -> None:
-        """Count the tokens of one request's jobs, and its wait for a first slot."""
-        if not jobs:
-            return
-        first_slot_at = time.monotonic()
-        for job in jobs:
-            if job.timings.started_at is not None:
-                first_slot_at = min(first_slot_at, job.timings.started_at)
-                self.prompt_tokens += count(job.prompt)
-                self.cached_tokens += job.cache.n_cached
-                self.generated_tokens += count(job.generated)
-        self.waiting_seconds += first_slot_at - jobs[0].request.arrived_at
-
+MAX_USERS = 1000  # of one key in one hour; a client chooses these names, so they need a limit
+OTHER_USERS = "(others)"
+_FLUSH_SECONDS = 2.0
 
 UsageRows = Sequence[tuple[str, str, Totals]]  # with the key's name, and the model's
 
 
+def totals_of_jobs(jobs: Sequence[Job]) -> Totals:
+    """Return the tokens of one request's jobs, and its wait for a first slot."""
+    totals = Totals()
+    first_slot_at = time.monotonic()
+    for job in jobs:
+        if job.timings.started_at is not None:
+            first_slot_at = min(first_slot_at, job.timings.started_at)
+            totals.prompt_tokens += count(job.prompt)
+            totals.cached_tokens += job.cache.n_cached
+            totals.generated_tokens += count(job.generated)
+    if jobs:
+        totals.waiting_seconds = first_slot_at - jobs[0].request.arrived_at
+    return totals
+
+
 class UsageTable:
-    """The totals, by a key's name and by model."""
+    """The totals since the server started, and those that the store has yet to get."""
 
-    def __init__(self) -> None:
-        self._totals: dict[str, defaultdict[str, Totals]] = {}
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._totals: dict[str, defaultdict[str, Totals]] = {}  # by a key's name, and by model
         self._removed: list[str] = []  # oldest first
+        self._unsaved: defaultdict[Bucket, Totals] = defaultdict(Totals)
+        self._saving = asyncio.Lock()
+        self._hour = 0
+        self._users: defaultdict[str, set[str]] = defaultdict(set)  # of that hour, by owner
 
-    def of(self, name: str, model: str) -> Totals:
-        return self._totals.setdefault(name, defaultdict(Totals))[model]
+    def add(self, caller: Caller, user: str, model: str, totals: Totals) -> None:
+        self._totals.setdefault(caller.name, defaultdict(Totals))[model].add(totals)
+        if self._store.is_enabled:
+            self._unsaved[self._find_bucket(caller.owner, user, model)].add(totals)
 
-    def add_jobs(self, name: str, model: str, jobs: Sequence[Job]) -> None:
-        self.of(name, model).add_jobs(jobs)
+    def add_request(self, caller: Caller, user: str, model: str, *, refused: bool) -> None:
+        """Count a request that has ended, however it did."""
+        self.add(caller, user, model, Totals(requests=1, refusals=1 if refused else 0))
+
+    def add_jobs(self, caller: Caller, model: str, user: str, jobs: Sequence[Job]) -> None:
+        self.add(caller, user, model, totals_of_jobs(jobs))
 
     def seen_by(self, caller: Caller) -> UsageRows:
-        """Return the caller's own rows, or for an admin all of them."""
+        """Return the caller's own rows since the start, or for an admin all of them."""
         return [
             (name, model, totals)
             for name, models in self._totals.items()
@@ -77,3 +80,38 @@ class UsageTable:
         for name in removed[:-REMOVED_KEYS]:
             del self._totals[name]
         self._removed = removed[-REMOVED_KEYS:]
+
+    async def save(self) -> None:
+        """Add the new totals to the store's. After a StoreError they wait for the next call."""
+        await asyncio.shield(self._save())
+
+    async def save_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            with suppress(StoreError):
+                await self.save()
+
+    async def _save(self) -> None:
+        async with self._saving:
+            buckets = self._unsaved
+            if not buckets:
+                return
+            self._unsaved = defaultdict(Totals)
+            try:
+                await self._store.write(partial(usage.add, buckets=buckets))
+            except StoreError:
+                for bucket, totals in buckets.items():
+                    self._unsaved[bucket].add(totals)
+                raise
+
+    def _find_bucket(self, owner: str, user: str, model: str) -> Bucket:
+        hour = int(time.time()) // HOUR * HOUR
+        if hour != self._hour:
+            self._hour = hour
+            self._users.clear()
+        users = self._users[owner]
+        if len(users) < MAX_USERS:
+            users.add(user)
+        if user not in users:
+            user = OTHER_USERS
+        return Bucket(hour, owner, user.encode(errors="replace"), model)

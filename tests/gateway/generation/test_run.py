@@ -8,7 +8,8 @@ from gateway.generation.catalog import ModelConfig, ServedModel
 from gateway.generation.generate import Generation, start
 from gateway.generation.use import ModelUse
 from gateway.http.caller import ANONYMOUS
-from gateway.telemetry.usage import Totals
+from gateway.store.usage import Totals
+from gateway.telemetry.usage import totals_of_jobs
 from protocol.model import VocabularyInfo
 from protocol.params import Params
 from protocol.tokens import pack
@@ -29,8 +30,12 @@ def n_leases(scripted):
 
 async def start_and_leave(scripted, totals):
     """Start a run, and close the use that started it, as the end of a handler does."""
+
+    def record_usage(_user, jobs):
+        totals.add(totals_of_jobs(jobs))
+
     served = ServedModel("m", scripted.pool, ModelConfig())
-    use = ModelUse(served, ANONYMOUS, ServerSettings(), None, None, totals.add_jobs)
+    use = ModelUse(served, ANONYMOUS, ServerSettings(), None, None, record_usage)
     use.lease_model()
     use.admit("")
     run = await start(use, GenerationBody(), GENERATION)

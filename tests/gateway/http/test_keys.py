@@ -14,6 +14,7 @@ from gateway.http.caller import Caller
 from gateway.http.keyring import Keyring
 from gateway.http.keys import digest, read_keys
 from gateway.http.quota import OverLimit, Quota
+from gateway.store.store import Store
 from gateway.telemetry.usage import REMOVED_KEYS, UsageTable
 
 SAMPLE = Path(__file__).with_name("keys.toml")
@@ -152,9 +153,9 @@ def test_a_long_stream_under_the_rate_leaves_no_debt():
 
 
 def test_only_the_latest_removed_keys_keep_their_totals():
-    usage, names = UsageTable(), [f"job-{n}" for n in range(3 * REMOVED_KEYS)]
+    usage, names = UsageTable(Store("off")), [f"job-{n}" for n in range(3 * REMOVED_KEYS)]
     for name in ["ci", *names]:
-        usage.of(name, "chat").requests += 1
+        usage.add_request(Caller(name), "", "chat", refused=False)
         usage.forget_removed_keys({"ci"})
     shown = [name for name, _, _ in usage.seen_by(Caller("ops", admin=True))]
     assert shown == ["ci", *names[-REMOVED_KEYS:]]

@@ -1,0 +1,1 @@
+"""Runs the lines of stored batches, in the capacity that live requests leave."""

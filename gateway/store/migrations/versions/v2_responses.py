@@ -1,0 +1,8 @@
+"""Responses, their items, and conversations."""
+
+revision = "2"
+down_revision = "1"
+
+
+def upgrade() -> None:
+    pass

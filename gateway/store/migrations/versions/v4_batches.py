@@ -1,0 +1,8 @@
+"""Files and batches."""
+
+revision = "4"
+down_revision = "3"
+
+
+def upgrade() -> None:
+    pass

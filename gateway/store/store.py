@@ -1,0 +1,122 @@
+"""`Store`, through which the event loop uses the database without ever waiting for it."""
+
+import asyncio
+import logging
+import secrets
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from alembic.util import CommandError
+from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DatabaseError, IntegrityError, InterfaceError
+
+from gateway.store import engine
+from gateway.store.errors import StoreOff, StoreUnavailable
+
+log = logging.getLogger("slotpool")
+
+T = TypeVar("T")
+
+OFF = "off"
+_RETRY_SECONDS = 1.0  # for which calls fail at once, after one has found no database
+_PURGE_TRIES = 3
+
+
+class Store:
+    """The database of one server. It connects, and makes its file, at the first use.
+
+    Each call runs a function on a connection, as one transaction, in a thread. A call raises
+    StoreError if the database cannot be used, and passes on what the function itself raises.
+    """
+
+    def __init__(self, location: str) -> None:
+        """`location` is a path, a PostgreSQL URL, "off", or empty for the default file."""
+        self.node_id = secrets.token_hex(8)  # of this process, among those that share the store
+        self.is_enabled = location != OFF
+        self._is_sqlite = not engine.is_postgres_url(location)
+        if self._is_sqlite:
+            location = str(Path(location).expanduser() if location else engine.default_path())
+        self._location = location
+        self._engine: Engine | None = None
+        self._opening = threading.Lock()
+        self._threads = ThreadPoolExecutor(engine.N_CONNECTIONS - 1, "store")
+        # SQLite takes one writer at a time, and its own waiting is slow.
+        self._writers = ThreadPoolExecutor(1, "store") if self._is_sqlite else self._threads
+        self._retry_at = 0.0
+        self._last_failure = ""
+
+    @property
+    def exists(self) -> bool:
+        """Whether there may be anything in it. A timer asks this, so as not to make the file."""
+        if not self.is_enabled:
+            return False
+        return bool(self._engine) or not self._is_sqlite or Path(self._location).exists()
+
+    async def read(self, query: Callable[[Connection], T]) -> T:
+        return await self._run(self._threads, lambda: self._transact(query, writes=False))
+
+    async def write(self, change: Callable[[Connection], T]) -> T:
+        """Run a change. One that has begun goes on even if its caller is cancelled."""
+        return await self._run(self._writers, lambda: self._transact(change, writes=True))
+
+    async def erase(self, change: Callable[[Connection], T]) -> T:
+        """Run a change that deletes, and return once no file of SQLite's holds the deleted data."""
+        result = await self.write(change)
+        for _ in range(_PURGE_TRIES):
+            if await self._run(self._writers, lambda: engine.purge_deleted(self._open())):
+                return result
+        raise StoreUnavailable("it was deleted, but another process keeps it in the store's log")
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._writers.shutdown(wait=False, cancel_futures=True)
+        if self._engine:
+            await asyncio.to_thread(self._engine.dispose)
+
+    async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        if not self.is_enabled:
+            raise StoreOff
+        if time.monotonic() < self._retry_at:
+            raise StoreUnavailable("the database cannot be reached")
+        try:
+            async with asyncio.timeout(engine.TIMEOUT_SECONDS):
+                result = await asyncio.wrap_future(threads.submit(work))
+        except IntegrityError:
+            raise
+        except (DatabaseError, InterfaceError, CommandError, sqlite3.Error, OSError) as error:
+            raise self._describe_failure(error) from None
+        if self._last_failure:
+            log.info("the store works again")
+            self._last_failure = ""
+        return result
+
+    def _transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
+        with self._open().connect() as connection:
+            connection.execution_options(writes=writes)
+            with connection.begin():
+                return work(connection)
+
+    def _open(self) -> Engine:
+        with self._opening:
+            if self._engine is None:
+                self._engine = engine.open_engine(self._location)
+            return self._engine
+
+    def _describe_failure(self, error: Exception) -> StoreUnavailable:
+        """Log a failure once, and return the error for clients."""
+        cause = str(getattr(error, "orig", error)).partition("\n")[0] or "it took too long"
+        if isinstance(error, CommandError):
+            cause = f"a later release of slotpool has changed its tables ({cause})"
+        if cause != self._last_failure:
+            log.error("the store is unavailable: %s", cause)
+            self._last_failure = cause
+        if "full" in cause or "No space" in cause:
+            return StoreUnavailable("its disk is full")
+        if isinstance(error, TimeoutError) or "connection" in cause:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        return StoreUnavailable("the server's log says why")
