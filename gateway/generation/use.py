@@ -55,7 +55,7 @@ class ModelUse:
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
         self._resources.callback(self._record_usage, user, self.jobs)
-        tenant = Tenant(self.caller.name, user, self.caller.weight, self.caller.priority)
+        tenant = Tenant.of(self.caller, user)
         self._ticket = self._resources.enter_context(self.served.pool.admit(tenant))
 
     def hand_over(self) -> ExitStack:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gateway.http.caller import Caller
+
 MAX_LEAD = 1024  # tokens by which a share may run ahead, to stay near a cache or to keep a slot
 _MAX_IDLE = 1024  # idle members whose counts are remembered
 
@@ -20,6 +22,10 @@ class Tenant(NamedTuple):
     user: str = ""
     weight: float = 1.0
     priority: int = 0
+
+    @classmethod
+    def of(cls, caller: Caller, user: str) -> "Tenant":
+        return cls(caller.name, user, caller.weight, caller.priority)
 
 
 @dataclass(eq=False, slots=True)
