@@ -186,6 +186,22 @@ class ServerSettings:
             env="SLOTPOOL_ALLOW_UNAUTHENTICATED",
         ),
     ] = False
+    public_load: Annotated[
+        bool,
+        Option(
+            "serve /metrics/load without a key, as llm-d's endpoint picker needs",
+            "--public-load",
+            env="SLOTPOOL_PUBLIC_LOAD",
+        ),
+    ] = False
+    public_adapters: Annotated[
+        bool,
+        Option(
+            "do the same, and also name the LoRA adapters that are in use",
+            "--public-adapters",
+            env="SLOTPOOL_PUBLIC_ADAPTERS",
+        ),
+    ] = False
     keys_share_cache: Annotated[
         bool,
         Option(

@@ -6,12 +6,13 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway.generation.catalog import ServedModel
+from gateway.generation.catalog import ServedAdapter, ServedModel
 from gateway.http.access import check_access
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Access, Route, reply
+from gateway.pool.model import ModelPool
 from gateway.routes.call import Call, Service
-from gateway.telemetry.exposition import Snapshot, scrape
+from gateway.telemetry.exposition import Snapshot, scrape, scrape_load
 
 
 async def health(call: Call) -> web.Response:
@@ -119,13 +120,7 @@ async def metrics(call: Call) -> web.Response:
     is_whole = not call.http.query.get("model")
     if is_whole:
         models = service.catalog.allowed(call.caller)
-        names = {model.name for model in models}
-        # A shared load's series have its first model's name, and count that model's traffic too.
-        pools = [
-            pool
-            for pool in service.catalog.pools_of(models)
-            if pool.name in names or call.caller.may_use(pool.name)
-        ]
+        pools = _visible_pools(call, models)
     else:
         served = call.find_model()
         models = [served]
@@ -141,10 +136,46 @@ async def metrics(call: Call) -> web.Response:
     return web.Response(body=body, headers=headers)
 
 
+async def load_metrics(call: Call) -> web.Response:
+    """The load of all models together, for a router. It needs a key, or else --public-load."""
+    service = call.service
+    settings = call.settings
+    if service.keyring.needs_key and (settings.public_load or settings.public_adapters):
+        pools = list(service.pool.models.values())
+        shown = list(service.catalog.models) if settings.public_adapters else []
+    else:
+        _require_key(call)
+        shown = service.catalog.allowed(call.caller)
+        pools = _visible_pools(call, shown)
+    adapters = {model.name for model in shown if isinstance(model, ServedAdapter)}
+    headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+    return web.Response(body=scrape_load(pools, adapters), headers=headers)
+
+
+def _require_key(call: Call) -> None:
+    try:
+        call.caller = check_access(call.http, Access.READ, call.settings, call.service.keyring)
+    except ApiError as error:
+        if error.status != 401:
+            raise
+        raise ApiError(401, f"{error.message}, or start the server with --public-load") from None
+
+
+def _visible_pools(call: Call, allowed: list[ServedModel]) -> list[ModelPool]:
+    """Return the loads whose series the caller may see.
+
+    A shared load's series have its first model's name, and count that model's traffic too.
+    """
+    names = {model.name for model in allowed}
+    pools = call.service.catalog.pools_of(allowed)
+    return [pool for pool in pools if pool.name in names or call.caller.may_use(pool.name)]
+
+
 ROUTES = (
     Route("GET", ("/health", "/v1/health"), health, access=Access.OPEN),
     Route("GET", ("/livez",), livez, access=Access.OPEN),
     Route("GET", ("/status",), status, access=Access.READ),
     Route("GET", ("/workers",), workers, access=Access.READ),
     Route("GET", ("/metrics",), metrics, access=Access.READ),
+    Route("GET", ("/metrics/load",), load_metrics, access=Access.OPEN),  # it checks the key itself
 )

@@ -1,6 +1,6 @@
 """Writes the metrics in Prometheus's text format. No label comes from a client's text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate
@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from gateway.generation.catalog import ServedModel
 from gateway.pool.model import ModelPool
 from gateway.pool.stats import BOUNDS, Miss, Rejection
-from gateway.telemetry import series
+from gateway.telemetry import series, vllm_labels
 from gateway.telemetry.series import Series, SlotView, TierView, WorkerView
 from gateway.telemetry.usage import UsageRows
 from protocol.drafts import DraftSource
@@ -41,6 +41,22 @@ class Snapshot:
 
 def scrape(snapshot: Snapshot) -> bytes:
     return generate_latest(_Families(snapshot))
+
+
+def scrape_load(pools: Sequence[ModelPool], shown_adapters: Set[str]) -> bytes:
+    """Write vLLM's gauges, each as one series for all these models together."""
+    return generate_latest(_LoadFamilies(pools, shown_adapters))
+
+
+class _LoadFamilies(Collector):
+    def __init__(self, pools: Sequence[ModelPool], shown_adapters: Set[str]) -> None:
+        self._pools = pools
+        self._shown_adapters = shown_adapters
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _vllm_families([], [([], self._pools)])
+        if self._shown_adapters:
+            yield from _adapter_families(self._pools, self._shown_adapters)
 
 
 class _Families(Collector):
@@ -80,7 +96,8 @@ class _Families(Collector):
         yield from _families(series.OF_KEYS, ["key", "model"], keys)
         # Dashboards made for llama-server expect these without labels.
         yield from _families(series.LLAMA_SERVER, ["model"] if len(models) > 1 else [], models)
-        yield from _families(series.VLLM, ["model_name"], models)
+        yield from _vllm_families(["model_name"], [([m.name], [m]) for m in self._models])
+        yield from _adapter_families(self._models, {m.name for m in self._snapshot.models})
         if self._snapshot.is_whole:
             yield from self._server()
 
@@ -126,6 +143,20 @@ class _Families(Collector):
             refusals.add_metric([model.name, "queue_full"], model.stats.queue_full)
             refusals.add_metric([model.name, "queue_timeout"], model.stats.queue_timeouts)
         yield from (requests, refusals)
+
+
+def _vllm_families(
+    names: list[str], rows: Sequence[tuple[list[str], Sequence[ModelPool]]]
+) -> Iterator[Metric]:
+    yield from _families(series.VLLM, names, rows)
+    caches = [(labels + vllm_labels.describe_cache(pools), None) for labels, pools in rows]
+    yield from _families(series.VLLM_CACHE, names + vllm_labels.CACHE_LABELS, caches)
+
+
+def _adapter_families(pools: Sequence[ModelPool], shown: Set[str]) -> Iterator[Metric]:
+    labels = vllm_labels.describe_adapters(pools, shown)
+    rows = [(labels, None)] if labels else []
+    yield from _families(series.VLLM_ADAPTERS, vllm_labels.ADAPTER_LABELS, rows)
 
 
 def _families(

@@ -1,7 +1,7 @@
-"""The metrics: its name, its meaning, and where its value is read. docs/metrics.md lists them."""
+"""Each metric's name and meaning, and where its value is read. docs/metrics.md lists them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from gateway.generation.catalog import ServedModel
@@ -416,14 +416,29 @@ LLAMA_SERVER: list[Series[ModelPool]] = [
     ),
 ]
 
-VLLM: list[Series[ModelPool]] = [
+# These are read from one model for /metrics, and from all together for /metrics/load.
+VLLM: list[Series[Sequence[ModelPool]]] = [
     Series(
-        "vllm:num_requests_waiting", "Requests that wait for a slot.", lambda m: m.n_queued_requests
+        "vllm:num_requests_waiting",
+        "Requests that wait for a slot or a load.",
+        lambda models: sum(m.n_queued_requests + m.load_queue.n_waiting for m in models),
     ),
-    Series("vllm:num_requests_running", "Tasks in a slot.", lambda m: m.n_running_tasks),
+    Series(
+        "vllm:num_requests_running",
+        "Tasks in a slot.",
+        lambda models: sum(m.n_running_tasks for m in models),
+    ),
     Series(
         "vllm:kv_cache_usage_perc",
         "Share of the KV cache that tasks use, from 0 to 1.",
-        lambda m: _kv_use([worker for worker in m.workers if worker.peer]),
+        lambda models: _kv_use([worker for m in models for worker in m.workers.connected]),
     ),
+]
+
+VLLM_CACHE: list[Series[None]] = [
+    Series("vllm:cache_config_info", "1, with the cache's size as its labels.", lambda _: 1),
+]
+
+VLLM_ADAPTERS: list[Series[None]] = [
+    Series("vllm:lora_requests_info", "1, with the adapters in use as its labels.", lambda _: 1),
 ]
