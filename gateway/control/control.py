@@ -17,6 +17,8 @@ from protocol.launch.probes import DownloadRequest
 
 log = logging.getLogger("slotpool")
 
+_NOT_RELOADED = "nothing was reloaded, and the old settings and keys still hold: %s"
+
 
 class Control:
     """Builds the `Service`, and applies each configuration to it and to the launcher."""
@@ -49,19 +51,25 @@ class Control:
         try:
             keys_changed = self._read_and_apply()
         except SettingsError as error:
-            log.error("nothing was reloaded, and the old settings and keys still hold: %s", error)
+            log.error(_NOT_RELOADED, error)
             return False
         if keys_changed:
-            n_keys = len(self.service.keyring.callers)
-            log.info("applied %d key(s); to replace the workers too, send SIGHUP again", n_keys)
-            if not n_keys:
-                log.warning(
-                    "no key is left, so all that needed one is refused; add one before a restart"
-                )
+            self._log_keys("applied %d key(s); to replace the workers too, send SIGHUP again")
         elif self._last_read == previous:
             return True
         self._reload_changed_models(quietly=keys_changed)
         return False
+
+    def apply_edits(self) -> None:
+        """Apply any edits, for SIGUSR1. Only a model that has changed gets new workers."""
+        try:
+            keys_changed = self._read_and_apply()
+        except SettingsError as error:
+            log.error(_NOT_RELOADED, error)
+            return
+        if keys_changed:
+            self._log_keys("applied %d key(s)")
+        self._reload_changed_models(quietly=True)
 
     def reload(self) -> None:
         """Apply any edits, for GET /models?reload=1."""
@@ -110,6 +118,14 @@ class Control:
             log.warning("a change to %s needs a restart", ", ".join(flags))
         self.service.notify("*", "models_reload")
         return self._apply_current()
+
+    def _log_keys(self, message: str) -> None:
+        n_keys = len(self.service.keyring.callers)
+        log.info(message, n_keys)
+        if not n_keys:
+            log.warning(
+                "no key is left, so all that needed one is refused; add one before a restart"
+            )
 
     def _relist_downloads(self) -> None:
         """List the downloads again. Edits to the files that name models wait for a reload."""

@@ -36,6 +36,7 @@ class Deployment:
         self.listed = listed
         self.state = DeploymentState.ACTIVE
         self.failure = ""  # why the last measuring or load failed
+        self.has_loaded = False  # at any time
         self.load_ordered_at: float | None = None  # by other means than a request
         self.unload_deadline: float | None = None  # for its requests, once it is told to unload
         self.operation: asyncio.Task[None] | None = None  # measuring, or a rolling reload
@@ -195,6 +196,11 @@ class Deployment:
         if self.load_ordered_at is None and (self.is_draining or not self.is_serving):
             self.load_ordered_at = time.monotonic()
 
+    def retry_load(self) -> None:
+        """Have it load again after a failure, once its back-off has passed."""
+        if self.failure and self.load_ordered_at is None and self.unload_deadline is None:
+            self.load_ordered_at = time.monotonic()
+
     def order_unload(self, cause: Event, drain_seconds: float) -> None:
         """Have it unload once its requests have ended, or have had `drain_seconds`."""
         self.handle(cause)
@@ -278,6 +284,7 @@ class Deployment:
         self.failure = ""
         if self.unload_deadline is None:  # or else the order is for after the unloading
             self.load_ordered_at = None
+        self.has_loaded = True
         self._startup_status = None
         self._backoff.reset()
         if self.policy.fast_loads:

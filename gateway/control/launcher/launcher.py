@@ -55,6 +55,7 @@ class Launcher:
         self._deployments = {
             model.settings.name: Deployment(model, self._worker_ids) for model in models
         }
+        self._first_loads = [each for each in self._deployments.values() if _lacks_first_load(each)]
         ledger = MemoryLedger(host.available_memory(), gpu_margin=policy.gpu_margin)
         self._context = HostContext(route, watcher, verbose, ledger)
         self._resources = Resources(self._context, policy)
@@ -123,6 +124,18 @@ class Launcher:
         if deployment and deployment.processes and not deployment.is_outdated:
             return deployment.processes.n_ctx
         return None
+
+    def pursue_first_loads(self) -> bool:
+        """Return whether the start's loads are done, and order those that failed again.
+
+        Only a pinned model tries again by itself. Others wait for a request, which a server that
+        is not ready never gets. A model that a reload adds does not count, or an edit would take
+        all servers out of their load balancer at once.
+        """
+        self._first_loads = list(filter(_lacks_first_load, self._first_loads))
+        for deployment in self._first_loads:
+            deployment.retry_load()
+        return self.started.is_set() and not self._first_loads
 
     def load(self, name: str) -> None:
         self._deployments[name].order_load()
@@ -358,6 +371,11 @@ def _ready_to_reconcile(
         if each.processes and not each.operation and not overtakes:
             ready.append(each)
     return ready
+
+
+def _lacks_first_load(deployment: Deployment) -> bool:
+    is_due = deployment.policy.load_at_start and not deployment.is_removed
+    return is_due and not deployment.has_loaded
 
 
 def _is_still_reloading(deployment: Deployment) -> bool:
