@@ -197,8 +197,8 @@ class Deployment:
             self.load_ordered_at = time.monotonic()
 
     def retry_load(self) -> None:
-        """Have it load again after a failure, once its back-off has passed."""
-        if self.failure and self.load_ordered_at is None and self.unload_deadline is None:
+        """Have it load without a request, once its back-off has passed."""
+        if self.load_ordered_at is None and self.unload_deadline is None:
             self.load_ordered_at = time.monotonic()
 
     def order_unload(self, cause: Event, drain_seconds: float) -> None:
@@ -274,6 +274,8 @@ class Deployment:
     async def _load_first(self, places: Sequence[int]) -> None:
         assert self.processes
         started = time.monotonic()
+        where = self.processes.label(places)
+        log.info("loading %s on %s", self.name, where)
         try:
             await self.processes.start(places)
         except LaunchError as error:
@@ -287,9 +289,7 @@ class Deployment:
         self.has_loaded = True
         self._startup_status = None
         self._backoff.reset()
-        if self.policy.fast_loads:
-            where = self.processes.label(places)
-            log.info("loaded %s on %s in %.1f s", self.name, where, time.monotonic() - started)
+        log.info("loaded %s on %s in %.1f s", self.name, where, time.monotonic() - started)
 
     async def _load_another(self, place: int) -> None:
         assert self.processes
