@@ -34,6 +34,7 @@ from gateway.pool.link import Link
 from gateway.pool.pool import Pool
 from gateway.pool.remote import RemoteListener
 from gateway.server import Server, StartError
+from gateway.telemetry.tracing import open_tracer
 from protocol.launch.engine import EngineError, select_engine
 from protocol.launch.facts import LaunchError
 from protocol.launch.spec import GatewayAddress
@@ -125,6 +126,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
         verbose = first.logs.shows_everything
         launcher = Launcher(first.loads().models, route, pool, verbose, first.host_policy)
         control = Control(arguments, first, pool, launcher)
+        control.service.tracer = opened.enter_context(open_tracer())
         server = Server(control.service)
         pool.on_change = launcher.wake
         opened.push_async_callback(launcher.stop)
@@ -147,6 +149,7 @@ async def _serve(command: Command, arguments: Sequence[str]) -> None:
             pool.run_timer,
             announce,
             on_hangup=control.handle_sighup,
+            on_change=control.apply_edits,
         )
 
 

@@ -5,12 +5,14 @@ import logging
 import os
 import re
 import select
+import stat
 import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from gateway.config.flags import SettingsError
@@ -19,6 +21,7 @@ from protocol.options import Option
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _PLAIN = re.compile(r"[\w.:/,-]+")
+_APPENDING = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _BACKLOG_BYTES = 4 * 2**20
 _FLUSH_SECONDS = 1.0  # the longest that the backlog may delay an exit
 
@@ -151,6 +154,31 @@ class NonBlockingHandler(logging.Handler):
                 line = line[os.write(self._descriptor, line) :]
 
 
+class _FileHandler(NonBlockingHandler):
+    """Appends to a file, and opens its path again once a rotation has renamed or deleted it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(os.open(path, _APPENDING, 0o666))
+        self._path = path.absolute()
+
+    def _write(self, line: bytes) -> None:
+        with suppress(OSError):  # the old file then gets the line
+            if self._has_moved():
+                descriptor = os.open(self._path, _APPENDING, 0o666)
+                os.dup2(descriptor, self._descriptor, inheritable=False)
+                os.close(descriptor)
+        super()._write(line)
+
+    def _has_moved(self) -> bool:
+        opened = os.fstat(self._descriptor)
+        if not stat.S_ISREG(opened.st_mode):  # opening a pipe would wait for a reader
+            return False
+        try:
+            return not os.path.samestat(opened, self._path.stat())
+        except FileNotFoundError:
+            return True
+
+
 def _escape_controls(line: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], line)
 
@@ -165,8 +193,7 @@ def start_logging(settings: LogSettings) -> None:
     handlers = [NonBlockingHandler(2)]
     try:
         if settings.file:
-            appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            handlers.append(NonBlockingHandler(os.open(settings.file, appending, 0o666)))
+            handlers.append(_FileHandler(Path(settings.file)))
     except OSError as error:
         raise SettingsError(f"--log-file {settings.file}: {error.strerror}") from None
     for handler in handlers:

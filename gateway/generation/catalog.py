@@ -26,6 +26,7 @@ _STATUSES: dict[str | ModelStatus, str] = {
     "ready": "loaded",
     "loading": "loading",
     "down": "unloaded",
+    "failed": "loading",  # while its queue is open, it is being tried again
     ModelStatus.UNLOADED: "unloaded",
     ModelStatus.LOADING: "loading",
     ModelStatus.DRAINING: "loaded",
@@ -123,9 +124,11 @@ class ServedModel:
         pool = self.pool
         if pool.ready:
             return "ready"
+        if pool.load_queue.failure:  # also while its load is tried again
+            return "failed"
         if pool.load_queue.is_open:
             return "down" if pool.has_served else "loading"
-        return "failed" if pool.load_queue.failure else self.status
+        return self.status
 
     @property
     def is_unloaded(self) -> bool:

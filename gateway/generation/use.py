@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import ServedModel
@@ -10,12 +10,16 @@ from gateway.generation.media import RequestMedia
 from gateway.http import limits
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
+from gateway.http.errors import ApiError
 from gateway.pool.errors import BadTask
 from gateway.pool.load_queue import ModelLease
 from gateway.pool.queue import Ticket
 from gateway.pool.request import Job, Request
 from gateway.pool.shares import Tenant
 from protocol.tasks import Piece, SlotTask, SpecialTokenMode
+
+if TYPE_CHECKING:
+    from gateway.generation.choices import Choice
 
 T = TypeVar("T")
 
@@ -40,17 +44,25 @@ class ModelUse:
     ) -> None:
         self.served = served
         self.caller = caller
+        self.claim = claim
         self.offload = offload
         self.media = RequestMedia(served, caller, settings, claim)
         self.jobs: list[Job] = []
+        # These three are for the request's log line and its span.
+        self.lease: ModelLease | None = None
+        self.reply_id = ""
+        self.choices: Sequence[Choice] = ()
         self._record_usage = record_usage
         self._resources = ExitStack()
         self._ticket: Ticket | None = None
         self._last_checked = "", ""  # the last grammar and guide that compiled
 
-    def lease_model(self) -> ModelLease:
+    def lease_model(self, *, may_load: bool = True) -> ModelLease:
         """Keep the model loaded, or ask for it, until `close`."""
-        return self._resources.enter_context(self.served.pool.lease())
+        if not may_load and self.served.is_unloaded:
+            raise ApiError(400, "model is not loaded", "model")
+        self.lease = self._resources.enter_context(self.served.pool.lease())
+        return self.lease
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""

@@ -1,9 +1,9 @@
 """Builds the aiohttp application, and wraps every route in access checks, errors and logging."""
 
 import asyncio
+import logging
 import re
 import secrets
-import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ class AppState(ABC, Generic[E]):
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.draining = False
+        self.kept_connections: set[object] = set()  # those that a drain serves one more request
         self.n_working = 0  # requests that a drain waits for
         self.body_memory = BodyMemory(settings)
         self.keyring = Keyring()
@@ -44,6 +45,14 @@ class AppState(ABC, Generic[E]):
     @abstractmethod
     def begin(self, request: web.Request, id: str) -> E:
         """Create the `Exchange` that a route's handler gets for a request."""
+
+    def is_refused_by_drain(self, request: web.Request) -> bool:
+        """Return whether a drain refuses this request for work."""
+        # With --reuse-port, a request that arrives in a drain was accepted before it.
+        if not self.draining or self.settings.reuse_port:
+            return False
+        # A proxy can try another node, but a client's open connection leads only here.
+        return "Via" in request.headers or request.protocol not in self.kept_connections
 
     def set_keys(self, settings: ServerSettings, named: Sequence[Caller]) -> bool:
         """Replace the API keys, and end revoked keys' requests. Return whether any changed."""
@@ -66,7 +75,7 @@ def make_app(state: AppState[E], routes: Sequence[Route[E]]) -> web.Application:
         response.headers["X-Request-Id"] = _request_id(request)
         response.headers["Request-Id"] = _request_id(request)  # as Anthropic's SDK reads it
         response.headers["Server"] = "slotpool"
-        if state.draining and state.settings.reuse_port:
+        if state.draining and response.status != 101:
             response.force_close()
             response.headers["Connection"] = "close"
         if "Origin" in request.headers:
@@ -114,7 +123,6 @@ def _reply_to_unrouted(
 async def _handle(state: AppState[E], route: Route[E], request: web.Request) -> web.StreamResponse:
     """Serve one request, and then release all that it held and log it."""
     exchange = state.begin(request, _request_id(request))
-    started = time.monotonic()
     is_work = route.access.is_work
     status = request_log.CLIENT_LEFT
     if is_work:
@@ -136,15 +144,18 @@ async def _handle(state: AppState[E], route: Route[E], request: web.Request) -> 
             state.n_working -= 1
         exchange.close()
         exchange.claim.release()
-        request_log.log_request(exchange, route, status, time.monotonic() - started)
+        exchange.record.mark_ended(route.paths[0], status)
+        if is_work:
+            exchange.end()
+        else:
+            request_log.log_request(exchange.record.fields(exchange.caller.name), logging.DEBUG)
         if quota := state.quotas.get(exchange.caller.name):
             quota.release(exchange)
 
 
 async def _respond(state: AppState[E], exchange: E, route: Route[E]) -> web.StreamResponse:
     """Check access and quota, and run the route's handler. Turn an exception into a reply."""
-    # With --reuse-port, a request that arrives in a drain was accepted before it, and is served.
-    refuse = route.access.is_work and state.draining and not state.settings.reuse_port
+    refuse = route.access.is_work and state.is_refused_by_drain(exchange.http)
     try:
         exchange.caller = check_access(exchange.http, route.access, state.settings, state.keyring)
         exchange.claim.caller = exchange.caller.name

@@ -17,6 +17,7 @@ from gateway.http.body import B, T, parse_json, read_body, run_json_work, valida
 from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
+from gateway.http.request_log import RequestRecord, find_trace_headers, log_request
 
 log = logging.getLogger("slotpool")
 
@@ -44,6 +45,8 @@ class Exchange:
         self.http = http
         self.settings = settings
         self.id = id
+        self.record = RequestRecord(id, http.method, trace_headers=find_trace_headers(http.headers))
+        http.content.on_eof(self.record.mark_received)
         self.claim = Claim(memory, ANONYMOUS.name)
         self.caller: Caller = ANONYMOUS
         self.data: Any = None  # the body, once it is read
@@ -103,6 +106,7 @@ class Exchange:
         """Return the error that the client gets for an exception, with the request's id."""
         error = self.as_api_error(cause)
         error.request_id = self.id
+        self.record.keep_error(error)
         return error
 
     def as_api_error(self, error: Exception) -> ApiError:
@@ -117,9 +121,9 @@ class Exchange:
     def close(self) -> None:
         """Release what the request holds. It is called at the end of every request."""
 
-    def end(self, route: str, outcome: str) -> dict[str, Any]:
-        """Record the end of a WORK or ADMIN request, and return more fields for its log line."""
-        return {}
+    def end(self) -> None:
+        """Log a WORK or ADMIN request that has ended."""
+        log_request(self.record.fields(self.caller.name))
 
 
 E = TypeVar("E", bound=Exchange)

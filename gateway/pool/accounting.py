@@ -1,5 +1,6 @@
 """Records a running job's results: in the job, in its client's mailbox, and in the counters."""
 
+from gateway.pool.job_state import Attempt, Interruption
 from gateway.pool.request import Job
 from gateway.pool.stats import Miss, ModelStats
 from gateway.pool.worker import Slot
@@ -11,7 +12,7 @@ _PROGRESS_TOKENS = 16  # a job that has generated so many since a crash did not 
 _RECOMPUTED_TOKENS = 64  # a worker may compute so many cached tokens again, where that is quicker
 
 
-def record_start(job: Job, stats: ModelStats, now: float) -> None:
+def record_start(job: Job, worker_id: int, stats: ModelStats, now: float) -> None:
     """Record that a job has got a slot."""
     request = job.request
     if job.has_started:
@@ -19,6 +20,7 @@ def record_start(job: Job, stats: ModelStats, now: float) -> None:
     else:
         job.timings.started_at = now
         stats.queue_time.observe(now - request.arrived_at)
+    job.timings.attempts.append(Attempt(worker_id, now, count(job.generated)))
     job.resume.n_recomputed = 0
     request.has_started = True
     request.n_running += 1
@@ -27,12 +29,25 @@ def record_start(job: Job, stats: ModelStats, now: float) -> None:
     _set_pending(job, count(job.prompt) + 1)
 
 
-def record_stop(job: Job) -> None:
+def record_stop(job: Job, now: float) -> None:
     """Record that a job has left its slot, for whatever reason."""
+    job.timings.attempts[-1].stopped_at = now
     job.request.n_running -= 1
     for share in job.request.share.lineage:
         share.n_running -= 1
     _set_pending(job, 0)
+
+
+def record_interruption(job: Job, cause: Interruption) -> None:
+    """Record why a job has left its slot unfinished.
+
+    A worker that hangs is given up much later, so its attempt ends with its last output.
+    """
+    attempt = job.timings.attempts[-1]
+    attempt.interruption = cause
+    if cause in (Interruption.WORKER_LOST, Interruption.WORKER_STOPPED):
+        times = attempt.started_at, attempt.progress_at, job.timings.last_token_at
+        attempt.stopped_at = max(time for time in times if time is not None)
 
 
 def record_tokens(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now: float) -> None:
@@ -60,8 +75,12 @@ def record_tokens(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now
     job.request.add_tokens(job, partial)
 
 
-def record_progress(job: Job, slot: Slot, progress: Progress, stats: ModelStats) -> None:
+def record_progress(
+    job: Job, slot: Slot, progress: Progress, stats: ModelStats, now: float
+) -> None:
     """Record how much of a task's prompt has been prefilled."""
+    attempt = job.timings.attempts[-1]
+    attempt.progress_at = now
     if not slot.n_prefilled:  # this is the task's first report
         slot.n_prefilled = progress.n_cached
         slot.stats.cached_tokens += progress.n_cached

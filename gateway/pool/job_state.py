@@ -1,7 +1,7 @@
 """The parts of a job's state: its status, how to resume it, its use of caches, and its times."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
 
 from gateway.pool.stats import Miss
 from protocol.results import Tier
@@ -46,6 +46,28 @@ class CacheUsage:
     changed_at: int = 0  # where the prompt differs from the most similar cache, after Miss.CHANGED
 
 
+class Interruption(StrEnum):
+    """Why a job had to leave its slot before it had finished."""
+
+    SHARE = "share"  # the gateway gave the slot to another caller
+    KV_CACHE = "kv_cache"  # its worker lacked cells
+    WORKER_STOPPED = "worker_stopped"  # on purpose: for another model, or by a reload
+    WORKER_LOST = "worker_lost"  # its worker died, hung or was disconnected
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One stay of a job in a slot. Its times are those of the monotonic clock."""
+
+    worker_id: int
+    started_at: float
+    n_generated: int  # the job's tokens before this attempt
+    cache_seconds: float = 0.0  # that the worker took to find and load cached tokens
+    progress_at: float | None = None  # of the worker's latest report on the prefill
+    stopped_at: float | None = None
+    interruption: Interruption | None = None
+
+
 @dataclass(slots=True)
 class Timings:
     """When a job reached each stage, on the monotonic clock."""
@@ -54,6 +76,7 @@ class Timings:
     first_token_at: float | None = None
     last_token_at: float | None = None
     prompt_seconds: float = 0.0
+    attempts: list[Attempt] = field(default_factory=list)
 
     @property
     def decode_seconds(self) -> float:

@@ -17,6 +17,14 @@ _LOADING = (ModelStatus.STARTING, ModelStatus.LATE, ModelStatus.LOADING)
 _IN_MEMORY = (ModelStatus.LOADED, ModelStatus.DRAINING)
 
 
+@dataclass(slots=True)
+class LoadWait:
+    """A time for which a request's model was not loaded."""
+
+    start: float
+    end: float | None = None
+
+
 @dataclass(eq=False, slots=True)
 class ModelLease:
     """One request's claim on a model. The launcher counts these, to decide what stays loaded."""
@@ -24,6 +32,15 @@ class ModelLease:
     since: float
     answered: asyncio.Event = field(default_factory=asyncio.Event)  # set when granted or refused
     error: PoolError | None = None  # why it was refused
+    waits: list[LoadWait] = field(default_factory=list)  # an unload may add one after it is granted
+
+    def begin_wait(self, now: float) -> None:
+        if not self.waits or self.waits[-1].end is not None:
+            self.waits.append(LoadWait(now))
+
+    def end_wait(self, now: float) -> None:
+        if self.waits and self.waits[-1].end is None:
+            self.waits[-1].end = now
 
 
 class LoadQueue:
@@ -63,6 +80,7 @@ class LoadQueue:
         self._answer_waiting()
         try:
             if self._waiting:
+                lease.begin_wait(lease.since)
                 self.on_change()
             yield lease
         finally:
@@ -89,6 +107,11 @@ class LoadQueue:
         self.status = status
         self.failure = failure
         self._answer_waiting()
+        for lease in self._granted:
+            if self.is_open:
+                lease.end_wait(now)
+            elif status is not ModelStatus.DRAINING:
+                lease.begin_wait(now)
 
     def traffic(self, n_tasks: int) -> Traffic:
         """Return the demand. Requests that were paused by an unload count as waiting since then."""

@@ -97,7 +97,8 @@ class ModelStats:
     media_bytes: int = 0
     media_tokens: int = 0
     media_rejections: Counter[Rejection] = field(default_factory=Counter)
-    failovers: int = 0
+    failovers: int = 0  # after a worker died, hung or was disconnected
+    pauses: int = 0  # after a worker was stopped on purpose
     preemptions: int = 0  # by a worker that lacked cells
     handovers: int = 0  # preemptions by the gateway, for another caller's fair share
     queue_full: int = 0

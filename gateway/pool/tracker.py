@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from gateway.pool import accounting
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import BadTask, PoolError, Unavailable
-from gateway.pool.job_state import JobStatus
+from gateway.pool.job_state import Interruption, JobStatus
 from gateway.pool.request import Job, Request
 from gateway.pool.stats import ModelStats
 from gateway.pool.worker import Slot, Worker
@@ -72,7 +72,7 @@ class JobTracker:
                     job.resume.fingerprint = worker.fingerprint
                     accounting.record_tokens(job, slot, result, self._stats, now)
                 case Progress():
-                    accounting.record_progress(job, slot, result, self._stats)
+                    accounting.record_progress(job, slot, result, self._stats, now)
                     self._dispatcher.update_load(worker)
                 case PromptScores():
                     accounting.record_prompt_scores(job, result)
@@ -84,8 +84,10 @@ class JobTracker:
 
         `expected` says that the worker was stopped on purpose, so that no job is blamed.
         """
+        cause = Interruption.WORKER_STOPPED if expected else Interruption.WORKER_LOST
         for task_id in sorted(worker.running, reverse=True):
             job = self._free_slot(worker, task_id)
+            accounting.record_interruption(job, cause)
             if not expected:
                 job.resume.n_crashes += 1
             job.resume.n_tokens_at_crash = count(job.generated)
@@ -96,7 +98,10 @@ class JobTracker:
                 problem = f"a worker died {MAX_CRASHES} times while running this request"
                 self.fail(job.request, PoolError(problem))
             elif job.status is JobStatus.QUEUED:
-                self._stats.failovers += 1
+                if expected:
+                    self._stats.pauses += 1
+                else:
+                    self._stats.failovers += 1
                 if not isinstance(job.task, SlotRestore):
                     job.pin = None
                 self._requeue(job)
@@ -123,7 +128,7 @@ class JobTracker:
     def _start(self, job: Job, worker: Worker, slot: Slot) -> None:
         now = self._clock()
         task_id = next(self._task_ids)
-        accounting.record_start(job, self._stats, now)
+        accounting.record_start(job, worker.status.worker, self._stats, now)
         job.status = JobStatus.RUNNING
         job.task_id = task_id
         job.slot_id = slot.id
@@ -151,10 +156,13 @@ class JobTracker:
         worker.is_full = isinstance(result, Preempted) and bool(worker.running)
         match result:
             case Preempted() | Cancelled():
+                cause = Interruption.SHARE
                 if isinstance(result, Preempted):
+                    cause = Interruption.KV_CACHE
                     self._stats.preemptions += 1
                 job.pin = None
                 if job.status is JobStatus.QUEUED:
+                    accounting.record_interruption(job, cause)
                     self._requeue(job)
             case Failure(bad_input=True):
                 self.fail(job.request, BadTask(result.message))
@@ -184,7 +192,7 @@ class JobTracker:
             slot.last_job = job
         slot.stats.busy_seconds += now - slot.started_at
         worker.n_prompt_tokens -= count(job.prompt)
-        accounting.record_stop(job)
+        accounting.record_stop(job, now)
         if job.status is JobStatus.PREEMPTING:
             self._n_preempting -= 1
         job.status = JobStatus.ABORTED if job.request.closed else JobStatus.QUEUED

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aiohttp import web
 
@@ -13,23 +13,30 @@ from gateway.config.settings import ServerSettings
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Catalog, ServedModel, Work
 from gateway.generation.errors import as_api_error
-from gateway.generation.use import ModelUse
+from gateway.generation.use import ModelUse, Offload
 from gateway.http.app import AppState
 from gateway.http.body import ModelBody
+from gateway.http.body_memory import Claim
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Exchange
+from gateway.http.request_log import RequestRecord, log_request, short_text
 from gateway.http.sse import keep_alive_until
 from gateway.pool.errors import PoolError
 from gateway.pool.pool import Pool
 from gateway.routes.clients import is_codex
 from gateway.store.store import Store
 from gateway.store.upkeep import NodeLease
-from gateway.telemetry.log_fields import log_fields
+from gateway.telemetry.log_fields import phase_fields, use_fields
+from gateway.telemetry.phases import split_time, waiting_seconds
+from gateway.telemetry.tracing import trace_id_of
 from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
 from protocol.model_status import GpuUse
 from protocol.tokens import count
+
+if TYPE_CHECKING:
+    from gateway.telemetry.spans import RequestTracer
 
 _USER_CHARACTERS = 256
 
@@ -68,6 +75,9 @@ class Host(Protocol):
 
     def gpu_use(self) -> list[GpuUse]: ...
 
+    def pursue_first_loads(self) -> bool:
+        """Return whether the start's loads are done, and order those that failed again."""
+
     def context_of(self, name: str) -> int | None:
         """Return the context that a model's slots will have, if it has been measured."""
 
@@ -93,6 +103,7 @@ class Service(AppState["Call"]):
         self.store = Store(settings.store)
         self.node_lease = NodeLease(self.store)
         self.usage = UsageTable(self.store)
+        self.tracer: RequestTracer | None = None
         self.autoloads = True
         self.reloaded_at: float | None = None  # a Unix time
         self.reload_error = ""  # of the last reload
@@ -127,12 +138,48 @@ class Service(AppState["Call"]):
         self.usage.forget_removed_keys({caller.name for caller in callers})
         return changed
 
-    def count_request(
-        self, caller: Caller, body: Any, model: str, route: str, outcome: str
+    def use_model(
+        self, caller: Caller, name: str, work: Purpose | Work | None, claim: Claim, offload: Offload
+    ) -> ModelUse:
+        """Find a model for a request, without loading it."""
+        served = self.catalog.find(caller, name, work)
+        record_usage = partial(self.usage.add_jobs, caller, served.name)
+        return ModelUse(served, caller, self.settings, claim, offload, record_usage)
+
+    async def wait_for_load(self, use: ModelUse, work: Purpose | Work | None) -> None:
+        """Wait until a request's lease is granted. Raise if the model cannot serve it."""
+        assert use.lease
+        await use.lease.answered.wait()
+        if use.lease.error:
+            raise use.lease.error
+        if work and not use.served.can_do(work):  # a reload has changed it, so this raises
+            self.catalog.find(use.caller, use.served.name, work)
+
+    def end_request(
+        self, record: RequestRecord, caller: Caller, body: Any, use: ModelUse | None, named: Any
     ) -> None:
-        """Count a request that has ended, in the metrics and in its caller's usage."""
-        self.outcomes[model, route, outcome] += 1
-        self.usage.add_request(caller, find_user(body), model, refused=outcome == "refused")
+        """Count, trace and log a request that has ended. `named` is the model that it asked for."""
+        intervals = split_time(record, use)
+        model = use.served.name if use else ""
+        self.outcomes[model, record.route, record.outcome] += 1
+        self.usage.add_request(
+            caller,
+            find_user(body),
+            model,
+            refused=record.outcome == "refused",
+            waiting_seconds=waiting_seconds(intervals),
+        )
+
+        fields = record.fields(caller.name)
+        if use:
+            fields |= use_fields(use)
+        elif named and isinstance(named, str):
+            fields["model"] = short_text(named)
+        fields |= phase_fields(intervals, use)
+        trace_id = self.tracer.add_request(record, use, fields, intervals) if self.tracer else None
+        if trace_id := trace_id or trace_id_of(record.trace_headers.get("traceparent", "")):
+            fields["trace_id"] = trace_id
+        log_request(fields)
 
     def record_reload(self, error: str = "") -> None:
         self.reloaded_at = time.time()
@@ -157,13 +204,10 @@ class Call(Exchange):
     def find_model(self, name: str = "", work: Purpose | Work | None = None) -> ServedModel:
         """Choose the model that this call uses, without loading it."""
         name = name or self.http.query.get("model", "")
-        served = self.service.catalog.find(self.caller, name, work)
+        use = self.service.use_model(self.caller, name, work, self.claim, self.run_body_work)
         self.close()
-        record_usage = partial(self.service.usage.add_jobs, self.caller, served.name)
-        self._use = ModelUse(
-            served, self.caller, self.settings, self.claim, self.run_body_work, record_usage
-        )
-        return served
+        self._use = use
+        return use.served
 
     async def load_model(
         self, name: str = "", work: Purpose | Work | None = None, ping_interval: float = 0
@@ -175,16 +219,10 @@ class Call(Exchange):
         served = self.find_model(name, work)
         autoload = self.http.query.get("autoload")
         may_load = self.service.autoloads if autoload is None else autoload in ("true", "1")
-        if not may_load and served.is_unloaded:
-            raise ApiError(400, "model is not loaded", "model")
-        lease = self.use.lease_model()
+        lease = self.use.lease_model(may_load=may_load)
         if not lease.answered.is_set() and ping_interval > 0:
             await keep_alive_until(lease.answered, self.http, ping_interval)
-        await lease.answered.wait()
-        if lease.error:
-            raise lease.error
-        if work and not served.can_do(work):  # a reload has changed it, so this raises
-            self.service.catalog.find(self.caller, served.name, work)
+        await self.service.wait_for_load(self.use, work)
         return served
 
     async def inspect_model(self) -> ServedModel:
@@ -224,11 +262,11 @@ class Call(Exchange):
         if self._use:
             self._use.close()
 
-    def end(self, route: str, outcome: str) -> dict[str, Any]:
-        model = self._use.served.name if self._use else ""
-        self.service.count_request(self.caller, self.data, model, route, outcome)
+    def end(self) -> None:
         self._ended = True
-        return log_fields(model, self._use.jobs) if self._use else {}
+        in_body = self.data.get("model") if isinstance(self.data, dict) else None
+        named = in_body or self.http.query.get("model")
+        self.service.end_request(self.record, self.caller, self.data, self._use, named)
 
 
 def count_computed(use: ModelUse | None, *, ended: bool) -> int:

@@ -1,10 +1,8 @@
 """`DetachedCall`: a request that no connection waits for, such as a line of a batch."""
 
 import asyncio
-import logging
 import secrets
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,28 +14,35 @@ from gateway.http.body import run_json_work
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
-from gateway.http.request_log import CLIENT_LEFT, milliseconds, outcome_of
+from gateway.http.request_log import CLIENT_LEFT, RequestRecord, find_trace_headers
 from gateway.pool.errors import PoolError
 from gateway.routes.call import Service, count_computed, find_user
-from gateway.telemetry.log_fields import log_fields
 from protocol.model import Purpose
-
-log = logging.getLogger("slotpool")
 
 T = TypeVar("T")
 
 
 class DetachedCall:
-    """Does for such a request what `Call` does for an HTTP one: limits, usage and the log line."""
+    """Does for such a request what `Call` does for an HTTP one: limits, usage, log and trace."""
 
     def __init__(
-        self, service: Service, caller: Caller, route: str, fields: dict[str, Any], n_bytes: int
+        self,
+        service: Service,
+        caller: Caller,
+        route: str,
+        fields: dict[str, Any],
+        n_bytes: int,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        """`fields` is the request's body, which had `n_bytes` as JSON."""
+        """`fields` is the request's body, which had `n_bytes` as JSON.
+
+        `headers` are those of the HTTP request that asked for it, whose trace it joins.
+        """
         self.id = secrets.token_hex(8)
         self.caller = caller
         self._service = service
         self._route = route
+        self._trace_headers = find_trace_headers(headers or {})
         self._fields = fields
         self._n_bytes = n_bytes
         self._claim = Claim(service.body_memory, caller.name)
@@ -60,9 +65,10 @@ class DetachedCall:
         self, model: str, work: Purpose | Work, use_model: Callable[[ModelUse], Awaitable[T]]
     ) -> T:
         """Load and admit as a route does, and return what `use_model` does. Raise ApiError."""
-        started = time.monotonic()
         quota = self._service.quotas[self.caller.name]
         quota.admit(self)
+        record = RequestRecord(self.id, trace_headers=self._trace_headers)
+        record.mark_received()
         status = CLIENT_LEFT
         try:
             result = await self._run_until_interrupted(model, work, use_model)
@@ -71,9 +77,17 @@ class DetachedCall:
         except (ApiError, ChatError, PoolError) as cause:
             error = as_api_error(cause)
             status = error.status
+            record.keep_error(error)
             raise error from None
+        except ConnectionError:  # a WebSocket's client has left
+            raise
+        except Exception as cause:
+            status = 500
+            record.keep_error(ApiError(status, f"an unexpected {type(cause).__name__}"))
+            raise
         finally:
-            self._end(status, time.monotonic() - started)
+            record.mark_ended(self._route, status)
+            self._end(record, model)
             quota.release(self)
 
     async def _run_until_interrupted(
@@ -89,31 +103,16 @@ class DetachedCall:
 
     async def _admit(self, model: str, work: Purpose | Work) -> ModelUse:
         service = self._service
-        served = service.catalog.find(self.caller, model, work)
         offload = partial(run_json_work, self.caller.name, self._n_bytes)
-        record_usage = partial(service.usage.add_jobs, self.caller, served.name)
-        self._use = ModelUse(
-            served, self.caller, service.settings, self._claim, offload, record_usage
-        )
-        if not service.autoloads and served.is_unloaded:
-            raise ApiError(400, "model is not loaded", "model")
-        lease = self._use.lease_model()
-        await lease.answered.wait()
-        if lease.error:
-            raise lease.error
+        self._use = service.use_model(self.caller, model, work, self._claim, offload)
+        self._use.lease_model(may_load=service.autoloads)
+        await service.wait_for_load(self._use, work)
         self._use.admit(find_user(self._fields))
         return self._use
 
-    def _end(self, status: int, seconds: float) -> None:
+    def _end(self, record: RequestRecord, model: str) -> None:
         self._ended = True
         self._claim.release()
-        outcome = outcome_of(status)
-        fields = {"id": self.id, "route": self._route, "status": status, "outcome": outcome}
-        fields |= {"total_ms": milliseconds(seconds), "caller": self.caller.name}
-        model = ""
         if self._use:
             self._use.close()
-            model = self._use.served.name
-            fields |= log_fields(model, self._use.jobs)
-        self._service.count_request(self.caller, self._fields, model, self._route, outcome)
-        log.info("request", extra={"fields": fields})
+        self._service.end_request(record, self.caller, self._fields, self._use, model)

@@ -24,17 +24,13 @@ UsageRows = Sequence[tuple[str, str, Totals]]  # with the key's name, and the mo
 
 
 def totals_of_jobs(jobs: Sequence[Job]) -> Totals:
-    """Return the tokens of one request's jobs, and its wait for a first slot."""
+    """Return the tokens of those jobs that got a slot."""
     totals = Totals()
-    first_slot_at = time.monotonic()
     for job in jobs:
-        if job.timings.started_at is not None:
-            first_slot_at = min(first_slot_at, job.timings.started_at)
+        if job.has_started:
             totals.prompt_tokens += count(job.prompt)
             totals.cached_tokens += job.cache.n_cached
             totals.generated_tokens += count(job.generated)
-    if jobs:
-        totals.waiting_seconds = first_slot_at - jobs[0].request.arrived_at
     return totals
 
 
@@ -55,9 +51,12 @@ class UsageTable:
         if self._store.is_enabled:
             self._unsaved[self._find_bucket(caller.owner, user, model)].add(totals)
 
-    def add_request(self, caller: Caller, user: str, model: str, *, refused: bool) -> None:
+    def add_request(
+        self, caller: Caller, user: str, model: str, *, refused: bool, waiting_seconds: float = 0.0
+    ) -> None:
         """Count a request that has ended, however it did."""
-        self.add(caller, user, model, Totals(requests=1, refusals=1 if refused else 0))
+        totals = Totals(requests=1, refusals=1 if refused else 0, waiting_seconds=waiting_seconds)
+        self.add(caller, user, model, totals)
 
     def add_jobs(self, caller: Caller, model: str, user: str, jobs: Sequence[Job]) -> None:
         self.add(caller, user, model, totals_of_jobs(jobs))

@@ -4,13 +4,17 @@ from typing import NamedTuple
 
 from protocol.costs import Costs
 from protocol.media import prefix_of_whole_spans
-from protocol.tokens import common_prefix, count
+from protocol.tokens import TOKEN_BYTES, common_prefix, count
 from worker.engine.interface import Capabilities
 from worker.kv.checkpoints import Checkpoint, Checkpoints
 from worker.kv.device import DeviceTier
 from worker.kv.names import MIN_TOKENS, TEMPLATE_TAIL
 from worker.kv.stored import StoredPrefix, StoredSequences
 from worker.scheduling.sequence import CacheKey, Phase, Sequence
+
+_SAMPLE_STARTS = (16, 32, 64, 128)  # a timestamp or an id at the top ends before one of these
+_SAMPLE_TOKENS = 16
+_HEAD_TOKENS = 256  # in which the samples are looked for
 
 _Candidate = tuple[int, Sequence]  # the tokens that a sequence shares with the prompt, and it
 
@@ -91,7 +95,10 @@ class Matcher:
         forks = [(longest.shared, not longest.diverges)]
         forks += [(min(n, other.n_reusable), n >= other.n_reusable) for n, other in candidates]
         fork, cache_ends_there = max(forks)
-        changed = not cache_ends_there and MIN_TOKENS <= fork < count(prompt)
+        if fork >= MIN_TOKENS:
+            changed = not cache_ends_there and fork < count(prompt)
+        else:  # unrelated prompts share a few tokens too
+            changed = self._has_its_later_text(sequence.key, prompt)
         leader = self._find_leader(candidates, (stored or on_device).usable)
         return Matches(in_slot, on_device, stored, fork, changed, leader)
 
@@ -107,6 +114,18 @@ class Matcher:
             if match.usable > best.usable:
                 best = match
         return best, candidates
+
+    def _has_its_later_text(self, key: CacheKey, prompt: bytes) -> bool:
+        """Whether a sequence on the device has, near its start, text from after the prompt's."""
+        samples = [
+            prompt[start * TOKEN_BYTES : (start + _SAMPLE_TOKENS) * TOKEN_BYTES]
+            for start in _SAMPLE_STARTS
+            if start + _SAMPLE_TOKENS <= count(prompt)
+        ]
+        if not samples:
+            return False
+        heads = (s.tokens[:_HEAD_TOKENS].tobytes() for s in self._device.index if s.key == key)
+        return any(sample in head for head in heads for sample in samples)
 
     def _match_with(self, source: Sequence, n_shared: int) -> Match:
         shared = prefix_of_whole_spans(source.tokens, min(n_shared, source.n_reusable))

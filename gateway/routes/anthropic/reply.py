@@ -8,6 +8,8 @@ import orjson
 
 from gateway.chat.events import CallStart, Reasoning, Text
 from gateway.generation.choices import Choice
+from gateway.generation.generate import Generation
+from gateway.generation.use import ModelUse
 from gateway.http.errors import ApiError
 from gateway.http.sse import event
 from gateway.routes.anthropic.request import MessagesBody
@@ -49,6 +51,9 @@ class MessageRenderer(BlockRenderer):
             "role": "assistant",
             "model": model,
         }
+
+    async def prepare(self, use: ModelUse, generation: Generation) -> None:
+        use.reply_id = self._envelope["id"]
 
     def whole(self, choices: Sequence[Choice]) -> Any:
         [choice] = choices

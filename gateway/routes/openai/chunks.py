@@ -55,8 +55,9 @@ class ChunkRenderer(Renderer):
         self._served = served
         self._verbose_prompt: bytes | None = None
         self._frames: dict[int, tuple[bytes, bytes]] = {}
+        self._id = f"{id_prefix}-{secrets.token_hex(12)}"
         self._envelope = {
-            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "id": self._id,
             "object": whole_type,
             "created": int(time.time()),
             "model": served.name,
@@ -80,6 +81,7 @@ class ChunkRenderer(Renderer):
         return choice.finish_reason
 
     async def prepare(self, use: ModelUse, generation: Generation) -> None:
+        use.reply_id = self._id
         verbose = self._body.verbose
         if not isinstance(verbose, bool):
             verbose = log.isEnabledFor(logging.DEBUG)
