@@ -19,6 +19,7 @@ class Caller:
     cache_group: str = ""  # the keys of one group share cached prompts
     cache_owner: str = ""  # whose cache it uses; empty for the one that has no owner
     digest: bytes = field(default=b"", repr=False)  # of its key
+    is_batch: bool = False  # for the lines of its batches, which use only spare capacity
 
     @property
     def owner(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from gateway.pool.backfill import live_slots
 from gateway.pool.errors import Overloaded, Unavailable
 from gateway.pool.load_queue import LoadQueue
 from gateway.pool.queue import FairQueue, Ticket
@@ -44,9 +45,11 @@ class AdmissionControl:
     @contextmanager
     def admit(self, tenant: Tenant) -> Iterator[Ticket]:
         """Count a request before any work is done for it. It may yet lose its place to another."""
-        ticket = Ticket(self._queue.shares.open(tenant))
+        root = self._queue.batch_shares if tenant.is_batch else self._queue.shares
+        ticket = Ticket(root.open(tenant))
         try:
-            self._queue.hold(ticket)
+            if not tenant.is_batch:
+                self._queue.hold(ticket)
             self.enforce_limit(ticket)
             self.check_ticket(ticket)
             yield ticket
@@ -61,7 +64,7 @@ class AdmissionControl:
 
     def enforce_limit(self, newcomer: Request | Ticket) -> None:
         """Refuse one request if the newcomer makes the queue too long. It may be another one."""
-        if not self._overflows(newcomer):
+        if newcomer.share.is_batch or not self._overflows(newcomer):
             return
         refused = self._queue.choose_to_refuse(newcomer)
         if refused is None:
@@ -87,12 +90,12 @@ class AdmissionControl:
     def _overflows(self, newcomer: Request | Ticket) -> bool:
         """Return whether the queue is over its limit. Tickets count, beyond the free slots."""
         n_tickets = self._queue.shares.n_preparing
-        n_places = self.limits.max_queue - len(self._queue)
+        n_places = self.limits.max_queue - self._queue.n_without_slot
         if n_tickets <= n_places:
             return False
         if n_places < 0 and isinstance(newcomer, Request):
             return True
-        n_free_slots = sum(len(each.slots) - len(each.running) for each in self._workers.ready)
+        n_free_slots = sum(len(each.slots) - len(live_slots(each)) for each in self._workers.ready)
         return n_tickets > max(n_places, 0) + n_free_slots
 
     def _will_resume(self, job: Job) -> bool:

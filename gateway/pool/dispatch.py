@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gateway.pool.affinity import Affinity
+from gateway.pool.backfill import Backfill, count_unprefilled, live_slots
 from gateway.pool.history import PromptHistory
 from gateway.pool.preemption import choose_victim
 from gateway.pool.prefixes import ALL_WORKERS, Blocks, Match, PrefixIndex, hash_blocks
@@ -40,15 +41,18 @@ class Dispatcher:
     """Holds one model's queue, knows which worker has which prefix, and assigns the slots.
 
     A user's requests take turns, a job each, so that a large batch starves no other request.
+    Live requests are routed as if no batch ran. If a batch's lines are in the way of one, it is
+    promised their worker, and they leave. Lines start only where `Backfill` has room for them.
     """
 
-    def __init__(self, workers: WorkerSet, affinity: Affinity) -> None:
+    def __init__(self, workers: WorkerSet, affinity: Affinity, backfill: Backfill) -> None:
         self.queue = FairQueue()
         self.index = PrefixIndex()
         self.history = PromptHistory()
         self._workers = workers
         self._affinity = affinity
-        self._free = FreeWorkers()
+        self._backfill = backfill
+        self._free = FreeWorkers()  # for live requests
         self._draining: set[Worker] = set()
         self._blocks: dict[Job, Blocks] = {}  # of the jobs at the front of their requests
 
@@ -57,18 +61,25 @@ class Dispatcher:
         self._affinity.advance(now)
         for worker in list(self._draining):
             yield from self._assign_to_draining(worker)
+        yield from self._keep_promises()
         while self._free.all and self.queue:
             assignment = self._next_assignment()
             if assignment is None:
-                return
+                break
+            self._backfill.record_live_use(assignment[1], now)
             yield assignment
+        if self.queue.batch_shares.n_open:
+            self._backfill.record_live_tasks(now)
+            self._backfill.pause_excess_lines(self.queue, now)
+            while assignment := self._next_batch_assignment(now):
+                yield assignment
 
     def choose_to_preempt(self) -> Job | None:
         """Return the running job that should give its slot to the first job in the queue."""
         n_users = sum(len(key.members) for key in self.queue.shares.members.values())
         if self._free.all or n_users < 2:
             return None
-        queued = (request.waiting[0] for request in self.queue)
+        queued = (each.waiting[0] for each in self.queue if each not in self.queue.promised)
         job = next((job for job in queued if not job.must_use_pin), None)
         if job is None:
             return None
@@ -78,6 +89,7 @@ class Dispatcher:
 
     def remove(self, request: Request) -> None:
         """Take all of a request's waiting jobs out of the queue."""
+        self._withdraw_promise(request)
         self.queue.discard(request)
         for job in request.waiting:
             self._blocks.pop(job, None)
@@ -92,13 +104,15 @@ class Dispatcher:
         info = self._workers.info
         if info is None:
             return
-        n_running = len(worker.running)
+        live = live_slots(worker) if self.queue.batch_shares.n_running else worker.running.values()
+        has_lines = len(live) < len(worker.running)
+        n_running = len(live) + list(self.queue.promised.values()).count(worker)
         is_free = worker.state is State.READY and n_running < len(worker.slots)
-        if not is_free or worker.is_full:
+        if not is_free or (worker.is_full and not has_lines):
             self._free.discard(worker.bit)
         elif info.purpose is Purpose.COMPLETION:
-            self._free.set_load(worker.bit, n_running, worker.n_to_prefill)
-        elif worker.n_prompt_tokens < 2 * info.n_batch:  # an encoder is sent one batch ahead
+            self._free.set_load(worker.bit, n_running, sum(map(count_unprefilled, live)))
+        elif has_lines or worker.n_prompt_tokens < 2 * info.n_batch:  # it is sent one batch ahead
             self._free.set_load(worker.bit, n_running, 0)
         else:
             self._free.discard(worker.bit)
@@ -136,15 +150,53 @@ class Dispatcher:
     def _next_assignment(self) -> Assignment | None:
         waiting_for_cache: set[Request] = set()
         for request in self._requests_in_order():
+            if not self._free.all:  # the last slots have just been promised
+                break
+            if request in self.queue.promised:
+                continue
             if self._should_wait_for_cache(request):
                 waiting_for_cache.add(request)
-            elif found := self._find_slot(request.waiting[0]):
+            elif worker := self._choose_worker(request.waiting[0]):
+                slot = _find_slot(worker, request.waiting[0])
+                if slot is None:
+                    self.queue.promised[request] = worker
+                    self.update_load(worker)
+                    continue
                 first = next(iter(self.queue))
                 for passed in {*waiting_for_cache, first} - {request}:
                     passed.times_passed += 1
-                worker, slot = found
-                return self._pop_job(request), worker, slot
+                return self.queue.pop_job(request), worker, slot
         self._affinity.set_waiting(waiting_for_cache)
+        return None
+
+    def _keep_promises(self) -> Iterator[Assignment]:
+        """Start the live requests for which a batch's lines have made room."""
+        for request, worker in list(self.queue.promised.items()):
+            job = request.waiting[0]
+            has_lines = len(live_slots(worker)) < len(worker.running)
+            if worker.state is not State.READY or not _can_run(worker, job):
+                self._withdraw_promise(request)
+            elif slot := _find_slot(worker, job):
+                yield self.queue.pop_job(request), worker, slot
+            elif not has_lines:  # a live request has taken its place
+                self._withdraw_promise(request)
+
+    def _withdraw_promise(self, request: Request) -> None:
+        if worker := self.queue.promised.pop(request, None):
+            self.update_load(worker)
+
+    def _next_batch_assignment(self, now: float) -> Assignment | None:
+        """Give the first line that can run a slot, on a worker that has room for a line."""
+        if self.queue:
+            return None
+        for request in islice(self.queue.batch_requests(), _LOOK_AHEAD):
+            job = request.waiting[0]
+            free = self._backfill.find_room(job, now)
+            free.slot_cost = self._free.slot_cost
+            worker = self._choose_among(free, job)
+            if worker and (slot := _find_slot(worker, job)):
+                self._backfill.charge_start(worker, job, now)
+                return self.queue.pop_job(request), worker, slot
         return None
 
     def _assign_to_draining(self, worker: Worker) -> Iterator[Assignment]:
@@ -157,17 +209,7 @@ class Dispatcher:
                 return
             job = request.waiting[0]
             if job.resume.fingerprint == worker.fingerprint and _can_run(worker, job):
-                yield self._pop_job(request), worker, slot
-
-    def _pop_job(self, request: Request) -> Job:
-        """Take a request's next job. The rest of the request goes behind its user's others."""
-        job = request.waiting.popleft()
-        request.times_passed = 0
-        if request.waiting:
-            self.queue.append(request)
-        else:
-            self.queue.discard(request)
-        return job
+                yield self.queue.pop_job(request), worker, slot
 
     def _requests_in_order(self) -> Iterator[Request]:
         """Yield the request near the front that a free worker suits best, and then the queue."""
@@ -234,21 +276,23 @@ class Dispatcher:
             if n_held < n_stored and holders & loader_bits
         ]
 
-    def _find_slot(self, job: Job) -> tuple[Worker, Slot] | None:
+    def _choose_worker(self, job: Job) -> Worker | None:
+        """Return the worker for a live job. A batch's lines may yet have to make room on it."""
         if job.pin is not None:
             worker, slot = self._workers.slots[job.pin]
-            if self._free.all & worker.bit and not slot.job and _can_run(worker, job):
-                return worker, slot
+            is_taken = slot.job and not slot.job.request.share.is_batch
+            if self._free.all & worker.bit and not is_taken and _can_run(worker, job):
+                return worker
             if job.must_use_pin:
                 return None
-        candidates = self._free.all
+        return self._choose_among(self._free, job)
+
+    def _choose_among(self, free: FreeWorkers, job: Job) -> Worker | None:
+        candidates = free.all
         while candidates:
-            worker = self._workers[self._free.choose(self._matches(job, candidates))]
+            worker = self._workers[free.choose(self._matches(job, candidates))]
             if _can_run(worker, job):
-                free = (slot for slot in worker.slots if not slot.job)
-                if isinstance(job.task, Completion):
-                    return worker, choose_slot(list(free), job.prompt)
-                return worker, next(free)
+                return worker
             candidates &= ~worker.bit
         return None
 
@@ -256,6 +300,18 @@ class Dispatcher:
         if job not in self._blocks:
             self._blocks[job] = _hash_job(job)
         return self._blocks[job]
+
+
+def _find_slot(worker: Worker, job: Job) -> Slot | None:
+    """Return the slot in which a job can start on this worker now."""
+    free = [slot for slot in worker.slots if not slot.job]
+    if worker.is_full or not free:
+        return None
+    if pinned := next((slot for slot in free if slot.id == job.pin), None):
+        return pinned
+    if job.must_use_pin:
+        return None
+    return choose_slot(free, job.prompt) if isinstance(job.task, Completion) else free[0]
 
 
 def _hash_job(job: Job) -> Blocks:

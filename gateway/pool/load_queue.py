@@ -57,7 +57,8 @@ class LoadQueue:
         self._clock = clock
         self._granted: set[ModelLease] = set()
         self._waiting: dict[ModelLease, None] = {}  # oldest first
-        self._used_at = 0.0
+        self._for_batches: set[ModelLease] = set()  # granted or not
+        self._used_at = 0.0  # by a live request
         self._unloaded_at = 0.0
         self._load_started_at = clock()
 
@@ -91,6 +92,18 @@ class LoadQueue:
             if not self._granted and not self.is_open:
                 self.on_change()
 
+    @contextmanager
+    def lease_for_batch(self) -> Iterator[ModelLease]:
+        """Ask for a lease that waits for any time, and keeps no memory from live requests."""
+        lease = ModelLease(self._clock())
+        self._for_batches.add(lease)
+        if self.is_open:
+            lease.answered.set()
+        try:
+            yield lease
+        finally:
+            self._for_batches.remove(lease)
+
     def set_status(self, status: ModelStatus, failure: str) -> None:
         now = self._clock()
         if self.status not in _LOADING:
@@ -101,7 +114,8 @@ class LoadQueue:
                 self.wait_time.observe(now - lease.since)
         if status in _IN_MEMORY and self.status not in _IN_MEMORY:
             self.n_loads += 1
-            self._used_at = now
+            if self._waiting or not self._for_batches:
+                self._used_at = now
         elif status not in _IN_MEMORY and self.status in _IN_MEMORY:
             self._unloaded_at = now
         self.status = status
@@ -112,6 +126,9 @@ class LoadQueue:
                 lease.end_wait(now)
             elif status is not ModelStatus.DRAINING:
                 lease.begin_wait(now)
+        if self.is_open:
+            for lease in self._for_batches:
+                lease.answered.set()
 
     def traffic(self, n_tasks: int) -> Traffic:
         """Return the demand. Requests that were paused by an unload count as waiting since then."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gateway.pool.admission import AdmissionControl, QueueLimits
 from gateway.pool.affinity import Affinity
+from gateway.pool.backfill import Backfill, LiveUse
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.errors import PoolError, Unavailable
 from gateway.pool.identity import adapter_names
@@ -42,6 +43,7 @@ class ModelPool:
         limits: QueueLimits,
         task_ids: Iterator[int],
         clock: Callable[[], float] = time.monotonic,
+        live_use: LiveUse | None = None,
     ) -> None:
         self.name = name
         self.workers = WorkerSet()
@@ -51,7 +53,8 @@ class ModelPool:
         self._task_ids = task_ids
         self._clock = clock
         self._affinity = Affinity(limits.max_queue, limits.queue_timeout)
-        self._dispatcher = Dispatcher(self.workers, self._affinity)
+        self._backfill = Backfill(self.workers, live_use or LiveUse())
+        self._dispatcher = Dispatcher(self.workers, self._affinity, self._backfill)
         self._queue = self._dispatcher.queue
         self.history = self._dispatcher.history
         self._jobs = JobTracker(self.workers, self._dispatcher, self.stats, task_ids, clock)
@@ -73,13 +76,24 @@ class ModelPool:
         return self.info is not None and self.tokenizer.has_served
 
     @property
+    def queued_requests(self) -> Iterator[Request]:
+        """The live requests with a job that waits for a slot."""
+        return iter(self._queue)
+
+    @property
     def n_queued_requests(self) -> int:
-        """Requests with a job that waits for a slot. Others wait for a load, or are tokenized."""
+        """Live requests with a job that waits for a slot. Others await a load or the tokenizer."""
         return len(self._queue)
 
     @property
     def n_running_tasks(self) -> int:
-        return sum(len(worker.running) for worker in self.workers)
+        """The tasks of live requests that have a slot."""
+        return self._queue.shares.n_running
+
+    @property
+    def n_batch_tasks(self) -> int:
+        """The tasks of batches' lines that have a slot."""
+        return self._queue.batch_shares.n_running
 
     @property
     def traffic(self) -> Traffic:
@@ -94,8 +108,10 @@ class ModelPool:
         self.admission.limits = limits
         self._affinity.set_limits(limits.max_queue, limits.queue_timeout)
 
-    def lease(self) -> AbstractContextManager[ModelLease]:
+    def lease(self, *, for_batch: bool = False) -> AbstractContextManager[ModelLease]:
         """Ask for the model to be loaded, and to stay loaded until the block ends."""
+        if for_batch:
+            return self.load_queue.lease_for_batch()
         return self.load_queue.lease(self.admission.limits.max_queue)
 
     def admit(self, tenant: Tenant) -> AbstractContextManager[Ticket]:
@@ -112,6 +128,8 @@ class ModelPool:
     ) -> Iterator[Request]:
         """Queue a job for each task. Leaving the block cancels those that have not finished."""
         self.admission.check_ticket(ticket)
+        if ticket.share.is_batch:  # it takes what is left
+            pin = None
         if pin is not None and pin >= len(self.workers.slots):
             raise Unavailable(_RENUMBERED)
         self._queue.release(ticket)
@@ -126,7 +144,7 @@ class ModelPool:
                 raise request.error
             yield request
         finally:
-            if request.n_finished == len(request.jobs):
+            if request.n_finished == len(request.jobs) and not ticket.share.is_batch:
                 self.stats.request_time.observe(self._clock() - request.arrived_at)
             self._jobs.close(request)
             self._jobs.dispatch_and_flush()
@@ -183,9 +201,10 @@ class ModelPool:
         worker.cached = step.cached
         worker.stats.record_step(step, n_running)
         self._affinity.observe(step, n_running)
+        is_charged = self.n_batch_tasks and self._backfill.charge_step(worker, step, self._clock())
         self._jobs.apply_results(worker, step)
         self._dispatcher.update_index(worker, step)
-        if len(worker.running) < n_running or step.published:
+        if len(worker.running) < n_running or step.published or is_charged:
             self._dispatcher.update_load(worker)
             self._jobs.dispatch_and_flush()
 
@@ -200,6 +219,7 @@ class ModelPool:
     def tick(self, elapsed: float) -> None:
         """Do what depends on time alone: end waits for a cache, and expire requests."""
         timeout = self.admission.limits.queue_timeout
+        self._backfill.record_live_tasks(self._clock())
         self.tokenizer.expire_tasks(elapsed, timeout)
         self.stats.queue_timeouts += self.load_queue.expire(timeout)
         if self.load_queue.is_open:
@@ -211,13 +231,14 @@ class ModelPool:
     def fail_all(self, error: PoolError) -> None:
         """Fail every request that is queued or running."""
         running = [slot.job.request for _, slot in self.workers.slots if slot.job]
-        for request in [*self._queue, *running]:
+        for request in [*self._queue.all_requests(), *running]:
             self._jobs.fail(request, error)
         self._jobs.dispatch_and_flush()
 
     def forget_info(self) -> None:
         """Forget what the workers said of the model, unless a worker or a paused reply needs it."""
-        if not self.traffic.n_requests and not self.workers.connected:
+        is_needed = self.traffic.n_requests or self._queue.batch_shares.n_open
+        if not is_needed and not self.workers.connected:
             self.workers.info = None
             self.workers.replies.clear()
 
@@ -234,7 +255,7 @@ class ModelPool:
     def _fail_jobs_of_replaced_weights(self) -> None:
         """Fail the paused replies whose weights no worker has any more."""
         present = {None, *(worker.fingerprint for worker in self.workers.present)}
-        for request in list(self._queue):
+        for request in self._queue.all_requests():
             if any(job.resume.fingerprint not in present for job in request.waiting):
                 error = Unavailable("the model was replaced while this reply was being written")
                 self._jobs.fail(request, error)

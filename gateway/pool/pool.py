@@ -9,6 +9,7 @@ from itertools import count
 
 from gateway.pool import remote_hello
 from gateway.pool.admission import QueueLimits
+from gateway.pool.backfill import LiveUse
 from gateway.pool.errors import Unavailable, WorkerRefused
 from gateway.pool.identity import check_compatible
 from gateway.pool.model import ModelPool
@@ -52,6 +53,7 @@ class Pool:
         self.on_status: Callable[[], object] = lambda: None  # called when a model's status is set
         self._task_ids = count(first_id)
         self._clock = clock
+        self._live_use = LiveUse()
         self._peers: dict[Peer, tuple[ModelPool, Worker | None]] = {}  # None for a tokenizer
         self._tokenizers: dict[str, Status] = {}  # this host's, by model
         self.configure(names, limits, drain_timeout)
@@ -153,7 +155,7 @@ class Pool:
 
     def _add_model(self, name: str) -> ModelPool:
         if name not in self.models:
-            model = ModelPool(name, self._limits, self._task_ids, self._clock)
+            model = ModelPool(name, self._limits, self._task_ids, self._clock, self._live_use)
             model.load_queue.on_change = lambda: self.on_change()
             self.models[name] = model
         return self.models[name]

@@ -15,7 +15,7 @@ def choose_victim(waiter: Job, workers: Iterable[Worker], cache_holders: int) ->
     for worker in workers:
         for task_id, slot in worker.running.items():
             job = slot.job
-            if job is None or not _is_cheap_to_pause(job):
+            if job is None or job.request.share.is_batch or not _is_cheap_to_pause(job):
                 continue
             user = job.request.share
             share, rival = as_siblings(waiter.request.share, user)

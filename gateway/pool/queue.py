@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
-from gateway.pool.request import Request
+from gateway.pool.request import Job, Request
 from gateway.pool.shares import Share
+from gateway.pool.worker import Worker
 
 _RANK = attrgetter("rank")
 
@@ -19,10 +20,16 @@ class Ticket:
 
 
 class FairQueue:
-    """Requests, ordered by their key's share, then by their user's, and then by age."""
+    """Requests, ordered by their key's share, then by their user's, and then by age.
+
+    The lines of batches wait apart. The queue's length and its iterator leave them out.
+    """
 
     def __init__(self) -> None:
         self.shares = Share()
+        self.batch_shares = Share(is_batch=True)
+        # The live requests that will start on a worker once a batch's lines have left it.
+        self.promised: dict[Request, Worker] = {}
         # Both are by user. The inner dictionaries are ordered sets.
         self._requests: dict[Share, dict[Request, None]] = {}
         self._tickets: dict[Share, dict[Ticket, None]] = {}
@@ -30,8 +37,22 @@ class FairQueue:
     def __len__(self) -> int:
         return self.shares.n_waiting
 
+    @property
+    def n_without_slot(self) -> int:
+        """The live requests that wait, but for those to which batches' lines are giving way."""
+        return len(self) - len(self.promised)
+
     def __iter__(self) -> Iterator[Request]:
-        for key in sorted(self.shares.waiting, key=_RANK):
+        return self._in_order(self.shares)
+
+    def batch_requests(self) -> Iterator[Request]:
+        return self._in_order(self.batch_shares)
+
+    def all_requests(self) -> list[Request]:
+        return [*self, *self.batch_requests()]
+
+    def _in_order(self, root: Share) -> Iterator[Request]:
+        for key in sorted(root.waiting, key=_RANK):
             for user in sorted(key.waiting, key=_RANK):
                 yield from self._requests[user]
 
@@ -49,7 +70,19 @@ class FairQueue:
         self.append(request)
         self._requests[request.share] = {request: None} | self._requests[request.share]
 
+    def pop_job(self, request: Request) -> Job:
+        """Take a request's next job. The rest of the request goes behind its user's others."""
+        job = request.waiting.popleft()
+        self.promised.pop(request, None)
+        request.times_passed = 0
+        if request.waiting:
+            self.append(request)
+        else:
+            self.discard(request)
+        return job
+
     def discard(self, request: Request) -> None:
+        self.promised.pop(request, None)
         requests = self._requests.get(request.share, {})
         if request in requests:
             del requests[request]
@@ -78,7 +111,9 @@ class FairQueue:
         Return None if that is a key's only one, while another key fills more with started ones.
         """
         candidates = [newcomer, *(next(reversed(tickets)) for tickets in self._tickets.values())]
-        for requests in self._requests.values():
+        for user, requests in self._requests.items():
+            if user.is_batch:
+                continue
             unstarted = (request for request in reversed(requests) if not request.has_started)
             if newest := next(unstarted, None):
                 candidates.append(newest)

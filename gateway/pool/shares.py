@@ -22,10 +22,11 @@ class Tenant(NamedTuple):
     user: str = ""
     weight: float = 1.0
     priority: int = 0
+    is_batch: bool = False
 
     @classmethod
     def of(cls, caller: Caller, user: str) -> "Tenant":
-        return cls(caller.name, user, caller.weight, caller.priority)
+        return cls(caller.name, user, caller.weight, caller.priority, caller.is_batch)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +37,7 @@ class Share:
     parent: "Share | None" = None
     weight: float = 1.0
     priority: int = 0
+    is_batch: bool = False  # the lines of batches have a tree of their own
     served: float = 0.0  # tokens computed, divided by the weight
     n_pending: int = 0  # prompt tokens that have a slot, and are not yet counted in `served`
     n_open: int = 0  # requests
@@ -119,7 +121,8 @@ class Share:
 
     def _get_member(self, name: str) -> "Share":
         if name not in self.members:
-            self.members[name] = Share(name, self, served=self.idle.pop(name, 0.0))
+            served = self.idle.pop(name, 0.0)
+            self.members[name] = Share(name, self, is_batch=self.is_batch, served=served)
         return self.members[name]
 
     def _level_counts(self, joining: "Share") -> None:
