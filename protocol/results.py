@@ -55,6 +55,8 @@ class Progress:
     seconds: float
     tier: Tier | None = None  # the slowest that cached tokens came from
     changed_at: int = 0  # where the prompt first differs from the closest cached sequence, or 0
+    changed: bool = False  # whether it differs from that sequence, which it may do at token 0
+    cache_seconds: float = 0.0  # the part of `seconds` before the prefill could begin
 
 
 @dataclass(frozen=True, slots=True)

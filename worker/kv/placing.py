@@ -72,7 +72,7 @@ class Placer:
     def place(self, sequence: Sequence, found: Matches) -> None:
         """Give a sequence its slot and its match on the device, and begin to load the rest."""
         sequence.n_prompt = len(sequence.tokens)
-        sequence.changed_at = found.fork if found.changed else 0
+        sequence.changed_at = found.fork if found.changed else None
         sequence.wanted = found.continues_a_conversation
         sequence.fork = found.fork if found.fork >= found.usable + MIN_TOKENS else 0
         match = found.on_device
@@ -159,6 +159,7 @@ class Placer:
         self._checkpoints.keep_until(sequence, n)
         sequence.n_computed = sequence.n_cached = n
         sequence.phase = Phase.PREFILL
+        sequence.cache_ready_at = time.monotonic()
         if self._checkpoints.are_enabled and sequence.reuses:
             sequence.checkpoints_due |= plan_checkpoints(sequence, self._capabilities)
             if n and n == sequence.fork:  # its window still had the cells to go back to the fork

@@ -79,7 +79,8 @@ class Sequence:
     n_prompt: int = 0  # how many tokens its task came with
     n_cached: int = 0  # how many of those were found in a cache
     tier: Tier | None = None  # the slowest tier that some of them came from
-    changed_at: int = 0  # where it diverges from the most similar cache, if that one is longer
+    changed_at: int | None = None  # where it diverges from the most similar cache, if it does
+    cache_ready_at: float = 0.0  # when it had all that it gets from caches, on the monotonic clock
     wanted: bool = False  # whether it is likely to be continued, as it continues another
     write_at: int = 0  # the length at which more of it is written to the shared tiers
     # The media spans that are yet to be computed, in order. One that is not yet encoded has None.

@@ -141,7 +141,9 @@ class RequestState:
             sequence.n_computed,
             now - self._phase_started_at,
             sequence.tier,
-            sequence.changed_at,
+            changed_at=sequence.changed_at or 0,
+            changed=sequence.changed_at is not None,
+            cache_seconds=sequence.cache_ready_at - self._phase_started_at,
         )
         self._progress.append(progress)
         if not sequence.n_pending:
