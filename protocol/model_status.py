@@ -31,6 +31,7 @@ class Traffic:
     n_tasks: int = 0  # that run, or wait for a slot
     used_at: float = 0.0
     waiting_since: float | None = None  # of the first request that needs it loaded
+    has_batch: bool = False  # whether a batch has lines for it; the other fields leave those out
 
 
 @dataclass(frozen=True, slots=True)
