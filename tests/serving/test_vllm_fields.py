@@ -84,3 +84,32 @@ def test_their_defaults_are_not_refused(tiny):
 def test_documents_need_a_template_with_a_place_for_them(tiny):
     reply = tiny.post("/apply-template", messages=[user("Go")], documents=[{"text": "a"}])
     assert reply.error()["param"] == "documents"
+
+
+def test_tokenize_and_detokenize_take_vllms_names(tiny):
+    reply = tiny.post("/tokenize", prompt="abc", add_special_tokens=False).ok
+    assert reply == {"tokens": [A, B, C], "count": 3, "max_model_len": 2048}
+    with_special = tiny.post("/tokenize", content="abc", add_special=True).ok["tokens"]
+    assert tiny.post("/tokenize", prompt="abc").ok["tokens"] == with_special
+    assert tiny.post("/detokenize", tokens=[A, B, C]).ok["prompt"] == "abc"
+
+
+def test_tokenize_refuses_messages_instead_of_counting_none(tiny):
+    assert "/apply-template" in tiny.post("/tokenize", messages=[user("abc")]).error()["message"]
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+def test_continuous_usage_counts_each_choices_tokens_in_every_chunk(tiny, route):
+    prompt = {"messages": [user("Go")]} if "chat" in route else {"prompt": "Go"}
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"allowed_token_ids": [A], "max_tokens": 9, "n": 2, "stream_options": options}
+    *chunks, last = tiny.post(route, stream=True, **prompt, **fields).events
+    n_received = [0, 0]
+    for chunk in chunks:
+        [choice] = chunk["choices"]
+        if text := choice.get("delta", {}).get("content") or choice.get("text"):
+            n_received[choice["index"]] += len(text)
+            assert chunk["usage"]["completion_tokens"] == n_received[choice["index"]]
+            assert chunk["usage"]["prompt_tokens"] == last["usage"]["prompt_tokens"]
+    assert n_received == [9, 9]
+    assert last["usage"]["completion_tokens"] == 18

@@ -30,6 +30,9 @@ class StreamOptions(Body, frozen=True):
     """A request's `stream_options`. It is frozen, so that the default needs no copying."""
 
     include_usage: bool = False
+    continuous_usage_stats: bool = Field(
+        False, description="with include_usage, each chunk also has its choice's usage so far"
+    )
 
 
 class OpenAiBody(FormatBody):
@@ -52,6 +55,8 @@ class ChunkRenderer(Renderer):
     ) -> None:
         self._body = body
         self._timed = body.timings_per_token
+        options = body.stream_options
+        self._counted = options.include_usage and options.continuous_usage_stats
         self._served = served
         self._verbose_prompt: bytes | None = None
         self._frames: dict[int, tuple[bytes, bytes]] = {}
@@ -106,7 +111,8 @@ class ChunkRenderer(Renderer):
     def delta(self, choice: Choice, delta: Delta) -> bytes:
         events = delta.events
         output = delta.output
-        more = output.scores or output.ended or output.prompt_scores or self._timed
+        usage = {"usage": _usage_so_far(choice)} if self._counted else {}
+        more = output.scores or output.ended or output.prompt_scores or self._timed or usage
         # Nearly every chunk has only text, so the JSON around that is written once and reused.
         if len(events) == 1 and isinstance(events[0], Text) and not more:
             before, after = self._frames.get(choice.index) or self._make_frame(choice)
@@ -114,12 +120,12 @@ class ChunkRenderer(Renderer):
         data = b""
         for part in self.parts(choice, delta):
             if self._timed:
-                data += self.chunk([part], timings=choice.timings())
+                data += self.chunk([part], timings=choice.timings(), **usage)
             else:
-                data += self.chunk([part])
+                data += self.chunk([part], **usage)
         if output.ended:
             last = self.empty_part(choice) | {"finish_reason": self.finish_reason(choice)}
-            data += self.chunk([last], timings=choice.timings(), **self._verbose(choice))
+            data += self.chunk([last], timings=choice.timings(), **usage, **self._verbose(choice))
         return data
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
@@ -143,6 +149,15 @@ class ChunkRenderer(Renderer):
         [part] = self.parts(choice, Delta([Text("\0")], JobOutput(choice.job)))
         before, _, after = self.chunk([part]).rpartition(orjson.dumps("\0"))
         return self._frames.setdefault(choice.index, (before, after))
+
+
+def _usage_so_far(choice: Choice) -> dict[str, int]:
+    """Return one choice's counts, from which a client learns how many tokens a chunk holds."""
+    return {
+        "prompt_tokens": choice.n_prompt,
+        "completion_tokens": choice.n_generated,
+        "total_tokens": choice.n_prompt + choice.n_generated,
+    }
 
 
 def _usage(choices: Sequence[Choice], body: OpenAiBody) -> dict[str, Any]:
