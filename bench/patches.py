@@ -54,6 +54,7 @@ def patch_worker() -> None:
             draws: SampleBatch, draw: SampleRequest, token: int, scorer: Scorer | None
         ) -> bool:
             reply = replies.get(draw.sampler.task.params.seed)
-            return take(draws, draw, reply[draw.sampler._place] if reply else token, scorer)
+            position = len(draw.sampler._generated)
+            return take(draws, draw, reply[position] if reply else token, scorer)
 
         patch.object(SampleBatch, "_take", replaying).start()

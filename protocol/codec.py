@@ -63,6 +63,7 @@ _TAGS: dict[type, int] = {  # a number is never changed, or used again
     results.MediaInspected: 36,
     tasks.LearnReplies: 37,
     tasks.ForgetReplies: 38,
+    tasks.EndReasoning: 39,
 }
 
 T = TypeVar("T")

@@ -28,6 +28,7 @@ class Feature(StrEnum):
     """An ability that a worker names in its `Hello`, and that the last release's workers lack."""
 
     TOKEN_RULES = "token-rules"  # it obeys a completion's `rules`
+    END_REASONING = "end-reasoning"  # it obeys `EndReasoning`, and a completion's `reasoning_end`
 
 
 @dataclass(frozen=True, slots=True)

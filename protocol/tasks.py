@@ -38,6 +38,16 @@ class ReasoningMarkers:
 
 
 @dataclass(frozen=True, slots=True)
+class ReasoningEnd:
+    """A client's order to end a reply's reasoning, and the text that is forced to end it."""
+
+    markers: ReasoningMarkers
+    message: str  # the last words of the reasoning
+    closing: str  # what follows them; special tokens are parsed only here
+    position: int = 0  # how many tokens of the reply the gateway had when the order came
+
+
+@dataclass(frozen=True, slots=True)
 class TokenRules:
     """Limits on the tokens that a completion may sample and on where it ends, beyond `Params`."""
 
@@ -75,6 +85,7 @@ class Completion:
     owner: str = ""  # the name of the caller's API key
     prediction: bytes = b""  # tokens that the client expects the reply to resemble, to draft from
     rules: TokenRules | None = None
+    reasoning_end: ReasoningEnd | None = None  # an order that came before this task started
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -167,6 +178,14 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
+class EndReasoning:
+    """Gateway to worker: end the reasoning of the completion with this id. It has no result."""
+
+    id: int
+    order: ReasoningEnd
+
+
+@dataclass(frozen=True, slots=True)
 class LearnReplies:
     """Gateway to worker: add the pool's finished replies to the draft index. It has no result."""
 
@@ -235,7 +254,7 @@ class InspectMedia:
 
 SlotTask = Completion | Embedding | Rerank | SlotSave | SlotRestore | SlotErase | CacheErase
 VocabularyTask = Tokenize | Detokenize | CheckGrammar | InspectMedia
-Task = SlotTask | VocabularyTask | Cancel | LearnReplies | ForgetReplies
+Task = SlotTask | VocabularyTask | Cancel | EndReasoning | LearnReplies | ForgetReplies
 
 SHORT_WORK = 2**14  # a tokenizer does up to so much work in its loop, and more in a fork
 

@@ -61,9 +61,11 @@ from protocol.tasks import (
     Completion,
     Detokenize,
     Embedding,
+    EndReasoning,
     ForgetReplies,
     InspectMedia,
     LearnReplies,
+    ReasoningEnd,
     ReasoningMarkers,
     Rerank,
     Resume,
@@ -162,7 +164,14 @@ LAST_RELEASE = {
     "draining": Draining(True),
 }
 CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt")
+REASONING_END = ReasoningEnd(ReasoningMarkers("<", (">",), True), "Enough.", ">", 3)
 ADDED = {
+    "orders-that-end-reasoning": TaskList(
+        (
+            Completion(tokens=TOKEN, params=PARAMS, reasoning_end=REASONING_END),
+            EndReasoning(1, REASONING_END),
+        )
+    ),
     "hello-with-cell-read": Hello(STATUS, "abc", None, (), Costs(((1, 0.5),), 1, 2, 3, 4, 5, 6)),
     "hello-with-digest": Hello(STATUS, "abc", replace(INFO, digest="def")),
     "hello-with-a-head-and-a-named-adapter": Hello(

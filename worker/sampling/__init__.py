@@ -4,6 +4,7 @@ The slot loop makes a `SampleRequest` for each sequence of a step, and `draws.py
 Each task has a `Sampler`, which takes a row of logits through three phases:
 
 1. Constrain. Add biases (`penalties.py`), and mask what is banned (`bans.py`) or breaks a schema.
+   A token that a `TokenForcer` dictates skips this phase and the next.
 2. Run the stages and draw, on one of two paths. Both use the numbers of `random_stages.py`.
    - The fast path (`batched.py`) runs top-k, top-p, min-p and temperature, after `penalties.py`.
      `batch_sampler.py` runs it for all rows at once, if it can on a GPU's best 128 logits of each.

@@ -1,5 +1,6 @@
 """One task's sampler, and its choice between the fast path and the general one."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -45,6 +46,17 @@ class GbnfChecker(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+class TokenForcer(Protocol):
+    """Dictates some of a reply's tokens, such as those that end its reasoning."""
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it may yet force a token."""
+
+    def next_token(self, generated: Sequence[int]) -> int | None:
+        """Return the token that must follow the reply's tokens, or None if any may."""
+
+
 class Sampler:
     """One task's sampling state, with the matcher of its schema or the checker of its GBNF.
 
@@ -72,14 +84,18 @@ class Sampler:
         penalizes = fast and Stage.PENALTIES in stages  # a chain has its own penalties
         self.penalties = Penalties(params, vocabulary, penalizes=penalizes)
         self._bans = Bans(task.rules, vocabulary) if task.rules and task.rules.bans else None
-        self.batches = fast and not (
-            gbnf_checker or self._bans
-        )  # whether a `BatchSampler` can sample it
-        self._place = 0  # of the next token in the output
+        self._can_batch = fast and not (gbnf_checker or self._bans)
+        self.forcer: TokenForcer | None = None
+        self._generated = array("i")
         self._history = self._chain or self.penalties  # the one that remembers earlier tokens
         if penalizes or self._chain:
             for token in prompt[-max(params.repeat_last_n, params.dry_penalty_last_n) :]:
                 self._history.accept(token)
+
+    @property
+    def batches(self) -> bool:
+        """Whether a `BatchSampler` can sample its next token."""
+        return self._can_batch and not (self.forcer and self.forcer.is_active)
 
     @property
     def mu(self) -> float | None:
@@ -87,7 +103,9 @@ class Sampler:
         return self._chain.mu if self._chain else None
 
     def random_values(self, attempt: int = 0) -> RandomValues:
-        return hash_random_values(self._params.seed, self.task.choice, self._place, attempt)
+        return hash_random_values(
+            self._params.seed, self.task.choice, len(self._generated), attempt
+        )
 
     def shortlist_row(self, row: Logits) -> tuple[Logits, Ids]:
         """Return a few constrained candidates that include the top k. The row is overwritten."""
@@ -99,6 +117,11 @@ class Sampler:
 
     def sample(self, row: Logits) -> tuple[int, Scorer | None]:
         """Sample from a whole row, outside any batch. The row may be overwritten."""
+        forced = self._forced_token()
+        if forced is not None:
+            if self._params.post_sampling_probs:  # it was the only candidate
+                return forced, self.scorer(forced, np.zeros(1, np.float32), np.array([forced]))
+            return forced, self.scorer(forced, row.copy())
         raw = row.copy() if self.task.score_output else row
         logits = self._constrain(row)
         token = self._draw(logits, attempt=0)
@@ -126,7 +149,7 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         """Advance past a token of the output: one just sampled, forced or replayed."""
-        self._place += 1
+        self._generated.append(token)
         if self._bans:
             self._bans.accept(token)
         self._history.accept(token)
@@ -139,6 +162,15 @@ class Sampler:
         if not self.guide or self._bans or self.task.score_output:
             return []
         return self.guide.forced_tokens()
+
+    def _forced_token(self) -> int | None:
+        """Return the forcer's next token, unless there is none or the guide forbids it."""
+        if not (self.forcer and self.forcer.is_active):
+            return None
+        token = self.forcer.next_token(self._generated)
+        if token is not None and self.guide and not self.guide.token_mask()[token]:
+            return None
+        return token
 
     def _constrain(self, row: Logits) -> Logits:
         self.penalties.apply_to_row(row)

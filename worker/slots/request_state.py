@@ -23,7 +23,7 @@ from protocol.results import (
     Score,
     StopType,
 )
-from protocol.tasks import Completion, TokenRules
+from protocol.tasks import Completion, ReasoningEnd, TokenRules
 from protocol.tokens import pack, unpack
 from worker.drafting.proposer import DraftedStream
 from worker.engine.interface import Logits
@@ -34,6 +34,7 @@ from worker.sampling.sampler import Sampler, Scorer
 from worker.sampling.schema_cache import SchemaCache
 from worker.sampling.scores import score
 from worker.scheduling.sequence import CacheKey, Phase, Sequence, token_array
+from worker.slots.reasoning import ReasoningEnder
 from worker.slots.spans import sorted_spans, strip_spans
 from worker.slots.text import OutputText
 
@@ -106,6 +107,9 @@ class RequestState:
         self._out_of_context = False
         self._phase_started_at = time.monotonic()  # of the prefill, and then of the generating
         self._replay(resumed_tokens)
+        self._ender: ReasoningEnder | None = None
+        if task.reasoning_end:
+            self.end_reasoning(task.reasoning_end)
 
     @property
     def finished(self) -> bool:
@@ -126,6 +130,14 @@ class RequestState:
         """
         has_first_token = self.n_generated == len(self._tokens)
         return bool(has_first_token or self._progress or self._scorers)
+
+    def end_reasoning(self, order: ReasoningEnd) -> None:
+        """Have the sampler force the end of the reasoning."""
+        if self._ender:
+            self._ender.repeat(order.position)
+        else:
+            self._ender = ReasoningEnder(order, self._vocabulary)
+            self.sampler.forcer = self._ender
 
     def record_prefill(self, rows: list[Logits]) -> None:
         """Report a finished chunk of the prompt. Each row scores the token after its own."""

@@ -11,8 +11,10 @@ from protocol.tasks import (
     CacheErase,
     Cancel,
     Completion,
+    EndReasoning,
     ForgetReplies,
     LearnReplies,
+    ReasoningEnd,
     SlotErase,
     SlotRestore,
     SlotSave,
@@ -52,6 +54,7 @@ class RequestTable:
         self._encoder = encoder
         self.requests: dict[int, RequestState] = {}  # by task id
         self._waiting: list[RequestState] = []  # those that have no place on the device yet
+        self._early_orders: dict[int, ReasoningEnd] = {}  # for requests that a thread is building
         self.has_backlog = False
         """Whether a waiting request may be placeable at once, so that the loop must not sleep."""
 
@@ -141,6 +144,8 @@ class RequestTable:
                 if task.id == EVERY_TASK:  # a new gateway, whose keys may have the old one's names
                     self._drafter.clear()
                 reply(Cancelled(task.id))
+            case EndReasoning():
+                self._end_reasoning(task)
             case LearnReplies():
                 self._drafter.queue_replies(task.replies)
             case ForgetReplies():
@@ -156,6 +161,14 @@ class RequestTable:
             case _:
                 raise ValueError(f"a worker that generates takes no {type(task).__name__} task")
 
+    def _end_reasoning(self, task: EndReasoning) -> None:
+        """Pass an order on to its request, or keep it for one that a thread is still building."""
+        if request := self.requests.get(task.id):
+            request.end_reasoning(task.order)
+            return
+        orders = self._early_orders | {task.id: task.order}
+        self._early_orders = {id: order for id, order in orders.items() if id in self._background}
+
     def _erase_slot(self, task: SlotErase) -> SlotErased:
         sequence = self._kv.slots[task.slot]
         if not sequence:
@@ -166,6 +179,8 @@ class RequestTable:
         return erased
 
     def _add_request(self, request: RequestState) -> None:
+        if order := self._early_orders.pop(request.task.id, None):
+            request.end_reasoning(order)
         self.requests[request.task.id] = request
         self._waiting.append(request)
         self.has_backlog = True

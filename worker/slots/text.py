@@ -51,7 +51,9 @@ class StopMatcher:
         return index < len(self._stops) and self._stops[index].startswith(tail)
 
 
-class _Stage(Enum):
+class ReplyStage(Enum):
+    """Where a reply's text has got to, relative to its reasoning."""
+
     START = auto()
     REASONING = auto()
     AFTER_REASONING = auto()
@@ -70,7 +72,7 @@ class AnswerStopMatcher:
         self._anywhere = StopMatcher([*at_closing, *markers.stops])
         self._in_answer = StopMatcher(stops)
         self._markers = markers
-        self._stage = _Stage.REASONING if markers.is_open else _Stage.START
+        self.stage = ReplyStage.REASONING if markers.is_open else ReplyStage.START
         self._held = ""  # outside the reasoning: text that may yet be a marker
         self._tail = ""  # inside it: text in which a closing marker may have begun
 
@@ -102,8 +104,8 @@ class AnswerStopMatcher:
     def _feed_stages(self, text: str) -> str:
         """Let the text before the answer through, and give the rest to the answer's matcher."""
         before_answer = ""
-        while text and self._stage is not _Stage.ANSWER:
-            if self._stage is _Stage.REASONING:
+        while text and self.stage is not ReplyStage.ANSWER:
+            if self.stage is ReplyStage.REASONING:
                 skipped, text = self._skip_reasoning(text)
             else:
                 skipped, text = self._skip_marker(text)
@@ -116,7 +118,7 @@ class AnswerStopMatcher:
         seen = self._tail + text
         if ends := [at + len(end) for end in closings if (at := seen.find(end)) >= 0]:
             cut = min(ends) - len(self._tail)
-            self._stage = _Stage.AFTER_REASONING
+            self.stage = ReplyStage.AFTER_REASONING
             self._tail = ""
             return text[:cut], text[cut:]
         self._tail = seen[-max(map(len, closings), default=1) :]
@@ -129,18 +131,18 @@ class AnswerStopMatcher:
         body = text.lstrip()
         space = text[: len(text) - len(body)]
         stages = {
-            self._markers.opening: _Stage.REASONING,
-            self._markers.before_answer: _Stage.ANSWER,
+            self._markers.opening: ReplyStage.REASONING,
+            self._markers.before_answer: ReplyStage.ANSWER,
         }
         for marker, stage in stages.items():
             if marker and body.startswith(marker):
-                self._stage = stage
+                self.stage = stage
                 return space + marker, body[len(marker) :]
-        skipped = space if self._stage is _Stage.AFTER_REASONING else ""
+        skipped = space if self.stage is ReplyStage.AFTER_REASONING else ""
         if any(marker.startswith(body) for marker in stages):
             self._held = text[len(skipped) :]
             return skipped, ""
-        self._stage = _Stage.ANSWER
+        self.stage = ReplyStage.ANSWER
         return skipped, text[len(skipped) :]
 
 
@@ -166,13 +168,17 @@ class IndentGuard:
         return text
 
 
+def make_utf8_decoder() -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder("utf-8")("replace")
+
+
 class OutputText:
     """The text of one completion: UTF-8 decoding, then the indent guard, then stop strings."""
 
     def __init__(
         self, stops: Iterable[str], n_indent: int = 0, markers: ReasoningMarkers | None = None
     ) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = make_utf8_decoder()
         self.stops = AnswerStopMatcher(stops, markers) if markers else StopMatcher(stops)
         self.indent = IndentGuard(n_indent)
         self.has_new_line = False
