@@ -15,10 +15,13 @@ from aiohttp import web
 from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import ServedModel
 from gateway.generation.defaults import find_bad_default
+from gateway.generation.reasoning_control import ControlledChats
 from gateway.http.app import make_app
 from gateway.http.request_log import without_bad_headers
+from gateway.http.stream_registry import STREAMS, StreamRegistry
 from gateway.pool.errors import Unavailable
 from gateway.routes.call import Service
+from gateway.routes.llamacpp.control import CHATS
 from gateway.routes.table import ROUTES
 from protocol.model import Purpose
 
@@ -45,8 +48,11 @@ class Server:
         self._service = service
         self._settings = service.settings
         logging.getLogger("aiohttp.server").addFilter(without_bad_headers)
+        app = make_app(service, ROUTES)
+        app[STREAMS] = StreamRegistry()
+        app[CHATS] = ControlledChats()
         self._runner = web.AppRunner(
-            make_app(service, ROUTES),
+            app,
             access_log=None,
             auto_decompress=False,  # see gateway/http/compression.py
             handler_cancellation=True,  # a client that leaves frees its place

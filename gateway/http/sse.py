@@ -9,6 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import orjson
 from aiohttp import HttpVersion11, web
 
+from gateway.http.replay import ReplayBuffer
+
 T = TypeVar("T")
 
 _HEADERS = {
@@ -20,6 +22,13 @@ KEEP_ALIVE = b": keep-alive\n\n"
 _SHORTEST_WAIT = 0.1
 # A request's response, if it was opened for keep-alives before the first event.
 EARLY_STREAM = web.RequestKey("stream", web.StreamResponse)
+# Where a resumable request's events go, in place of its connection. That includes its keep-alives,
+# because a client resumes from the number of bytes that it has received.
+REPLAY_BUFFER = web.RequestKey("replay_buffer", ReplayBuffer)
+
+
+def make_response() -> web.StreamResponse:
+    return web.StreamResponse(headers=_HEADERS)
 
 
 def event(data: Any, name: str = "") -> bytes:
@@ -35,8 +44,11 @@ async def keep_alive_until(done: asyncio.Event, http: web.Request, interval: flo
             async with asyncio.timeout(max(interval, _SHORTEST_WAIT)):
                 await done.wait()
         except TimeoutError:
+            if REPLAY_BUFFER in http:
+                http[REPLAY_BUFFER].append(KEEP_ALIVE)
+                continue
             if EARLY_STREAM not in http:
-                http[EARLY_STREAM] = web.StreamResponse(headers=_HEADERS)
+                http[EARLY_STREAM] = make_response()
                 await http[EARLY_STREAM].prepare(http)
             await http[EARLY_STREAM].write(KEEP_ALIVE)
 
@@ -70,6 +82,8 @@ class EventStream(Generic[T]):
 
     Waking the handler for a token costs more than rendering it. So while the client keeps up,
     tokens go straight to its socket, and one slow timer does all the timing.
+
+    If the request has a `REPLAY_BUFFER`, all output goes there, and the connection is left alone.
     """
 
     def __init__(
@@ -89,9 +103,8 @@ class EventStream(Generic[T]):
         self._client_timeout = client_timeout
         self._keep_alive = keep_alive
         self._loop = asyncio.get_running_loop()
-        self.response = (
-            http[EARLY_STREAM] if EARLY_STREAM in http else web.StreamResponse(headers=_HEADERS)
-        )
+        self._buffer = http.get(REPLAY_BUFFER)
+        self.response = http[EARLY_STREAM] if EARLY_STREAM in http else make_response()
         self.has_begun = False
         self._written_at = time.monotonic()
         self._error: Exception | None = None
@@ -111,17 +124,42 @@ class EventStream(Generic[T]):
         """Write events. With no data, send a keep-alive if one is due."""
         if not self.has_begun:
             self.has_begun = True
-            await self.response.prepare(self._http)
-            if self._http.version == HttpVersion11:  # so aiohttp has announced chunks
-                self._mailbox.on_output = partial(self._loop.call_soon, self._write_directly)
-        if data or self._ping_is_due():
-            self._written_at = time.monotonic()
+            await self._begin()
+        if not data and not self._ping_is_due():
+            return
+        self._written_at = time.monotonic()
+        if self._buffer:
+            self._buffer.append(data or self._keep_alive())
+        else:
             await self.response.write(data or self._keep_alive())
             await self._http.writer.drain()
 
     def close(self) -> None:
         self._timer.cancel()
         self._mailbox.on_output = None
+
+    async def _begin(self) -> None:
+        if self._buffer:
+            append = self._buffer.append
+            self._mailbox.on_output = partial(self._loop.call_soon, self._record_directly, append)
+            return
+        await self.response.prepare(self._http)
+        if self._http.version == HttpVersion11:  # so aiohttp has announced chunks
+            self._mailbox.on_output = partial(self._loop.call_soon, self._write_directly)
+
+    def _record_directly(self, append: Callable[[bytes], None]) -> None:
+        """Append new output to the replay buffer, or else wake the handler to do it."""
+        mailbox = self._mailbox
+        if mailbox.is_ending:
+            mailbox.wake()
+            return
+        try:
+            if data := self._render(mailbox.take()):
+                self._written_at = time.monotonic()
+                append(data)
+        except Exception as error:
+            self._error = error
+            mailbox.wake()
 
     def _write_directly(self) -> None:
         """Write new output to the socket as one HTTP chunk, or else wake the handler to do it."""
@@ -146,7 +184,8 @@ class EventStream(Generic[T]):
         silent = time.monotonic() - self._written_at
         wait = self._period - silent % self._period
         self._timer = self._loop.call_later(max(wait, _SHORTEST_WAIT), self._tick)
-        if self._protocol.writing_paused and silent > self._client_timeout:
+        is_stalled = self._protocol.writing_paused and not self._buffer
+        if is_stalled and silent > self._client_timeout:
             if transport := self._protocol.transport:
                 transport.abort()
         elif self._ping_is_due():

@@ -15,5 +15,5 @@ A generating dialect also needs three things that use no `Call`:
 - a function `build_...(body, fields, use)` that returns the `Generation` and its renderer.
   `fields` is the body's raw JSON, and `use` is the request's `ModelUse`.
 
-Its handler reads the body, calls `Call.admit` and that function, and ends with `respond`.
+Its handler reads the body, and gives it and that function to `admit_and_respond` (`respond.py`).
 """

@@ -1,8 +1,8 @@
 """Runs a generation for an HTTP call, and sends its reply whole or as a stream."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -10,22 +10,44 @@ from gateway.generation.body import GenerationBody
 from gateway.generation.choices import Choice, Delta
 from gateway.generation.generate import Generation, start
 from gateway.generation.run import Run
+from gateway.generation.use import ModelUse
 from gateway.http.body import run_json_work
+from gateway.http.errors import ApiError
 from gateway.http.exchange import reply
 from gateway.http.sse import EventStream
 from gateway.routes.call import Call
 from gateway.routes.errors import rename_fields
 from gateway.routes.progress import ProgressReports
 from gateway.routes.renderer import Renderer
+from gateway.routes.resumable import ErrorShape, run_resumable
+from protocol.model import Purpose
 from protocol.params import MAX_PROBS
 
 _ENTRY_BYTES = 64  # of a score or a bias, as JSON
+
+B = TypeVar("B", bound=GenerationBody)
+
+
+async def admit_and_respond(
+    call: Call,
+    body: B,
+    build: Callable[[B, dict[str, Any], ModelUse], Awaitable[tuple[Generation, Renderer]]],
+    error_shape: ErrorShape = ApiError.as_openai,
+) -> web.StreamResponse:
+    """Admit a request, build its generation, and answer with that. Its stream may be resumable."""
+
+    async def answer() -> web.StreamResponse:
+        await call.admit(body, Purpose.COMPLETION)
+        generation, renderer = await build(body, call.data, call.use)
+        return await respond(call, body, generation, renderer)
+
+    return await run_resumable(call, body, answer, error_shape)
 
 
 async def respond(
     call: Call, body: GenerationBody, generation: Generation, renderer: Renderer
 ) -> web.StreamResponse:
-    """Start a run, and answer with it. A client that leaves closes the run, and so cancels it."""
+    """Start a run, and answer with it. A handler that is cancelled closes the run."""
     await renderer.prepare(call.use, generation)
     with rename_fields(renderer.field_names):
         run = await start(call.use, body, generation)

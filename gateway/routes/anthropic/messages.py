@@ -16,7 +16,7 @@ from gateway.routes.anthropic.request import MessagesBody, read_conversation
 from gateway.routes.call import Call
 from gateway.routes.counting import count_input_tokens
 from gateway.routes.errors import rename_fields
-from gateway.routes.respond import respond
+from gateway.routes.respond import admit_and_respond
 from protocol.model import Purpose
 
 
@@ -40,9 +40,7 @@ async def build_message(
 async def messages(call: Call) -> web.StreamResponse:
     """The assistant's next message, in Anthropic's dialect."""
     body = await call.body(MessagesBody)
-    await call.admit(body, Purpose.COMPLETION)
-    generation, renderer = await build_message(body, call.data, call.use)
-    return await respond(call, body, generation, renderer)
+    return await admit_and_respond(call, body, build_message, as_anthropic)
 
 
 async def count_tokens(call: Call) -> web.Response:

@@ -23,8 +23,7 @@ from gateway.http.sse import event
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.summary import summary_json
 from gateway.routes.renderer import Renderer
-from gateway.routes.respond import respond
-from protocol.model import Purpose
+from gateway.routes.respond import admit_and_respond
 from protocol.params import MAX_PROBS
 from protocol.results import Score
 from protocol.tokens import unpack
@@ -158,9 +157,7 @@ async def build_completion(
 async def completion(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in llama-server's own dialect."""
     body = await call.body(CompletionBody)
-    await call.admit(body, Purpose.COMPLETION)
-    generation, renderer = await build_completion(body, call.data, call.use)
-    return await respond(call, body, generation, renderer)
+    return await admit_and_respond(call, body, build_completion)
 
 
 ROUTES = (

@@ -13,8 +13,8 @@ from gateway.http.errors import ApiError
 from gateway.http.exchange import Route
 from gateway.routes.call import Call
 from gateway.routes.llamacpp.completion import NativeBody, NativeRenderer, finish_native
-from gateway.routes.respond import respond
-from protocol.model import NO_TOKEN, FillInTokens, ModelInfo, Purpose
+from gateway.routes.respond import admit_and_respond
+from protocol.model import NO_TOKEN, FillInTokens, ModelInfo
 from protocol.tasks import SpecialTokenMode
 from protocol.tokens import pack, unpack
 
@@ -114,9 +114,7 @@ async def build_infill(
 async def infill(call: Call) -> web.StreamResponse:
     """Fill in the middle, between a prefix and a suffix."""
     body = await call.body(InfillBody)
-    await call.admit(body, Purpose.COMPLETION)
-    generation, renderer = await build_infill(body, call.data, call.use)
-    return await respond(call, body, generation, renderer)
+    return await admit_and_respond(call, body, build_infill)
 
 
 ROUTES = (Route("POST", ("/infill",), infill, (InfillBody, ParamFields)),)

@@ -20,10 +20,12 @@ from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
 from gateway.routes.counting import count_input_tokens
 from gateway.routes.errors import as_openai_chat
+from gateway.routes.llamacpp import control
 from gateway.routes.openai.calls import CallWriter
 from gateway.routes.openai.chunks import ChunkRenderer, Part
 from gateway.routes.openai.messages import ChatBody, read_conversation
 from gateway.routes.respond import respond
+from gateway.routes.resumable import run_resumable
 from protocol.model import Purpose
 
 
@@ -108,9 +110,14 @@ async def build_chat(
 async def chat_completions(call: Call) -> web.StreamResponse:
     """The assistant's next message, in OpenAI's dialect."""
     body = await call.body(ChatBody)
-    await call.admit(body, Purpose.COMPLETION)
-    generation, renderer = await build_chat(body, call.data, call.use)
-    return await respond(call, body, generation, renderer)
+
+    async def answer() -> web.StreamResponse:
+        await call.admit(body, Purpose.COMPLETION)
+        generation, renderer = await build_chat(body, call.data, call.use)
+        with control.allow_control(call, body, generation, renderer.id):
+            return await respond(call, body, generation, renderer)
+
+    return await run_resumable(call, body, answer, as_openai_chat)
 
 
 async def _read_chat(call: Call) -> tuple[ChatBody, Conversation]:
@@ -141,6 +148,7 @@ ROUTES = (
         (ChatBody, ParamFields),
         error_shape=as_openai_chat,
     ),
+    *control.ROUTES,
     Route("POST", ("/apply-template",), apply_template, (ChatBody,)),
     Route(
         "POST",

@@ -60,9 +60,9 @@ class ChunkRenderer(Renderer):
         self._served = served
         self._verbose_prompt: bytes | None = None
         self._frames: dict[int, tuple[bytes, bytes]] = {}
-        self._id = f"{id_prefix}-{secrets.token_hex(12)}"
+        self.id = f"{id_prefix}-{secrets.token_hex(12)}"
         self._envelope = {
-            "id": self._id,
+            "id": self.id,
             "object": whole_type,
             "created": int(time.time()),
             "model": served.name,
@@ -86,7 +86,7 @@ class ChunkRenderer(Renderer):
         return choice.finish_reason
 
     async def prepare(self, use: ModelUse, generation: Generation) -> None:
-        use.reply_id = self._id
+        use.reply_id = self.id
         verbose = self._body.verbose
         if not isinstance(verbose, bool):
             verbose = log.isEnabledFor(logging.DEBUG)

@@ -23,8 +23,7 @@ from gateway.http.fragments import serialize_fragment
 from gateway.routes.call import Call
 from gateway.routes.openai.chunks import ChunkRenderer, OpenAiBody, Part
 from gateway.routes.openai.suffix import fill_in_prompts
-from gateway.routes.respond import respond
-from protocol.model import Purpose
+from gateway.routes.respond import admit_and_respond
 from protocol.params import MAX_PROBS
 from protocol.results import Score
 from protocol.tokens import count
@@ -167,9 +166,7 @@ async def build_text_completion(
 async def completions(call: Call) -> web.StreamResponse:
     """Continue one or more prompts, in OpenAI's dialect."""
     body = await call.body(TextBody)
-    await call.admit(body, Purpose.COMPLETION)
-    generation, renderer = await build_text_completion(body, call.data, call.use)
-    return await respond(call, body, generation, renderer)
+    return await admit_and_respond(call, body, build_text_completion)
 
 
 ROUTES = (Route("POST", ("/v1/completions",), completions, (TextBody, ParamFields)),)

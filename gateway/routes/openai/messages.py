@@ -38,6 +38,7 @@ class ChatBody(OpenAiBody, ToolFields):
         ),
     )
     reasoning_budget_message: str | None = Field(None, max_length=4096)
+    reasoning_control: bool = Field(False, description="allows /v1/chat/completions/control")
     modalities: list[str] = Field(default_factory=list)
     # vLLM's and SGLang's.
     documents: list[Any] = Field(default_factory=list, max_length=limits.INPUTS)

@@ -1,6 +1,7 @@
 """/v1/audio/transcriptions: a chat of one message, which asks for the words in a sound."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from aiohttp import web
@@ -21,9 +22,8 @@ from gateway.http.sse import event
 from gateway.routes.call import Call
 from gateway.routes.errors import rename_fields
 from gateway.routes.renderer import Renderer
-from gateway.routes.respond import respond
+from gateway.routes.respond import admit_and_respond
 from protocol.media import Modality
-from protocol.model import Purpose
 
 _QUESTION = "Transcribe audio to text"
 _LFM2_SIGN = "<|tool_list_start|>"  # a template with this is LFM2's
@@ -101,9 +101,8 @@ async def transcriptions(call: Call) -> web.StreamResponse:
     """The words in a sound. The body is a multipart form, with the sound as its `file`."""
     call.data, files = await read_form(call.http, call.settings.client_timeout, call.claim)
     body = validate(TranscriptionBody, call.data)
-    await call.admit(body, Purpose.COMPLETION)
-    generation, renderer = await build_transcription(body, call.data, call.use, files.get("file"))
-    return await respond(call, body, generation, renderer)
+    build = partial(build_transcription, sound=files.get("file"))
+    return await admit_and_respond(call, body, build)
 
 
 ROUTES = (Route("POST", ("/v1/audio/transcriptions", "/audio/transcriptions"), transcriptions),)
