@@ -4,6 +4,7 @@ While a reply streams, it only records the bytes and when they came. It parses t
 """
 
 import asyncio
+import secrets
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -148,30 +149,33 @@ def _split_lines(raw: bytes, offset: int) -> Iterator[tuple[int, bytes]]:
 class Client:
     """A client of one or more servers."""
 
-    def __init__(self, servers: Sequence[ServerProcess]) -> None:
+    def __init__(self, servers: Sequence[ServerProcess], *, resumable: bool = False) -> None:
+        """With `resumable`, each request has a conversation id of its own."""
         self.servers = servers
+        self._resumable = resumable
         self._open = dict.fromkeys(servers, 0)
 
     async def start(self, path: str, body: Json, key: str = "") -> Call:
         """Send a request to the first server, and return without waiting for the reply."""
-        return await _connect(self.servers[0], path, body, key)
+        return await _connect(self.servers[0], path, body, key, self._resumable)
 
     async def post(self, path: str, body: Json, key: str = "") -> Reply:
         """Send a request to the server with the fewest open ones, and return the reply."""
         server = min(self._open, key=self._open.__getitem__)
         self._open[server] = self._open.pop(server) + 1  # moved to the end, so ties take turns
         try:
-            return await (await _connect(server, path, body, key)).reply()
+            return await (await _connect(server, path, body, key, self._resumable)).reply()
         finally:
             self._open[server] -= 1
 
 
-async def _connect(server: ServerProcess, path: str, body: Json, key: str) -> Call:
+async def _connect(server: ServerProcess, path: str, body: Json, key: str, resumable: bool) -> Call:
     url = urlsplit(server.url)
     data = orjson.dumps(body)
+    conversation = f"X-Conversation-Id: {secrets.token_hex(8)}\r\n" if resumable else ""
     head = (
         f"POST {path} HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
-        f"Authorization: Bearer {key or KEYS[0]}\r\n"
+        f"Authorization: Bearer {key or KEYS[0]}\r\n{conversation}"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     )
     assert url.hostname and url.port
