@@ -154,7 +154,7 @@ class NonBlockingHandler(logging.Handler):
                 line = line[os.write(self._descriptor, line) :]
 
 
-class _FileHandler(NonBlockingHandler):
+class RotatedFileHandler(NonBlockingHandler):
     """Appends to a file, and opens its path again once a rotation has renamed or deleted it."""
 
     def __init__(self, path: Path) -> None:
@@ -193,7 +193,7 @@ def start_logging(settings: LogSettings) -> None:
     handlers = [NonBlockingHandler(2)]
     try:
         if settings.file:
-            handlers.append(_FileHandler(Path(settings.file)))
+            handlers.append(RotatedFileHandler(Path(settings.file)))
     except OSError as error:
         raise SettingsError(f"--log-file {settings.file}: {error.strerror}") from None
     for handler in handlers:

@@ -35,7 +35,10 @@ def test_a_truncated_model_fails_alone_and_loads_once_it_is_whole(server, config
     assert (server.get("/health").status, server.complete(model="good").status) == (200, 200)
     assert "cut.gguf" in entries(server)["cut"]["status"]["error"]
     assert "failed to load" in server.complete(model="cut").error(500)["message"]
-    tiny_model(config.with_name("new"), seed=1).replace(config.with_name("cut.gguf"))
+    with server.fault("hold-load"):
+        tiny_model(config.with_name("new"), seed=1).replace(config.with_name("cut.gguf"))
+        eventually(lambda: "cut" in pids(server))  # it is being tried again
+        assert server.get("/health").ok["models"] == {"good": "ready", "cut": "failed"}
     wait_for(server, "cut", "loaded")
     assert server.complete(model="cut").status == 200
 
@@ -54,6 +57,7 @@ def test_an_edit_touches_only_its_models_and_names_what_needs_a_restart(server, 
     eventually(done)
     assert "a change to --api-prefix needs a restart" in server.log
     eventually(lambda: pids(server).keys() == {"good", "added"})
+    eventually(lambda: "loading added on" in server.log and "loaded added on" in server.log)
     assert (server.complete(model="fine").status, server.get("/slots").status) == (200, 501)
     assert pids(server)["good"] == before["good"]
 

@@ -45,8 +45,9 @@ def test_a_reload_under_load_replaces_every_process_and_drops_nothing(server):
     assert old.isdisjoint(server.children)
     assert (
         server.metric("slotpool_failovers_total"),
+        server.metric("slotpool_pauses_total"),
         server.metric("slotpool_worker_restarts_total"),
-    ) == (0, 0)
+    ) == (0, 0, 0)
 
 
 def test_a_replacement_that_fails_to_load_stops_the_roll(server):

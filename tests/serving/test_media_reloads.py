@@ -41,6 +41,7 @@ def test_a_routers_model_sees_with_the_projector_in_its_folder_each_time_that_it
             assert again == first and n_warm <= 64 < n_cold
             assert ask(router, "Other words. ", model="seeing")[1] > n_cold
         assert router.metric("slotpool_failovers_total") == 0
+        assert router.metric("slotpool_pauses_total") == 0
         router.post("/models/unload", model="seeing").ok
         eventually(lambda: not router.workers)
         assert router.chat([image_part(picture(2))], model="seeing").ok
@@ -60,3 +61,4 @@ def test_an_image_and_its_encoding_outlive_a_restart_on_the_disk(tmp_path, kind)
         assert server.metric("slotpool_cache_tier_hits_total", tier="disk") == 1
         assert ask(server, "Other words. ")[1] > n_cold
         assert server.metric("slotpool_failovers_total") == 0
+        assert server.metric("slotpool_pauses_total") == 0

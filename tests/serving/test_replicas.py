@@ -23,7 +23,8 @@ def test_a_busy_model_spreads_and_gives_a_card_back_with_no_stream_cut(tiny_path
         eventually(lambda: placed() == [("a", "CUDA0"), ("a", "CUDA1")])
         assert all(map(next, streams))
         assert server.complete(model="b").ok["tokens_predicted"] == 16
-        assert server.metric("slotpool_failovers_total", model="a") == 1
+        assert server.metric("slotpool_pauses_total", model="a") == 1
+        assert server.metric("slotpool_failovers_total", model="a") == 0
         assert server.metric("slotpool_requests_total", model="a") == 0
         assert server.metric("slotpool_model_loads_total", model="a") == 1
         for stream in streams:

@@ -128,7 +128,8 @@ def test_a_stream_is_paused_for_a_request_that_has_waited_and_then_ends_whole(ro
         assert_whole(first, rest)
     assert reply.raw.startswith(b": keep-alive\n\n")
     assert [reply.events[n]["type"] for n in (0, -1)] == ["message_start", "message_stop"]
-    assert router.metric("slotpool_failovers_total", model="a") == 1
+    assert router.metric("slotpool_pauses_total", model="a") == 1
+    assert router.metric("slotpool_failovers_total", model="a") == 0
 
 
 def test_an_error_after_keep_alives_is_an_event(router):
