@@ -61,7 +61,8 @@ class ModelUse:
         """Keep the model loaded, or ask for it, until `close`."""
         if not may_load and self.served.is_unloaded:
             raise ApiError(400, "model is not loaded", "model")
-        self.lease = self._resources.enter_context(self.served.pool.lease())
+        leasing = self.served.pool.lease(for_batch=self.caller.is_batch)
+        self.lease = self._resources.enter_context(leasing)
         return self.lease
 
     def admit(self, user: str) -> None:

@@ -19,7 +19,8 @@ def record_start(job: Job, worker_id: int, stats: ModelStats, now: float) -> Non
         job.resume.resumed_at = count(job.generated)
     else:
         job.timings.started_at = now
-        stats.queue_time.observe(now - request.arrived_at)
+        if not request.share.is_batch:  # a batch's line waits on purpose
+            stats.queue_time.observe(now - request.arrived_at)
     job.timings.attempts.append(Attempt(worker_id, now, count(job.generated)))
     job.resume.n_recomputed = 0
     request.has_started = True
@@ -54,13 +55,15 @@ def record_tokens(job: Job, slot: Slot, partial: Partial, stats: ModelStats, now
     """Record generated tokens, and pass them on to the client."""
     n_tokens = len(partial.tokens) // TOKEN_BYTES
     slot.stats.generated_tokens += n_tokens
-    job.request.share.charge(n_tokens)
+    share = job.request.share
+    share.charge(n_tokens)
 
     timings = job.timings
     if timings.last_token_at is None:
         timings.first_token_at = now
-        stats.first_token_time.observe(now - job.request.arrived_at)
-    else:
+        if not share.is_batch:
+            stats.first_token_time.observe(now - job.request.arrived_at)
+    elif not share.is_batch:
         stats.between_tokens_time.observe((now - timings.last_token_at) / (n_tokens or 1), n_tokens)
     timings.last_token_at = now
 
@@ -81,6 +84,7 @@ def record_progress(
     """Record how much of a task's prompt has been prefilled."""
     attempt = job.timings.attempts[-1]
     attempt.progress_at = now
+    attempt.cache_seconds = progress.cache_seconds
     if not slot.n_prefilled:  # this is the task's first report
         slot.n_prefilled = progress.n_cached
         slot.stats.cached_tokens += progress.n_cached
@@ -145,6 +149,6 @@ def _cause_of_miss(job: Job, progress: Progress) -> Miss | None:
         return Miss.DISABLED
     if job.cache.n_seen_before > max(progress.n_cached, progress.changed_at) + _RECOMPUTED_TOKENS:
         return Miss.EVICTED
-    if progress.changed_at:
+    if progress.changed or progress.changed_at:  # the last release's workers send only the place
         return Miss.CHANGED
     return Miss.NEW if progress.n_cached < count(job.prompt) - 1 else None

@@ -99,6 +99,8 @@ class LoadQueue:
         self._for_batches.add(lease)
         if self.is_open:
             lease.answered.set()
+        else:
+            lease.begin_wait(lease.since)
         try:
             yield lease
         finally:
@@ -121,7 +123,7 @@ class LoadQueue:
         self.status = status
         self.failure = failure
         self._answer_waiting()
-        for lease in self._granted:
+        for lease in self._granted | self._for_batches:
             if self.is_open:
                 lease.end_wait(now)
             elif status is not ModelStatus.DRAINING:

@@ -190,7 +190,8 @@ class JobTracker:
         slot.job = None
         if job.prompt:
             slot.last_job = job
-        slot.stats.busy_seconds += now - slot.started_at
+        if not job.request.share.is_batch:  # or an autoscaler would add nodes for batches
+            slot.stats.busy_seconds += now - slot.started_at
         worker.n_prompt_tokens -= count(job.prompt)
         accounting.record_stop(job, now)
         if job.status is JobStatus.PREEMPTING:

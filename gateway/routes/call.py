@@ -171,6 +171,8 @@ class Service(AppState["Call"]):
         )
 
         fields = record.fields(caller.name)
+        if caller.is_batch:
+            fields["batch"] = True
         if use:
             fields |= use_fields(use)
         elif named and isinstance(named, str):

@@ -184,6 +184,7 @@ ADDED = {
         ),
     ),
     "step-with-all-outputs": Step((Ranked(6, 0.5, (0.5, 0.25)),)),
+    "step-with-a-cache-time": Step((Progress(1, 2, 3, 0.5, Tier.DISK, 0, True, 0.25),)),
     "step-with-a-conversation": Step((SlotErased(9, 1, CONVERSATION),)),
     "orders-with-rules-and-salts": TaskList(
         (

@@ -96,7 +96,8 @@ def test_a_reply_that_gives_its_slot_to_another_caller_has_waited_meanwhile():
     for _ in range(10_000):
         if not scene.request.n_running:
             break
-        scene.decode(1)
+        scene.decode(0)
+        scene.pool.tick(0)
     scene.decode(17)
     assert waiting_seconds(scene.intervals()) == scene.phases()["paused"] == 17
     assert use_fields(scene.use)["paused_by"] == "share"
