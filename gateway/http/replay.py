@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from itertools import takewhile
 
 from aiohttp import HttpVersion11, web
 
@@ -56,8 +57,8 @@ class ReplayBuffer:
         for reader in self.readers:
             reader.wake()
 
-    def disconnect_stalled_readers(self) -> None:
-        for reader in self.readers:
+    def disconnect_stalled_readers(self, older_than: "ReplayReader | None" = None) -> None:
+        for reader in takewhile(lambda reader: reader is not older_than, self.readers):
             if reader.is_stalled:
                 reader.disconnect()
 
@@ -92,6 +93,8 @@ class ReplayReader:
         readers.append(self)
         try:
             await self._send_all(client_timeout)
+            # A client that came back has it all, so its old connection must not hold its request.
+            self._buffer.disconnect_stalled_readers(older_than=self)
         except (ConnectionError, TimeoutError):
             self.disconnect()
         except asyncio.CancelledError:

@@ -52,7 +52,7 @@ async def read(registry, aiohttp_client):
 
     async def handler(http):
         response = make_response()
-        await ReplayReader(http, response, registry.find("ann", "a").buffer, 0).send(60)
+        await ReplayReader(http, response, registry.find("ann", "a").buffer, 0).send(3600)
         return response
 
     app = web.Application()
@@ -138,6 +138,21 @@ async def test_a_reader_that_falls_too_far_behind_is_cut_off_and_holds_nothing_u
     registry.finish(stream)
     with pytest.raises(aiohttp.ClientPayloadError):
         await response.read()
+
+
+async def test_a_dead_connection_is_dropped_once_a_newer_one_has_read_to_the_end(
+    registry, read, monkeypatch
+):
+    for name in ("STREAM_BYTES", "KEY_STREAM_BYTES", "ALL_STREAM_BYTES"):
+        monkeypatch.setattr(limits, name, 2**27)
+    stream = add(registry, "ann", "a", 1)
+    dead = await read()
+    dead.connection.transport.pause_reading()
+    for _ in range(1024):  # more than the kernel buffers
+        stream.buffer.append(BLOCK)
+    registry.finish(stream)
+    assert len(await (await read()).read()) == stream.buffer.end
+    await until(lambda: not stream.buffer.readers)
 
 
 async def test_one_reader_too_many_cuts_off_the_oldest(registry, read):
