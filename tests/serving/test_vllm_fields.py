@@ -113,3 +113,9 @@ def test_continuous_usage_counts_each_choices_tokens_in_every_chunk(tiny, route)
             assert chunk["usage"]["prompt_tokens"] == last["usage"]["prompt_tokens"]
     assert n_received == [9, 9]
     assert last["usage"]["completion_tokens"] == 18
+
+
+def test_a_chat_stream_with_no_text_still_has_a_chunk_of_content(tiny):
+    [token] = tiny.post("/tokenize", content="<|im_start|>").ok["tokens"]
+    events = tiny.chat(stream=True, allowed_token_ids=[token], max_tokens=1).events
+    assert [event["choices"][0]["delta"] for event in events[1:]] == [{"content": ""}, {}]

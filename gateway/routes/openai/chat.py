@@ -60,6 +60,9 @@ class ChatRenderer(ChunkRenderer):
         if delta.output.ended:
             changes.append(self._calls.last_delta_json(choice))
         parts = [_part(choice, change) for change in changes if change]
+        if delta.output.ended and not parts and self._is_empty(choice):
+            # `vllm bench serve` counts a reply as failed if no chunk after the first has content.
+            parts = [_part(choice, {"content": ""})]
         if delta.output.scores:
             parts = parts or [_part(choice, {})]
             parts[-1]["logprobs"] = _logprobs(choice, delta.output.scores)
@@ -71,6 +74,10 @@ class ChatRenderer(ChunkRenderer):
     def finish_reason(self, choice: Choice) -> str | None:
         reason = choice.finish_reason
         return "function_call" if self._calls.legacy and reason == "tool_calls" else reason
+
+    def _is_empty(self, choice: Choice) -> bool:
+        """Return whether the client has been shown nothing of a choice."""
+        return not (choice.text or choice.calls or (self._shows_reasoning and choice.reasoning))
 
     def _delta_json(self, choice: Choice, event: ChatEvent) -> dict[str, Any]:
         match event:
