@@ -1,6 +1,16 @@
 """The table of all routes."""
 
-from gateway.routes import cache, console, embeddings, models, openapi, rerank, status, usage
+from gateway.routes import (
+    cache,
+    console,
+    embeddings,
+    models,
+    openapi,
+    readiness,
+    rerank,
+    status,
+    usage,
+)
 from gateway.routes.anthropic import batches as message_batches
 from gateway.routes.anthropic import messages
 from gateway.routes.llamacpp import (
@@ -39,6 +49,7 @@ _API = (
     *cache.ROUTES,
     *adapters.ROUTES,
     *status.ROUTES,
+    *readiness.ROUTES,
     *usage.ROUTES,
     *models.ROUTES,
     *model_events.ROUTES,

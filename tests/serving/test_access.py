@@ -44,6 +44,7 @@ def test_only_health_and_the_console_are_open(guarded):
         "/health",
         "/v1/health",
         "/livez",
+        "/readyz",
     }
 
 
