@@ -28,7 +28,7 @@ from protocol.model import Purpose
 log = logging.getLogger("slotpool")
 
 _POLL_SECONDS = 0.02
-_ACCEPTED_SECONDS = 0.5  # for connections that were just accepted to send their requests
+_ACCEPTED_SECONDS = 0.5  # for a connection that was just accepted, or answered, to send a request
 _BACKLOG = 4096
 _EXAMPLES: dict[Purpose, tuple[str, dict[str, object]]] = {
     Purpose.COMPLETION: ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
@@ -159,16 +159,37 @@ class Server:
 
         The port stays open, so that a load balancer sees readiness fail and liveness hold. A shared
         port is closed, as the kernel would go on giving this server connections.
+
+        A balancer of connections, such as a Kubernetes Service, leaves open ones on this server.
+        So each of those may bring one more request, until half of the time is up.
         """
         service = self._service
-        deadline = time.monotonic() + service.settings.drain_timeout
+        timeout = service.settings.drain_timeout
         log.info("draining %d request(s); a second signal ends it now", service.n_working)
         service.draining = True
         if self._settings.reuse_port:
             for site in list(self._runner.sites):
                 await site.stop()
             await asyncio.sleep(_ACCEPTED_SECONDS)
-        while service.n_working and time.monotonic() < deadline:  # noqa: ASYNC110
+        assert self._runner.server
+        service.kept_connections = set(self._runner.server.connections)
+        await self._wait_until_idle(timeout / 2)
+        service.kept_connections = set()
+        await self._wait_until_idle(timeout / 2)
+
+    async def _wait_until_idle(self, seconds: float) -> None:
+        """Wait for the running requests, and a moment longer if a kept connection is open."""
+        service = self._service
+        assert self._runner.server
+        busy_at = time.monotonic()
+        deadline = busy_at + seconds
+        while (now := time.monotonic()) < deadline:
+            if service.n_working:
+                busy_at = now
+            is_quiet = now - busy_at > _ACCEPTED_SECONDS
+            may_get_more = not service.kept_connections.isdisjoint(self._runner.server.connections)
+            if not service.n_working and (is_quiet or not may_get_more):
+                return
             await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:

@@ -1,5 +1,7 @@
 """SIGTERM."""
 
+import http.client
+import json
 import signal
 
 from tests.dying.faults import FORCED, FaultyServer, assert_whole
@@ -11,12 +13,23 @@ def draining(server):
     eventually(lambda: server.get("/health").status == 503)
 
 
+def open_connection(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("GET", "/livez")
+    connection.getresponse().read()
+    return connection
+
+
 def test_a_drain_finishes_what_was_admitted_even_through_a_death(tiny_path):
     with FaultyServer("-m", tiny_path, "-c", 256, "-np", 1) as server:
         with server.fault("hold-at", 12):
             running, queued = server.begun(), server.open("/completion", **FORCED)
             eventually(lambda: server.metric("slotpool_queue_depth"))
+            direct, proxied = open_connection(server), open_connection(server)
             draining(server)
+            direct.request("POST", "/completion", json.dumps({"prompt": "a", "n_predict": 1}))
+            proxied.request("POST", "/completion", json.dumps(FORCED), {"Via": "1.1 proxy"})
+            assert proxied.getresponse().status == 503
             refused = server.complete()
             assert (
                 refused.status,
@@ -27,6 +40,8 @@ def test_a_drain_finishes_what_was_admitted_even_through_a_death(tiny_path):
             children = server.children
         assert_whole(*running)
         assert_whole(next(queued), queued)
+        last = direct.getresponse()  # a connection that was open has nowhere else to go
+        assert (last.status, last.headers["Connection"]) == (200, "close")
         assert server.wait() == 0
         assert not any(map(is_running, children))
 
