@@ -8,6 +8,19 @@ const SESSION_HEADERS = [
     "X-Session-Affinity",
 ];
 
+// A resumable stream is in one node's memory. Its id may end in ::MODEL, which a lookup omits.
+function streamId(request) {
+    let id = request.headersIn["X-Conversation-Id"] || request.args.conv_id;
+    if (!id && request.uri.endsWith("/v1/streams/lookup")) {
+        try {
+            id = JSON.parse(request.requestText).conversation_ids[0];
+        } catch (error) {
+            return ""; // any node will refuse it
+        }
+    }
+    return id ? String(id).split("::")[0] : "";
+}
+
 // Every turn of a conversation repeats its first user message, so that names it.
 function firstUserText(request) {
     try {
@@ -22,7 +35,7 @@ function firstUserText(request) {
 
 function name(request) {
     const session = SESSION_HEADERS.map((header) => request.headersIn[header]).find(Boolean);
-    return session || firstUserText(request) || request.variables.request_id;
+    return streamId(request) || session || firstUserText(request) || request.variables.request_id;
 }
 
 export default { name };
