@@ -1,5 +1,6 @@
 # API_KEY=... GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up
 # For GPUs, add: -f deploy/compose.cuda.yaml
+# SLOTPOOL_STORE=postgresql://... keeps responses, batches and usage there, and not in the volume state.
 name: slotpool
 
 services:
@@ -14,12 +15,12 @@ services:
       - --log-format
       - json
     init: true # it collects the children that a dead worker leaves
-    environment: [HF_TOKEN]
+    environment: [HF_TOKEN, SLOTPOOL_STORE, OTEL_EXPORTER_OTLP_ENDPOINT, OTEL_EXPORTER_OTLP_HEADERS]
     secrets: [api-key]
-    volumes: ["models:/cache"]
+    volumes: ["models:/cache", "state:/state"]
     ports: ["127.0.0.1:8080:8080"]
     healthcheck:
-      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/health')"]
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
       interval: 10s
       start_period: 30m # the first start downloads the model
     stop_grace_period: 105s # longer than --drain-timeout and the writing of a disk tier
@@ -49,5 +50,6 @@ secrets:
 
 volumes:
   models:
+  state:
   prometheus:
   grafana:

@@ -39,6 +39,10 @@ EVERYTHING = (
 LATER_VALUES = {
     "secrets.adminKey": "admin",
     "secrets.config": "config",
+    "secrets.store": "store",
+    "gateway.storeSize": "20Gi",
+    "publicLoad": "false",
+    "publicAdapters": "false",
     "modelsClaim": "models",
     "cache.diskTier": "200Gi",
     "cache.diskTierStorageClass": "local",
@@ -57,10 +61,13 @@ def parse(program, *arguments):
     return build(ServerSettings, command.shared), [build(ModelSettings, m) for m in command.models]
 
 
+def variables_of(container):
+    return {each["name"]: each.get("value", "secret") for each in container["env"] or ()}
+
+
 def parse_container(container):
     """The same, with a made-up value in each variable that comes from a Secret."""
-    secrets = {each["name"]: "secret" for each in container["env"] or () if "valueFrom" in each}
-    with patch.dict(os.environ, secrets):
+    with patch.dict(os.environ, variables_of(container)):
         return parse(container["command"][-1], *container["args"])
 
 
@@ -111,10 +118,18 @@ def test_helm_lint_passes(shape, options):
         ("shape=pool,secrets.linkKeys=keys,modelsClaim=m", "the pool shape serves one model"),
         ("cache.diskTier=200", "write a size such as 200Gi"),
         ("secrets.config=c,serviceMonitor.enabled=true", "needs secrets.adminKey"),
+        ("replicas=two", "replicas"),
+        ("replica=3", "replica"),
+        ("drain.timeout=2m", "timeout"),
+        ("secrets.store=postgresql://db/slotpool", "store"),
+        ("resources.requests.memory=8GB", "memory"),
+        ("service.port=80800", "port"),
+        ("modelArgs=-ctk q8_0", "modelArgs"),
     ],
 )
 def test_values_that_cannot_work_are_refused_by_name(values, cause):
     done = subprocess.run(["helm", "template", CHART, "--set", values], capture_output=True)
+    assert done.returncode == 1
     assert cause in done.stderr.decode()
 
 
@@ -206,6 +221,76 @@ def test_the_disk_tier_nearly_fills_its_claim(size, n_bytes):
     assert 0.8 * n_bytes < model.cache_disk < 0.95 * n_bytes
 
 
+@pytest.mark.parametrize(
+    ("values", "store", "volume"),
+    [
+        ("replicas=2", "off", "claim"),
+        ("replicas=1,autoscaling.enabled=true,serviceMonitor.enabled=true", "off", "claim"),
+        ("replicas=2,secrets.store=db", "secret", "claim"),
+        ("replicas=2,gatewayArgs={--store=/cache/own.sqlite}", "/cache/own.sqlite", "claim"),
+        ("replicas=1", "", "claim"),
+        ("replicas=1,cache.existingClaim=shared", "", "emptyDir"),
+        ("shape=pool,secrets.linkKeys=keys", "", "claim"),
+    ],
+)
+def test_gateways_have_one_store_or_none_and_sqlite_has_a_volume_of_its_own(values, store, volume):
+    objects = rendered_chart("--set", values)
+    (pods,) = of_kind(objects, "Deployment") or of_kind(objects, "StatefulSet")
+    container = container_of(pods)
+    assert parse_container(container)[0].store == store
+    folder = variables_of(container)["XDG_STATE_HOME"]
+    (name,) = [m["name"] for m in container["volumeMounts"] if folder.startswith(m["mountPath"])]
+    own = {each["metadata"]["name"] for each in of_kind(objects, "PersistentVolumeClaim")}
+    templates = pods["spec"].get("volumeClaimTemplates", ())
+    kinds = {each["metadata"]["name"]: "claim" for each in templates}
+    for each in pods["spec"]["template"]["spec"]["volumes"]:
+        if each.get("persistentVolumeClaim", {}).get("claimName") in own:
+            kinds[each["name"]] = "claim"
+        elif "emptyDir" in each:
+            kinds[each["name"]] = "emptyDir"
+    assert kinds[name] == volume
+
+
+@pytest.mark.parametrize(
+    ("values", "mebibytes"),
+    [
+        ({}, 4096),
+        ({"resources": {"requests": {"memory": "1.5Gi"}}}, 768),
+        ({"resources": {"requests": {"memory": 2**33}}}, 4096),
+        ({"resources": {"limits": {"memory": "16Gi"}}}, None),  # the server reads the limit
+        ({"modelArgs": ["--cache-ram", 1_000_000]}, 1_000_000),
+    ],
+)
+def test_the_host_tier_stays_within_a_pods_memory(values, mebibytes, tmp_path):
+    (file := tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    (pods,) = of_kind(rendered_chart("--values", file), "StatefulSet")
+    _, (model,) = parse_container(container_of(pods))
+    assert model.cache_ram == mebibytes
+
+
+def test_keda_gets_the_share_of_slots_that_are_busy_and_nothing_from_a_broken_scrape(tmp_path):
+    (scaler,) = of_kind(rendered_chart(*EVERYTHING), "ScaledObject")
+    queue, slots = scaler["spec"]["triggers"]
+    assert (slots["metricType"], slots["metadata"]["threshold"]) == ("Value", "0.8")
+    assert {each["metadata"]["ignoreNullValues"] for each in (queue, slots)} == {"false"}
+
+    def series(name, values, slot=""):
+        labels = f'namespace="default",service="slotpool",slot="{slot}"'
+        return {"series": f"{name}{{{labels}}}", "values": values}
+
+    def case(inputs, *shares):
+        samples = [{"labels": "{}", "value": share} for share in shares]
+        query = {"expr": slots["metadata"]["query"], "eval_time": "4m", "exp_samples": samples}
+        return {"interval": "30s", "input_series": inputs, "promql_expr_test": [query]}
+
+    no_model = [series("vllm:num_requests_waiting", "0+0x8")]
+    busy = [series("slotpool_slot_busy_seconds_total", "0+30x8", slot) for slot in range(3)]
+    states = [series("slotpool_slot_state", f"{n}+0x8", i) for i, n in enumerate((2, 2, 1, 0, -1))]
+    cases = [case(no_model + busy + states, 0.75), case(no_model, 0), case([])]
+    (file := tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": cases}))
+    assert "SUCCESS" in output_of("promtool", "test", "rules", file)
+
+
 def test_workers_reach_a_gateway_that_is_not_ready_yet():
     objects = rendered_chart("--set", "shape=pool", *EVERYTHING)
     (workers,) = of_kind(objects, "StatefulSet")
@@ -231,7 +316,9 @@ def test_an_image_is_portable_and_serves_its_port_as_a_plain_user(kind, monkeypa
     server, _ = parse(*command)
     assert (server.hosts, server.port) == (("0.0.0.0",), int(last["EXPOSE"]))
     assert int(last["USER"].partition(":")[0]) > 0
-    assert any(line.startswith('ENV CMAKE_ARGS="-DGGML_NATIVE=OFF ') for line in lines)
+    assert any(line.endswith(" make wheel") for line in lines)  # whose engine suits any CPU
+    (state,) = re.findall(r"XDG_STATE_HOME=(\S+)", last["ENV"])
+    assert state in last["VOLUME"].split()
 
 
 def test_the_cuda_image_takes_the_steps_of_the_cpu_image_which_is_the_one_that_has_run():
@@ -253,6 +340,8 @@ def test_the_compose_file_serves_where_prometheus_looks_and_has_time_to_drain(ke
         f"slotpool:{server.port}"
     ]
     assert server.file_keys == ("the-key",)
+    assert "state:/state" in services["slotpool"]["volumes"]
+    assert "SLOTPOOL_STORE" in services["slotpool"]["environment"]
     grace = int(services["slotpool"]["stop_grace_period"].removesuffix("s"))
     assert grace > server.drain_timeout + HAND_OVER_SECONDS
     mounts = [volume.partition(":")[0] for each in services.values() for volume in each["volumes"]]
@@ -272,6 +361,8 @@ def test_systemd_accepts_a_unit_and_we_its_command(name, key_file):
     server, models = parse(*shlex.split(line))
     assert len(models) == 1
     assert unit["KillMode"] == "mixed"
+    if name == "slotpool":
+        assert f"XDG_STATE_HOME=%S/{unit['StateDirectory']}" in unit["Environment"].split()
     drain = server.drain_timeout if name == "slotpool" else 0
     assert int(unit.get("TimeoutStopSec", 90)) > drain + HAND_OVER_SECONDS
 

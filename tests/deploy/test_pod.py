@@ -9,8 +9,9 @@ import pytest
 from gateway.http.keys import make_key
 from tests.deploy.programs import container_of, rendered_chart
 from tests.server import BIN, Command, Server, eventually, free_port
+from tests.tiny import tiny_model
 
-VALUES = "modelsClaim=m,secrets.config=c,cache.diskTier=1Gi,contextSize=1024,slots=1"
+VALUES = "replicas=1,modelsClaim=m,secrets.config=c,cache.diskTier=1Gi,contextSize=1024,slots=1"
 (CI_KEY, CI_TABLE), (ANN_KEY, ANN_TABLE) = make_key("ci"), make_key("ann")
 
 
@@ -23,7 +24,7 @@ class Pod(Server):
         }
 
         def localised(text):
-            text = re.sub("/(config|models|conversations)", rf"{root}\g<0>", text)
+            text = re.sub("/(config|models|conversations|cache)", rf"{root}\g<0>", text)
             return text.replace("$$", "$").replace("sleep 10", "sleep 0.2")
 
         self.port, self.headers = free_port(), {"x-api-key": ANN_KEY}
@@ -77,6 +78,25 @@ def test_a_model_that_enters_the_claim_is_served_and_the_loaded_one_stays(pod, r
     pod.complete(model="second").ok
     assert worker["pid"] in [each["pid"] for each in pod.workers]
     assert "reloading" not in pod.log
+
+
+def test_an_edited_comment_replaces_no_worker(pod, root):
+    def reload():
+        return pod.get("/status").ok["reload"]
+
+    pod.complete(model="first").ok
+    workers = [each["pid"] for each in pod.workers]
+    last = reload()
+    store_secret(root, ANN_TABLE + "# Only Ann is left.\n")
+    eventually(lambda: reload() != last and reload()["state"] == "done")
+    assert [each["pid"] for each in pod.workers] == workers
+
+
+def test_a_model_that_is_replaced_under_its_name_is_served(pod, root):
+    old = pod.complete(model="first").ok["content"]
+    draft = tiny_model(root / "models" / ".first.gguf", seed=1, n_ctx_train=65536, fill_in=True)
+    draft.rename(root / "models" / "first.gguf")
+    eventually(lambda: pod.complete(model="first").ok["content"] != old)
 
 
 def test_sigterm_reaches_the_server_and_leaves_conversations_in_their_claim(pod, root):

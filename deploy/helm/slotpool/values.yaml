@@ -19,21 +19,30 @@ slots: 4
 # More flags for the model's processes (-ctk, --lora), and for the gateway (--max-queue).
 modelArgs: []
 gatewayArgs: []
+# More variables for every pod, such as {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: http://otel:4318}.
+env: []
 
 # Names of Secrets that you have made.
 secrets:
   apiKey: "" # holds api-key; with neither this nor config, the chart makes one, NAME-api-key
   adminKey: "" # holds admin-key, which may change the server, and shows Prometheus every key's usage
   config: "" # holds slotpool.toml, with named keys and any settings; gateways apply its edits
+  # It holds url, a postgresql:// URL for responses, batches and usage. Without it, a single gateway
+  # keeps those in SQLite, and several nodes keep none.
+  store: ""
   hubToken: "" # holds token
   linkKeys: "" # the pool shape needs it: the four files of slotpool-worker --make-keys
 # true makes no key, and then anyone who reaches the Service can use it.
 allowUnauthenticated: false
+# true serves /metrics/load without a key, for llm-d's endpoint picker. The second names adapters too.
+publicLoad: false
+publicAdapters: false
 
 # The pods that hold the model: nodes, or workers.
 replicas: 2
 gpus: 1 # for each pod; 0 runs on the CPU, and needs the image of Dockerfile.cpu
 gpuResource: nvidia.com/gpu
+# With no memory limit, the cache's host tier takes up to half of the memory request.
 resources:
   requests: {cpu: 2, memory: 8Gi}
 runtimeClassName: ""
@@ -59,6 +68,7 @@ gateway:
     requests: {cpu: 1, memory: 1Gi}
   nodeSelector: {}
   tolerations: []
+  storeSize: 8Gi # its claim for SQLite, of cache.storageClass; more than --store-size
 
 service:
   type: ClusterIP

@@ -67,13 +67,36 @@ securityContext:
 {{- if not (regexMatch `^[0-9]+(\.[0-9]+)?[MGT]i?$` $size) -}}
 {{- fail (printf "cache.diskTier is %q; write a size such as 200Gi or 1.5Ti" $size) -}}
 {{- end -}}
-{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
-{{- divf (mulf (regexFind "[0-9.]+" $size) (get $units (regexFind "[A-Z]i?" $size)) 0.9) 1048576 | int -}}
+{{- divf (mulf (include "slotpool.bytes" $size) 0.9) 1048576 | int -}}
+{{- end }}
+
+{{/* In MiB: half of the memory request, if no limit bounds the host tier. Unbounded, it would take
+half of the machine's free memory, and a pod above its request is the first to be evicted. */}}
+{{- define "slotpool.cacheRam" -}}
+{{- $resources := .Values.resources | default dict -}}
+{{- $request := get ($resources.requests | default dict) "memory" -}}
+{{- if and $request (not (get ($resources.limits | default dict) "memory")) -}}
+{{- divf (include "slotpool.bytes" $request) 2 1048576 | int -}}
+{{- end -}}
+{{- end }}
+
+{{/* Takes one of Kubernetes' quantities. */}}
+{{- define "slotpool.bytes" -}}
+{{- $units := dict "" 1 "m" 1e-3 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- $unit := regexFind "[mkKMGT]i?$" (toString .) -}}
+{{- mulf (trimSuffix $unit (toString .)) (get $units $unit) | int64 -}}
+{{- end }}
+
+{{/* Takes a list. YAML's large numbers would otherwise come out as 1e+06. */}}
+{{- define "slotpool.args" -}}
+{{- range . }}
+- {{ kindIs "string" . | ternary . (toJson .) | quote }}
+{{- end }}
 {{- end }}
 
 {{/* Kubernetes reads $$ in a command as $. */}}
 {{- define "slotpool.gatewayCommand" -}}
-{{- if or .Values.secrets.config (include "slotpool.onDemand" .) -}}
+{{- if or .Values.secrets.config (and .Values.modelsClaim (eq .Values.shape "nodes")) -}}
 command:
   - sh
   - -c
@@ -96,9 +119,13 @@ command: [slotpool]
 {{- if .Values.secrets.config }}
 - --config=/config/slotpool.toml
 {{- end }}
-{{- range .Values.gatewayArgs }}
-- {{ quote . }}
+{{- if .Values.publicLoad }}
+- --public-load
 {{- end }}
+{{- if .Values.publicAdapters }}
+- --public-adapters
+{{- end }}
+{{- include "slotpool.args" .Values.gatewayArgs }}
 {{- end }}
 
 {{/* Not empty if the values give the gateways no key, and do not ask for an open server. */}}
@@ -112,7 +139,8 @@ command: [slotpool]
 {{- if include "slotpool.makesKey" . }}{{ include "slotpool.name" . }}-api-key{{ else }}{{ .Values.secrets.apiKey }}{{ end -}}
 {{- end }}
 
-{{- define "slotpool.keys" -}}
+{{- define "slotpool.gatewayEnv" -}}
+{{- include "slotpool.storeEnv" . }}
 {{- with include "slotpool.apiKey" . }}
 - name: LLAMA_API_KEY
   valueFrom:
@@ -122,6 +150,13 @@ command: [slotpool]
 - name: SLOTPOOL_ADMIN_KEY
   valueFrom:
     secretKeyRef: {name: {{ quote . }}, key: admin-key}
+{{- end }}
+{{- end }}
+
+{{/* These come last, so that they override the chart's. */}}
+{{- define "slotpool.ownEnv" -}}
+{{- range .Values.env }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}
 
@@ -152,7 +187,7 @@ livenessProbe:
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: {path: /health, port: http}
+  httpGet: {path: /readyz, port: http}
   periodSeconds: 2
   timeoutSeconds: 2
 lifecycle:

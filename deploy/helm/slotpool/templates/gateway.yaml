@@ -1,6 +1,7 @@
 {{- if eq .Values.shape "pool" }}
 {{- $name := include "slotpool.name" . }}
 {{- $labels := include "slotpool.labels" (list . "gateway") }}
+{{- $hasClaim := eq (include "slotpool.store" .) "claim" }}
 {{- $link := include "slotpool.linkPort" . -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -35,7 +36,8 @@ spec:
           env:
             # NVIDIA's images otherwise ask for every GPU of the host.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-            {{- include "slotpool.keys" . | nindent 12 }}
+            {{- include "slotpool.gatewayEnv" . | nindent 12 }}
+            {{- include "slotpool.ownEnv" . | nindent 12 }}
           resources: {{ toJson .Values.gateway.resources }}
           ports:
             - {name: http, containerPort: 8080}
@@ -43,10 +45,17 @@ spec:
           {{- include "slotpool.http" . | nindent 10 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            - {name: state, mountPath: /state}
             - {name: keys, mountPath: /keys, readOnly: true}
             {{- include "slotpool.configMount" . | nindent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        - name: state
+          {{- if $hasClaim }}
+          persistentVolumeClaim: {claimName: {{ $name }}-store}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- include "slotpool.configVolume" . | nindent 8 }}
         - name: keys
           secret:
@@ -65,4 +74,21 @@ spec:
   selector: {{- $labels | nindent 4 }}
   ports:
     - {name: link, port: {{ $link }}, targetPort: link}
+{{- if $hasClaim }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}-store
+  labels: {{- $labels | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep # as a StatefulSet's claims are kept
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.cache.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ .Values.gateway.storeSize | default "8Gi" }}}
+{{- end }}
 {{- end }}

@@ -8,6 +8,7 @@
 {{- else if not (or .Values.model $onDemand .Values.secrets.config .Values.modelArgs .Values.gatewayArgs) }}
 {{- fail "model is empty; set it, modelsClaim, or a secrets.config that names models" }}
 {{- end }}
+{{- $hasStateVolume := and (not $remote) (eq (include "slotpool.stateFolder" .) "/state") }}
 {{- $gpus := dict }}
 {{- if int .Values.gpus }}
 {{- $gpus = dict "limits" (dict .Values.gpuResource (int .Values.gpus)) }}
@@ -61,9 +62,7 @@ spec:
             - --cache-dir=/conversations
             - --cache-disk={{ include "slotpool.cacheDisk" . }}M
             {{- end }}
-            {{- range .Values.modelArgs }}
-            - {{ quote . }}
-            {{- end }}
+            {{- include "slotpool.args" .Values.modelArgs | nindent 12 }}
             {{- if $remote }}
             - --connect=tcp://{{ include "slotpool.link" . }}:{{ include "slotpool.linkPort" . }}
             - --key=/keys/worker.key_secret
@@ -75,14 +74,18 @@ spec:
             {{- if $onDemand }}
             - {name: LLAMA_ARG_MODELS_DIR, value: /models}
             {{- end }}
+            {{- with include "slotpool.cacheRam" . }}
+            - {name: LLAMA_ARG_CACHE_RAM, value: {{ quote . }}}
+            {{- end }}
             {{- with .Values.secrets.hubToken }}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ quote . }}, key: token}
             {{- end }}
             {{- if not $remote }}
-            {{- include "slotpool.keys" . | nindent 12 }}
+            {{- include "slotpool.gatewayEnv" . | nindent 12 }}
             {{- end }}
+            {{- include "slotpool.ownEnv" . | nindent 12 }}
           resources: {{ merge $gpus .Values.resources | toJson }}
           {{- if $remote }}
           # A process dials the gateway once it has loaded: ready is the tokenizer and one worker.
@@ -102,6 +105,9 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            {{- if $hasStateVolume }}
+            - {name: state, mountPath: /state}
+            {{- end }}
             {{- if .Values.cache.diskTier }}
             - {name: conversations, mountPath: /conversations}
             {{- end }}
@@ -117,6 +123,9 @@ spec:
         - {name: tmp, emptyDir: {}}
         # For the host tier's index, which can outgrow the usual 64 MiB.
         - {name: shm, emptyDir: {medium: Memory}}
+        {{- if $hasStateVolume }}
+        - {name: state, emptyDir: {}}
+        {{- end }}
         {{- with .Values.modelsClaim }}
         - name: models
           persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
