@@ -4,7 +4,7 @@ BIN := .venv/bin
 CMAKE := $(if $(shell command -v cmake),,cmake)
 export MODEL
 
-.PHONY: .venv serve test test-fast lint bench soak test-deploy test-models wheel gpu-check gpu-bundle python
+.PHONY: .venv serve test test-fast lint bench soak test-deploy test-cluster test-models wheel gpu-check gpu-bundle python
 
 # Serve MODEL: a hub repository, a GGUF file or a safetensors folder. ARGS adds flags.
 serve: .venv
@@ -24,6 +24,11 @@ test-fast: .venv
 # Needs the programs that .ci/run installs.
 test-deploy: .venv
 	$(BIN)/pytest tests/deploy $(ARGS)
+
+# Starts Kubernetes in namespaces of its own, and tries the image and the chart there. Needs root.
+test-cluster: .venv
+	tests/cluster/prepare
+	tests/cluster/sandbox $(BIN)/pytest tests/cluster -raP $(ARGS)
 
 # Converts and serves real checkpoints. It adds the convert extra, with torch, to .venv.
 test-models: .venv
