@@ -83,7 +83,11 @@ class Deployment:
 
     @property
     def is_wanted(self) -> bool:
-        """Whether an order or a request waits for it to load."""
+        """Whether an order, a request or a batch waits for it to load."""
+        return self._is_awaited or (self.traffic.has_batch and not self.replicas)
+
+    @property
+    def _is_awaited(self) -> bool:
         return self.load_ordered_at is not None or self.traffic.waiting_since is not None
 
     @property
@@ -103,7 +107,7 @@ class Deployment:
     def delays_startup(self) -> bool:
         """Whether the server's start still waits for it."""
         is_late = self._startup_status is ModelStatus.LATE
-        return self.is_wanted and not self.failure and not is_late
+        return self._is_awaited and not self.failure and not is_late
 
     @property
     def needs_new_files(self) -> bool:
@@ -162,7 +166,9 @@ class Deployment:
         assert self.processes
         waiting_since = None
         n_steady = 0
+        has_batch = False
         if not self.is_backing_off:
+            has_batch = self.traffic.has_batch
             times = (self.load_ordered_at, self.traffic.waiting_since)
             waiting_since = min((each for each in times if each is not None), default=None)
             n_steady = self._load_window.steady
@@ -178,7 +184,7 @@ class Deployment:
             pinned=self.policy.pinned,
             idle_seconds=self.policy.idle_seconds,
             replicas=dict(self.replicas),
-            traffic=replace(self.traffic, waiting_since=waiting_since),
+            traffic=replace(self.traffic, waiting_since=waiting_since, has_batch=has_batch),
             n_steady=n_steady,
             n_peak=self._load_window.peak,
             draining=self.is_draining,

@@ -27,6 +27,7 @@ _SPREAD_PRESSURE = 0.5  # above it, a model spreads to GPUs that nobody uses
 _PRESSURE_RATIO = 1.25  # by which a model's pressure must be higher, to take another's GPU
 _SHORTEST_REPLICA_SECONDS = 5.0  # before a model that spreads may take a replica's GPU
 _LONG_IDLE_SECONDS = 10.0  # after which a model that spreads may take a model's last GPU
+_IDLE_FOR_BATCH_SECONDS = 300.0  # with no live request, after which a batch may evict a model
 
 
 class ReplicaState(Enum):
@@ -97,6 +98,9 @@ def reconcile(
         for model in sorted(models, key=plan.pressure, reverse=True):
             while plan.add_replica(model):
                 pass
+        for model in models:
+            if model.traffic.has_batch and model.unload_deadline is None:
+                plan.load_for_batch(model)
     return plan.actions
 
 
@@ -169,6 +173,8 @@ class _Plan:
             self.actions.drain.add(model.name)
             if not model.traffic.n_requests or self._now >= model.unload_deadline:
                 self._stop(workers)
+        elif model.traffic.has_batch:
+            return
         elif _serving(workers) and self._idle_time(model) >= model.idle_seconds:
             self.actions.sleep.add(model.name)
             self._stop(workers)
@@ -184,9 +190,7 @@ class _Plan:
 
         `queue` says since when it has waited, and then each model behind it.
         """
-        workers = [_Worker(model, place) for place in range(len(model.places))]
-        choices = [[worker] for worker in workers] if model.elastic else [workers]
-        option = self._best_option(choices, _may_evict_for_load)
+        option = self._best_option(_first_workers(model), _may_evict_for_load)
         if option is None:
             # A worker that is only planned holds room that may yet become free.
             if all(worker.is_running for worker in self._planned):
@@ -205,6 +209,22 @@ class _Plan:
             needed = "place within --models-max" if is_at_limit else "memory"
             self._evict(option.victims, f"{model.name} needs its {needed}")
         self._start_when_free(option)
+
+    def load_for_batch(self, model: ModelSnapshot) -> None:
+        """Load a model that only a batch waits for, in room that nobody else is using."""
+        if self.workers_of(model) or model.name in self.actions.stop:
+            return
+        option = self._best_option(_first_workers(model), self._may_evict_for_batch)
+        if option:
+            self._evict(option.victims, f"a batch for {model.name} needs its place")
+            self._start_when_free(option)
+
+    def _may_evict_for_batch(self, victims: list[_Worker], staying: list[_Worker]) -> bool:
+        traffic = victims[0].model.traffic
+        if traffic.has_batch or traffic.n_requests or traffic.waiting_since is not None:
+            return False
+        is_idle = self._now - traffic.used_at >= _IDLE_FOR_BATCH_SECONDS
+        return is_idle and _serving(victims) == victims and _may_evict_for_load(victims, staying)
 
     def add_replica(self, model: ModelSnapshot) -> bool:
         """Give a busy model a replica on GPUs that others need less. Return whether it got one."""
@@ -298,7 +318,8 @@ class _Plan:
         A turn is so short that nobody waits too long, unless the time would then go to loading.
         """
         if not _serving(self.workers_of(model)):
-            return 0.0
+            is_only_for_batch = model.traffic.has_batch and model.traffic.waiting_since is None
+            return 1.0 if is_only_for_batch else 0.0
         between_requests = (
             model.traffic.used_at > queue[0]
             and self._idle_time(model) < _NEXT_REQUEST_SECONDS
@@ -358,6 +379,12 @@ class _Plan:
             self._current += wanted
             for model, place in wanted:
                 self.actions.start.setdefault(model.name, []).append(place)
+
+
+def _first_workers(model: ModelSnapshot) -> list[list[_Worker]]:
+    """Return the sets of workers with which a model that has none may start."""
+    workers = [_Worker(model, place) for place in range(len(model.places))]
+    return [[worker] for worker in workers] if model.elastic else [workers]
 
 
 def _may_evict_for_load(victims: list[_Worker], staying: list[_Worker]) -> bool:
