@@ -39,7 +39,7 @@ def parse(body):
     if adapters := first.get("vllm:lora_requests_info"):
         load.max_adapters = int(adapters.labels["max_lora"])
         load.running_adapters = _split_names(adapters.labels["running_lora_adapters"])
-        load.waiting_adapters = _split_names(adapters.labels.get("waiting_lora_adapters", ""))
+        load.waiting_adapters = _split_names(adapters.labels["waiting_lora_adapters"])
     return load
 
 

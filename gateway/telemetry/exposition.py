@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import TypeVar
 
 from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
@@ -131,9 +131,11 @@ class _Families(Collector):
         shown = {model.name for model in self._snapshot.models}
         if self._snapshot.is_whole:
             shown.add("")
-        for labels, n in self._snapshot.outcomes.items():
-            if labels[0] in shown:
-                requests.add_metric(labels, n)
+        outcomes = self._snapshot.outcomes
+        routes = dict.fromkeys((model, route) for model, route, _ in outcomes if model in shown)
+        # Every outcome starts at 0, because rate() cannot see the first value of a new series.
+        for (name, route), outcome in product(routes, series.OUTCOMES):
+            requests.add_metric([name, route, outcome], outcomes.get((name, route, outcome), 0))
         refusals = CounterMetricFamily(
             "slotpool_refusals_total",
             "Requests that the queue turned away.",

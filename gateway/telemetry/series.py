@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gateway.generation.catalog import ServedModel
 from gateway.pool.model import ModelPool
+from gateway.pool.request import Job
 from gateway.pool.stats import Durations, Miss, Rejection
 from gateway.pool.worker import Slot, Worker
 from gateway.store.usage import Totals
@@ -15,6 +16,7 @@ from protocol.model_status import GpuUse
 from protocol.results import Tier
 
 T = TypeVar("T")
+OUTCOMES = ("ok", "invalid", "refused", "cancelled", "error")
 STATUSES = ("unloaded", "loading", "loaded", "sleeping")
 
 
@@ -64,9 +66,16 @@ class TierView(NamedTuple):
         return sum(use.tier is self.tier and not use.writable for use in uses)
 
 
+def live_job(slot: Slot) -> Job | None:
+    """Return a slot's job, unless it is a batch's line, which gives way to any live request."""
+    if slot.job is None or slot.job.request.share.is_batch:
+        return None
+    return slot.job
+
+
 def _busy_seconds(view: SlotView) -> float:
     slot = view.slot
-    return slot.stats.busy_seconds + (time.monotonic() - slot.started_at if slot.job else 0)
+    return slot.stats.busy_seconds + (time.monotonic() - slot.started_at if live_job(slot) else 0)
 
 
 def _state(view: SlotView) -> int:
@@ -77,9 +86,10 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def _kv_use(workers: list[Worker]) -> float:
+def _kv_use(workers: list[Worker], *, only_live: bool = False) -> float:
     """Return the share of the KV cache that running tasks use. Idle caches can be evicted."""
-    used = sum(w.n_cached(slot) for w in workers for slot in w.running.values())
+    slots = ((worker, slot) for worker in workers for slot in worker.running.values())
+    used = sum(worker.n_cached(slot) for worker, slot in slots if not only_live or live_job(slot))
     return min(_ratio(used, sum(w.info.n_ctx_total for w in workers if w.info)), 1.0)
 
 
@@ -111,7 +121,7 @@ OF_SLOTS: list[Series[SlotView]] = [
         "Prompt tokens found in a cache.",
         lambda v: v.slot.stats.cached_tokens,
     ),
-    Series("slotpool_slot_busy_seconds_total", "Time spent on tasks.", _busy_seconds),
+    Series("slotpool_slot_busy_seconds_total", "Time spent on live requests.", _busy_seconds),
     Series("slotpool_slot_state", "-1 down, 0 idle, 1 prefill, 2 generating.", _state),
     Series(
         "slotpool_slot_context_tokens",
@@ -205,10 +215,16 @@ OF_MODELS: list[Series[ModelPool]] = [
         "Requests with a task that waits for a slot.",
         lambda m: m.n_queued_requests,
     ),
+    Series("slotpool_batch_tasks", "Tasks of batches' lines in a slot.", lambda m: m.n_batch_tasks),
     Series(
         "slotpool_failovers_total",
-        "Tasks resumed after their worker was lost.",
+        "Tasks resumed after their worker died, hung or was disconnected.",
         lambda m: m.stats.failovers,
+    ),
+    Series(
+        "slotpool_pauses_total",
+        "Tasks paused as their worker was stopped, for another model or by a reload.",
+        lambda m: m.stats.pauses,
     ),
     Series(
         "slotpool_preemptions_total",
@@ -329,7 +345,7 @@ OF_KEYS: list[Series[Totals]] = [
     ),
     Series(
         "slotpool_key_waiting_seconds_total",
-        "Time spent waiting for a first slot.",
+        "Time spent waiting for a load or a slot, paused, or failing over.",
         lambda t: t.waiting_seconds,
     ),
 ]
@@ -431,7 +447,7 @@ VLLM: list[Series[Sequence[ModelPool]]] = [
     Series(
         "vllm:kv_cache_usage_perc",
         "Share of the KV cache that tasks use, from 0 to 1.",
-        lambda models: _kv_use([worker for m in models for worker in m.workers.connected]),
+        lambda models: _kv_use([w for m in models for w in m.workers.connected], only_live=True),
     ),
 ]
 

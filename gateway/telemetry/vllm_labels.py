@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence, Set
 
 from gateway.pool.model import ModelPool
 from gateway.pool.request import Job
-from gateway.telemetry.series import TierView
+from gateway.telemetry.series import TierView, live_job
 from protocol.model import Purpose
 from protocol.results import Tier
 from protocol.tasks import Completion, Embedding, Rerank
 
 CACHE_LABELS = ["block_size", "num_gpu_blocks"]
-ADAPTER_LABELS = ["max_lora", "running_lora_adapters"]
+ADAPTER_LABELS = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
 # The picker takes a smaller block for one of this size, and so would overrate the cache.
 _BLOCK_TOKENS = 64
 
@@ -47,10 +47,14 @@ def describe_adapters(models: Sequence[ModelPool], shown: Set[str]) -> list[str]
     if not bases:
         return None
     running: set[str] = set()
+    waiting: set[str] = set()
     for model in bases:
-        running |= _adapters_of(model, (slot.job for _, slot in model.workers.slots if slot.job))
+        jobs = (live_job(slot) for _, slot in model.workers.slots)
+        running |= _adapters_of(model, filter(None, jobs))
+        waiting |= _adapters_of(model, (request.jobs[0] for request in model.queued_requests))
+    waiting -= running  # the picker adds the two lists' lengths
     n_workers = sum(len(model.workers.ready) for model in bases)
-    return [str(n_workers), ",".join(sorted(running & shown))]
+    return [str(n_workers), ",".join(sorted(running & shown)), ",".join(sorted(waiting & shown))]
 
 
 def _adapters_of(model: ModelPool, jobs: Iterable[Job]) -> set[str]:

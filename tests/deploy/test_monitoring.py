@@ -11,15 +11,23 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.http.request_log import outcome_of
 from tests.deploy.programs import DEPLOY, ROOT, localised, output_of, rendered_chart, wait_for_port
 from tests.server import Command, Server, eventually, free_port
 from tests.simgpu.device import SimulatedGpus
+from tests.tiny import tiny_lora
 
 KEY = "the-key"
 METRIC = re.compile(r"\b(?:slotpool_|process_|llamacpp:|vllm:)\w+")
 RULES = DEPLOY / "prometheus" / "alerts.yml"
 ALERTS = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
 DASHBOARD = json.loads((DEPLOY / "grafana" / "slotpool.json").read_text())
+
+
+def query_of(target):
+    """Fill in a dashboard query's variables, as Grafana does with all instances and models."""
+    query = re.sub(r"\$(instance|model)", ".*", target["expr"])
+    return query.replace("$__rate_interval", "1m")
 
 
 class Prometheus(Server):
@@ -49,8 +57,10 @@ class Prometheus(Server):
 
 
 @pytest.fixture(scope="module")
-def pool(tiny_path):
+def pool(tiny_path, tmp_path_factory):
+    tiny_lora(adapter := tmp_path_factory.mktemp("adapter") / "sql.gguf", seed=1)
     flags = "-m", tiny_path, "--workers", 2, "-c", 2048, "-np", 2, "--api-key", KEY
+    flags += "--lora-modules", f"sql={adapter}"
     headers, env = {"Authorization": f"Bearer {KEY}"}, SimulatedGpus().environment
     with Server(*flags, headers=headers, env=env) as server:
         yield server
@@ -93,10 +103,30 @@ def test_computed_and_cached_tokens_sum_to_the_prompts(prometheus, replies):
 def test_every_dashboard_query_finds_series_of_metrics_that_exist(prometheus):
     for panel in DASHBOARD["panels"]:
         for target in panel.get("targets", ()):
-            query = re.sub(r"\$(instance|model)", ".*", target["expr"])
-            query = query.replace("$__rate_interval", "1m")
+            query = query_of(target)
             assert prometheus.values(query), panel["title"]
             assert not prometheus.unknown_metrics(query)
+
+
+def test_the_figures_at_the_top_are_those_of_now(prometheus):
+    """Grafana shows a range query's last value, however long ago its server went down."""
+    stats = {p["title"]: p["targets"][0] for p in DASHBOARD["panels"] if p["type"] == "stat"}
+    assert all(target["instant"] for target in stats.values())
+    expected = {"Gateways down": [0], "Workers up": [2], "Busy slots": [0], "Waiting": [0]}
+    assert {title: prometheus.values(query_of(stats[title])) for title in expected} == expected
+
+
+def test_the_status_panel_has_a_model_that_shares_anothers_load(prometheus):
+    (panel,) = [panel for panel in DASHBOARD["panels"] if panel["title"] == "Status"]
+    names = panel["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    statuses = prometheus.values(query_of(panel["targets"][0]))
+    assert [names[f"{status:.0f}"]["text"] for status in statuses] == ["loaded", "loaded"]
+
+
+def test_each_outcome_is_counted_from_zero_so_that_a_rate_sees_its_first_request(pool, replies):
+    counts = {s.labels["outcome"]: s.value for s in pool.samples("slotpool_requests_total")}
+    possible = {outcome_of(status) for status in range(200, 600)}
+    assert counts == dict.fromkeys(possible, 0) | {"ok": len(replies)}
 
 
 def test_no_panel_covers_another_or_has_its_id():
@@ -151,6 +181,14 @@ def test_promtool_objects_only_to_the_borrowed_names(pool, replies):
     objections = (done.stdout + done.stderr).decode().splitlines()
     assert objections
     assert [line for line in objections if not line.startswith(("llamacpp:", "vllm:"))] == []
+
+
+def test_the_parser_of_prometheus_and_the_picker_reads_the_load(pool):
+    check = ["promtool", "check", "metrics"]
+    done = subprocess.run(check, input=pool.get("/metrics/load").raw, capture_output=True)
+    objections = (done.stdout + done.stderr).decode().splitlines()
+    assert len(objections) == 5
+    assert all("should not contain ':'" in line for line in objections)
 
 
 def test_the_manual_lists_every_metric_and_alert(pool):

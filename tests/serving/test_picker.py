@@ -75,7 +75,7 @@ def test_the_picker_sees_the_swamped_model_and_no_name(server):
 def test_the_picker_sees_the_adapters_once_they_are_public(server, reload_with):
     reload_with("public-adapters = true")
     load = picker.scrape(server)
-    assert (load.waiting, load.running_adapters) == (5, {"sql"})
+    assert (load.waiting, load.running_adapters, load.waiting_adapters) == (5, {"sql"}, {"law"})
 
 
 def test_by_default_it_takes_a_key_which_sees_only_its_own_models(server, reload_with):

@@ -1,5 +1,6 @@
 """What llm-d's endpoint picker reads from the totals of several models."""
 
+from gateway.pool.shares import Tenant
 from gateway.telemetry.exposition import scrape_load
 from protocol.costs import Costs
 from protocol.messages import TierUse
@@ -55,6 +56,15 @@ def test_a_request_that_waits_for_a_load_counts_until_it_leaves():
     assert read(loaded, unloaded).waiting == 0
 
 
+def test_a_batch_is_no_load_as_it_gives_way():
+    base = model(adapters=ADAPTERS)
+    base.submit(scales=(1, 1, 0), tenant=Tenant(is_batch=True))
+    base.pool.workers[0].cached = (256, 0)
+    assert base.pool.n_batch_tasks == 1
+    load = read(base, shown={"sql"})
+    assert (load.running, load.kv_usage, load.running_adapters) == (0, 0, set())
+
+
 def test_the_cache_is_as_large_as_its_largest_tier():
     assert read(with_tiers(model(2))).cache_tokens == 2048
     assert read(with_tiers(model(2), host=6400)).cache_tokens == 2048
@@ -74,14 +84,14 @@ def test_the_cache_has_no_size_until_its_tiers_are_known():
     assert read(model()).cache_tokens == 0  # the picker keeps the first size, or else its default
 
 
-def test_an_adapter_is_listed_while_it_runs():
+def test_an_adapter_is_listed_as_running_or_else_as_waiting():
     base = model(adapters=ADAPTERS)
     shown = {"sql", LAW}
     assert read(base, shown=shown).running_adapters == set()
     for scales in (1, 1, 0), (1, 0, 0), (1, 1, 0), (1, 0, 1):
         base.submit(scales=scales)
     load = read(base, shown=shown)
-    assert (load.max_adapters, load.running_adapters) == (1, {"sql"})
+    assert (load.max_adapters, load.running_adapters, load.waiting_adapters) == (1, {"sql"}, {LAW})
 
 
 def test_an_adapter_that_is_not_shown_is_not_named():
