@@ -120,9 +120,11 @@ class ServedModel:
 
     @property
     def state(self) -> str:
-        """The `state` in /health and /v1/models: ready, down, loading, failed or a `status`."""
+        """The `state` in /health and /v1/models: ready, down, unloading, failed or a `status`."""
         pool = self.pool
-        if pool.ready:
+        if self.is_draining:
+            return "unloading"
+        if pool.ready and pool.load_queue.is_open:
             return "ready"
         if pool.load_queue.failure:  # also while its load is tried again
             return "failed"

@@ -12,6 +12,13 @@ from gateway.http.origins import PagePolicy
 NEEDS_ADMIN = "this route needs the admin key: one of --admin-key, or a key with admin = true"
 
 
+def identify_caller(request: web.Request, access: Access, keyring: Keyring) -> Caller:
+    """Return whom a request is counted and logged under, even if `check_access` refuses it."""
+    if access is Access.OPEN:
+        return ANONYMOUS
+    return keyring.find(_keys_in_headers(request)) or ANONYMOUS
+
+
 def check_access(
     request: web.Request, access: Access, settings: ServerSettings, keyring: Keyring
 ) -> Caller:

@@ -44,7 +44,7 @@ def _resolve_on_disk(text: str) -> Path:
     if path.is_dir():
         return _resolve_in_folder(path, "")
     if path.suffix == ".safetensors" and path.exists():
-        raise ModelError(f"{path} holds only weights: give its folder, as in -m {path.parent}")
+        raise ModelError(f"{path} holds only weights: give its folder, {path.parent}")
     if path.exists() or len(part_names(path.name)) > 1:
         return path
     folder, _, quant = text.rpartition(":")
@@ -52,13 +52,13 @@ def _resolve_on_disk(text: str) -> Path:
         return _resolve_in_folder(expand_path(folder), quant.upper())
     if re.fullmatch(r"\w[\w.-]*/[\w.:-]+", text) and path.suffix != ".gguf":
         raise ModelError(f"{path} does not exist; for the hub's repository, use -hf {text}")
-    raise ModelError(f"{path} does not exist: -m takes a GGUF file or a safetensors folder")
+    raise ModelError(f"{path} does not exist: a model is a GGUF file or a safetensors folder")
 
 
 def _resolve_in_folder(path: Path, quant: str) -> Path:
     folder = open_folder(path)
     if not has_safetensors(folder) and (models := gguf_models(folder.files)):
-        raise ModelError(f"{path} is a folder: name a file in it, as in -m {path / models[0]}")
+        raise ModelError(f"{path} is a folder: name a file in it, such as {path / models[0]}")
     return _convert_once(folder, quant)
 
 
@@ -168,7 +168,7 @@ def _check_model(path: Path) -> Path:
     metadata = parts[0].metadata
     kind = metadata.get("general.type")
     if kind == "adapter":
-        raise ModelError(f"{path} is a LoRA adapter: pass it to --lora, and its base model to -m")
+        raise ModelError(f"{path} is a LoRA adapter: give its base model, and add it with --lora")
     if kind in ("mmproj", "imatrix") or metadata.get("general.architecture") == "clip":
         raise ModelError(f"{path} is a projector or importance matrix: give the model it is for")
     if not any(part.tensors for part in parts):

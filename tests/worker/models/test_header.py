@@ -136,7 +136,7 @@ def test_a_near_miss_says_what_would_work(model: Path) -> None:
         ("", "no model given"),
         ("absent.gguf", "absent.gguf does not exist"),
         ("owner/name:Q4_0", "use -hf owner/name:Q4_0"),
-        (model.parent / "gguf", "name a file in it, as in -m .*gguf/tiny.gguf"),
+        (model.parent / "gguf", "name a file in it, such as .*gguf/tiny.gguf"),
         (model.with_suffix(".safetensors"), "give its folder"),
     ]:
         with pytest.raises(ModelError, match=message):
