@@ -19,6 +19,7 @@ from gateway.http.errors import ApiError, invalid
 from gateway.http.fair_limiter import FairThreadPool
 from gateway.http.json_limits import JsonLimits
 
+UNREADABLE_BODY = "the body cannot be read; check its length and its chunks"
 _SMALL_BYTES = 2**15  # any work on so much JSON is over in a few milliseconds
 _HUGE_BYTES = 2**24  # work on so much holds the GIL for tenths of a second
 _DECOMPRESSOR_BYTES = 2**22
@@ -95,7 +96,7 @@ async def read_body(request: web.Request, seconds: float, claim: Claim) -> bytea
     except TimeoutError:
         raise body_timeout_error(seconds) from None
     except web.RequestPayloadError:
-        raise ApiError(400, "the body cannot be read; check its length and its chunks") from None
+        raise ApiError(400, UNREADABLE_BODY) from None
     if raw.startswith(codecs.BOM_UTF8):
         del raw[: len(codecs.BOM_UTF8)]
     return raw
@@ -146,12 +147,21 @@ def check_body_size(n_bytes: int) -> None:
         raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB")
 
 
-def parse_json(raw: bytearray) -> Any:
+def parse_json(raw: bytearray, what: str = "the body") -> Any:
     """Parse JSON, with U+FFFD in place of lone surrogates, or raise a 400."""
     try:
         return _parse(raw)
     except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"the body is not JSON: {error}") from None
+        raise ApiError(400, f"{what} is not JSON: {error}") from None
+
+
+def parse_within_limits(raw: bytearray, what: str) -> Any:
+    """Parse JSON that did not come through `read_body`, under the limits of a body."""
+    if len(raw) > limits.BODY_BYTES:
+        raise ApiError(413, f"{what} is over the limit of {limits.BODY_BYTES >> 20} MiB")
+    if not _is_small(raw):
+        JsonLimits(what).add(bytes(raw))
+    return parse_json(raw, what)
 
 
 def validate(model: type[B], data: Any) -> B:

@@ -1,6 +1,7 @@
 """/v1/embeddings, and llama-server's own /embedding."""
 
 import base64
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -9,10 +10,10 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
 from gateway.generation.adapters import AdapterScale
-from gateway.generation.catalog import ServedModel
 from gateway.generation.encoders import embed_inputs, tokenize_inputs
 from gateway.generation.prompts import read_prompts
 from gateway.generation.truncation import EncoderBody
+from gateway.generation.use import ModelUse
 from gateway.http.errors import invalid
 from gateway.http.exchange import Route
 from gateway.http.fragments import serialize_fragment
@@ -50,16 +51,19 @@ def _normalize(vectors: Vectors, norm: int) -> Vectors:
     return wide.astype(np.float32)
 
 
-async def _embed(call: Call, body: EmbeddingBody, served: ServedModel) -> tuple[list[Vectors], int]:
+async def _embed(
+    body: EmbeddingBody, fields: dict[str, Any], use: ModelUse
+) -> tuple[list[Vectors], int]:
     """Return each input's vectors, and the number of tokens in all inputs."""
+    served = use.served
     info = served.info
     if body.dimensions and body.dimensions > info.n_embd:
         raise invalid("dimensions", f"this model has at most {info.n_embd}, not {body.dimensions}")
-    field = "content" if call.data.get("input") is None else "input"
-    prompts = await call.run_body_work(lambda: read_prompts(body.input, field, call.use))
+    field = "content" if fields.get("input") is None else "input"
+    prompts = await use.offload(lambda: read_prompts(body.input, field, use))
     limit = body.input_limit(info.n_ctx)
-    inputs = await tokenize_inputs(prompts, field, limit, body.side, call.use)
-    values = await embed_inputs(inputs, body.lora, call.use)
+    inputs = await tokenize_inputs(prompts, field, limit, body.side, use)
+    values = await embed_inputs(inputs, body.lora, use)
     norm = body.embd_normalize
     if norm is None:
         norm = served.config.chat_settings.embd_normalize
@@ -77,24 +81,25 @@ def _n_bytes(embedded: list[Vectors]) -> int:
 async def native_embeddings(call: Call) -> web.Response:
     """Embed texts, in llama-server's own dialect. Without pooling, each token has a vector."""
     body = await call.body(EmbeddingBody)
-    served = await call.admit(body, Purpose.EMBEDDING)
-    embedded, _ = await _embed(call, body, served)
+    await call.admit(body, Purpose.EMBEDDING)
+    embedded, _ = await _embed(body, call.data, call.use)
     entries = ({"index": index, "embedding": vectors} for index, vectors in enumerate(embedded))
     return await sized_reply(
         call, _n_bytes(embedded), lambda: list(map(serialize_fragment, entries))
     )
 
 
-async def openai_embeddings(call: Call) -> web.Response:
-    """Embed texts, in OpenAI's dialect."""
-    body = await call.body(EmbeddingBody)
-    served = await call.admit(body, Purpose.EMBEDDING)
+async def build_embeddings(
+    body: EmbeddingBody, fields: dict[str, Any], use: ModelUse
+) -> tuple[int, Callable[[], dict[str, Any]]]:
+    """Embed a request's inputs. Return the vectors' size, and what makes OpenAI's reply of them."""
+    served = use.served
     if served.info.pooling is Pooling.NONE:
         raise invalid(
             "input",
             "with pooling none there is no one vector for it; use /embedding, or set --pooling",
         )
-    embedded, n_tokens = await _embed(call, body, served)
+    embedded, n_tokens = await _embed(body, fields, use)
     as_base64 = body.encoding_format == "base64"
     entries = (
         {
@@ -106,11 +111,19 @@ async def openai_embeddings(call: Call) -> web.Response:
     )
     usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
     head = {"object": "list", "model": served.name}
-    return await sized_reply(
-        call,
-        _n_bytes(embedded),
-        lambda: head | {"data": list(map(serialize_fragment, entries)), "usage": usage},
-    )
+
+    def make_reply() -> dict[str, Any]:
+        return head | {"data": list(map(serialize_fragment, entries)), "usage": usage}
+
+    return _n_bytes(embedded), make_reply
+
+
+async def openai_embeddings(call: Call) -> web.Response:
+    """Embed texts, in OpenAI's dialect."""
+    body = await call.body(EmbeddingBody)
+    await call.admit(body, Purpose.EMBEDDING)
+    n_bytes, make_reply = await build_embeddings(body, call.data, call.use)
+    return await sized_reply(call, n_bytes, make_reply)
 
 
 ROUTES = (

@@ -1,0 +1,151 @@
+"""`Feeder`, which keeps a model supplied with one key's lines, and stores their results."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+
+from gateway.batches.line import LineRun, find_model
+from gateway.generation.catalog import ServedModel
+from gateway.routes.call import Service
+from gateway.store import batches_lines
+from gateway.store.batches import LineResult
+from gateway.store.batches_lines import Backlog, LineId, Room
+from gateway.store.errors import StoreError
+
+log = logging.getLogger("slotpool")
+
+_LINES_A_SLOT = 2  # so that a line is ready whenever a slot comes free
+_EXTRA_LINES = 8
+_MAX_BYTES = 2**24  # of the bodies of the lines that it holds
+_SAVE_SHARE = 0.25  # of its lines; once so many have ended, it saves them and claims more
+_SAVE_SECONDS = 0.5
+_START_SECONDS = 0.001  # between the starts of two lines, in which live requests are served
+_STALL_SECONDS = 60.0  # with no progress, after which other nodes get its lines
+_HAND_OVER_SECONDS = 2.0  # for them to claim those
+_CLOSE_SECONDS = 2.0
+
+
+class Feeder:
+    """Runs the lines of one backlog, a few at a time, for as long as this node can."""
+
+    def __init__(self, service: Service, backlog: Backlog) -> None:
+        self._service = service
+        self._store = service.store
+        self._node_id = service.store.node_id
+        self._backlog = backlog
+        self._runs: dict[LineId, LineRun] = {}  # until their results are stored
+        self._should_save = asyncio.Event()
+        self._checked_at = time.monotonic()  # for lost lines
+        self._n_saved = 0
+        self._progress = (0, 0)
+        self._progress_at = time.monotonic()
+
+    @property
+    def can_claim(self) -> bool:
+        served = self._find_loaded_model()
+        return served is not None and served.pool.ready and not self._service.draining
+
+    async def run(self) -> None:
+        """Run lines until none is left. Whatever ends it, unfinished lines go back to the store."""
+        with self._service.node_lease.held():
+            try:
+                await self._feed()
+            except Exception:
+                log.exception("the lines of a batch could not be run, and will be tried again")
+            finally:
+                await self._close()
+        if self._runs:
+            await asyncio.sleep(_HAND_OVER_SECONDS)
+
+    async def _feed(self) -> None:
+        while self._find_loaded_model():
+            self._should_save.clear()
+            try:
+                await self._save_results()
+                await self._drop_lost_lines()
+                await self._claim_lines()
+            except StoreError:  # the lines run on, and their results wait
+                await asyncio.sleep(_SAVE_SECONDS)
+                continue
+            if not self._runs or self._has_stalled():
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SAVE_SECONDS):
+                    await self._should_save.wait()
+
+    async def _close(self) -> None:
+        for run in self._runs.values():
+            run.cancel()
+        release = partial(batches_lines.release, node_id=self._node_id, backlog=self._backlog)
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._save_results()
+                if self._runs:
+                    await self._store.write(release)
+
+    def _find_loaded_model(self) -> ServedModel | None:
+        served = find_model(self._service, self._backlog)
+        return served if served and served.pool.load_queue.is_open else None
+
+    async def _save_results(self) -> None:
+        by_batch: defaultdict[str, list[LineResult]] = defaultdict(list)
+        for run in self._runs.values():
+            if run.result:
+                by_batch[run.line.batch_id].append(run.result)
+        for id, results in by_batch.items():
+            await self._store.write(
+                partial(batches_lines.answer, node_id=self._node_id, batch_id=id, results=results)
+            )
+            self._n_saved += len(results)
+            for result in results:
+                del self._runs[id, result.number]
+
+    async def _drop_lost_lines(self) -> None:
+        if not self._runs or time.monotonic() - self._checked_at < _SAVE_SECONDS:
+            return
+        self._checked_at = time.monotonic()
+        find = partial(batches_lines.find_lost, node_id=self._node_id, known=list(self._runs))
+        for id in await self._store.read(find):
+            self._runs.pop(id).cancel()
+
+    async def _claim_lines(self) -> None:
+        n_bytes = sum(len(run.line.body) for run in self._runs.values())
+        room = Room(self._count_wanted_lines() - len(self._runs), _MAX_BYTES - n_bytes)
+        if min(room) <= 0:
+            return
+        claim = partial(
+            batches_lines.claim,
+            node_id=self._node_id,
+            backlog=self._backlog,
+            room=room,
+            known=list(self._runs),
+        )
+        for line in await self._store.write(claim):
+            self._runs[line.id] = LineRun(self._service, self._backlog, line, self._count_ending)
+            await asyncio.sleep(_START_SECONDS)
+
+    def _count_wanted_lines(self) -> int:
+        served = self._find_loaded_model()
+        caller = self._service.keyring.find_owner(self._backlog.owner)
+        if not (served and caller and self.can_claim):
+            return 0
+        n_slots = sum(len(worker.slots) for worker in served.pool.workers.ready)
+        n_lines = _LINES_A_SLOT * n_slots + _EXTRA_LINES
+        return min(n_lines, caller.max_requests or n_lines)
+
+    def _count_ending(self) -> None:
+        n_ended = sum(run.result is not None for run in self._runs.values())
+        if n_ended >= _SAVE_SHARE * len(self._runs):
+            self._should_save.set()
+
+    def _has_stalled(self) -> bool:
+        """Return whether its lines have long stood still, as when live requests fill this node."""
+        now = time.monotonic()
+        progress = self._n_saved, sum(run.n_computed for run in self._runs.values())
+        if progress != self._progress:
+            self._progress = progress
+            self._progress_at = now
+        return now - self._progress_at > _STALL_SECONDS
