@@ -12,6 +12,7 @@ from bench.client import KEYS
 from bench.rig import Rig
 from bench.row import Row
 from bench.rows import (
+    batches,
     card,
     chats,
     depth,
@@ -27,6 +28,7 @@ from bench.rows import (
     portable,
     published,
     replay,
+    resumable,
     router,
     schema,
     shares,
@@ -71,6 +73,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "start": start.row,
     "gateway": gateway.streams,
     "routing": gateway.routing,
+    "tracing": gateway.tracing,
     "host": host.row,
     "guards": guards.row,
     **{f"sim-{name}": partial(simulated.row, load) for name, load in _GPU_LOADS.items()},
@@ -83,6 +86,10 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "sim-draft-64": drafts.simulated_many_row,
     "sim-replicas": router.replicas,
     "sim-rows": simulated.whole_rows,
+    "sim-resumable": resumable.row,
+    "sim-batch-live": batches.beside_live,
+    "sim-batch-alone": batches.alone,
+    "batch-memory": batches.memory,
 }
 
 

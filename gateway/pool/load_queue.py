@@ -137,7 +137,9 @@ class LoadQueue:
         waiting_since = [lease.since for lease in self._waiting]
         if self._granted and self.status not in (*_OPEN, ModelStatus.DRAINING):
             waiting_since.append(self._unloaded_at)
-        return Traffic(len(self._granted), n_tasks, self._used_at, min(waiting_since, default=None))
+        first_since = min(waiting_since, default=None)
+        has_batch = bool(self._for_batches)
+        return Traffic(len(self._granted), n_tasks, self._used_at, first_since, has_batch)
 
     def refuse_waiting(self, error: PoolError, before: float = math.inf) -> int:
         """Refuse the leases that were asked for before a time, and return their number."""

@@ -15,7 +15,6 @@ from sqlalchemy import (
     Index,
     Integer,
     LargeBinary,
-    Select,
     String,
     Table,
     delete,
@@ -115,7 +114,7 @@ def find_backlogs(connection: Connection, node_id: str) -> list[Backlog]:
     found = _select_running(_is_free(connection, node_id), all_objects.c.owner, models.c.model)
     grouped = found.group_by(all_objects.c.owner, models.c.model)
     oldest_first = grouped.order_by(func.min(all_batches.c.created_at))
-    return [Backlog(*row) for row in connection.execute(oldest_first)]
+    return [Backlog._make(row) for row in connection.execute(oldest_first)]
 
 
 def claim(
@@ -161,7 +160,7 @@ def answer(
 def find_lost(connection: Connection, node_id: str, known: Collection[LineId]) -> set[LineId]:
     """Return those of a node's lines that another node has taken, or whose batch has stopped."""
     held = select(lines.c.batch_id, lines.c.number).filter_by(holder=node_id).where(_among(known))
-    return set(known) - set(connection.execute(held).tuples())
+    return set(known) - {(row.batch_id, row.number) for row in connection.execute(held)}
 
 
 def release(connection: Connection, node_id: str, backlog: Backlog) -> None:
@@ -202,7 +201,7 @@ def _among(ids: Collection[LineId]) -> ColumnElement[bool]:
     return lines.c.batch_id.in_(batch_ids) & lines.c.number.in_({number for _, number in ids})
 
 
-def _select_running(has: ColumnElement[bool], *columns: ColumnElement[str]) -> Select[Any]:
+def _select_running(has: ColumnElement[bool], *columns: ColumnElement[str]) -> Any:
     """Select from the running batches, with each of their models that has such a line."""
     of_model = (lines.c.batch_id == models.c.batch_id) & (lines.c.model == models.c.model)
     joined = all_batches.join(all_objects).join(models)

@@ -188,10 +188,8 @@ def limit_to_page(found: S, page: Page) -> S:
 def delete_overdue(connection: Connection, staged_seconds: float) -> int:
     """Delete expired files, and staged objects that nobody has added to for so long."""
     now = time.time()
-    expired = select(files.c.id).where(files.c.expires_at < now)
-    n_expired = connection.execute(
-        delete(all_objects).where(all_objects.c.id.in_(expired))
-    ).rowcount
+    has_expired = all_objects.c.id.in_(select(files.c.id).where(files.c.expires_at < now))
+    n_expired = connection.execute(delete(all_objects).where(has_expired)).rowcount
     staged = delete(all_objects).filter_by(is_pinned=True, kind=_STAGED)
     abandoned = staged.where(all_objects.c.used_at < now - staged_seconds)
     return n_expired + connection.execute(abandoned).rowcount
