@@ -1,6 +1,7 @@
 """`Generation`, which says what to generate, and `start`, which queues it as a `Run`."""
 
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from gateway.generation.choices import Choice
 from gateway.generation.coverage import Coverage
 from gateway.generation.prediction import tokenize_prediction
 from gateway.generation.prompts import check_lengths
-from gateway.generation.run import Run
+from gateway.generation.run import OnFinish, Run
 from gateway.generation.use import ModelUse
 from gateway.generation.vllm_fields import token_rules
 from gateway.http import limits
@@ -43,6 +44,18 @@ class Generation:
     score_output: bool = False
     score_prompt: bool = False
     slot_is_hint: bool = False  # whether another slot than `id_slot` will do
+    on_finish: OnFinish | None = None  # awaited before the run's reader gets its end
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """How far the one choice of a run had got on another server."""
+
+    task: Completion  # with its `resume`
+    fingerprint: str  # of the weights
+    n_cached: int
+    prompt_seconds: float
+    decode_seconds: float
 
 
 def fit_prompts(generation: Generation, body: GenerationBody, served: ServedModel) -> Generation:
@@ -63,7 +76,26 @@ async def start(use: ModelUse, body: GenerationBody, generation: Generation) -> 
     prediction = await tokenize_prediction(body.prediction, generation.params.n_predict, use)
     rules = await token_rules(body, generation.params.n_predict, use)
     tasks = _make_tasks(body, generation, use, prediction, rules)
-    pin = _pinned_slot(body.id_slot, generation, served)
+    return _submit(use, generation, tasks, _pinned_slot(body.id_slot, generation, served))
+
+
+def resume(use: ModelUse, generation: Generation, checkpoint: Checkpoint) -> Run:
+    """Queue the rest of a run, as `start` does. `Run.replay` gives it its earlier text."""
+    task = replace(checkpoint.task, owner=use.caller.name, score_output=False)
+    run = _submit(use, generation, [task], None)
+    job = run.choices[0].job
+    job.resume.fingerprint = checkpoint.fingerprint
+    job.cache.n_cached = checkpoint.n_cached
+    job.timings.prompt_seconds = checkpoint.prompt_seconds
+    job.timings.last_token_at = time.monotonic()
+    job.timings.first_token_at = job.timings.last_token_at - checkpoint.decode_seconds
+    return run
+
+
+def _submit(
+    use: ModelUse, generation: Generation, tasks: Sequence[Completion], pin: int | None
+) -> Run:
+    served = use.served
     checker = None
     if generation.schemas and served.config.chat_settings.checks_schemas:
         checker = SchemaChecker(generation.schemas, use)
@@ -73,7 +105,8 @@ async def start(use: ModelUse, body: GenerationBody, generation: Generation) -> 
         request = submission.enter_context(submitted)
         coverages = _make_coverages(tasks, generation, served)
         choices = [Choice(job, generation.parser(), coverages[job.index]) for job in request.jobs]
-        return Run(request, choices, checker, submission, resources.pop_all())
+        use.choices = choices
+        return Run(request, choices, checker, submission, resources.pop_all(), generation.on_finish)
 
 
 def _make_coverages(

@@ -1,11 +1,13 @@
 """A run: one generation, from the moment that it is queued until it is closed."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
 from gateway.generation.checking import SchemaChecker, SchemaViolation
 from gateway.generation.choices import Choice, Delta
 from gateway.pool.request import JobOutput, Request
+
+OnFinish = Callable[[Sequence[Choice]], Awaitable[None]]
 
 
 class Run:
@@ -23,12 +25,14 @@ class Run:
         checker: SchemaChecker | None,
         submission: ExitStack,
         resources: ExitStack,
+        on_finish: OnFinish | None = None,
     ) -> None:
         self.choices = choices
         self._request = request
         self._checker = checker
         self._submission = submission  # closing it takes the request out of the pool
         self._resources = resources
+        self._on_finish = on_finish
         self._violation: SchemaViolation | None = None
 
     @property
@@ -59,7 +63,17 @@ class Run:
                 if output.ended and (violation := await self._checker.check(output.job)):
                     self._violation = violation
                     output.ended = False
-        return self._apply(outputs)
+        deltas = self._apply(outputs)
+        if self._on_finish and self.finished:
+            await self._on_finish(self.choices)
+        return deltas
+
+    def replay(self, text: str) -> Delta:
+        """Add text that the only choice had before it was resumed. Call this before any `read`."""
+        output = JobOutput(self.choices[0].job, text=text)
+        if self._checker:
+            self._checker.record([output])
+        return self.choices[0].add_output(output)
 
     def take(self) -> list[Delta]:
         """Return the unread output without waiting. Call this only while `is_ending` is false."""

@@ -36,6 +36,13 @@ class Job:
     cache: CacheUsage = field(default_factory=CacheUsage)
     timings: Timings = field(default_factory=Timings)
 
+    def __post_init__(self) -> None:
+        """Take up the output of a task that another server began."""
+        if isinstance(self.task, Completion) and self.task.resume.tokens:
+            self.generated += self.task.resume.tokens
+            self.resume.n_delivered = self.task.resume.delivered
+            self.resume.mu = self.task.resume.mu
+
     @property
     def has_started(self) -> bool:
         """Whether it has ever had a slot."""

@@ -58,4 +58,6 @@ def _openai_code(error: ApiError) -> str | None:
         return "context_length_exceeded"
     if error.status == 404 and error.param == "model":
         return "model_not_found"
+    if error.status == 404 and error.param == "previous_response_id":
+        return "previous_response_not_found"
     return _OPENAI_CODES.get(error.status)

@@ -6,6 +6,7 @@ here deletes all of a thing. Clients' text is kept as bytes, since PostgreSQL's 
 
 import re
 import time
+from collections.abc import Collection
 
 from sqlalchemy import (
     BigInteger,
@@ -41,6 +42,7 @@ objects = Table(
 )
 
 _ID = re.compile(r"[\w-]{1,128}", re.ASCII)
+_FRESH_SECONDS = 60
 _BATCH = 200  # objects that one transaction deletes
 
 
@@ -76,6 +78,14 @@ def touch(connection: Connection, id: str, n_added: int = 0, *, pinned: bool | N
     if pinned is not None:
         values["is_pinned"] = pinned
     connection.execute(update(objects).where(objects.c.id == id).values(values))
+
+
+def refresh(connection: Connection, ids: Collection[str]) -> None:
+    """Start the retention of many objects again, but for those that are fresh or being written."""
+    now = time.time()
+    is_stale = objects.c.id.in_(ids) & (objects.c.used_at < now - _FRESH_SECONDS)
+    stale = select(objects.c.id).where(is_stale).with_for_update(skip_locked=True, key_share=True)
+    connection.execute(update(objects).where(objects.c.id.in_(stale)).values(used_at=now))
 
 
 def remove(connection: Connection, kind: str, id: str, owner: str) -> None:

@@ -49,6 +49,12 @@ class Store:
         self._writers = ThreadPoolExecutor(1, "store") if self._is_sqlite else self._threads
         self._retry_at = 0.0
         self._last_failure = ""
+        self._is_unreachable = False
+
+    @property
+    def seems_up(self) -> bool:
+        """Whether it is on, and the last call did not wait for the database in vain."""
+        return self.is_enabled and not self._is_unreachable
 
     @property
     def exists(self) -> bool:
@@ -93,6 +99,7 @@ class Store:
         if self._last_failure:
             log.info("the store works again")
             self._last_failure = ""
+            self._is_unreachable = False
         return result
 
     def _transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
@@ -119,4 +126,5 @@ class Store:
             return StoreUnavailable("its disk is full")
         if isinstance(error, TimeoutError) or "connection" in cause:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._is_unreachable = True
         return StoreUnavailable("the server's log says why")

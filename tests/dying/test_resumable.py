@@ -102,6 +102,7 @@ def text_of(reply):
         ("/v1/completions", {"prompt": "Go"}, b"[DONE]"),
         (CHAT, {"messages": [user("Hi")]}, b"[DONE]"),
         ("/v1/messages", {"messages": [user("Hi")]}, b"message_stop"),
+        ("/v1/responses", {"input": "Hi"}, b"response.completed"),
     ],
 )
 def test_a_stream_outlives_its_connection_on_every_route(server, route, fields, last):

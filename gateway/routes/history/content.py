@@ -6,6 +6,7 @@ from typing import Any
 from gateway.http.errors import invalid
 from gateway.routes.history.attachments import FILE_TYPES, Attachment, read_file, read_media
 from gateway.routes.history.part import HistoryPart, json_text, parts_in
+from gateway.routes.history.signature import thought_in
 
 ContentItem = str | Attachment
 
@@ -88,6 +89,8 @@ def _read_known_part(part: HistoryPart) -> list[ContentItem] | None:
         return [part.text("tool_name", "name")]
     if is_compaction(part):
         summary = part.get("content", "summary", "text")
+        if summary is None:
+            summary = thought_in(part.text("encrypted_content")) or None
         items = list(read_content(parts_in(summary, f"{part.field}.content")))
         return items or [_ENCRYPTED_SUMMARY]
     if kind in _TEXT_TYPES or part.get("text", "refusal") is not None:

@@ -1,6 +1,7 @@
 """The signature of a thinking block. It proves nothing, but clients drop a block that has none.
 
 It also carries reasoning that the client asked not to see, so that the next turn has it again.
+The `encrypted_content` of a compaction carries its summary in the same way.
 """
 
 import base64

@@ -25,7 +25,9 @@ from gateway.routes.llamacpp.completion import NativeBody, NativeRenderer
 from gateway.routes.openai.chat import ChatRenderer
 from gateway.routes.openai.completions import TextBody, TextRenderer
 from gateway.routes.openai.messages import ChatBody
+from gateway.routes.openai.responses.envelope import make_envelope
 from gateway.routes.openai.responses.reply import ResponseRenderer
+from gateway.routes.openai.responses.request import ResponsesBody
 from gateway.routes.openai.responses.tools import ResponseTool, Toolbox
 from protocol.model import VocabularyInfo
 from protocol.params import Params
@@ -186,7 +188,12 @@ def fold_responses(events):
         item = output[-1]
         if kind == "content_part.added":
             item["content"].append(event["part"])
-        elif kind.endswith("_text.delta"):
+        elif kind == "reasoning_summary_part.added":
+            item["summary"].append(event["part"])
+        elif kind == "reasoning_summary_text.delta":
+            item["summary"][event["summary_index"]]["text"] += event["delta"]
+            item["content"] = [part | {"type": "reasoning_text"} for part in item["summary"]]
+        elif kind == "output_text.delta":
             item["content"][event["content_index"]]["text"] += event["delta"]
         elif kind.endswith(".delta"):
             item["arguments" if "arguments" in item else "input"] += event["delta"]
@@ -203,7 +210,7 @@ def messages_renderer(display):
 
 
 def responses_renderer():
-    return ResponseRenderer({}, Toolbox(TOOLS), Params(), "model")
+    return ResponseRenderer(make_envelope(ResponsesBody(), {}, Params(), "model"), Toolbox(TOOLS))
 
 
 DIALECTS = {

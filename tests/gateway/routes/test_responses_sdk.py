@@ -197,10 +197,10 @@ def test_a_request_in_the_shape_of_codexs_is_one_system_and_one_user_turn(assert
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
-        ({"conversation": "conv_1"}, "conversation", "stores nothing"),
-        ({"background": True}, "background", "stores nothing"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "item_reference"),
+        ({"previous_response_id": "resp_1", "conversation": "conv_1"}, "conversation", "combined"),
+        ({"background": True, "store": False}, "store", "must be stored"),
+        ({"prompt": {"id": "pmpt_1"}}, "prompt", "templates"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id", "stored item"),
         ({"input": [{"type": "hologram"}]}, "input[0]", "hologram"),
         ({"input": [user([{"type": "input_image"}])]}, "input[0].content[0]", "image"),
         ({"input": [user([{"type": "input_audio"}])]}, "input[0].content[0]", "audio"),

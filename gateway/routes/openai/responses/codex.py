@@ -7,16 +7,13 @@ from collections.abc import Sequence
 
 from gateway.generation.choices import Choice
 from gateway.generation.errors import overflow_error
-from gateway.http.errors import ApiError
+from gateway.routes.blocks import Block
+from gateway.routes.openai.responses.envelope import Json
 from gateway.routes.openai.responses.reply import ResponseRenderer
 
 
 class CodexRenderer(ResponseRenderer):
     """Reports a full context as a failed response with the code context_length_exceeded."""
-
-    def refusal(self, error: ApiError) -> bytes:
-        """Return a whole stream for a prompt that does not fit."""
-        return self.opening([]) + self.failure(error)
 
     def closing(self, choices: Sequence[Choice]) -> bytes:
         """Fail a reply that filled the context. Codex would repeat an incomplete one's request."""
@@ -25,3 +22,10 @@ class CodexRenderer(ResponseRenderer):
             n_ctx = choice.n_prompt + choice.n_generated
             return self.failure(overflow_error("the reply has filled the context", "input", n_ctx))
         return super().closing(choices)
+
+    def _finished_item(self, block: Block, choice: Choice, *, last: bool) -> Json:
+        """Give reasoning only as a summary, since Codex can be set to show its content too."""
+        item = super()._finished_item(block, choice, last=last)
+        if item["type"] == "reasoning":
+            del item["content"]
+        return item

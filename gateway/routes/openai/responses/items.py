@@ -19,7 +19,6 @@ from gateway.routes.history.thoughts import thought_of
 from gateway.routes.openai.custom import as_arguments
 from gateway.routes.openai.responses.tools import full_name
 
-NO_STATE = "this server stores nothing; set store to false, and send every item in input"
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -49,10 +48,8 @@ def read_item(item: HistoryPart) -> Iterator[SentMessage]:
     match item.type or "message":
         case "message" if item.text("role"):
             yield from read_message(_read_role(item), item.parts("content"))
-        case "message" if not item.text("id"):
+        case "message":
             raise invalid(f"{item.field}.role", "Field required")
-        case "message" | "item_reference":  # a reference may leave out its type
-            raise invalid(item.field, f"an item_reference is not supported: {NO_STATE}")
         case "reasoning":
             if thought := thought_of(item):
                 yield SentMessage("assistant", thoughts=[thought])

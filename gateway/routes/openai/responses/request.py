@@ -1,7 +1,7 @@
 """The body of a Responses request, and how it is read into a `Conversation`."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -17,10 +17,8 @@ from gateway.routes.blocks import OneReplyBody
 from gateway.routes.history.messages import as_messages
 from gateway.routes.history.part import HistoryPart
 from gateway.routes.history.sent import SentMessage
-from gateway.routes.openai.responses.items import NO_STATE, read_item
+from gateway.routes.openai.responses.items import read_item
 from gateway.routes.openai.responses.tools import Chosen, ResponseTool, Toolbox
-
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 
 
 class InputItem(Body, extra="allow"):
@@ -28,6 +26,18 @@ class InputItem(Body, extra="allow"):
 
     type: str = "message"
     tools: list[ResponseTool] | dict[str, Any] = Field(default_factory=list)
+
+
+class InputItems(Body):
+    """An `input` that is a list."""
+
+    input: list[InputItem]
+
+
+class ConversationId(Body):
+    """A request's `conversation`, as an object."""
+
+    id: str
 
 
 class TextConfig(Body):
@@ -45,7 +55,7 @@ class ReasoningConfig(Body):
 class ResponsesBody(OneReplyBody):
     """The body of /v1/responses."""
 
-    input: str | list[InputItem]
+    input: str | list[InputItem] = []
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     tools: list[ResponseTool] = Field([], max_length=limits.TOOLS)
@@ -60,9 +70,36 @@ class ResponsesBody(OneReplyBody):
     include: list[str] = []
     top_logprobs: int = 0
     previous_response_id: str = ""
-    conversation: Any = None
-    prompt: Any = None
+    conversation: str | ConversationId = ""
+    store: bool | None = None
     background: bool = False
+    prompt: Any = None
+    max_tool_calls: int | None = None
+    safety_identifier: str | int | None = None
+    prompt_cache_key: str | int | None = None
+    _n_earlier: int = 0  # items at the start of `input`, which came from the store
+
+    @property
+    def conversation_id(self) -> str:
+        return self.conversation if isinstance(self.conversation, str) else self.conversation.id
+
+    def with_input(self, items: list[InputItem], n_earlier: int) -> Self:
+        """Return a copy with other items, of which the first `n_earlier` are its history."""
+        body = self.model_copy(update={"input": items})
+        body._n_earlier = n_earlier
+        return body
+
+    def field_of(self, index: int) -> str:
+        """Return the name of an input item in errors."""
+        if index < self._n_earlier:
+            return f"history[{index}]"
+        return f"input[{index - self._n_earlier}]"
+
+    def param_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return the request's fields as `read_params` takes them."""
+        if self.max_output_tokens is None:
+            return fields
+        return fields | {"n_predict": self.max_output_tokens}
 
     @property
     def input_items(self) -> list[InputItem]:
@@ -79,7 +116,7 @@ class ResponsesBody(OneReplyBody):
 
     def toolbox(self) -> Toolbox:
         added = {
-            f"input[{index}].tools": item.tools
+            f"{self.field_of(index)}.tools": item.tools
             for index, item in enumerate(self.input_items)
             if item.type in ("additional_tools", "tool_search_output")
             and isinstance(item.tools, list)
@@ -90,9 +127,8 @@ class ResponsesBody(OneReplyBody):
 def read_conversation(
     body: ResponsesBody, toolbox: Toolbox, served: ServedModel, media: RequestMedia
 ) -> Conversation:
-    for field in _STATEFUL:
-        if getattr(body, field):
-            raise invalid(field, f"it is not supported: {NO_STATE}")
+    if body.prompt:
+        raise invalid("prompt", "prompt templates are not supported; send instructions and input")
     if body.top_logprobs or "message.output_text.logprobs" in body.include:
         field = "top_logprobs" if body.top_logprobs else "include"
         raise invalid(field, "log-probabilities are not supported here; use /v1/chat/completions")
@@ -123,9 +159,9 @@ def _sent_messages(body: ResponsesBody) -> Iterator[SentMessage]:
     if isinstance(body.input, str):
         yield SentMessage("user", [body.input])
     elif len(body.input) > limits.MESSAGES:
-        raise invalid("input", f"the limit is {limits.MESSAGES} items")
+        raise invalid("input", f"the limit is {limits.MESSAGES} items, with the stored history")
     else:
         for index, item in enumerate(body.input):
             yield from read_item(
-                HistoryPart(item.model_dump(exclude_unset=True), f"input[{index}]")
+                HistoryPart(item.model_dump(exclude_unset=True), body.field_of(index))
             )
