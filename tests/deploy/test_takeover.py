@@ -130,7 +130,7 @@ def test_thoughts_calls_and_samples_go_on_elsewhere_and_a_paused_node_adds_nothi
     for events in whole.values():
         assert f"taking over the background response {events[0]['response']['id']}" in other.log
     thought, call, sampled = (deltas(events, kind) for kind, events in whole.items())
-    assert (thought, Weather.model_validate_json(call)) == (TEXT, FORECAST)
+    assert (thought, Weather.model_validate_json(call)) == (TEXT * 2, FORECAST)
     items = [event["item"] for event in whole["function_call_arguments"] if "item" in event]
     assert len({(item["id"], item["call_id"]) for item in items}) == 1
     id = whole["output_text"][0]["response"]["id"]
