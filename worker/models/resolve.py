@@ -168,7 +168,7 @@ def _check_model(path: Path) -> Path:
     metadata = parts[0].metadata
     kind = metadata.get("general.type")
     if kind == "adapter":
-        raise ModelError(f"{path} is a LoRA adapter: give its base model, and add it with --lora")
+        raise ModelError(f"{path} is a LoRA adapter: pass it to --lora, beside its base model")
     if kind in ("mmproj", "imatrix") or metadata.get("general.architecture") == "clip":
         raise ModelError(f"{path} is a projector or importance matrix: give the model it is for")
     if not any(part.tensors for part in parts):
