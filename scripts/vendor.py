@@ -20,6 +20,11 @@ FILES = {  # by release: each file's path in it, and its name here
         "dist/browser/markdown-it.esm.min.mjs": "markdown-it.js",
         "LICENSE": "markdown-it.LICENSE",
     },
+    "temml@0.14.0": {
+        "dist/temml.min.js": "temml.js",
+        "dist/Temml-Local.css": "temml.css",
+        "LICENSE": "temml.LICENSE",
+    },
     # The licences of what markdown-it's file bundles.
     "entities@8.1.0": {"LICENSE": "entities.LICENSE"},
     "linkify-it@6.1.3": {"LICENSE": "linkify-it.LICENSE"},
