@@ -34,6 +34,7 @@ def router(tmp_path_factory, collector):
     for seed, name in enumerate("ab"):
         tiny_model(folder / f"{name}.gguf", n_ctx_train=1024, seed=seed)
     flags = ["--models-dir", folder, "--models-max", 1, "--models-wait", 1, "--log-format", "json"]
+    flags += ["--cache-ram", 0]  # so that nothing waits for a held worker to save its cache
     env = collector.environment | {
         "LLAMA_CACHE": str(folder / "cache"),
         "OTEL_RESOURCE_ATTRIBUTES": "deployment.environment.name=test",
@@ -57,7 +58,7 @@ def phases_of(line):
 
 
 def test_a_load_a_pause_and_a_failover_add_up_in_the_log_and_in_the_trace(router, collector):
-    with router.fault("seconds-a-token", 0.2):
+    with router.fault("hold-at", 12):
         headers = {"traceparent": TRACEPARENT}
         stream = begin(router, "eventful", "/completion", headers, model="a", **FORCED)
         first = next(stream)
