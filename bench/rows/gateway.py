@@ -158,7 +158,7 @@ def tracing(rig: Rig) -> Row:
     async def workload(client: Client, rng: Random) -> Sample:
         async def send(n: int) -> None:
             for _ in range(n):
-                await client.post(CHAT, _chat(2, random_words(rng, 16)))
+                await client.post(CHAT, _chat(1, random_words(rng, 16)))
 
         async def cpu_seconds_after(n: int) -> float:
             await asyncio.gather(*(send(n) for _ in range(n_clients)))

@@ -48,6 +48,7 @@ class ModelUse:
         self.offload = offload
         self.media = RequestMedia(served, caller, settings, claim)
         self.jobs: list[Job] = []
+        self.counts_tokens = True  # false if its jobs will be resumed, and counted then
         # These three are for the request's log line and its span.
         self.lease: ModelLease | None = None
         self.reply_id = ""
@@ -67,7 +68,7 @@ class ModelUse:
 
     def admit(self, user: str) -> None:
         """Take a place in the model's queue, until `close`."""
-        self._resources.callback(self._record_usage, user, self.jobs)
+        self._resources.callback(self._count_tokens, user)
         tenant = Tenant.of(self.caller, user)
         self._ticket = self._resources.enter_context(self.served.pool.admit(tenant))
 
@@ -78,6 +79,10 @@ class ModelUse:
     def close(self) -> None:
         """Give up the place in the queue and the lease, and record the tokens that were used."""
         self._resources.close()
+
+    def _count_tokens(self, user: str) -> None:
+        if self.counts_tokens:
+            self._record_usage(user, self.jobs)
 
     async def tokenize(
         self,

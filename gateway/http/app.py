@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 
 from gateway.config.settings import ServerSettings
 from gateway.http import limits, request_log
-from gateway.http.access import check_access
+from gateway.http.access import check_access, identify_caller
 from gateway.http.body_memory import BodyMemory
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
@@ -123,6 +123,7 @@ def _reply_to_unrouted(
 async def _handle(state: AppState[E], route: Route[E], request: web.Request) -> web.StreamResponse:
     """Serve one request, and then release all that it held and log it."""
     exchange = state.begin(request, _request_id(request))
+    exchange.record.route = route.paths[0]
     is_work = route.access.is_work
     status = request_log.CLIENT_LEFT
     if is_work:
@@ -144,7 +145,7 @@ async def _handle(state: AppState[E], route: Route[E], request: web.Request) -> 
             state.n_working -= 1
         exchange.close()
         exchange.claim.release()
-        exchange.record.mark_ended(route.paths[0], status)
+        exchange.record.mark_ended(status)
         if is_work:
             exchange.end()
         else:
@@ -157,7 +158,8 @@ async def _respond(state: AppState[E], exchange: E, route: Route[E]) -> web.Stre
     """Check access and quota, and run the route's handler. Turn an exception into a reply."""
     refuse = route.access.is_work and state.is_refused_by_drain(exchange.http)
     try:
-        exchange.caller = check_access(exchange.http, route.access, state.settings, state.keyring)
+        exchange.caller = identify_caller(exchange.http, route.access, state.keyring)
+        check_access(exchange.http, route.access, state.settings, state.keyring)
         exchange.claim.caller = exchange.caller.name
         if refuse:
             raise ApiError(503, "the server is shutting down")

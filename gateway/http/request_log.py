@@ -43,8 +43,7 @@ class RequestRecord:
     def mark_received(self) -> None:
         self.received_at = time.monotonic()
 
-    def mark_ended(self, route: str, status: int) -> None:
-        self.route = route
+    def mark_ended(self, status: int) -> None:
         self.status = status
         self.ended_at = time.monotonic()
 

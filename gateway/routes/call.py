@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -28,7 +30,9 @@ from gateway.routes.clients import is_codex
 from gateway.store.store import Store
 from gateway.store.upkeep import NodeLease
 from gateway.telemetry.log_fields import phase_fields, use_fields
+from gateway.telemetry.outcome import recording_end
 from gateway.telemetry.phases import split_time, waiting_seconds
+from gateway.telemetry.recent import RecentRequests
 from gateway.telemetry.tracing import trace_id_of
 from gateway.telemetry.usage import UsageTable
 from protocol.model import Purpose
@@ -103,6 +107,7 @@ class Service(AppState["Call"]):
         self.store = Store(settings.store)
         self.node_lease = NodeLease(self.store)
         self.usage = UsageTable(self.store)
+        self.recent_requests = RecentRequests()
         self.tracer: RequestTracer | None = None
         self.autoloads = True
         self.reloaded_at: float | None = None  # a Unix time
@@ -181,6 +186,7 @@ class Service(AppState["Call"]):
         trace_id = self.tracer.add_request(record, use, fields, intervals) if self.tracer else None
         if trace_id := trace_id or trace_id_of(record.trace_headers.get("traceparent", "")):
             fields["trace_id"] = trace_id
+        self.recent_requests.add(caller, fields)
         log_request(fields)
 
     def record_reload(self, error: str = "") -> None:
@@ -264,11 +270,29 @@ class Call(Exchange):
         if self._use:
             self._use.close()
 
-    def end(self) -> None:
+    @contextmanager
+    def continuing(self) -> Iterator[None]:
+        """Log and count this call when the block ends, for a run that outlives its handler."""
+        if self._ended:  # its client has left, so it has its line
+            yield
+            return
         self._ended = True
+        record = replace(self.record)
+        try:
+            with recording_end(record):
+                yield
+        finally:
+            self._report(record)
+
+    def end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._report(self.record)
+
+    def _report(self, record: RequestRecord) -> None:
         in_body = self.data.get("model") if isinstance(self.data, dict) else None
         named = in_body or self.http.query.get("model")
-        self.service.end_request(self.record, self.caller, self.data, self._use, named)
+        self.service.end_request(record, self.caller, self.data, self._use, named)
 
 
 def count_computed(use: ModelUse | None, *, ended: bool) -> int:

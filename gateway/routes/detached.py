@@ -14,9 +14,10 @@ from gateway.http.body import run_json_work
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
-from gateway.http.request_log import CLIENT_LEFT, RequestRecord, find_trace_headers
+from gateway.http.request_log import RequestRecord, find_trace_headers
 from gateway.pool.errors import PoolError
 from gateway.routes.call import Service, count_computed, find_user
+from gateway.telemetry.outcome import recording_end
 from protocol.model import Purpose
 
 T = TypeVar("T")
@@ -67,26 +68,14 @@ class DetachedCall:
         """Load and admit as a route does, and return what `use_model` does. Raise ApiError."""
         quota = self._service.quotas[self.caller.name]
         quota.admit(self)
-        record = RequestRecord(self.id, trace_headers=self._trace_headers)
+        record = RequestRecord(self.id, route=self._route, trace_headers=self._trace_headers)
         record.mark_received()
-        status = CLIENT_LEFT
         try:
-            result = await self._run_until_interrupted(model, work, use_model)
-            status = 200
-            return result
-        except (ApiError, ChatError, PoolError) as cause:
-            error = as_api_error(cause)
-            status = error.status
-            record.keep_error(error)
-            raise error from None
-        except ConnectionError:  # a WebSocket's client has left
-            raise
-        except Exception as cause:
-            status = 500
-            record.keep_error(ApiError(status, f"an unexpected {type(cause).__name__}"))
-            raise
+            with recording_end(record):
+                return await self._run_until_interrupted(model, work, use_model)
+        except (ChatError, PoolError) as cause:
+            raise as_api_error(cause) from None
         finally:
-            record.mark_ended(self._route, status)
             self._end(record, model)
             quota.release(self)
 

@@ -27,10 +27,10 @@ def collector(monkeypatch):
 
 
 def trace(tracer, id="id", status=200, error=None, **headers):
-    record = RequestRecord(id, "POST", trace_headers=headers)
+    record = RequestRecord(id, "POST", "/completion", trace_headers=headers)
     if error:
         record.keep_error(error)
-    record.mark_ended("/completion", status)
+    record.mark_ended(status)
     return tracer.add_request(record, None, record.fields("caller"), [])
 
 
