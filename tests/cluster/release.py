@@ -22,6 +22,8 @@ VALUES = {
     "gateway": {"resources": {"requests": {"cpu": "100m"}}},
 }
 ONLY_A = {"logit_bias": [[ord("a"), 100]], "temperature": 0}
+# Each client's tokens a stream, seconds between streams, and whether it keeps its connection.
+CLIENTS = ((1000, 0, True), (16, 0.3, True), (16, 0.3, True), (16, 0.3, False))
 
 
 class Release:
@@ -41,8 +43,9 @@ class Release:
         helm("uninstall", self.name)
 
     def upgrade(self, **changes):
-        """Begin an upgrade to the first values, with these changes."""
-        helm("upgrade", self.name, CHART, "--values=-", stdin=json.dumps(self._values | changes))
+        """Begin an upgrade that changes these values, and keeps the others."""
+        options = "--reuse-values", "--values=-"
+        helm("upgrade", self.name, CHART, *options, stdin=json.dumps(changes))
 
     @property
     def pods(self):
@@ -79,8 +82,7 @@ class Release:
         self.keys_in_use.clear()
         with ThreadPoolExecutor() as threads:
             clients = [
-                threads.submit(self._stream_until, enough, failures, *habits)
-                for habits in ((1000, 0, True), (16, 0.3, True), (16, 0.3, True), (16, 0.3, False))
+                threads.submit(self._stream_until, enough, failures, *habits) for habits in CLIENTS
             ]
             try:
                 yield
@@ -88,7 +90,7 @@ class Release:
                 enough.set()
         counts = [client.result() for client in clients]
         print(f"{sum(counts)} streams, of which {len(failures)} failed")
-        assert failures == []
+        assert not failures, "\n".join(failures[:20])
         assert all(counts)
 
     def _stream_until(self, enough, failures, n_tokens, pause, keeps_alive):

@@ -6,11 +6,12 @@ from gateway.http.keys import make_key
 from tests.cluster.kubernetes import NODE_ADDRESS, POD_NETWORK, apply, helm, kubectl, wait_for
 from tests.cluster.release import Release
 from tests.postgres import Postgres
+from tests.server import literal
 
 FIRST, SECOND, THIRD = (f"slotpool-node-{number}" for number in range(3))
 KEY, TABLE = make_key("ann")
 SECRETS = {"config": "config", "store": "store"}
-PINS_BROKEN_MODEL = '[[models]]\nmodel = "/models/broken.gguf"\npin = true\n'
+PINS_BROKEN_MODEL = '\n[[models]]\nmodel = "/models/broken.gguf"\npin = true\n'
 
 
 class PostgresForPods(Postgres):
@@ -53,17 +54,18 @@ def test_a_rolling_upgrade_fails_no_request(release):
 
 
 def test_scaling_up_and_down_fails_no_request(release):
-    release.upgrade(slots=3)
-    release.wait_until_settled()
-    old = uids_of(release)
+    def scale_to(n_pods):
+        release.upgrade(replicas=n_pods)
+        release.wait_until_settled()
+        assert len(release.pods) == n_pods
+
+    first = release.pods[FIRST].uid
     with release.under_load():
-        release.upgrade(slots=3, replicas=3)
-        release.wait_until_settled()
-        added = release.pods[THIRD]
-        wait_for(lambda: "/v1/chat/completions" in added.log)
-        release.upgrade(slots=3)
-        release.wait_until_settled()
-    assert uids_of(release) == old
+        scale_to(1)
+        scale_to(3)
+        wait_for(lambda: "/v1/chat/completions" in release.pods[THIRD].log)
+        scale_to(2)
+    assert release.pods[FIRST].uid == first
 
 
 def test_a_change_of_keys_fails_no_request_and_replaces_no_worker(release):
@@ -86,14 +88,17 @@ def test_a_change_of_keys_fails_no_request_and_replaces_no_worker(release):
     assert (uids_of(release), workers()) == before
 
 
-@pytest.mark.parametrize("kind", ["one model", "router"])
-def test_a_release_that_cannot_load_its_model_stops_the_rollout(release, kind):
+@pytest.mark.parametrize(
+    ("kind", "failure"),
+    [("one model", "slotpool: /models/broken.gguf"), ("router", "broken.gguf failed")],
+)
+def test_a_release_that_cannot_load_its_model_stops_the_rollout(release, kind, failure):
     def has_failed():
         pod = release.pods.get(SECOND)
         if pod is None or pod.uid in old:
             return False
         assert not pod.is_ready
-        return pod.n_restarts > 0 or "broken.gguf failed" in pod.log
+        return failure in pod.log
 
     old = uids_of(release)
     with release.under_load():
@@ -114,3 +119,44 @@ def test_a_release_that_cannot_load_its_model_stops_the_rollout(release, kind):
         helm("rollback", release.name)
         release.wait_until_settled()
     assert release.pods[FIRST].uid in old
+
+
+def test_each_node_continues_a_response_of_the_other(release):
+    def respond(name, **fields):
+        url = release.pods[name].url
+        reply = release.send("POST", "/v1/responses", url=url, max_output_tokens=16, **fields)
+        return reply.raise_for_status().json()
+
+    first = respond(FIRST, input="Hello.")
+    second = respond(SECOND, input="Hello.", previous_response_id=first["id"])
+    assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
+
+
+def test_background_replies_of_a_pod_that_is_deleted_by_force_finish_on_another(release):
+    def n_generated(pod):
+        lines = release.send("GET", "/metrics", url=pod.url).text.splitlines()
+        counts = [line for line in lines if line.startswith("slotpool_slot_generated_tokens_total")]
+        return sum(float(line.split()[-1]) for line in counts)
+
+    def ended(id):
+        found = release.send("GET", f"/v1/responses/{id}", url=survivor.url).json()
+        return found if found["status"] not in ("queued", "in_progress") else None
+
+    text = " ".join(map(str, range(1500)))
+    survivor, victim = release.pods[FIRST], release.pods[SECOND]
+    n_before = {pod: n_generated(pod) for pod in (survivor, victim)}
+    fields = {"input": "Count.", "background": True, "grammar": literal(text)}
+    ids = [
+        release.send("POST", "/v1/responses", url=victim.url, **fields).json()["id"]
+        for _ in range(2)
+    ]
+    wait_for(lambda: n_generated(victim) > n_before[victim] + 200)
+    kubectl("delete", "pod", victim.name, "--force", "--grace-period=0")
+
+    for id in ids:
+        response = wait_for(lambda id=id: ended(id))
+        assert response["status"] == "completed"
+        assert response["output"][0]["content"][0]["text"] == text
+    release.wait_until_settled()
+    n_after = sum(map(n_generated, release.pods.values()))
+    assert 0 < n_after - n_before[survivor] < len(ids) * len(text)  # only the rest was generated
