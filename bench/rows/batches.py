@@ -113,7 +113,7 @@ def _mean_first_token(replies: Iterable[Reply]) -> float:
 
 def beside_live(rig: Rig) -> Row:
     """Measure live requests with and without a batch: first a steady load, then lone requests."""
-    n_lines, n_asks, n_lone = rig.size((10_000, 4, 4), (200, 1, 1))
+    n_lines, n_asks, n_lone = rig.size((10_000, 4, 5), (200, 1, 1))
     card = SimulatedCards(rig, "llama-8b")
 
     async def ask(client: Client, rng: Random, pause: float, n_tokens: int) -> Reply:
@@ -133,7 +133,7 @@ def beside_live(rig: Rig) -> Row:
 
     async def run_after_pauses(client: Client, rng: Random) -> Sample:
         """Ask only once a batch has had the whole card for a while."""
-        pauses = [QUIET_SECONDS + rng.uniform(0.4, 0.6) for _ in range(n_lone)]
+        pauses = [QUIET_SECONDS + rng.uniform(0.5, 1.5) for _ in range(n_lone)]
         return {AFTER_PAUSE: _mean_first_token([await ask(client, rng, it, 8) for it in pauses])}
 
     async def without_batch(client: Client, rng: Random) -> Sample:

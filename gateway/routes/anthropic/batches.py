@@ -59,25 +59,27 @@ def _format_time(seconds: float | None) -> str | None:
 def _describe(batch: Batch) -> dict[str, Any]:
     is_cancelled = batch.stop_reason is StopReason.CANCELLED
     status = "canceling" if is_cancelled else "in_progress"
-    counts = {
-        "processing": 0,
+    progress = {
+        "processing": batch.n_lines - batch.n_succeeded - batch.n_failed,
         "succeeded": batch.n_succeeded,
         "errored": batch.n_errored,
         "canceled": batch.n_cancelled,
         "expired": batch.n_expired,
     }
+    # Anthropic's API specifies that all requests count as processing until the end.
+    counts = dict.fromkeys(progress, 0) | {"processing": batch.n_lines}
     results_url = None
     if batch.state is State.ENDED:
         status = "ended"
+        counts = progress
         # The SDKs join a path to their base URL. Behind a proxy, only they know that URL.
         results_url = f"{_PATH}/{batch.id}/results"
-    else:  # as Anthropic's API specifies
-        counts = dict.fromkeys(counts, 0) | {"processing": batch.n_lines}
     return {
         "id": batch.id,
         "type": "message_batch",
         "processing_status": status,
         "request_counts": counts,
+        "progress": progress,
         "created_at": _format_time(batch.created_at),
         "expires_at": _format_time(batch.expires_at),
         "cancel_initiated_at": _format_time(batch.stopped_at if is_cancelled else None),
