@@ -34,6 +34,7 @@ from bench.rows import (
     shares,
     simulated,
     start,
+    stored_streams,
     streams,
     tiers,
 )
@@ -87,6 +88,7 @@ USUAL_ROWS: dict[str, Callable[[Rig], Row]] = {
     "sim-replicas": router.replicas,
     "sim-rows": simulated.whole_rows,
     "sim-resumable": resumable.row,
+    "sim-stored": stored_streams.row,
     "sim-batch-live": batches.beside_live,
     "sim-batch-alone": batches.alone,
     "batch-memory": batches.memory,

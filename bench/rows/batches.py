@@ -3,9 +3,9 @@
 import asyncio
 import tempfile
 import time
+import weakref
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 from statistics import mean
@@ -13,14 +13,14 @@ from statistics import mean
 import aiohttp
 import orjson
 
-from bench.cards import H100, SimulatedCards
+from bench.cards import SimulatedCards
 from bench.client import COMPLETION, BadReply, Client, Json, Reply, sum_timing
 from bench.report import OURS, Metric, Target
 from bench.rig import Rig, ServerShape, Workload, server_contender, with_warm_up
 from bench.row import Contender, Row, Sample
 from bench.rows.gpu_loads import completion_body, random_tokens
 from gateway.pool.backfill import QUIET_SECONDS
-from tests.simgpu.cards import FREE_CARD
+from tests.tiny import tiny_model
 
 SPEED = Metric("a live stream's tokens/s")
 FIRST_TOKEN = Metric("mean first token (ms)", lower_is_better=True)
@@ -193,27 +193,33 @@ def alone(rig: Rig) -> Row:
 
 
 def memory(rig: Rig) -> Row:
-    """Measure the gateway's memory from a batch's upload to its download, on a free card."""
+    """Measure the gateway's memory from a batch's upload to its download, on a tiny model."""
     n_lines = rig.size(50_000, 1000)
-    card = SimulatedCards(rig, "llama-8b", replace(H100, card=FREE_CARD))
+    folder = tempfile.TemporaryDirectory()
+    model = tiny_model(Path(folder.name, "tiny.gguf"))
+    command = rig.slotpool_command(model, 1, *ServerShape(n_slots=64, n_ctx=4096).flags, "-t", 1)
 
-    def running(n: int) -> Workload:
+    def make_body(rng: Random) -> Json:
+        """Return a body of 1 KB, little of which is work for the model."""
+        unused = rng.randbytes(500).hex()
+        return {"prompt": rng.choices(range(256), k=4), "max_tokens": 1, "unused": unused}
+
+    def contender(family: str, n: int) -> Contender:
         async def workload(client: Client, rng: Random) -> Sample:
-            bodies = ({"prompt": random_tokens(rng, 8), "max_tokens": 1} for _ in range(n))
+            bodies = (make_body(rng) for _ in range(n))
             async with _running_batch(client, bodies) as batch:
                 await batch.wait_for(n)
                 if len([usage async for usage in batch.read_usage()]) != n:
                     raise BadReply("the output file lacks lines")
             return {PEAK: _read_peak_megabytes(client)}
 
-        return workload
+        measured = server_contender(family, "", [command], workload)
+        weakref.finalize(measured, lambda _folder: None, folder)  # it keeps the model's file
+        return measured
 
     return Row(
-        f"simulated GPU: the gateway's memory over a batch of {n_lines:,} lines",
-        [
-            _contender(card, OURS, running(n_lines)),
-            _contender(card, _SMALL_BATCH, running(n_lines // 10)),
-        ],
+        f"the gateway's memory over a batch of {n_lines:,} lines",
+        [contender(OURS, n_lines), contender(_SMALL_BATCH, n_lines // 10)],
         [Target(PEAK, 1, _SMALL_BATCH)],
     )
 

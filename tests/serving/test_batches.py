@@ -21,7 +21,7 @@ from tests.batches import (
     start_batch,
     texts,
 )
-from tests.server import PATIENCE, Server, eventually, user
+from tests.server import PATIENCE, Server, eventually, literal, user
 
 CONFIG = """
 models-max = 1
@@ -133,6 +133,19 @@ def test_a_completion_is_what_the_live_route_gives(server, ann):
     [line] = read_lines(ann, batch.output_file_id)
     live = server.post("/llm/v1/completions", **body).ok
     assert (line["response"]["body"]["choices"], batch.error_file_id) == (live["choices"], None)
+
+
+def test_a_response_is_stored_only_if_its_line_asks_for_that(ann):
+    body = {"model": "any", "input": "Go.", "grammar": literal("A pear.")}
+    content = jsonl([body, body | {"store": True}, body | {"background": True}], "/v1/responses")
+    batch = ended(ann, start_batch(ann, content, "/v1/responses"))
+    plain, stored = (line["response"]["body"] for line in read_lines(ann, batch.output_file_id))
+    assert plain["output"][0]["content"][0]["text"] == "A pear."
+    assert ann.responses.retrieve(stored["id"]).output_text == "A pear."
+    with pytest.raises(openai.NotFoundError):
+        ann.responses.retrieve(plain["id"])
+    [refused] = read_lines(ann, batch.error_file_id)
+    assert refused["error"]["param"] == "background"
 
 
 def test_a_live_request_passes_a_batch_and_cancelling_keeps_the_results(server, ann):

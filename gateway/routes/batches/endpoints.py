@@ -17,10 +17,12 @@ from gateway.routes.anthropic.messages import build_message
 from gateway.routes.anthropic.reply import as_anthropic
 from gateway.routes.anthropic.request import MessagesBody
 from gateway.routes.embeddings import EmbeddingBody, build_embeddings
-from gateway.routes.errors import as_openai_chat, rename_fields
+from gateway.routes.errors import as_openai_chat, as_responses_error, rename_fields
 from gateway.routes.openai.chat import build_chat
 from gateway.routes.openai.completions import TextBody, build_text_completion
 from gateway.routes.openai.messages import ChatBody
+from gateway.routes.openai.responses.build import prepare_response
+from gateway.routes.openai.responses.request import ResponsesBody
 from gateway.routes.renderer import Renderer
 from gateway.store.store import Store
 from protocol.model import Purpose
@@ -55,6 +57,12 @@ async def _generate(
         return await _serialize(lambda: renderer.whole(run.choices))
 
 
+async def _respond(store: Store, fields: dict[str, Any], use: ModelUse) -> bytes:
+    if fields.get("store") is None:  # the output file has the response already
+        fields = fields | {"store": False}
+    return await _generate(ResponsesBody, partial(prepare_response, store), store, fields, use)
+
+
 async def _embed(_store: Store, fields: dict[str, Any], use: ModelUse) -> bytes:
     body = await use.offload(lambda: validate(EmbeddingBody, fields))
     _, make_reply = await build_embeddings(body, fields, use)
@@ -76,6 +84,7 @@ ENDPOINTS = {
         Purpose.COMPLETION, partial(_generate, TextBody, build_text_completion), ApiError.as_openai
     ),
     "/v1/embeddings": Endpoint(Purpose.EMBEDDING, _embed, ApiError.as_openai),
+    "/v1/responses": Endpoint(Purpose.COMPLETION, _respond, as_responses_error),
     MESSAGES: Endpoint(
         Purpose.COMPLETION, partial(_generate, MessagesBody, build_message), as_anthropic
     ),

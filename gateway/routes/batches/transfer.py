@@ -49,7 +49,7 @@ async def check_announced_size(call: Call, max_bytes: int) -> None:
 async def receive_parts(
     call: Call, blocks: AsyncIterator[bytes], max_bytes: int
 ) -> AsyncIterator[bytes]:
-    """Join a client's blocks into parts. Each part must arrive within --client-timeout."""
+    """Join a client's blocks into parts. Each part must arrive within --timeout."""
     n_bytes = 0
     while part := await _receive_part(blocks, call.settings.client_timeout):
         n_bytes += len(part)
