@@ -34,7 +34,6 @@ def router(tmp_path_factory, collector):
     for seed, name in enumerate("ab"):
         tiny_model(folder / f"{name}.gguf", n_ctx_train=1024, seed=seed)
     flags = ["--models-dir", folder, "--models-max", 1, "--models-wait", 1, "--log-format", "json"]
-    flags += ["--cache-ram", 0]  # so that nothing waits for a held worker to save its cache
     env = collector.environment | {
         "LLAMA_CACHE": str(folder / "cache"),
         "OTEL_RESOURCE_ATTRIBUTES": "deployment.environment.name=test",
@@ -63,7 +62,7 @@ def test_a_load_a_pause_and_a_failover_add_up_in_the_log_and_in_the_trace(router
         stream = begin(router, "eventful", "/completion", headers, model="a", **FORCED)
         first = next(stream)
         other = router.open("/completion", model="b", prompt="Go", n_predict=1)
-        eventually(lambda: router.metric("slotpool_pauses_total", model="a"))
+        eventually(lambda: any(worker["state"] == "draining" for worker in router.workers))
         router.arm("die-at", 40)
     other.reply().ok
     assert_whole(first, stream)
@@ -119,6 +118,16 @@ def test_a_span_has_the_replys_id_its_figures_and_no_prompt(router, collector, p
     assert span.resource["service.name"] == "slotpool"
     assert span.resource["deployment.environment.name"] == "test"
     assert SECRET.encode() not in b"".join(collector.bodies)
+
+
+def test_a_background_response_is_logged_when_it_ends(router):
+    body = {"model": "a", "input": "Go", "max_output_tokens": 3, "temperature": 0}
+    with router.fault("hold-at", 1):
+        queued = begin(router, "background", "/v1/responses", background=True, **body).reply().ok
+        assert '"background"' not in router.log
+    line = line_of(router, "background")
+    assert (line["reply_id"], line["status"], line["generated_tokens"]) == (queued["id"], 200, 3)
+    assert sum(phases_of(line).values()) == pytest.approx(line["total_ms"], abs=1)
 
 
 def test_an_error_that_quotes_the_request_is_neither_logged_nor_traced(router, collector):
