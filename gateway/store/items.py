@@ -21,11 +21,11 @@ from sqlalchemy import (
     select,
 )
 
-from gateway.http import limits
 from gateway.store.objects import is_id, not_found, objects
 from gateway.store.schema import metadata
 
 ROW_BYTES = 200  # that a row and its indexes take beside its data
+_PAGE_BYTES = 2**20
 
 items = Table(
     "items",
@@ -122,7 +122,7 @@ def find(connection: Connection, parent_id: str, id: str) -> Item:
 def read_page(connection: Connection, parent_id: str, page: PageQuery) -> Page:
     """Return a page of a conversation's items, or of a response's input.
 
-    A page of large items is shorter than its limit, so that it is no larger than a request.
+    A page of large items has fewer than its limit, and at least one.
     """
     position = items.c.position
     listed = (items.c.parent_id == parent_id) & ~items.c.is_output
@@ -133,7 +133,7 @@ def read_page(connection: Connection, parent_id: str, page: PageQuery) -> Page:
     order = position.asc() if page.is_ascending else position.desc()
     rows = connection.execute(query.order_by(order)).all()
     totals = accumulate(n_bytes for _, n_bytes in rows[: page.limit])
-    n_shown = max(sum(total <= limits.BODY_BYTES for total in totals), 1)
+    n_shown = max(sum(total <= _PAGE_BYTES for total in totals), 1)
     found = read(connection, listed, position.in_([row.position for row in rows[:n_shown]]))
     return Page(found if page.is_ascending else found[::-1], has_more=len(rows) > n_shown)
 

@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
+import orjson
 from aiohttp import web
 from pydantic import Field
 
@@ -62,7 +63,8 @@ async def compact(call: Call) -> web.Response:
         raise ApiError(500, "the model wrote no summary; try again, or raise max_output_tokens")
     key = secrets.token_hex(12)
     summary = sign(_HEADING + choice.text.strip())
-    kept = await use.offload(lambda: _keep_instructions(whole.items, key))
+    room = use.served.info.n_ctx // 2  # in bytes, and so about an eighth of the context
+    kept = await use.offload(lambda: _keep_messages(whole.items, key, room))
     compaction = {
         "id": f"resp_{key}",
         "object": "response.compaction",
@@ -91,10 +93,20 @@ async def _summarise(body: ResponsesBody, fields: Json, use: ModelUse) -> Choice
         return run.choices[0]
 
 
-def _keep_instructions(items: list[Json], key: str) -> list[Json]:
-    """Return the system and developer messages, which no summary replaces."""
-    kept = as_stored([item for item in items if item.get("role") in ("system", "developer")])
-    return [as_listed(item._replace(id=f"msg_{key}{index}")) for index, item in enumerate(kept)]
+def _keep_messages(items: list[Json], key: str, room: int) -> list[Json]:
+    """Return the messages that stay as they are, since a summary may get them wrong.
+
+    They are the system and developer messages, and the user's latest ones up to `room` bytes.
+    """
+    kept = []
+    for item in reversed(items):
+        role = item.get("role")
+        if role == "user":
+            room -= len(orjson.dumps(item.get("content")))
+        if role in ("system", "developer") or (role == "user" and room >= 0):
+            kept.append(item)
+    stored = enumerate(as_stored(kept[::-1]))
+    return [as_listed(item._replace(id=f"msg_{key}{index}")) for index, item in stored]
 
 
 ROUTES = (stored_route("POST", "/responses/compact", compact, (CompactBody,)),)

@@ -1,6 +1,7 @@
 """/v1/conversations: stored lists of items, which responses read and extend."""
 
 import secrets
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from gateway.http.exchange import reply
 from gateway.routes.call import Call
 from gateway.routes.history.part import HistoryPart
 from gateway.routes.openai.responses.history import (
+    claim_parsed,
     find_references,
     load_history,
     replace_references,
@@ -145,24 +147,21 @@ async def delete_item(call: Call) -> web.Response:
 async def _read_items(call: Call) -> list[Item]:
     """Return the body's items. One that a response could not read is refused now."""
     given = call.data.get("items") or []
-    referenced: list[bytes] = []
-    if references := find_references(given, "items"):
-        query = HistoryQuery(call.caller.owner, "", "", references)
-        referenced = (await load_history(call.service.store, query, call.claim)).referenced
-    n_bytes = sum(map(len, referenced))
-    whole = await run_json_work(
-        call.caller.name, n_bytes, partial(replace_references, given, referenced)
-    )
 
-    def check() -> list[Item]:
+    def check(referenced: Sequence[bytes] = ()) -> list[Item]:
+        whole = replace_references(given, referenced)
         for index, item in enumerate(whole):
             list(read_item(HistoryPart(item, f"items[{index}]")))
         return as_stored(whole)
 
-    if n_bytes:
-        n_bytes += await call.run_body_work(lambda: len(orjson.dumps(given)))
-        return await run_json_work(call.caller.name, n_bytes, check)
-    return await call.run_body_work(check)
+    references = find_references(given, "items")
+    if not references:
+        return await call.run_body_work(check)
+    query = HistoryQuery(call.caller.owner, "", "", references)
+    history = await load_history(call.service.store, query, call.claim)
+    await claim_parsed(history.referenced, call.claim)
+    n_bytes = history.n_bytes + await call.run_body_work(lambda: len(orjson.dumps(given)))
+    return await run_json_work(call.caller.name, n_bytes, partial(check, history.referenced))
 
 
 def _reply_with(conversation: StoredConversation) -> web.Response:

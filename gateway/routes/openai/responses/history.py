@@ -66,8 +66,7 @@ async def complete_input(
     n_bytes = sum(map(len, earlier + history.referenced))
     n_bytes += await use.offload(lambda: len(orjson.dumps(fields)))
     use.offload = partial(run_json_work, use.caller.name, n_bytes)
-    n_parsed_bytes = await use.offload(partial(_measure, earlier + history.referenced))
-    await use.claim.grow(n_parsed_bytes)
+    await claim_parsed(earlier + history.referenced, use.claim)
 
     def join() -> WholeInput:
         items = [*map(orjson.loads, earlier), *replace_references(given, history.referenced)]
@@ -91,6 +90,14 @@ async def load_history(store: Store, query: HistoryQuery, claim: Claim) -> Histo
                 raise invalid("input", problem) from None
             await claim.grow(large.n_bytes - room)
             room = large.n_bytes
+
+
+async def claim_parsed(texts: Sequence[bytes], claim: Claim) -> None:
+    """Claim the memory that stored items take once parsed. They have the limits of one body."""
+    json_limits = JsonLimits("the stored history")
+    n_bytes = sum(map(len, texts))
+    await run_json_work(claim.caller, n_bytes, lambda: json_limits.add(b",".join(texts)))
+    await claim.grow(json_limits.parsed_bytes)
 
 
 def given_items(fields: Json) -> list[Json]:
@@ -123,13 +130,6 @@ def _is_reference(item: Json) -> bool:
     if item.get("type") is None:  # a reference may leave out its type
         return bool(item.get("id")) and not item.get("role")
     return bool(item["type"] == "item_reference")
-
-
-def _measure(texts: Sequence[bytes]) -> int:
-    """Return the memory that stored items take once parsed. They have the limits of one body."""
-    json_limits = JsonLimits("the stored history")
-    json_limits.add(b",".join(texts))
-    return json_limits.parsed_bytes
 
 
 def _check_results(items: Sequence[Json], n_earlier: int) -> None:

@@ -73,6 +73,7 @@ async def save_response(
         await store.write(add)
         return
     writing = asyncio.create_task(store.write(add))
+    writing.add_done_callback(lambda _: writing.cancelled() or writing.exception())  # it is logged
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             await asyncio.shield(writing)

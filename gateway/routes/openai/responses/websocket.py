@@ -1,6 +1,7 @@
 """Responses over a WebSocket: `response.create` comes in, and the usual events go out."""
 
 import asyncio
+import time
 from contextlib import closing, suppress
 from functools import partial
 from typing import Literal
@@ -54,43 +55,41 @@ class _Session:
         self._begun: ResponseRenderer | None = None  # of the turn whose events are being sent
 
     async def serve(self) -> None:
-        """Run one turn at a time. The socket is read meanwhile, so that closing it cancels one."""
-        ends_at = asyncio.get_running_loop().time() + LIFE_SECONDS
-        turn: asyncio.Task[None] | None = None
+        """Read the socket while a task runs its turns, so that closing it cancels a turn."""
+        messages: asyncio.Queue[bytes] = asyncio.Queue(1)
+        turns = asyncio.create_task(self._serve_turns(messages))
         try:
-            while True:
-                message = None
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(ends_at):
-                        message = await self._socket.receive()
-                if message and message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    return
-                if turn:
-                    await turn
-                if message is None:
-                    problem = f"this connection is {LIFE_SECONDS // 60} minutes old; open another"
-                    code = "websocket_connection_limit_reached"
-                    await self._send_error(ApiError(400, problem), code)
-                    return
-                turn = asyncio.create_task(self._serve_turn(message.data))
+            async for message in self._socket:
+                if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    break
+                await messages.put(message.data)
         finally:
-            if turn:
-                turn.cancel()
-                await asyncio.gather(turn, return_exceptions=True)
+            turns.cancel()
+            await asyncio.gather(turns, return_exceptions=True)
+
+    async def _serve_turns(self, messages: asyncio.Queue[bytes]) -> None:
+        ends_at = time.monotonic() + LIFE_SECONDS
+        try:
+            with suppress(TimeoutError):
+                while True:
+                    raw = await asyncio.wait_for(messages.get(), ends_at - time.monotonic())
+                    await self._serve_turn(raw)
+            problem = f"this connection is {LIFE_SECONDS // 60} minutes old; open another"
+            await self._send_error(ApiError(400, problem), "websocket_connection_limit_reached")
+            await self._socket.close()
+        except ConnectionError:
+            if transport := self._call.http.transport:
+                transport.abort()
 
     async def _serve_turn(self, raw: bytes) -> None:
         self._begun = None
         self._service.n_working += 1
         try:
-            try:
-                await self._admit_turn(raw)
-            except ConnectionError:
-                raise
-            except Exception as cause:
-                await self._report(self._call.error_for_client(cause))
+            await self._admit_turn(raw)
         except ConnectionError:
-            if transport := self._call.http.transport:
-                transport.abort()
+            raise
+        except Exception as cause:
+            await self._report(self._call.error_for_client(cause))
         finally:
             self._service.n_working -= 1
 

@@ -215,6 +215,15 @@ def test_items_that_are_added_at_once_are_all_kept(ann, sdk):
     assert (texts[::2], sorted(texts[::2])) == (texts[1::2], list("01234567"))
 
 
+def test_large_items_are_referenced_and_listed_one_a_page(ann):
+    large = user("Hi") | {"id": "heavy", "padding": "x" * 2**20}
+    ann.post(CONVERSATIONS, items=[large])
+    id = ann.post(CONVERSATIONS, items=[{"id": "heavy"}] * 2).ok["id"]
+    page = ann.get(f"{CONVERSATIONS}/{id}/items").ok
+    assert [item["padding"] for item in page["data"]] == [large["padding"]]
+    assert page["has_more"]
+
+
 def test_a_conversation_refuses_an_item_that_no_response_could_read(on_sqlite):
     reply = on_sqlite.post(CONVERSATIONS, items=[user("Hi"), {"type": "hologram"}])
     assert reply.error(400)["param"] == "items[1]"
@@ -240,14 +249,15 @@ def test_with_no_store_only_what_needs_it_is_refused(tiny_path):
 
 
 def test_a_compaction_replaces_a_history_on_any_server(on_sqlite, on_postgresql):
-    last = say(on_sqlite, input=[SYSTEM, user("The word is slate.")])
+    last = say(on_sqlite, input=[SYSTEM, user("x" * 1100), user("The word is slate.")])
     fields = {"previous_response_id": last["id"]} | saying("The word: slate 🪨")
     compaction = on_sqlite.post(f"{RESPONSES}/compact", model="any", **fields).ok
     types.CompactResource.model_validate(compaction)
-    assert [item["type"] for item in compaction["output"]] == ["message", "compaction"]
+    assert [item["type"] for item in compaction["output"]] == ["message", "message", "compaction"]
     after = say(on_postgresql, input=[*compaction["output"], user("Which?")])
     summary = user("This is a summary of the conversation so far:\n\nThe word: slate 🪨")
-    assert_same_prompt(on_postgresql, after, [SYSTEM, summary, user("Which?")])
+    kept = [SYSTEM, user("The word is slate.")]
+    assert_same_prompt(on_postgresql, after, [*kept, summary, user("Which?")])
     assert on_sqlite.post(f"{RESPONSES}/compact", **fields).error(400)["param"] == "model"
 
 

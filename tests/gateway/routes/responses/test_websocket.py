@@ -2,11 +2,16 @@
 
 import asyncio
 import signal
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 from openresponses_types import types
 
+from gateway.config.settings import ServerSettings
+from gateway.http.app import make_app
+from gateway.routes.call import Service
+from gateway.routes.openai.responses import websocket
 from tests.dying.faults import TEXT, FaultyServer
 from tests.gateway.routes.responses.checks import (
     NO_THOUGHT,
@@ -92,6 +97,16 @@ async def test_bad_messages_get_errors_and_turns_run_in_order(on_sqlite, connect
             await socket.send_json(CREATE | saying(text))
         assert [deltas(await read_turn(socket)) for _ in range(2)] == ["One", "Two"]
     assert "WebSocket" in on_sqlite.get(RESPONSES).error(400)["message"]
+
+
+async def test_an_old_socket_is_told_so_and_closed(aiohttp_client, monkeypatch):
+    monkeypatch.setattr(websocket, "LIFE_SECONDS", 0)
+    service = Service(ServerSettings(store="off"), SimpleNamespace(), catalog=None)
+    client = await aiohttp_client(make_app(service, websocket.ROUTES))
+    async with client.ws_connect(RESPONSES) as socket:
+        [notice] = await read_turn(socket)
+        assert notice["error"]["code"] == "websocket_connection_limit_reached"
+        assert (await socket.receive()).type is aiohttp.WSMsgType.CLOSE
 
 
 async def test_codex_learns_of_a_full_context_from_a_failed_response(on_sqlite, connect):
