@@ -81,7 +81,7 @@ async def respond_in_background(call: Call, body: ResponsesBody) -> web.StreamRe
             return
         held.recent.append(first)
         is_added.set_result(None)
-        with held.counting(use):
+        with call.continuing(), held.counting(use):
             await held.follow(run, renderer, use.served)
 
     with ExitStack() as resources:

@@ -87,7 +87,7 @@ class HeldResponse:
             yield
         finally:
             if not self.has_ended:
-                use.jobs.clear()
+                use.counts_tokens = False
 
     async def follow(self, run: Run, renderer: ResponseRenderer, served: ServedModel) -> None:
         """Store a run's output until its end. `recent` must have the last stored step."""
