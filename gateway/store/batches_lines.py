@@ -96,12 +96,14 @@ class Room(NamedTuple):
 
 
 def add(connection: Connection, batch_id: str, new: Sequence[NewLine]) -> list[NewLine]:
-    """Add lines to a staged batch, but for those whose custom_id is taken. Return those."""
+    """Add the next lines to a staged batch, but for those whose custom_id is taken. Return those."""
     added: set[int] = set()
     if new:
         rows = [line._asdict() | {"batch_id": batch_id} for line in new]
-        statement = upsert(connection, lines).on_conflict_do_nothing().returning(lines.c.number)
-        added = set(connection.scalars(statement, rows))
+        # With RETURNING, each number of rows would leave a large statement in the driver's cache.
+        connection.execute(upsert(connection, lines).on_conflict_do_nothing(), rows)
+        numbers = select(lines.c.number).filter_by(batch_id=batch_id)
+        added = set(connection.scalars(numbers.where(lines.c.number >= new[0].number)))
         rows = [{"batch_id": batch_id, "model": model} for model in {line.model for line in new}]
         connection.execute(upsert(connection, models).on_conflict_do_nothing(), rows)
     sizes = [len(line.body) + files.ROW_BYTES for line in new if line.number in added]
