@@ -4,7 +4,7 @@ import asyncio
 import tempfile
 import time
 import weakref
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from random import Random
@@ -33,6 +33,7 @@ PEAK = Metric("the gateway's peak MB", lower_is_better=True)
 _SHAPE = ServerShape(n_slots=32, n_ctx=32 * 4096)
 _ENDPOINT = "/v1/completions"
 _NO_BATCH = "slotpool with no batch"
+_AS_REQUESTS = "slotpool with the lines as requests"
 _SMALL_BATCH = "slotpool with a tenth of the lines"
 _LINES_A_DOCUMENT = 10
 _LIVE_CLIENTS = 4
@@ -162,34 +163,57 @@ def beside_live(rig: Rig) -> Row:
 
 
 def alone(rig: Rig) -> Row:
-    """Measure how busy a batch keeps the card, for some seconds after its first results."""
-    n_lines, seconds = rig.size((10_000, 15), (200, 1))
+    """Measure how busy a batch keeps the card, and how busy clients with its requests keep it."""
+    n_lines, seconds = rig.size((10_000, 10), (200, 1))
     card = SimulatedCards(rig, "llama-8b")
 
-    async def workload(client: Client, rng: Random) -> Sample:
+    async def measure_idle_time() -> Sample:
+        before = card.counts()
+        started = time.perf_counter()
+        await asyncio.sleep(seconds)
+        busy_seconds = card.counts().since(before).busy_us / 1e6
+        return {IDLE: 100 * (1 - busy_seconds / (time.perf_counter() - started))}
+
+    async def as_batch(client: Client, rng: Random) -> Sample:
         async with _running_batch(client, _questions_on_documents(rng, n_lines)) as batch:
             await batch.wait_for(1)
             n_before = await batch.count_answered()
-            before = card.counts()
-            started = time.perf_counter()
-            await asyncio.sleep(seconds)
-            busy_seconds = card.counts().since(before).busy_us / 1e6
-            elapsed = time.perf_counter() - started
-            n_answered = await batch.count_answered() - n_before
+            sample = await measure_idle_time()
+            sample[LINES] = (await batch.count_answered() - n_before) / seconds
             await batch.cancel()
             usages = [usage async for usage in batch.read_usage()]
-        n_cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
-        return {
-            IDLE: 100 * (1 - busy_seconds / elapsed),
-            LINES: n_answered / elapsed,
-            CACHED: 100 * n_cached / sum(usage["prompt_tokens"] for usage in usages),
-        }
+        return sample | _cached_share(usages)
+
+    async def as_requests(client: Client, rng: Random) -> Sample:
+        bodies = _questions_on_documents(rng, n_lines)
+        usages = []
+        has_begun = asyncio.Event()
+
+        async def keep_asking() -> None:
+            for body in bodies:
+                [(_, reply)] = (await client.post(_ENDPOINT, body)).events
+                usages.append(reply["usage"])
+                has_begun.set()
+
+        async with asyncio.TaskGroup() as group:
+            clients = [group.create_task(keep_asking()) for _ in range(2 * _SHAPE.n_slots)]
+            await has_begun.wait()
+            n_before = len(usages)
+            sample = await measure_idle_time()
+            for each in clients:
+                each.cancel()
+        return sample | {LINES: (len(usages) - n_before) / seconds} | _cached_share(usages)
 
     return Row(
         f"simulated GPU: a batch of {n_lines:,} lines alone",
-        [_contender(card, OURS, workload)],
-        [Target(IDLE, 10), Target(LINES, None), Target(CACHED, None)],
+        [_contender(card, OURS, as_batch), _contender(card, _AS_REQUESTS, as_requests)],
+        [Target(IDLE, 10), Target(LINES, None, _AS_REQUESTS)],
     )
+
+
+def _cached_share(usages: Sequence[Json]) -> Sample:
+    n_cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    return {CACHED: 100 * n_cached / sum(usage["prompt_tokens"] for usage in usages)}
 
 
 def memory(rig: Rig) -> Row:

@@ -96,7 +96,7 @@ class Room(NamedTuple):
 
 
 def add(connection: Connection, batch_id: str, new: Sequence[NewLine]) -> list[NewLine]:
-    """Add the next lines to a staged batch, but for those whose custom_id is taken. Return those."""
+    """Add the next lines to a staged batch. Skip and return those whose custom_id is taken."""
     added: set[int] = set()
     if new:
         rows = [line._asdict() | {"batch_id": batch_id} for line in new]
