@@ -20,7 +20,7 @@ SOCKET = "/run/containerd/containerd.sock"
 NODE_ADDRESS = "10.200.0.1"
 POD_NETWORK = "10.244.0.0/24"
 SERVICE_NETWORK = "10.96.0.0/24"
-PATIENCE = 300  # seconds; only a failing test waits this long
+PATIENCE = 180  # seconds; only a failing test waits this long
 
 CONTAINERD = f"""
 version = 2

@@ -88,37 +88,31 @@ def test_a_change_of_keys_fails_no_request_and_replaces_no_worker(release):
     assert (uids_of(release), workers()) == before
 
 
-@pytest.mark.parametrize(
-    ("kind", "failure"),
-    [("one model", "slotpool: /models/broken.gguf"), ("router", "broken.gguf failed")],
-)
-def test_a_release_that_cannot_load_its_model_stops_the_rollout(release, kind, failure):
+@pytest.mark.parametrize("kind", ["one model", "router"])
+def test_a_release_that_cannot_load_its_model_stops_the_rollout(release, kind):
     def has_failed():
         pod = release.pods.get(SECOND)
-        if pod is None or pod.uid in old:
-            return False
-        assert not pod.is_ready
-        return failure in pod.log
+        return pod and "broken.gguf is truncated" in pod.log
 
-    old = uids_of(release)
+    first = release.pods[FIRST].uid
     with release.under_load():
         if kind == "router":
             store_config(TABLE + PINS_BROKEN_MODEL, "broken")
             release.upgrade(model="", secrets=SECRETS | {"config": "broken"})
         else:
             release.upgrade(model="/models/broken.gguf")
-        wait_for(has_failed)
-        with pytest.raises(AssertionError, match="timed out"):
-            kubectl("rollout", "status", "statefulset/slotpool-node", "--timeout=10s")
-        assert {name: pod.is_ready for name, pod in release.pods.items()} == {
-            FIRST: True,
-            SECOND: False,
-        }
-        if kind == "router":  # so /health would have let the rollout go on
-            assert release.send("GET", "/health", url=release.pods[SECOND].url).is_success
-        helm("rollback", release.name)
-        release.wait_until_settled()
-    assert release.pods[FIRST].uid in old
+        try:
+            wait_for(has_failed)
+            with pytest.raises(AssertionError, match="timed out"):
+                kubectl("rollout", "status", "statefulset/slotpool-node", "--timeout=10s")
+            pods = release.pods
+            assert (pods[FIRST].is_ready, pods[SECOND].is_ready) == (True, False)
+            if kind == "router":  # /health would have let the rollout go on
+                assert release.send("GET", "/health", url=pods[SECOND].url).is_success
+        finally:
+            helm("rollback", release.name)
+            release.wait_until_settled()
+    assert release.pods[FIRST].uid == first
 
 
 def test_each_node_continues_a_response_of_the_other(release):
