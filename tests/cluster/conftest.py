@@ -1,12 +1,10 @@
-import os
-
 import pytest
 
-from tests.cluster.kubernetes import Cluster, add_volume, apply
+from tests.cluster.kubernetes import IS_SANDBOXED, Cluster, add_volume, apply
 from tests.tiny import tiny_model
 
-# Outside the sandbox of `make test-cluster`, these tests would change the machine.
-collect_ignore_glob = [] if "CLUSTER_SANDBOX" in os.environ else ["test_*.py"]
+# Outside the sandbox of `make test-cluster`, these tests cannot run.
+collect_ignore_glob = [] if IS_SANDBOXED else ["test_*.py"]
 
 N_CLAIMS = 6
 

@@ -1,6 +1,7 @@
 """A Kubernetes cluster of one node. It runs only inside `sandbox`, which also ends it."""
 
 import json
+import os
 import secrets
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import yaml
 
 from tests.deploy.programs import ROOT
 
+IS_SANDBOXED = "CLUSTER_SANDBOX" in os.environ
 PREPARED = ROOT / ".cluster"
 LOGS = PREPARED / "logs"
 TOOLS = (PREPARED / "tools").resolve()
@@ -127,6 +129,7 @@ class Cluster:
         self._processes = {}
 
     def start(self):
+        assert IS_SANDBOXED, "this would change the machine; run it with make test-cluster"
         shutil.rmtree(LOGS, ignore_errors=True)
         LOGS.mkdir()
         (FOLDER / "cni").mkdir(parents=True)
