@@ -22,7 +22,6 @@ FILES = {  # by release: each file's path in it, and its name here
     },
     "temml@0.14.0": {
         "dist/temml.min.js": "temml.js",
-        "dist/Temml-Local.css": "temml.css",
         "LICENSE": "temml.LICENSE",
     },
     # The licences of what markdown-it's file bundles.

@@ -34,6 +34,25 @@ export function setChildren(parent, template, items, draw) {
   }
 }
 
+/**
+ * Like `setChildren`, but a child stays with its item when the order changes. So the keyboard's
+ * focus never passes to another item's button. The child has the item's key as its `data-key`.
+ */
+export function setKeyedChildren(parent, template, items, keyOf, draw) {
+  const [keys, focused] = [new Set(items.map(keyOf)), document.activeElement];
+  const children = new Map(Array.from(parent.children, (child) => [child.dataset.key, child]));
+  for (const [key, child] of children) if (!keys.has(key)) child.remove();
+  let place = parent.firstElementChild;
+  for (const item of items) {
+    const child = children.get(keyOf(item)) ?? fromTemplate(template);
+    child.dataset.key = keyOf(item);
+    if (child === place) place = place.nextElementSibling;
+    else parent.insertBefore(child, place);
+    draw(child, item, (selector) => child.querySelector(selector));
+  }
+  if (focused !== document.activeElement && parent.contains(focused)) focused.focus();
+}
+
 /** Choices are [value, label]. The chosen one stays chosen for as long as it is offered. */
 export function setChoices(select, choices) {
   const [values, chosen] = [choices.map(([value]) => value), select.value];

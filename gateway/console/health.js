@@ -2,7 +2,7 @@
 
 import { Refusal } from "./api.js";
 import { byId, setBadge, setNotice } from "./dom.js";
-import { counted, moment } from "./format.js";
+import { counted, line, moment } from "./format.js";
 
 const RELOADS = {
   running: (time) => `Reloading since ${time}`,
@@ -19,18 +19,25 @@ export function drawHealth({ at, status, models }) {
   byId("reload").dataset.state = reload?.state ?? "";
 }
 
-/** The badge's state and label. The worst news goes first. */
+/** The badge's state and label. The label has all the news, and the worst goes first. */
 function summary({ draining, reload, router }, models) {
-  const those = (...states) => models.filter(({ state }) => states.includes(state));
-  const [down, loading] = [those("down", "failed"), those("loading")];
+  const down = models.filter(({ state }) => state === "down" || state === "failed");
+  const loading = models.filter(({ state }) => state === "loading");
+  const downloading = models.filter(({ state }) => state === "downloading");
+  const unloading = models.filter(({ state }) => state === "unloading");
   const named = (some) => (some.length > 1 ? counted(some.length, "model") : some[0].name);
   const workers = models.flatMap((model) => model.workers);
   const nReady = workers.filter((worker) => worker.state === "ready").length;
   if (draining) return ["unready", "Shutting down"];
   if (!router && down.length === models.length) return ["down", "No worker is up"];
-  if (down.length) return ["unready", `${named(down)} ${down.length > 1 ? "are" : "is"} down`];
-  if (reload?.state === "running") return ["loading", "Reloading"];
-  if (loading.length) return ["loading", `Loading ${named(loading)}`];
+  const news = line(
+    down.length && `${named(down)} ${down.length > 1 ? "are" : "is"} down`,
+    reload?.state === "running" && "Reloading",
+    loading.length && `Loading ${named(loading)}`,
+    downloading.length && `Downloading ${named(downloading)}`,
+    unloading.length && `Unloading ${named(unloading)}`,
+  );
+  if (news) return [down.length ? "unready" : "loading", news];
   if (nReady < workers.length) return ["unready", `${nReady} of ${workers.length} workers ready`];
   return ["ready", "Ready"];
 }

@@ -1,44 +1,48 @@
 // The API key: asked for when the server refuses a request, and kept for as long as the tab.
 
-import { byId, onPress, setNotice, setText } from "./dom.js";
+import { announce, byId, onPress, setNotice, setText } from "./dom.js";
 import { stored } from "./storage.js";
 
 const HEADER = "x-api-key"; // which leaves Authorization to a proxy's own login
+const REFUSED = "The server did not accept that key. Check it, and enter it again.";
+const CHECK_MS = 10_000;
 const [dialog, field, button] = ["key-dialog", "key", "key-button"].map(byId);
 const key = stored("sessionStorage", `key ${location.pathname}`);
 let locked = false;
-let asking = null;
+let question = null; // of the open dialog: whether it `needsAdmin`, and the promise of its `answer`
 let reading = null; // of the server, with the key that was last entered
 
 /** Whether the server has refused the last key, or wants one. */
 export const isLocked = () => locked;
 
-export function keyHeaders() {
+export function keyHeaders(text = key.value) {
   // A header holds bytes, and the server compares them with the key's UTF-8.
-  const bytes = new TextEncoder().encode(key.value);
-  return key.value ? { [HEADER]: String.fromCharCode(...bytes) } : {};
+  const bytes = new TextEncoder().encode(text);
+  return text ? { [HEADER]: String.fromCharCode(...bytes) } : {};
 }
 
 /** Given the headers that were refused. A late refusal of an earlier key is ignored. */
 export function keyWasRefused(refused) {
   if (locked || refused[HEADER] !== keyHeaders()[HEADER]) return;
-  const problem = key.value && "The server did not accept that key. Check it, and enter it again.";
+  const problem = key.value && REFUSED;
   setKey("");
   askForKey({ problem });
 }
 
-/** Resolves to whether a key was entered, once the server has been read with it. */
-export function askForKey({ title = "This server needs a key", problem = "" } = {}) {
-  if (dialog.open) return asking;
+/** Resolves to whether the server took a new key, once the server has been read with it. */
+export function askForKey({ title = "This server needs a key", problem = "", needsAdmin } = {}) {
+  if (dialog.open) return question.answer;
   setText(byId("key-title"), title);
   setNotice(byId("key-refused"), problem);
+  field.value = "";
   dialog.returnValue = "";
   dialog.showModal();
-  asking = new Promise((resolve) => {
+  const answer = new Promise((resolve) => {
     const settle = () => resolve(Boolean(dialog.returnValue) && reading.then(() => true));
     dialog.addEventListener("close", settle, { once: true });
   });
-  return asking;
+  question = { needsAdmin, answer };
+  return answer;
 }
 
 /** Asks until the server takes a key. Resolves to false if the user gives up. */
@@ -51,11 +55,7 @@ export function startKey(read) {
   drawButton();
   byId("key-form").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!field.value.trim()) return;
-    setKey(field.value.trim());
-    field.value = "";
-    dialog.close("entered");
-    reading = read();
+    if (field.value.trim()) tryKey(field.value.trim(), read);
   });
   onPress(byId("key-cancel"), () => dialog.close());
   onPress(button, () => {
@@ -63,6 +63,35 @@ export function startKey(read) {
     key.value = "";
     location.reload(); // what the key has shown goes with it
   });
+}
+
+/** A key takes the place of the one in use only once the server has accepted it. */
+async function tryKey(text, read) {
+  const asked = question;
+  const problem = await problemWithKey(text, asked.needsAdmin);
+  if (!dialog.open || question !== asked) return;
+  if (problem) {
+    field.select();
+    return setNotice(byId("key-refused"), problem);
+  }
+  setKey(text);
+  field.value = "";
+  reading = read();
+  dialog.close("entered");
+  announce("The server took the key.");
+}
+
+async function problemWithKey(text, needsAdmin) {
+  const options = { headers: keyHeaders(text), signal: AbortSignal.timeout(CHECK_MS) };
+  try {
+    const response = await fetch("status", { ...options, cache: "no-store" });
+    if (response.status === 401) return REFUSED;
+    if (!response.ok) return `The key could not be checked: HTTP status ${response.status}.`;
+    const { admin } = await response.json();
+    return needsAdmin && !admin ? "That key is not an admin's. Check it, and enter it again." : "";
+  } catch {
+    return "The key could not be checked, because the server does not answer.";
+  }
 }
 
 function setKey(value) {

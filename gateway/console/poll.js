@@ -4,21 +4,30 @@ const SHORTEST_MS = 1000;
 export const LONGEST_MS = 5000;
 const REST_FACTOR = 10; // a server that is slow to answer is asked less often
 
-/** `read` resolves to whether it succeeded. Returns a function that asks for a reading now. */
+/**
+ * `read` resolves to whether it succeeded. Returns a function that asks for a reading now, and
+ * resolves once one that began after the call has ended.
+ */
 export function startPolling(read) {
   let timer;
-  let reading = false;
+  let latest = Promise.resolve(); // the reading that runs, or waits to
+  let isWaiting = false;
   let failures = 0;
 
-  async function poll() {
+  function poll() {
+    if (!isWaiting) latest = latest.then(readOnce).catch(reportError);
+    isWaiting = true;
+    return latest;
+  }
+
+  async function readOnce() {
+    isWaiting = false;
     clearTimeout(timer);
-    if (reading || document.hidden) return;
-    reading = true;
+    if (document.hidden) return;
     const started = performance.now();
     try {
       failures = (await read()) ? 0 : failures + 1;
     } finally {
-      reading = false;
       const took = performance.now() - started;
       const rest = Math.max(SHORTEST_MS, SHORTEST_MS * failures, REST_FACTOR * took);
       timer = setTimeout(poll, Math.min(rest, LONGEST_MS));

@@ -1,20 +1,17 @@
 // One reading of the server. Slots come from /metrics, which the plots need anyway: one request
 // covers every model, holds no prompt, and still answers under --no-slots.
 
-import { request } from "./api.js";
+import { PATIENCE_MS, readJson, request } from "./api.js";
 import { Metrics } from "./metrics.js";
 
-const PATIENCE_MS = 10_000;
 const SLOT_STATES = ["idle", "prefill", "generating"];
 
 export const sum = (items, read) => items.reduce((total, item) => total + read(item), 0);
 
 export async function takeSnapshot() {
-  const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-  const json = (path) => request(path, options).then((response) => response.json());
   const [[metrics, at], status, listed, statuses, usage] = await Promise.all([
-    request("metrics", options).then(readMetrics),
-    ...["status", "v1/models", "workers", "usage"].map(json),
+    request("metrics", { signal: AbortSignal.timeout(PATIENCE_MS) }).then(readMetrics),
+    ...["status", "v1/models", "workers", "usage"].map(readJson),
   ]);
   const slots = Map.groupBy(metrics.samples("slot_state"), ({ worker }) => worker);
   const workers = statuses.map((each) => worker(each, slots.get(String(each.id)) ?? [], metrics));
@@ -45,7 +42,7 @@ function model(entry, workers, metrics) {
     meta: entry.meta,
     // What a model reads is known only once it has been loaded.
     readsImages: !entry.meta?.n_vocab || entry.architecture.input_modalities.includes("image"),
-    workers,
+    workers: entry.state === "unloading" ? workers.map(asDraining) : workers,
     slots: workers.flatMap((worker) => worker.slots),
     figures: {
       generated: total("tokens_predicted_total"),
@@ -57,6 +54,9 @@ function model(entry, workers, metrics) {
     },
   };
 }
+
+/** A worker does not know that its model takes no new requests. */
+const asDraining = (each) => (each.state === "ready" ? { ...each, state: "draining" } : each);
 
 function worker(status, slots, metrics) {
   const value = (name) => metrics.value(name, { model: status.model, worker: status.id });

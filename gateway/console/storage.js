@@ -1,7 +1,6 @@
-// What outlives a reload. docs/console.md describes the format.
+// What outlives a reload, and is shared by all tabs. docs/console.md describes the format.
 
 const PREFIX = "slotpool ";
-const VERSION = 1;
 
 /** A string, where the browser allows that. */
 export function stored(area, name) {
@@ -18,11 +17,6 @@ export function stored(area, name) {
   };
 }
 
-// Servers behind one proxy share an origin, and differ in their paths.
-const itemOf = (kind, id) => `${PREFIX}${kind} ${location.pathname} ${id}`;
-const idIn = (item, kind) =>
-  item?.startsWith(itemOf(kind, "")) ? item.slice(itemOf(kind, "").length) : null;
-
 const unsaved = new Map(); // by item: functions that try to write it again
 let onTrouble = () => {};
 
@@ -31,46 +25,114 @@ export function watchSaving(listener) {
   onTrouble = listener;
 }
 
-/** If `write` throws, it is tried again when there may be room. */
+/** If `write` throws, it is tried again when there may be room. Resolves to whether it wrote. */
 export async function persist(item, write) {
   unsaved.delete(item);
   try {
     await write();
     if (!unsaved.size) onTrouble(null);
+    return true;
   } catch (error) {
     unsaved.set(item, write);
     onTrouble(error);
+    return false;
   }
 }
 
 export const retrySaving = () => Promise.all([...unsaved].map((entry) => persist(...entry)));
 
-/** With null, the record is deleted. */
-export function writeRecord(kind, id, record) {
-  const item = itemOf(kind, id);
-  if (!record) return persist(item, () => ifAllowed(() => localStorage.removeItem(item)));
-  const text = JSON.stringify({ version: VERSION, ...record });
-  return persist(item, () => localStorage.setItem(item, text));
-}
+/**
+ * The records of one kind in local storage, with a copy in memory that follows the other tabs.
+ *
+ * Tabs cannot lock local storage. So each record is small enough that one action writes it, and
+ * no tab writes a record that it has not changed.
+ */
+export class Records {
+  nUnreadable = 0; // damaged, or of another version
+  #byId = new Map();
+  #listeners = [];
+  #prefix;
+  #version;
+  #isValid;
+  #merge;
 
-/** Null if there is none, if it is damaged, or if a later release wrote it. */
-export function readRecord(kind, id) {
-  const { version, ...record } =
-    ifAllowed(() => JSON.parse(localStorage.getItem(itemOf(kind, id)))) ?? {};
-  return version === VERSION ? record : null;
-}
+  /** `merge` is given this tab's record and another tab's, and returns the one to keep. */
+  constructor(kind, { version, isValid = () => true, merge = (ours, theirs) => theirs }) {
+    // Servers behind one proxy share an origin, and differ in their paths.
+    this.#prefix = `${PREFIX}${kind} ${location.pathname} `;
+    this.#version = version;
+    this.#isValid = isValid;
+    this.#merge = merge;
+    for (const item of ifAllowed(() => Object.keys(localStorage)) ?? []) {
+      if (!item.startsWith(this.#prefix)) continue;
+      const record = this.#read(item.slice(this.#prefix.length));
+      if (record) this.hold(record);
+      else this.nUnreadable += 1;
+    }
+    addEventListener("storage", (event) => this.#follow(event));
+  }
 
-export const recordIds = (kind) =>
-  (ifAllowed(() => Object.keys(localStorage)) ?? []).map((item) => idIn(item, kind)).filter(Boolean);
+  get(id) {
+    return this.#byId.get(id);
+  }
 
-/** `listener` is given the id of each record that another tab writes or deletes. */
-export function watchRecords(kind, listener) {
-  addEventListener("storage", ({ key }) => idIn(key, kind) && listener(idIn(key, kind)));
+  all() {
+    return Array.from(this.#byId.values());
+  }
+
+  /** Call `listener` after another tab has written or deleted a record. */
+  watch(listener) {
+    this.#listeners.push(listener);
+  }
+
+  /** Change a record in this tab's memory only. */
+  hold(record) {
+    this.#byId.set(record.id, record);
+  }
+
+  /** Write a record at once. Resolves to whether the browser took it. */
+  put(record) {
+    const { id, ...fields } = record;
+    const [item, text] = [this.#prefix + id, JSON.stringify({ version: this.#version, ...fields })];
+    this.hold(record);
+    return persist(item, () => localStorage.setItem(item, text));
+  }
+
+  /** Write some fields of a record, and keep the others as the last tab left them. */
+  update(id, fields) {
+    const latest = unsaved.has(this.#prefix + id) ? null : this.#read(id);
+    return this.put({ ...this.get(id), ...latest, ...fields, id });
+  }
+
+  delete(id) {
+    const item = this.#prefix + id;
+    this.#byId.delete(id);
+    persist(item, () => ifAllowed(() => localStorage.removeItem(item)));
+  }
+
+  #read(id) {
+    const { version, ...fields } =
+      ifAllowed(() => JSON.parse(localStorage.getItem(this.#prefix + id))) ?? {};
+    return version === this.#version && this.#isValid(fields) ? { ...fields, id } : null;
+  }
+
+  #follow({ key: item, newValue }) {
+    if (!item?.startsWith(this.#prefix)) return;
+    const id = item.slice(this.#prefix.length);
+    if (newValue === null) this.delete(id); // this tab may have written it since
+    const [ours, theirs] = [this.get(id), this.#read(id)];
+    if (theirs) {
+      const kept = ours ? this.#merge(ours, theirs) : theirs;
+      if (kept === theirs) this.hold(kept);
+      else this.put(kept);
+    }
+    for (const listener of this.#listeners) listener();
+  }
 }
 
 /** Not randomUUID, which a page that came over plain HTTP lacks. */
 export const newId = () =>
-  Array.from(crypto.getRandomValues(new Uint32Array(2)), (n) => n.toString(36)).join("");
+  Array.from(crypto.getRandomValues(new Uint32Array(3)), (n) => n.toString(36)).join("");
 
 function ifAllowed(use) {
   try {

@@ -4,9 +4,15 @@ import { byId } from "./dom.js";
 
 const links = Array.from(byId("views").children);
 
+export const currentView = () => document.body.dataset.view;
+
 export function startViews() {
   addEventListener("hashchange", draw);
   draw();
+  // A long status makes the masthead taller, and the chat sticks below it.
+  new ResizeObserver(([{ target }]) => {
+    document.body.style.setProperty("--masthead", `${target.offsetHeight}px`);
+  }).observe(document.querySelector(".masthead"));
 }
 
 function draw() {

@@ -1,36 +1,46 @@
-// The list of conversations: open, download or delete one.
+// The list of chats: open, rename, download or delete one.
 
-import { byId, element, onActions, onPress, setChildren, setText } from "../dom.js";
+import { announce, byId, onActions, onPress, setKeyedChildren, setText } from "../dom.js";
 import { counted, line, moment } from "../format.js";
-import {
-  conversations,
-  currentConversation,
-  deleteConversation,
-  open,
-} from "./conversations.js";
+import { allChats, chatById, deleteChat, openChat, releaseImages } from "./chats.js";
+import { download } from "./download.js";
+import { NEW_CHAT, adoptDrafts, deleteDrafts } from "./drafts.js";
+import { oldChats } from "./migration.js";
+import { stopReply } from "./replies.js";
 
 const [list, toggle] = ["conversations", "list-toggle"].map(byId);
+const [dialog, titleField] = ["rename-dialog", "title"].map(byId);
 
-/** `onChange` is told whether the user chose a conversation. */
+/** `onChange` is told whether the user chose a chat. */
 export function startList(onChange) {
-  const chosenBy = (button) => conversations().find((c) => c.id === button.parentElement.dataset.id);
-  const choose = (conversation) => {
-    open(conversation);
+  const chatOf = (button) => chatById(button.parentElement.dataset.key);
+  const choose = (id) => {
+    openChat(id);
+    adoptDrafts(id);
     showList(false);
     onChange(true);
   };
   onPress(toggle, () => showList(toggle.ariaExpanded !== "true"));
-  onPress(byId("new-chat"), () => choose());
+  onPress(byId("new-chat"), () => choose(NEW_CHAT));
   onActions(list, {
-    open: (button) => choose(chosenBy(button)),
-    download: (button) => download(chosenBy(button)),
+    open: (button) => choose(chatOf(button).id),
+    rename: (button) => askForTitle(chatOf(button)),
+    download: (button) => download(chatOf(button)),
     delete: (button) => {
-      const conversation = chosenBy(button);
-      if (!confirm(`Delete “${conversation.title}”?`)) return;
-      deleteConversation(conversation);
+      const { id, title } = chatOf(button);
+      if (!confirm(`Delete “${title}”?`)) return;
+      remove(chatById(id));
+      announce(`Deleted “${title}”.`);
       onChange(false);
-      if (!button.isConnected) byId("new-chat").focus();
+      byId("new-chat").focus();
     },
+  });
+  onPress(byId("rename-cancel"), () => dialog.close());
+  byId("rename-form").addEventListener("submit", (event) => {
+    event.preventDefault();
+    chatById(dialog.dataset.chat).rename(titleField.value);
+    dialog.close();
+    onChange(false);
   });
 }
 
@@ -40,27 +50,29 @@ export function showList(shown) {
   byId("chat-panel").classList.toggle("listing", shown);
 }
 
-export function drawList() {
-  byId("no-conversations").hidden = conversations().length > 0;
-  setChildren(list, "conversation", conversations(), (item, conversation, part) => {
-    const { id, title, turns, updated, running } = conversation;
-    item.dataset.id = id;
-    part("[data-action=open]").ariaCurrent = conversation === currentConversation() ? "true" : null;
-    setText(part(".title"), title);
-    const when = running ? "replying" : moment(updated);
-    setText(part(".facts"), line(counted(turns.length, "turn"), when));
+export function drawList(current) {
+  const chats = allChats();
+  byId("no-conversations").hidden = chats.length > 0;
+  setKeyedChildren(list, "conversation", chats, ({ id }) => id, (item, chat, part) => {
+    const when = chat.isBusy ? "replying" : moment(chat.updated);
+    part("[data-action=open]").ariaCurrent = chat.id === current.id ? "true" : null;
+    setText(part(".title"), chat.title);
+    setText(part(".facts"), line(counted(chat.path.length, "turn"), when));
   });
 }
 
-/** As Markdown, with its draft. */
-export function download({ turns, draft }) {
-  const sections = [
-    ...turns.flatMap(({ question, model, answer }) => [["You", question], [model, answer]]),
-    ["Edit", draft.edit?.text],
-    ["Draft", draft.text],
-  ];
-  const text = sections.filter(([, body]) => body).map(([who, body]) => `## ${who}\n\n${body}\n`);
-  const href = URL.createObjectURL(new Blob([text.join("\n")], { type: "text/markdown" }));
-  element("a", { href, download: "chat.md" }).click();
-  URL.revokeObjectURL(href);
+function askForTitle({ id, title }) {
+  dialog.dataset.chat = id;
+  titleField.value = title;
+  dialog.showModal();
+  titleField.select();
+}
+
+function remove(chat) {
+  if (chat.id === NEW_CHAT) return; // another tab has deleted it
+  const images = deleteDrafts(chat.id);
+  chat.openTurns.forEach(stopReply);
+  oldChats.delete(chat.id); // if storage was too full to convert it
+  deleteChat(chat);
+  releaseImages(images);
 }

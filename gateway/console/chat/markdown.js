@@ -4,12 +4,13 @@
 import { element, fromTemplate } from "../dom.js";
 import hljs from "../vendor/highlight.js";
 import MarkdownIt from "../vendor/markdown-it.js";
+import { drawFormula, findFormulas } from "./formulas.js";
 
 const LONGEST_HIGHLIGHTED = 20_000; // characters; some grammars are quadratic
 const DEEPEST = 100; // elements within each other, which a model in a loop can exceed
 const HEADINGS = { h1: "h4", h2: "h4", h3: "h5", h4: "h6", h5: "h6" }; // under the page's own
 
-const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
+const parser = new MarkdownIt({ html: false, linkify: true, breaks: true }).use(findFormulas);
 parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 
 const LEAVES = {
@@ -20,6 +21,7 @@ const LEAVES = {
   code_inline: (token) => [element("code", {}, token.content)],
   code_block: (token) => [codeBlock(token)],
   fence: (token) => [codeBlock(token)],
+  formula: (token) => [drawFormula(token)],
   // It is a link, because fetching it would tell its host what the model put in the address.
   image: (token) => [link(token.attrGet("src"), `[image: ${token.content || "open"}]`)],
 };
@@ -42,6 +44,12 @@ export function setMarkdown(parent, text) {
     sources.set(parent.children[index], source + references);
   }
   while (parent.children.length > blocks.length) parent.lastElementChild.remove();
+}
+
+/** Close a code block that a text ends in, so that what follows the text is not code. */
+export function withFenceClosed(text) {
+  const last = parser.parse(`${text}\n\nmore`, {}).at(-1);
+  return last.type === "fence" ? `${text.trimEnd()}\n${last.markup}` : text;
 }
 
 function blocksOf(tokens) {

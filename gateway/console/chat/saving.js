@@ -2,8 +2,9 @@
 
 import { byId, onActions, setText } from "../dom.js";
 import { retrySaving, watchSaving } from "../storage.js";
-import { currentConversation } from "./conversations.js";
-import { download, showList } from "./list.js";
+import { currentChat } from "./chats.js";
+import { download } from "./download.js";
+import { showList } from "./list.js";
 
 const FULL =
   "The browser's storage is full, so the latest changes last only while this page is open." +
@@ -19,7 +20,7 @@ export function startSaving() {
     notice.hidden = !error;
     setText(notice.querySelector("p"), error?.name === "QuotaExceededError" ? FULL : BLOCKED);
   });
-  onActions(notice, { list: () => showList(true), download: () => download(currentConversation()) });
+  onActions(notice, { list: () => showList(true), download: () => download(currentChat()) });
   addEventListener("storage", retrySaving); // another tab may have made room
   addEventListener("beforeunload", (event) => notice.hidden || event.preventDefault());
 }

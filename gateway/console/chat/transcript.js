@@ -1,14 +1,17 @@
-// The open conversation on the page.
+// The open chat on the page.
 
-import { byId, setChildren, setNotice, setText } from "../dom.js";
+import { byId, setChildren, setNotice, setText, setUsable } from "../dom.js";
 import { counted, duration, line, percent, short, whole } from "../format.js";
 import { adviceOn } from "./advice.js";
 import { drawImage } from "./images.js";
 import { setMarkdown } from "./markdown.js";
+import { modelNamed } from "./options.js";
+import { isStopUndelivered } from "./stops.js";
+import { streamOf } from "./turns.js";
 
 const NEAR_END_PX = 40;
 const CROWDED = 0.75; // of the context, from which its use is shown
-const ENDINGS = { length: "hit the limit", stopped: "stopped", "": "interrupted" };
+const MARKS = { length: "hit the limit", stopped: "stopped", reconnecting: "reconnecting" };
 
 const [scroller, list] = ["transcript", "turns"].map(byId);
 let following = true;
@@ -32,29 +35,54 @@ export function follow() {
   lastTop = scroller.scrollTop;
 }
 
-/** `contextOf` gives a model's context by its name. */
-export function drawTranscript({ id, turns, skipped, running, draft }, contextOf) {
+export function stopFollowing() {
+  following = false;
+}
+
+/** `edited` is the id of the turn whose question is in the composer. */
+export function drawTranscript(chat, { edited, isReachable }) {
+  const { id, path, skipped, isBusy } = chat;
   if (list.dataset.id !== id) list.replaceChildren();
   list.dataset.id = id;
-  byId("chat-hint").hidden = turns.length > 0;
-  setChildren(list, "turn", Array.from(turns.entries()), (article, [index, turn], part) => {
-    const [isLast, room] = [index === turns.length - 1, contextOf(turn.model)];
-    const busy = isLast && Boolean(running);
-    article.dataset.index = index;
-    article.ariaBusy = busy ? "true" : null;
+  byId("chat-hint").hidden = path.length > 0;
+  setChildren(list, "turn", Array.from(path.entries()), (article, [index, turn], part) => {
+    const room = modelNamed(turn.model)?.meta?.n_ctx;
+    const advice = adviceOn(turn, { index, isLast: turn === path.at(-1), room, isReachable });
+    article.dataset.id = turn.id;
+    article.ariaBusy = turn.state === "running" ? "true" : null;
     article.classList.toggle("skipped", index < skipped);
-    article.classList.toggle("edited", index === draft.edit?.index);
-    part(".cut").hidden = !skipped || index !== skipped;
+    article.classList.toggle("edited", turn.id === edited);
+    part(".cut").hidden = index !== skipped - 1;
+    drawVersions(chat, turn, part);
     drawQuestion(turn, part);
     drawReply(turn, part);
-    setText(part(".timings"), line(...figures(turn, room), !busy && ENDINGS[turn.ending]));
-    const advice = adviceOn(turn, { hasEarlier: index > skipped, room });
-    drawAdvice(isLast && !busy ? advice : { text: "", ways: [] }, part);
+    drawAdvice(advice, part);
+    setText(part(".timings"), line(...figures(turn, room), ...marks(turn)));
     part("[data-action=copy]").hidden = !turn.answer;
-    part("footer [data-action=retry]").hidden = !turn.answer && !part(".advice").hidden;
+    part("footer [data-action=retry]").hidden = !turn.answer && advice.ways.length > 0;
   });
-  list.classList.toggle("running", Boolean(running));
+  list.classList.toggle("running", isBusy);
   if (following) follow();
+}
+
+function drawVersions(chat, turn, part) {
+  const versions = chat.versionsOf(turn);
+  part(".versions").hidden = versions.length < 2;
+  if (versions.length < 2) return;
+  const index = versions.indexOf(turn);
+  const nLater = Math.max(...versions.map((each) => (each === turn ? 0 : chat.countAfter(each))));
+  const kept = nLater && `another has ${counted(nLater, "later turn")}`;
+  setText(part(".versions span"), line(`Version ${index + 1} of ${versions.length}`, kept));
+  setUsable(part("[data-action=older]"), index > 0);
+  setUsable(part("[data-action=newer]"), index < versions.length - 1);
+}
+
+function marks(turn) {
+  return [
+    turn.withoutImages && "sent without the earlier images",
+    MARKS[turn.state],
+    isStopUndelivered(streamOf(turn)) && turn.state === "stopped" && "the server is not yet told",
+  ];
 }
 
 function drawQuestion({ question, images }, part) {

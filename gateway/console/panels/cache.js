@@ -1,13 +1,13 @@
 // The cache's tiers, and why prompts missed them.
 
 import { byId, setChildren, setNotice, setShare, setText } from "../dom.js";
-import { bytes, counted, line, percent, short, whole } from "../format.js";
+import { bytes, counted, line, moment, percent, short, whole } from "../format.js";
 import { sum } from "../snapshot.js";
 import { offerFilter } from "./filter.js";
 
 // Each model reports the whole of a tier that is `shared`.
 const TIERS = [
-  { tier: "device", title: "Device", off: "No worker is up" },
+  { tier: "device", title: "Device", off: "Empty: no model is loaded" },
   { tier: "host", title: "Host", off: "Off: see --cache-ram", shared: true },
   { tier: "disk", title: "Disk", off: "Off: see --cache-dir", shared: true },
 ];
@@ -19,6 +19,7 @@ const CAUSES = {
 };
 
 const select = byId("cached");
+const lastSizes = new Map(); // of the shared tiers, which only a loaded model measures
 let latest = null;
 
 export function startCache() {
@@ -44,13 +45,20 @@ const total = (numbers) => sum(numbers, (n) => n);
 function drawTier({ tier, title, off, shared }, part, values) {
   const read = (metric) => values(`tier_${metric}`, { tier });
   const size = (metric) => (shared ? Math.max(0, ...read(metric)) : total(read(metric)));
-  const [used, limit] = [size("used_bytes"), size("limit_bytes")];
   const [hits, tokens] = [total(read("hits_total")), total(read("tokens_total"))];
   const nUnwritable = total(read("unwritable_workers"));
   const isReported = values("tier_limit_bytes", { tier: "device" }).some(Boolean);
+  const measured = { used: size("used_bytes"), limit: size("limit_bytes"), at: latest.at };
+  const isUnmeasured = shared && !isReported;
+  const key = `${tier} ${select.value}`;
+  if (!isUnmeasured) lastSizes.set(key, measured);
+  const { used, limit, at } = lastSizes.get(key) ?? {};
   setText(part("h3"), title);
   setText(part(".value"), limit ? bytes(used) : "–");
-  setText(part(".unit"), limit ? `of ${bytes(limit)}` : isReported ? off : TIERS[0].off);
+  setText(part(".unit"), limit ? `of ${bytes(limit)}` : at ? off : "Not measured");
+  const since = limit ? `This is its size at ${moment(at)}. ` : "";
+  const note = `${since}Unloading does not empty this tier, but only a loaded model measures it.`;
+  setNotice(part(".note"), isUnmeasured && (limit || !at) ? note : "");
   setShare(part(".meter"), used, limit);
   setText(part(".facts"), line(counted(hits, "hit"), `${short(tokens)} tokens`));
   const warning = `${counted(nUnwritable, "worker")} cannot write to it: the log says why.`;
@@ -58,7 +66,8 @@ function drawTier({ tier, title, off, shared }, part, values) {
 }
 
 function drawMisses(values) {
-  const misses = Object.keys(CAUSES).map((cause) => [cause, total(values("misses_total", { cause }))]);
+  const countOf = (cause) => total(values("misses_total", { cause }));
+  const misses = Object.keys(CAUSES).map((cause) => [cause, countOf(cause)]);
   const nMisses = sum(misses, ([, n]) => n);
   setChildren(byId("misses"), "miss", misses, (_, [cause, n], part) => {
     setText(part(".label"), cause);

@@ -1,26 +1,38 @@
 // The picture of the pool: a card for each model, a row for each worker, a tile for each slot.
 
-import { byId, setBadge, setChildren, setNotice, setShare, setText } from "../dom.js";
+import {
+  byId,
+  setBadge,
+  setChildren,
+  setKeyedChildren,
+  setNotice,
+  setShare,
+  setText,
+} from "../dom.js";
 import { bytes, counted, line, moment, percent, short, whole } from "../format.js";
-import { drawOrder } from "./orders.js";
+import { drawOrders } from "./orders.js";
 
 const MOST_TILES = 16; // a worker with more slots gets small squares
 
 export function drawPool({ status, models }) {
   const none = status.router ? "No model is listed." : "No worker has joined yet.";
   setNotice(byId("no-models"), models.length ? "" : none);
-  setChildren(byId("models"), "model", models, (card, model, part) => {
+  setKeyedChildren(byId("models"), "model", models, ({ name }) => name, (card, model, part) => {
     drawModel(model, part);
-    drawOrder(card, model, status.router);
+    drawOrders(card, model, status.router);
   });
 }
 
-function drawModel({ name, state, error, pinned, purpose, meta, workers, slots, figures }, part) {
-  const facts = meta
-    ? [`${short(meta.n_params)} parameters`, bytes(meta.size), `context of ${whole(meta.n_ctx)}`]
-    : [];
+function drawModel(model, part) {
+  const { name, state, status, error, pinned, purpose, meta, workers, slots, figures } = model;
+  const facts = [
+    meta?.n_params && `${short(meta.n_params)} parameters`,
+    meta?.size && bytes(meta.size),
+    meta?.n_ctx && `context of ${whole(meta.n_ctx)}`,
+  ];
+  const isTriedAgain = state === "failed" && status === "loading";
   setText(part("h3"), name);
-  setBadge(part(".badge"), state);
+  setBadge(part(".badge"), state, isTriedAgain ? "failed, loading again" : state);
   setText(part(".facts"), line(purpose, ...facts, pinned && "pinned"));
   setNotice(part(".failure"), error ? `Its last load failed: ${error}` : "");
   setText(part(".load"), line(busy(slots), figures.waiting && `${whole(figures.waiting)} waiting`));

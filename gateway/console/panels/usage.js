@@ -8,7 +8,9 @@ import { sum } from "../snapshot.js";
 const computed = (row) => row.prompt_tokens - row.cached_tokens + row.generated_tokens;
 
 export function startUsage() {
-  onPress(byId("usage-key"), () => askForKey({ title: "An admin key shows the usage of all" }));
+  onPress(byId("usage-key"), () =>
+    askForKey({ title: "An admin key shows the usage of all", needsAdmin: true }),
+  );
 }
 
 export function drawUsage({ status, usage }) {

@@ -1,13 +1,15 @@
 import json
 import shutil
 from contextlib import ExitStack, closing
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.deploy.console.steps import ADMIN_KEY, KEY, MARKUP
+from tests.deploy.console.relay import Relay
+from tests.deploy.console.steps import ADMIN_KEY, KEY, MARKUP, OTHER_HOST, card, open_chat
 from tests.projectors import seeing_model
-from tests.server import PATIENCE, Server
+from tests.server import PATIENCE, Server, eventually
 from tests.simgpu.device import SimulatedGpus
 from tests.tiny import CHATML
 
@@ -17,6 +19,8 @@ OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {OTHER_HOST} 127.0.0.1",
 ]
 SCREENS = {
     "desktop": {"viewport": {"width": 1200, "height": 640}},
@@ -121,11 +125,16 @@ def width():
 
 
 @pytest.fixture
-def page(tabs, width):
+def page(tabs, width, servers):
     """Every test also shows that no script fails, and that nothing leaves the page's origin."""
-    tab, origins, faults = tabs[width], set(), []
+    tab, origins, faults, streams = tabs[width], set(), [], set()
+
+    def note_request(request):
+        origins.add(request.url.split("/")[2])
+        streams.add(request.headers.get("x-conversation-id"))
+
     listeners = {
-        "request": lambda request: origins.add(request.url.split("/")[2]),
+        "request": note_request,
         "pageerror": lambda error: faults.append(error),
         "console": lambda line: "Content Security Policy" in line.text and faults.append(line.text),
         "dialog": lambda dialog: (
@@ -146,6 +155,8 @@ def page(tabs, width):
     tab.context.set_offline(False)
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
+    for stream in filter(None, streams):  # they outlive their page
+        servers["pool"].send("DELETE", f"/v1/stream?conv_id={quote(stream)}")
     assert origins == {origin}
     assert faults == []
 
@@ -159,6 +170,32 @@ def console(page, pool):
 
 @pytest.fixture
 def chat(page, pool):
-    page.goto(f"{pool.url}/#chat")
-    expect(page.locator("#health")).to_have_text("Ready")
-    return page
+    return open_chat(page, pool.url)
+
+
+@pytest.fixture
+def other_tab(chat):
+    """A second tab of the same browser."""
+    faults = []
+    with closing(chat.context.new_page()) as tab:
+        tab.set_default_timeout(PATIENCE * 1000)
+        tab.on("pageerror", lambda error: faults.append(error))
+        tab.on("dialog", lambda dialog: dialog.accept())
+        yield open_chat(tab, chat.url.removesuffix("/#chat"))
+        if not tab.is_closed():
+            tab.goto("about:blank")  # so that it writes nothing after the first tab has forgotten
+    assert faults == []
+
+
+@pytest.fixture
+def relay(pool):
+    with Relay(pool.port) as relay:
+        yield relay
+
+
+@pytest.fixture
+def spare(page, router):
+    """The card of the model that is not pinned, which is unloaded again after the test."""
+    yield card(page, "spare")
+    router.post("/llm/models/unload", model="spare")
+    eventually(lambda: router.get("/llm/v1/models/spare").ok["state"] == "unloaded")

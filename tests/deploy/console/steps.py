@@ -1,15 +1,19 @@
 """What the console's tests do on the page."""
 
 import json
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.server import literal
+from tests.server import eventually, literal
 
 MARKUP = '<img src="x" onerror="alert(1)"> \\n &amp; <b>bold</b>'
 KEY, ADMIN_KEY = "sésame", "the-admin"
+OTHER_HOST = "console.internal"  # the browser maps it to loopback, but does not trust it as that
 ENDLESS = {"ignore_eos": True, "temperature": 0}
+WORDS = {"grammar": 'root ::= "word " root', **ENDLESS}
+STORY = " ".join(f"{n}é☃" for n in range(60))  # in which a lost or a repeated byte shows
 
 at_both_widths = pytest.mark.parametrize("width", ["desktop", "phone"])
 
@@ -49,6 +53,35 @@ def field(page):
     return page.get_by_role("textbox", name="Message")
 
 
+def open_chat(page, url):
+    page.goto(f"{url}/#chat")
+    expect(page.locator("#health")).to_have_text("Ready")
+    return page
+
+
+def reload(page):
+    page.reload()
+    expect(page.locator("#health")).to_have_text("Ready")
+
+
+def sign_in(page, router, key):
+    page.goto(f"{router.url}/llm/")
+    enter_key(page, key)
+    expect(page.locator("#health")).to_have_text("Ready")
+
+
+def downloaded(page, control):
+    """Return the name and the text of the file that a button gives."""
+    with page.expect_download() as download:
+        control.click()
+    return download.value.suggested_filename, Path(download.value.path()).read_text()
+
+
+def wait_for_growth(locator):
+    length = len(locator.text_content())
+    eventually(lambda: len(locator.text_content()) > length)
+
+
 def show(page, view):
     link = page.get_by_role("link", name=view, exact=True)
     link.click()
@@ -74,10 +107,12 @@ class Requests(list):
 
     def __init__(self, page, **fields):
         self.fields = fields
+        self.streams = []
         page.route("**/chat/completions", self._forward)
 
     def _forward(self, route):
         self.append(route.request.post_data_json)
+        self.streams.append(route.request.headers["x-conversation-id"])
         route.continue_(post_data=json.dumps(self[-1] | self.fields))
 
     @property

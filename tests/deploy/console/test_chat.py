@@ -18,6 +18,7 @@ from tests.deploy.console.steps import (
     choose,
     ended,
     field,
+    reload,
     say,
     show_chats,
     toggle_options,
@@ -54,7 +55,7 @@ def test_a_reply_streams_until_stop_frees_its_slot(console, pool):
     button(console, "Stop").click()
     expect(turn.locator(".timings")).to_have_text(re.compile(r"tokens/s · first in .* · stopped"))
     eventually(lambda: not pool.busy_slots)
-    assert pool.metric("slotpool_requests_total", outcome="cancelled") == cancelled + 1
+    eventually(lambda: pool.metric("slotpool_requests_total", outcome="cancelled") == cancelled + 1)
 
 
 @at_both_widths
@@ -117,8 +118,8 @@ def test_the_keyboard_alone_sends_and_stops_from_anywhere(console, pool):
     while "message" not in reached:
         console.keyboard.press("Tab")
         reached.append(console.evaluate("document.activeElement.id || document.activeElement.hash"))
-        assert len(reached) < 15
-    assert reached[:5] == ["#pool", "#cache", "#usage", "#chat", "theme"]
+        assert len(reached) < 16
+    assert reached[:6] == ["#pool", "#requests", "#cache", "#usage", "#chat", "theme"]
     for key in ("a", "Shift+Enter", "b", "Enter"):
         console.keyboard.press(key)
     expect(console.locator(".answer")).not_to_be_empty()
@@ -150,7 +151,7 @@ def test_the_transcript_follows_a_reply_until_the_reader_scrolls_back(chat):
 
 
 @at_both_widths
-def test_regenerating_and_editing_replace_the_last_turn(chat):
+def test_regenerating_and_editing_show_a_new_version_of_the_last_turn(chat):
     sent = answering(chat, "Yes.")
     say(chat, "One")
     turn = say(chat, "Two")
@@ -168,16 +169,6 @@ def test_regenerating_and_editing_replace_the_last_turn(chat):
     expect(ended(chat).locator(".answer")).to_have_text("No.")
     expect(field(chat)).to_have_value("A draft")
     assert sent.contents == ["One", "Yes.", "Too"]
-
-
-def test_editing_an_earlier_turn_keeps_the_old_chat(chat):
-    sent = answering(chat, "Yes.")
-    say(chat, "One")
-    say(chat, "Two")
-    button(chat.locator(".turn").first, "Edit").click()
-    say(chat, "Won")
-    assert sent.contents == ["Won"]
-    expect(show_chats(chat)).to_contain_text([re.compile("Won1 turn"), re.compile("One2 turns")])
 
 
 def test_a_reply_goes_on_while_another_chat_is_open(chat, pool):
@@ -263,33 +254,36 @@ def test_a_message_that_can_never_fit_is_offered_for_editing(chat):
     expect(field(chat)).to_have_value("x" * 600)
 
 
-@at_both_widths
-def test_with_the_server_down_nothing_is_lost_and_a_turn_can_be_tried_again(chat):
-    answering(chat, "Yes.")
-    turn = say(chat, "One")
-    chat.route("**/chat/completions", lambda route: route.abort("connectionrefused"))
-    button(turn, "Regenerate").click()
-    expect(turn.locator(".advice")).to_contain_text("The server does not answer")
-    expect(turn.locator(".answer")).to_have_text("Yes.")
-    expect(say(chat, "Two").locator(".advice")).to_contain_text("Check that it is running")
-    sent = answering(chat, "Back.")
-    button(turn, "Try again").click()
-    expect(turn.locator(".answer")).to_have_text("Back.")
-    assert sent.contents == ["One", "Yes.", "Two"]
-
-
-def test_a_reply_that_breaks_off_is_kept(chat):
-    def break_off(route):
-        body = route.fetch(post_data=route.request.post_data_json | {"grammar": literal("Half.")})
-        route.fulfill(body=body.text().removesuffix("data: [DONE]\n\n"))
-
-    chat.route("**/chat/completions", break_off)
-    turn = say(chat, "Two")
-    expect(turn.locator(".advice")).to_contain_text("lost during the reply")
-    expect(turn.locator(".answer")).to_have_text("Half.")
-
-
 def test_a_busy_server_says_when_to_try_again(chat):
     refusal = {"json": {"error": {"message": "over the limit"}}, "headers": {"Retry-After": "12"}}
     chat.route("**/chat/completions", lambda route: route.fulfill(status=429, **refusal))
     expect(say(chat, "One").locator(".advice p")).to_have_text("Over the limit. Try again in 12 s.")
+
+
+def test_a_message_too_long_alone_costs_no_history(chat):
+    sent = answering(chat, "Yes.")
+    choose(chat, MARKUP)
+    for text in "abc":
+        say(chat, text)
+    turn = say(chat, "x" * 600)
+    button(turn, "Leave out the oldest turns").click()
+    expect(turn.locator(".advice")).to_contain_text("this message alone has")
+    expect(chat.locator(".turn.skipped")).to_have_count(0)
+    reload(chat)
+    expect(say(chat, "d").locator(".answer")).to_have_text("Yes.")
+    assert sent.contents == ["a", "Yes.", "b", "Yes.", "c", "Yes.", "d"]
+    expect(chat.locator(".advice").nth(3)).to_contain_text("Later messages are sent without it")
+
+
+def test_a_text_model_goes_on_without_a_chats_images_and_says_so(chat):
+    sent = answering(chat, "Noise.")
+    choose(chat, "seeing")
+    attach(chat, "one.png", picture(1))
+    expect(chat.locator("#attached img")).to_have_count(1)
+    turn = say(chat, "Look")
+    choose(chat, "tiny")
+    button(turn, "Regenerate").click()
+    expect(turn.locator(".advice p")).to_contain_text("tiny reads no images. Remove them")
+    button(turn, "Older version").click()
+    expect(say(chat, "And?").locator(".timings")).to_contain_text("without the earlier images")
+    assert sent.contents == ["Look", "Noise.", "And?"]

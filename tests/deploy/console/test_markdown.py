@@ -7,11 +7,14 @@ from playwright.sync_api import expect
 
 from tests.deploy.console.steps import (
     MARKUP,
+    OTHER_HOST,
     answering,
     at_both_widths,
     button,
     choose,
+    field,
     fits_the_window,
+    open_chat,
     say,
 )
 
@@ -31,6 +34,20 @@ Some **bold**, `a <b>` and [a link](https://example.invalid/x).
 ```python
 {CODE}
 ```"""
+FORMULAS = r"""So $a_1 * b_2 * c$ and \(f'(x) = \mathscr{L}\):
+$$
+\frac{1}{2}
+- x
+$$
+
+1. Then
+   \[ \sqrt{y} \]"""
+NOT_FORMULAS = [
+    "It costs $5 and $10, or $5-$10, or $1,000.50/$2.",
+    "Pay 5$ or 6$, 7$/8$, $5 (US$), or $ 9 and $ 10.",
+    "Set $HOME/$USER, ${A}/${B} and $(a)/$(b).",
+    r"$\frac{1$ and $\nosuchcommand$",
+]
 HOSTILE = [
     "<script>alert(1)</script>",
     "<iframe src='//example.invalid'></iframe> <style>*{color:red}</style>",
@@ -84,17 +101,6 @@ def test_markdown_is_laid_out_and_code_is_highlighted_and_copied(chat):
         assert chat.evaluate("navigator.clipboard.readText()") == text
 
 
-def test_code_is_copied_where_the_page_is_no_secure_context(chat):
-    answering(chat, "```\nplain\n  http\n```")
-    answer = say(chat, "Show me.").locator(".answer")
-    chat.evaluate("""() => {
-        window.board = navigator.clipboard;
-        Object.defineProperty(navigator, "clipboard", { value: undefined });
-    }""")
-    button(answer, "Copy").click()
-    assert chat.evaluate("board.readText()") == "plain\n  http"
-
-
 def test_markup_in_questions_reasoning_and_answers_stays_text(chat):
     answering(chat, f"<think>Hm, {MARKUP}</think>{MARKUP}")
     choose(chat, MARKUP)
@@ -118,7 +124,8 @@ def test_no_script_link_or_image_of_a_model_is_live(chat):
 
 def test_what_is_nested_without_end_is_shown_as_it_was_written(chat):
     blocks = ["*" * 500 + "a" + "*" * 500, "```js\n" + "`${" * 6000]
-    chunk = {"model": "tiny", "choices": [{"delta": {"content": "\n\n".join(blocks)}}]}
+    choice = {"delta": {"content": "\n\n".join(blocks)}, "finish_reason": "stop"}
+    chunk = {"model": "tiny", "choices": [choice]}
     body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
     chat.route("**/chat/completions", lambda route: route.fulfill(body=body))
     expect(say(chat, "Loop.").locator(".answer pre")).to_have_text(blocks)
@@ -132,5 +139,51 @@ def test_the_browser_itself_would_refuse_markup(chat):
 def test_a_text_that_grows_looks_as_it_would_whole_and_keeps_a_selection(chat):
     odd = "a\r\n===\r\n\n- a\n- b\n\n- c\n\n> q\n> ```js\n> x\n\n---\n\n    code\n"
     linked = "[x] and [y]\n\n[x]: https://example.invalid"
-    assert chat.evaluate(GROW, [REPLY, odd, linked, *HOSTILE]) == []
+    assert chat.evaluate(GROW, [REPLY, odd, linked, FORMULAS, *HOSTILE]) == []
     assert chat.evaluate(SELECT_AND_GROW) == "One"
+
+
+def test_a_chat_works_and_copies_over_plain_http_from_another_host(page, pool):
+    open_chat(page, f"http://{OTHER_HOST}:{pool.port}")
+    assert page.evaluate("[isSecureContext, 'clipboard' in navigator]") == [False, False]
+    answering(page, "```\nplain\n  http\n```")
+    answer = say(page, "Show me.").locator(".answer")
+    button(answer, "Copy").click()
+    expect(button(answer, "Copied")).to_be_visible()
+    field(page).press("Control+V")
+    expect(field(page)).to_have_value("plain\n  http")
+
+
+@at_both_widths
+def test_formulas_are_rendered_and_a_wide_one_scrolls(chat):
+    answering(chat, f"{FORMULAS}\n\n$${'x+' * 80}1$$")
+    answer = say(chat, "Show me.").locator(".answer")
+    expect(answer.locator("math")).to_have_count(5)
+    expect(answer.locator("math[display=block]")).to_have_count(3)
+    expect(answer.locator("msub")).to_have_text(["a1", "b2"])
+    expect(answer.locator("li msqrt")).to_contain_text("y")
+    above, below = (part.bounding_box() for part in answer.locator("mfrac > *").all())
+    assert above["y"] + above["height"] <= below["y"]
+    expect(answer.locator("em, ul")).to_have_count(0)
+    assert chat.locator("#transcript").evaluate("box => box.scrollWidth === box.clientWidth")
+
+
+def test_money_code_and_broken_formulas_stay_text(chat):
+    answering(chat, "\n\n".join([*NOT_FORMULAS, r"`$x$` and \$y\$", "```\n$$z$$\n```"]))
+    answer = say(chat, "How much?").locator(".answer")
+    expect(answer.locator("p, pre")).to_have_text([*NOT_FORMULAS, "$x$ and $y$", "$$z$$"])
+    expect(answer.locator("math")).to_have_count(0)
+
+
+def test_a_formula_makes_no_link_image_or_id(chat):
+    formulas = [
+        r"x \label{stop} \tag{1}",
+        r"\ref{stop}",
+        r"\href{https://example.invalid}{x}",
+        r"\includegraphics{https://example.invalid/x.png}",
+        r"\def\a{\a\a}\a",
+    ]
+    answering(chat, "\n\n".join(f"$${formula}$$" for formula in formulas))
+    answer = say(chat, "Try.").locator(".answer")
+    expect(answer.locator("math").first).to_contain_text("x")
+    expect(answer.locator("[id], [href], img")).to_have_count(0)

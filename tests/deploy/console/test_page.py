@@ -9,6 +9,7 @@ from scripts import vendor
 from tests.deploy.console.steps import (
     KEY,
     after_polls,
+    alter,
     answering,
     at_both_widths,
     begin,
@@ -16,6 +17,7 @@ from tests.deploy.console.steps import (
     enter_key,
     field,
     fits_the_window,
+    open_chat,
     say,
     show,
     toggle_options,
@@ -45,12 +47,34 @@ def test_a_small_phone_has_each_view_a_tap_away_with_controls_for_fingers(consol
     say(console, "Hi")
     toggle_options(console)
     expect(field(console)).to_be_in_viewport(ratio=1)
-    for view in ("Chat", "Usage", "Cache", "Pool"):
+    for view in ("Chat", "Usage", "Cache", "Requests", "Pool"):
         show(console, view)
         assert fits_the_window(console)
         assert console.evaluate(LOW_CONTROLS) == []
     console.locator(".slot").last.scroll_into_view_if_needed()
     expect(console.get_by_role("link", name="Chat")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize(
+    ("width", "size"),
+    [("phone", (320, 640)), ("phone", (667, 375)), ("phone", (932, 430)), ("desktop", (920, 640))],
+)
+def test_the_status_is_whole_and_the_transcript_has_half_the_window(page, pool, size):
+    def lose(listed):
+        listed["data"][0] |= {"id": "Qwen3-30B-A3B-Instruct-Q4_K_M", "state": "failed"}
+        return listed
+
+    page.set_viewport_size({"width": size[0], "height": size[1]})
+    open_chat(page, pool.url)
+    assert page.locator("#transcript").bounding_box()["height"] >= size[1] / 2
+    alter(page, "**/v1/models", lose)
+    alter(page, "**/status", lambda status: status | {"reload": {"at": 1, "state": "failed"}})
+    after_polls(page, page.locator("#health", has_text="Q4_K_M is down"))
+    after_polls(page, page.locator("#reload"))
+    for part in (page.locator("#health"), page.locator("#reload"), field(page)):
+        expect(part).to_be_in_viewport(ratio=0.99)
+        assert part.evaluate("part => part.scrollWidth <= part.clientWidth")
+    assert fits_the_window(page)
 
 
 def test_a_hidden_page_reads_nothing_until_it_is_shown(console):

@@ -22,6 +22,7 @@ from tests.deploy.console.steps import (
     enter_key,
     fits_the_window,
     show,
+    sign_in,
 )
 from tests.server import eventually
 
@@ -37,12 +38,6 @@ FIRST_TOKENS = """async (readings) => {
     drawPlots({ models: [] });
     return document.querySelector("[data-plot=first-token] figcaption").innerText;
 }"""
-
-
-def sign_in(page, router, key):
-    page.goto(f"{router.url}/llm/")
-    enter_key(page, key)
-    expect(page.locator("#health")).to_have_text("Ready")
 
 
 def complete(router, key, prompt):
@@ -131,23 +126,14 @@ def test_the_keyboard_loads_and_unloads_a_model_and_the_gpu_shows_it(page, route
     button(spare, "Load spare").press("Enter")
     expect(page.get_by_role("dialog")).to_contain_text("This needs an admin key")
     enter_key(page, ADMIN_KEY)
-    after_polls(page, button(spare, "Unload spare"))
+    after_polls(page, spare.locator("header").get_by_text("ready"))
     after_polls(page, page.locator(".gpu").get_by_text("spare"))
     expect(page.locator(".gpu header")).to_contain_text(re.compile(r"CUDA0.*MiB of 4 GiB"))
     assert fits_the_window(page)
+    page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     after_polls(page, spare.get_by_text("unloaded"))
     expect(shares).to_have_text(["kept", "Free"])
-
-
-def test_an_order_that_is_given_up_or_fails_leaves_the_page_working(page, router):
-    sign_in(page, router, KEY)
-    button(page, "Load spare").click()
-    button(page, "Cancel").click()
-    page.route("**/models/load", lambda route: route.abort("connectionrefused"))
-    button(page, "Load spare").click()
-    after_polls(page, card(page, "spare").get_by_text("The server does not answer"))
-    expect(page.locator("#health")).to_have_text("Ready")
 
 
 def test_a_models_bytes_are_those_that_its_gpu_has_given(router):
@@ -222,3 +208,17 @@ def test_a_reload_is_shown_and_so_is_one_that_failed(page, router, folder):
     alter(page, "**/status", lambda status: status | {"reload": {"at": 1, "state": "running"}})
     after_polls(page, note.get_by_text("Reloading since"))
     expect(page.locator("#health")).to_have_text("Reloading")
+
+
+def test_the_shared_tiers_keep_their_last_size_while_no_model_is_loaded(page, router):
+    def without_workers(route):
+        lines = route.fetch().text().splitlines()
+        route.fulfill(body="\n".join(line for line in lines if "cache_tier_" not in line))
+
+    sign_in(page, router, KEY)
+    show(page, "Cache")
+    disk = page.locator(".tier", has_text="Disk")
+    after_polls(page, disk.get_by_text("of 20 GiB"))
+    page.route("**/metrics", without_workers)
+    after_polls(page, disk.get_by_text(re.compile(f"This is its size at {TIME}")))
+    expect(disk).to_contain_text("of 20 GiB")

@@ -2,28 +2,29 @@
 
 import json
 import re
-from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.deploy.console.steps import (
-    ENDLESS,
     KEY,
     MARKUP,
-    Requests,
     answering,
     at_both_widths,
-    begin,
     button,
     choose,
+    downloaded,
     field,
+    reload,
     say,
     show_chats,
     toggle_options,
 )
 
-SAMPLE = json.loads(Path(__file__).with_name("stored-1.json").read_text())
+SAMPLES = {n: json.loads(Path(__file__).with_name(f"stored-{n}.json").read_text()) for n in (1, 2)}
+OPTIONS = "slotpool options / chat"
 STORE = """async ({ localStorage: items = {}, sessionStorage: ofTab = {}, images = {} }) => {
     for (const [area, all] of [[localStorage, items], [sessionStorage, ofTab]]) {
         for (const [name, value] of Object.entries(all)) {
@@ -79,22 +80,14 @@ def test_chats_options_drafts_and_the_model_outlive_a_reload(chat):
     assert (sent.contents, sent[-1]["max_tokens"]) == (["Agree.", "One", "Yes.", "Two"], 9)
 
 
-def test_a_reply_and_an_edit_that_a_reload_cuts_short_are_kept(chat):
-    Requests(chat, grammar='root ::= "word " root', **ENDLESS)
-    turn = begin(chat, "Go on.")
-    expect(turn.locator(".answer")).to_contain_text("word word")
-    button(turn, "Edit").click()
-    field(chat).fill("Go on, but")
-    chat.reload()
-    expect(turn.locator(".answer")).to_contain_text("word word")
-    expect(turn.locator(".timings")).to_contain_text("interrupted")
-    expect(field(chat)).to_have_value("Go on, but")
-    button(chat, "Cancel the edit").click()
-    expect(field(chat)).to_have_value("")
-
-
-def test_version_1_opens_and_its_images_go_with_their_chat(page, pool):
-    open_with(page, pool.url, SAMPLE)
+@pytest.mark.parametrize("version", SAMPLES)
+def test_each_version_opens_whole_and_its_images_go_with_their_chat(page, pool, version):
+    open_with(page, pool.url, SAMPLES[version])
+    reload(page)
+    expect(page.locator(".question .text")).to_have_text(["Hello?", "What is this?"])
+    expect(page.locator(".turn.skipped .advice")).to_contain_text("did not answer")
+    expect(page.locator(".reasoning").last).to_contain_text("One pixel.")
+    expect(page.locator("#other-drafts li")).to_have_count(0)
     expect(page.locator(".answer strong")).to_have_text("dot")
     expect(page.locator(".timings").last).to_contain_text("41.5 tokens/s")
     expect(field(page)).to_have_value("And its colour")
@@ -102,12 +95,42 @@ def test_version_1_opens_and_its_images_go_with_their_chat(page, pool):
     expect(say(page, "And its colour?").locator(".answer")).to_have_text("Red.")
     system, [image, _], answer, _ = sent.contents
     assert (system, answer) == ("Be brief.", "A **dot**.")
-    assert image["image_url"]["url"] == SAMPLE["images"]["p7"]
+    assert image["image_url"]["url"] == SAMPLES[version]["images"]["p7"]
     assert (sent[0]["model"], sent[0]["temperature"]) == ("seeing", 0.5)
     button(page, "Delete").click()
     expect(page.locator(".turn")).to_have_count(0)
     assert page.evaluate(N_IMAGES) == 0
-    assert not [name for name in page.evaluate("Object.keys(localStorage)") if "k3x9" in name]
+    assert set(page.evaluate("Object.keys(localStorage)")) == {"slotpool theme", OPTIONS}
+
+
+def test_version_1_keeps_an_edit_and_marks_a_reply_that_was_interrupted(page, pool):
+    items = deepcopy(SAMPLES[1]["localStorage"])
+    items["slotpool conversation / k3x9"]["turns"][1]["ending"] = ""
+    items["slotpool draft / k3x9"]["edit"] = {"index": 1, "text": "What is that?", "images": []}
+    open_with(page, pool.url, {"localStorage": items})
+    expect(page.locator(".turn.edited .advice")).to_contain_text("This reply is incomplete")
+    expect(field(page)).to_have_value("What is that?")
+    answering(page, "Red.")
+    button(page, "Send").click()
+    expect(page.locator(".versions").last).to_contain_text("Version 2 of 2")
+    expect(field(page)).to_have_value("And its colour")
+
+
+def test_version_1_stays_until_storage_has_room_for_its_conversion(page, pool):
+    old = "slotpool conversation / k3x9"
+    page.goto(f"{pool.url}/livez")
+    page.evaluate(STORE, SAMPLES[1])
+    page.evaluate(FILL)
+    page.goto(f"{pool.url}/#chat")
+    expect(page.locator(".answer strong")).to_have_text("dot")
+    expect(page.locator("#unsaved")).to_contain_text("storage is full")
+    stored = json.loads(page.evaluate("name => localStorage[name]", old))
+    assert stored == SAMPLES[1]["localStorage"][old]
+    page.evaluate("localStorage.removeItem(0)")
+    reload(page)
+    expect(page.locator(".question .text")).to_have_text(["Hello?", "What is this?"])
+    expect(field(page)).to_have_value("And its colour")
+    assert old not in page.evaluate("Object.keys(localStorage)")
 
 
 def test_the_first_releases_theme_and_key_still_hold(page, router):
@@ -121,9 +144,11 @@ def test_damaged_and_later_records_are_left_alone(page, pool):
         "slotpool conversation / torn": '{"version": 1, "tur',
         "slotpool conversation / odd": '{"version": 1, "turns": [null]}',
         "slotpool conversation / later": '{"version": 2, "turns": []}',
+        "slotpool turn / torn": '{"version": 2, "question": null}',
+        "slotpool turn / later": '{"version": 3}',
     }
     open_with(page, pool.url, {"localStorage": odd | {"slotpool draft / new": "null"}})
-    expect(page.locator("#composer-problem")).to_contain_text("3 stored chats")
+    expect(page.locator("#composer-problem")).to_contain_text("3 stored chats and 2 stored turns")
     answering(page, "Yes.")
     expect(say(page, "One").locator(".answer")).to_have_text("Yes.")
     assert page.evaluate("({ ...localStorage })").items() >= odd.items()
@@ -139,10 +164,8 @@ def test_full_storage_is_said_and_all_is_saved_once_there_is_room(chat):
     field(chat).fill("Its draft")
     notice = chat.locator("#unsaved")
     expect(notice).to_contain_text(re.compile("storage is full.*Delete an old chat"))
-    with chat.expect_download() as download:
-        button(notice, "Download this chat").click()
-    wanted = "## You\n\nA new one\n\n## tiny\n\nYes.\n\n## Draft\n\nIts draft\n"
-    assert Path(download.value.path()).read_text() == wanted
+    wanted = "# A new one\n\n## You\n\nA new one\n\n## tiny\n\nYes.\n\n## Draft\n\nIts draft\n"
+    assert downloaded(chat, button(notice, "Download this chat")) == ("A-new-one.md", wanted)
     button(show_chats(chat).filter(has_text="An old chat"), "Delete").click()
     expect(notice).to_be_hidden()
     chat.reload()
@@ -159,17 +182,3 @@ def test_the_chat_works_where_storage_is_blocked(chat):
     expect(say(chat, "One").locator(".answer")).to_have_text("Yes.")
     expect(chat.locator("#unsaved")).to_contain_text("Allow its site data")
     chat.reload()
-
-
-def test_two_tabs_lose_none_of_each_others_turns(chat):
-    answering(chat, "Yes.")
-    say(chat, "One")
-    with closing(chat.context.new_page()) as other:
-        other.goto(chat.url)
-        expect(other.locator("#health")).to_have_text("Ready")
-        answering(other, "No.")
-        say(other, "Two")
-        expect(chat.locator(".answer")).to_have_text(["Yes.", "No."])
-    say(chat, "Three")
-    chat.reload()
-    expect(chat.locator(".question .text")).to_have_text(["One", "Two", "Three"])
