@@ -32,9 +32,11 @@ def find_model(service: Service, backlog: Backlog) -> ServedModel | None:
         return None
     try:
         # A key that has lost the right to a model gets that error for each line.
-        return service.catalog.find(ANONYMOUS, backlog.model)
+        served = service.catalog.find(ANONYMOUS, backlog.model, ENDPOINTS[backlog.endpoint].work)
     except ApiError:
         return None
+    # A server of one model answers to any name, but may share its store with one of another.
+    return served if served.name == backlog.model else None
 
 
 class LineRun:

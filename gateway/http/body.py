@@ -147,12 +147,12 @@ def check_body_size(n_bytes: int) -> None:
         raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES >> 20} MiB")
 
 
-def parse_json(raw: bytearray, what: str = "the body") -> Any:
+def parse_json(raw: bytearray) -> Any:
     """Parse JSON, with U+FFFD in place of lone surrogates, or raise a 400."""
     try:
         return _parse(raw)
     except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"{what} is not JSON: {error}") from None
+        raise ApiError(400, f"the body is not JSON: {error}") from None
 
 
 def parse_within_limits(raw: bytearray, what: str) -> Any:
@@ -161,7 +161,11 @@ def parse_within_limits(raw: bytearray, what: str) -> Any:
         raise ApiError(413, f"{what} is over the limit of {limits.BODY_BYTES >> 20} MiB")
     if not _is_small(raw):
         JsonLimits(what).add(bytes(raw))
-    return parse_json(raw, what)
+    try:
+        return _parse(raw)
+    except orjson.JSONDecodeError as error:
+        problem = f"{what} is not JSON at character {error.pos + 1}: {error.msg}"
+        raise ApiError(400, problem) from None
 
 
 def validate(model: type[B], data: Any) -> B:

@@ -54,6 +54,8 @@ models = Table(
     Column("model", String, primary_key=True),
 )
 
+_BACKLOG_COLUMNS = all_objects.c.owner, models.c.model, all_batches.c.endpoint
+
 LineId = tuple[str, int]  # its batch's id, and its number
 
 
@@ -82,10 +84,11 @@ class Line(NamedTuple):
 
 
 class Backlog(NamedTuple):
-    """The lines of all of one owner's batches for one model."""
+    """The lines of all of one owner's batches for one model and route."""
 
     owner: str
     model: str
+    endpoint: str
 
 
 class Room(NamedTuple):
@@ -113,8 +116,8 @@ def add(connection: Connection, batch_id: str, new: Sequence[NewLine]) -> list[N
 
 def find_backlogs(connection: Connection, node_id: str) -> list[Backlog]:
     """Return the backlogs with lines that this node holds or may claim, the oldest first."""
-    found = _select_running(_is_free(connection, node_id), all_objects.c.owner, models.c.model)
-    grouped = found.group_by(all_objects.c.owner, models.c.model)
+    found = _select_running(_is_free(connection, node_id), *_BACKLOG_COLUMNS)
+    grouped = found.group_by(*_BACKLOG_COLUMNS)
     oldest_first = grouped.order_by(func.min(all_batches.c.created_at))
     return [Backlog._make(row) for row in connection.execute(oldest_first)]
 
@@ -129,8 +132,7 @@ def claim(
     """
     is_new = tuple_(lines.c.batch_id, lines.c.number).not_in(list(known))
     is_wanted = _is_free(connection, node_id) & is_new
-    found = _select_running(is_wanted, all_batches.c.id)
-    found = found.where(all_objects.c.owner == backlog.owner, models.c.model == backlog.model)
+    found = _select_running(is_wanted, all_batches.c.id).where(_is_of(backlog))
     in_order = found.order_by(all_batches.c.created_at, all_batches.c.id).limit(room.n_lines)
     claimed: list[Line] = []
     for batch_id in connection.scalars(in_order).all():
@@ -168,7 +170,7 @@ def find_lost(connection: Connection, node_id: str, known: Collection[LineId]) -
 def release(connection: Connection, node_id: str, backlog: Backlog) -> None:
     """Give all of a backlog's lines that this node holds back."""
     is_held = (lines.c.holder == node_id) & (lines.c.model == backlog.model)
-    found = _select_running(is_held, all_batches.c.id).where(all_objects.c.owner == backlog.owner)
+    found = _select_running(is_held, all_batches.c.id).where(_is_of(backlog))
     in_order = found.order_by(all_batches.c.created_at, all_batches.c.id)
     for batch_id in connection.scalars(in_order).all():
         batches.lock(connection, batch_id)
@@ -195,6 +197,10 @@ def end_some(
 
 def _is_free(connection: Connection, node_id: str) -> ColumnElement[bool]:
     return (lines.c.holder == node_id) | nodes.is_dead(connection, lines.c.holder)
+
+
+def _is_of(backlog: Backlog) -> ColumnElement[bool]:
+    return tuple_(*_BACKLOG_COLUMNS) == backlog
 
 
 def _among(ids: Collection[LineId]) -> ColumnElement[bool]:

@@ -14,7 +14,6 @@ from tests.batches import (
     ended_message_batch,
     jsonl,
     poll,
-    read_lines,
     repeated,
     start_batch,
     texts,
@@ -38,11 +37,7 @@ def database():
 def nodes(tiny_path, database):
     flags = "-m", tiny_path, "-c", 2048, "-np", 4, "--store", database.new_database()
     with ExitStack() as started, ThreadPoolExecutor() as threads:
-
-        def start(name):
-            return started.enter_context(Server(*flags, "-a", name))
-
-        yield list(threads.map(start, ["left", "right"]))
+        yield list(threads.map(lambda _: started.enter_context(Server(*flags)), range(2)))
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +82,5 @@ def test_each_line_is_answered_once_though_the_database_stops_and_a_node_is_kill
     counts = batch.request_counts
     assert (batch.status, counts.completed, counts.failed) == ("completed", 1000, 0)
     assert texts(client, batch) == [(str(n), repeated(n)) for n in range(1000)]
-    lines = read_lines(client, batch.output_file_id)
-    assert {line["response"]["body"]["model"] for line in lines} == {"left", "right"}
+    assert count_answered(right) < 1000  # what the dead node had stored was not run again
     assert "Traceback" not in right.log

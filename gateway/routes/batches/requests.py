@@ -27,7 +27,8 @@ def read_request(request: RequestText, endpoint: str) -> NewLine | BadLine:
     """Return a line with the model's name as the client wrote it, or what is wrong with it."""
     custom_id = NO_CUSTOM_ID
     try:
-        fields = parse_within_limits(request.text, "the request")
+        what = "the request" if endpoint == MESSAGES else "this line of JSONL"
+        fields = parse_within_limits(request.text, what)
         if not isinstance(fields, dict):
             raise ApiError(400, "the request must be a JSON object, with a custom_id and a body")
         custom_id = _read_custom_id(fields)

@@ -6,8 +6,9 @@ import json
 import re
 from typing import NamedTuple
 
+import orjson
+
 from gateway.http import limits
-from gateway.http.body import parse_json
 from gateway.http.errors import ApiError, invalid
 
 _STRUCTURE = re.compile(rb'[\[\]{}"]')
@@ -131,7 +132,10 @@ class RequestsArray:
             raise invalid("requests", "the body must hold little else than this list of objects")
 
     def _check_outline(self) -> None:
-        outline = parse_json(self._outline.removeprefix(codecs.BOM_UTF8))
+        try:
+            outline = orjson.loads(self._outline.removeprefix(codecs.BOM_UTF8))
+        except orjson.JSONDecodeError as error:  # its position is not one of the body
+            raise ApiError(400, f"the body is not JSON: {error.msg}") from None
         if not isinstance(outline, dict):
             raise ApiError(400, "the body must be a JSON object")
         if not self._n_requests or outline.get("requests") != [{}] * self._n_requests:

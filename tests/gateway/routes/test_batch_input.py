@@ -72,7 +72,7 @@ def test_a_message_batch_that_is_not_whole_is_refused(body, problem):
 @pytest.mark.parametrize(
     ("text", "custom_id", "problem"),
     [
-        (b'{"custom_id": "a", "body": {},}', b"null", "the request is not JSON"),
+        (b'{"custom_id": "a", "body": {},}', b"null", "line of JSONL is not JSON at character 3"),
         (b'{"custom_id": "\xe9", "body": {}}', b"null", "not valid UTF-8"),
         (b"[" * 200 + b"]" * 200, b"null", "nests deeper"),
         (b"[]", b"null", "must be a JSON object"),

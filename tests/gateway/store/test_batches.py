@@ -18,7 +18,7 @@ from gateway.store.batches_lines import Backlog, NewLine, Room
 from gateway.store.store import Store
 from gateway.store.upkeep import sweep
 
-ANNS = Backlog("ann", "m")
+ANNS = Backlog("ann", "m", "/v1/completions")
 MIB = 2**20
 
 
@@ -70,11 +70,12 @@ async def end_stopped(store):
 async def test_lines_are_claimed_by_model_in_the_order_of_their_keys_and_within_the_room(store):
     await add_batch(store, [line(1, b"z"), line(2, b"a"), line(3, b"m", "other"), line(4, b"b")])
     await add_batch(store, [line(5), line(6)], "later")
-    assert await claim(store, "one", backlog=Backlog("bob", "m")) == []
+    assert await claim(store, "one", backlog=ANNS._replace(owner="bob")) == []
+    assert await claim(store, "one", backlog=ANNS._replace(endpoint="/v1/embeddings")) == []
     assert await claim(store, "one", n_bytes=3) == [2, 4]
     assert await claim(store, "two", n_lines=2) == [1, 5]
     found = await store.read(lambda c: batches_lines.find_backlogs(c, "three"))
-    assert found == [Backlog("ann", "other"), ANNS]
+    assert found == [ANNS._replace(model="other"), ANNS]
 
 
 async def test_a_node_that_was_taken_for_dead_cannot_answer_its_old_lines(store):
