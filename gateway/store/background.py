@@ -18,7 +18,6 @@ from sqlalchemy import (
     String,
     Table,
     delete,
-    func,
     insert,
     select,
     update,
@@ -74,6 +73,10 @@ class Step(NamedTuple):
     text: bytes = b""  # UTF-8
     mu: float | None = None  # the state of Mirostat or adaptive-p after its tokens
     decode_seconds: float = 0.0  # since the response's first token
+
+    @property
+    def n_bytes(self) -> int:
+        return ROW_BYTES + len(self.events) + len(self.tokens) + len(self.text)
 
 
 class Start(NamedTuple):
@@ -159,14 +162,11 @@ def record_progress(connection: Connection, id: str, start: Start) -> None:
     connection.execute(update(background).filter_by(id=id).values(n_crashes=0, **start._asdict()))
 
 
-def finish(connection: Connection, response: responses.Snapshot, last: Step) -> None:
-    """End a response whose row is locked."""
+def finish(connection: Connection, response: responses.Snapshot, last: Step, n_bytes: int) -> None:
+    """End a response whose row is locked. Its earlier steps have `n_bytes` together."""
     add_steps(connection, {response.id: last})
-    connection.execute(delete(background).filter_by(id=response.id))
-    size = ROW_BYTES + sum(func.length(steps.c[name]) for name in ("events", "tokens", "text"))
-    n_bytes = connection.scalar(select(func.sum(size)).where(steps.c.response_id == response.id))
-    objects.touch(connection, response.id, int(n_bytes or 0))
-    responses.finish(connection, response)
+    connection.execute(delete(background).where(background.c.id == response.id))
+    responses.finish(connection, response, n_bytes + last.n_bytes)
 
 
 def find_holds(connection: Connection, node_id: str) -> list[Hold]:
@@ -214,7 +214,9 @@ def claim(connection: Connection, orphan: Orphan, node_id: str) -> bool:
 def load(connection: Connection, id: str) -> Saved | None:
     """Return what is stored of a response, or None if it has ended."""
     table = responses.responses
-    query = select(background, table.c.body).where(background.c.id == id, table.c.id == id)
+    query = select(background, table.c.body).where(
+        background.c.id == id, table.c.id == background.c.id
+    )
     row = connection.execute(query).first()
     if row is None:
         return None

@@ -84,16 +84,18 @@ def set_body(connection: Connection, response: Snapshot) -> None:
     connection.execute(update(responses).filter_by(id=response.id).values(values))
 
 
-def finish(connection: Connection, response: Snapshot) -> None:
-    """Give an unfinished response its output and its last status."""
+def finish(connection: Connection, response: Snapshot, n_step_bytes: int) -> None:
+    """Give an unfinished response its output and its last status, and count its steps' size."""
     id = response.id
-    columns = responses.c.conversation_id, func.length(responses.c.body)
-    conversation_id, n_replaced = connection.execute(select(*columns).filter_by(id=id)).one()
-    n_added = len(response.body) - n_replaced + items.size_of(response.output)
+    is_own = items.items.c.parent_id == id
+    n_items = select(func.count()).where(is_own).scalar_subquery()
+    query = select(responses.c.conversation_id, func.length(responses.c.body), n_items)
+    conversation_id, n_replaced, n_given = connection.execute(
+        query.where(responses.c.id == id)
+    ).one()
+    n_added = n_step_bytes + len(response.body) - n_replaced + items.size_of(response.output)
     objects.touch(connection, id, n_added, pinned=False)
     set_body(connection, response)
-    is_own = items.items.c.parent_id == id
-    n_given = connection.execute(select(func.count()).where(is_own)).scalar_one()
     items.add(connection, id, n_given, response.output)
     if conversation_id and response.status in _ANSWERED:
         conversations.append(connection, conversation_id, items.read(connection, is_own))

@@ -63,6 +63,11 @@ class Store:
             return False
         return bool(self._engine) or not self._is_sqlite or Path(self._location).exists()
 
+    async def check(self) -> None:
+        """Raise StoreError if the store cannot be used. One that has just worked is not asked."""
+        if self._engine is None or self._last_failure:
+            await self.read(lambda _: None)
+
     async def read(self, query: Callable[[Connection], T]) -> T:
         return await self._run(self._threads, lambda: self._transact(query, writes=False))
 

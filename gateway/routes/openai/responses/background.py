@@ -54,7 +54,7 @@ async def respond_in_background(call: Call, body: ResponsesBody) -> web.StreamRe
         raise invalid("store", "a background response must be stored")
     service = call.service
     store = service.store
-    await store.read(lambda _: None)  # so that nothing is loaded or generated in vain
+    await store.check()  # so that nothing is loaded or generated in vain
     await call.admit(body, Purpose.COMPLETION)
     use = call.use
     whole = await complete_input(store, body, call.data, use)
@@ -79,7 +79,7 @@ async def respond_in_background(call: Call, body: ResponsesBody) -> web.StreamRe
         except StoreError as error:
             is_added.set_result(error)
             return
-        held.recent.append(first)
+        held.note_stored([first])
         is_added.set_result(None)
         with call.continuing(), held.counting(use):
             await held.follow(run, renderer, use.served)
@@ -97,7 +97,7 @@ async def respond_in_background(call: Call, body: ResponsesBody) -> web.StreamRe
     if error := is_added.result():
         raise error
     if body.stream:
-        return await stream_stored_events(call, hold.id, 0, call.ping_interval(body))
+        return await stream_stored_events(call, hold.id, 0, call.ping_interval(body), is_own=True)
     return web.Response(body=queued.body, content_type="application/json")
 
 

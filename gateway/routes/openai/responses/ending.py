@@ -28,7 +28,8 @@ def end_early(connection: Connection, id: str, error: ApiError | None) -> None:
     events = renderer.failure(error) if error else renderer.cancelled()
     assert renderer.ended
     step = Step(last.number + 1, renderer.next_sequence, events)
-    background.finish(connection, take_snapshot(renderer.ended), step)
+    n_bytes = sum(each.n_bytes for each in saved.steps)
+    background.finish(connection, take_snapshot(renderer.ended), step, n_bytes)
 
 
 def item_events(events: Sequence[bytes]) -> Iterator[Json]:

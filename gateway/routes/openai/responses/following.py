@@ -13,6 +13,7 @@ from gateway.http.exchange import Access
 from gateway.http.sse import EventStream, event
 from gateway.routes.call import Call
 from gateway.routes.errors import as_responses_error
+from gateway.routes.openai.responses.held import HeldResponse
 from gateway.routes.openai.responses.node import node_of
 from gateway.store import background, responses
 from gateway.store.background import Step
@@ -28,7 +29,7 @@ class _StepReader:
     is_ending = True  # nothing is written without the reader
     on_output: Callable[[], object] | None = None
 
-    def __init__(self, call: Call, id: str, sequence: int) -> None:
+    def __init__(self, call: Call, id: str, sequence: int, *, is_own: bool) -> None:
         self.finished = False
         self.changed = asyncio.Event()
         self.next_sequence = sequence
@@ -36,7 +37,8 @@ class _StepReader:
         self._node = node_of(call.service)
         self._id = id
         self._next_step = 0
-        self._is_found = False
+        self._is_found = is_own
+        self._held: HeldResponse | None = None
         self._is_behind = True
 
     async def read(self) -> list[bytes]:
@@ -66,12 +68,15 @@ class _StepReader:
             check_access(call.http, Access.READ, call.settings, keyring)
 
     def _find_recent_steps(self) -> list[Step] | None:
-        held = self._node.find_held(self._id)
+        if not (self._held and self._held.last_step):  # else it has all steps up to the end
+            self._held = self._node.find_held(self._id)
+        held = self._held
         if not (self._is_found and held and held.recent):
             return None
         first = held.recent[0]
         if first.number > self._next_step and first.next_sequence > self.next_sequence:
             return None
+        self.finished = held.last_step is not None
         return [step for step in held.recent if step.number >= self._next_step]
 
     async def _query_steps(self) -> list[Step]:
@@ -109,10 +114,13 @@ class _StepReader:
 
 
 async def stream_stored_events(
-    call: Call, id: str, sequence: int, ping_interval: float
+    call: Call, id: str, sequence: int, ping_interval: float, *, is_own: bool = False
 ) -> web.StreamResponse:
-    """Send a response's events from a sequence number on. A reader that leaves stops nothing."""
-    reader = _StepReader(call, id, sequence)
+    """Send a response's events from a sequence number on. A reader that leaves stops nothing.
+
+    `is_own` says that this call has made the response.
+    """
+    reader = _StepReader(call, id, sequence, is_own=is_own)
     stream = EventStream(call.http, reader, b"".join, ping_interval, call.settings.client_timeout)
     try:
         with node_of(call.service).watch(id, reader.changed):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -73,9 +73,17 @@ class HeldResponse:
         self.recent: deque[Step] = deque(maxlen=_RECENT_STEPS)  # that are stored
         self.has_progressed = False  # whether a token was stored under this hold
         self.has_ended = False  # for good, and on every node
+        self.last_step: Step | None = None  # once it has finished under this hold
+        self._n_bytes = 0  # of all its steps
         self._store = store
         self._writer = writer
         self._on_step = on_step
+
+    def note_stored(self, steps: Sequence[Step]) -> None:
+        """Take note of steps that the store has, and pass them on to this node's readers."""
+        self.recent += steps
+        self._n_bytes += sum(step.n_bytes for step in steps)
+        self._on_step()
 
     @contextmanager
     def counting(self, use: ModelUse) -> Iterator[None]:
@@ -90,7 +98,7 @@ class HeldResponse:
                 use.counts_tokens = False
 
     async def follow(self, run: Run, renderer: ResponseRenderer, served: ServedModel) -> None:
-        """Store a run's output until its end. `recent` must have the last stored step."""
+        """Store a run's output until its end. Call `note_stored` with its earlier steps first."""
         template = template_digest(served)
         while not self.has_ended:
             await self._write_next_step(run, renderer, template)
@@ -116,8 +124,13 @@ class HeldResponse:
 
         step = self._make_step(unwritten, renderer, choice)
         if ended := renderer.ended:
-            await self._commit(lambda it: background.finish(it, take_snapshot(ended), step))
+            n_bytes = self._n_bytes
+            await self._commit(
+                lambda it: background.finish(it, take_snapshot(ended), step, n_bytes)
+            )
             self.has_ended = True
+            self.last_step = step
+            self.note_stored([step])
             return
         changes: list[Change] = []
         if was_queued and step.events:
@@ -128,13 +141,12 @@ class HeldResponse:
         if changes:
             await self._commit(_adding(id, step), *changes)
         elif step.events or step.tokens or step.text:
-            self._check_epoch(await self._writer.write(self.hold, step))
+            self._check_epoch(await self._writer.write(self.hold, step, lambda: run.is_ending))
         else:
             return
         if step.tokens:
             self.has_progressed = True
-        self.recent.append(step)
-        self._on_step()
+        self.note_stored([step])
 
     def _make_step(self, unwritten: _Unwritten, renderer: ResponseRenderer, choice: Choice) -> Step:
         return Step(

@@ -34,7 +34,7 @@ async def resume_response(service: Service, held: HeldResponse, caller: Caller, 
     saved = await until_store_answers(partial(service.store.read, load))
     if saved is None:
         raise HoldLost
-    held.recent.append(saved.steps[-1])
+    held.note_stored(saved.steps)
     n_bytes = len(saved.request)
     fields, envelope = await run_json_work(
         caller.name, n_bytes, lambda: (orjson.loads(saved.request), orjson.loads(saved.body))

@@ -48,7 +48,7 @@ async def will_store(store: Store, body: ResponsesBody) -> bool:
     """Return whether to store a response. Raise StoreError now, and not after it is generated."""
     if not must_store(body):
         return body.store is None and store.seems_up
-    await store.read(lambda _: None)
+    await store.check()
     return True
 
 

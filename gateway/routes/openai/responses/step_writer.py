@@ -15,13 +15,15 @@ from gateway.store.store import Store
 
 T = TypeVar("T")
 
-TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.1
+_CHECKS_A_TICK = 5  # for a step that must not wait
 _RETRY_SECONDS = 0.5
 
 
 class _Waiting(NamedTuple):
     hold: Hold
     step: Step
+    is_urgent: Callable[[], bool]
     epoch: asyncio.Future[int | None]
 
 
@@ -41,9 +43,14 @@ class StepWriter:
         self._waiting: list[_Waiting] = []
         self._has_work = asyncio.Event()
 
-    async def write(self, hold: Hold, step: Step) -> int | None:
-        """Store a step if the hold is valid. Return the response's epoch, or None if it ended."""
-        waiting = _Waiting(hold, step, asyncio.get_running_loop().create_future())
+    async def write(
+        self, hold: Hold, step: Step, is_urgent: Callable[[], bool] = lambda: False
+    ) -> int | None:
+        """Store a step if the hold is valid. Return the response's epoch, or None if it ended.
+
+        A step waits for the next tick unless `is_urgent`, as when the end of its run waits for it.
+        """
+        waiting = _Waiting(hold, step, is_urgent, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
         self._has_work.set()
         return await waiting.epoch
@@ -59,11 +66,17 @@ class StepWriter:
             for waiting in batch:
                 if not waiting.epoch.done():
                     waiting.epoch.set_result(epochs.get(waiting.hold.id))
-            await asyncio.sleep(TICK_SECONDS)
+            await self._wait_for_tick()
+
+    async def _wait_for_tick(self) -> None:
+        for _ in range(_CHECKS_A_TICK):
+            await asyncio.sleep(_TICK_SECONDS / _CHECKS_A_TICK)
+            if any(waiting.is_urgent() for waiting in self._waiting):
+                return
 
 
 def _add_steps(connection: Connection, batch: Sequence[_Waiting]) -> dict[str, int]:
     epochs = background.read_epochs(connection, [each.hold.id for each in batch], lock=True)
-    held = {hold.id: step for hold, step, _ in batch if epochs.get(hold.id) == hold.epoch}
+    held = {hold.id: step for hold, step, *_ in batch if epochs.get(hold.id) == hold.epoch}
     background.add_steps(connection, held)
     return epochs

@@ -39,7 +39,7 @@ def server_on(tiny_path, config):
 
 
 def _assert_clean_log(server):
-    assert "Traceback" not in server.log, server.log
+    assert not any(word in server.log for word in ("Traceback", "Warning:")), server.log
 
 
 @pytest.fixture(scope="package")

@@ -1,5 +1,6 @@
 """Background responses on a server that stays up."""
 
+import sqlite3
 from contextlib import closing
 
 import openai
@@ -53,6 +54,20 @@ def test_a_stream_outlives_its_connection_and_resumes_after_any_event(ann):
     assert ahead.reply().events == events[len(had) + 2 :]
     for after in range(len(events) + 1):
         assert follow(ann, id, after).reply().events == events[after + 1 :]
+
+
+def test_its_events_count_towards_the_stores_size_once_it_may_be_evicted(on_sqlite, store_folder):
+    def size_and_pin():
+        with closing(sqlite3.connect(store_folder / "store.sqlite")) as database:
+            query = "SELECT n_bytes, is_pinned FROM objects WHERE id = ?"
+            return database.execute(query, [id]).fetchone()
+
+    with holding(on_sqlite):
+        id, _ = begin(on_sqlite)
+        assert size_and_pin()[1]
+    events = follow(on_sqlite, id).reply().raw
+    n_bytes, is_pinned = size_and_pin()
+    assert n_bytes > len(events) and not is_pinned
 
 
 def test_the_sdk_polls_a_response_which_then_extends_its_conversation(ann):
