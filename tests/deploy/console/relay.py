@@ -6,6 +6,8 @@ import threading
 from contextlib import suppress
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
+STORY_END = b"!"  # the last byte of STORY, which is nowhere else in a reply
+
 
 class Relay(ThreadingTCPServer):
     daemon_threads = True
@@ -16,6 +18,7 @@ class Relay(ThreadingTCPServer):
         self.target = ("127.0.0.1", target_port)
         self.is_down = False  # all connections close, and new ones close at once
         self.chat_bytes = None  # after so many of a chat's reply, its connection goes silent
+        self.has_gone_silent = False
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -47,6 +50,10 @@ class _Connection(BaseRequestHandler):
                     upstream.sendall(data)
                     continue
                 if n_left is not None:
+                    if STORY_END in data:  # a busy server merges the story into few events
+                        n_left = min(n_left, data.index(STORY_END))
                     data = data[:n_left]
                     n_left -= len(data)
                 browser.sendall(data)
+                if n_left == 0:
+                    self.server.has_gone_silent = True

@@ -13,7 +13,7 @@ KEY, ADMIN_KEY = "sésame", "the-admin"
 OTHER_HOST = "console.internal"  # the browser maps it to loopback, but does not trust it as that
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 WORDS = {"grammar": 'root ::= "word " root', **ENDLESS}
-STORY = " ".join(f"{n}é☃" for n in range(60))  # in which a lost or a repeated byte shows
+STORY = " ".join(f"{n}é☃" for n in range(60)) + "!"  # in which a lost or a repeated byte shows
 
 at_both_widths = pytest.mark.parametrize("width", ["desktop", "phone"])
 

@@ -54,7 +54,7 @@ def test_a_chat_is_held_resumed_regenerated_and_stopped(firefox, pool, relay):
 
     relay.chat_bytes = 3000
     send("Two", grammar=literal(STORY))
-    eventually(lambda: texts(".answer")[-1].startswith("0"))
+    eventually(lambda: relay.has_gone_silent)
     find("#message").send_keys("A draft")
     assert texts(".answer")[-1] != STORY
     relay.chat_bytes = None

@@ -29,6 +29,7 @@ from tests.deploy.console.steps import (
 from tests.dying.hosts import gateway, host, make_keys, new_door
 from tests.server import eventually, user
 
+N_BYTES_READ = "import('./console/chat/turns.js').then(({ turns }) => turns.all()[0].offset)"
 SLEEP_A_MINUTE = "() => { const now = Date.now; Date.now = () => now() + 60_000; }"
 
 
@@ -38,7 +39,7 @@ def half_told(page, relay):
     relay.chat_bytes = 3000
     sent = answering(open_chat(page, relay.url), STORY)
     turn = begin(page, "Tell me.")
-    expect(turn.locator(".answer")).to_contain_text("0")
+    eventually(lambda: page.evaluate(N_BYTES_READ) and relay.has_gone_silent)
     assert turn.locator(".answer").text_content() != STORY
     return turn, sent
 
@@ -71,16 +72,11 @@ def test_a_connection_that_died_in_the_computers_sleep_is_replaced(page, half_to
     assert_told_once(page, half_told[1])
 
 
-def test_a_reload_before_the_first_byte_picks_the_reply_up(page, pool, relay):
+def test_a_reload_before_the_first_byte_picks_the_reply_up(page, relay):
     relay.chat_bytes = 0
     sent = answering(open_chat(page, relay.url), STORY)
-    n_before = pool.metric("slotpool_requests_total", outcome="ok")
     turn = begin(page, "Tell me.")
-    eventually(
-        lambda: (
-            turn.is_visible() and pool.metric("slotpool_requests_total", outcome="ok") > n_before
-        )
-    )
+    eventually(lambda: turn.is_visible() and relay.has_gone_silent)
     reload(page)
     assert_told_once(page, sent)
 
@@ -157,9 +153,10 @@ def test_a_reply_that_the_server_no_longer_has_is_kept_and_marked(page, pool, re
     relay.is_down = True
     pool.send("DELETE", f"/v1/stream?conv_id={sent.streams[0]}")
     expect(turn.locator(".advice")).to_contain_text("The reply goes on here once")
+    received = turn.locator(".answer").text_content()
     relay.is_down = False
-    expect(turn.locator(".advice")).to_contain_text("This reply is incomplete")
-    assert STORY.startswith(turn.locator(".answer").text_content())
+    expect(turn.locator(".advice")).to_contain_text("connection was lost before")
+    expect(turn.locator(".answer")).to_have_text(received)
     relay.chat_bytes = None
     button(turn, "Try again").click()
     expect(turn.locator(".answer")).to_have_text(STORY)
