@@ -119,11 +119,11 @@ def test_a_subfolders_projector_and_draft_head_work_at_each_load_and_nothing_lea
 
 def test_a_stream_is_paused_for_a_request_that_has_waited_and_then_ends_whole(router):
     with ThreadPoolExecutor() as clients:
-        with router.fault("seconds-a-token", 0.2):
+        with router.fault("hold-at", 12):  # a slow load lengthens its turn, up to a minute
             first, rest = router.begun(model="a")
             body = {"model": "b", "messages": [user("Go")], "max_tokens": 2, "stream": True}
             waiting = clients.submit(router.post, "/v1/messages", **body)
-            wait_for(router, "a", "unloaded")
+            eventually(lambda: any(worker["state"] == "draining" for worker in router.workers))
         reply = waiting.result()
         assert_whole(first, rest)
     assert reply.raw.startswith(b": keep-alive\n\n")
