@@ -27,6 +27,9 @@ class _WarningRelay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.startswith("opentelemetry.trace"):  # it quotes a client's bad `tracestate`
             return
+        if record.name == "opentelemetry.util.re":  # it quotes the header, which may hold a token
+            log.warning("traces: a header in OTEL_EXPORTER_OTLP_HEADERS is not name=value")
+            return
         now = time.monotonic()
         if now >= self._logged_at + _QUIET_SECONDS:
             self._logged_at = now

@@ -69,6 +69,13 @@ def test_a_bad_variable_is_named_and_stops_only_the_traces(
     assert words in caplog.text
 
 
+def test_a_mistyped_header_is_reported_without_its_token(collector, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer my-token")
+    with open_tracer():
+        assert "my-token" not in caplog.text
+        assert "OTEL_EXPORTER_OTLP_HEADERS is not name=value" in caplog.text
+
+
 def test_without_the_variables_opentelemetry_is_not_imported():
     script = (
         "import sys, gateway.cli\n"
