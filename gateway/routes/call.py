@@ -18,7 +18,7 @@ from gateway.generation.errors import as_api_error
 from gateway.generation.use import ModelUse, Offload
 from gateway.http.app import AppState
 from gateway.http.body import ModelBody
-from gateway.http.body_memory import Claim
+from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.caller import ANONYMOUS, Caller
 from gateway.http.errors import ApiError
 from gateway.http.exchange import Exchange
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from gateway.telemetry.spans import RequestTracer
 
 _USER_CHARACTERS = 256
+_BATCH_WAIT_SECONDS = 24 * 3600  # as long as a batch lasts
 
 
 class RouterCommands(Protocol):
@@ -107,6 +108,8 @@ class Service(AppState["Call"]):
         self.store = Store(settings.store)
         self.node_lease = NodeLease(self.store)
         self.usage = UsageTable(self.store)
+        # A line keeps its files while it waits for live requests, so it must not take their memory.
+        self.batch_memory = BodyMemory(_with_batch_timeout(settings))
         self.recent_requests = RecentRequests()
         self.tracer: RequestTracer | None = None
         self.autoloads = True
@@ -137,6 +140,7 @@ class Service(AppState["Call"]):
         """Apply new settings and named keys. Return whether the keys have changed."""
         self.settings = settings
         self.body_memory.settings = settings
+        self.batch_memory.settings = _with_batch_timeout(settings)
         self.autoloads = autoloads
         changed = self.set_keys(settings, keys)
         callers = (ANONYMOUS, *self.keyring.callers.values())
@@ -293,6 +297,10 @@ class Call(Exchange):
         in_body = self.data.get("model") if isinstance(self.data, dict) else None
         named = in_body or self.http.query.get("model")
         self.service.end_request(record, self.caller, self.data, self._use, named)
+
+
+def _with_batch_timeout(settings: ServerSettings) -> ServerSettings:
+    return replace(settings, queue_timeout=_BATCH_WAIT_SECONDS)
 
 
 def count_computed(use: ModelUse | None, *, ended: bool) -> int:

@@ -46,7 +46,8 @@ class DetachedCall:
         self._trace_headers = find_trace_headers(headers or {})
         self._fields = fields
         self._n_bytes = n_bytes
-        self._claim = Claim(service.body_memory, caller.name)
+        memory = service.batch_memory if caller.is_batch else service.body_memory
+        self._claim = Claim(memory, caller.name)
         self._use: ModelUse | None = None
         self._scope: asyncio.Timeout | None = None
         self._interruption: ApiError | None = None

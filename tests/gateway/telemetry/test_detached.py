@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
 from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import Catalog, ModelConfig
+from gateway.http.body_memory import Claim
 from gateway.http.caller import ANONYMOUS
 from gateway.http.errors import ApiError
 from gateway.pool.admission import QueueLimits
@@ -62,3 +64,27 @@ async def test_its_line_has_its_wait_for_a_load_however_it_ends(caplog, ending, 
     assert line["load_ms"] + line.get("prepare_ms", 0) == pytest.approx(line["total_ms"], abs=1)
     [(_, _, totals)] = service.usage.seen_by(ANONYMOUS)
     assert totals.waiting_seconds * 1000 == pytest.approx(line["load_ms"], abs=0.1)
+
+
+async def test_the_files_of_waiting_lines_keep_no_memory_from_live_requests():
+    pool = Pool(["m"], QueueLimits(10, 10), 10)
+    config = ModelConfig(purpose=Purpose.COMPLETION)
+    settings = ServerSettings(store="off", body_memory=4, queue_timeout=0)
+    service = Service(settings, pool, Catalog(pool, {"m": config}, config, {"m": "m"}))
+    holders = []
+    may_end = asyncio.Event()
+
+    async def hold_a_file(use):
+        await use.claim.grow(2**20)
+        holders.append(use)
+        await may_end.wait()
+
+    caller = replace(ANONYMOUS, is_batch=True)
+    calls = [DetachedCall(service, caller, "/v1/responses", {}, 2) for _ in range(10)]
+    lines = asyncio.gather(*(call.run("m", Purpose.COMPLETION, hold_a_file) for call in calls))
+    await asyncio.sleep(0.01)
+    assert len(holders) == 5  # the last one overdraws
+    await Claim(service.body_memory, ANONYMOUS.name).grow(2**20)
+    may_end.set()
+    await lines
+    assert len(holders) == 10
