@@ -5,7 +5,8 @@ A line names the node that holds it, as nodes.py describes. Only that node can a
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from itertools import cycle, islice
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
     Column,
@@ -30,6 +31,8 @@ from gateway.store.batches import Batch, LineResult, State, StopReason
 from gateway.store.batches import batches as all_batches
 from gateway.store.objects import objects as all_objects
 from gateway.store.schema import metadata, upsert
+
+T = TypeVar("T")
 
 _LINES_A_STOP = 500  # that one transaction ends
 
@@ -130,7 +133,7 @@ def claim(
     `known` are the lines that the node is working on. It takes its other lines again, since it may
     have missed the answer to an earlier claim.
     """
-    is_new = tuple_(lines.c.batch_id, lines.c.number).not_in(list(known))
+    is_new = tuple_(lines.c.batch_id, lines.c.number).not_in(_pad(known))
     is_wanted = _is_free(connection, node_id) & is_new
     found = _select_running(is_wanted, all_batches.c.id).where(_is_of(backlog))
     in_order = found.order_by(all_batches.c.created_at, all_batches.c.id).limit(room.n_lines)
@@ -157,7 +160,9 @@ def answer(
     if batch is None or batch.state is State.ENDED:
         return
     numbers = [result.number for result in results]
-    held = _remove(connection, batch_id, (lines.c.holder == node_id) & lines.c.number.in_(numbers))
+    held = _remove(
+        connection, batch_id, (lines.c.holder == node_id) & lines.c.number.in_(_pad(numbers))
+    )
     batches.add_results(connection, batch, [each for each in results if each.number in held])
 
 
@@ -199,6 +204,12 @@ def _is_free(connection: Connection, node_id: str) -> ColumnElement[bool]:
     return (lines.c.holder == node_id) | nodes.is_dead(connection, lines.c.holder)
 
 
+def _pad(values: Collection[T]) -> list[T]:
+    """Repeat values up to a power of two, as the driver caches a statement for each length."""
+    n_padded = 2 ** (len(values) - 1).bit_length()
+    return list(islice(cycle(values), n_padded))
+
+
 def _is_of(backlog: Backlog) -> ColumnElement[bool]:
     return tuple_(*_BACKLOG_COLUMNS) == backlog
 
@@ -206,7 +217,7 @@ def _is_of(backlog: Backlog) -> ColumnElement[bool]:
 def _among(ids: Collection[LineId]) -> ColumnElement[bool]:
     """Return a condition that these lines meet, and that SQLite can look up by the primary key."""
     batch_ids = {batch_id for batch_id, _ in ids}
-    return lines.c.batch_id.in_(batch_ids) & lines.c.number.in_({number for _, number in ids})
+    return lines.c.batch_id.in_(batch_ids) & lines.c.number.in_(_pad({number for _, number in ids}))
 
 
 def _select_running(has: ColumnElement[bool], *columns: ColumnElement[str]) -> Any:
@@ -228,7 +239,7 @@ def _claim_in_batch(
         if n_bytes < room.n_bytes:
             numbers.append(number)
             n_bytes += size
-    chosen = update(lines).filter_by(batch_id=batch.id).where(lines.c.number.in_(numbers))
+    chosen = update(lines).filter_by(batch_id=batch.id).where(lines.c.number.in_(_pad(numbers)))
     taken = chosen.values(holder=node_id).returning(lines.c.number, lines.c.custom_id, lines.c.body)
     rows = {row.number: row for row in connection.execute(taken)}
     return [Line(batch.id, batch.endpoint, *rows[number]) for number in numbers]
