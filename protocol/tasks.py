@@ -86,6 +86,7 @@ class Completion:
     prediction: bytes = b""  # tokens that the client expects the reply to resemble, to draft from
     rules: TokenRules | None = None
     reasoning_end: ReasoningEnd | None = None  # an order that came before this task started
+    is_batch: bool = False  # a line of a batch, which must not be in live requests' way
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -130,6 +130,7 @@ class ModelPool:
         self.admission.check_ticket(ticket)
         if ticket.share.is_batch:  # it takes what is left
             pin = None
+            tasks = [replace(t, is_batch=True) if isinstance(t, Completion) else t for t in tasks]
         if pin is not None and pin >= len(self.workers.slots):
             raise Unavailable(_RENUMBERED)
         self._queue.release(ticket)

@@ -166,6 +166,7 @@ LAST_RELEASE = {
 CONVERSATION = CachedConversation(TOKEN, (0.5,), "salt")
 REASONING_END = ReasoningEnd(ReasoningMarkers("<", (">",), True), "Enough.", ">", 3)
 ADDED = {
+    "orders-of-a-batch": TaskList((Completion(tokens=TOKEN, params=PARAMS, is_batch=True),)),
     "orders-that-end-reasoning": TaskList(
         (
             Completion(tokens=TOKEN, params=PARAMS, reasoning_end=REASONING_END),

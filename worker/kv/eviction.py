@@ -145,5 +145,6 @@ class Evictor:
 def _least_recently_used(
     among: Iterable[Sequence], spared: Sequence | None = None
 ) -> Sequence | None:
+    """Return the idle cache to evict. Those of batches' lines go before any live request's."""
     idle = (s for s in among if s.phase is Phase.CACHED and s is not spared)
-    return min(idle, key=lambda s: max(s.task, s.last_used_by), default=None)
+    return min(idle, key=lambda s: (not s.is_batch, max(s.task, s.last_used_by)), default=None)

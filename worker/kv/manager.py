@@ -78,7 +78,9 @@ class KvManager:
             on_resize=stored.tiers.set_aside,
         )
         writer = Writer(device, stored, checkpoints, costs, capabilities)
-        offloader = Offloader(device, stored, writer, costs)
+        # Otherwise the lines of a batch need the shared tiers, to share a prefix or to resume.
+        shares_cells = capabilities.unified and capabilities.rewinds and budget.keeps_idle
+        offloader = Offloader(device, stored, writer, costs, writes_batches=not shares_cells)
         evictor = Evictor(device, checkpoints, offloader, capabilities, budget.keeps_idle)
         self._capabilities = capabilities
         self._costs = costs

@@ -51,7 +51,13 @@ class Offloader:
     """Keeps the sequences that are due to be written, and has the `Writer` copy them in time."""
 
     def __init__(
-        self, device: DeviceTier, stored: StoredSequences, writer: Writer, costs: Costs
+        self,
+        device: DeviceTier,
+        stored: StoredSequences,
+        writer: Writer,
+        costs: Costs,
+        *,
+        writes_batches: bool,
     ) -> None:
         self.is_draining = False  # if so, every sequence will be wanted by another worker
         self._device = device
@@ -59,6 +65,7 @@ class Offloader:
         self._in_blocks = stored.in_blocks
         self._writer = writer
         self._costs = costs
+        self._writes_batches = writes_batches
         self._due: dict[Sequence, deque[Entry]] = {}  # with the entries to write, once looked up
         self._deferred: set[Sequence] = set()  # due, but too large to copy beside running tasks
         self._outdated: set[Sequence] = set()  # whole states that grew too little to be rewritten
@@ -85,6 +92,8 @@ class Offloader:
         else:
             sequence.write_at = max(n + BLOCK, int(n * _GROWTH))
         self.cancel(sequence)
+        if sequence.is_batch and not self._writes_batches:
+            return
         if self._tiers.capacity and sequence.n_reusable >= MIN_TOKENS:
             self._due[sequence] = deque()
 

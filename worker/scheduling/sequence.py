@@ -65,6 +65,7 @@ class Sequence:
     reuses: bool = True  # whether it may start from a cache
     persists: bool = True  # whether it may be written to the disk
     scores_prompt: bool = False  # whether each prompt token needs its logits
+    is_batch: bool = False  # whether it is a line of a batch
     phase: Phase = Phase.WAITING
     id: int = -1  # llama.cpp's sequence id, while it is on the device
     n_computed: int = 0  # tokens that are in the cache, or on their way there

@@ -333,5 +333,6 @@ def _create_sequence(task: Completion) -> Sequence:
         reuses=(task.params.cache_prompt or bool(task.resume.tokens)) and not task.score_prompt,
         persists=task.params.cache_prompt,
         scores_prompt=task.score_prompt,
+        is_batch=task.is_batch,
         spans={span: None for span, _ in sorted_spans(task.media)},
     )

@@ -47,9 +47,9 @@ class Worker:
 
         engine.cache.save, engine.cache.load = counted_save, counted_load
 
-    def n_cached(self, prompt, slot=0):
+    def n_cached(self, prompt, slot=0, **fields):
         task = Completion(
-            id=next(self.ids), slot=slot, tokens=pack(prompt), params=Params(n_predict=0)
+            id=next(self.ids), slot=slot, tokens=pack(prompt), params=Params(n_predict=0), **fields
         )
         results = self.bench.run(task, until=Final)
         return next(result.n_cached for result in results if isinstance(result, Progress))
@@ -61,6 +61,16 @@ def test_conversations_stay_on_the_device_while_there_is_room(tiny_path):
     assert [worker.n_cached(chat) for chat in chats] == [0, 1000, 1000, 1000]
     assert [worker.n_cached([*chat, 1]) for chat in chats] == [1200] * 4
     assert (worker.up, worker.bench.kv.n_free) == (0, 2048 - 1000 - 4 * 201)
+
+
+def test_a_batchs_lines_share_a_prefix_and_neither_evict_a_chat_nor_go_to_the_host(tiny_path):
+    worker = Worker(spec_of(tiny_path, 1, 2048, gpu=True), n_spare=4)
+    lines = [[*text(0, 600), seed, *text(seed, 299)] for seed in range(1, 9)]
+    assert [worker.n_cached(line, is_batch=True) for line in lines[:4]] == [0, 600, 600, 600]
+    assert worker.down == 0
+    worker.n_cached(chat := text(9, 300))
+    assert [worker.n_cached(line, is_batch=True) for line in lines[4:]] == [600] * 4
+    assert (worker.n_cached([*chat, 1]), worker.up) == (300, 0)
 
 
 def test_a_shared_prefix_goes_to_the_host_once_and_does_not_come_back(tiny_path):
