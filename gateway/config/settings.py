@@ -56,6 +56,23 @@ def _parse_keys(text: str) -> tuple[str, ...]:
     return keys
 
 
+def _parse_store(text: str) -> str:
+    """Refuse a URL that the store cannot use. No error quotes it, as it may hold a password."""
+    if "://" not in text:
+        return text
+    if not text.startswith(("postgresql://", "postgres://")):
+        raise ValueError("give a file's path, off, or a URL that begins with postgresql://")
+    from sqlalchemy import make_url
+
+    try:
+        is_valid = "@" not in (make_url(text).host or "")
+    except ValueError:  # its port is no number
+        is_valid = False
+    if not is_valid:
+        raise ValueError("write postgresql://USER:PASSWORD@HOST:PORT/NAME, and %40 for another @")
+    return text
+
+
 def _parse_template(text: str) -> str:
     """Accept Jinja text or a built-in name. As Jinja, a mistyped name would be the whole prompt."""
     if len(text.split()) != 1 or "{" in text:
@@ -300,6 +317,7 @@ class ServerSettings:
             "where responses, batches and usage are kept: a file, a postgresql:// URL, or off",
             "--store",
             env="SLOTPOOL_STORE",
+            parse=_parse_store,
             is_secret=True,
         ),
     ] = field(default="", repr=False)

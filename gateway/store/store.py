@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import sqlite3
 import threading
@@ -37,11 +38,9 @@ class Store:
     def __init__(self, location: str) -> None:
         """`location` is a path, a PostgreSQL URL, "off", or empty for the default file."""
         self.node_id = secrets.token_hex(8)  # of this process, among those that share the store
-        self.is_enabled = location != OFF
+        self._location = _resolve(location)
+        self.is_enabled = self._location != OFF
         self._is_sqlite = not engine.is_postgres_url(location)
-        if self._is_sqlite:
-            location = str(Path(location).expanduser() if location else engine.default_path())
-        self._location = location
         self._engine: Engine | None = None
         self._opening = threading.Lock()
         self._threads = ThreadPoolExecutor(engine.N_CONNECTIONS - 1, "store")
@@ -61,7 +60,9 @@ class Store:
         """Whether there may be anything in it. A timer asks this, so as not to make the file."""
         if not self.is_enabled:
             return False
-        return bool(self._engine) or not self._is_sqlite or Path(self._location).exists()
+        if self._engine or not self._is_sqlite:
+            return True
+        return os.path.exists(self._location)  # noqa: PTH110 (pathlib raises in a closed folder)
 
     async def check(self) -> None:
         """Raise StoreError if the store cannot be used. One that has just worked is not asked."""
@@ -133,3 +134,14 @@ class Store:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._is_unreachable = True
         return StoreUnavailable("the server's log says why")
+
+
+def _resolve(location: str) -> str:
+    """Return the value of --store with its default, and with ~ expanded."""
+    if location == OFF or engine.is_postgres_url(location):
+        return location
+    try:
+        return str(Path(location).expanduser().absolute() if location else engine.default_path())
+    except RuntimeError:  # as for a container's user who has no name
+        log.warning("the store is off, as its home folder is unknown; give --store a whole path")
+        return OFF

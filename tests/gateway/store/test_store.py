@@ -12,6 +12,8 @@ from alembic.migration import MigrationContext
 from sqlalchemy import literal, select, text, update
 
 import gateway.store
+from gateway.config.command import read_command
+from gateway.config.flags import SettingsError
 from gateway.config.settings import ServerSettings
 from gateway.http.errors import ApiError
 from gateway.store import nodes, objects
@@ -147,3 +149,24 @@ async def test_it_works_again_once_the_database_is_back(monkeypatch):
 async def test_a_store_that_is_off_refuses():
     with pytest.raises(StoreOff):
         await ids(Store("off"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql+psycopg://u:hunter2@db/name",
+        "mysql://u:hunter2@db/name",
+        "postgresql://u:hunter2/name",
+        "postgresql://u:a@hunter2@db/name",
+    ],
+)
+def test_a_url_that_cannot_work_is_refused_at_the_start_and_not_quoted(url):
+    with pytest.raises(SettingsError, match="postgresql://") as raised:
+        read_command(["--store", url], ServerSettings, environment={})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_home_folder_that_is_unknown_or_closed_stops_no_server(tmp_path, caplog):
+    assert not Store("~nobody-has-this-name/store.sqlite").is_enabled
+    assert "give --store" in caplog.text
+    assert not Store(str(tmp_path / ("x" * 300))).exists  # even root gets an OSError for this
