@@ -26,6 +26,7 @@ T = TypeVar("T")
 OFF = "off"
 _RETRY_SECONDS = 1.0  # for which calls fail at once, after one has found no database
 _PURGE_TRIES = 3
+_SHARE_BEFORE_COMMIT = 0.8  # of a client's wait; the rest is left for the commit
 
 
 class Store:
@@ -75,6 +76,23 @@ class Store:
     async def write(self, change: Callable[[Connection], T]) -> T:
         """Run a change. One that has begun goes on even if its caller is cancelled."""
         return await self._run(self._writers, lambda: self._transact(change, writes=True))
+
+    async def write_in_time(
+        self, change: Callable[[Connection], T], seconds: float = engine.TIMEOUT_SECONDS
+    ) -> T:
+        """Run a change that a client waits for, and roll it back if it is late.
+
+        The client is told of a failure after `seconds`, and may then send the change again.
+        """
+        deadline = time.monotonic() + seconds * _SHARE_BEFORE_COMMIT
+
+        def change_in_time(connection: Connection) -> T:
+            result = change(connection)
+            if time.monotonic() > deadline:
+                raise StoreUnavailable("it took too long")
+            return result
+
+        return await self.write(change_in_time)
 
     async def erase(self, change: Callable[[Connection], T]) -> T:
         """Run a change that deletes, and return once no file of SQLite's holds the deleted data."""

@@ -170,3 +170,11 @@ def test_a_home_folder_that_is_unknown_or_closed_stops_no_server(tmp_path, caplo
     assert not Store("~nobody-has-this-name/store.sqlite").is_enabled
     assert "give --store" in caplog.text
     assert not Store(str(tmp_path / ("x" * 300))).exists  # even root gets an OSError for this
+
+
+async def test_a_change_that_is_too_late_for_its_client_is_rolled_back(store):
+    late = partial(objects.add, kind="file", id="late", owner="ann", n_bytes=1)
+    await store.write_in_time(partial(late, id="early"))
+    with pytest.raises(StoreUnavailable):
+        await store.write_in_time(late, seconds=0)
+    assert await ids(store) == {"early"}

@@ -75,7 +75,7 @@ async def respond_in_background(call: Call, body: ResponsesBody) -> web.StreamRe
 
     async def generate(held: HeldResponse) -> None:
         try:
-            await store.write(add)
+            await store.write_in_time(add)
         except StoreError as error:
             is_added.set_result(error)
             return

@@ -66,7 +66,7 @@ async def create_conversation(call: Call) -> web.Response:
         conversations.add(connection, id, call.caller.owner, orjson.dumps(body.metadata), first)
         return conversations.find(connection, id, call.caller.owner)
 
-    return _reply_with(await call.service.store.write(add))
+    return _reply_with(await call.service.store.write_in_time(add))
 
 
 async def retrieve_conversation(call: Call) -> web.Response:
@@ -110,7 +110,8 @@ async def add_items(call: Call) -> web.Response:
             raise objects.not_found(KIND, id)
         return added
 
-    return await reply_with_page(call, Page(await call.service.store.write(append), has_more=False))
+    added = await call.service.store.write_in_time(append)
+    return await reply_with_page(call, Page(added, has_more=False))
 
 
 async def list_conversation_items(call: Call) -> web.Response:

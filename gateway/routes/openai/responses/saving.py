@@ -70,9 +70,9 @@ async def save_response(
     snapshot, given = await use.offload(serialize)
     add = partial(responses.add, owner=owner, response=snapshot, origin=whole.origin, given=given)
     if must_store(whole.body):
-        await store.write(add)
+        await store.write_in_time(add)
         return
-    writing = asyncio.create_task(store.write(add))
+    writing = asyncio.create_task(store.write_in_time(add, _PATIENCE_SECONDS))
     writing.add_done_callback(lambda _: writing.cancelled() or writing.exception())  # it is logged
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
@@ -85,7 +85,7 @@ async def save_response(
 
 
 async def _retract(store: Store, writing: asyncio.Task[None], id: str, owner: str) -> None:
-    """Delete a response whose write may have been only late, as its client was told otherwise."""
+    """Delete a response whose commit may have been only late, as its client was told otherwise."""
     with suppress(StoreError):
         await writing
     with suppress(ApiError):
