@@ -1,5 +1,6 @@
 """What each key and user has used of each model, by the hour, summed over all nodes."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import NamedTuple
@@ -82,7 +83,26 @@ usage = Table(
 )
 
 
-def add(connection: Connection, buckets: Mapping[Bucket, Totals]) -> None:
+saves = Table(
+    "usage_saves",
+    metadata,
+    Column("node_id", String, primary_key=True),
+    Column("number", BigInteger, nullable=False),  # of its last save
+    Column("saved_at", Float, nullable=False),
+)
+
+
+def add(
+    connection: Connection, node_id: str, number: int, buckets: Mapping[Bucket, Totals]
+) -> None:
+    """Add the totals of a node's numbered save. A save that is repeated counts once."""
+    save = {"number": number, "saved_at": time.time()}
+    recording = upsert(connection, saves).values(node_id=node_id, **save)
+    if_newer = recording.on_conflict_do_update(
+        index_elements=["node_id"], set_=save, where=saves.c.number < number
+    )
+    if connection.scalar(if_newer.returning(saves.c.number)) is None:
+        return
     statement = upsert(connection, usage)
     sums = {name: usage.c[name] + statement.excluded[name] for name in _COUNTERS}
     # In one order, so that two nodes never deadlock.
@@ -118,3 +138,4 @@ def add_up(connection: Connection, query: UsageQuery) -> list[UsageRow]:
 
 def expire(connection: Connection, now: float) -> None:
     connection.execute(delete(usage).where(usage.c.hour < now - _KEPT_SECONDS))
+    connection.execute(delete(saves).where(saves.c.saved_at < now - _KEPT_SECONDS))

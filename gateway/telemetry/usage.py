@@ -42,6 +42,8 @@ class UsageTable:
         self._totals: dict[str, defaultdict[str, Totals]] = {}  # by a key's name, and by model
         self._removed: list[str] = []  # oldest first
         self._unsaved: defaultdict[Bucket, Totals] = defaultdict(Totals)
+        self._unconfirmed: dict[Bucket, Totals] = {}  # the last save, until the store confirms it
+        self._n_saves = 0
         self._saving = asyncio.Lock()
         self._hour = 0
         self._users: defaultdict[str, set[str]] = defaultdict(set)  # of that hour, by owner
@@ -92,16 +94,18 @@ class UsageTable:
 
     async def _save(self) -> None:
         async with self._saving:
-            buckets = self._unsaved
-            if not buckets:
-                return
+            await self._write_unconfirmed()
+            self._unconfirmed = self._unsaved
             self._unsaved = defaultdict(Totals)
-            try:
-                await self._store.write(partial(usage.add, buckets=buckets))
-            except StoreError:
-                for bucket, totals in buckets.items():
-                    self._unsaved[bucket].add(totals)
-                raise
+            self._n_saves += 1
+            await self._write_unconfirmed()
+
+    async def _write_unconfirmed(self) -> None:
+        """Write the last save under its number, as a failed write may have been only late."""
+        if self._unconfirmed:
+            add = partial(usage.add, node_id=self._store.node_id, number=self._n_saves)
+            await self._store.write(partial(add, buckets=self._unconfirmed))
+            self._unconfirmed = {}
 
     def _find_bucket(self, owner: str, user: str, model: str) -> Bucket:
         hour = int(time.time()) // HOUR * HOUR
