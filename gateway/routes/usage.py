@@ -1,5 +1,6 @@
 """/usage: the requests and tokens of each key and user."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
@@ -10,10 +11,12 @@ from aiohttp import web
 from gateway.http.errors import invalid
 from gateway.http.exchange import Access, Route, reply
 from gateway.routes.call import Call
+from gateway.routes.respond import sized_reply
 from gateway.store.errors import StoreError
-from gateway.store.usage import UsageQuery, add_up
+from gateway.store.usage import UsageQuery, UsageRow, add_up
 
 _LATEST = 2**40  # as a Unix time
+_ROW_BYTES = 200  # of JSON
 
 
 async def usage(call: Call) -> web.Response:
@@ -28,6 +31,14 @@ async def usage(call: Call) -> web.Response:
             raise
         return reply(_usage_since_start(call))
     names = {caller.owner: caller.name for caller in service.keyring.callers.values()}
+    since = min((row.first_hour for row in rows), default=query.since or service.started)
+    head = {"caller": call.caller.name, "since": since}
+    n_bytes = _ROW_BYTES * len(rows)
+    return await sized_reply(call, n_bytes, lambda: head | {"data": _as_entries(rows, names)})
+
+
+def _as_entries(rows: Sequence[UsageRow], names: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Return the rows of a reply. `names` has the keys' names, by owner."""
     data = []
     for row in rows:
         # A key with no name of its own is stored under a hash, which is not shown.
@@ -36,8 +47,7 @@ async def usage(call: Call) -> web.Response:
         if row.end_user is not None:
             entry["user"] = row.end_user.decode()
         data.append(entry | asdict(row.totals))
-    since = min((row.first_hour for row in rows), default=query.since or service.started)
-    return reply({"caller": call.caller.name, "since": since, "data": data})
+    return data
 
 
 def _usage_since_start(call: Call) -> dict[str, Any]:

@@ -18,9 +18,11 @@ from sqlalchemy import (
     select,
 )
 
+from gateway.http.errors import ApiError
 from gateway.store.schema import metadata, upsert
 
 HOUR = 3600
+MAX_ROWS = 50_000  # of one sum; clients choose their users' names, and so the number of rows
 _KEPT_SECONDS = 400 * 24 * HOUR
 
 
@@ -127,12 +129,17 @@ def add_up(connection: Connection, query: UsageQuery) -> list[UsageRow]:
     if query.end_user is not None:
         statement = statement.where(usage.c.end_user == query.end_user)
     rows = []
-    for row in connection.execute(statement.group_by(*groups).order_by(*groups)):
+    for row in connection.execute(
+        statement.group_by(*groups).order_by(*groups).limit(MAX_ROWS + 1)
+    ):
         counts = [int(getattr(row, name)) for name in _COUNTERS[:-1]]
         totals = Totals(**dict(zip(_COUNTERS, counts, strict=False)))
         totals.waiting_seconds = row.waiting_seconds
         end_user = row.end_user if query.by_user else None
         rows.append(UsageRow(row.owner, row.model, end_user, row.first_hour, totals))
+    if len(rows) > MAX_ROWS:
+        problem = f"the limit is {MAX_ROWS} rows; ask for fewer with since, until, key or user"
+        raise ApiError(400, problem)
     return rows
 
 
