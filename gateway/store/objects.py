@@ -43,7 +43,9 @@ objects = Table(
 
 _ID = re.compile(r"[\w-]{1,128}", re.ASCII)
 _FRESH_SECONDS = 60
-_BATCH = 200  # objects that one transaction deletes
+DELETED_AT_ONCE = 200  # objects, by one transaction of a sweep
+_CHOSEN_A_KEY = 10_000  # objects to evict, for each time that all sizes are added up
+_LONGEST_WORK_SECONDS = 2 * 86400  # a batch, or a response that no node takes, ends after one day
 
 
 def not_found(kind: str, id: str, param: str | None = None) -> ApiError:
@@ -96,31 +98,50 @@ def remove(connection: Connection, kind: str, id: str, owner: str) -> None:
 
 def expire(connection: Connection, before: float) -> int:
     """Delete some of the objects that were last used before a time, and return their number."""
-    expired = select(objects.c.id).where(objects.c.used_at < before).limit(_BATCH)
-    return connection.execute(delete(objects).where(objects.c.id.in_(expired))).rowcount
+    is_abandoned = objects.c.used_at < time.time() - _LONGEST_WORK_SECONDS
+    is_due = (objects.c.used_at < before) & (~objects.c.is_pinned | is_abandoned)
+    some = select(objects.c.id).where(is_due).limit(DELETED_AT_ONCE)
+    return connection.execute(delete(objects).where(objects.c.id.in_(some), is_due)).rowcount
 
 
-def evict(connection: Connection, max_bytes: int) -> int:
-    """Delete some objects if all are too large together, and return their number.
+def choose_evicted(connection: Connection, max_bytes: int) -> list[str]:
+    """Return some of the objects to delete, if all are too large together.
 
-    The key that stores the most loses its oldest, so that no key can flush out another's.
+    A key loses its oldest only while it has more than its share, so none can flush out another's.
     """
     size = func.sum(objects.c.n_bytes)
     excess = int(connection.scalar(select(size)) or 0) - max_bytes
     if excess <= 0:
-        return 0
-    unpinned = ~objects.c.is_pinned
-    by_owner = select(objects.c.owner, size).where(unpinned).group_by(objects.c.owner)
-    largest = connection.execute(by_owner.order_by(size.desc()).limit(2)).all()
-    if not largest:
-        return 0
-    if len(largest) == 2:  # it loses only its lead, and then the next key's turn may come
-        excess = min(excess, max(int(largest[0][1] - largest[1][1]), 1))
-    oldest = select(objects.c.id, objects.c.n_bytes).where(unpinned).filter_by(owner=largest[0][0])
+        return []
+    by_owner = select(objects.c.owner, size).group_by(objects.c.owner).order_by(size.desc())
+    sizes = {owner: int(n_bytes) for owner, n_bytes in connection.execute(by_owner)}
+    share = _fair_share(sizes.values(), max_bytes)
+    unpinned = select(objects.c.id, objects.c.n_bytes).where(~objects.c.is_pinned)
+    oldest = unpinned.order_by(objects.c.used_at).limit(_CHOSEN_A_KEY)
     ids = []
-    for id, n_bytes in connection.execute(oldest.order_by(objects.c.used_at).limit(_BATCH)).all():
-        if excess > 0:
+    for owner, n_held in sizes.items():
+        if n_held <= share or excess <= 0:
+            break
+        for id, n_bytes in connection.execute(oldest.filter_by(owner=owner)).all():
+            if n_held <= share or excess <= 0:
+                break
             ids.append(id)
+            n_held -= n_bytes
             excess -= n_bytes
-    connection.execute(delete(objects).where(objects.c.id.in_(ids)))
-    return len(ids)
+    return ids
+
+
+def _fair_share(sizes: Collection[int], max_bytes: int) -> int:
+    """Return the size to which the largest must be cut, so that all fit together."""
+    n_left = max_bytes
+    for index, size in enumerate(sorted(sizes)):
+        share = n_left // (len(sizes) - index)
+        if size > share:
+            return share
+        n_left -= size
+    return max_bytes
+
+
+def evict(connection: Connection, ids: Collection[str]) -> None:
+    """Delete chosen objects, but for those on which work has begun since."""
+    connection.execute(delete(objects).where(objects.c.id.in_(ids), ~objects.c.is_pinned))

@@ -59,14 +59,20 @@ async def sweep_for_ever(store: Store, settings: Callable[[], ServerSettings]) -
 async def sweep(store: Store, settings: ServerSettings) -> None:
     """Delete what is older than --store-days, and then what is beyond --store-size."""
 
-    def delete_some(connection: Connection) -> int:
+    def expire_some(connection: Connection) -> int:
         now = time.time()
         usage.expire(connection, now)
-        n_expired = objects.expire(connection, now - settings.store_days * _DAY)
-        return n_expired or objects.evict(connection, settings.store_mib * 2**20)
+        return objects.expire(connection, now - settings.store_days * _DAY)
 
     has_deleted = False
-    while await store.write(delete_some):
+    while await store.write(expire_some):
+        has_deleted = True
+    # Choosing reads every row, so it must not hold SQLite's one write lock.
+    choose = partial(objects.choose_evicted, max_bytes=settings.store_mib * 2**20)
+    while ids := await store.read(choose):
+        for start in range(0, len(ids), objects.DELETED_AT_ONCE):
+            some = ids[start : start + objects.DELETED_AT_ONCE]
+            await store.write(partial(objects.evict, ids=some))
         has_deleted = True
     if has_deleted:
         await store.erase(lambda _: None)

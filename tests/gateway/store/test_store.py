@@ -77,6 +77,29 @@ async def test_the_key_that_stores_most_loses_its_oldest_but_not_what_is_at_work
     assert await ids(store) == {"bobs", "running", "ann3", "ann4"}
 
 
+async def test_one_keys_running_work_is_kept_and_flushes_out_no_other_keys_things(store):
+    await add(store, "bobs", "bob")
+    await add(store, "running", "ann", 5 * MIB, pinned=True)
+    await add(store, "anns", "ann")
+    await sweep(store, ServerSettings(store_mib=4))
+    assert await ids(store) == {"bobs", "running"}
+    await sweep(store, ServerSettings(store_days=0))
+    assert await ids(store) == {"running"}
+
+
+async def test_keys_of_one_size_lose_equally_in_few_transactions(store, monkeypatch):
+    owners = {f"{owner}{n}": owner for n in range(40) for owner in ("ann", "bob")}
+    await store.write(
+        lambda c: [objects.add(c, "file", id, owner, MIB) for id, owner in owners.items()]
+    )
+    writes = []
+    write = store.write
+    monkeypatch.setattr(store, "write", lambda change: writes.append(change) or write(change))
+    await sweep(store, ServerSettings(store_mib=4))
+    assert await ids(store) == {"ann38", "ann39", "bob38", "bob39"}
+    assert len(writes) == 3  # to expire, to evict and to purge
+
+
 async def test_a_node_is_dead_once_its_lease_has_ended(store):
     def is_dead(connection):
         return connection.scalar(select(nodes.is_dead(connection, literal("one"))))
