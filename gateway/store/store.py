@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum, auto
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,6 +28,39 @@ OFF = "off"
 _RETRY_SECONDS = 1.0  # for which calls fail at once, after one has found no database
 _PURGE_TRIES = 3
 _SHARE_BEFORE_COMMIT = 0.8  # of a client's wait; the rest is left for the commit
+_LOG_SECONDS = 60  # between two lines for one cause
+
+
+class _State(Enum):
+    """How the last call went."""
+
+    WORKING = auto()
+    FAILING = auto()  # the database answered with an error
+    UNREACHABLE = auto()  # it did not answer
+
+
+class _FailureLog:
+    """Logs a cause once a minute. On a full disk, failed writes and good reads take turns."""
+
+    def __init__(self) -> None:
+        self._cause = ""
+        self._logged_at = 0.0
+        self._says_unavailable = False  # whether its last line does
+
+    def note_failure(self, cause: str) -> None:
+        now = time.monotonic()
+        is_recent = now - self._logged_at < _LOG_SECONDS
+        if cause == self._cause and (self._says_unavailable or is_recent):
+            return
+        log.error("the store is unavailable: %s", cause)
+        self._cause = cause
+        self._logged_at = now
+        self._says_unavailable = True
+
+    def note_success(self) -> None:
+        if self._says_unavailable:
+            log.info("the store answers again")
+            self._says_unavailable = False
 
 
 class Store:
@@ -48,13 +82,13 @@ class Store:
         # SQLite takes one writer at a time, and its own waiting is slow.
         self._writers = ThreadPoolExecutor(1, "store") if self._is_sqlite else self._threads
         self._retry_at = 0.0
-        self._last_failure = ""
-        self._is_unreachable = False
+        self._state = _State.WORKING
+        self._log = _FailureLog()
 
     @property
     def seems_up(self) -> bool:
         """Whether it is on, and the last call did not wait for the database in vain."""
-        return self.is_enabled and not self._is_unreachable
+        return self.is_enabled and self._state is not _State.UNREACHABLE
 
     @property
     def exists(self) -> bool:
@@ -67,7 +101,7 @@ class Store:
 
     async def check(self) -> None:
         """Raise StoreError if the store cannot be used. One that has just worked is not asked."""
-        if self._engine is None or self._last_failure:
+        if self._engine is None or self._state is not _State.WORKING:
             await self.read(lambda _: None)
 
     async def read(self, query: Callable[[Connection], T]) -> T:
@@ -120,10 +154,9 @@ class Store:
             raise
         except (DatabaseError, InterfaceError, CommandError, sqlite3.Error, OSError) as error:
             raise self._describe_failure(error) from None
-        if self._last_failure:
-            log.info("the store works again")
-            self._last_failure = ""
-            self._is_unreachable = False
+        if self._state is not _State.WORKING:
+            self._state = _State.WORKING
+            self._log.note_success()
         return result
 
     def _transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
@@ -139,18 +172,17 @@ class Store:
             return self._engine
 
     def _describe_failure(self, error: Exception) -> StoreUnavailable:
-        """Log a failure once, and return the error for clients."""
+        """Note a failure, and return the error for clients."""
         cause = str(getattr(error, "orig", error)).partition("\n")[0] or "it took too long"
         if isinstance(error, CommandError):
             cause = f"a later release of slotpool has changed its tables ({cause})"
-        if cause != self._last_failure:
-            log.error("the store is unavailable: %s", cause)
-            self._last_failure = cause
-        if "full" in cause or "No space" in cause:
+        self._log.note_failure(cause)
+        self._state = _State.FAILING
+        if "disk is full" in cause or "No space" in cause:
             return StoreUnavailable("its disk is full")
         if isinstance(error, TimeoutError) or "connection" in cause:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-            self._is_unreachable = True
+            self._state = _State.UNREACHABLE
         return StoreUnavailable("the server's log says why")
 
 

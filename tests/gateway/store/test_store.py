@@ -143,16 +143,18 @@ async def test_what_is_deleted_is_in_no_file(tmp_path):
     await store.close()
 
 
-async def test_a_full_disk_is_named_and_reads_go_on(tmp_path):
+async def test_a_full_disk_is_named_and_reads_go_on(tmp_path, caplog):
     def fill(connection):
         connection.exec_driver_sql("PRAGMA max_page_count = 1")
         objects.add(connection, "file", "g", "x" * MIB, 1)
 
     store = Store(str(tmp_path / "store.sqlite"))
     await add(store, "f")
-    with pytest.raises(StoreUnavailable, match="its disk is full"):
-        await store.write(fill)
-    assert await ids(store) == {"f"}
+    for _ in range(3):
+        with pytest.raises(StoreUnavailable, match="its disk is full"):
+            await store.write(fill)
+        assert await ids(store) == {"f"}
+    assert caplog.text.count("the store is unavailable") == 1
     await store.close()
 
 
