@@ -74,7 +74,7 @@ class ResponsesBody(OneReplyBody):
     store: bool | None = None
     background: bool = False
     prompt: Any = None
-    max_tool_calls: int | None = None
+    max_tool_calls: int | None = Field(None, gt=-(2**63), lt=2**63)  # it is only echoed
     safety_identifier: str | int | None = None
     prompt_cache_key: str | int | None = None
     _n_earlier: int = 0  # items at the start of `input`, which came from the store

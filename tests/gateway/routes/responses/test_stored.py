@@ -66,6 +66,8 @@ def test_a_reply_echoes_its_request(on_sqlite):
         "metadata": {"for": "lunch"},
     }
     assert say(on_sqlite, **fields).items() >= fields.items()
+    huge = on_sqlite.post(RESPONSES, input="Hi", max_tool_calls="9" * 30)
+    assert huge.error(400)["param"] == "max_tool_calls"
     format = {"type": "json_schema", "name": "n", "schema": {"type": "boolean"}}
     reply = on_sqlite.post(RESPONSES, input="Hi", text={"format": format}, max_output_tokens=1).ok
     assert reply["text"]["format"] == format | {"description": None, "strict": False}
