@@ -28,6 +28,10 @@ class Unstored(NamedTuple):
     id: str
     items: list[bytes]  # JSON
 
+    @property
+    def n_bytes(self) -> int:
+        return sum(map(len, self.items))
+
 
 @dataclass(frozen=True, slots=True)
 class WholeInput:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from functools import partial
 from typing import Literal
@@ -32,8 +33,11 @@ from gateway.routes.openai.responses.saving import as_stored, save_response, wil
 from protocol.model import Purpose
 
 MESSAGE_BYTES = 16 * 2**20  # also of the history that a socket remembers
+KEY_HISTORY_BYTES = 128 * 2**20  # that one key's sockets remember together
+ALL_HISTORY_BYTES = 256 * 2**20
 LIFE_SECONDS = 3600
 _HEARTBEAT_SECONDS = 30
+_history_bytes = Counter[str]()  # by owner
 
 
 class CreateEvent(ResponsesBody):
@@ -63,7 +67,9 @@ class _Session:
                 if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
                     break
                 await messages.put(message.data)
+                del message  # an idle socket must not keep its last message
         finally:
+            self._remember(None)
             turns.cancel()
             await asyncio.gather(turns, return_exceptions=True)
 
@@ -74,6 +80,7 @@ class _Session:
                 while True:
                     raw = await asyncio.wait_for(messages.get(), ends_at - time.monotonic())
                     await self._serve_turn(raw)
+                    del raw
             problem = f"this connection is {LIFE_SECONDS // 60} minutes old; open another"
             await self._send_error(ApiError(400, problem), "websocket_connection_limit_reached")
             await self._socket.close()
@@ -126,7 +133,7 @@ class _Session:
             await turn.run(body.model, Purpose.COMPLETION, answer)
         except ApiError:
             if last and last.id == body.previous_response_id:
-                self._last = None
+                self._remember(None)
             raise
 
     async def _answer(self, body: CreateEvent, fields: Json, use: ModelUse) -> None:
@@ -151,8 +158,20 @@ class _Session:
             await self._begin(renderer)
             last_events = renderer.closing([])
         assert renderer.ended
-        self._last = await use.offload(partial(_remember, whole, renderer.ended))
+        self._remember(await use.offload(partial(_as_unstored, whole, renderer.ended)))
         await self._send(last_events)
+
+    def _remember(self, last: Unstored | None) -> None:
+        """Replace the response that this socket remembers. One over a limit is not remembered."""
+        owner = self._call.caller.owner
+        if self._last:
+            _history_bytes[owner] -= self._last.n_bytes
+            self._last = None
+        key_room = KEY_HISTORY_BYTES - _history_bytes[owner]
+        all_room = ALL_HISTORY_BYTES - _history_bytes.total()
+        if last and last.n_bytes <= min(MESSAGE_BYTES, key_room, all_room):
+            _history_bytes[owner] += last.n_bytes
+            self._last = last
 
     async def _send_output(self, run: Run, renderer: ResponseRenderer) -> None:
         loop = asyncio.get_running_loop()
@@ -201,12 +220,12 @@ class _Session:
             raise ConnectionResetError from None
 
 
-def _remember(whole: WholeInput, response: Json) -> Unstored | None:
+def _as_unstored(whole: WholeInput, response: Json) -> Unstored | None:
     """Return what the next turn needs of a response, unless the store has it."""
     if response["store"] or response["status"] == "failed":
         return None
     items = [item.data for item in as_stored([*whole.items, *response["output"]])]
-    return Unstored(response["id"], items) if sum(map(len, items)) <= MESSAGE_BYTES else None
+    return Unstored(response["id"], items)
 
 
 async def open_websocket(call: Call) -> web.StreamResponse:

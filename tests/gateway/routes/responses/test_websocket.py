@@ -10,8 +10,10 @@ from openresponses_types import types
 
 from gateway.config.settings import ServerSettings
 from gateway.http.app import make_app
+from gateway.http.caller import Caller
 from gateway.routes.call import Service
 from gateway.routes.openai.responses import websocket
+from gateway.routes.openai.responses.history import Unstored
 from tests.dying.faults import TEXT, FaultyServer
 from tests.gateway.routes.responses.checks import (
     NO_THOUGHT,
@@ -107,6 +109,23 @@ async def test_an_old_socket_is_told_so_and_closed(aiohttp_client, monkeypatch):
         [notice] = await read_turn(socket)
         assert notice["error"]["code"] == "websocket_connection_limit_reached"
         assert (await socket.receive()).type is aiohttp.WSMsgType.CLOSE
+
+
+def test_a_keys_sockets_share_a_limit_on_what_they_remember(monkeypatch):
+    monkeypatch.setattr(websocket, "KEY_HISTORY_BYTES", 10)
+    monkeypatch.setattr(websocket, "ALL_HISTORY_BYTES", 15)
+
+    def remembering(name):
+        call = SimpleNamespace(caller=Caller(name), service=None, http=SimpleNamespace(headers={}))
+        session = websocket._Session(call, None)
+        session._remember(Unstored("id", [b"123456"]))
+        return session
+
+    sessions = [remembering(name) for name in ("ann", "ann", "bob", "eve")]
+    assert [bool(session._last) for session in sessions] == [True, False, True, False]
+    for session in sessions:
+        session._remember(None)
+    assert websocket._history_bytes.total() == 0
 
 
 async def test_codex_learns_of_a_full_context_from_a_failed_response(on_sqlite, connect):
