@@ -5,7 +5,7 @@ every write first locks the row and compares the epoch. So a node that was pause
 was late, changes nothing. The row is deleted when its response ends, and the steps stay.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import (
@@ -25,7 +25,7 @@ from sqlalchemy import (
 
 from gateway.store import nodes, objects, responses
 from gateway.store.items import ROW_BYTES
-from gateway.store.schema import metadata, upsert
+from gateway.store.schema import metadata, update_by_key, upsert
 
 background = Table(
     "background",
@@ -88,6 +88,16 @@ class Start(NamedTuple):
     task: bytes  # a frame of the workers' protocol
 
 
+class Update(NamedTuple):
+    """A response's next step, and what changes with it."""
+
+    hold: Hold
+    step: Step
+    response: responses.Snapshot | None = None  # if its status has changed
+    start: Start | None = None  # with the first tokens under this hold
+    n_earlier_bytes: int = 0  # of its steps before this one
+
+
 class Orphan(NamedTuple):
     """A response whose holder is dead, or that has none."""
 
@@ -119,7 +129,7 @@ def add(
     nodes.renew_lease(connection, node_id)
     row = {"model": model, "holder": node_id, "n_crashes": 0, "request": request}
     connection.execute(insert(background), hold._asdict() | row)
-    add_steps(connection, {hold.id: first})
+    connection.execute(insert(steps), {"response_id": hold.id, **first._asdict()})
 
 
 def read_epochs(
@@ -132,11 +142,39 @@ def read_epochs(
     return {row.id: row.epoch for row in connection.execute(query)}
 
 
-def add_steps(connection: Connection, new: Mapping[str, Step]) -> None:
-    """Add a step to each response. A write whose commit was not confirmed may be repeated."""
-    rows = [{"response_id": id, **step._asdict()} for id, step in new.items()]
-    if rows:
-        connection.execute(upsert(connection, steps).on_conflict_do_nothing(), rows)
+def apply(connection: Connection, updates: Sequence[Update]) -> dict[str, int]:
+    """Make the updates whose holds are valid, and return the epochs that their responses had.
+
+    Many updates take as few statements as one. An update whose commit was not confirmed may be
+    repeated.
+    """
+    epochs = read_epochs(connection, [each.hold.id for each in updates], lock=True)
+    step_rows = []
+    start_rows = []
+    begun = []
+    endings = []
+    for (id, epoch), step, response, start, n_earlier_bytes in updates:
+        if epochs.get(id) != epoch:
+            continue
+        step_rows.append({"response_id": id, **step._asdict()})
+        if start:
+            start_rows.append({"key": id, "n_crashes": 0, **start._asdict()})
+        if response and response.status in responses.UNFINISHED:
+            begun.append(response)
+        elif response:
+            endings.append(responses.Ending(response, n_earlier_bytes + step.n_bytes))
+
+    if step_rows:
+        connection.execute(upsert(connection, steps).on_conflict_do_nothing(), step_rows)
+    if start_rows:
+        connection.execute(update_by_key(background), start_rows)
+    if begun:
+        responses.set_bodies(connection, begun)
+    if endings:
+        ids = [ending.response.id for ending in endings]
+        connection.execute(delete(background).where(background.c.id.in_(ids)))
+        responses.finish(connection, endings)
+    return epochs
 
 
 def read_steps(
@@ -155,18 +193,6 @@ def has_steps(connection: Connection, id: str) -> bool:
     """Return whether a response was made in the background."""
     first = select(steps.c.number).filter_by(response_id=id, number=0)
     return connection.scalar(first) is not None
-
-
-def record_progress(connection: Connection, id: str, start: Start) -> None:
-    """Note that a response has new tokens, and what they were generated from."""
-    connection.execute(update(background).filter_by(id=id).values(n_crashes=0, **start._asdict()))
-
-
-def finish(connection: Connection, response: responses.Snapshot, last: Step, n_bytes: int) -> None:
-    """End a response whose row is locked. Its earlier steps have `n_bytes` together."""
-    add_steps(connection, {response.id: last})
-    connection.execute(delete(background).where(background.c.id == response.id))
-    responses.finish(connection, response, n_bytes + last.n_bytes)
 
 
 def find_holds(connection: Connection, node_id: str) -> list[Hold]:

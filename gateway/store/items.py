@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     Boolean,
@@ -86,13 +86,17 @@ def add(connection: Connection, parent_id: str, start: int, new: Sequence[Item])
         id = item.id if is_usable else f"item_{secrets.token_hex(12)}"
         taken.add(id)
         added.append(item._replace(id=id))
-    rows = [
-        {"parent_id": parent_id, "position": position, **item._asdict()}
-        for position, item in enumerate(added, start)
-    ]
-    if rows:
-        connection.execute(insert(items), rows)
+    if added:
+        connection.execute(insert(items), as_rows(parent_id, start, added))
     return added
+
+
+def as_rows(parent_id: str, start: int, new: Sequence[Item]) -> list[dict[str, Any]]:
+    """Return the rows of items whose ids are free in their parent."""
+    return [
+        {"parent_id": parent_id, "position": position, **item._asdict()}
+        for position, item in enumerate(new, start)
+    ]
 
 
 def read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Item]:

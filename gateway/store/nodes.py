@@ -14,6 +14,7 @@ from sqlalchemy import (
     Table,
     delete,
     exists,
+    update,
 )
 
 from gateway.store.schema import database_time, metadata, upsert
@@ -32,8 +33,11 @@ nodes = Table(
 def renew_lease(connection: Connection, node_id: str) -> None:
     """Say that a node is alive. Call this in the transaction in which it claims work, too."""
     alive_until = database_time(connection) + LEASE_SECONDS
-    statement = upsert(connection, nodes).values(id=node_id, alive_until=alive_until)
     renewed = {"alive_until": alive_until}
+    # SQLAlchemy compiles an upsert anew each time, so that is only for a node's first lease.
+    if connection.execute(update(nodes).filter_by(id=node_id).values(renewed)).rowcount:
+        return
+    statement = upsert(connection, nodes).values(id=node_id, alive_until=alive_until)
     connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=renewed))
 
 

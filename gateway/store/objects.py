@@ -6,7 +6,7 @@ here deletes all of a thing. Clients' text is kept as bytes, since PostgreSQL's 
 
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from sqlalchemy import (
     BigInteger,
@@ -17,6 +17,7 @@ from sqlalchemy import (
     Index,
     String,
     Table,
+    bindparam,
     delete,
     func,
     insert,
@@ -25,7 +26,7 @@ from sqlalchemy import (
 )
 
 from gateway.http.errors import ApiError
-from gateway.store.schema import metadata
+from gateway.store.schema import metadata, update_by_key
 
 objects = Table(
     "objects",
@@ -80,6 +81,13 @@ def touch(connection: Connection, id: str, n_added: int = 0, *, pinned: bool | N
     if pinned is not None:
         values["is_pinned"] = pinned
     connection.execute(update(objects).where(objects.c.id == id).values(values))
+
+
+def unpin(connection: Connection, n_added: Mapping[str, int]) -> None:
+    """Start the retention of objects whose work has ended, and add to the size of each."""
+    grown = objects.c.n_bytes + bindparam("n_added")
+    statement = update_by_key(objects).values(is_pinned=False, used_at=time.time(), n_bytes=grown)
+    connection.execute(statement, [{"key": id, "n_added": n} for id, n in n_added.items()])
 
 
 def refresh(connection: Connection, ids: Collection[str]) -> None:

@@ -14,12 +14,11 @@ from sqlalchemy import (
     func,
     insert,
     select,
-    update,
 )
 
 from gateway.store import conversations, items, objects
 from gateway.store.items import ROW_BYTES, Item
-from gateway.store.schema import metadata
+from gateway.store.schema import metadata, update_by_key
 
 KIND = "response"
 UNFINISHED = ("queued", "in_progress")
@@ -55,6 +54,13 @@ class Snapshot(NamedTuple):
     output: Sequence[Item] = ()
 
 
+class Ending(NamedTuple):
+    """A background response with its last status."""
+
+    response: Snapshot
+    n_step_bytes: int  # of all its steps
+
+
 def add(
     connection: Connection, owner: str, response: Snapshot, origin: Origin, given: Sequence[Item]
 ) -> None:
@@ -79,26 +85,39 @@ def add(
         objects.refresh(connection, origin.sources)
 
 
-def set_body(connection: Connection, response: Snapshot) -> None:
-    values = {"status": response.status, "body": response.body}
-    connection.execute(update(responses).filter_by(id=response.id).values(values))
+def set_bodies(connection: Connection, changed: Sequence[Snapshot]) -> None:
+    rows = [{"key": each.id, "status": each.status, "body": each.body} for each in changed]
+    connection.execute(update_by_key(responses), rows)
 
 
-def finish(connection: Connection, response: Snapshot, n_step_bytes: int) -> None:
-    """Give an unfinished response its output and its last status, and count its steps' size."""
-    id = response.id
-    is_own = items.items.c.parent_id == id
-    n_items = select(func.count()).where(is_own).scalar_subquery()
-    query = select(responses.c.conversation_id, func.length(responses.c.body), n_items)
-    conversation_id, n_replaced, n_given = connection.execute(
-        query.where(responses.c.id == id)
-    ).one()
-    n_added = n_step_bytes + len(response.body) - n_replaced + items.size_of(response.output)
-    objects.touch(connection, id, n_added, pinned=False)
-    set_body(connection, response)
-    items.add(connection, id, n_given, response.output)
-    if conversation_id and response.status in _ANSWERED:
-        conversations.append(connection, conversation_id, items.read(connection, is_own))
+def finish(connection: Connection, endings: Sequence[Ending]) -> None:
+    """Give unfinished responses their output and their last status, and count their steps' size."""
+    parent_id = items.items.c.parent_id
+    n_given = select(func.count()).where(parent_id == responses.c.id).scalar_subquery()
+    query = select(
+        responses.c.id,
+        responses.c.conversation_id,
+        func.length(responses.c.body).label("n_body_bytes"),
+        n_given.label("n_given"),
+    ).where(responses.c.id.in_([response.id for response, _ in endings]))
+    stored = {row.id: row for row in connection.execute(query)}
+    n_added = {}
+    item_rows = []
+    extended = []
+    for response, n_step_bytes in endings:
+        before = stored[response.id]
+        n_new = n_step_bytes + len(response.body) + items.size_of(response.output)
+        n_added[response.id] = n_new - before.n_body_bytes
+        item_rows += items.as_rows(response.id, before.n_given, response.output)
+        if before.conversation_id and response.status in _ANSWERED:
+            extended.append((before.conversation_id, response.id))
+
+    objects.unpin(connection, n_added)
+    set_bodies(connection, [response for response, _ in endings])
+    if item_rows:
+        connection.execute(insert(items.items), item_rows)
+    for conversation_id, id in sorted(extended):  # so that two nodes never deadlock
+        conversations.append(connection, conversation_id, items.read(connection, parent_id == id))
 
 
 def read_body(connection: Connection, id: str, owner: str) -> bytes:

@@ -1,8 +1,21 @@
 """What all tables share: their metadata, and the SQL that differs between the two databases."""
 
+from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Float, MetaData, Table, cast, extract, func
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Float,
+    MetaData,
+    Table,
+    Update,
+    bindparam,
+    cast,
+    extract,
+    func,
+    update,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 metadata = MetaData()
@@ -21,3 +34,9 @@ def upsert(connection: Connection, table: Table) -> Any:
     """Return an INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
     dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
     return dialect.insert(table)
+
+
+@cache
+def update_by_key(table: Table) -> Update:
+    """Return an UPDATE for many rows, each given as its id under "key" and its new values."""
+    return update(table).where(table.c.id == bindparam("key"))

@@ -10,7 +10,7 @@ from gateway.config.settings import ServerSettings
 from gateway.http.errors import ApiError
 from gateway.routes.openai.responses.step_writer import StepWriter
 from gateway.store import background, nodes, objects, responses
-from gateway.store.background import Hold, Start, Step
+from gateway.store.background import Hold, Start, Step, Update
 from gateway.store.history import HistoryQuery, read_history
 from gateway.store.items import Item
 from gateway.store.responses import Origin, Snapshot
@@ -82,9 +82,9 @@ async def test_one_node_gets_a_dead_nodes_response_and_only_its_steps_are_stored
 
     writer = StepWriter(store)
     running = asyncio.create_task(writer.run())
-    assert await writer.write(Hold("r", 0), Step(1, 2, b"stale")) == orphan.hold.epoch
+    assert await writer.write(Update(Hold("r", 0), Step(1, 2, b"stale"))) == orphan.hold.epoch
     for _ in range(2):  # as after a commit that was not confirmed
-        assert await writer.write(orphan.hold, Step(1, 2, b"valid")) == orphan.hold.epoch
+        assert await writer.write(Update(orphan.hold, Step(1, 2, b"valid"))) == orphan.hold.epoch
     running.cancel()
     steps = await store.read(partial(background.read_steps, id="r"))
     assert [step.events for step in steps] == [b"created", b"valid"]
@@ -98,9 +98,19 @@ async def test_the_steps_of_many_responses_share_a_transaction(store, monkeypatc
     monkeypatch.setattr(store, "write", lambda change: writes.append(change) or write(change))
     writer = StepWriter(store)
     running = asyncio.create_task(writer.run())
-    epochs = await asyncio.gather(*(writer.write(Hold(id, 0), Step(1, 2, b"a")) for id in ids))
+    for number, status in enumerate(("in_progress", "completed"), 1):
+        step = Step(number, number + 1, b"a")
+        output = [Item("msg", b"out", is_output=True)]
+        updates = [
+            Update(Hold(id, 0), step, Snapshot(id, status, id.encode(), output)) for id in ids
+        ]
+        epochs = await asyncio.gather(*map(writer.write, updates))
+        assert (epochs, len(writes)) == ([0] * 64, number)
     running.cancel()
-    assert (epochs, len(writes)) == ([0] * 64, 1)
+    bodies = await store.read(lambda c: [responses.read_body(c, id, "ann").decode() for id in ids])
+    assert bodies == ids
+    assert (await store.read(partial(history_of, id="r63"))).earlier == [b"out"]
+    assert await store.read(partial(background.read_epochs, ids=ids)) == {}
 
 
 async def test_deaths_count_until_a_token_is_stored_and_releases_do_not(store):
@@ -109,6 +119,7 @@ async def test_deaths_count_until_a_token_is_stored_and_releases_do_not(store):
         orphan = await orphan_after_death(store, "first")
         assert orphan.n_crashes == expected
         assert await store.write(partial(background.claim, orphan=orphan, node_id="first"))
-    await store.write(partial(background.record_progress, id="r", start=Start("", 0, 0, b"t")))
+    progress = Update(orphan.hold, Step(1, 2, b"a"), start=Start("", 0, 0, b"t"))
+    await store.write(partial(background.apply, updates=[progress]))
     await store.write(partial(background.release, holds=[orphan.hold]))
     assert [each.n_crashes for each in await store.read(background.find_orphans)] == [0]

@@ -126,8 +126,8 @@ async def cancel_response(call: Call) -> web.Response:
 
     def cancel(connection: Connection) -> bytes:
         responses.read_status(connection, id, owner)
-        if background.read_epochs(connection, [id], lock=True):
-            end_early(connection, id, None)
+        if epochs := background.read_epochs(connection, [id], lock=True):
+            end_early(connection, Hold(id, epochs[id]), None)
         elif not background.has_steps(connection, id):
             raise ApiError(400, "only a response with background: true can be cancelled")
         return responses.read_body(connection, id, owner)

@@ -11,15 +11,15 @@ from gateway.routes.openai.responses.reply import ResponseRenderer, fill_item, p
 from gateway.routes.openai.responses.saving import take_snapshot
 from gateway.routes.openai.responses.tools import Toolbox
 from gateway.store import background
-from gateway.store.background import Step
+from gateway.store.background import Hold, Step, Update
 
 
-def end_early(connection: Connection, id: str, error: ApiError | None) -> None:
+def end_early(connection: Connection, hold: Hold, error: ApiError | None) -> None:
     """Fail a response whose row is locked, or with no error cancel it.
 
     It keeps the output that its readers were sent.
     """
-    saved = background.load(connection, id)
+    saved = background.load(connection, hold.id)
     assert saved
     envelope = orjson.loads(saved.body) | {"output": _output_of(saved.steps)}
     renderer = ResponseRenderer(envelope, Toolbox([]))
@@ -29,7 +29,8 @@ def end_early(connection: Connection, id: str, error: ApiError | None) -> None:
     assert renderer.ended
     step = Step(last.number + 1, renderer.next_sequence, events)
     n_bytes = sum(each.n_bytes for each in saved.steps)
-    background.finish(connection, take_snapshot(renderer.ended), step, n_bytes)
+    ending = Update(hold, step, take_snapshot(renderer.ended), n_earlier_bytes=n_bytes)
+    background.apply(connection, [ending])
 
 
 def item_events(events: Sequence[bytes]) -> Iterator[Json]:

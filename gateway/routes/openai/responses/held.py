@@ -21,15 +21,13 @@ from gateway.routes.openai.responses.ending import end_early
 from gateway.routes.openai.responses.reply import ResponseRenderer
 from gateway.routes.openai.responses.saving import take_snapshot
 from gateway.routes.openai.responses.step_writer import StepWriter, until_store_answers
-from gateway.store import background, responses
-from gateway.store.background import Hold, Start, Step
+from gateway.store import background
+from gateway.store.background import Hold, Start, Step, Update
 from gateway.store.store import Store
 from protocol.codec import encode
 from protocol.tasks import Resume
 
 _RECENT_STEPS = 16  # which this node's readers get without a query
-
-Change = Callable[[Connection], None]
 
 
 class HoldLost(ApiError):
@@ -103,13 +101,23 @@ class HeldResponse:
         while not self.has_ended:
             await self._write_next_step(run, renderer, template)
 
-    async def fail(self, error: ApiError) -> None:
-        await self._commit(partial(end_early, id=self.hold.id, error=error))
+    async def fail(self, error: ApiError, last: Step | None = None) -> None:
+        """End the response with an error, after a last step if there is one."""
+        hold = self.hold
+
+        def fail_if_held(connection: Connection) -> int | None:
+            epoch = background.read_epochs(connection, [hold.id], lock=True).get(hold.id)
+            if epoch == hold.epoch:
+                if last:
+                    background.apply(connection, [Update(hold, last)])
+                end_early(connection, hold, error)
+            return epoch
+
+        self._check_epoch(await until_store_answers(partial(self._store.write, fail_if_held)))
         self.has_ended = True
 
     async def _write_next_step(self, run: Run, renderer: ResponseRenderer, template: str) -> None:
         [choice] = run.choices
-        id = self.hold.id
         was_queued = renderer.envelope["status"] == "queued"
         unwritten = _Unwritten()
         try:
@@ -117,35 +125,25 @@ class HeldResponse:
         except (ApiError, PoolError) as cause:
             error = as_api_error(cause)
             if not is_temporary(error):
-                step = self._make_step(unwritten, renderer, choice)
-                await self._commit(_adding(id, step), partial(end_early, id=id, error=error))
-                self.has_ended = True
+                await self.fail(error, self._make_step(unwritten, renderer, choice))
             raise error from None
+        if not (unwritten.events or unwritten.tokens or unwritten.text):
+            return
 
         step = self._make_step(unwritten, renderer, choice)
-        if ended := renderer.ended:
-            n_bytes = self._n_bytes
-            await self._commit(
-                lambda it: background.finish(it, take_snapshot(ended), step, n_bytes)
-            )
-            self.has_ended = True
-            self.last_step = step
-            self.note_stored([step])
-            return
-        changes: list[Change] = []
-        if was_queued and step.events:
-            changes.append(lambda it: responses.set_body(it, take_snapshot(renderer.envelope)))
-        if step.tokens and not self.has_progressed:
+        response = None
+        if renderer.ended or was_queued:
+            response = take_snapshot(renderer.ended or renderer.envelope)
+        start = None
+        if step.tokens and not self.has_progressed and not renderer.ended:
             start = _describe_start(choice, template)
-            changes.append(partial(background.record_progress, id=id, start=start))
-        if changes:
-            await self._commit(_adding(id, step), *changes)
-        elif step.events or step.tokens or step.text:
-            self._check_epoch(await self._writer.write(self.hold, step, lambda: run.is_ending))
-        else:
-            return
+        update = Update(self.hold, step, response, start, self._n_bytes)
+        self._check_epoch(await self._writer.write(update, lambda: run.is_ending))
         if step.tokens:
             self.has_progressed = True
+        if renderer.ended:
+            self.has_ended = True
+            self.last_step = step
         self.note_stored([step])
 
     def _make_step(self, unwritten: _Unwritten, renderer: ResponseRenderer, choice: Choice) -> Step:
@@ -158,19 +156,6 @@ class HeldResponse:
             mu=choice.job.resume.mu,
             decode_seconds=choice.job.timings.decode_seconds,
         )
-
-    async def _commit(self, *changes: Change) -> None:
-        """Make changes in a transaction of their own, if the hold is valid."""
-        id, held_epoch = self.hold
-
-        def change_if_held(connection: Connection) -> int | None:
-            epoch = background.read_epochs(connection, [id], lock=True).get(id)
-            if epoch == held_epoch:
-                for change in changes:
-                    change(connection)
-            return epoch
-
-        self._check_epoch(await until_store_answers(partial(self._store.write, change_if_held)))
 
     def _check_epoch(self, epoch: int | None) -> None:
         if epoch is None:
@@ -196,10 +181,6 @@ async def _read_output(run: Run, renderer: ResponseRenderer, unwritten: _Unwritt
             return
         if not run.is_ending:
             return
-
-
-def _adding(id: str, step: Step) -> Change:
-    return partial(background.add_steps, new={id: step})
 
 
 def _describe_start(choice: Choice, template: str) -> Start:

@@ -1,30 +1,32 @@
 """Writes the output of all background responses, in one transaction a tick."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from sqlalchemy import Connection
-
 from gateway.store import background
-from gateway.store.background import Hold, Step
+from gateway.store.background import Update
 from gateway.store.errors import StoreError
 from gateway.store.store import Store
 
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
-_CHECKS_A_TICK = 5  # for a step that must not wait
+_CHECK_SECONDS = 0.02  # for a step whose run has ended while it waits
 _RETRY_SECONDS = 0.5
 
 
 class _Waiting(NamedTuple):
-    hold: Hold
-    step: Step
-    is_urgent: Callable[[], bool]
+    update: Update
+    is_ending: Callable[[], bool]
     epoch: asyncio.Future[int | None]
+
+    @property
+    def is_urgent(self) -> bool:
+        return bool(self.update.response or self.update.start or self.is_ending())
 
 
 async def until_store_answers(call: Callable[[], Awaitable[T]]) -> T:
@@ -36,47 +38,62 @@ async def until_store_answers(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class StepWriter:
-    """Gathers a step of each response, and stores them together."""
+    """Gathers an update of each response, and stores them together."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._waiting: list[_Waiting] = []
-        self._has_work = asyncio.Event()
+        self._has_news = asyncio.Event()
+        self._tick_at = 0.0
 
     async def write(
-        self, hold: Hold, step: Step, is_urgent: Callable[[], bool] = lambda: False
+        self, update: Update, is_ending: Callable[[], bool] = lambda: False
     ) -> int | None:
-        """Store a step if the hold is valid. Return the response's epoch, or None if it ended.
+        """Store an update if its hold is valid. Return the response's epoch, or None if it ended.
 
-        A step waits for the next tick unless `is_urgent`, as when the end of its run waits for it.
+        It waits for the next tick, unless it is a response's first or last, or its run `is_ending`.
         """
-        waiting = _Waiting(hold, step, is_urgent, asyncio.get_running_loop().create_future())
+        waiting = _Waiting(update, is_ending, asyncio.get_running_loop().create_future())
+        if not self._waiting or waiting.is_urgent:
+            self._has_news.set()
         self._waiting.append(waiting)
-        self._has_work.set()
         return await waiting.epoch
 
     async def run(self) -> None:
         while True:
-            await self._has_work.wait()
-            self._has_work.clear()
-            batch = self._waiting
-            self._waiting = []
-            write = partial(self._store.write, partial(_add_steps, batch=batch))
-            epochs = await until_store_answers(write)
-            for waiting in batch:
+            self._has_news.clear()
+            if due := self._take_due():
+                await self._write_together(due)
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS if self._waiting else None):
+                    await self._has_news.wait()
+
+    def _take_due(self) -> list[_Waiting]:
+        """Take all that wait at a tick, and between ticks only the urgent ones."""
+        now = time.monotonic()
+        is_tick = now >= self._tick_at
+        if is_tick and self._waiting:
+            self._tick_at = now + _TICK_SECONDS
+        due = []
+        left = []
+        for waiting in self._waiting:
+            if is_tick or waiting.is_urgent:
+                due.append(waiting)
+            else:
+                left.append(waiting)
+        self._waiting = left
+        return due
+
+    async def _write_together(self, due: Sequence[_Waiting]) -> None:
+        apply = partial(background.apply, updates=[waiting.update for waiting in due])
+        try:
+            epochs = await until_store_answers(partial(self._store.write, apply))
+        except Exception as error:  # it fails these responses' tasks, and not this loop
+            for waiting in due:
                 if not waiting.epoch.done():
-                    waiting.epoch.set_result(epochs.get(waiting.hold.id))
-            await self._wait_for_tick()
-
-    async def _wait_for_tick(self) -> None:
-        for _ in range(_CHECKS_A_TICK):
-            await asyncio.sleep(_TICK_SECONDS / _CHECKS_A_TICK)
-            if any(waiting.is_urgent() for waiting in self._waiting):
-                return
-
-
-def _add_steps(connection: Connection, batch: Sequence[_Waiting]) -> dict[str, int]:
-    epochs = background.read_epochs(connection, [each.hold.id for each in batch], lock=True)
-    held = {hold.id: step for hold, step, *_ in batch if epochs.get(hold.id) == hold.epoch}
-    background.add_steps(connection, held)
-    return epochs
+                    waiting.epoch.set_exception(error)
+            return
+        for waiting in due:
+            if not waiting.epoch.done():
+                waiting.epoch.set_result(epochs.get(waiting.update.hold.id))
