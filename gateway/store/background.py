@@ -97,6 +97,10 @@ class Update(NamedTuple):
     start: Start | None = None  # with the first tokens under this hold
     n_earlier_bytes: int = 0  # of its steps before this one
 
+    @property
+    def is_last(self) -> bool:
+        return self.response is not None and self.response.status not in responses.UNFINISHED
+
 
 class Orphan(NamedTuple):
     """A response whose holder is dead, or that has none."""

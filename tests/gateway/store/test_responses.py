@@ -2,19 +2,21 @@
 
 import asyncio
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import event, update
 
 from gateway.config.settings import ServerSettings
 from gateway.http.errors import ApiError
+from gateway.routes.openai.responses.node import BackgroundNode
 from gateway.routes.openai.responses.step_writer import StepWriter
 from gateway.store import background, nodes, objects, responses
 from gateway.store.background import Hold, Start, Step, Update
 from gateway.store.history import HistoryQuery, read_history
 from gateway.store.items import Item
 from gateway.store.responses import Origin, Snapshot
-from gateway.store.upkeep import sweep
+from gateway.store.upkeep import NodeLease, sweep
 
 
 def add_chain(connection, length):
@@ -111,6 +113,27 @@ async def test_the_steps_of_many_responses_share_a_transaction(store, monkeypatc
     assert bodies == ids
     assert (await store.read(partial(history_of, id="r63"))).earlier == [b"out"]
     assert await store.read(partial(background.read_epochs, ids=ids)) == {}
+
+
+async def test_a_poll_does_not_cancel_a_response_that_has_just_written_its_end(store, monkeypatch):
+    async def write_and_poll(change, write=store.write):
+        result = await write(change)
+        await node._poll()
+        return result
+
+    async def finish(held):
+        held.note_stored([Step(0, 1, b"created")])
+        await held.write(Update(held.hold, Step(1, 2, b"end"), Snapshot("r", "completed", b"{}")))
+
+    await store.write(add_running)
+    node = BackgroundNode(SimpleNamespace(store=store, node_lease=NodeLease(store)))
+    monkeypatch.setattr(store, "write", write_and_poll)
+    writing = asyncio.create_task(node._writer.run())
+    task = node.start(Hold("r", 0), finish)
+    await asyncio.wait([task])
+    writing.cancel()
+    assert not task.cancelled()
+    assert await store.read(partial(responses.read_status, id="r", owner="ann")) == "completed"
 
 
 async def test_deaths_count_until_a_token_is_stored_and_releases_do_not(store):

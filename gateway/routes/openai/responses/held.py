@@ -70,6 +70,7 @@ class HeldResponse:
         self.hold = hold
         self.recent: deque[Step] = deque(maxlen=_RECENT_STEPS)  # that are stored
         self.has_progressed = False  # whether a token was stored under this hold
+        self.is_finishing = False  # whether its last step is being written
         self.has_ended = False  # for good, and on every node
         self.last_step: Step | None = None  # once it has finished under this hold
         self._n_bytes = 0  # of all its steps
@@ -137,14 +138,20 @@ class HeldResponse:
         start = None
         if step.tokens and not self.has_progressed and not renderer.ended:
             start = _describe_start(choice, template)
-        update = Update(self.hold, step, response, start, self._n_bytes)
-        self._check_epoch(await self._writer.write(update, lambda: run.is_ending))
-        if step.tokens:
+        await self.write(
+            Update(self.hold, step, response, start, self._n_bytes), lambda: run.is_ending
+        )
+
+    async def write(self, update: Update, is_ending: Callable[[], bool] = lambda: False) -> None:
+        """Store the next step, and pass it on to this node's readers."""
+        self.is_finishing = update.is_last
+        self._check_epoch(await self._writer.write(update, is_ending))
+        if update.step.tokens:
             self.has_progressed = True
-        if renderer.ended:
+        if update.is_last:
             self.has_ended = True
-            self.last_step = step
-        self.note_stored([step])
+            self.last_step = update.step
+        self.note_stored([update.step])
 
     def _make_step(self, unwritten: _Unwritten, renderer: ResponseRenderer, choice: Choice) -> Step:
         return Step(

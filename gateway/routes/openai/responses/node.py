@@ -162,6 +162,8 @@ class BackgroundNode:
 
         epochs, holds, orphans = await self._store.read(look)
         for held, task, _ in stored:
+            if held.is_finishing:  # its own write may have ended it, and tells it if not
+                continue
             if held.hold.id not in epochs:
                 held.has_ended = True
             if epochs.get(held.hold.id) != held.hold.epoch:
