@@ -193,7 +193,7 @@ class ModelPool:
             self._dispatcher.set_costs(costs)
         self._renumber_slots()
         self._dispatcher.update_load(worker)
-        self._fail_jobs_of_replaced_weights()
+        self._fail_jobs_of_replaced_weights(self._queue.all_requests(), self.workers.present)
         self._jobs.dispatch_and_flush()
 
     def receive(self, worker: Worker, step: Step) -> None:
@@ -225,6 +225,8 @@ class ModelPool:
         self.stats.queue_timeouts += self.load_queue.expire(timeout)
         if self.load_queue.is_open:
             self._unpin_from_stopped_workers()
+        if ready := self.workers.ready:  # a line never expires, and starts again if it fails
+            self._fail_jobs_of_replaced_weights(list(self._queue.batch_requests()), ready)
         self._jobs.dispatch_and_flush()  # first, so that a request that can move does not expire
         self.admission.expire_requests(self._clock())
         self._jobs.dispatch_and_flush()
@@ -253,10 +255,12 @@ class ModelPool:
                         self._jobs.fail(request, Unavailable("the slot's worker is not loaded"))
                         break
 
-    def _fail_jobs_of_replaced_weights(self) -> None:
-        """Fail the paused replies whose weights no worker has any more."""
-        present = {None, *(worker.fingerprint for worker in self.workers.present)}
-        for request in self._queue.all_requests():
+    def _fail_jobs_of_replaced_weights(
+        self, requests: Sequence[Request], workers: Sequence[Worker]
+    ) -> None:
+        """Fail the paused replies whose weights none of these workers has."""
+        present = {None, *(worker.fingerprint for worker in workers)}
+        for request in requests:
             if any(job.resume.fingerprint not in present for job in request.waiting):
                 error = Unavailable("the model was replaced while this reply was being written")
                 self._jobs.fail(request, error)

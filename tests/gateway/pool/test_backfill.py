@@ -121,6 +121,20 @@ def test_a_live_task_that_lacks_cells_gets_those_of_the_lines():
     assert request.n_running == 1
 
 
+def test_a_paused_line_whose_weights_have_left_holds_up_no_other():
+    scripted = ScriptedPool(2, n_slots=4)
+    old, new = scripted.workers
+    new.die(expected=True)
+    paused = lines(scripted, 4)
+    step(scripted)
+    new.join(n_slots=4, fingerprint="two")
+    old.die(expected=True)
+    others = lines(scripted, 4)
+    step(scripted)
+    assert all("the model was replaced" in str(line.error) for line in paused)
+    assert [line.n_running for line in others] == [1] * 4
+
+
 def test_lines_leave_a_device_on_which_another_model_has_a_live_request():
     live_use = LiveUse()
     models = [ScriptedPool(0), ScriptedPool(0)]
