@@ -52,6 +52,7 @@ async def clean_up(service: Service) -> None:
 
     def clean(connection: Connection) -> int:
         batches.stop_if_store_is_full(connection, settings.store_mib)
+        batches.keep_unfinished(connection)
         return files.delete_overdue(connection, staged_seconds)
 
     if await service.store.write(clean):
@@ -86,8 +87,10 @@ class _Runner:
         self._lease_models([] if service.draining else backlogs)
         self._feeders = {key: task for key, task in self._feeders.items() if not task.done()}
         for backlog in backlogs:
+            if backlog in self._feeders:
+                continue
             feeder = Feeder(service, backlog)
-            if backlog not in self._feeders and feeder.can_claim:
+            if feeder.can_claim:
                 self._feeders[backlog] = asyncio.create_task(feeder.run())
 
     async def close(self) -> None:

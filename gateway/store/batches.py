@@ -182,10 +182,19 @@ def stop_if_store_is_full(connection: Connection, store_mib: int) -> None:
     """Stop the batch with the most results, if work under way is about to fill the store."""
     if files.count_pinned_bytes(connection) <= _PINNED_SHARE * store_mib * 2**20:
         return
+    if connection.scalar(select(batches.c.id).filter_by(state=State.STOPPING).limit(1)):
+        return  # its end may make enough room
     running = select(batches.c.id).filter_by(state=State.RUNNING)
     with_output = running.join(all_objects, all_objects.c.id == batches.c.output_id)
     if id := connection.scalar(with_output.order_by(all_objects.c.n_bytes.desc()).limit(1)):
         stop(connection, id, StopReason.STORE_FULL)
+
+
+def keep_unfinished(connection: Connection) -> None:
+    """Keep the batches that wait for capacity, and their results, from outliving --store-days."""
+    ids = select(batches.c.id, batches.c.output_id, batches.c.error_id)
+    rows = connection.execute(ids.filter_by(state=State.RUNNING)).all()
+    objects.refresh(connection, {id for row in rows for id in row})
 
 
 def add_results(connection: Connection, batch: Batch, results: Sequence[LineResult]) -> Batch:

@@ -154,6 +154,26 @@ async def test_work_under_way_counts_toward_the_size_and_is_stopped_before_it_is
     assert await content(store, "b-out") == ["x" * 2 * MIB]
 
 
+async def test_a_full_store_stops_no_second_batch_while_the_first_is_ending(store):
+    await add_batch(store, [line(1), line(2)])
+    await add_batch(store, [line(1)], "small")
+    await claim(store, "one")
+    await answer(store, "one", [1], b"x" * MIB)
+    for _ in range(2):
+        await store.write(lambda c: batches.stop_if_store_is_full(c, store_mib=1))
+    assert await store.read(batches.find_due_to_stop) == ["b"]
+
+
+async def test_a_batch_that_waits_for_longer_than_the_retention_is_kept(store):
+    await add_batch(store, [line(1)])
+    await store.write(lambda c: c.execute(update(objects.objects).values(used_at=1)))
+    await store.write(batches.keep_unfinished)
+    await sweep(store, ServerSettings(store_days=0.01))
+    await claim(store, "one")
+    await answer(store, "one", [1])
+    assert await content(store, "b-out") == ["1 one"]
+
+
 async def test_abandoned_uploads_and_expired_files_go_with_all_their_parts(store):
     def add(connection):
         for id in ("abandoned", "expired", "kept"):
