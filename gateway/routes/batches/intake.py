@@ -6,6 +6,7 @@ from functools import partial
 
 from sqlalchemy import Connection
 
+from gateway.http import limits
 from gateway.http.body import run_json_work
 from gateway.http.errors import ApiError, invalid
 from gateway.routes.batches.endpoints import ENDPOINTS, MESSAGES
@@ -34,6 +35,7 @@ class Intake:
         self._kind = kind
         self._max_lines = max_lines
         self._n_lines = 0
+        self._n_arriving = 0  # bytes that are claimed for a line that is not whole yet
 
     async def run(self, blocks: AsyncIterator[bytes], split: Splitter) -> Batch:
         """Store all lines, and start the batch. After any error, nothing of it is left."""
@@ -54,9 +56,18 @@ class Intake:
         if self._n_lines > self._max_lines:
             raise ApiError(400, f"the batch is over the limit of {self._max_lines} requests")
         if not texts:  # a long line is still arriving
+            await self._claim_arriving(len(block))
             await self._store.write(partial(self._write, new=[], bad=[]))
+            return
         for start in range(0, len(texts), _LINES_A_WRITE):
             await self._add_texts(texts[start : start + _LINES_A_WRITE])
+        self._call.claim.shrink(self._n_arriving)
+        self._n_arriving = 0
+
+    async def _claim_arriving(self, n_bytes: int) -> None:
+        if self._n_arriving <= limits.BODY_BYTES:  # the splitter keeps no more
+            await self._call.claim.grow(n_bytes)
+            self._n_arriving += n_bytes
 
     async def _add_texts(self, texts: Sequence[RequestText]) -> None:
         call = self._call
