@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -23,7 +24,7 @@ _MAX_BYTES = 2**24  # of the bodies of the lines that it holds
 _SAVE_SHARE = 0.25  # of its lines; once so many have ended, it saves them and claims more
 _SAVE_SECONDS = 0.5
 _START_SECONDS = 0.001  # between the starts of two lines, in which live requests are served
-_STALL_SECONDS = 60.0  # with no progress, after which other nodes get its lines
+_STALL_SECONDS = 60.0  # in which none of its lines has run, after which other nodes may take them
 _HAND_OVER_SECONDS = 2.0  # for them to claim those
 _CLOSE_SECONDS = 2.0
 
@@ -39,9 +40,7 @@ class Feeder:
         self._runs: dict[LineId, LineRun] = {}  # until their results are stored
         self._should_save = asyncio.Event()
         self._checked_at = time.monotonic()  # for lost lines
-        self._n_saved = 0
-        self._progress = (0, 0)
-        self._progress_at = time.monotonic()
+        self._claimed_at = time.monotonic()
 
     @property
     def can_claim(self) -> bool:
@@ -66,11 +65,13 @@ class Feeder:
             try:
                 await self._save_results()
                 await self._drop_lost_lines()
-                await self._claim_lines()
+                await self._claim_lines(held=self._runs)
+                if self._has_stalled():
+                    await self._offer_lines()
             except StoreError:  # the lines run on, and their results wait
                 await asyncio.sleep(_SAVE_SECONDS)
                 continue
-            if not self._runs or self._has_stalled():
+            if not self._runs:
                 return
             with suppress(TimeoutError):
                 async with asyncio.timeout(_SAVE_SECONDS):
@@ -79,12 +80,21 @@ class Feeder:
     async def _close(self) -> None:
         for run in self._runs.values():
             run.cancel()
-        release = partial(batches_lines.release, node_id=self._node_id, backlog=self._backlog)
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
                 await self._save_results()
                 if self._runs:
-                    await self._store.write(release)
+                    await self._release_lines()
+
+    async def _offer_lines(self) -> None:
+        """Let other nodes take its lines. Those that it gets back go on where they were."""
+        await self._release_lines()
+        await asyncio.sleep(_HAND_OVER_SECONDS)
+        await self._claim_lines(held={})
+
+    async def _release_lines(self) -> None:
+        release = partial(batches_lines.release, node_id=self._node_id, backlog=self._backlog)
+        await self._store.write(release)
 
     def _find_loaded_model(self) -> ServedModel | None:
         served = find_model(self._service, self._backlog)
@@ -99,7 +109,6 @@ class Feeder:
             await self._store.write(
                 partial(batches_lines.answer, node_id=self._node_id, batch_id=id, results=results)
             )
-            self._n_saved += len(results)
             for result in results:
                 del self._runs[id, result.number]
 
@@ -111,9 +120,10 @@ class Feeder:
         for id in await self._store.read(find):
             self._runs.pop(id).cancel()
 
-    async def _claim_lines(self) -> None:
-        n_bytes = sum(len(run.line.body) for run in self._runs.values())
-        room = Room(self._count_wanted_lines() - len(self._runs), _MAX_BYTES - n_bytes)
+    async def _claim_lines(self, held: Mapping[LineId, LineRun]) -> None:
+        """Claim as many lines as fit beside those that it holds, and start the new ones."""
+        n_bytes = sum(len(run.line.body) for run in held.values())
+        room = Room(self._count_wanted_lines() - len(held), _MAX_BYTES - n_bytes)
         if min(room) <= 0:
             return
         claim = partial(
@@ -121,9 +131,12 @@ class Feeder:
             node_id=self._node_id,
             backlog=self._backlog,
             room=room,
-            known=list(self._runs),
+            known=list(held),
         )
         for line in await self._store.write(claim):
+            self._claimed_at = time.monotonic()
+            if line.id in self._runs:
+                continue
             self._runs[line.id] = LineRun(self._service, self._backlog, line, self._count_ending)
             await asyncio.sleep(_START_SECONDS)
 
@@ -143,9 +156,7 @@ class Feeder:
 
     def _has_stalled(self) -> bool:
         """Return whether its lines have long stood still, as when live requests fill this node."""
-        now = time.monotonic()
-        progress = self._n_saved, sum(run.n_computed for run in self._runs.values())
-        if progress != self._progress:
-            self._progress = progress
-            self._progress_at = now
-        return now - self._progress_at > _STALL_SECONDS
+        since = time.monotonic() - _STALL_SECONDS
+        if not self._runs or self._claimed_at > since:
+            return False
+        return not any(run.result or run.has_run_since(since) for run in self._runs.values())

@@ -53,9 +53,8 @@ class LineRun:
         self._call: DetachedCall | None = None
         self._task = asyncio.create_task(self._run())
 
-    @property
-    def n_computed(self) -> int:
-        return self._call.n_computed if self._call else 0
+    def has_run_since(self, moment: float) -> bool:
+        return self._call is not None and self._call.has_run_since(moment)
 
     def cancel(self) -> None:
         self._task.cancel()

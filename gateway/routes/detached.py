@@ -57,6 +57,12 @@ class DetachedCall:
     def n_computed(self) -> int:
         return count_computed(self._use, ended=self._ended)
 
+    def has_run_since(self, moment: float) -> bool:
+        """Return whether one of its jobs has a slot, or has had one since this time."""
+        jobs = self._use.jobs if self._use else ()
+        stops = (job.timings.attempts[-1].stopped_at for job in jobs if job.timings.attempts)
+        return any(stopped_at is None or stopped_at > moment for stopped_at in stops)
+
     def interrupt(self, error: ApiError) -> None:
         """Make `run` raise this error, as when the caller's key is revoked."""
         if self._scope and not self._interruption:
