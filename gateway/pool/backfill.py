@@ -15,6 +15,7 @@ from gateway.pool.request import Job
 from gateway.pool.routing import FreeWorkers
 from gateway.pool.worker import Slot, Worker
 from gateway.pool.worker_set import WorkerSet
+from protocol.launch.layout import HOST
 from protocol.messages import State, Step
 from protocol.model import Purpose
 from protocol.results import Progress
@@ -81,7 +82,7 @@ class Backfill:
             return False
         if len(worker.running) >= len(worker.slots):
             return False
-        if self._live_use.is_used_by_others(worker, self._workers, now):
+        if self._shares_busy_device(worker, now):
             return False
         is_encoder = info.purpose is not Purpose.COMPLETION
         if self._is_quiet(worker, now):
@@ -133,6 +134,15 @@ class Backfill:
     def _is_quiet(self, worker: Worker, now: float) -> bool:
         return now - self._live_at.get(worker, -math.inf) >= QUIET_SECONDS
 
+    def _shares_busy_device(self, worker: Worker, now: float) -> bool:
+        """Return whether another worker has just run a live request on this one's devices."""
+        if self._live_use.is_used_by_others(worker, self._workers, now):
+            return True
+        gpus = set(_devices_of(worker)) - {(worker.host, HOST)}  # a model divides the CPU's cores
+        others = (other for other in self._workers if other is not worker)
+        live = (other for other in others if not self._is_quiet(other, now))
+        return any(not gpus.isdisjoint(_devices_of(other)) for other in live)
+
     def _is_over_budget(self, worker: Worker, now: float) -> bool:
         return now < self._paid_at.get(worker, now)
 
@@ -141,7 +151,7 @@ class Backfill:
         lines = [slot for slot in _line_slots(worker) if slot.last_task_id not in self._pausing]
         if not lines:
             return
-        is_shared = self._live_use.is_used_by_others(worker, self._workers, now)
+        is_shared = self._shares_busy_device(worker, now)
         if self._is_quiet(worker, now) and not is_shared:
             return
         live = live_slots(worker)

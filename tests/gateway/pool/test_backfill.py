@@ -135,6 +135,17 @@ def test_a_paused_line_whose_weights_have_left_holds_up_no_other():
     assert [line.n_running for line in others] == [1] * 4
 
 
+def test_lines_leave_a_gpu_on_which_another_worker_has_a_live_request():
+    scripted = ScriptedPool(4, n_slots=2)
+    for n, worker in enumerate(scripted.workers):
+        scripted.pool.update(worker.member, replace(worker.member.status, device=f"CUDA{n // 2}"))
+    lines(scripted, 8)
+    scripted.submit(pin=0, n_predict=50)
+    for _ in range(2):
+        step(scripted)
+    assert [len(worker.tasks) for worker in scripted.workers] == [1, 0, 2, 2]
+
+
 def test_lines_leave_a_device_on_which_another_model_has_a_live_request():
     live_use = LiveUse()
     models = [ScriptedPool(0), ScriptedPool(0)]
