@@ -65,7 +65,7 @@ class Backfill:
 
     def record_live_tasks(self, now: float) -> None:
         for worker in self._workers:
-            if any(not _has_line(slot) for slot in worker.running.values()):
+            if any(slot.live_job for slot in worker.running.values()):
                 self.record_live_use(worker, now)
 
     def find_room(self, job: Job, now: float) -> FreeWorkers:
@@ -120,7 +120,7 @@ class Backfill:
         has_charged = False
         for result in step.results:
             slot = worker.running.get(result.id) if isinstance(result, Progress) else None
-            if slot and isinstance(result, Progress) and _has_line(slot):
+            if slot and isinstance(result, Progress) and slot.has_line:
                 self._charge(worker, result.n_done - max(slot.n_prefilled, result.n_cached), now)
                 has_charged = True
         return has_charged
@@ -173,19 +173,11 @@ class Backfill:
 
 def live_slots(worker: Worker) -> list[Slot]:
     """Return the slots that run live requests."""
-    return [slot for slot in worker.running.values() if not _has_line(slot)]
-
-
-def count_unprefilled(slot: Slot) -> int:
-    return max(count(slot.job.prompt) - slot.n_prefilled, 0) if slot.job else 0
+    return [slot for slot in worker.running.values() if not slot.has_line]
 
 
 def _line_slots(worker: Worker) -> list[Slot]:
-    return [slot for slot in worker.running.values() if _has_line(slot)]
-
-
-def _has_line(slot: Slot) -> bool:
-    return slot.job is not None and slot.job.request.share.is_batch
+    return [slot for slot in worker.running.values() if slot.has_line]
 
 
 def _is_prefilling(slot: Slot) -> bool:
@@ -197,7 +189,7 @@ def _has_long_prefill(slot: Slot) -> bool:
     task = slot.job.task if slot.job else None
     if not isinstance(task, Completion) or task.score_prompt:
         return False
-    return task.params.cache_prompt and count_unprefilled(slot) > _SLICE_TOKENS
+    return task.params.cache_prompt and slot.n_to_prefill > _SLICE_TOKENS
 
 
 def _fits_beside_live(worker: Worker, lines: Sequence[Job]) -> bool:

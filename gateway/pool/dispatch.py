@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gateway.pool.affinity import Affinity
-from gateway.pool.backfill import Backfill, count_unprefilled, live_slots
+from gateway.pool.backfill import Backfill, live_slots
 from gateway.pool.history import PromptHistory
 from gateway.pool.preemption import choose_victim
 from gateway.pool.prefixes import ALL_WORKERS, Blocks, Match, PrefixIndex, hash_blocks
@@ -111,7 +111,7 @@ class Dispatcher:
         if not is_free or (worker.is_full and not has_lines):
             self._free.discard(worker.bit)
         elif info.purpose is Purpose.COMPLETION:
-            self._free.set_load(worker.bit, n_running, sum(map(count_unprefilled, live)))
+            self._free.set_load(worker.bit, n_running, sum(slot.n_to_prefill for slot in live))
         elif has_lines or worker.n_prompt_tokens < 2 * info.n_batch:  # it is sent one batch ahead
             self._free.set_load(worker.bit, n_running, 0)
         else:
@@ -280,8 +280,7 @@ class Dispatcher:
         """Return the worker for a live job. A batch's lines may yet have to make room on it."""
         if job.pin is not None:
             worker, slot = self._workers.slots[job.pin]
-            is_taken = slot.job and not slot.job.request.share.is_batch
-            if self._free.all & worker.bit and not is_taken and _can_run(worker, job):
+            if self._free.all & worker.bit and not slot.live_job and _can_run(worker, job):
                 return worker
             if job.must_use_pin:
                 return None

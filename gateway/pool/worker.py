@@ -50,6 +50,20 @@ class Slot:
     stats: SlotStats = field(default_factory=SlotStats)
 
     @property
+    def has_line(self) -> bool:
+        """Whether its job is a batch's line, which gives way to any live request."""
+        return self.job is not None and self.job.request.share.is_batch
+
+    @property
+    def live_job(self) -> Job | None:
+        return None if self.has_line else self.job
+
+    @property
+    def n_to_prefill(self) -> int:
+        """Tokens of its job's prompt that the worker has yet to report as computed."""
+        return max(count(self.job.prompt) - self.n_prefilled, 0) if self.job else 0
+
+    @property
     def activity(self) -> str:
         if self.job is None:
             return "idle"
@@ -120,9 +134,7 @@ class Worker:
 
     @property
     def n_to_prefill(self) -> int:
-        """Tokens of its running tasks' prompts that it has yet to report as computed."""
-        slots = self.running.values()
-        return sum([max(count(s.job.prompt) - s.n_prefilled, 0) for s in slots if s.job])
+        return sum(slot.n_to_prefill for slot in self.running.values())
 
     def n_cached(self, slot: Slot) -> int:
         return self.cached[slot.number] if slot.number < len(self.cached) else 0

@@ -6,7 +6,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gateway.generation.catalog import ServedModel
 from gateway.pool.model import ModelPool
-from gateway.pool.request import Job
 from gateway.pool.stats import Durations, Miss, Rejection
 from gateway.pool.worker import Slot, Worker
 from gateway.store.usage import Totals
@@ -66,16 +65,9 @@ class TierView(NamedTuple):
         return sum(use.tier is self.tier and not use.writable for use in uses)
 
 
-def live_job(slot: Slot) -> Job | None:
-    """Return a slot's job, unless it is a batch's line, which gives way to any live request."""
-    if slot.job is None or slot.job.request.share.is_batch:
-        return None
-    return slot.job
-
-
 def _busy_seconds(view: SlotView) -> float:
     slot = view.slot
-    return slot.stats.busy_seconds + (time.monotonic() - slot.started_at if live_job(slot) else 0)
+    return slot.stats.busy_seconds + (time.monotonic() - slot.started_at if slot.live_job else 0)
 
 
 def _state(view: SlotView) -> int:
@@ -89,7 +81,7 @@ def _ratio(part: float, whole: float) -> float:
 def _kv_use(workers: list[Worker], *, only_live: bool = False) -> float:
     """Return the share of the KV cache that running tasks use. Idle caches can be evicted."""
     slots = ((worker, slot) for worker in workers for slot in worker.running.values())
-    used = sum(worker.n_cached(slot) for worker, slot in slots if not only_live or live_job(slot))
+    used = sum(worker.n_cached(slot) for worker, slot in slots if not only_live or slot.live_job)
     return min(_ratio(used, sum(w.info.n_ctx_total for w in workers if w.info)), 1.0)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from gateway.pool.model import ModelPool
 from gateway.pool.request import Job
-from gateway.telemetry.series import TierView, live_job
+from gateway.telemetry.series import TierView
 from protocol.model import Purpose
 from protocol.results import Tier
 from protocol.tasks import Completion, Embedding, Rerank
@@ -49,7 +49,7 @@ def describe_adapters(models: Sequence[ModelPool], shown: Set[str]) -> list[str]
     running: set[str] = set()
     waiting: set[str] = set()
     for model in bases:
-        jobs = (live_job(slot) for _, slot in model.workers.slots)
+        jobs = (slot.live_job for _, slot in model.workers.slots)
         running |= _adapters_of(model, filter(None, jobs))
         waiting |= _adapters_of(model, (request.jobs[0] for request in model.queued_requests))
     waiting -= running  # the picker adds the two lists' lengths
