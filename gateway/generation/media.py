@@ -113,6 +113,11 @@ class RequestMedia:
             raise errors.exceptions[0] from None
         return [[self._tokens[p] if isinstance(p, int) else p for p in each] for each in split]
 
+    def has_files_of(self, tokens: bytes) -> bool:
+        """Return whether it has read the very files that an earlier prompt was made of."""
+        spans = (tokens[start * TOKEN_BYTES : end * TOKEN_BYTES] for start, end in spans_in(tokens))
+        return all(span in self._spans for span in spans)
+
     def attach_files(self, task: SlotTask) -> SlotTask:
         """Return the task with the files whose tokens its prompt has."""
         if not (self._spans and isinstance(task, Completion | Embedding | Rerank)):

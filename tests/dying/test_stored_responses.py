@@ -24,7 +24,8 @@ from tests.gateway.routes.responses.checks import (
 )
 from tests.gateway.routes.responses.test_background import ASKED, begin, holding
 from tests.gateway.routes.thinker import saying
-from tests.server import eventually
+from tests.projectors import picture, seeing_model
+from tests.server import eventually, user
 
 N_KILLS = int(os.environ.get("STORE_KILLS", "1"))
 LONG = TEXT * 6
@@ -51,6 +52,27 @@ def test_a_response_goes_on_after_a_restart_with_other_defaults_and_counts_once(
 
         n_tokens = events[-1]["response"]["usage"]["output_tokens"]
         assert (deltas(events), eventually(generated)) == (TEXT, n_tokens)
+
+
+def test_a_response_goes_on_with_its_image_but_not_with_another_at_that_url(tmp_path):
+    file = tmp_path / "image.png"
+    file.write_bytes(picture(1))
+    fields = {"input": [user([{"type": "input_image", "image_url": "file://image.png"}])]}
+    model, projector = seeing_model(tmp_path, "tiles")
+    flags = "-m", model, "-mm", projector, "-c", 2048, "--media-path", tmp_path
+    flags += "--store", tmp_path / "store.sqlite"
+    with FaultyServer(*flags) as server:
+        n_prompt = server.post(f"{RESPONSES}/input_tokens", **ASKED | fields).ok["input_tokens"]
+        with server.fault("hold-at", n_prompt + 30):
+            id, had = begin(server, **fields)
+            server.process.terminate()
+            eventually(lambda: not _is_listening(server) and "draining" in server.log)
+    file.write_bytes(picture(2))
+    with FaultyServer(*flags) as server:
+        eventually(lambda: "will be tried again (status 409)" in server.log)
+        file.write_bytes(picture(1))
+        assert deltas(assert_continues(server, id, had)) == TEXT
+        assert "Traceback" not in server.log
 
 
 def _is_listening(server):

@@ -47,6 +47,8 @@ async def resume_response(service: Service, held: HeldResponse, caller: Caller, 
         if saved.start:
             checkpoint = await use.offload(partial(_read_checkpoint, saved.start, saved.steps))
             _check_model(saved.start, use)
+            if not use.media.has_files_of(checkpoint.task.tokens):
+                raise _changed_error("a file that the request names, or the projector, was")
             run = resume(use, generation, checkpoint)
         else:
             run = await start(use, body, generation)
