@@ -48,7 +48,7 @@ class Intake:
             if not self._n_lines:
                 raise ApiError(400, "the batch has no requests")
             start = partial(batches.start, id=batch.id, kind=self._kind, n_lines=self._n_lines)
-            return await self._store.write(start)
+            return await self._store.write_in_time(start)
 
     async def _add_block(self, block: bytes, split: Splitter) -> None:
         texts = await asyncio.to_thread(split, block)

@@ -94,7 +94,7 @@ async def upload_file(call: Call) -> web.Response:
             files.publish_file(connection, id, name, fields.purpose, fields.lifetime)
             return files.find_file(connection, id, owner)
 
-        return reply(_describe(await call.service.store.write(publish)))
+        return reply(_describe(await call.service.store.write_in_time(publish)))
 
 
 async def list_files(call: Call) -> web.Response:
