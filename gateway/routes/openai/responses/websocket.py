@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from contextlib import closing, suppress
 from functools import partial
 from typing import Literal
@@ -30,14 +29,14 @@ from gateway.routes.openai.responses.listing import stored_route
 from gateway.routes.openai.responses.reply import ResponseRenderer, payloads_in
 from gateway.routes.openai.responses.request import ResponsesBody
 from gateway.routes.openai.responses.saving import as_stored, save_response, will_store
+from gateway.routes.openai.responses.socket_memory import ReceivedBytes, SharedBudget
 from protocol.model import Purpose
 
 MESSAGE_BYTES = 16 * 2**20  # also of the history that a socket remembers
-KEY_HISTORY_BYTES = 128 * 2**20  # that one key's sockets remember together
-ALL_HISTORY_BYTES = 256 * 2**20
 LIFE_SECONDS = 3600
 _HEARTBEAT_SECONDS = 30
-_history_bytes = Counter[str]()  # by owner
+_histories = SharedBudget(key_limit=128 * 2**20, total_limit=256 * 2**20)
+_messages = SharedBudget(key_limit=128 * 2**20, total_limit=256 * 2**20)
 
 
 class CreateEvent(ResponsesBody):
@@ -58,10 +57,28 @@ class _Session:
         self._last: Unstored | None = None
         self._begun: ResponseRenderer | None = None  # of the turn whose events are being sent
 
-    async def serve(self) -> None:
+    async def serve(self, transport: asyncio.Transport) -> None:
+        """Answer messages until the socket closes, or until they take too much memory."""
+        overflowed = asyncio.Event()
+        received = ReceivedBytes(transport, _messages, self._call.caller.owner, overflowed.set)
+        reading = asyncio.create_task(self._read_messages(received))
+        watching = asyncio.create_task(overflowed.wait())
+        try:
+            await asyncio.wait([reading, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            reading.cancel()
+            watching.cancel()
+            await asyncio.wait([reading])
+        if not reading.cancelled():
+            reading.result()
+            return
+        await self._send_error(ApiError(429, "too many large messages are under way"))
+        await self._socket.close(code=WSCloseCode.TRY_AGAIN_LATER)
+
+    async def _read_messages(self, received: ReceivedBytes) -> None:
         """Read the socket while a task runs its turns, so that closing it cancels a turn."""
         messages: asyncio.Queue[bytes] = asyncio.Queue(1)
-        turns = asyncio.create_task(self._serve_turns(messages))
+        turns = asyncio.create_task(self._serve_turns(messages, received))
         try:
             async for message in self._socket:
                 if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
@@ -73,13 +90,14 @@ class _Session:
             turns.cancel()
             await asyncio.gather(turns, return_exceptions=True)
 
-    async def _serve_turns(self, messages: asyncio.Queue[bytes]) -> None:
+    async def _serve_turns(self, messages: asyncio.Queue[bytes], received: ReceivedBytes) -> None:
         ends_at = time.monotonic() + LIFE_SECONDS
         try:
             with suppress(TimeoutError):
                 while True:
                     raw = await asyncio.wait_for(messages.get(), ends_at - time.monotonic())
                     await self._serve_turn(raw)
+                    received.release(len(raw))
                     del raw
             problem = f"this connection is {LIFE_SECONDS // 60} minutes old; open another"
             await self._send_error(ApiError(400, problem), "websocket_connection_limit_reached")
@@ -165,12 +183,10 @@ class _Session:
         """Replace the response that this socket remembers. One over a limit is not remembered."""
         owner = self._call.caller.owner
         if self._last:
-            _history_bytes[owner] -= self._last.n_bytes
+            _histories.held[owner] -= self._last.n_bytes
             self._last = None
-        key_room = KEY_HISTORY_BYTES - _history_bytes[owner]
-        all_room = ALL_HISTORY_BYTES - _history_bytes.total()
-        if last and last.n_bytes <= min(MESSAGE_BYTES, key_room, all_room):
-            _history_bytes[owner] += last.n_bytes
+        if last and last.n_bytes <= min(MESSAGE_BYTES, _histories.room_for(owner)):
+            _histories.held[owner] += last.n_bytes
             self._last = last
 
     async def _send_output(self, run: Run, renderer: ResponseRenderer) -> None:
@@ -238,7 +254,8 @@ async def open_websocket(call: Call) -> web.StreamResponse:
     if call.service.draining:
         raise ApiError(503, "the server is shutting down")
     await socket.prepare(call.http)
-    await _Session(call, socket).serve()
+    if transport := call.http.transport:
+        await _Session(call, socket).serve(transport)
     await socket.close()
     return socket
 

@@ -14,6 +14,7 @@ from gateway.http.caller import Caller
 from gateway.routes.call import Service
 from gateway.routes.openai.responses import websocket
 from gateway.routes.openai.responses.history import Unstored
+from gateway.routes.openai.responses.socket_memory import SharedBudget
 from tests.dying.faults import TEXT, FaultyServer
 from tests.gateway.routes.responses.checks import (
     NO_THOUGHT,
@@ -112,8 +113,7 @@ async def test_an_old_socket_is_told_so_and_closed(aiohttp_client, monkeypatch):
 
 
 def test_a_keys_sockets_share_a_limit_on_what_they_remember(monkeypatch):
-    monkeypatch.setattr(websocket, "KEY_HISTORY_BYTES", 10)
-    monkeypatch.setattr(websocket, "ALL_HISTORY_BYTES", 15)
+    monkeypatch.setattr(websocket, "_histories", SharedBudget(key_limit=10, total_limit=15))
 
     def remembering(name):
         call = SimpleNamespace(caller=Caller(name), service=None, http=SimpleNamespace(headers={}))
@@ -125,7 +125,28 @@ def test_a_keys_sockets_share_a_limit_on_what_they_remember(monkeypatch):
     assert [bool(session._last) for session in sessions] == [True, False, True, False]
     for session in sessions:
         session._remember(None)
-    assert websocket._history_bytes.total() == 0
+    assert websocket._histories.held.total() == 0
+
+
+async def test_messages_that_are_still_arriving_share_a_limit(aiohttp_client, monkeypatch):
+    budget = SharedBudget(key_limit=2**20, total_limit=2**20)
+    monkeypatch.setattr(websocket, "_messages", budget)
+    service = Service(ServerSettings(store="off"), SimpleNamespace(), catalog=None)
+    client = await aiohttp_client(make_app(service, websocket.ROUTES))
+    async with client.ws_connect(RESPONSES) as socket:
+        for _ in range(4):  # a message that has been answered counts no longer
+            await socket.send_str("x" * 2**19)
+            assert (await read_turn(socket))[0]["status"] == 400
+        await socket.send_str("x" * 2**21)
+        assert (await read_turn(socket))[0]["status"] == 429
+        assert budget.held.total() <= 2**20
+        async with client.ws_connect(RESPONSES) as other:
+            await other.send_str("small")
+            assert (await read_turn(other))[0]["status"] == 400
+        assert (await socket.receive()).data == aiohttp.WSCloseCode.TRY_AGAIN_LATER
+    async with asyncio.timeout(30):
+        while budget.held.total():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
 
 async def test_codex_learns_of_a_full_context_from_a_failed_response(on_sqlite, connect):
