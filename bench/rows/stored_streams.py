@@ -7,10 +7,11 @@ from random import Random
 from bench.cards import SimulatedCards
 from bench.client import BadReply, Client, Json, sum_timing
 from bench.prompts import RATE, random_words
-from bench.report import Target
+from bench.report import Metric, Target
 from bench.rig import Rig, ServerShape, server_contender
 from bench.row import Contender, Row, Sample
-from bench.rows.resumable import COST
+
+COST = Metric("server CPU µs a token", lower_is_better=True)
 
 _RESPONSES = "/v1/responses"
 _N_STREAMS = 64
