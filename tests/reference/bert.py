@@ -37,7 +37,7 @@ def write_classifier(folder: Path, n_labels: int, **settings: Any) -> Path:
 class Bert:
     def __init__(self, folder: Path) -> None:
         self._config = json.loads((folder / "config.json").read_text())
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         stored = load_file(folder / "model.safetensors")
         self._tensors = {name.removeprefix("bert."): value for name, value in stored.items()}
 

@@ -18,7 +18,7 @@ from worker.models.resolve import resolve
 
 
 def failure(*flags):
-    """The command's one line, after any table. A mark finds the children left behind."""
+    """The command's one line, after any table and load. A mark finds the children left behind."""
     mark = str(free_port())
     with Command(BIN / "slotpool", "--port", mark, *flags, env={"TEST_MARK": mark}) as command:
         assert command.wait() != 0
@@ -27,7 +27,8 @@ def failure(*flags):
         for p in psutil.process_iter(["environ"])
         if (p.info["environ"] or {}).get("TEST_MARK") == mark
     ]
-    [line] = re.sub(r"(?s)^model  .*keep conversations.\n", "", command.log).splitlines()
+    after_table = re.sub(r"(?s)^model  .*keep conversations.\n", "", command.log)
+    [line] = re.sub(r".* INFO .*(loading|loaded) \S+ on CPU.*\n", "", after_table).splitlines()
     return line
 
 

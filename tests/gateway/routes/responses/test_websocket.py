@@ -184,7 +184,8 @@ async def test_a_key_that_is_taken_away_ends_its_sockets_and_pauses_its_backgrou
             await busy.send_json(CREATE)
             eventually(lambda: len(on_sqlite.busy_slots) == 2)
             edit_keys(on_sqlite, config, keys.replace(key_table("leaving"), ""))
-            assert (await read_turn(busy))[-1]["status"] == 401
+            last = (await read_turn(busy))[-1]  # response.failed, if the turn had begun
+            assert last.get("response", last)["error"]["code"] == "invalid_api_key"
         assert (await turn(idle))["status"] == 401
         assert (await idle.receive()).type is aiohttp.WSMsgType.CLOSE
     assert list(reader)[-1]["error"]["code"] == "invalid_api_key"
