@@ -28,7 +28,7 @@ def failure(*flags):
         if (p.info["environ"] or {}).get("TEST_MARK") == mark
     ]
     after_table = re.sub(r"(?s)^model  .*keep conversations.\n", "", command.log)
-    [line] = re.sub(r".* INFO .*(loading|loaded) \S+ on CPU.*\n", "", after_table).splitlines()
+    [line] = re.sub(r".* I (loading|loaded) \S+ on CPU.*\n", "", after_table).splitlines()
     return line
 
 
