@@ -71,21 +71,21 @@ class RunningBatch:
         """Return the same streams with one token each, if that can be planned before sampling.
 
         A stream whose slow sample is not done brings a padding token, so that the batch keeps its
-        shape. It is left out if its cache could not drop that token.
+        shape. It is left out if its cache could not drop that token. So is a stream that is
+        sampling its last token.
         """
         plan = self.scheduled.plan
         requests = self.requests
         if self.prompts or plan.n_tokens > len(requests):
             return None
-        if any(request.n_tokens_left < 2 for request in requests):
-            return None
         plain = [r for r in self.samples if r.sampler.batches and not r.sampler.guide]
         if 2 * len(plain) < len(requests):
             return None  # most have a grammar or a slow sample, so it is better to wait for them
+        requests = [request for request in requests if request.n_tokens_left > 1]
         if not capabilities.rewinds:
             requests = [r for r in requests if r in self.samples or r.sequence.n_pending]
-            if len(requests) < len(self.requests) and not capabilities.unified:
-                return None
+        if not requests or (len(requests) < len(self.requests) and not capabilities.unified):
+            return None
         chunks = [Chunk(r.sequence.id, r.sequence.n_computed, [0], 1) for r in requests]
         return RunningBatch(SchedulerOutput(Plan(chunks, plan.scales), has_streams=True), requests)
 
@@ -108,7 +108,7 @@ class RunningBatch:
         A sequence with no allowed token will fail, so it gets token 0 as padding.
         """
         tokens = self.sample_before(next_batch, outputs)
-        if len(tokens) < len(next_batch.requests):
+        if list(self.samples) != next_batch.requests:
             by_request = dict(zip(self.samples, tokens, strict=True))
             tokens = [by_request.get(r, r.sequence.first_pending) for r in next_batch.requests]
         return tokens if min(tokens) >= 0 else [max(token, 0) for token in tokens]

@@ -194,6 +194,25 @@ def test_streams_of_another_kind_ride_in_repeated_steps_and_are_as_they_are_alon
     assert together == [tokens(replace(own, id=own.id + 10))[0] for own in odd + plain]
 
 
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_step_is_launched_ahead_without_the_streams_that_end_before_it(
+    tmp_path, monkeypatch, architecture
+):
+    spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 4, 256, gpu=True)
+    engine, widths = engine_of(spec), []
+    spy(monkeypatch, engine, "launch_ahead", lambda plan, _: widths.append(len(plan.chunks)))
+    bench = Bench(engine, spec, GPU_COSTS)
+    tasks = [task(id, n, top_k=3, ignore_eos=True) for id, n in ((1, 10), (2, 5), (3, 15))]
+
+    def tokens(*tasks):
+        partials = [r for r in bench.run(*tasks, until=Final) if isinstance(r, Partial)]
+        return [b"".join(r.tokens for r in partials if r.id == each.id) for each in tasks]
+
+    together = tokens(*tasks)
+    assert (widths.count(2), widths.count(1)) == (5, 5)
+    assert together == [tokens(replace(each, id=each.id + 10))[0] for each in tasks]
+
+
 def test_a_draft_is_checked_on_through_the_tokens_that_a_schema_forces(bench):
     guide = 'start: ("the fixed part" /[0-9]/){9}'
     plain = bench.run(task(1, n_predict=90, guide=guide), until=Final)
