@@ -26,6 +26,7 @@ QUIET_SECONDS = 1.0  # a client that sends one request after another is back wit
 _MAX_WIDENING = 1.03  # of the time of a step with only the live streams
 _PREFILL_SHARE = 0.03  # of the time
 _MAX_CACHE_USE = 0.5  # beyond this share of the cells, a worker might preempt a live task
+_GROUP_SHARE = 0.125  # of the slots, which must be free before more lines start
 _SLICE_TOKENS = 256  # a line with no more left to prefill is not paused for its cost
 
 
@@ -57,6 +58,7 @@ class Backfill:
         self._live_use = live_use
         self._live_at: dict[Worker, float] = {}  # when it last had a live task
         self._paid_at: dict[Worker, float] = {}  # until when its lines' prefill is over budget
+        self._started_at: dict[Worker, float] = {}  # when it last got a line
         self._pausing: set[int] = set()  # the ids of tasks that have been told to stop
 
     def record_live_use(self, worker: Worker, now: float) -> None:
@@ -86,7 +88,9 @@ class Backfill:
             return False
         is_encoder = info.purpose is not Purpose.COMPLETION
         if self._is_quiet(worker, now):
-            return not is_encoder or worker.n_prompt_tokens < 2 * info.n_batch
+            if is_encoder:
+                return worker.n_prompt_tokens < 2 * info.n_batch
+            return self._may_join_group(worker, now)
         if self._is_over_budget(worker, now):
             return False
         if is_encoder:
@@ -94,6 +98,11 @@ class Backfill:
         if any(map(_is_prefilling, worker.running.values())):
             return False
         return _fits_beside_live(worker, [*_jobs_in(_line_slots(worker)), job])
+
+    def _may_join_group(self, worker: Worker, now: float) -> bool:
+        """Return whether a group of lines starts now. A GPU idles before each prefill."""
+        n_free = len(worker.slots) - len(worker.running)
+        return self._started_at.get(worker) == now or n_free >= _GROUP_SHARE * len(worker.slots)
 
     def pause_excess_lines(self, queue: FairQueue, now: float) -> None:
         """Cancel the tasks of the lines that must give way. Their jobs go back to the queue."""
@@ -109,7 +118,8 @@ class Backfill:
                     self._workers.enqueue(worker, Cancel(slot.last_task_id))
 
     def charge_start(self, worker: Worker, job: Job, now: float) -> None:
-        """Count the cost of an encoder's line, which reports no progress."""
+        """Note a line's start. Count the cost of an encoder's line, which reports no progress."""
+        self._started_at[worker] = now
         if not isinstance(job.task, Completion) and not self._is_quiet(worker, now):
             self._charge(worker, count(job.prompt), now)
 

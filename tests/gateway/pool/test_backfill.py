@@ -59,6 +59,18 @@ def test_lines_give_way_to_any_live_request_and_then_go_on_whole(n_slots):
     assert [unpack(line.take()[0].tokens) for line in batch] == [list(range(20))] * 10
 
 
+def test_new_lines_start_together_once_an_eighth_of_the_slots_is_free():
+    scripted = wide_pool(n_slots=24)
+    for n_predict in (1, 2, 3):
+        lines(scripted, 1, n_predict=n_predict)
+    lines(scripted, 30)
+    n_running = []
+    for _ in range(3):
+        step(scripted, 0.01)
+        n_running.append(scripted.pool.n_batch_tasks)
+    assert n_running == [23, 22, 24]
+
+
 def test_lines_are_no_load_and_never_time_out():
     scripted = ScriptedPool(1, max_queue=1)
     batch = lines(scripted, 10)
