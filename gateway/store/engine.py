@@ -71,6 +71,7 @@ def _sqlite(path: Path) -> Engine:
             connection.execute(f"PRAGMA {pragma}")
         connection.execute("PRAGMA foreign_keys=ON")
         connection.execute("PRAGMA secure_delete=ON")
+        connection.execute("PRAGMA cache_size=-256")  # KiB a connection; the system caches the file
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
