@@ -269,6 +269,7 @@ class StoreIndex:
         if not hasattr(self._local, "db"):
             db = sqlite3.connect(self._uri, _BUSY_SECONDS, isolation_level=None, uri=True)
             db.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+            db.execute("PRAGMA cache_size = -256")  # KiB a connection; the system caches the file
             db.execute(f"PRAGMA wal_autocheckpoint = {self.log_bytes // _SQLITE_PAGE}")
             db.execute(f"PRAGMA journal_size_limit = {self.log_bytes}")
             self._local.db = db
