@@ -29,6 +29,9 @@ RELOCATABLE = (
     "-DCMAKE_SHARED_LINKER_FLAGS=-Wl,--disable-new-dtags",
     "-DCMAKE_MODULE_LINKER_FLAGS=-Wl,--disable-new-dtags",
 )
+# llama.cpp uses ccache if it finds it. ccache takes -march=native to mean the same on every CPU, so
+# a home folder that has served another machine would give code that dies of SIGILL here.
+_NATIVE = ("-DGGML_NATIVE=ON", "-DGGML_CCACHE=OFF")
 # A GPU's toolkit may lie in a folder that the loader does not search.
 _FIND_TOOLKIT = "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON"
 _LIBRARIES_ONLY = (
@@ -73,7 +76,7 @@ class Recipe:
 def native_recipe() -> Recipe:
     """Return the recipe for this machine's own CPU, and for its GPU if it can be built for."""
     gpu = backend()
-    flags = ("-DGGML_NATIVE=ON", _FIND_TOOLKIT, *_compiler_flags(), *gpu.flags, *_user_flags())
+    flags = (*_NATIVE, _FIND_TOOLKIT, *_compiler_flags(), *gpu.flags, *_user_flags())
     duration = "about 5 minutes on 2 cores" if gpu.name == "CPU" else "tens of minutes"
     return Recipe(flags, f"for {gpu.name}: {duration}", _cpu_features() + gpu.toolchain)
 

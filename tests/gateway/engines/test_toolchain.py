@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gateway.engines import toolchain
-from gateway.engines.build import Recipe
+from gateway.engines.build import Recipe, native_recipe
 from scripts.gpu_check.cublas import borrowed_cublas
 
 CUDA_12, CUDA_13 = (50, 61, 70, 75, 90), (75, 80, 90, 120)
@@ -192,3 +192,8 @@ def test_an_image_is_built_for_cards_that_are_not_there(machine):
     machine.nvcc()
     choice = machine.choice(CMAKE_ARGS=arguments)
     assert (choice.name, choice.toolchain.strip(), choice.advice) == ("CUDA", "13.0", ())
+
+
+def test_code_for_this_cpu_is_not_taken_from_a_compiler_cache(monkeypatch):
+    monkeypatch.delenv("CMAKE_ARGS", raising=False)
+    assert {"-DGGML_NATIVE=ON", "-DGGML_CCACHE=OFF"} <= set(native_recipe().flags)
