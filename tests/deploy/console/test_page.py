@@ -159,6 +159,13 @@ def test_only_the_consoles_own_files_are_served(pool, name):
     assert "the console has no file" in pool.get(f"/console/{name}").error(404)["message"]
 
 
+def test_the_page_uses_each_of_its_scripts_and_styles(console):
+    folder = vendor.FOLDER.parent
+    files = {path for path in folder.rglob("*") if path.suffix in (".js", ".css")}
+    urls = console.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
+    assert files - {folder / url.partition("/console/")[2] for url in urls} == set()
+
+
 def test_no_ui_turns_the_console_off(tmp_path):
     with Server("--models-dir", tmp_path, "--no-ui") as server:
         for path in ("/", "/console/chat/chat.js"):
