@@ -18,6 +18,7 @@ export function stored(area, name) {
 }
 
 const unsaved = new Map(); // by item: functions that try to write it again
+const waiting = []; // functions to call once nothing is unsaved
 let onTrouble = () => {};
 
 /** `listener` is given the latest error while anything is unsaved, and null once all is saved. */
@@ -25,18 +26,24 @@ export function watchSaving(listener) {
   onTrouble = listener;
 }
 
-/** If `write` throws, it is tried again when there may be room. Resolves to whether it wrote. */
+/** If `write` throws, it is tried again when there may be room. */
 export async function persist(item, write) {
   unsaved.delete(item);
   try {
     await write();
-    if (!unsaved.size) onTrouble(null);
-    return true;
+    if (unsaved.size) return;
+    onTrouble(null);
+    for (const act of waiting.splice(0)) act();
   } catch (error) {
     unsaved.set(item, write);
     onTrouble(error);
-    return false;
   }
+}
+
+/** Call `act` now if the browser has taken all records so far, and else as soon as it has. */
+export function whenSaved(act) {
+  if (unsaved.size) waiting.push(act);
+  else act();
 }
 
 export const retrySaving = () => Promise.all([...unsaved].map((entry) => persist(...entry)));
@@ -56,8 +63,8 @@ export class Records {
   #isValid;
   #merge;
 
-  /** `merge` is given this tab's record and another tab's, and returns the one to keep. */
-  constructor(kind, { version, isValid = () => true, merge = (ours, theirs) => theirs }) {
+  /** `merge` is given two tabs' copies of a record, and returns the one to keep. */
+  constructor(kind, { version, isValid = () => true, merge = (older, newer) => newer }) {
     // Servers behind one proxy share an origin, and differ in their paths.
     this.#prefix = `${PREFIX}${kind} ${location.pathname} `;
     this.#version = version;
@@ -90,18 +97,18 @@ export class Records {
     this.#byId.set(record.id, record);
   }
 
-  /** Write a record at once. Resolves to whether the browser took it. */
+  /** Write a record at once. */
   put(record) {
     const { id, ...fields } = record;
     const [item, text] = [this.#prefix + id, JSON.stringify({ version: this.#version, ...fields })];
     this.hold(record);
-    return persist(item, () => localStorage.setItem(item, text));
+    persist(item, () => localStorage.setItem(item, text));
   }
 
   /** Write some fields of a record, and keep the others as the last tab left them. */
   update(id, fields) {
     const latest = unsaved.has(this.#prefix + id) ? null : this.#read(id);
-    return this.put({ ...this.get(id), ...latest, ...fields, id });
+    this.put({ ...this.get(id), ...latest, ...fields, id });
   }
 
   delete(id) {
@@ -121,7 +128,9 @@ export class Records {
     const id = item.slice(this.#prefix.length);
     if (newValue === null) this.delete(id); // this tab may have written it since
     const [ours, theirs] = [this.get(id), this.#read(id)];
-    if (theirs) {
+    if (theirs && unsaved.has(item)) {
+      this.put(this.#merge(theirs, ours)); // the other tab has not seen this tab's change
+    } else if (theirs) {
       const kept = ours ? this.#merge(ours, theirs) : theirs;
       if (kept === theirs) this.hold(kept);
       else this.put(kept);

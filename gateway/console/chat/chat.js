@@ -70,9 +70,9 @@ export function startChat() {
   startSaving();
   migrate();
   openChat(lastOpened() || (allChats()[0]?.id ?? NEW_CHAT));
+  startDrafts();
   adoptDrafts(currentChat().id);
   reportUnreadable();
-  startDrafts();
   startOptions();
   startTranscript();
   startComposer({ onSend: send, onChange: draw });

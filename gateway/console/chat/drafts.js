@@ -3,7 +3,7 @@
 // A draft has the `chat` that it is for, its `text` and `images`, and a `holder`. If it is an
 // `edit`, that names the `turn` of which it will be a version, and that turn's `parent`.
 
-import { Records, newId } from "../storage.js";
+import { Records, newId, stored } from "../storage.js";
 import { turns } from "./turns.js";
 
 export const NEW_CHAT = "new"; // the id of the chat that has no turn yet
@@ -16,11 +16,19 @@ const SET_ASIDE = "aside"; // it waits until the user asks for it
 export const drafts = new Records("unsent", { version: 2, isValid: isDraft });
 
 export function startDrafts() {
-  addEventListener("pagehide", () => {
-    for (const { id } of drafts.all().filter(isHeld)) {
-      drafts.update(id, { holder: CLOSED_PAGE, updated: Date.now() / 1000 });
-    }
-  });
+  // A page that crashed, or that the browser discarded, had no `pagehide`. A duplicate of a tab
+  // has its session storage too, but there the last page is still open.
+  const lastPage = stored("sessionStorage", `page ${location.pathname}`);
+  const [navigation] = performance.getEntriesByType("navigation");
+  if (document.wasDiscarded || navigation?.type === "reload") releaseDrafts(lastPage.value);
+  lastPage.value = THIS_PAGE;
+  addEventListener("pagehide", () => releaseDrafts(THIS_PAGE));
+}
+
+function releaseDrafts(page) {
+  for (const { id } of drafts.all().filter(({ holder }) => holder === page)) {
+    drafts.update(id, { holder: CLOSED_PAGE, updated: Date.now() / 1000 });
+  }
 }
 
 /** What this tab's composer shows: an edit, or else the draft, or else a blank. */

@@ -1,6 +1,6 @@
 // Converts the chats of version 1, which were one record each, to the records of version 2.
 
-import { Records, newId } from "../storage.js";
+import { Records, newId, whenSaved } from "../storage.js";
 import { choices } from "./chats.js";
 import { CLOSED_PAGE, drafts, isDraft } from "./drafts.js";
 import { NO_REPLY, turns } from "./turns.js";
@@ -10,14 +10,20 @@ const STATES = { stop: "finished", length: "length", stopped: "stopped" };
 export const oldChats = new Records("conversation", { version: 1, isValid: isOldChat });
 const oldDrafts = new Records("draft", { version: 1, isValid: isDraft });
 
-/** An old record is deleted only once the browser has taken all of its new ones. */
+/**
+ * An old record is deleted only once the browser has taken all of its new ones. That comes before
+ * the next is converted, so the conversion needs free room for only one chat.
+ */
 export function migrate() {
-  for (const chat of oldChats.all()) deleteAfter(convertChat(chat), oldChats, chat.id);
-  for (const draft of oldDrafts.all()) deleteAfter(convertDraft(draft), oldDrafts, draft.id);
-}
-
-async function deleteAfter(writes, records, id) {
-  if ((await Promise.all(writes)).every(Boolean)) records.delete(id);
+  for (const draft of oldDrafts.all()) {
+    convertDraft(draft);
+    whenSaved(() => oldDrafts.delete(draft.id));
+  }
+  const sized = oldChats.all().map((chat) => ({ chat, size: JSON.stringify(chat).length }));
+  for (const { chat } of sized.sort((a, b) => a.size - b.size)) {
+    convertChat(chat);
+    whenSaved(() => oldChats.delete(chat.id));
+  }
 }
 
 /** The ids are the same each time, so a second tab or a second try adds no copies. */
@@ -35,10 +41,8 @@ function convertChat({ id: chat, updated, skipped, turns: oldTurns }) {
     state: STATES[ending] ?? "failed",
     problem: STATES[ending] ? null : (problem ?? { kind: "cut" }),
   }));
-  const writes = converted.filter(({ id }) => !turns.get(id)).map((turn) => turns.put(turn));
-  const chosen = { id: chat, skipped: turnId(chat, skipped - 1) };
-  if (!choices.get(chat)) writes.push(choices.put(chosen));
-  return writes;
+  for (const turn of converted) if (!turns.get(turn.id)) turns.put(turn);
+  if (!choices.get(chat)) choices.put({ id: chat, skipped: turnId(chat, skipped - 1) });
 }
 
 function convertDraft({ id: chat, text, images, edit }) {
@@ -48,7 +52,7 @@ function convertDraft({ id: chat, text, images, edit }) {
     messages.push({ text: edit.text, images: edit.images, edit: place });
   }
   const common = { chat, holder: CLOSED_PAGE, updated: Date.now() / 1000 };
-  return messages.map((message) => drafts.put({ id: newId(), ...common, ...message }));
+  for (const message of messages) drafts.put({ id: newId(), ...common, ...message });
 }
 
 function isOldChat({ turns: oldTurns }) {

@@ -14,6 +14,13 @@ OTHER_HOST = "console.internal"  # the browser maps it to loopback, but does not
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 WORDS = {"grammar": 'root ::= "word " root', **ENDLESS}
 STORY = " ".join(f"{n}é☃" for n in range(60)) + "!"  # in which a lost or a repeated byte shows
+FILL = """() => {
+    for (let size = 2 ** 22, n = 0; size >= 1; size /= 2) {
+        try {
+            for (;;) localStorage.setItem(n++, "x".repeat(size));
+        } catch {}
+    }
+}"""
 
 at_both_widths = pytest.mark.parametrize("width", ["desktop", "phone"])
 

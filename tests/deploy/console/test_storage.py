@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.deploy.console.steps import (
+    FILL,
     KEY,
     MARKUP,
     answering,
@@ -17,6 +18,7 @@ from tests.deploy.console.steps import (
     choose,
     downloaded,
     field,
+    open_chat,
     reload,
     say,
     show_chats,
@@ -43,13 +45,11 @@ N_IMAGES = """async () => {
     const database = await result(indexedDB.open("slotpool"));
     return result(database.transaction("images").objectStore("images").count());
 }"""
-FILL = """() => {
-    for (let size = 2 ** 22, n = 0; size >= 1; size /= 2) {
-        try {
-            for (;;) localStorage.setItem(n++, "x".repeat(size));
-        } catch {}
-    }
-}"""
+STORED_ANSWERS = """Object.keys(localStorage)
+    .filter((name) => name.startsWith("slotpool turn"))
+    .map((name) => JSON.parse(localStorage[name]).answer)"""
+# As after a crash, or when the browser discards a tab to save memory, the page writes nothing more.
+END_WITHOUT_NOTICE = "void (Storage.prototype.setItem = Storage.prototype.removeItem = () => {})"
 
 
 def open_with(page, url, stored):
@@ -131,6 +131,32 @@ def test_version_1_stays_until_storage_has_room_for_its_conversion(page, pool):
     expect(page.locator(".question .text")).to_have_text(["Hello?", "What is this?"])
     expect(field(page)).to_have_value("And its colour")
     assert old not in page.evaluate("Object.keys(localStorage)")
+
+
+def test_version_1_is_converted_in_less_room_than_it_takes(page, pool):
+    chat = SAMPLES[1]["localStorage"]["slotpool conversation / k3x9"]
+    answers = [letter * 4000 for letter in "abcd"]
+    items = {
+        f"slotpool conversation / {n}": chat | {"turns": [chat["turns"][1] | {"answer": answer}]}
+        for n, answer in enumerate(answers)
+    }
+    page.goto(f"{pool.url}/livez")
+    page.evaluate(STORE, {"localStorage": items | {"room": "x" * 6000}})
+    page.evaluate(FILL)
+    page.evaluate("localStorage.removeItem('room')")
+    open_chat(page, pool.url)
+    expect(page.locator(".conversation")).to_have_count(4)
+    assert page.locator("#unsaved").is_hidden()
+    assert not items.keys() & page.evaluate("Object.keys(localStorage)")
+    assert sorted(page.evaluate(STORED_ANSWERS)) == answers
+
+
+def test_a_draft_returns_to_a_tab_that_the_browser_ended_without_notice(chat):
+    field(chat).fill("Half a thou")
+    chat.evaluate(END_WITHOUT_NOTICE)
+    reload(chat)
+    assert field(chat).input_value() == "Half a thou"
+    expect(chat.locator("#other-drafts li")).to_have_count(0)
 
 
 def test_the_first_releases_theme_and_key_still_hold(page, router):

@@ -3,6 +3,7 @@
 from playwright.sync_api import expect
 
 from tests.deploy.console.steps import (
+    FILL,
     MARKUP,
     WORDS,
     Requests,
@@ -40,6 +41,22 @@ def test_a_message_in_one_tab_keeps_the_options_and_the_draft_of_another(chat, o
     expect(field(chat)).to_have_value("Half a thou")
     expect(chat.locator("#system")).to_have_value("Agree.")
     expect(chat.get_by_label("Model to chat with")).to_have_value(MARKUP)
+
+
+def test_a_system_prompt_that_found_no_room_is_not_erased_by_another_tab(chat, other_tab):
+    choose(other_tab, MARKUP)
+    other_tab.evaluate(FILL)
+    toggle_options(chat)
+    eventually(lambda: chat.evaluate("localStorage.length") > 2)
+    prompt = "Agree. " * 100
+    chat.get_by_label("System prompt").fill(prompt)
+    expect(chat.locator("#unsaved")).to_be_visible()
+    chat.evaluate("addEventListener('storage', () => (window.hasHeard = true))")
+    choose(other_tab, "tiny")  # a shorter name, for which there is room
+    eventually(lambda: chat.evaluate("window.hasHeard"))
+    assert chat.locator("#system").input_value() == prompt
+    other_tab.evaluate("localStorage.removeItem(0)")
+    expect(other_tab.locator("#system")).to_have_value(prompt)
 
 
 def test_each_tab_has_its_own_draft_and_can_take_up_the_others(chat, other_tab):
