@@ -12,7 +12,8 @@ const DOLLAR_PARTS = [
 ];
 const INLINE = [
   { pattern: /\$\$([^]{1,2000}?)\$\$/y, isDisplay: true },
-  { pattern: /\\\[([^]{1,2000}?)\\\]/y, isDisplay: true },
+  // In a line of text, \[1\] is a citation whose brackets are escaped.
+  { pattern: /\\\[(?!\d[\d, ]*\\\])([^]{1,2000}?)\\\]/y, isDisplay: true },
   { pattern: /\\\(([^]{1,2000}?)\\\)/y },
   { pattern: new RegExp(DOLLAR_PARTS.map(({ source }) => source).join(""), "y") },
 ];

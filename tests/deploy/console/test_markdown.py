@@ -127,7 +127,8 @@ def test_what_is_nested_without_end_is_shown_as_it_was_written(chat):
     choice = {"delta": {"content": "\n\n".join(blocks)}, "finish_reason": "stop"}
     chunk = {"model": "tiny", "choices": [choice]}
     body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
-    chat.route("**/chat/completions", lambda route: route.fulfill(body=body))
+    stream = {"body": body, "content_type": "text/event-stream"}
+    chat.route("**/chat/completions", lambda route: route.fulfill(**stream))
     expect(say(chat, "Loop.").locator(".answer pre")).to_have_text(blocks)
 
 
@@ -156,9 +157,10 @@ def test_a_chat_works_and_copies_over_plain_http_from_another_host(page, pool):
 
 @at_both_widths
 def test_formulas_are_rendered_and_a_wide_one_scrolls(chat):
-    answering(chat, f"{FORMULAS}\n\n$${'x+' * 80}1$$")
+    wide = "x+" * 80 + "1"
+    answering(chat, f"{FORMULAS}\n\n$${wide}$$\n\nIn a line: ${wide}$.")
     answer = say(chat, "Show me.").locator(".answer")
-    expect(answer.locator("math")).to_have_count(5)
+    expect(answer.locator("math")).to_have_count(6)
     expect(answer.locator("math[display=block]")).to_have_count(3)
     expect(answer.locator("msub")).to_have_text(["a1", "b2"])
     expect(answer.locator("li msqrt")).to_contain_text("y")
@@ -169,9 +171,9 @@ def test_formulas_are_rendered_and_a_wide_one_scrolls(chat):
 
 
 def test_money_code_and_broken_formulas_stay_text(chat):
-    answering(chat, "\n\n".join([*NOT_FORMULAS, r"`$x$` and \$y\$", "```\n$$z$$\n```"]))
+    answering(chat, "\n\n".join([*NOT_FORMULAS, r"`$x$`, \$y\$ \[1, 2\]", "```\n$$z$$\n```"]))
     answer = say(chat, "How much?").locator(".answer")
-    expect(answer.locator("p, pre")).to_have_text([*NOT_FORMULAS, "$x$ and $y$", "$$z$$"])
+    expect(answer.locator("p, pre")).to_have_text([*NOT_FORMULAS, "$x$, $y$ [1, 2]", "$$z$$"])
     expect(answer.locator("math")).to_have_count(0)
 
 
