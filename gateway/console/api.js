@@ -36,6 +36,13 @@ export async function readJson(path) {
   return response.json();
 }
 
+/** A network's login page may answer in the server's place. Its bytes are not the stream's. */
+export async function requestStream(path, options) {
+  const response = await request(path, options);
+  if (response.headers.get("Content-Type")?.startsWith("text/event-stream")) return response;
+  throw new Error("the answer is not a stream");
+}
+
 /**
  * Yield the whole `events` of each piece that the network delivers, and their `nBytes`.
  * A stream is resumed by its bytes, so a part of an event is not counted until the rest has come.

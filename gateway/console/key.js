@@ -8,12 +8,26 @@ const REFUSED = "The server did not accept that key. Check it, and enter it agai
 const CHECK_MS = 10_000;
 const [dialog, field, button] = ["key-dialog", "key", "key-button"].map(byId);
 const key = stored("sessionStorage", `key ${location.pathname}`);
+const listeners = []; // to a change of the key
+let name = null; // of the key in use, as the server calls it
 let locked = false;
 let question = null; // of the open dialog: whether it `needsAdmin`, and the promise of its `answer`
 let reading = null; // of the server, with the key that was last entered
 
 /** Whether the server has refused the last key, or wants one. */
 export const isLocked = () => locked;
+
+/** Empty if no key is in use, and null until the server has been read with the one that is. */
+export const nameOfKey = () => (key.value ? name : "");
+
+export function noteKeyName({ usage }) {
+  name = usage.caller;
+}
+
+/** Call `listener` when the key is replaced or refused. */
+export function watchKey(listener) {
+  listeners.push(listener);
+}
 
 export function keyHeaders(text = key.value) {
   // A header holds bytes, and the server compares them with the key's UTF-8.
@@ -96,8 +110,10 @@ async function problemWithKey(text, needsAdmin) {
 
 function setKey(value) {
   key.value = value;
+  name = null;
   locked = !value;
   drawButton();
+  for (const listener of listeners) listener();
 }
 
 function drawButton() {

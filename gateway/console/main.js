@@ -2,7 +2,7 @@
 
 import { noteOutage, offerModels, startChat } from "./chat/chat.js";
 import { drawFailure, drawHealth, drawLocked } from "./health.js";
-import { isLocked, startKey } from "./key.js";
+import { isLocked, noteKeyName, startKey } from "./key.js";
 import { readBatches, startBatches } from "./panels/batches.js";
 import { drawCache, startCache } from "./panels/cache.js";
 import { drawGpus } from "./panels/gpus.js";
@@ -18,6 +18,7 @@ import { startTheme } from "./theme.js";
 import { currentView, startViews } from "./views.js";
 
 const READERS = [
+  noteKeyName,
   record,
   drawHealth,
   drawPlots,

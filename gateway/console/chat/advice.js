@@ -23,6 +23,12 @@ const ADVICE = {
   }),
   reconnecting: () => ({
     cause: "The connection was lost. The reply goes on here once the server can be reached.",
+    help: "To send another message before that, choose Stop.",
+  }),
+  otherKey: (_, { turn }) => ({
+    cause: `This reply is incomplete: only the key that began it, “${turn.keyName}”, can read on.`,
+    help: "Open the chat with that key, or try again.",
+    ways: [RETRY],
   }),
   key: (_, { isReachable }) => ({
     cause: "The server refused this message, because it needs a valid key.",

@@ -138,7 +138,6 @@ function ask(chat, parent, { question, images }, skipped = null) {
   const { model, system } = options();
   const lastSkipped = chat.path[chat.skipped - 1];
   skipped ??= Math.min(pathTo(lastSkipped).length, pathTo(parent).length);
-  chat.openTurns.forEach(stopReply);
   const turn = addTurn(chat, parent, { question, images, model, system, skipped });
   if (model) chooseModel(model);
   if (byId("turns").contains(document.activeElement)) focusComposer(); // the button is going

@@ -34,9 +34,9 @@ class Chat {
     return this.turns.filter(isOpen);
   }
 
-  /** Whether a reply is arriving. One whose connection is lost does not hold up the next. */
+  /** Whether more of a reply may come. The next message waits, because it is sent with that. */
   get isBusy() {
-    return this.turns.some(({ state }) => state === "running");
+    return this.turns.some(isOpen);
   }
 
   /** The turn and its other versions, oldest first. */

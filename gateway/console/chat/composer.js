@@ -48,10 +48,9 @@ export function startComposer({ onSend, onChange }) {
 
 export function drawComposer(chat = currentChat()) {
   const { text, images, edit } = shownDraft(chat.id);
-  const canStop = chat.openTurns.length > 0;
   if (field.value !== text) field.value = text;
-  if (!canStop && document.activeElement === byId("stop")) focusComposer();
-  byId("stop").hidden = !canStop;
+  if (!chat.isBusy && document.activeElement === byId("stop")) focusComposer();
+  byId("stop").hidden = !chat.isBusy;
   byId("editing").hidden = !edit;
   setUsable(byId("send"), !chat.isBusy);
   setChildren(list, "attachment", images, (item, id, part) => {

@@ -1,8 +1,8 @@
 // Reading one reply's stream into its turn. When the connection breaks, the reader asks the server
 // for the rest, from the turn's `offset`, until the server says that it has no such stream.
 
-import { Refusal, piecesOf, request } from "../api.js";
-import { isLocked, keyHeaders, unlock } from "../key.js";
+import { Refusal, piecesOf, requestStream } from "../api.js";
+import { isLocked, keyHeaders, nameOfKey, unlock } from "../key.js";
 import { bodyOf } from "./body.js";
 import { keepSkipping } from "./chats.js";
 import { orderStop, stopsWereSent, streamKeys } from "./stops.js";
@@ -81,7 +81,7 @@ export class Reader {
         body: { ...body, stream: true, sse_ping_interval: PING_SECONDS },
         headers: { "X-Conversation-Id": this.stream },
       };
-      this.#note({ model: body.model, withoutImages });
+      this.#note({ model: body.model, withoutImages, keyName: nameOfKey() });
       streamKeys.set(this.stream, keyHeaders());
       this.#sentAt = performance.now();
       try {
@@ -111,7 +111,9 @@ export class Reader {
       await this.#read(await this.#connect(path, {}, SILENCE_MS));
       if (this.#turn.offset === offset) this.#giveUp(); // the stream ends with no last event
     } catch (error) {
-      if (error.status === 400 || error.status === 404) this.#giveUp();
+      // A proxy whose server is away may answer 404 too, but with no `error`.
+      if (error.error && error.status === 400) this.#giveUp();
+      if (error.error && error.status === 404) this.#noteNotFound();
       if (error.status !== 401) return;
       streamKeys.delete(this.stream);
       this.#note({ state: "reconnecting" });
@@ -124,7 +126,7 @@ export class Reader {
     this.#connection = new AbortController();
     this.#deadline = Date.now() + patience;
     const { signal } = this.#connection;
-    return request(path, { ...options, signal, key: streamKeys.get(this.stream) });
+    return requestStream(path, { ...options, signal, key: streamKeys.get(this.stream) });
   }
 
   async #read(response) {
@@ -139,6 +141,14 @@ export class Reader {
       if (this.#isActive && after.skipped && after.timings && !before.timings) keepSkipping(after);
       this.#note({ ...after, offset: before.offset + nBytes });
     }
+  }
+
+  /** The server hides a stream from other keys. Such a reply is left to the key that began it. */
+  #noteNotFound() {
+    const { keyName } = this.#turn;
+    const isOwn = !keyName || streamKeys.has(this.stream) || keyName === nameOfKey();
+    if (isOwn) this.#giveUp();
+    else if (nameOfKey() !== null) this.#note({ state: "failed", problem: { kind: "otherKey" } });
   }
 
   /** Fail the turn, and stop whatever the server may still generate for it. */

@@ -1,7 +1,7 @@
 // Which tab reads which reply. One tab reads a stream and saves it, and the others show what it
 // saves. If that tab closes or falls silent, another takes the stream over.
 
-import { isLocked } from "../key.js";
+import { isLocked, nameOfKey } from "../key.js";
 import { Reader } from "./reader.js";
 import { orderStop } from "./stops.js";
 import { isOpen, streamOf, turns } from "./turns.js";
@@ -48,10 +48,17 @@ async function follow(turn, read) {
 function tick() {
   for (const reader of readers.values()) reader.tick();
   if (isLocked()) return;
-  for (const turn of turns.all().filter(isOpen)) {
-    const isAbandoned = !(Math.abs(Date.now() - turn.readAt) < ABANDONED_MS);
-    if (isAbandoned && !readers.has(turn.id)) follow(turn, (reader) => reader.resume());
+  for (const turn of turns.all().filter(needsReader)) {
+    const reopened = isOpen(turn) ? turn : { ...turn, state: "reconnecting", problem: null };
+    follow(reopened, (reader) => reader.resume());
   }
+}
+
+/** Whether its reader is gone, or a tab with another key has left it to this tab's key. */
+function needsReader(turn) {
+  if (readers.has(turn.id)) return false;
+  if (turn.problem?.kind === "otherKey") return turn.keyName === nameOfKey();
+  return isOpen(turn) && !(Math.abs(Date.now() - turn.readAt) < ABANDONED_MS);
 }
 
 /** The tab that stopped a reply may have another key, so its reader gives the order too. */

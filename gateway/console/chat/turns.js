@@ -15,6 +15,7 @@ export const NO_REPLY = {
   timings: null,
   state: "running",
   problem: null, // why it failed; advice.js lists the kinds
+  keyName: "", // the server's name for the key that asked, which alone can read its stream
   offset: 0, // the bytes of its stream that the fields above account for
   readAt: 0, // when a tab last said that it reads the stream, in Unix milliseconds
 };

@@ -14,6 +14,7 @@ import {
   setUsable,
 } from "../dom.js";
 import { line, moment, sentence, whole } from "../format.js";
+import { watchKey } from "../key.js";
 import { sum } from "../snapshot.js";
 
 const N_LISTED = 20; // of each API
@@ -44,6 +45,11 @@ export function startBatches(refresh) {
       pending.delete(batch.path);
       draw();
     },
+  });
+  watchKey(() => {
+    batches = [];
+    byId("batches").hidden = true;
+    draw();
   });
 }
 

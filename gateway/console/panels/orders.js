@@ -65,7 +65,10 @@ async function problemWith(action, model) {
     await request(`models/${action}`, { body: { model }, order: true, signal });
     return "";
   } catch (error) {
-    if (!(error instanceof Refusal && error.error)) return UNREACHABLE;
+    if (!(error instanceof Refusal)) return UNREACHABLE;
+    // With no `error`, the answer is a proxy's.
+    if (!error.error && error.status >= 500) return UNREACHABLE;
+    if (!error.error) return sentence(`The order was refused: ${error.message}`);
     if (!error.message.includes("admin key")) return sentence(error.message);
     const problem = Object.keys(keyHeaders()).length ? "The key in use is not an admin's." : "";
     const question = { title: "This needs an admin key", problem, needsAdmin: true };

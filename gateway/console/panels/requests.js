@@ -12,7 +12,7 @@ import {
   setText,
 } from "../dom.js";
 import { counted, duration, line, moment, sentence, whole } from "../format.js";
-import { askForKey } from "../key.js";
+import { askForKey, watchKey } from "../key.js";
 
 const LEAST_NAMED = 0.02; // of a request's time; a shorter phase is named only in its tooltip
 const OUTCOME_STATES = { ok: "ready", cancelled: "idle", refused: "unready", invalid: "unready" };
@@ -36,11 +36,17 @@ export function startRequests() {
   onPress(byId("requests-key"), () =>
     askForKey({ title: "An admin key shows the requests of all", needsAdmin: true }),
   );
-  onPress(pause, () => {
-    isPaused = !isPaused;
-    setText(pause, isPaused ? "Resume" : "Pause");
-    setNotice(byId("requests-paused"), isPaused ? `Paused at ${moment(Date.now() / 1000)}` : "");
+  onPress(pause, () => setPaused(!isPaused));
+  watchKey(() => {
+    list.replaceChildren();
+    setPaused(false);
   });
+}
+
+function setPaused(value) {
+  isPaused = value;
+  setText(pause, isPaused ? "Resume" : "Pause");
+  setNotice(byId("requests-paused"), isPaused ? `Paused at ${moment(Date.now() / 1000)}` : "");
 }
 
 export async function readRequests({ status, usage }) {

@@ -1,11 +1,13 @@
 """A network between the browser and a server, on loopback, that a test can break."""
 
+import re
 import select
 import socket
 import threading
 from contextlib import suppress
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
+CHAT_REQUEST = re.compile(rb"POST \S*/v1/chat/completions")
 STORY_END = b"!"  # the last byte of STORY, which is nowhere else in a reply
 
 
@@ -45,7 +47,7 @@ class _Connection(BaseRequestHandler):
                 if not (data := source.recv(2**16)):
                     return
                 if source is browser:
-                    if data.startswith(b"POST /v1/chat/completions"):
+                    if CHAT_REQUEST.match(data):
                         n_left = self.server.chat_bytes
                     upstream.sendall(data)
                     continue

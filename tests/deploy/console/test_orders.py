@@ -68,6 +68,13 @@ def test_an_order_to_a_server_that_is_down_fails_at_once_and_until_it_is_back(pa
     expect(button(spare, "Load spare")).to_be_enabled()
 
 
+def test_an_order_that_a_proxy_forbids_is_said_to_be_refused(page, router, spare):
+    sign_in(page, router, ADMIN_KEY)
+    page.route("**/models/load", lambda route: route.fulfill(status=403, body="<h1>No</h1>"))
+    button(spare, "Load spare").click()
+    expect(spare.locator(".refusal")).to_have_text("The order was refused: HTTP status 403.")
+
+
 def test_a_mistyped_admin_key_does_not_cost_the_working_key(page, router, spare):
     n_before = len(router.log)
     sign_in(page, router, KEY)

@@ -79,6 +79,19 @@ def test_a_key_sees_only_its_own_requests_and_pause_holds_the_list(page, router)
     after_polls(page, row(page, "later"))
 
 
+def test_a_paused_list_does_not_pass_to_the_next_key(page, router):
+    complete(router, ADMIN_KEY, "of-ops")
+    sign_in(page, router, ADMIN_KEY)
+    show(page, "Requests")
+    expect(row(page, "of-ops")).to_be_visible()
+    button(page, "Pause").click()
+    page.route("**/status", lambda route: route.fulfill(status=401), times=1)  # as if revoked
+    enter_key(page, KEY)
+    expect(page.locator("#requests-scope")).to_have_text("Only those of team")
+    assert row(page, "of-ops").count() == 0
+    expect(button(page, "Pause")).to_be_visible()
+
+
 def start_openai_batch(router, key, bodies):
     lines = "".join(
         json.dumps({"custom_id": f"{n}", "method": "POST", "url": "/v1/completions", "body": body})

@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.deploy.console.relay import Relay
 from tests.deploy.console.steps import (
     ADMIN_KEY,
     KEY,
@@ -63,8 +64,19 @@ def test_a_lost_network_is_said_and_the_reply_goes_on_once_it_is_back(page, rela
     turn, sent = half_told
     relay.is_down = True
     expect(turn.locator(".advice")).to_contain_text("The reply goes on here once")
+    field(page).fill("And then?")
+    field(page).press("Enter")  # which must not cost the rest of the reply
     relay.is_down = False
     assert_told_once(page, sent)
+    expect(field(page)).to_have_value("And then?")
+
+
+@pytest.mark.parametrize("status", [200, 404])
+def test_a_page_from_a_portal_or_a_proxy_is_not_taken_for_the_stream(page, half_told, status):
+    html = {"status": status, "content_type": "text/html", "body": "<h1>Sign in</h1>\n\n"}
+    page.route("**/v1/stream?*", lambda route: route.fulfill(**html), times=1)
+    reload(page)
+    assert_told_once(page, half_told[1])
 
 
 def test_a_connection_that_died_in_the_computers_sleep_is_replaced(page, half_told):
@@ -118,6 +130,24 @@ def test_stop_uses_the_key_that_began_the_reply(page, router, spare):
     eventually(lambda: wanted <= router.get("/llm/requests").ok["data"][0].items())
 
 
+def test_a_page_with_another_key_leaves_a_reply_to_the_key_that_began_it(page, router):
+    story = STORY[-120:]  # which fits this model's context
+    with Relay(router.port) as relay:
+        relay.chat_bytes = 3000
+        sent = answering(page, story)
+        sign_in(page, relay, KEY)
+        turn = begin(page, "Tell me.")
+        eventually(lambda: page.evaluate(N_BYTES_READ) and relay.has_gone_silent)
+        button(page, "Forget key").click()
+        enter_key(page, ADMIN_KEY)
+        expect(turn.locator(".advice")).to_contain_text("only the key that began it, “team”,")
+        button(page, "Forget key").click()
+        enter_key(page, KEY)
+        expect(turn.locator(".answer")).to_have_text(story)
+        expect(turn.locator(".advice")).to_be_hidden()
+        assert len(sent) == 1
+
+
 def test_a_remote_worker_shows_and_a_killed_server_leaves_its_turns_marked(
     page, tiny_path, tmp_path
 ):
@@ -134,6 +164,7 @@ def test_a_remote_worker_shows_and_a_killed_server_leaves_its_turns_marked(
             server.process.kill()
         first, second = page.locator(".turn").nth(0), page.locator(".turn").nth(1)
         expect(first.locator(".advice")).to_contain_text("The connection was lost.")
+        button(page, "Stop").click()
         say(page, "Two")
         expect(second.locator(".advice")).to_contain_text("Check that it is running")
         with gateway(keys, door, port=server.port):
