@@ -11,7 +11,7 @@ import orjson
 from gateway.generation.catalog import ServedModel
 from gateway.http.body import run_json_work
 from gateway.http.caller import ANONYMOUS
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, without_tracebacks
 from gateway.routes.batches.endpoints import ENDPOINTS
 from gateway.routes.batches.results import ResultWriter
 from gateway.routes.call import Service
@@ -66,7 +66,7 @@ class LineRun:
             reply = await self._answer_with_retries()
             self.result = writer.success(self._request_id, reply)
         except Exception as cause:
-            error = _as_api_error(cause)
+            error = without_tracebacks(_as_api_error(cause))
             error.request_id = self._request_id
             self.result = writer.failure(error)
         self._call = None

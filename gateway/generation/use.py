@@ -1,13 +1,14 @@
 """One request's use of one model: all that it asks of the tokenizer and the workers."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from gateway.config.settings import ServerSettings
 from gateway.generation.catalog import ServedModel
 from gateway.generation.media import RequestMedia
 from gateway.http import limits
+from gateway.http.body import run_json_work
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
 from gateway.http.errors import ApiError
@@ -24,12 +25,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Offload(Protocol):
-    """Runs work that grows with a request's body, in a thread if the body is large."""
-
-    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
-
-
 class ModelUse:
     """What one request holds of a model: its lease, its place in the queue, its media and jobs."""
 
@@ -39,13 +34,13 @@ class ModelUse:
         caller: Caller,
         settings: ServerSettings,
         claim: Claim,
-        offload: Offload,
+        n_body_bytes: int,
         record_usage: Callable[[str, Sequence[Job]], None],
     ) -> None:
         self.served = served
         self.caller = caller
         self.claim = claim
-        self.offload = offload
+        self.n_body_bytes = n_body_bytes
         self.media = RequestMedia(served, caller, settings, claim)
         self.jobs: list[Job] = []
         self.counts_tokens = True  # false if its jobs will be resumed, and counted then
@@ -57,6 +52,10 @@ class ModelUse:
         self._resources = ExitStack()
         self._ticket: Ticket | None = None
         self._last_checked = "", ""  # the last grammar and guide that compiled
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Run work whose cost grows with the request's body: in a thread, if the body is large."""
+        return await run_json_work(self.caller.name, self.n_body_bytes, work)
 
     def lease_model(self, *, may_load: bool = True) -> ModelLease:
         """Keep the model loaded, or ask for it, until `close`."""

@@ -18,7 +18,7 @@ from gateway.http import limits, request_log
 from gateway.http.access import check_access, identify_caller
 from gateway.http.body_memory import BodyMemory
 from gateway.http.caller import Caller
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, without_tracebacks
 from gateway.http.exchange import Access, E, Exchange, Route, reply
 from gateway.http.keyring import Keyring
 from gateway.http.origins import PagePolicy
@@ -171,8 +171,8 @@ async def _respond(state: AppState[E], exchange: E, route: Route[E]) -> web.Stre
         raise
     except Exception as cause:
         if exchange.error:  # its stream could not even send the event for an earlier error
-            raise ConnectionResetError from cause
-        error = exchange.error_for_client(cause).with_traceback(None)  # a cycle would keep the body
+            raise ConnectionResetError from without_tracebacks(cause)
+        error = exchange.error_for_client(cause)
     exchange.error = error if EARLY_STREAM in exchange.http else None
     response = reply(route.error_shape(error), error.status)
     if error.status in (429, 503):

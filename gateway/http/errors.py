@@ -1,6 +1,6 @@
 """The exception that becomes an HTTP error reply."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 _TYPES = {
     401: "authentication_error",
@@ -11,6 +11,8 @@ _TYPES = {
     501: "not_supported_error",
     503: "unavailable_error",
 }
+
+E = TypeVar("E", bound=BaseException)
 
 
 class ApiError(Exception):
@@ -40,3 +42,16 @@ class ApiError(Exception):
 def invalid(field: str, problem: str) -> ApiError:
     """Return a 400 that names a field of the request."""
     return ApiError(400, f"{field}: {problem}", field)
+
+
+def without_tracebacks(error: E) -> E:
+    """Remove the tracebacks of an error and of those that led to it, and return the error.
+
+    A traceback's frames hold the request, which may hold the error. That cycle would keep the
+    request's body in memory until the next garbage collection.
+    """
+    earlier: BaseException | None = error
+    while earlier:
+        earlier.__traceback__ = None
+        earlier = earlier.__context__
+    return error

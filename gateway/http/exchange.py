@@ -16,7 +16,7 @@ from gateway.config.settings import ServerSettings
 from gateway.http.body import B, T, parse_json, read_body, run_json_work, validate
 from gateway.http.body_memory import BodyMemory, Claim
 from gateway.http.caller import ANONYMOUS, Caller
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, without_tracebacks
 from gateway.http.request_log import RequestRecord, find_trace_headers, log_request
 
 log = logging.getLogger("slotpool")
@@ -50,7 +50,7 @@ class Exchange:
         self.claim = Claim(memory, ANONYMOUS.name)
         self.caller: Caller = ANONYMOUS
         self.data: Any = None  # the body, once it is read
-        self._n_bytes = 0  # of the body
+        self.n_body_bytes = 0
         self.error: ApiError | None = None  # one that ended a stream after its status was sent
         self._interruption: ApiError | None = None
         self._scopes: list[asyncio.Timeout] = []
@@ -88,7 +88,7 @@ class Exchange:
         """Return the parsed body, reading it on the first call."""
         if self.data is None:
             raw = await read_body(self.http, self.settings.client_timeout, self.claim)
-            self._n_bytes = len(raw)
+            self.n_body_bytes = len(raw)
             self.data = await self.run_body_work(lambda: parse_json(raw))
             self.claim.shrink(len(raw))
         return self.data
@@ -100,11 +100,12 @@ class Exchange:
 
     async def run_body_work(self, work: Callable[[], T]) -> T:
         """Run work whose cost grows with the body: in a thread, if the body is large."""
-        return await run_json_work(self.caller.name, self._n_bytes, work)
+        return await run_json_work(self.caller.name, self.n_body_bytes, work)
 
     def error_for_client(self, cause: Exception) -> ApiError:
         """Return the error that the client gets for an exception, with the request's id."""
         error = self.as_api_error(cause)
+        without_tracebacks(cause)
         error.request_id = self.id
         self.record.keep_error(error)
         return error

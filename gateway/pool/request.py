@@ -127,9 +127,11 @@ class Request:
 
     def unread_output(self, job: Job) -> JobOutput:
         """Return the job's unread output for the pool to fill in, and notify the reader."""
-        if job not in self._unread:
-            self._post(JobOutput(job))
-        return self._unread[job]
+        output = self._unread.get(job)
+        if output is None:
+            output = JobOutput(job)
+            self._post(output)
+        return output
 
     def add_tokens(self, job: Job, partial: Partial) -> None:
         output = self._unread.get(job)
@@ -176,6 +178,8 @@ class Request:
         self._unread = {}
 
     def _post(self, output: JobOutput) -> None:
+        if not self.jobs:  # they were released, and this is a cancelled job's last output
+            return
         if not self._unread:
             if self.on_output:
                 self.on_output()

@@ -15,7 +15,7 @@ from gateway.config.settings import ServerSettings
 from gateway.generation.body import GenerationBody
 from gateway.generation.catalog import Catalog, ServedModel, Work
 from gateway.generation.errors import as_api_error
-from gateway.generation.use import ModelUse, Offload
+from gateway.generation.use import ModelUse
 from gateway.http.app import AppState
 from gateway.http.body import ModelBody
 from gateway.http.body_memory import BodyMemory, Claim
@@ -148,12 +148,12 @@ class Service(AppState["Call"]):
         return changed
 
     def use_model(
-        self, caller: Caller, name: str, work: Purpose | Work | None, claim: Claim, offload: Offload
+        self, caller: Caller, name: str, work: Purpose | Work | None, claim: Claim, n_bytes: int
     ) -> ModelUse:
-        """Find a model for a request, without loading it."""
+        """Find a model for a request whose body has `n_bytes`, without loading it."""
         served = self.catalog.find(caller, name, work)
         record_usage = partial(self.usage.add_jobs, caller, served.name)
-        return ModelUse(served, caller, self.settings, claim, offload, record_usage)
+        return ModelUse(served, caller, self.settings, claim, n_bytes, record_usage)
 
     async def wait_for_load(self, use: ModelUse, work: Purpose | Work | None) -> None:
         """Wait until a request's lease is granted. Raise if the model cannot serve it."""
@@ -216,7 +216,7 @@ class Call(Exchange):
     def find_model(self, name: str = "", work: Purpose | Work | None = None) -> ServedModel:
         """Choose the model that this call uses, without loading it."""
         name = name or self.http.query.get("model", "")
-        use = self.service.use_model(self.caller, name, work, self.claim, self.run_body_work)
+        use = self.service.use_model(self.caller, name, work, self.claim, self.n_body_bytes)
         self.close()
         self._use = use
         return use.served

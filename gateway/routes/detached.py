@@ -3,17 +3,15 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 from gateway.chat.errors import ChatError
 from gateway.generation.catalog import Work
 from gateway.generation.errors import as_api_error
 from gateway.generation.use import ModelUse
-from gateway.http.body import run_json_work
 from gateway.http.body_memory import Claim
 from gateway.http.caller import Caller
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, without_tracebacks
 from gateway.http.request_log import RequestRecord, find_trace_headers
 from gateway.pool.errors import PoolError
 from gateway.routes.call import Service, count_computed, find_user
@@ -80,8 +78,8 @@ class DetachedCall:
         try:
             with recording_end(record):
                 return await self._run_until_interrupted(model, work, use_model)
-        except (ChatError, PoolError) as cause:
-            raise as_api_error(cause) from None
+        except (ApiError, ChatError, PoolError) as cause:
+            raise as_api_error(without_tracebacks(cause)) from None
         finally:
             self._end(record, model)
             quota.release(self)
@@ -96,11 +94,11 @@ class DetachedCall:
             raise self._interruption or timeout from None
         finally:
             self._scope = None
+            self._interruption = None
 
     async def _admit(self, model: str, work: Purpose | Work) -> ModelUse:
         service = self._service
-        offload = partial(run_json_work, self.caller.name, self._n_bytes)
-        self._use = service.use_model(self.caller, model, work, self._claim, offload)
+        self._use = service.use_model(self.caller, model, work, self._claim, self._n_bytes)
         self._use.lease_model(may_load=service.autoloads)
         await service.wait_for_load(self._use, work)
         self._use.admit(find_user(self._fields))

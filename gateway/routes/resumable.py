@@ -78,7 +78,7 @@ async def _record(
         async with call.interruptible():
             response = await answer()
     except Exception as cause:
-        error = call.error_for_client(cause).with_traceback(None)
+        error = call.error_for_client(cause)
         if call.http.transport and not stream.buffer.end:
             return error
         call.error = error

@@ -1,21 +1,11 @@
 """Requests that could harm other callers are refused by name, or served without harm."""
 
-import gc
 import json
 import os
-import weakref
 
 import pytest
 
-from gateway.config.settings import ServerSettings
-from gateway.generation.catalog import Catalog, ModelConfig
-from gateway.generation.params import ParamFields
 from gateway.http import limits
-from gateway.http.app import make_app
-from gateway.http.exchange import Route
-from gateway.pool.admission import QueueLimits
-from gateway.pool.pool import Pool
-from gateway.routes.call import Service
 from tests.server import BIN, Command, Server, eventually, free_port, user
 
 CHATS = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]
@@ -93,26 +83,6 @@ def test_echoed_scores_are_the_same_in_a_stream_and_have_a_limit(tiny):
     assert stream.raw.count(b"[DONE]") == 1
     message = refusal(tiny, "/v1/completions", **fields, n=limits.CHOICES)
     assert f"limit of {limits.PROMPT_SCORES}" in message
-
-
-@pytest.mark.parametrize("n", [1, 100_000])
-async def test_a_refused_body_is_freed_without_the_garbage_collector(aiohttp_client, n):
-    calls = []
-
-    async def read(call):
-        calls.append(weakref.ref(call))
-        await call.body(ParamFields)
-
-    pool = Pool([], QueueLimits(1, 1), 1)
-    service = Service(ServerSettings(), pool, Catalog(pool, {}, ModelConfig(), {}))
-    client = await aiohttp_client(make_app(service, [Route("POST", ("/read",), read)]))
-    gc.disable()
-    try:
-        for _ in range(2):
-            assert (await client.post("/read", json={"stop": [1] * n})).status == 400
-        assert calls[0]() is None
-    finally:
-        gc.enable()
 
 
 class Unread(Server):

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from gateway.http import limits
 from gateway.http.body import run_json_work
-from gateway.http.errors import ApiError, invalid
+from gateway.http.errors import ApiError, invalid, without_tracebacks
 from gateway.routes.batches.endpoints import ENDPOINTS, MESSAGES
 from gateway.routes.batches.requests import NO_CUSTOM_ID, BadLine, read_request
 from gateway.routes.batches.results import ResultWriter
@@ -90,7 +90,7 @@ class Intake:
             except ApiError as error:
                 if error.status == 503:  # it is not the line's fault
                     raise
-                bad.append(BadLine(line.number, line.custom_id, error.with_traceback(None)))
+                bad.append(BadLine(line.number, line.custom_id, without_tracebacks(error)))
         await self._store.write(partial(self._write, new=new, bad=bad))
         call.claim.shrink(2 * n_bytes)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from gateway.http.body import parse_within_limits
-from gateway.http.errors import ApiError, invalid
+from gateway.http.errors import ApiError, invalid, without_tracebacks
 from gateway.routes.batches.endpoints import MESSAGES
 from gateway.routes.batches.ordering import make_sort_key
 from gateway.routes.batches.splitting import RequestText
@@ -35,7 +35,7 @@ def read_request(request: RequestText, endpoint: str) -> NewLine | BadLine:
         _check_route(fields, endpoint)
         body = _read_body(fields, "params" if endpoint == MESSAGES else "body")
     except ApiError as error:
-        return BadLine(request.number, custom_id, error.with_traceback(None))
+        return BadLine(request.number, custom_id, without_tracebacks(error))
     model = body.get("model") or ""
     return NewLine(request.number, custom_id, model, make_sort_key(body), orjson.dumps(body))
 

@@ -35,7 +35,7 @@ async def start_and_leave(scripted, totals):
         totals.add(totals_of_jobs(jobs))
 
     served = ServedModel("m", scripted.pool, ModelConfig())
-    use = ModelUse(served, ANONYMOUS, ServerSettings(), None, None, record_usage)
+    use = ModelUse(served, ANONYMOUS, ServerSettings(), None, 0, record_usage)
     use.lease_model()
     use.admit("")
     run = await start(use, GenerationBody(), GENERATION)

@@ -69,7 +69,7 @@ async def complete_input(
     earlier = history.earlier if remembered is None else remembered
     n_bytes = sum(map(len, earlier + history.referenced))
     n_bytes += await use.offload(lambda: len(orjson.dumps(fields)))
-    use.offload = partial(run_json_work, use.caller.name, n_bytes)
+    use.n_body_bytes = n_bytes
     await claim_parsed(earlier + history.referenced, use.claim)
 
     def join() -> WholeInput:

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from gateway.generation.errors import is_overflow
 from gateway.generation.params import ParamFields
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, without_tracebacks
 from gateway.http.exchange import Route, reply
 from gateway.routes.call import Call
 from gateway.routes.clients import is_codex
@@ -51,7 +51,7 @@ async def _answer(call: Call, body: ResponsesBody) -> web.StreamResponse:
 
 async def _refuse_in_stream(call: Call, body: ResponsesBody, error: ApiError) -> web.Response:
     """Tell Codex that its prompt does not fit, with status 200 and a stream that fails."""
-    call.error = error.with_traceback(None)
+    call.error = without_tracebacks(error)
     renderer = await make_bare_renderer(body, call.data, call.use)
     events = renderer.opening([]) + renderer.failure(error)
     return web.Response(body=events, content_type="text/event-stream")

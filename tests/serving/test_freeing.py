@@ -1,0 +1,150 @@
+"""A request's objects are freed when it ends, without the garbage collector.
+
+A reference cycle would keep a large body until the next full collection, though --body-memory has
+already given its room to another request.
+"""
+
+import json
+import sys
+
+import aiohttp
+import openai
+import pytest
+
+from tests import census
+from tests.batches import body_saying, ended, jsonl, start_batch
+from tests.server import PATIENCE, Server, eventually, user
+
+RESPONSES = "/v1/responses"
+PROMPTS = {
+    "/completion": lambda text: {"prompt": text},
+    "/v1/completions": lambda text: {"prompt": text},
+    "/infill": lambda text: {"input_prefix": "a", "input_suffix": "b", "prompt": text},
+    "/v1/chat/completions": lambda text: {"messages": [user(text)]},
+    "/v1/messages": lambda text: {"messages": [user(text)]},
+    RESPONSES: lambda text: {"input": text},
+}
+SHORT = {"max_tokens": 2, "max_output_tokens": 2}
+ENDLESS = {"max_tokens": 30_000, "max_output_tokens": 30_000, "ignore_eos": True}
+TOO_LONG = "a " * 50_000
+FAULTS = {
+    "too long": {"text": TOO_LONG},
+    "bad field": {"temperature": "warm"},
+    "bad field of a large body": {"temperature": "warm", "text": TOO_LONG},
+    "bad grammar": {"grammar": "root ::= missing"},
+    "unknown model": {"model": "none"},
+    "failed load": {"model": "broken"},
+}
+RESUMABLE = {"X-Conversation-Id": "chat"}
+CONFIG = """
+[[models]]
+alias = "any"
+model = "{path}"
+ctx-size = 32768
+parallel = 1
+[[models]]
+alias = "embedder"
+model = "{path}"
+ctx-size = 512
+embeddings = true
+pooling = "mean"
+[[models]]
+alias = "broken"
+model = "{path}"
+lora = "{path}"
+"""
+
+
+@pytest.fixture(scope="module")
+def uncollected(tiny_path, tmp_path_factory):
+    config = tmp_path_factory.mktemp("freeing") / "config.toml"
+    config.write_text(CONFIG.format(path=tiny_path))
+    with Server("--config", config, within=(sys.executable, census.__file__)) as server:
+        yield server
+
+
+@pytest.fixture
+def server(uncollected):
+    """The server. After the test, nothing that its requests made may be left."""
+    before = uncollected.get("/census").ok
+    yield uncollected
+
+    def left():
+        now = uncollected.get("/census").ok
+        return {kind: n for kind, n in now.items() if n > before.get(kind, 0)}
+
+    try:
+        eventually(lambda: not left(), 20)
+    except AssertionError:
+        pytest.fail(f"left behind: {left()}")
+
+
+def body(route, text="Go", **fields):
+    return json.dumps({"model": "any"} | PROMPTS[route](text) | fields)
+
+
+def is_generating(server):
+    return any(slot["is_processing"] for slot in server.get("/slots?model=any").ok)
+
+
+@pytest.mark.parametrize("route", PROMPTS)
+@pytest.mark.parametrize(("stream", "headers"), [(False, {}), (True, {}), (True, RESUMABLE)])
+class TestGeneration:
+    def test_answered(self, server, route, stream, headers):
+        sent = body(route, stream=stream, **SHORT)
+        assert server.send("POST", route, sent, headers).status == 200
+
+    @pytest.mark.parametrize("fault", FAULTS)
+    def test_refused(self, server, route, stream, headers, fault):
+        sent = body(route, stream=stream, **SHORT | FAULTS[fault])
+        assert server.send("POST", route, sent, headers).status >= 400
+
+    def test_left(self, server, route, stream, headers):
+        begun = server.begin("POST", route, body(route, stream=stream, **ENDLESS), headers)
+        eventually(lambda: is_generating(server))
+        begun.close()
+        if headers:
+            assert server.send("DELETE", "/v1/stream?conv_id=chat").status == 204
+
+
+@pytest.mark.parametrize(("text", "status"), [("Go", 200), (TOO_LONG, 400)], ids=["short", "long"])
+def test_embeddings(server, text, status):
+    assert server.post("/v1/embeddings", model="embedder", input=text).status == status
+
+
+def test_counting(server):
+    assert server.post("/tokenize", model="any", content=TOO_LONG).ok["tokens"]
+    assert server.post("/v1/messages/count_tokens", model="any", messages=[user("Go")]).ok
+
+
+def test_a_background_response(server):
+    sent = body(RESPONSES, background=True, **SHORT)
+    path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
+    eventually(lambda: server.get(path).ok["status"] not in ("queued", "in_progress"))
+    assert server.get(path).ok["usage"]["output_tokens"]
+
+
+def test_a_cancelled_background_response(server):
+    sent = body(RESPONSES, background=True, **ENDLESS)
+    path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
+    eventually(lambda: is_generating(server))
+    assert server.post(f"{path}/cancel").ok["status"] == "cancelled"
+
+
+def test_a_batch(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=PATIENCE)
+    lines = jsonl([body_saying("Yes"), body_saying("No", messages=[user(TOO_LONG)])])
+    counts = ended(client, start_batch(client, lines)).request_counts
+    assert (counts.completed, counts.failed) == (1, 1)
+    client.close()
+
+
+@pytest.mark.parametrize(
+    ("text", "end"), [("Go", "response.incomplete"), (TOO_LONG, "error")], ids=["short", "long"]
+)
+async def test_a_turn_on_a_websocket(server, text, end):
+    async with aiohttp.ClientSession() as session, session.ws_connect(server.url + RESPONSES) as ws:
+        await ws.send_str(body(RESPONSES, text, type="response.create", **SHORT))
+        while (kind := (await ws.receive_json())["type"]) not in ("error", "response.incomplete"):
+            pass
+    assert kind == end
