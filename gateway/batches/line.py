@@ -65,6 +65,8 @@ class LineRun:
         try:
             reply = await self._answer_with_retries()
             self.result = writer.success(self._request_id, reply)
+        except asyncio.CancelledError:
+            return  # a task keeps the traceback of its cancellation, and so this line, in a cycle
         except Exception as cause:
             error = without_tracebacks(_as_api_error(cause))
             error.request_id = self._request_id

@@ -174,6 +174,10 @@ class _Sandbox(SandboxedEnvironment):
         self.filters.update(metered=_metered, bounded=_bounded)
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Raise the current error as it is. Jinja's own traceback keeps the chat in a cycle."""
+        raise
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         allowed = self.mutable or not modifies_known_mutable(obj, attr)
         return allowed and super().is_safe_attribute(obj, attr, value)

@@ -175,7 +175,8 @@ def validate(model: type[B], data: Any) -> B:
     try:
         return model.model_validate(data)
     except ValidationError as errors:
-        error = max(errors.errors(include_url=False), key=lambda each: len(each["loc"]))
+        found = errors.errors(include_url=False, include_context=False)  # it holds tracebacks
+        error = max(found, key=lambda each: len(each["loc"]))
         problem = error["msg"].removeprefix("Value error, ")
         if isinstance(error["input"], str | int | float) and error["type"] != "value_error":
             problem += f", not {orjson.dumps(error['input']).decode()[:60]}"

@@ -7,6 +7,7 @@ a short one is never far back. A task waits out a restart of the process, and is
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -160,7 +161,7 @@ class Tokenizer:
             self._cancel_task(task.id)
             raise
         if isinstance(outcome, PoolError):
-            raise outcome
+            raise copy(outcome)  # this frame holds the original, which would make a cycle
         return outcome
 
     def _limiter_for(self, task: VocabularyTask) -> FairLimiter:

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from tests import census
-from tests.batches import body_saying, ended, jsonl, start_batch
+from tests.batches import body_repeating, body_saying, ended, jsonl, start_batch
 from tests.server import PATIENCE, Server, eventually, user
 
 RESPONSES = "/v1/responses"
@@ -31,11 +31,13 @@ FAULTS = {
     "too long": {"text": TOO_LONG},
     "bad field": {"temperature": "warm"},
     "bad field of a large body": {"temperature": "warm", "text": TOO_LONG},
+    "a validator's refusal": {"logit_bias": [[1, 2, 3]]},
     "bad grammar": {"grammar": "root ::= missing"},
     "unknown model": {"model": "none"},
     "failed load": {"model": "broken"},
 }
 RESUMABLE = {"X-Conversation-Id": "chat"}
+STRICT = "{{ raise_exception('No') if messages[0].content == 'Go' else messages[0].content }}"
 CONFIG = """
 [[models]]
 alias = "any"
@@ -49,6 +51,11 @@ ctx-size = 512
 embeddings = true
 pooling = "mean"
 [[models]]
+alias = "strict"
+model = "{path}"
+ctx-size = 512
+chat-template = "{template}"
+[[models]]
 alias = "broken"
 model = "{path}"
 lora = "{path}"
@@ -58,7 +65,7 @@ lora = "{path}"
 @pytest.fixture(scope="module")
 def uncollected(tiny_path, tmp_path_factory):
     config = tmp_path_factory.mktemp("freeing") / "config.toml"
-    config.write_text(CONFIG.format(path=tiny_path))
+    config.write_text(CONFIG.format(path=tiny_path, template=STRICT))
     with Server("--config", config, within=(sys.executable, census.__file__)) as server:
         yield server
 
@@ -74,9 +81,15 @@ def server(uncollected):
         return {kind: n for kind, n in now.items() if n > before.get(kind, 0)}
 
     try:
-        eventually(lambda: not left(), 20)
+        eventually(lambda: not left(), 10)
     except AssertionError:
         pytest.fail(f"left behind: {left()}")
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=PATIENCE) as client:
+        yield client
 
 
 def body(route, text="Go", **fields):
@@ -112,6 +125,10 @@ def test_embeddings(server, text, status):
     assert server.post("/v1/embeddings", model="embedder", input=text).status == status
 
 
+def test_a_chat_that_the_template_refuses(server):
+    assert "template failed: No" in server.chat("Go", model="strict").error()["message"]
+
+
 def test_counting(server):
     assert server.post("/tokenize", model="any", content=TOO_LONG).ok["tokens"]
     assert server.post("/v1/messages/count_tokens", model="any", messages=[user("Go")]).ok
@@ -131,12 +148,17 @@ def test_a_cancelled_background_response(server):
     assert server.post(f"{path}/cancel").ok["status"] == "cancelled"
 
 
-def test_a_batch(server):
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=PATIENCE)
+def test_a_batch(client):
     lines = jsonl([body_saying("Yes"), body_saying("No", messages=[user(TOO_LONG)])])
     counts = ended(client, start_batch(client, lines)).request_counts
     assert (counts.completed, counts.failed) == (1, 1)
-    client.close()
+
+
+def test_a_cancelled_batch(server, client):
+    batch = start_batch(client, jsonl([body_repeating(0, model="any", max_tokens=30_000)]))
+    eventually(lambda: is_generating(server))
+    client.batches.cancel(batch.id)
+    assert ended(client, batch).status == "cancelled"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from gateway.http.errors import ApiError
+from gateway.http.errors import ApiError, without_tracebacks
 from gateway.routes.call import Service
 from gateway.routes.openai.responses.held import HeldResponse, HoldLost, is_temporary
 from gateway.routes.openai.responses.resuming import resume_response
@@ -117,7 +117,7 @@ class BackgroundNode:
             except HoldLost:
                 raise
             except ApiError as error:
-                await self._handle_error(held, error)
+                await self._handle_error(held, without_tracebacks(error))
             except Exception:
                 log.exception("the background response %s failed unexpectedly", held.hold.id)
                 problem = "an unexpected error; the server's log has its traceback"
