@@ -1,5 +1,6 @@
 import logging
 import math
+import signal
 from pathlib import Path
 
 import pytest
@@ -229,6 +230,15 @@ def test_a_key_file_reads_the_same_from_windows(tmp_path: Path):
     assert read(ServerSettings, "", LLAMA_ARG_API_KEY_FILE=str(path)).file_keys == ("one", "three")
 
 
+@pytest.fixture
+def _restored_sigpipe():
+    """Undo the help's SIGPIPE default, with which a later test's closed pipe would kill pytest."""
+    before = signal.getsignal(signal.SIGPIPE)
+    yield
+    signal.signal(signal.SIGPIPE, before)
+
+
+@pytest.mark.usefixtures("_restored_sigpipe")
 def test_help_lists_every_flag_and_variable_within_100_columns(capsys):
     with pytest.raises(SystemExit) as ended:
         answer_help(["-c", "bad", "--help"], "usage", *OWNERS)
@@ -239,6 +249,7 @@ def test_help_lists_every_flag_and_variable_within_100_columns(capsys):
     assert {name for f in FIELDS for name in (*f.option.spellings, f.option.env) if name} <= words
 
 
+@pytest.mark.usefixtures("_restored_sigpipe")
 def test_a_workers_help_has_a_section_for_its_link(capsys):
     with pytest.raises(SystemExit):
         answer_help(["--help"], "usage", HostSettings)
