@@ -28,13 +28,13 @@ SHORT = {"max_tokens": 2, "max_output_tokens": 2}
 ENDLESS = {"max_tokens": 30_000, "max_output_tokens": 30_000, "ignore_eos": True}
 TOO_LONG = "a " * 50_000
 FAULTS = {
-    "too long": {"text": TOO_LONG},
-    "bad field": {"temperature": "warm"},
-    "bad field of a large body": {"temperature": "warm", "text": TOO_LONG},
-    "a validator's refusal": {"logit_bias": [[1, 2, 3]]},
-    "bad grammar": {"grammar": "root ::= missing"},
-    "unknown model": {"model": "none"},
-    "failed load": {"model": "broken"},
+    "too long": ({"text": TOO_LONG}, 400),
+    "bad field": ({"temperature": "warm"}, 400),
+    "bad field of a large body": ({"temperature": "warm", "text": TOO_LONG}, 400),
+    "a validator's refusal": ({"logit_bias": [[1, 2, 3]]}, 400),
+    "bad grammar": ({"grammar": "root ::= missing"}, 400),
+    "unknown model": ({"model": "none"}, 404),
+    "failed load": ({"model": "broken"}, 500),
 }
 RESUMABLE = {"X-Conversation-Id": "chat"}
 STRICT = "{{ raise_exception('No') if messages[0].content == 'Go' else messages[0].content }}"
@@ -109,8 +109,9 @@ class TestGeneration:
 
     @pytest.mark.parametrize("fault", FAULTS)
     def test_refused(self, server, route, stream, headers, fault):
-        sent = body(route, stream=stream, **SHORT | FAULTS[fault])
-        assert server.send("POST", route, sent, headers).status >= 400
+        fields, status = FAULTS[fault]
+        sent = body(route, stream=stream, **SHORT | fields)
+        assert server.send("POST", route, sent, headers).status == status
 
     def test_left(self, server, route, stream, headers):
         begun = server.begin("POST", route, body(route, stream=stream, **ENDLESS), headers)
