@@ -92,7 +92,9 @@ def test_nothing_is_copied_where_computing_is_cheaper(tiny_path):
 
 def test_a_long_cache_is_not_copied_for_a_short_prefix(tiny_path):
     costs = replace(GPU_COSTS, copy_byte=1e-8)
-    worker = Worker(spec_of(tiny_path, 3, 3072, unified=False, n_ubatch=512), costs)
+    spec = spec_of(tiny_path, 3, 3072, unified=False, n_ubatch=512)
+    # One block from the host tier would pay, and the clock decides when it has one.
+    worker = Worker(replace(spec, host_bytes=0), costs)
     worker.n_cached(text(1, 3000))
     assert (worker.n_cached(text(1, 40) + text(2, 9), slot=1), worker.up) == (0, 0)
     assert worker.n_cached(text(1, 2000) + text(2, 9), slot=2) == 2000

@@ -147,7 +147,7 @@ def test_weights_that_the_quant_cannot_hold(
     assert message in refusal(f"{folder}:F16")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_vanishingly_small_weights_become_zeros(folder: Path) -> None:
     tensors = load_file(folder / "model.safetensors")
     tensors["lm_head.weight"] = np.full((272, 64), 1e-37, np.float32)

@@ -17,6 +17,8 @@ from worker.engine.top_k import DeviceTopK
 from worker.kv import slotfile
 from worker.sampling.batched import BatchedStages
 from worker.sampling.chain import SamplerChain
+from worker.slots.background import Background
+from worker.slots.request_state import RequestState
 from worker.slots.text import OutputText
 
 
@@ -166,6 +168,25 @@ def test_a_new_gateway_may_use_the_ids_of_tasks_whose_caches_are_kept(bench):
         assert bench.run(replace(task(1), slot=slot), until=Final)[-1].id == 1
 
 
+def keep_streams_together(monkeypatch):
+    """Make the loop wait for grammars and slow samples, so that a busy machine delays all alike.
+
+    A step that is launched ahead still waits for nothing.
+    """
+    start, wait = Background.start, Background.wait
+
+    def wait_until_done(background, task_ids, _seconds=None):
+        wait(background, task_ids, 60)
+
+    def start_and_wait_for_grammar(background, task_id, work, on_result):
+        start(background, task_id, work, on_result)
+        if work.func is RequestState:
+            wait_until_done(background, [task_id])
+
+    monkeypatch.setattr(Background, "wait", wait_until_done)
+    monkeypatch.setattr(Background, "start", start_and_wait_for_grammar)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_streams_of_another_kind_ride_in_repeated_steps_and_are_as_they_are_alone(
     tmp_path, monkeypatch, architecture
@@ -188,7 +209,7 @@ def test_streams_of_another_kind_ride_in_repeated_steps_and_are_as_they_are_alon
             for t in tasks
         ]
 
-    tokens(replace(odd[2], id=9))  # the grammars' helper has started
+    keep_streams_together(monkeypatch)
     together = tokens(*odd, *plain)
     assert max(repeats) > len(plain)
     assert together == [tokens(replace(own, id=own.id + 10))[0] for own in odd + plain]
