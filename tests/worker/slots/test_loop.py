@@ -1,5 +1,6 @@
 """When the loop does what: frames, slow work beside it, and the order around a launch."""
 
+import math
 import threading
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from worker.engine.top_k import DeviceTopK
 from worker.kv import slotfile
 from worker.sampling.batched import BatchedStages
 from worker.sampling.chain import SamplerChain
+from worker.slots import request_table
 from worker.slots.background import Background
 from worker.slots.request_state import RequestState
 from worker.slots.text import OutputText
@@ -222,6 +224,7 @@ def test_a_step_is_launched_ahead_without_the_streams_that_end_before_it(
     spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 4, 256, gpu=True)
     engine, widths = engine_of(spec), []
     spy(monkeypatch, engine, "launch_ahead", lambda plan, _: widths.append(len(plan.chunks)))
+    monkeypatch.setattr(request_table, "_COPY_SECONDS", math.inf)  # all are placed in one step
     bench = Bench(engine, spec, GPU_COSTS)
     tasks = [task(id, n, top_k=3, ignore_eos=True) for id, n in ((1, 10), (2, 5), (3, 15))]
 
