@@ -24,6 +24,12 @@ from worker.slots.request_state import RequestState
 from worker.slots.text import OutputText
 
 
+@pytest.fixture(autouse=True)
+def _place_tasks_together(monkeypatch):
+    """Place tasks that are sent together in one step, however slow the machine is."""
+    monkeypatch.setattr(request_table, "_COPY_SECONDS", math.inf)
+
+
 @pytest.fixture
 def engine_and_spec(tiny_path, tmp_path):
     spec = spec_of(tiny_path, 4, 4096, gpu=True, slot_save_path=str(tmp_path), stream_interval=1000)
@@ -224,7 +230,6 @@ def test_a_step_is_launched_ahead_without_the_streams_that_end_before_it(
     spec = spec_of(tiny_model(tmp_path / "m.gguf", architecture=architecture), 4, 256, gpu=True)
     engine, widths = engine_of(spec), []
     spy(monkeypatch, engine, "launch_ahead", lambda plan, _: widths.append(len(plan.chunks)))
-    monkeypatch.setattr(request_table, "_COPY_SECONDS", math.inf)  # all are placed in one step
     bench = Bench(engine, spec, GPU_COSTS)
     tasks = [task(id, n, top_k=3, ignore_eos=True) for id, n in ((1, 10), (2, 5), (3, 15))]
 
