@@ -36,6 +36,8 @@ FAULTS = {
     "unknown model": ({"model": "none"}, 404),
     "failed load": ({"model": "broken"}, 500),
 }
+ONE_TWICE = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+UNMET_SCHEMA = ONE_TWICE | {"uniqueItems": True}  # this is checked only once a reply has ended
 RESUMABLE = {"X-Conversation-Id": "chat"}
 STRICT = "{{ raise_exception('No') if messages[0].content == 'Go' else messages[0].content }}"
 CONFIG = """
@@ -130,6 +132,11 @@ def test_a_chat_that_the_template_refuses(server):
     assert "template failed: No" in server.chat("Go", model="strict").error()["message"]
 
 
+def test_a_reply_that_breaks_its_schema(server):
+    reply = server.chat(model="any", max_tokens=200, guided_json=UNMET_SCHEMA)
+    assert "does not match its schema" in reply.error(422)["message"]
+
+
 def test_counting(server):
     assert server.post("/tokenize", model="any", content=TOO_LONG).ok["tokens"]
     assert server.post("/v1/messages/count_tokens", model="any", messages=[user("Go")]).ok
@@ -140,6 +147,13 @@ def test_a_background_response(server):
     path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
     eventually(lambda: server.get(path).ok["status"] not in ("queued", "in_progress"))
     assert server.get(path).ok["usage"]["output_tokens"]
+
+
+def test_a_failed_background_response(server):
+    sent = body(RESPONSES, background=True, guided_json=UNMET_SCHEMA)
+    path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
+    eventually(lambda: server.get(path).ok["status"] not in ("queued", "in_progress"))
+    assert "does not match its schema" in server.get(path).ok["error"]["message"]
 
 
 def test_a_cancelled_background_response(server):
