@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.server import EXACT, Server, eventually, user
+from tests.dying.faults import FaultyServer
+from tests.server import EXACT, eventually, user
 
 FLOOD = {"prompt": "Go", "n_predict": 1500, "ignore_eos": True, "temperature": 1, "stream": True}
 
@@ -12,7 +13,8 @@ FLOOD = {"prompt": "Go", "n_predict": 1500, "ignore_eos": True, "temperature": 1
 @pytest.fixture(scope="module")
 def server(tiny_path, device):
     flags = "-np", 2, "-c", 4096, "--api-key", "batch,chat", "--max-queue", 3, *EXACT
-    with Server("-m", tiny_path, *flags, env=device, headers={"x-api-key": "batch"}) as server:
+    headers = {"x-api-key": "batch"}
+    with FaultyServer("-m", tiny_path, *flags, env=device, headers=headers) as server:
         yield server
 
 
@@ -35,12 +37,13 @@ def test_a_newcomer_is_served_within_a_flood_whose_replies_do_not_change(
     handovers, computed = map(server.metric, counters)
     bodies = [FLOOD | {"seed": n, "cache_prompt": False} for n in range(5)]
     flood = []
-    for n, body in enumerate(bodies):
-        flood.append(server.open("/completion", **body))
-        eventually(lambda n=n: n < 2 or server.metric("llamacpp:requests_deferred") >= n - 1)
-    server.post("/tokenize", content="needs no slot").ok
-    body = json.dumps({"messages": [user("Hi")], "max_tokens": 2} | fields)
-    server.send("POST", route, body, {"x-api-key": key}).ok
+    with server.fault("seconds-a-token", 0.02):  # so that the flood outlasts a slow client
+        for n, body in enumerate(bodies):
+            flood.append(server.open("/completion", **body))
+            eventually(lambda n=n: n < 2 or server.metric("llamacpp:requests_deferred") >= n - 1)
+        server.post("/tokenize", content="needs no slot").ok
+        body = json.dumps({"messages": [user("Hi")], "max_tokens": 2} | fields)
+        server.send("POST", route, body, {"x-api-key": key}).ok
     assert "queue is full" in flood.pop().reply().error(429)["message"]
     replies = [tokens(stream) for stream in flood]
     assert server.metric(counters[0]) == handovers + 1
