@@ -13,6 +13,7 @@ import pytest
 
 from tests import census
 from tests.batches import body_repeating, body_saying, ended, jsonl, start_batch
+from tests.gateway.routes.thinker import TERSE
 from tests.server import PATIENCE, Server, eventually, user
 
 RESPONSES = "/v1/responses"
@@ -133,7 +134,7 @@ def test_a_chat_that_the_template_refuses(server):
 
 
 def test_a_reply_that_breaks_its_schema(server):
-    reply = server.chat(model="any", max_tokens=200, guided_json=UNMET_SCHEMA)
+    reply = server.chat(model="any", max_tokens=200, guided_json=UNMET_SCHEMA, **TERSE)
     assert "does not match its schema" in reply.error(422)["message"]
 
 
@@ -142,23 +143,30 @@ def test_counting(server):
     assert server.post("/v1/messages/count_tokens", model="any", messages=[user("Go")]).ok
 
 
-def test_a_background_response(server):
-    sent = body(RESPONSES, background=True, **SHORT)
-    path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
+def start_in_background(server, **fields):
+    """Start a background response, and return its path."""
+    sent = body(RESPONSES, background=True, **fields)
+    return f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
+
+
+def run_in_background(server, **fields):
+    """Return a background response once it has ended."""
+    path = start_in_background(server, **fields)
     eventually(lambda: server.get(path).ok["status"] not in ("queued", "in_progress"))
-    assert server.get(path).ok["usage"]["output_tokens"]
+    return server.get(path).ok
+
+
+def test_a_background_response(server):
+    assert run_in_background(server, **SHORT)["usage"]["output_tokens"]
 
 
 def test_a_failed_background_response(server):
-    sent = body(RESPONSES, background=True, guided_json=UNMET_SCHEMA)
-    path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
-    eventually(lambda: server.get(path).ok["status"] not in ("queued", "in_progress"))
-    assert "does not match its schema" in server.get(path).ok["error"]["message"]
+    response = run_in_background(server, guided_json=UNMET_SCHEMA, **TERSE)
+    assert "does not match its schema" in response["error"]["message"]
 
 
 def test_a_cancelled_background_response(server):
-    sent = body(RESPONSES, background=True, **ENDLESS)
-    path = f"{RESPONSES}/{server.send('POST', RESPONSES, sent).ok['id']}"
+    path = start_in_background(server, **ENDLESS)
     eventually(lambda: is_generating(server))
     assert server.post(f"{path}/cancel").ok["status"] == "cancelled"
 
